@@ -15,7 +15,7 @@ from flowsig.nslp.share import share_of, tunnel_count
 from flowsig.nslp.uni import DeleteRequest, Outcome, Remark, Reply, SetupRequest
 from flowsig.nslp.validate import InvalidFpr, incompleteness, validate
 from signald import announce, voting
-from signald.policy import oversize
+from signald.policy import new_pm_refusal, oversize
 from signald.state import NEVER, Asked, Checked, Event, Lost, Phase, Routed, Service, Written
 
 if TYPE_CHECKING:
@@ -105,6 +105,8 @@ def _offer(node: Node, service: Service, fpr: Fpr) -> Phase:
     current = _vouched_for(node, service)
     if current and replace(current.fpr, name=fpr.name) == fpr:
         return _unchanged(node, service)
+    if cause := new_pm_refusal(fpr, service.record.current):
+        return refuse(node, service, cause)
     if fpr.expectations and not service.jobs[0].is_own:
         return _check(node, service, fpr)
     return _attempt(node, service, fpr)

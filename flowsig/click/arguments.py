@@ -8,7 +8,7 @@ from fractions import Fraction
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from typing import TypeVar
 
-from flowsig.click.pm import PmError
+from flowsig.click.pm import Keywords, PmError
 from flowsig.text import curly_quote, quoted, suggestion
 
 T = TypeVar("T")
@@ -112,6 +112,15 @@ class Arguments:
             elif argument:
                 raise PmError(f"unexpected argument {quoted(argument)}{suggestion(first, names)}")
 
+    @classmethod
+    def of(cls, text: str, keywords: Keywords, rest: bool = False) -> Arguments:
+        """The arguments of a PM that declares these keywords."""
+        return cls(text, keywords.positional, keywords.names, rest=rest)
+
+    def repeated(self) -> list[str]:
+        """The names that are given more than once, with different values."""
+        return [name for name, values in self._given.items() if len(set(values)) > 1]
+
     def __contains__(self, name: str) -> bool:
         return name in self._given
 
@@ -123,7 +132,7 @@ class Arguments:
             raise PmError(f"{name}: {error}") from None
 
     def get(self, name: str, reader: Callable[[str], T], default: D) -> T | D:
-        """If it is repeated, the last one counts."""
+        """If it is repeated, the last one counts, as in Click. `catalogue.refusal` stops that."""
         return self.every(name, reader)[-1] if name in self else default
 
     def need(self, name: str, reader: Callable[[str], T]) -> T:

@@ -4,18 +4,31 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
+from collections.abc import Iterator
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
 from flowsig.click import handlers
+from flowsig.click.arguments import Arguments
 from flowsig.click.pm import Module, PmError
 from flowsig.nslp.model import Pm
 from flowsig.nslp.pattern import PatternError
 from flowsig.nslp.traffic import PLAIN_PMS
 from flowsig.text import comma_hint, quoted, suggestion
 
-__all__ = ["TYPES", "PmError", "check", "configure", "describe", "edited", "kind", "rewriter"]
+__all__ = [
+    "TYPES",
+    "PmError",
+    "check",
+    "configure",
+    "describe",
+    "edited",
+    "kind",
+    "refusal",
+    "rewriter",
+]
 
 _HOMES = {
     "BRAS": "bras",
@@ -72,6 +85,23 @@ def configure(pm: Pm) -> Module:
 def check(pm: Pm) -> None:
     """Raises PmError with the cause. The caller names the PM."""
     configure(pm)
+
+
+def refusal(pm: Pm) -> str:
+    """Why a request may not bring this PM, or nothing. A stored one loads all the same."""
+    try:
+        module = kind(pm.type)
+        return next(itertools.chain(_repetitions(module, pm), module.refusals(pm)), "")
+    except (PatternError, PmError):
+        # Its platform says what is wrong with it, or bypasses it if it is not required.
+        return ""
+
+
+def _repetitions(module: type[Module], pm: Pm) -> Iterator[str]:
+    if (keywords := module.keywords).names:
+        for name in Arguments.of(module.arguments(pm), keywords, rest=True).repeated():
+            if name not in keywords.repeatable.split():
+                yield f"{name} is given more than once, and only one can count"
 
 
 def describe(pm: Pm) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from ipaddress import IPv4Address, IPv6Address
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -133,11 +133,22 @@ class Handler(NamedTuple):
     """A write that changes state alone, such as a reset."""
 
 
+class Keywords(NamedTuple):
+    """The keywords of a PM's configuration. Each field is names with spaces between."""
+
+    names: str = ""
+    positional: str = ""
+    """These may also be given without their names, in this order."""
+    repeatable: str = ""
+    """Each time that one of these is given, it adds to the earlier ones."""
+
+
 class Module:
     """A PM with its configuration read. The constructor raises PmError; nothing changes later."""
 
     counters: tuple[str, ...] = ("passed",)
     """At most MAX_COUNTERS. The first is every PM's, and the site counts it."""
+    keywords = Keywords()
     tables: tuple[Table, ...] = ()
     """Its own, under names of its choice. They are made anew for another configuration."""
     lasting: tuple[Table, ...] = ()
@@ -162,6 +173,19 @@ class Module:
 
     def __init__(self, pm: Pm) -> None:
         self.pm = pm
+
+    @classmethod
+    def arguments(cls, pm: Pm) -> str:
+        """The part of the configuration in which its `keywords` stand."""
+        return pm.config
+
+    @classmethod
+    def refusals(cls, pm: Pm) -> Iterator[str]:
+        """Why a request may not bring this configuration, though a stored one still loads.
+
+        The head asks this of every new or changed PM, so it must not compile anything.
+        """
+        return iter(())
 
     @property
     def shape(self) -> Hashable:

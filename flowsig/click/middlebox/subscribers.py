@@ -29,7 +29,7 @@ _USER = Array(U8, LONGEST_USER)
 _SESSION = Layout(heard=U64, id=U32, address=U32, mru=U16, steps=U16, peer=MAC, user=_USER)
 _COUNTS = struct.Struct("4Q")
 _CURSOR = Table("cursor", TableKind.ARRAY, U32, U32, 1)
-_KEYWORDS = "ETHER ADDRESS POOL GATEWAY NAME SERVICE DNS USER TIMEOUT CAPACITY"
+KEYWORDS = "ETHER ADDRESS POOL GATEWAY NAME SERVICE DNS USER TIMEOUT CAPACITY"
 
 
 class Step(IntFlag):
@@ -67,7 +67,7 @@ def _gateway(text: str) -> IPv4Address | bytes:
 
 class Settings:
     def __init__(self, config: str) -> None:
-        args = a.Arguments(config, "", _KEYWORDS)
+        args = a.Arguments(config, "", KEYWORDS)
         self.address = args.need("ADDRESS", a.address4)
         self.pool = args.need("POOL", a.prefix4)
         self.gateway = args.need("GATEWAY", _gateway)

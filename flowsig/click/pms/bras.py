@@ -21,8 +21,16 @@ from flowsig.click.ir.values import (
 from flowsig.click.middlebox import flows, pppoe, uplink
 from flowsig.click.middlebox.concentrator import Concentrator
 from flowsig.click.middlebox.rules import with_setting
-from flowsig.click.middlebox.subscribers import GATEWAY, MAC, Forms, Settings, Step, Subscribers
-from flowsig.click.pm import Arrival, Handler, Module, PmError, Site, Tables
+from flowsig.click.middlebox.subscribers import (
+    GATEWAY,
+    KEYWORDS,
+    MAC,
+    Forms,
+    Settings,
+    Step,
+    Subscribers,
+)
+from flowsig.click.pm import Arrival, Handler, Keywords, Module, PmError, Site, Tables
 from flowsig.nslp.model import Direction, Pm
 from flowsig.text import quoted
 
@@ -45,6 +53,7 @@ class BRAS(Module):
     )
     tables = (flows.SWEEP,)
     changes_frames = needs_wire = uses_worker = True
+    keywords = Keywords(KEYWORDS, repeatable="USER")
 
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)

@@ -11,7 +11,7 @@ from flowsig.click.ir.statements import Label, Point
 from flowsig.click.ir.types import BE16, BE32, U32, U64, Layout, Table, TableKind
 from flowsig.click.ir.values import HAS_OUTER_TAG, OUTER_TAG, Place, Value
 from flowsig.click.middlebox import flows
-from flowsig.click.pm import Handler, Module, PmError, Site, Tables
+from flowsig.click.pm import Handler, Keywords, Module, PmError, Site, Tables
 from flowsig.nslp.model import Pm
 
 MOST_PORTS = 16
@@ -30,12 +30,13 @@ class Bridge(Module):
     counters = ("passed", "flooded", "filtered", "link-local", "bad-source")
     forks = True
     needs_wire = True
+    keywords = Keywords("TIMEOUT CAPACITY")
 
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)
         if len(pm.ports) > MOST_PORTS:
             raise PmError(f"a Bridge has at most {MOST_PORTS} ports")
-        args = a.Arguments(pm.config, "", "TIMEOUT CAPACITY")
+        args = a.Arguments.of(pm.config, self.keywords)
         self._timeout = args.get("TIMEOUT", a.time, 300 * a.SECOND)
         # The key is the VLAN, above the address.
         self._stations = Table(

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from flowsig.click import arguments as a
 from flowsig.click.ir.types import U32, Table, TableKind
-from flowsig.click.pm import Arrival, Handler, Module, PmError, Site, Tables
+from flowsig.click.pm import Arrival, Handler, Keywords, Module, PmError, Site, Tables
 from flowsig.nslp.model import Direction, Pm
 
 IS_DOWN = Table("is_down", TableKind.ARRAY, U32, U32, 1)
@@ -43,12 +43,13 @@ def is_down(tables: Tables) -> bool:
 class External(Module):
     counters = ("passed", "bypassed", "appliance-down")
     lasting = (IS_DOWN,)
+    keywords = Keywords("FAIL INTERVAL MISSES", positional="TO FROM")
 
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)
         own, self.likeness = _split(pm)
         """The PM that the user takes it to act as. Only a check looks at that."""
-        given = a.Arguments(own, "TO FROM", "FAIL INTERVAL MISSES")
+        given = a.Arguments.of(own, self.keywords)
         self.appliance = (given.need("TO", _nic), given.need("FROM", _nic))
         self.fails_open = given.get("FAIL", a.choice("open", "closed"), "closed") == "open"
         self.interval = given.get("INTERVAL", a.time, 100 * _MILLISECOND)
@@ -59,6 +60,10 @@ class External(Module):
             raise PmError("TO and FROM must be two NICs: they tell the directions apart")
         if pm.ports and sorted(each.direction for each in pm.ports) != sorted(Direction):
             raise PmError("an External has one ingress port and one egress port")
+
+    @classmethod
+    def arguments(cls, pm: Pm) -> str:
+        return _split(pm)[0]
 
     def describe(self) -> list[str]:
         return [

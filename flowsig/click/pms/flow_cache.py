@@ -12,7 +12,7 @@ from flowsig.click.ir.values import Place
 from flowsig.click.middlebox import flows
 from flowsig.click.middlebox.flow_table import FlowTable, seconds
 from flowsig.click.packet import Unknown
-from flowsig.click.pm import Arrival, Handler, Module, Site, Tables
+from flowsig.click.pm import Arrival, Handler, Keywords, Module, Site, Tables
 from flowsig.nslp.model import Pm
 from flowsig.nslp.pattern.names import TCP
 
@@ -28,10 +28,11 @@ _KEYWORDS = ("TCP_TIMEOUT TCP_DONE_TIMEOUT UDP_TIMEOUT CAPACITY FULL", *_LIMITS,
 
 class FlowCache(Module):
     counters = ("passed", "flows", "full", "uncached")
+    keywords = Keywords(" ".join(_KEYWORDS))
 
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)
-        args = a.Arguments(pm.config, "", " ".join(_KEYWORDS))
+        args = a.Arguments.of(pm.config, self.keywords)
         self._tcp = args.get("TCP_TIMEOUT", a.time, 600 * a.SECOND)
         self._done = args.get("TCP_DONE_TIMEOUT", a.time, 15 * a.SECOND)
         self._other = args.get("UDP_TIMEOUT", a.time, 60 * a.SECOND)

@@ -17,7 +17,7 @@ from flowsig.click.middlebox import flows, ipfix
 from flowsig.click.middlebox.flow_table import FlowTable, seconds
 from flowsig.click.middlebox.ipfix import EndReason
 from flowsig.click.packet import Unknown
-from flowsig.click.pm import Arrival, Handler, Module, Site, Tables
+from flowsig.click.pm import Arrival, Handler, Keywords, Module, Site, Tables
 from flowsig.nslp.model import Pm
 from flowsig.nslp.pattern.names import ICMP, ICMP6, TCP
 
@@ -44,10 +44,11 @@ class FlowMonitor(Module):
     """In its keys the client is the source. An ICMP type and code stand in the server's port."""
 
     counters = ("passed", "flows", "full")
+    keywords = Keywords("COLLECTOR IDLE_TIMEOUT ACTIVE_TIMEOUT DOMAIN CAPACITY")
 
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)
-        args = a.Arguments(pm.config, "", "COLLECTOR IDLE_TIMEOUT ACTIVE_TIMEOUT DOMAIN CAPACITY")
+        args = a.Arguments.of(pm.config, self.keywords)
         self.collector = args.get("COLLECTOR", _collector, None)
         self.uses_worker = self.collector is not None
         self._idle = args.get("IDLE_TIMEOUT", a.time, 15 * a.SECOND)

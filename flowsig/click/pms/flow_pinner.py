@@ -9,16 +9,17 @@ from flowsig.click.ir.types import U64
 from flowsig.click.ir.values import Operand
 from flowsig.click.middlebox import flows
 from flowsig.click.middlebox.rules import Hits
-from flowsig.click.pm import Arrival, Handler, Module, Site
+from flowsig.click.pm import Arrival, Handler, Keywords, Module, Site
 from flowsig.nslp.model import Pm
 
 
 class FlowPinner(Module):
     forks = True
+    keywords = Keywords("BY SEED")
 
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)
-        args = a.Arguments(pm.config, "", "BY SEED")
+        args = a.Arguments.of(pm.config, self.keywords)
         self._by = args.get("BY", a.choice("flow", "hosts", "client"), "flow")
         self._seed = args.get("SEED", a.integer(), 0)
         self._hits = Hits([port.name for port in pm.ports] or ["none"])

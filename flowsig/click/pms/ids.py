@@ -16,7 +16,7 @@ from flowsig.click.ir.values import Place
 from flowsig.click.middlebox import flows
 from flowsig.click.middlebox.rules import Config, name, resetter
 from flowsig.click.middlebox.search import Search
-from flowsig.click.pm import Handler, Module, PmError, Rows, Site, Tables, leave_by
+from flowsig.click.pm import Handler, Keywords, Module, PmError, Rows, Site, Tables, leave_by
 from flowsig.click.regex import dfa, scan
 from flowsig.nslp import pattern
 from flowsig.nslp.model import Pm
@@ -52,10 +52,11 @@ def _rule(text: str) -> _Rule:
 class IDS(Module):
     counters = ("passed", "copied", "missed", "alerted", "dropped", "blocked", "reordered")
     captures = True
+    keywords = Keywords("ONLY DIRECTION REORDERED CAPACITY")
 
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)
-        self._config = config = Config(pm.config, "ONLY DIRECTION REORDERED CAPACITY", MOST_RULES)
+        self._config = config = Config(pm.config, self.keywords.names, MOST_RULES)
         self._rules, args = config.rules(_rule), config.args
         for each, count in Counter(rule.name for rule in self._rules).items():
             if count > 1:

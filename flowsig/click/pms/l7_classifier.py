@@ -10,7 +10,7 @@ from flowsig.click.ir.statements import Listing
 from flowsig.click.ir.types import U64, Table
 from flowsig.click.middlebox import outputs, protocols
 from flowsig.click.middlebox.rules import Config, Hits, name
-from flowsig.click.pm import Handler, Module, PmError, Rows, Site
+from flowsig.click.pm import Handler, Keywords, Module, PmError, Rows, Site
 from flowsig.click.regex import scan
 from flowsig.nslp.model import Pm
 
@@ -24,11 +24,11 @@ class _Rule(NamedTuple):
 class L7Classifier(Module):
     counters = ("passed", "dropped", "unconnected")
     forks = True
+    keywords = Keywords(f"DEFAULT {protocols.KEYWORDS}")
 
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)
-        keywords = f"DEFAULT {protocols.KEYWORDS}"
-        self._config = config = Config(pm.config, keywords, protocols.MOST_PROTOCOLS)
+        self._config = config = Config(pm.config, self.keywords.names, protocols.MOST_PROTOCOLS)
         self._names: set[str] = set()
         rules = config.rules(self._rule) or [self._rule(each) for each in protocols.BUILT_IN]
         expressions = {each.name: each.expression for each in rules}

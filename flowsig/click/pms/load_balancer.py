@@ -18,7 +18,7 @@ from flowsig.click.middlebox import flows, maglev
 from flowsig.click.middlebox.flow_table import FlowTable, seconds
 from flowsig.click.middlebox.rules import with_setting
 from flowsig.click.packet import ADDRESS, Unknown
-from flowsig.click.pm import Arrival, Claim, Handler, Module, PmError, Rows, Site, Tables
+from flowsig.click.pm import Arrival, Claim, Handler, Keywords, Module, PmError, Rows, Site, Tables
 from flowsig.click.rewrite import rewrite
 from flowsig.nslp.model import Direction, Pm
 from flowsig.nslp.pattern import Box, Span
@@ -70,10 +70,13 @@ def _backends(text: str) -> list[_Backend]:
 
 class LoadBalancer(Module):
     counters = ("passed", "flows", "no-backend", "not-served", "malformed")
+    keywords = Keywords(
+        "PORT BACKENDS POOL TIMEOUT CAPACITY", positional="ADDRESS", repeatable="BACKENDS"
+    )
 
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)
-        args = a.Arguments(pm.config, "ADDRESS", "PORT BACKENDS POOL TIMEOUT CAPACITY")
+        args = a.Arguments.of(pm.config, self.keywords)
         self._address = args.need("ADDRESS", a.address)
         self._family = family = self._address.version
         self._port = args.get("PORT", a.integer(1, 0xFFFF), 0)

@@ -16,7 +16,7 @@ from flowsig.click.middlebox.index import MOST_ENTRIES, Entry
 from flowsig.click.middlebox.rules import Config
 from flowsig.click.middlebox.selector import Selector
 from flowsig.click.packet import Unknown
-from flowsig.click.pm import PmError, Site
+from flowsig.click.pm import Keywords, PmError, Site
 from flowsig.nslp.model import Pm
 from flowsig.nslp.pattern.names import ICMP, ICMP6, SCTP, TCP, UDP
 from flowsig.text import quoted, suggestion
@@ -125,9 +125,10 @@ def _key(text: str) -> list[_Field]:
 
 class Lookup(Selector):
     counters = ("passed", "dropped", "unconnected")
+    keywords = Keywords("KEY DEFAULT")
 
     def __init__(self, pm: Pm) -> None:
-        config = Config(pm.config, "KEY DEFAULT", MOST_ENTRIES)
+        config = Config(pm.config, self.keywords.names, MOST_ENTRIES)
         self._fields = config.args.need("KEY", _key)
         super().__init__(pm, config)
 

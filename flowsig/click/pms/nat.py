@@ -13,7 +13,17 @@ from flowsig.click.ir.types import U8, U32, U64, Layout
 from flowsig.click.ir.values import Place
 from flowsig.click.lifetimes import Timeouts
 from flowsig.click.middlebox.nat_mappings import PROTOCOLS, Mappings
-from flowsig.click.pm import ROOM_BYTES, Claim, Handler, Module, PmError, Site, Tables, leave_by
+from flowsig.click.pm import (
+    ROOM_BYTES,
+    Claim,
+    Handler,
+    Keywords,
+    Module,
+    PmError,
+    Site,
+    Tables,
+    leave_by,
+)
 from flowsig.click.rewrite import port_of, rewrite
 from flowsig.nslp.model import Direction, Pm
 from flowsig.nslp.pattern import Box, Span
@@ -35,11 +45,15 @@ class NAT(Module):
         "over-limit",
         "untranslatable",
     )
+    keywords = Keywords(
+        f"PORTS PORT_LIMIT HOLD_DOWN {lifetimes.KEYWORDS}",
+        positional="ADDRESS",
+        repeatable="ADDRESS",
+    )
 
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)
-        keywords = f"PORTS PORT_LIMIT HOLD_DOWN {lifetimes.KEYWORDS}"
-        given = a.Arguments(pm.config, "ADDRESS", keywords)
+        given = a.Arguments.of(pm.config, self.keywords)
         given.need("ADDRESS", _prefixes)
         listed = (prefix for each in given.every("ADDRESS", _prefixes) for prefix in each)
         self._pool = tuple(collapse_addresses(listed))

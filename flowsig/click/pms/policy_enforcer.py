@@ -14,7 +14,7 @@ from flowsig.click.ir.types import BE16, U32, U64, Array, Layout, Table, TableKi
 from flowsig.click.ir.values import PACKET_LENGTH, Operand, Place
 from flowsig.click.middlebox.rules import Config, Hits
 from flowsig.click.packet import Unknown
-from flowsig.click.pm import Arrival, Handler, Module, PmError, Rows, Site
+from flowsig.click.pm import Arrival, Handler, Keywords, Module, PmError, Rows, Site
 from flowsig.click.ruleset import RuleSet
 from flowsig.nslp import pattern
 from flowsig.nslp.model import Pm
@@ -66,10 +66,11 @@ def _rule(text: str) -> _Rule:
 
 class PolicyEnforcer(Module):
     counters = ("passed", "denied", "limited", "marked")
+    keywords = Keywords("DEFAULT")
 
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)
-        self._config = config = Config(pm.config, "DEFAULT", MOST_RULES)
+        self._config = config = Config(pm.config, self.keywords.names, MOST_RULES)
         self._rules = config.rules(_rule)
         self._default = config.args.get("DEFAULT", a.choice("allow", "deny", "drop"), "deny")
         rest = _Action.ALLOW if self._default == "allow" else _Action.DENY

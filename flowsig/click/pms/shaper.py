@@ -9,7 +9,7 @@ from flowsig.click.ir.statements import Label
 from flowsig.click.ir.types import U32, U64, Table, TableKind
 from flowsig.click.ir.values import PACKET_LENGTH
 from flowsig.click.library import pacing
-from flowsig.click.pm import Arrival, Handler, Module, PmError, Site, Tables
+from flowsig.click.pm import Arrival, Handler, Keywords, Module, PmError, Site, Tables
 from flowsig.nslp.model import Pm
 
 _LINES = Table("lines", TableKind.ARRAY, U32, pacing.LINE, 2)
@@ -21,10 +21,11 @@ _LONGEST_DELAY = 60 * a.SECOND
 class Shaper(Module):
     counters = ("passed", "queue-full", "held")
     tables = (_LINES,)
+    keywords = Keywords("PACKETS DELAY BURST CAPACITY DIRECTION", positional="RATE")
 
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)
-        args = a.Arguments(pm.config, "RATE", "PACKETS DELAY BURST CAPACITY DIRECTION")
+        args = a.Arguments.of(pm.config, self.keywords)
         self._rate = args.get("RATE", a.bandwidth, None)
         self._packets = args.get("PACKETS", a.integer(1, a.SECOND), None)
         self._delay = args.get("DELAY", a.time, 0)

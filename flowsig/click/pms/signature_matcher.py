@@ -12,7 +12,7 @@ from flowsig.click.ir.values import Condition, Place, any_of
 from flowsig.click.middlebox import flows, outputs, protocols
 from flowsig.click.middlebox.rules import Config, Hits, name
 from flowsig.click.packet import ADDRESS
-from flowsig.click.pm import Handler, Module, PmError, Rows, Site
+from flowsig.click.pm import Handler, Keywords, Module, PmError, Rows, Site
 from flowsig.click.regex import scan
 from flowsig.nslp.model import Pm
 
@@ -61,11 +61,11 @@ def _end(prefix: _Prefix) -> bytes:
 class SignatureMatcher(Module):
     counters = ("passed", "dropped", "unconnected")
     forks = True
+    keywords = Keywords(f"PROTOCOL DEFAULT {protocols.KEYWORDS}", repeatable="PROTOCOL")
 
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)
-        keywords = f"PROTOCOL DEFAULT {protocols.KEYWORDS}"
-        self._config = config = Config(pm.config, keywords, MOST_RULES)
+        self._config = config = Config(pm.config, self.keywords.names, MOST_RULES)
         self._expressions = dict(config.args.every("PROTOCOL", _protocol))
         self._rules = config.rules(self._known_rule)
         self._default = config.args.get("DEFAULT", _allows, True)

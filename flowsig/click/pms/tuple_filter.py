@@ -9,7 +9,7 @@ from flowsig.click.middlebox.index import MOST_ENTRIES, Entry
 from flowsig.click.middlebox.rules import Config
 from flowsig.click.middlebox.selector import Selector
 from flowsig.click.packet import Unknown
-from flowsig.click.pm import Arrival, PmError, Site
+from flowsig.click.pm import Arrival, Keywords, PmError, Site
 from flowsig.nslp.model import Pm
 from flowsig.nslp.pattern.names import DCCP, SCTP, TCP, UDP, UDPLITE
 
@@ -18,9 +18,10 @@ _PROTOCOLS = {"tcp": TCP, "udp": UDP, "sctp": SCTP, "dccp": DCCP, "udplite": UDP
 
 class TupleFilter(Selector):
     counters = ("passed", "dropped", "spoofed", "unconnected")
+    keywords = Keywords("DEFAULT")
 
     def __init__(self, pm: Pm) -> None:
-        super().__init__(pm, Config(pm.config, "DEFAULT", MOST_ENTRIES))
+        super().__init__(pm, Config(pm.config, self.keywords.names, MOST_ENTRIES))
 
     def _entry(self, text: str) -> Entry:
         words = text.split()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from flowsig.click import arguments as a
 from flowsig.click.ir.types import BE16, Array, Layout
-from flowsig.click.pm import Arrival, Module, Site
+from flowsig.click.pm import Arrival, Keywords, Module, Site
 from flowsig.nslp.model import Pm
 
 _ADDRESSES = Layout(destination=Array(BE16, 3), source=Array(BE16, 3))
@@ -20,9 +20,11 @@ class Wire(Module):
 
 
 class EtherMirror(Module):
+    keywords = Keywords("REFLECT")
+
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)
-        self._reflects = a.Arguments(pm.config, "", "REFLECT").get("REFLECT", a.boolean, False)
+        self._reflects = a.Arguments.of(pm.config, self.keywords).get("REFLECT", a.boolean, False)
         self.needs_wire = self._reflects
 
     def describe(self) -> list[str]:
