@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import hashlib
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from flowsig.bpf.maps import Map
 from flowsig.click.packet import Unknown
 from flowsig.click.platform.errors import Refusal
+from flowsig.click.platform.replies import Origin, are_mirrored
+from flowsig.nslp import codec
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.pattern import contains
 from flowsig.text import quoted
 from flowstream.cells import Match
 from flowstream.host.netlink import number, u32
 from flowstream.kernel import tables
+
+if TYPE_CHECKING:
+    from flowstream.pins import Pins
 
 _NIC_AT = tables.ENTRY_KEY.offset("nic")
 _KIND_AT = tables.ENTRY_KEY.offset("shape") + tables.SHAPE.offset("kind")
@@ -29,6 +36,18 @@ class Entry:
     match: Match
     is_return: bool
     way: bytes
+    origin: Origin = None
+    is_open: bool = False
+    outers: dict[Entry, None] = field(default_factory=dict)
+    """Of a reply match: the wider matches of other services, whose traffic it must not take."""
+    inners: dict[Entry, None] = field(default_factory=dict)
+    """Those that have this one among their `outers`."""
+
+    def yields_to(self, other: Entry) -> bool:
+        if not self.is_return or self.nic >= tables.CLAIMED:
+            return False
+        is_mirrored = other.is_return and are_mirrored(self.origin, other.origin)
+        return self.match.volume < other.match.volume and not is_mirrored
 
     def row_keys(self) -> list[bytes]:
         nic = struct.pack("H", self.nic)
@@ -37,6 +56,48 @@ class Entry:
     def row(self) -> bytes:
         # Where a share's forward and return entries meet on one NIC, forward wins.
         return tables.ENTRY.pack(rank=2 * self.match.rank + self.is_return, way=self.way)
+
+
+class _ReplyEntries:
+    """The open entries that are contested, and so take only the replies to their own flows."""
+
+    def __init__(self, table: Map, contested: Map) -> None:
+        self._table, self._contested = table, contested
+        self._open: dict[bytes, Entry] = {}
+        self._keys: dict[Entry, bytes] = {}
+        self._changed = set(table)
+
+    def __contains__(self, entry: Entry) -> bool:
+        return entry in self._keys
+
+    def add(self, entry: Entry) -> None:
+        way = tables.WAY.unpack(entry.way)
+        key = tables.EGRESS_KEY.pack(nic=entry.nic, service=way["service"], door=way["door"])
+        self._open[key], self._keys[entry] = entry, key
+        self._changed.add(key)
+
+    def discard(self, entry: Entry) -> None:
+        if key := self._keys.pop(entry, None):
+            # The service's next generation may have taken the row over.
+            if self._open.get(key) is entry:
+                del self._open[key]
+            self._changed.add(key)
+
+    def write_added(self) -> None:
+        for key in self._changed & self._open.keys():
+            entry = self._open[key]
+            owner = hashlib.blake2b(codec.encode(entry.service), digest_size=8).digest()
+            self._table[key] = owner + entry.row()
+            self._contested[u32(entry.nic)] = u32(1)
+
+    def write_removed(self) -> None:
+        if gone := self._changed - self._open.keys():
+            nics = {tables.EGRESS_KEY.unpack(key)["nic"] for key in gone}
+            for nic in nics - {each.nic for each in self._open.values()}:
+                self._contested[u32(nic)] = u32(0)
+            for key in gone:
+                self._table.discard(key)
+        self._changed.clear()
 
 
 class _Cells:
@@ -97,9 +158,10 @@ class _Shapes:
 class Entries:
     """An entry is reserved, then opened. The kernel hears of either only with `commit`."""
 
-    def __init__(self, entries: Map, shapes: Map, edition: Map) -> None:
-        self._table, self._shape_table = entries, shapes
-        self._edition = edition
+    def __init__(self, pins: Pins) -> None:
+        self._table, self._shape_table = pins[tables.ENTRIES], pins[tables.SHAPES]
+        self._edition = pins[tables.EDITION]
+        self._replies = _ReplyEntries(pins[tables.REPLY_ENTRIES], pins[tables.CONTESTED])
         self._cells: defaultdict[int, dict[int, _Cells]] = defaultdict(dict)
         self._shapes: dict[int, _Shapes] = {}
         self._open: dict[bytes, dict[Entry, None]] = {}
@@ -130,6 +192,10 @@ class Entries:
                 raise Refusal(f"{_overlap(entry, other)}, and is too near to it in size to rank")
 
     def reserve(self, entry: Entry) -> None:
+        for other, _ in self._rivals(entry):
+            for inner, outer in ((entry, other), (other, entry)):
+                if inner.yields_to(outer):
+                    inner.outers[outer] = outer.inners[inner] = None
         masks = self._cells[entry.nic]
         for mask, value in entry.match.bits:
             if mask not in masks:
@@ -139,6 +205,10 @@ class Entries:
 
     def release(self, entry: Entry) -> None:
         self.shut(entry)
+        for outer in entry.outers:
+            del outer.inners[entry]
+        for inner in entry.inners:
+            del inner.outers[entry]
         masks = self._cells[entry.nic]
         for mask, value in entry.match.bits:
             masks[mask].remove(value, entry)
@@ -147,16 +217,29 @@ class Entries:
         self._count(entry, -1)
 
     def open(self, entry: Entry) -> None:
-        for key in entry.row_keys():
-            self._open.setdefault(key, {})[entry] = None
-            self._changed_keys.add(key)
+        self._switch(entry, is_open=True)
 
     def shut(self, entry: Entry) -> None:
+        self._switch(entry, is_open=False)
+
+    def _switch(self, entry: Entry, is_open: bool) -> None:
+        entry.is_open = is_open
+        self._place(entry)
+        for inner in entry.inners:
+            if inner.is_open and (inner in self._replies) != _is_contested(inner):
+                self._place(inner)
+
+    def _place(self, entry: Entry) -> None:
+        is_contested = entry.is_open and _is_contested(entry)
+        (self._replies.add if is_contested else self._replies.discard)(entry)
         for key in entry.row_keys():
-            owners = self._open.get(key, {})
-            owners.pop(entry, None)
+            owners = self._open.setdefault(key, {})
+            if entry.is_open and not is_contested:
+                owners[entry] = None
+            else:
+                owners.pop(entry, None)
             if not owners:
-                self._open.pop(key, None)
+                del self._open[key]
             self._changed_keys.add(key)
 
     def commit(self) -> None:
@@ -170,6 +253,7 @@ class Entries:
         for shapes in self._changed_shapes:
             shapes.write()
         self._changed_shapes.clear()
+        self._replies.write_added()
         gone = []
         for key in self._changed_keys:
             owners = self._open.get(key)
@@ -184,6 +268,7 @@ class Entries:
         for key in gone:
             self._table.discard(key)
         self._changed_keys.clear()
+        self._replies.write_removed()
 
     def _shapes_of(self, nic: int, is_ip6: bool) -> _Shapes:
         index = 2 * nic + is_ip6
@@ -213,6 +298,10 @@ class Entries:
                     for other in cells.owners[each]:
                         if other.service != entry.service:
                             yield other, mask == other_mask
+
+
+def _is_contested(entry: Entry) -> bool:
+    return any(each.is_open for each in entry.outers)
 
 
 def _overlap(entry: Entry, other: Entry) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from ipaddress import ip_address
 
-from flowsig.click.platform import redirect
+from flowsig.click.platform import redirect, replies
 from flowsig.click.platform.confinement import Fence, fence_at
 from flowsig.click.platform.errors import Refusal
 from flowsig.click.platform.intake import Claim, Intake, IsWhole
@@ -42,6 +42,7 @@ class Installed:
     """The claims of its egresses again, at its ingresses, where nobody asks for them by ARP."""
     fences: tuple[Fence, ...]
     notes: tuple[str, ...]
+    origin: replies.Origin
     program: int = 0
     program_key: Hashable = None
     own_tables: dict[str, str] = field(default_factory=dict)
@@ -128,6 +129,7 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> Installed:
         tuple(intake.hairpins),
         tuple(dict.fromkeys(filter(None, fences))),
         (*plan.notes, *intake.notes),
+        replies.origin_of(share, plan),
     )
 
 

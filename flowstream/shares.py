@@ -45,7 +45,7 @@ class Shares:
         self.by_key: dict[ServiceKey, dict[int, Installed]] = {}
         self.by_anchor: dict[Anchor, dict[Installed, None]] = {}
         self._by_tunnel: dict[int, dict[Installed, None]] = {}
-        self._entries = Entries(pins[tables.ENTRIES], pins[tables.SHAPES], pins[tables.EDITION])
+        self._entries = Entries(pins)
         self._slots = Leases("services and PMs", range(1, tables.COUNTERS.capacity))
         self._claims = Claims()
         self._doors = doors.CommonDoors(Fronted(pins[tables.DOORS], pins[tables.NEAR_DOORS]))
@@ -216,7 +216,8 @@ class Shares:
                 nic = self._nics.take(door.nic, holder, listens, listening)
                 for is_claimed, match in share.matches[position].items():
                     place = nic.number + tables.CLAIMED * is_claimed
-                    entry = Entry(share.key, place, match, door.is_egress, share.way(position))
+                    way = share.way(position)
+                    entry = Entry(share.key, place, match, door.is_egress, way, share.origin)
                     if not adopted:
                         self._entries.check(entry)
                     self._entries.reserve(entry)

@@ -12,6 +12,8 @@ import msgspec
 from flowsig.nslp.model import Direction, Fpro, ServiceKey
 
 VERSION = 1
+MIXED_ORIGIN = "/"
+"""No NIC has this name."""
 
 
 class Tunnel(msgspec.Struct, frozen=True):
@@ -55,6 +57,9 @@ class Share(msgspec.Struct, frozen=True):
     """The route has a border, so its ICMP errors must show no address of the platform's."""
     record: bytes = b""
     """Opaque. The platform keeps it and lists it, so that signald can mend a lost store."""
+    origin: str = ""
+    """After the head: the head's NIC by which all of `admitted` came in, as it is. MIXED_ORIGIN if
+    it came by several or from another domain, or if an earlier platform rewrites or reroutes."""
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, tag_field="op"):

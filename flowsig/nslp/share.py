@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from flowsig.nslp import traffic
 from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Generation, Pm
-from flowsig.nslp.platform_api import Claim, Share, Tunnel
+from flowsig.nslp.platform_api import MIXED_ORIGIN, Claim, Share, Tunnel
+
+_MIXING = (ActionKind.REDIRECT, ActionKind.REROUTE, ActionKind.TUN_BORDER)
 
 
 def tunnel_count(fpr: Fpr, before: int | None = None) -> int:
@@ -26,6 +28,15 @@ def _admitted(
         return admitted
     ingresses = (each for each in fpros[0].interfaces if each.direction is Direction.INGRESS)
     return traffic.union([traffic.taken(fpros[0], each.name, ()) for each in ingresses])
+
+
+def _origin(earlier: tuple[Fpro, ...], rewriters: traffic.Rewriters) -> str:
+    nics = {each.nic for each in earlier[0].interfaces if each.direction is Direction.INGRESS}
+    kinds = {action.kind for fpro in earlier for action in fpro.actions}
+    is_mixed = len(nics) != 1 or not kinds.isdisjoint(_MIXING)
+    if is_mixed or any(rewriters(pm) for fpro in earlier for pm in fpro.pms):
+        return MIXED_ORIGIN
+    return nics.pop()
 
 
 def _claims(fpros: tuple[Fpro, ...], rewriters: traffic.Rewriters) -> tuple[Claim, ...]:
@@ -76,4 +87,5 @@ def share_of(
         is_nameless=any(each.actions_of(ActionKind.TUN_BORDER) for each in (head, fpros[-1])),
         by_admin=generation.by_admin,
         record=record,
+        origin=_origin(fpros[:position], rewriters) if position else "",
     )

@@ -22,7 +22,7 @@ from flowsig.click.ir.values import (
 )
 from flowsig.click.packet import Unknown
 from flowsig.click.platform import routing
-from flowstream.kernel import detour, fragments, split, tables
+from flowstream.kernel import detour, fragments, replies, split, tables
 from flowstream.kernel.stage import NOT_TAKEN, StageBuilder
 from flowstream.kernel.tables import Listening
 
@@ -184,6 +184,7 @@ def classify(b: StageBuilder, nic: Place) -> None:
             entry = _entry(b, key, edition, nic * 4 + index, missed)
             with b.when(entry.rank < state.rank):
                 b.fill(state, rank=entry.rank, way=entry.way)
+    replies.take_reply(b, nic)
 
 
 def _entry(b: StageBuilder, key: Place, edition: Place, turn: Value, missed: Label) -> Place:

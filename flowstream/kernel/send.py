@@ -6,7 +6,7 @@ from flowsig.bpf.asm import Helper
 from flowsig.click.ir.statements import Label, Pointer
 from flowsig.click.ir.types import U64
 from flowsig.click.ir.values import CONTEXT, Operand, Place
-from flowstream.kernel import tables
+from flowstream.kernel import replies, tables
 from flowstream.kernel.stage import StageBuilder
 
 
@@ -25,9 +25,12 @@ def find_door(b: StageBuilder, position: Operand, missing: Label) -> tuple[Place
 
 
 def count_passage(b: StageBuilder, door: Place) -> None:
+    """It also notes the flow, where the replies depend on that."""
     for is_egress, counter in enumerate(("returned", "forwarded")):
         with b.when((door.is_egress == is_egress) & (door.is_appliance == 0)):
             b.count_for_service(counter)
+            if is_egress:
+                replies.note_flow(b, door.nic)
 
 
 def send(b: StageBuilder, door: Place, nic: Place, failed: Label) -> None:

@@ -7,11 +7,11 @@ from ipaddress import IPv4Address, IPv6Address
 
 from flowsig.click.ir.types import BE64, U8, U16, U32, U64, Array, Layout, Table, TableKind
 from flowsig.click.packet import ADDRESS, FLOW, PACKET
-from flowsig.click.platform import confinement, redirect
+from flowsig.click.platform import confinement, redirect, replies
 from flowsig.click.platform.graph import MAX_PMS as MAX_PMS
 from flowsig.click.pm import MAX_COUNTERS, NOTES_BYTES, ROOM_BYTES
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 """Names the folder of the pins. Any change to this file, or to PACKET, needs a new one."""
 
 MAX_NICS = 512
@@ -309,6 +309,20 @@ MEMOS = Table(
 )
 """The last look-up in ENTRIES for a NIC and shape. Its rank is NO_RANK if it found nothing."""
 NO_RANK = 2**64 - 1
+EGRESS_KEY = Layout(nic=U32, service=U32, door=U32)
+REPLY_ENTRIES = Table(
+    "fs_reply_entry",
+    TableKind.EXACT,
+    EGRESS_KEY,
+    Layout(owner=U64, entry=ENTRY),
+    ENTRIES.capacity // 4,
+)
+"""In place of ENTRIES, for a reply match that takes only SENT_FLOWS. `owner` stands for the
+service's name, since a later service may get the same row of COUNTERS."""
+SENDER = Layout(owner=U64, egress=EGRESS_KEY)
+SENT_FLOWS = Table("fs_sent_flows", TableKind.RECENT, replies.FLOW_KEY, SENDER, 2**16)
+CONTESTED = Table("fs_contested", TableKind.ARRAY, U32, U32, MAX_NICS)
+"""By NIC: whether REPLY_ENTRIES has any row for it."""
 TUNNELS = Table("fs_tunnels", TableKind.EXACT, U32, TUNNEL, 2**16)
 DOORS = Table("fs_doors", TableKind.EXACT, DOOR_KEY, DOOR, 2**17)
 NEAR_DOORS = Table("fs_near_doors", TableKind.ARRAY, U32, Layout(key=U64, value=DOOR), 2**10)

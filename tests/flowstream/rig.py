@@ -56,6 +56,7 @@ SERVICE_TABLES = (
     tables.RARE,
     tables.FAILED,
     tables.APPLIANCES,
+    tables.REPLY_ENTRIES,
 )
 _SOL_PACKET, _AUXDATA, _IGNORE_OUTGOING, _HAS_TAG = 263, 8, 23, 0x10
 _numbers = itertools.count(1)

@@ -25,7 +25,7 @@ HOOKS = pytest.mark.parametrize("hook", ["auto", "tc"])
 def chain_programs(node):
     """The ids of those in its program array, as bpftool sees them."""
     loaded = json.loads(node.run("bpftool -j prog show"))
-    state = json.loads(node.run(f"bpftool -j map show pinned {node.pin_dir}/v1/fs_state"))["id"]
+    state = json.loads(node.run(f"bpftool -j map show pinned {node.pin_dir}/v2/fs_state"))["id"]
     return [p["id"] for p in loaded if p.get("name") == "fs_chain" and state in p["map_ids"]]
 
 
@@ -291,7 +291,7 @@ def test_pins_are_for_one_daemon_which_takes_over_from_any_layout():
         rig.head.stop()
         (rig.head.pin_dir / "v999").mkdir()
         rig.head.start()
-        assert [each.name for each in rig.head.pin_dir.glob("v*")] == ["v1"]
+        assert [each.name for each in rig.head.pin_dir.glob("v*")] == ["v2"]
 
 
 @HOOKS

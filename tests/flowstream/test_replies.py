@@ -1,0 +1,103 @@
+"""A reply match takes no other service's traffic, whichever of the two came first."""
+
+import pytest
+from msgspec.structs import replace
+from scapy.layers.inet import ICMP, IP, TCP, UDP
+
+from flowsig.nslp.model import Direction
+from tests.flowstream.rig import Rig, address, in_a_row, wall, with_fpro
+
+LAN, WAN, OWN = address(0, 1), address(1, 2), address(1, 1)
+BALANCER = ("lb", "LoadBalancer", f"{OWN}, PORT 80, BACKENDS {LAN}:8080, POOL 10.0.0.0/24")
+NO_TELNET = wall("deny dst port 23, deny icmp type echo, allow all")
+
+
+def inbound(rig, *pms, only):
+    """From the server's side to the client's."""
+    generation = rig.design(only=only, service="inbound")
+    lan, wan = generation.fpr.fpros[0].interfaces
+    ingress = replace(wan, name=lan.name, direction=Direction.INGRESS)
+    egress = replace(lan, name=wan.name, direction=Direction.EGRESS)
+    modules, connections = in_a_row(ingress, pms, egress)
+    changes = {"interfaces": (ingress, egress), "pms": modules, "connections": connections}
+    return with_fpro(generation, 0, **changes)
+
+
+def start(rig, *generations):
+    for each in generations:
+        rig.activate(rig.prepare(each))
+
+
+def leaves_lan(rig, transport):
+    wan = rig.server.tap("eth0")
+    rig.client.tap("eth1").send(rig.forward_frame() / IP(src=LAN, dst=WAN, id=77) / transport)
+    return bool(wan.heard(lambda frame: IP in frame and frame[IP].id == 77, quiet=0.1))
+
+
+def connection(rig, target, port, real_port):
+    """From the server's side; gives both ends."""
+    listener, caller = rig.client.socket(kind=1), rig.server.socket(kind=1)
+    listener.bind((LAN, real_port))
+    listener.listen()
+    caller.connect((target, port))
+    with listener:
+        called = rig.sockets.enter_context(listener.accept()[0])
+    called.settimeout(2)
+    return caller, called
+
+
+def talks(caller, called):
+    called.sendall(b"first")
+    caller.sendall(caller.recv(5))
+    return called.recv(5) == b"first"
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["firewall first", "balancer first"])
+def test_a_published_server_leaves_the_lan_behind_its_firewall(order):
+    with Rig(1, claim_ports=((80, 80),)) as rig:
+        guard = rig.design([NO_TELNET], service="guard")
+        web = inbound(rig, BALANCER, only=f"tcp dst port 80 and dst host {OWN}")
+        start(rig, *[guard, web][::order])
+        ends = connection(rig, OWN, 80, 8080)
+        assert talks(*ends)
+        for source in (5000, 8080):
+            for flags in ("S", "A"):
+                assert not leaves_lan(rig, TCP(sport=source, dport=23, flags=flags))
+        assert rig.head.counters(guard)["wall.dropped"] == 4
+        assert leaves_lan(rig, TCP(sport=5000, dport=24))
+
+        # The flow stays the balancer's through a restart and through updates of both.
+        rig.head.stop()
+        rig.head.start()
+        assert talks(*ends)
+        newer = [replace(each, stamp=each.stamp + 1000) for each in (guard, web)]
+        start(rig, *newer)
+        for each in (guard, web):
+            rig.remove(each)
+        assert talks(*ends)
+        assert not leaves_lan(rig, TCP(sport=5000, dport=23))
+        rig.remove(newer[0])
+        assert talks(*ends)
+
+
+def test_only_a_flow_that_left_has_replies(one):
+    start(one, one.design([NO_TELNET], service="guard"), inbound(one, only=f"dst host {LAN}"))
+    answers = (UDP(sport=7, dport=23), TCP(sport=7, dport=23, flags="SA"))
+    assert not any(leaves_lan(one, each) for each in answers)
+    lan = one.client.tap("eth1")
+    for each in (UDP(sport=23, dport=7), TCP(sport=23, dport=7), ICMP(id=9)):
+        one.server.tap("eth0").send(one.return_frame() / IP(src=WAN, dst=LAN) / each)
+    assert len(lan.heard(lambda frame: IP in frame and frame[IP].src == WAN, quiet=0.2)) >= 3
+    assert all(leaves_lan(one, each) for each in answers)
+    for each in (UDP(sport=8, dport=23), TCP(sport=7, dport=23, flags="S"), ICMP(id=9)):
+        assert not leaves_lan(one, each)
+
+
+def test_a_balancers_pool_takes_no_replies_of_a_wider_service():
+    server = address(3, 2)
+    balancer = ("lb", "LoadBalancer", f"10.9.9.9, BACKENDS {server}, POOL 10.3.0.0/24")
+    with Rig(3, claim_addresses=("10.9.9.9",)) as rig:
+        rig.set_up([balancer], only="dst host 10.9.9.9", service="web")
+        guard = rig.set_up([wall("allow all")], service="guard")
+        assert rig.echoes(7)
+        assert rig.head.counters(guard)["returned"] == 1
