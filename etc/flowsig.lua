@@ -129,6 +129,7 @@ local OBJECTS = {
     ListRequest = {
         [1] = { "id", "text" },
         [2] = { "timeout_ms", "number" },
+        [8] = { "with_routes", "flag" },
     },
     ShowRequest = {
         [1] = { "id", "text" },
@@ -184,6 +185,7 @@ local OBJECTS = {
     Prepare = {
         [1] = { "generation", "Generation" },
         [2] = { "timeout_ms", "number" },
+        [3] = { "premises", "Premise" },
     },
     Vote = {
         [1] = { "key", "ServiceKey" },
@@ -279,6 +281,7 @@ local OBJECTS = {
         [6] = { "pending", "text" },
         [7] = { "fpr", "Fpr" },
         [8] = { "shares", "ShareInfo" },
+        [9] = { "proved", "number" },
     },
     Event = {
         [1] = { "time", "number" },
@@ -310,6 +313,14 @@ local OBJECTS = {
         [5] = { "fpr", "Fpr" },
         [6] = { "tunnel_ids", "number" },
         [7] = { "by_admin", "flag" },
+        [8] = { "proved", "number" },
+    },
+    Premise = {
+        [1] = { "platform", "text" },
+        [2] = { "kind", "text" },
+        [3] = { "matter", "text" },
+        [4] = { "nic", "text" },
+        [5] = { "family", "number" },
     },
     ServiceKey = {
         [1] = { "head", "text" },
@@ -361,6 +372,7 @@ local OBJECTS = {
         [2] = { "pattern", "text" },
         [3] = { "fields", "text" },
         [4] = { "interface", "text" },
+        [5] = { "best_effort", "flag" },
     },
     DnsName = {
         [1] = { "hostname", "text" },

@@ -19,7 +19,7 @@ from flowsig.runtime.errors import StartError
 from flowsig.runtime.privileges import DEFAULT_USER
 from flowsig.runtime.settings import FlowstreamSection, SignaldSection
 from flowsig.text import quoted
-from flowstream import fences, inspection, readings
+from flowstream import fences, inspection, premises, readings
 from flowstream.claims import Pool
 from flowstream.dataplane import DataPlane, flush
 from flowstream.host import groups, protection, vxlan
@@ -157,6 +157,8 @@ class Controller:
         if share is None:
             share = plane.shares.draft(wanted)
             self._check_host(plane, share)
+            for each in request.premises:
+                premises.check(each, share, self.network, self._settings.protect)
             if not wanted.by_admin and wanted.prefixes is not None:
                 self._check_memory(share)
             plane.shares.install(share, wanted, request.activate)

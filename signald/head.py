@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 import hashlib
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from flowsig.check.examiner import Case
+from flowsig.check import changes
+from flowsig.check.examiner import Case, Nesting
 from flowsig.nslp import codec
 from flowsig.nslp.model import Fpr, Generation, Platform
 from flowsig.nslp.nni import Abort, Objection, Vote
 from flowsig.nslp.share import share_of, tunnel_count
 from flowsig.nslp.uni import DeleteRequest, Outcome, Remark, Reply, SetupRequest
 from flowsig.nslp.validate import InvalidFpr, incompleteness, validate
-from signald import announce, voting
-from signald.policy import new_pm_refusal, oversize
-from signald.state import NEVER, Asked, Checked, Event, Lost, Phase, Routed, Service, Written
+from signald import announce, promises, voting
+from signald.policy import oversize
+from signald.state import (
+    NEVER,
+    Asked,
+    Checked,
+    Event,
+    Lost,
+    Phase,
+    Reviewed,
+    Routed,
+    Service,
+    Written,
+)
 
 if TYPE_CHECKING:
     from signald.node import Node
 
 MOST_TRIES = 4
 LONGEST_CAUSE = 2000
+LONGEST_INLINE = 4096
+"""Characters of rules that are read in the event loop."""
 LONGEST_LINGER = 2.0
 """Seconds that a reply waits for the others to confirm what is already decided."""
 
@@ -48,9 +63,9 @@ def begin(node: Node, service: Service, event: Asked) -> Phase | None:
 
 
 def _asked_for(service: Service) -> Fpr:
-    request, current = service.jobs[0].request, service.record.current
+    request = service.jobs[0].request
     assert isinstance(request, SetupRequest)
-    return request.following(current.fpr if current else None)
+    return request.following(service.running)
 
 
 def _begin_setup(node: Node, service: Service) -> Phase | None:
@@ -105,15 +120,34 @@ def _offer(node: Node, service: Service, fpr: Fpr) -> Phase:
     current = _vouched_for(node, service)
     if current and replace(current.fpr, name=fpr.name) == fpr:
         return _unchanged(node, service)
-    if cause := new_pm_refusal(fpr, service.record.current):
-        return refuse(node, service, cause)
-    if fpr.expectations and not service.jobs[0].is_own:
-        return _check(node, service, fpr)
+    job, running = service.jobs[0], service.record.current
+    if job.is_own:
+        is_same = running is not None and running.fpr.expectations == fpr.expectations
+        job.proved = running.proved if running and is_same else ()
+        return _attempt(node, service, fpr)
+    review = partial(changes.refusal, fpr, service.running)
+    if changes.text_size(fpr) <= LONGEST_INLINE:
+        return take_review(node, service, Reviewed(fpr, review()))
+    service.job_deadline = NEVER
+    node.world.compute(review, lambda cause: node.post(service, Reviewed(fpr, cause)))
+    return Phase.CHECKING
+
+
+def take_review(node: Node, service: Service, event: Reviewed) -> Phase:
+    job, fpr = service.jobs[0], event.fpr
+    if event.cause:
+        return refuse(node, service, event.cause)
+    if node.world.now() >= job.deadline:
+        return refuse(node, service, "its time ran out while its rules were being read")
+    job.premises = tuple(changes.intake_premises(fpr, service.running))
+    nestings = tuple(promises.nestings(node, service, fpr))
+    if fpr.expectations or nestings:
+        return _check(node, service, fpr, nestings)
     return _attempt(node, service, fpr)
 
 
-def _check(node: Node, service: Service, fpr: Fpr) -> Phase:
-    job = service.jobs[0]
+def _check(node: Node, service: Service, fpr: Fpr, nestings: tuple[Nesting, ...]) -> Phase:
+    job, running = service.jobs[0], service.running
     # What the platform would refuse in any case is not worth a check.
     draft = Generation(service.key, 0, 0, node.epoch, fpr, (1,) * tunnel_count(fpr), job.by_admin)
     if cause := node.policy.objection(draft, 0):
@@ -121,7 +155,13 @@ def _check(node: Node, service: Service, fpr: Fpr) -> Phase:
     service.job_deadline = NEVER
     node.world.examine(
         service.key.tenant,
-        Case(fpr, node.policy.confine(share_of(draft, 0)).prefixes),
+        Case(
+            fpr,
+            node.policy.confine(share_of(draft, 0)).prefixes,
+            changes.unaffected(fpr, running),
+            changes.in_place(fpr, running),
+            nestings,
+        ),
         job.deadline - node.world.now(),
         lambda ruling: node.post(service, Checked(job, fpr, ruling)),
     )
@@ -133,6 +173,8 @@ def take_ruling(node: Node, service: Service, event: Checked) -> Phase:
     job.remarks = tuple(Remark(each.platform or node.me.name, each.text) for each in ruling.remarks)
     if ruling.refusal:
         return refuse(node, service, ruling.refusal)
+    job.proved = ruling.proved
+    job.premises += ruling.premises
     return _attempt(node, service, event.fpr)
 
 
@@ -163,10 +205,12 @@ def _attempt(node: Node, service: Service, fpr: Fpr) -> Phase:
         fpr,
         tunnel_ids,
         job.by_admin,
+        job.proved,
     )
     if cause := node.policy.objection(generation, 0):
         return refuse(node, service, cause)
-    voting.start(node, service, generation, 0, 0.9 * (job.deadline - node.world.now()))
+    wait = 0.9 * (job.deadline - node.world.now())
+    voting.start(node, service, generation, 0, wait, job.premises)
     return Phase.PREPARING
 
 

@@ -31,7 +31,7 @@ def prepare(node: Node, service: Service, event: Heard) -> Phase | None:
         return None
     was_held = service.record.generation(stamp) is not None
     service.floor = stamp - 1
-    voting.start(node, service, generation, position, message.timeout_ms / 1000)
+    voting.start(node, service, generation, position, message.timeout_ms / 1000, message.premises)
     assert service.attempt is not None
     service.attempt.was_held = was_held
     hold(service, generation)

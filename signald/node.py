@@ -67,6 +67,8 @@ class Node:
         self.machine = machine or ServiceMachine()
         self.policy = policy or Policy()
         self.services: dict[ServiceKey, Service] = {}
+        self.promising: dict[Service, None] = {}
+        """Those that this platform heads, and that have expectations."""
         self.outcomes: Memory[tuple[str, str], Reply] = Memory()
         self.on_own_request: Callable[[str, SetupRequest, Reply], None] = lambda *_: None
         self.calls = Calls(world)
@@ -302,6 +304,7 @@ class Node:
             if current is not None:
                 log.warning("%s: %s", service.key, fault or "works again")
                 notify.alarm(self, current, fault)
+        _mark(self.promising, service, is_head and bool(current and current.fpr.expectations))
         self._save(service)
         if service.owes_report and not service.asking:
             member.send_report(self, service)

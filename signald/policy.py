@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from flowsig.click import catalogue
 from flowsig.nslp import pattern
-from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Generation, Pm, ServiceKey
+from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Generation, ServiceKey
 from flowsig.nslp.platform_api import Share
 from flowsig.nslp.share import share_of
 from flowsig.nslp.validate.objects import LONGEST_NAME as LONGEST_PLATFORM_NAME
@@ -126,21 +126,6 @@ class Policy:
             if not f".{_plain(action.hostname)}".endswith(f".{_plain(dns.zone)}"):
                 return f"{action.hostname} is not in its zone, {dns.zone}"
         return ""
-
-
-def new_pm_refusal(fpr: Fpr, current: Generation | None) -> str:
-    """Why a PM that this FPR adds or changes is refused. One that it keeps or moves never is."""
-    judged = {(pm.type, pm.config) for pm in _all_pms(current.fpr)} if current else set()
-    for pm in _all_pms(fpr):
-        if (pm.type, pm.config) not in judged and (cause := catalogue.refusal(pm)):
-            return f"PM {pm.name}: {cause}"
-        judged.add((pm.type, pm.config))
-    return ""
-
-
-def _all_pms(fpr: Fpr) -> Iterator[Pm]:
-    for fpro in (*fpr.fpros, *(each.fpro for each in fpr.standbys)):
-        yield from fpro.pms
 
 
 def _plain(hostname: str) -> str:

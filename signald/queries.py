@@ -73,7 +73,7 @@ class Queries:
             shares[name] = ShareInfo(name, state, cause, found.hook, found.counters)
             if len(shares) == len(asked):
                 ordered = tuple(shares[each.name] for each in asked)
-                whole = replace(info, fpr=generation.fpr, shares=ordered)
+                whole = replace(info, fpr=generation.fpr, shares=ordered, proved=generation.proved)
                 if not info.cause and (causes := [each.cause for each in ordered if each.cause]):
                     whole = replace(whole, state=State.DEGRADED, cause="; ".join(causes))
                 done(whole)

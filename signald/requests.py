@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from flowsig.nslp import uni
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.nni import Notified
@@ -126,7 +128,12 @@ def _notify(call: Call) -> None:
 
 
 def _list(call: Call) -> None:
-    call.done(services=tuple(filter(None, map(call.node.queries.summary, call.visible()))))
+    listed = []
+    for service in call.visible():
+        if info := call.node.queries.summary(service):
+            current = service.record.current if call.request.with_routes else None
+            listed.append(replace(info, fpr=current.fpr) if current else info)
+    call.done(services=tuple(listed))
 
 
 def _show(call: Call) -> None:

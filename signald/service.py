@@ -17,6 +17,7 @@ from signald.state import (
     Progress,
     Refusal,
     Repair,
+    Reviewed,
     Routed,
     Service,
     Tick,
@@ -68,7 +69,11 @@ TRANSITIONS: dict[Phase, dict[type, Transition]] = {
         Routed: Transition(head.take_route, (CHECKING, PREPARING, IDLE)),
         Tick: Transition(head.stop_routing, (IDLE,)),
     },
-    CHECKING: _AT_HEAD | {Checked: Transition(head.take_ruling, (PREPARING, IDLE))},
+    CHECKING: _AT_HEAD
+    | {
+        Reviewed: Transition(head.take_review, (PREPARING, IDLE)),
+        Checked: Transition(head.take_ruling, (PREPARING, IDLE)),
+    },
     PREPARING: _AT_HEAD
     | {
         Vote: Transition(head.count_votes, (WRITING, UNDOING)),

@@ -104,7 +104,12 @@ class Shares:
         share = share_of(generation, position, codec.encode(generation), catalogue.rewriter)
         share = self._node.policy.confine(share)
         service.loaded[generation.stamp] = False
-        self._ask(service, api.Prepare(share, activate), generation.stamp, prepared)
+        attempt, me = service.attempt, self._node.me.name
+        is_first = attempt is not None and attempt.generation.stamp == generation.stamp
+        premises = (
+            tuple(e for e in attempt.premises if e.platform == me) if attempt and is_first else ()
+        )
+        self._ask(service, api.Prepare(share, activate, premises), generation.stamp, prepared)
 
     def _activated(self, service: Service, stamp: int, reply: api.Reply) -> None:
         service.active = stamp

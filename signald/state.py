@@ -12,6 +12,7 @@ import msgspec
 from flowsig.check.examiner import Ruling
 from flowsig.nslp.model import Fpr, Generation, Platform, ServiceKey
 from flowsig.nslp.nni import DnsName, Record, Report, Vote
+from flowsig.nslp.premise import Premise
 from flowsig.nslp.uni import DeleteRequest, Remark, Reply, SetupRequest
 from signald.world import Timer
 
@@ -38,7 +39,7 @@ class Phase(Enum):
     VOTING = auto()
     """A platform after the head waits for its own share and for the next platform's vote."""
     CHECKING = auto()
-    """The head has the FPR checked against its expectations."""
+    """The head has the FPR's long texts read, or has it checked against its expectations."""
 
 
 class Refusal(Exception):
@@ -60,6 +61,8 @@ class Job:
     tries: int = 0
     asked: bytes = b""
     remarks: tuple[Remark, ...] = ()
+    proved: tuple[int, ...] = ()
+    premises: tuple[Premise, ...] = ()
     awaited: set[str] = field(default_factory=set)
     """The platforms whose word the reply waits for."""
 
@@ -71,6 +74,7 @@ class Attempt:
     generation: Generation
     position: int
     deadline: float
+    premises: tuple[Premise, ...] = ()
     resend_at: float = NEVER
     sends: int = 0
     vote: Vote | None = None
@@ -133,6 +137,11 @@ class Service:
     def key(self) -> ServiceKey:
         return self.record.key
 
+    @property
+    def running(self) -> Fpr | None:
+        current = self.record.current
+        return current.fpr if current else None
+
     def retry_afresh(self) -> None:
         """Something has moved, so the wait for the next repetition starts anew."""
         self.retry_at, self.retry_delay = NEVER, 0.0
@@ -152,6 +161,14 @@ class Asked:
 class Routed:
     job: Job
     result: Fpr | str
+
+
+@dataclass(slots=True)
+class Reviewed:
+    """What the request changes has been read. There is a cause if it is refused."""
+
+    fpr: Fpr
+    cause: str
 
 
 @dataclass(slots=True)
@@ -194,4 +211,4 @@ class Repair:
     """The time has come to say again what has not been confirmed."""
 
 
-Event = Asked | Routed | Checked | Written | Heard | Lost | Progress | Tick | Repair
+Event = Asked | Routed | Reviewed | Checked | Written | Heard | Lost | Progress | Tick | Repair

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from flowsig.nslp.model import Generation
 from flowsig.nslp.nni import Objection, Prepare, Vote
+from flowsig.nslp.premise import Premise
 from flowsig.nslp.uni import Remark
 from signald.state import NEVER, Attempt, Event, Heard, Lost, Service
 
@@ -16,10 +17,17 @@ LONGEST_WAIT = 30.0
 RESEND_AFTER = 1.0
 
 
-def start(node: Node, service: Service, generation: Generation, position: int, wait: float) -> None:
+def start(
+    node: Node,
+    service: Service,
+    generation: Generation,
+    position: int,
+    wait: float,
+    premises: tuple[Premise, ...],
+) -> None:
     """Passes the Prepare on at once, so that all platforms load at the same time."""
     deadline = node.world.now() + min(wait, LONGEST_WAIT)
-    service.attempt = Attempt(generation, position, deadline)
+    service.attempt = Attempt(generation, position, deadline, premises)
     service.notes = ()
     _pass_on(node, service.attempt)
 
@@ -32,7 +40,8 @@ def _pass_on(node: Node, attempt: Attempt) -> None:
     left = attempt.deadline - now
     # Each platform gives up sooner than the one before it, so the blame falls on the right one.
     margin = left / (2 * (len(attempt.generation.fpr.fpros) - attempt.position))
-    node.world.send(following, Prepare(attempt.generation, max(1, int((left - margin) * 1000))))
+    timeout_ms = max(1, int((left - margin) * 1000))
+    node.world.send(following, Prepare(attempt.generation, timeout_ms, attempt.premises))
     attempt.resend_at = now + RESEND_AFTER * 2**attempt.sends
     attempt.sends += 1
 

@@ -8,18 +8,23 @@ import os
 import resource
 import signal
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from flowsig.check import asking, report
 from flowsig.check.building import Service
-from flowsig.check.examiner import MOST_BYTES, MOST_SECONDS, Case, Ruling
-from flowsig.check.findings import Budget, Check, Verdict
+from flowsig.check.examiner import MOST_BYTES, MOST_SECONDS, Case, Ruling, unproved
+from flowsig.check.fields import headers_of
+from flowsig.check.findings import Budget, Check, Finding, Verdict
 from flowsig.check.network import BuildError
+from flowsig.check.packets import describe
 from flowsig.check.words import misread
 from flowsig.nslp import pattern
-from flowsig.nslp.model import Demand, Expected
+from flowsig.nslp.model import Demand, Expected, Fpr
+from flowsig.nslp.premise import Premise, PremiseKind
 from flowsig.nslp.uni import Remark
 from flowsig.text import quoted
 
@@ -35,23 +40,73 @@ def rule(case: Case) -> Ruling:
     for each in case.fpr.expectations:
         if fault := _fault(each):
             return Ruling(f"the expectation {quoted(str(each))} cannot be read: {fault}")
-    service = Service(case.fpr, case.fpr.name, prefixes=case.prefixes)
     try:
-        findings = asking.examine([service], {Check.EXPECT}, BUDGET)
+        findings = _examined(case, case.fpr, case.fpr.expectations, case.prefixes)
+        if refused := _refusal(case, "an expectation", findings):
+            return refused
+        doubts = [each for each in findings if each.verdict is Verdict.UNKNOWN]
+        for nesting in case.nestings:
+            prefixes = None if nesting.inner else case.prefixes
+            found = _examined(case, nesting.inner or case.fpr, nesting.expectations, prefixes)
+            if refused := _refusal(case, nesting.subject, found):
+                return refused
+            doubts += (each for each in found if each.verdict is Verdict.UNKNOWN)
     except BuildError as error:
         return Ruling(str(error))
-    violated = [each for each in findings if each.verdict is Verdict.VIOLATED]
-    if violated:
-        others = f" (and {len(violated) - 1} more)" if violated[1:] else ""
-        refusal = f"an expectation is violated{others}: {report.sentence(violated[0])}"
-        return Ruling(refusal[: 4 * _LONGEST_REMARK], _remarks([*report.evidence(violated[0])]))
-    unknown = (each for each in findings if each.verdict is Verdict.UNKNOWN)
-    return Ruling(remarks=_remarks([f"cannot tell: {report.sentence(each)}" for each in unknown]))
+    doubted = {(each.stated.demand, each.stated.pattern) for each in doubts if each.stated}
+    stated = enumerate(case.fpr.expectations)
+    return Ruling(
+        remarks=_remarks([f"cannot tell: {report.sentence(each)}" for each in doubts]),
+        proved=tuple(at for at, each in stated if (each.demand, each.pattern) not in doubted),
+        premises=tuple(_premises(case, findings)),
+    )
+
+
+def _examined(
+    case: Case, fpr: Fpr, expectations: Sequence[Expected], prefixes: tuple[str, ...] | None
+) -> list[Finding]:
+    # They share one budget, so those that need a proof have the first call on it.
+    ordered = tuple(sorted(expectations, key=lambda each: not case.needs_proof(each)))
+    service = Service(replace(fpr, expectations=ordered), fpr.name, prefixes=prefixes)
+    return asking.examine([service], {Check.EXPECT}, BUDGET) if ordered else []
+
+
+def _refusal(case: Case, subject: str, findings: list[Finding]) -> Ruling | None:
+    if found := [each for each in findings if each.verdict is Verdict.VIOLATED]:
+        others = f" (and {len(found) - 1} more)" if found[1:] else ""
+        cause = f"is violated{others}: {report.sentence(found[0])}"
+    elif found := [
+        each
+        for each in findings
+        if each.verdict is Verdict.UNKNOWN and each.stated and case.needs_proof(each.stated)
+    ]:
+        cause = unproved(report.sentence(found[0])[: 2 * _LONGEST_REMARK])
+    else:
+        return None
+    refusal = f"{subject} {cause}"[: 4 * _LONGEST_REMARK]
+    return Ruling(refusal, _remarks([*report.evidence(found[0])]))
+
+
+def _premises(case: Case, findings: list[Finding]) -> Iterator[Premise]:
+    """A denied packet that the service leaves alone gets through if the host forwards it."""
+    seen = set()
+    for finding in findings:
+        for edge, frame, _ in finding.untaken if finding.stated not in case.in_place else ():
+            family = headers_of(frame).family
+            if (place := (edge.platform, edge.nic, family)) not in seen:
+                seen.add(place)
+                matter = (
+                    f"the expectation {quoted(str(finding.stated))} would not hold: "
+                    f"the service does not take {describe(frame)} at {edge.name}"
+                )
+                yield Premise(edge.platform, PremiseKind.UNFORWARDED, matter, edge.nic, family)
 
 
 def _fault(expected: Expected) -> str | None:
     if bool(expected.fields) != (expected.demand is Demand.KEEP):
         return "keep has fields, and no other demand has"
+    if expected.best_effort and not expected.is_guard:
+        return "only deny and keep can be best-effort"
     try:
         pattern.parse(expected.pattern)
     except pattern.PatternError as error:
@@ -85,7 +140,7 @@ def main() -> None:
         ruling = rule(msgspec.json.decode(line, type=Case))
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         has_grown = pages * resource.getpagesize() > _MOST_KEPT_BYTES
-        answer = msgspec.structs.replace(ruling, is_last=has_grown)
+        answer = replace(ruling, is_last=has_grown)
         sys.stdout.buffer.write(msgspec.json.encode(answer) + b"\n")
         sys.stdout.buffer.flush()
         gc.collect()

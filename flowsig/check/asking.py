@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
+from flowsig.check import changes
 from flowsig.check.building import Service, network_of
 from flowsig.check.findings import Budget, Check, Expectation, Finding, Verdict
 from flowsig.check.network import BuildError, Edge, Network, Origin
@@ -15,7 +16,8 @@ from flowsig.text import quoted, suggestion
 
 
 def expectation_of(each: Expected, service: str = "", origin: Origin | None = None) -> Expectation:
-    return Expectation(each.demand, each.pattern, service, origin, each.fields, each.interface)
+    where = each.fields, each.interface
+    return Expectation(each.demand, each.pattern, service, origin, *where, stated=each)
 
 
 def stated(service: Service) -> list[Expectation]:
@@ -36,6 +38,11 @@ def examine(
     own = [each for service in services for each in stated(service)]
     expectations = [*own, *more]
     findings = ask(network_of(services), expectations, checks, budget, before)
+    for service in services if Check.RULES in checks else ():
+        own_faults = (e for e in findings if e.service == service.name and e.check is Check.RULES)
+        is_told = any(each.summary.endswith("it contradicts itself") for each in own_faults)
+        if not is_told and (cause := changes.refusal(service.fpr, None)):
+            findings.append(Finding(Check.RULES, Verdict.VIOLATED, cause, service.name))
     for service in services if Check.EXPECT in checks else ():
         names = {each.name for fpro in service.fpr.fpros for each in fpro.interfaces}
         given = (each for each in more if not each.edge or each.edge in names)

@@ -19,7 +19,7 @@ from flowsig.click import catalogue
 from flowsig.click.checked_site import WORK, Passage
 from flowsig.click.ir.builder import Builder
 from flowsig.click.ir.statements import Listing
-from flowsig.click.platform import confinement
+from flowsig.click.platform import confinement, replies
 from flowsig.click.platform.errors import Refusal
 from flowsig.click.platform.graph import DOOR, Node, Step
 from flowsig.click.platform.intake import Claim, Intake, addressed_to
@@ -30,7 +30,7 @@ from flowsig.click.pm import Module, PmError
 from flowsig.click.pms.external import External
 from flowsig.nslp import traffic
 from flowsig.nslp.model import Action, ActionKind, Direction, Fpr, Generation, Pm, ServiceKey
-from flowsig.nslp.pattern import PatternError
+from flowsig.nslp.pattern import PatternError, overlaps
 from flowsig.nslp.platform_api import Share
 from flowsig.nslp.share import share_of, tunnel_count
 from flowsig.nslp.validate import InvalidFpr, incompleteness, validate
@@ -62,8 +62,42 @@ class _Taker(NamedTuple):
     is_claimed: bool
     taken: Taken
 
+    @property
+    def is_return(self) -> bool:
+        return self.part.plan.doors[self.door].is_egress
+
     def rank(self) -> tuple[int, bool]:
-        return self.taken.volume(), self.part.plan.doors[self.door].is_egress
+        return self.taken.volume(), self.is_return
+
+    def rivals(self) -> Iterator[_Taker]:
+        """Another tenant's overlap would be refused, so it takes nothing away here."""
+        part = self.part
+        for each in part.host.takers[part.plan.doors[self.door].nic]:
+            if (
+                (each.part, each.door) != (part, self.door)
+                and (each.part.service.tenant, each.is_claimed)
+                == (part.service.tenant, self.is_claimed)
+                and overlaps(each.taken.boxes, self.taken.boxes)
+            ):
+                yield each
+
+    def narrower(self) -> Iterator[_Taker]:
+        """Those that win against it, whatever flows there have been."""
+        return (e for e in self.rivals() if e.rank() < self.rank() and not e.is_contested())
+
+    def is_contested(self) -> bool:
+        return (
+            self.is_return
+            and not self.is_claimed
+            and any(
+                each.part is not self.part
+                and self.taken.volume() < each.taken.volume()
+                and not (
+                    each.is_return and replies.are_mirrored(self.part.origin, each.part.origin)
+                )
+                for each in self.rivals()
+            )
+        )
 
 
 class _Host:
@@ -89,6 +123,8 @@ def network_of(services: Sequence[Service]) -> Network:
     network = Network([], [])
     for part in parts:
         part.build(network)
+    for part in parts:
+        part.note_narrower()
     for route in routes:
         for before, after in pairwise(route):
             for action in before.share.fpro.actions_of(ActionKind.TUN_DOWNSTREAM):
@@ -146,7 +182,9 @@ class _Part:
             takers = host.takers[self.plan.doors[door].nic]
             takers += (_Taker(self, door, *each) for each in matches.items())
         self._junctions = Junctions(self.plan.chain)
+        self.origin = replies.origin_of(share, self.plan)
         self.interfaces: dict[str, Box] = {}
+        self.edges: dict[int, Edge] = {}
 
     def build(self, network: Network) -> None:
         self._network = network
@@ -214,6 +252,7 @@ class _Part:
             edge.takes = " or ".join(f"({each})" for each in texts if texts != ("ip4", "ip6"))
             box.join(OUTSIDE, edge)
             self._network.edges.append(edge)
+            self.edges[at] = edge
         if not door.redirects:
             return box
         name = self._actions(ActionKind.REDIRECT, door)[0].name
@@ -223,22 +262,21 @@ class _Part:
         return inner
 
     def _listener(self, at: int, door: Door) -> Listener:
-        """Another tenant's overlap would be refused, so it takes nothing away here."""
-        takers = self.host.takers[door.nic]
-        own = [each for each in takers if (each.part, each.door) == (self, at)]
         entries: list[Entry] = []
-        for taker in own:
-            entries += (
-                Entry(each.is_claimed, each.taken.boxes, None)
-                for each in takers
-                if each not in own
-                and (each.part.service.tenant, each.is_claimed)
-                == (self.service.tenant, taker.is_claimed)
-                and traffic.common_boxes(each.taken.boxes, taker.taken.boxes)
-                and each.rank() < taker.rank()
-            )
-            entries.append(Entry(taker.is_claimed, taker.taken.boxes, INSIDE))
+        for taker in self._takers_at(at, door):
+            entries += (Entry(each.is_claimed, each.taken.boxes, None) for each in taker.narrower())
+            entries.append(Entry(taker.is_claimed, taker.taken.boxes, INSIDE, taker.is_contested()))
         return self.host.listener(self.share.wire, entries)
+
+    def _takers_at(self, at: int, door: Door) -> list[_Taker]:
+        return [each for each in self.host.takers[door.nic] if (each.part, each.door) == (self, at)]
+
+    def note_narrower(self) -> None:
+        """Once every part is built."""
+        for at, edge in self.edges.items():
+            for taker in self._takers_at(at, self.plan.doors[at]):
+                others = (each for each in taker.narrower() if each.part is not self)
+                edge.narrower += (each.part.edges[each.door] for each in others)
 
     def _actions(self, kind: ActionKind, door: Door) -> list[Action]:
         return traffic.actions_at(self.share.fpro, kind, door.name)
@@ -273,7 +311,8 @@ def _hand_on(part: _Part, action: Action, parts: Sequence[_Part]) -> None:
             break
     else:
         return
-    takers = sorted(other.host.takers[nics[0]], key=_Taker.rank)
+    listening = (each for each in other.host.takers[nics[0]] if not each.is_contested())
+    takers = sorted(listening, key=_Taker.rank)
     doors = [each.part.interfaces[each.part.plan.doors[each.door].name] for each in takers]
     ports = {box: 2 + 2 * index for index, box in enumerate(dict.fromkeys(doors))}
     entries = [

@@ -12,7 +12,8 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from flowsig.nslp.model import Fpr
+from flowsig.nslp.model import BEST_EFFORT, Expected, Fpr
+from flowsig.nslp.premise import Premise
 from flowsig.nslp.uni import Remark
 
 MOST_AT_ONCE = 2
@@ -28,10 +29,28 @@ _LONGEST_LINE = 1 << 20
 _OPEN_FOLDER = "/proc/self/fd/"
 
 
+class Nesting(msgspec.Struct, frozen=True):
+    """A service's expectations, as they bear on a narrower service that takes traffic from it."""
+
+    subject: str
+    """The words with which a refusal starts."""
+    expectations: tuple[Expected, ...]
+    inner: Fpr | None = None
+    """The narrower one, if it is not the one that is asked for."""
+
+
 class Case(msgspec.Struct, frozen=True):
     fpr: Fpr
     prefixes: tuple[str, ...] | None = None
     """The tenant's, if its limits apply."""
+    unaffected: tuple[Expected, ...] = ()
+    """These are in force, and the change cannot break them. So they need no proof."""
+    in_place: tuple[Expected, ...] = ()
+    """These are in force, and the change leaves the same traffic to the hosts."""
+    nestings: tuple[Nesting, ...] = ()
+
+    def needs_proof(self, expected: Expected) -> bool:
+        return expected.is_guard and not expected.best_effort and expected not in self.unaffected
 
 
 class Ruling(msgspec.Struct, frozen=True):
@@ -40,6 +59,22 @@ class Ruling(msgspec.Struct, frozen=True):
     """With a refusal, the packet's way. Without, what could not be told."""
     is_last: bool = False
     """The process has grown, and ends."""
+    proved: tuple[int, ...] = ()
+    """Places among the FPR's expectations."""
+    premises: tuple[Premise, ...] = ()
+
+
+def unproved(cause: str) -> str:
+    """The refusal for a `deny` or `keep` that can be neither proved nor refuted."""
+    return f"cannot be proved: {cause}; to go ahead without a proof, mark it {BEST_EFFORT}"
+
+
+def without_answer(case: Case, cause: str) -> Ruling:
+    """For a case of which nothing can be told."""
+    stated = (*case.fpr.expectations, *(e for each in case.nestings for e in each.expectations))
+    if due := next(filter(case.needs_proof, stated), None):
+        return Ruling(f"an expectation {unproved(f'{due}: {cause}')}")
+    return Ruling(remarks=(Remark("", f"cannot tell: {cause}"),))
 
 
 class Examiner:
@@ -58,7 +93,7 @@ class Examiner:
         turn.waiting += 1
         try:
             async with asyncio.timeout(seconds), turn, self._places:
-                return await self._ask(msgspec.json.encode(case))
+                return await self._ask(case)
         except TimeoutError:
             return Ruling("its time ran out while its expectations were being checked")
         except (OSError, ValueError) as error:
@@ -70,17 +105,17 @@ class Examiner:
         for process in list(self._idle):
             self._end(process)
 
-    async def _ask(self, request: bytes) -> Ruling:
+    async def _ask(self, case: Case) -> Ruling:
         process = self._take() or await _start()
         assert process.stdin and process.stdout and process.stderr
         ruling = Ruling(is_last=True)
         try:
             with contextlib.suppress(OSError, RuntimeError):  # It may have failed to start.
-                process.stdin.write(request + b"\n")
+                process.stdin.write(msgspec.json.encode(case) + b"\n")
             if line := await process.stdout.readline():
                 ruling = msgspec.json.decode(line, type=Ruling)
                 return ruling
-            return _of_death(await process.stderr.read(), await process.wait())
+            return _of_death(case, await process.stderr.read(), await process.wait())
         finally:
             if ruling.is_last:
                 self._end(process)
@@ -107,7 +142,7 @@ class _Turn(asyncio.Lock):
     waiting = 0
 
 
-def _of_death(errors: bytes, status: int) -> Ruling:
+def _of_death(case: Case, errors: bytes, status: int) -> Ruling:
     last_words = errors.decode(errors="replace").strip().rpartition("\n")[2][:200]
     if status == -signal.SIGPROF:
         excess = f"{MOST_SECONDS} s"
@@ -116,7 +151,7 @@ def _of_death(errors: bytes, status: int) -> Ruling:
     else:
         how = f"was ended by signal {-status}" if status < 0 else f"failed: {last_words}"
         return Ruling(f"the check of its expectations {how}")
-    return Ruling(remarks=(Remark("", f"cannot tell: the check takes more than {excess}"),))
+    return without_answer(case, f"the check takes more than {excess}")
 
 
 async def _start() -> Process:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -91,13 +92,20 @@ class Explorer:
         self._outcomes: dict[Hashable, Outcome] = {}
         self._pure: dict[Hashable, list[tuple[Outcome, list[Number]]]] = {}
 
-    def explore(self, edge: Edge, packets: Packets, guard: Truth, logs: Logs = NO_LOGS) -> Explored:
+    def explore(
+        self,
+        edge: Edge,
+        packets: Packets,
+        guard: Truth,
+        logs: Logs = NO_LOGS,
+        most_hops: float = math.inf,
+    ) -> Explored:
         """`guard` says which of the packets are sent."""
         found, any_packet = Explored(), packets.guard
         if edge.entry is None:
             return Explored([Arrived(ends.NO_ENTRY, packets, logs, guard)])
         flows = [_Flow(edge.entry, None, packets, guard & any_packet, logs, {})]
-        while flows:
+        while flows and (most_hops := most_hops - 1) >= 0:
             # Held packets catch up first, so that they go on as one flow with the others.
             is_any_inside = any(each.point for each in flows)
             waiting = [each for each in flows if is_any_inside and not each.point]

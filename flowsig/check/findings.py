@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
-from flowsig.check.network import Origin
+from flowsig.check.network import Edge, Origin
 from flowsig.check.trace import Trace
 from flowsig.nslp.model import Demand as Demand
+from flowsig.nslp.model import Expected
 
 
 class Check(StrEnum):
@@ -44,6 +45,8 @@ class Expectation(NamedTuple):
     then they are to leave by an ingress."""
     after: str = ""
     """A pattern for the SYN of a connection that was made earlier, from an ingress."""
+    stated: Expected | None = None
+    """As its route has it."""
 
 
 class Finding(NamedTuple):
@@ -56,6 +59,13 @@ class Finding(NamedTuple):
     traces: tuple[Trace, ...] = ()
     """The packets that show it, in the order in which they were sent, from empty tables. For an
     update there are two, of one packet: before and after."""
+    stated: Expected | None = None
+    """The route's expectation that it is about."""
+    scope: tuple[Edge, ...] = ()
+    """Of an expectation: where the packets come in that the verdict is about."""
+    untaken: tuple[Trace, ...] = ()
+    """Of a `deny`: packets that match, but that the service leaves to the host. There is one for
+    each NIC and family that has any."""
 
 
 class Budget(NamedTuple):

@@ -86,6 +86,11 @@ class Inquiry:
             )
         return self._explored[edge, shape]
 
+    def left_alone(self, edge: Edge, shape: Shape) -> Truth:
+        """The transit packets that the edge does not take. No PM's code is run for this."""
+        explored = self.explorer.explore(edge, shape.packets, shape.guard, most_hops=1)
+        return self.union(each for each in explored.untaken(edge) if not each.end.cause)
+
     def after(self, logs: Logs, given: Truth) -> Inquiry:
         later = copy.copy(self)
         later.logs, later.given, later._explored = logs, given, {}

@@ -148,6 +148,13 @@ class Edge:
     tenant: str = ""
     takes: str = ""
     """A pattern for what is meant to come in here. Empty for all."""
+    narrower: list[Edge] = field(default_factory=list, repr=False)
+    """Those of other services that take some of its traffic away."""
+
+    @property
+    def place(self) -> object:
+        """Edges that face the same hosts have the same."""
+        return (self.platform, self.nic) if self.nic else self
 
     @property
     def title(self) -> str:

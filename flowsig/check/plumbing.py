@@ -11,7 +11,7 @@ from flowsig.click.ir.statements import Label, Listing, Read
 from flowsig.click.ir.types import U8, U32, U64, Layout, Table, TableKind
 from flowsig.click.ir.values import ALWAYS, Condition, Place, all_of, any_of
 from flowsig.click.packet import ADDRESS
-from flowsig.click.platform import confinement, redirect, routing
+from flowsig.click.platform import confinement, redirect, replies, routing
 from flowsig.click.platform.confinement import FENCES, GUARDED, Fence
 from flowsig.click.platform.graph import Node
 from flowsig.click.platform.junctions import Junctions
@@ -32,6 +32,7 @@ _FLOW = Layout(
     client=ADDRESS, server=ADDRESS, client_port=U32, server_port=U32, family=U32, protocol=U32
 )
 _HANDED_ON = Table("handed_on", TableKind.RECENT, _FLOW, U32, 2**16)
+_SENT = Table("sent", TableKind.RECENT, replies.FLOW_KEY, U32, 2**16)
 
 
 class Entry(NamedTuple):
@@ -39,6 +40,8 @@ class Entry(NamedTuple):
     boxes: tuple[Box, ...]
     port: int | None
     """By which the module lets out what this takes. None if it is another's."""
+    is_contested: bool = False
+    """It takes only the replies to flows that left by its interface."""
 
 
 class Listener(NamedTuple):
@@ -62,7 +65,10 @@ class Listener(NamedTuple):
                 if entry.is_claimed:
                     ports = routing.ports_for_claims(b, site.packet, ALWAYS)
                 matches = any_of(_lies_in(flow, ports, box) for box in entry.boxes)
-                with b.when(matches if entry.is_claimed else matches & ~is_local):
+                with b.when(matches if entry.is_claimed else matches & ~is_local) as missed:
+                    if entry.is_contested:
+                        b.goto(missed, replies.opens_flow(site.packet))
+                        b.lookup(_SENT, replies.flow_key(b, flow, 0, is_return=True), missed)
                     if entry.port is None:
                         b.goto(untaken)
                     else:
@@ -128,6 +134,8 @@ class Interface(_Plumbing):
         super().__init__(duties)
         self._duties = duties
         self.tables = (FENCES, GUARDED) if duties.fence else ()
+        entries = duties.listener.entries if duties.listener else ()
+        self.tables += (_SENT,) * any(each.is_contested for each in entries)
 
     def rows(self) -> Mapping[Table, Rows]:
         fence = self._duties.fence
@@ -159,6 +167,10 @@ class Interface(_Plumbing):
         if duties.fence:
             door = b.record(_FENCED_DOOR, fence=duties.fence.number, is_egress=duties.is_egress)
             confinement.confine(b, packet, door, site.drop)
+        if _SENT in self.tables:
+            with b.block() as noted:
+                key = replies.flow_key(b, flow, 0, is_return=False)
+                b.update(_SENT, key, b.variable(U32, 1), noted)
         if duties.is_wire:
             return
         with b.block() as sent:

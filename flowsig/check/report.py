@@ -153,6 +153,8 @@ def finding_json(
         "summary": finding.summary,
         "service": finding.service,
         **_origin_json(finding.origin),
+        "scope": [each.title for each in finding.scope],
+        "untaken": [describe(each.frame) for each in finding.untaken],
         "traces": listed(finding.traces),
     }
 

@@ -47,6 +47,10 @@ class Trace(NamedTuple):
     ways: tuple[Way, ...]
     """The packet's own, and one for each copy or answer that a box makes of it."""
 
+    @property
+    def is_taken(self) -> bool:
+        return any(way.end.fate is not Fate.UNTAKEN or len(way.steps) > 1 for way in self.ways)
+
     def delivered(self) -> list[Way]:
         return [each for each in self.ways if each.end.fate is Fate.DELIVERED]
 

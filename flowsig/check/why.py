@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import StrEnum
+from itertools import chain
 from typing import NamedTuple
 
-from flowsig.check import asking, frames
+from flowsig.check import asking, frames, neighbours
 from flowsig.check.building import Service, network_of
 from flowsig.check.ends import End, Fate
 from flowsig.check.fields import values_of
@@ -45,33 +46,57 @@ class Answer(NamedTuple):
     """That counts such a drop."""
     others: Answer | None = None
     """Another packet of the same pattern that fares otherwise."""
+    taken_by: str = ""
+    """Another service, if the way that the summary tells of ends in that."""
 
 
-def explain(fpr: Fpr, packet: str, interface: str = "") -> list[Answer]:
+def explain(
+    fpr: Fpr, packet: str, interface: str = "", beside: Sequence[Service] = (), tenant: str = ""
+) -> list[Answer]:
     """One for each ingress that takes it, as the first packet of its flow. A number is a port.
 
-    Raises BuildError and PacketError.
+    `beside` are the platforms' other services, each with a name. Raises BuildError and PacketError.
     """
-    packet = pattern.with_port(packet)
-    network, answers = network_of([Service(fpr)]), []
-    for edge in asking.edges_named(network, interface):
+    services = [Service(fpr, tenant=tenant)]
+    while True:
+        answers = _answers(network_of(services), fpr, pattern.with_port(packet), interface)
+        told = (each for answer in answers for each in (answer, answer.others) if each)
+        known = {each.name for each in services}
+        left = [each for each in beside if each.name not in known]
+        more = neighbours.concerned(left, (trace for each in told for trace in each.traces))
+        if not more:
+            return answers
+        services += more
+
+
+def _answers(network: Network, fpr: Fpr, packet: str, interface: str) -> list[Answer]:
+    own, answers = Network([], [each for each in network.edges if not each.service]), []
+    for edge in asking.edges_named(own, interface):
         frame = parse_packet(packet, edge.takes, not edge.is_ingress)
-        answer = _judged(fpr, _played(edge, frame))
+        answer = _judged(fpr, _played(network, edge, frame))
         answers.append(answer._replace(others=_otherwise(fpr, network, edge, packet, answer)))
     return [each for each in answers if each.outcome is not Outcome.NOT_TAKEN] or answers
 
 
-def _played(edge: Edge, frame: bytes) -> tuple[Trace, ...]:
+def _sent(network: Network, tracer: Tracer, edge: Edge, frame: bytes) -> Trace:
+    """Into whichever service takes it on that NIC."""
+    first = tracer.send(edge, frame)
+    rivals = (e for e in network.edges if e.place == edge.place and e.service != edge.service)
+    traces = chain([first], (tracer.send(each, frame) for each in rivals))
+    return next((each for each in traces if each.is_taken), first)
+
+
+def _played(network: Network, edge: Edge, frame: bytes) -> tuple[Trace, ...]:
     """The packet, and what the hosts would send in answer, for as long as each arrives."""
     tracer = Tracer()
-    traces = [tracer.send(edge, frame)]
+    traces = [_sent(network, tracer, edge, frame)]
     while len(traces) < (3 if frames.is_syn(frame) else 2):
         way = _across(traces[-1])
         if not (way and way.end.edge and (reply := frames.answer(way.frame))):
             break
         if len(traces) > 1 and _misfit(traces[-2], traces[-1]):
             break
-        traces.append(tracer.send(way.end.edge, reply))
+        traces.append(_sent(network, tracer, way.end.edge, reply))
     return tuple(traces)
 
 
@@ -81,13 +106,27 @@ def _across(trace: Trace) -> Way | None:
 
 def _misfit(sent: Trace, reply: Trace) -> str:
     way = _across(reply)
-    if way and way.end.edge and way.end.edge is not sent.edge:
+    if way and way.end.edge and not _faces(way.end.edge, sent.edge):
         return f"leaves by {way.end.edge.title}, not by {sent.edge.title}"
     cause = way and handshake.misfit(sent.frame, way.frame)
     return f"arrives with {cause}" if cause else ""
 
 
+def _faces(edge: Edge, other: Edge) -> bool:
+    """Whether what leaves by one gets to the hosts that send in at the other."""
+    return edge is other or (edge.place == other.place and edge.service != other.service)
+
+
 def _judged(fpr: Fpr, traces: tuple[Trace, ...]) -> Answer:
+    answer, first, last = _fate(fpr, traces), traces[0].edge.service, traces[-1].edge.service
+    if first:
+        answer = answer._replace(summary=f"{answer.summary}; service {first} takes it")
+    if replier := next((e.edge.service for e in traces[1:] if e.edge.service != first), None):
+        answer = answer._replace(summary=f"{answer.summary}; service {replier} takes the reply")
+    return answer._replace(taken_by=first if answer.outcome is Outcome.THROUGH else last)
+
+
+def _fate(fpr: Fpr, traces: tuple[Trace, ...]) -> Answer:
     last, is_reply = traces[-1], len(traces) > 1
     if arrived := _across(last):
         if is_reply and (cause := _misfit(traces[-2], last)):
@@ -163,7 +202,7 @@ def _otherwise(fpr: Fpr, network: Network, edge: Edge, text: str, found: Answer)
     if values_of(found.traces[0].frame).get("sport", 0) >= _FIRST_CLIENT_PORT:
         text = f"({text}) and not src port < {_FIRST_CLIENT_PORT}"
     for traces in _witnesses(network, edge, text, found):
-        other = _judged(fpr, _played(edge, traces[0].frame))
+        other = _judged(fpr, _played(network, edge, traces[0].frame))
         if other.outcome is not found.outcome and _is_plain(other):
             return other
     return None
@@ -178,7 +217,8 @@ def _witnesses(
     }
     if found.outcome in demands:
         expectation = Expectation(demands[found.outcome], text, edge=edge.name)
-        findings = asking.ask(network, [expectation], {Check.EXPECT}, _BUDGET)
+        near = Network(network.boxes, [each for each in network.edges if not each.service])
+        findings = asking.ask(near, [expectation], {Check.EXPECT}, _BUDGET)
         yield from (each.traces for each in findings if each.verdict is Verdict.VIOLATED)
 
 

@@ -5,12 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from flowsig.client.errors import Refused, checked
 from flowsig.nslp import uni
+from flowsig.nslp.model import ActionKind, ServiceKey
 from flowsig.text import quoted
 
 if TYPE_CHECKING:
     from flowsig.client.blocking import Client, Target
+
+_PATIENCE_MS = 3000
+_TUNNELS = (ActionKind.TUN_DOWNSTREAM, ActionKind.TUN_UPSTREAM)
+_IN_FORCE = (uni.State.ACTIVE, uni.State.DEGRADED)
 
 
 def every(
@@ -23,6 +30,30 @@ def every(
     if not fitting:
         raise Refused(f"there is no service {service}" + " of that tenant and flow" * bool(running))
     return fitting
+
+
+def beside(
+    client: Client, service: uni.ServiceInfo, target: Target | None = None
+) -> tuple[list[uni.ServiceInfo], list[str]]:
+    """The other services where its traffic comes and goes, and the platforms that did not say."""
+    target = target or client.target
+    asked = service.shares[0].platform if service.shares else service.key.head
+    ends = {asked: target}
+    for fpro in service.fpr.fpros if service.fpr else ():
+        tunnels = sum(each.kind in _TUNNELS for each in fpro.actions)
+        if len(fpro.interfaces) > tunnels:
+            ends.setdefault(fpro.platform.name, (fpro.platform.address, target[1]))
+    found: dict[ServiceKey, uni.ServiceInfo] = {}
+    unasked = []
+    for name, where in ends.items():
+        patience = {} if name == asked else {"timeout_ms": _PATIENCE_MS}
+        reply = client.send(replace(uni.ListRequest(with_routes=True), **patience), where)
+        running = [each for each in reply.services if each.state in _IN_FORCE]
+        others = [each for each in running if each.key != service.key]
+        found = {each.key: each for each in others if each.fpr} | found
+        if not (reply.ok and all(each.fpr for each in others)):
+            unasked.append(name)
+    return list(found.values()), unasked
 
 
 def one(

@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from flowsig.lang.errors import CommandError, Place
+from flowsig.lang.reading import check_size
 from flowsig.lang.steps import Origins, Target
 from flowsig.nslp.broker import Intent
 from flowsig.nslp.model import (
@@ -239,6 +240,7 @@ class DataModel:
 
     def check_runs(self, pm: Pm, place: Place | None = None) -> None:
         """A PM that is not required passes: its platform bypasses it, and says so."""
+        check_size(f"the configuration of PM {quoted(pm.name)} has", [pm.config], place)
         if self.catalogue and pm.required and (fault := self.catalogue.fault(pm)):
             raise CommandError(f"PM {quoted(pm.name)}: {fault}", place)
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from flowsig.lang.errors import CommandError, Place
+from flowsig.nslp.messages import LARGEST_REQUEST
 from flowsig.text import NotText, decoded
 
 LARGEST_FILE = 64 << 20
@@ -47,4 +49,11 @@ def read_configuration(path: Path) -> str:
     """A failed download leaves an empty file, and a Firewall would then pass all."""
     if not (text := read_text(path).rstrip()):
         raise CommandError(f"{path} is empty; if that is meant, give an empty text instead")
+    check_size(f"{path} has", [text])
     return text
+
+
+def check_size(subject: str, texts: Iterable[str], place: Place | None = None) -> None:
+    """Refuses what no request can carry. To read it as rules first would take many seconds."""
+    if (size := sum(len(each.encode(errors="replace")) for each in texts)) > LARGEST_REQUEST:
+        raise CommandError(f"{subject} {size} bytes; a request's limit is {LARGEST_REQUEST}", place)

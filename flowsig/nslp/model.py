@@ -10,6 +10,7 @@ import msgspec
 from flowsig.nslp.wire import Object, Tag
 
 DEFAULT_DNS_TTL = 60
+BEST_EFFORT = "best-effort"
 
 
 class Direction(StrEnum):
@@ -143,10 +144,18 @@ class Expected(Object, frozen=True):
     """Keep: the header fields."""
     interface: Annotated[str, Tag(4)] = ""
     """The external interface at which they come in, if not at every ingress."""
+    best_effort: Annotated[bool, Tag(5, optional=True)] = False
+    """Deny and keep: a change goes ahead even if this can be neither proved nor refuted."""
+
+    @property
+    def is_guard(self) -> bool:
+        """It says what must not happen, so it needs a proof unless it is `best_effort`."""
+        return self.demand in (Demand.DENY, Demand.KEEP)
 
     def __str__(self) -> str:
-        where = self.interface and f"from {self.interface}"
-        return " ".join(filter(None, (self.demand, ",".join(self.fields), where, self.pattern)))
+        mark, where = BEST_EFFORT * self.best_effort, self.interface and f"from {self.interface}"
+        words = (self.demand, mark, ",".join(self.fields), where, self.pattern)
+        return " ".join(filter(None, words))
 
 
 class Fpr(Object, frozen=True):
@@ -198,3 +207,5 @@ class Generation(Object, frozen=True, dict=True):
     """One VXLAN id for each tun-downstream action, in route order."""
     by_admin: Annotated[bool, Tag(7)] = False
     """An administrator asked for it, so the tenant's limits do not apply."""
+    proved: Annotated[tuple[int, ...], Tag(8, optional=True)] = ()
+    """The places, from 0, of the FPR's expectations that the head has proved."""

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Annotated
 
 from flowsig.nslp.model import Generation, Platform, ServiceKey
+from flowsig.nslp.premise import Premise
 from flowsig.nslp.uni import Counter, Remark
 from flowsig.nslp.wire import Object, Tag
 
@@ -16,6 +17,7 @@ class Prepare(Object, frozen=True):
     generation: Annotated[Generation, Tag(1)]
     timeout_ms: Annotated[int, Tag(2)]
     """How long the sender waits for the vote."""
+    premises: Annotated[tuple[Premise, ...], Tag(3, optional=True)] = ()
 
     @property
     def key(self) -> ServiceKey:

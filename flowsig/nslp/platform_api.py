@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 
 from flowsig.nslp.model import Direction, Fpro, ServiceKey
+from flowsig.nslp.premise import Premise
 
 VERSION = 1
 MIXED_ORIGIN = "/"
@@ -78,6 +79,8 @@ class Prepare(Request, frozen=True, tag="prepare"):
 
     share: Share
     activate: bool = False
+    premises: tuple[Premise, ...] = ()
+    """Refuse if one of these is false. A share that is loaded again has none."""
 
 
 class Activate(Request, frozen=True, tag="activate"):

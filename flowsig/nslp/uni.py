@@ -57,6 +57,9 @@ class NotifyRequest(ServiceRequest, frozen=True, kw_only=True):
 class ListRequest(Request, frozen=True, kw_only=True):
     """The services that the platform has a part in, as far as the caller may see them."""
 
+    with_routes: Annotated[bool, Tag(8, optional=True)] = False
+    """Each that is in force comes with its FPR."""
+
 
 class ShowRequest(Request, frozen=True, kw_only=True):
     """Every such service with this id, with its FPR and the state of each share."""
@@ -152,6 +155,8 @@ class ServiceInfo(Object, frozen=True):
     fpr: Annotated[Fpr | None, Tag(7)] = None
     shares: Annotated[tuple[ShareInfo, ...], Tag(8)] = ()
     """With `fpr`, in the reply to a ShowRequest only."""
+    proved: Annotated[tuple[int, ...], Tag(9, optional=True)] = ()
+    """The places, from 0, of the expectations of `fpr` that the head has proved."""
 
 
 class Remark(Object, frozen=True):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from flowsig.check.examiner import Case, Examiner
+from flowsig.check.examiner import Case, Examiner, Ruling, without_answer
 from flowsig.nslp.broker import Intent, Part, Plan
+from flowsig.nslp.model import Expected, Fpr
+from flowsig.nslp.pattern import pitfall
 from svcbrokerd import planning
 from svcbrokerd.domain import Infeasible, Segment, Solution, Usage, View
 
@@ -18,12 +20,27 @@ class Violated(Infeasible):
         self.way = way
 
 
+def check_filter(intent: Intent, current: Intent | None) -> None:
+    """The head gets it as prefixes and ports, and so cannot see how it was written."""
+    is_new = current is None or current.only != intent.only
+    if is_new and (cause := pitfall(intent.only)):
+        raise Infeasible("filter", cause)
+
+
 async def verify(
-    examiner: Examiner, intent: Intent, view: View, segment: Segment, solution: Solution
+    examiner: Examiner,
+    intent: Intent,
+    view: View,
+    segment: Segment,
+    solution: Solution,
+    unaffected: tuple[Expected, ...] = (),
 ) -> tuple[str, ...]:
     """Returns what could not be told."""
     fpr = planning.fpr_of(view, segment, solution, None, None, intent.service)
-    ruling = await examiner.rule(intent.tenant, Case(fpr), CHECK_SECONDS)
+    return _told(await examiner.rule(intent.tenant, Case(fpr, None, unaffected), CHECK_SECONDS))
+
+
+def _told(ruling: Ruling) -> tuple[str, ...]:
     remarks = tuple(": ".join(filter(None, (e.platform, e.text))) for e in ruling.remarks)
     if ruling.refusal:
         raise Violated(ruling.refusal, remarks)
@@ -31,11 +48,17 @@ async def verify(
 
 
 async def verify_across(
-    examiner: Examiner, intent: Intent, view: View, segment: Segment, plan: Plan
+    examiner: Examiner,
+    intent: Intent,
+    view: View,
+    segment: Segment,
+    plan: Plan,
+    unaffected: tuple[Expected, ...] = (),
 ) -> tuple[str, ...]:
     """Other providers show no routes, so the chain is checked as if it were at the head."""
     if any(pm.needs_address for pm in intent.chain):
-        return ("cannot tell: another provider chooses the NAT's address",)
+        case = Case(Fpr("", expectations=intent.expectations or ()), None, unaffected)
+        return _told(without_answer(case, "another provider chooses the NAT's address"))
     head = replace(plan.parts[0].route[0], pms=tuple(pm.name for pm in intent.chain))
     solution = Solution(Part(view.provider, route=(head,)), Usage(), intent.chain, "", "", ())
-    return await verify(examiner, intent, view, segment, solution)
+    return await verify(examiner, intent, view, segment, solution, unaffected)

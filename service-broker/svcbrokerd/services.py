@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from flowsig.check.examiner import Examiner
 from flowsig.nslp.broker import Intent, Plan
+from flowsig.nslp.model import Expected
 from svcbrokerd import expecting, planning, records
 from svcbrokerd.bookings import RETRY_SECONDS, Bookings
 from svcbrokerd.domain import End, Infeasible, Segment, Solution, Usage, View
@@ -117,16 +118,20 @@ class Services:
         return await self._plan(intent.following(record.intent if record else None), record)
 
     async def _plan(self, intent: Intent, record: Service | None) -> tuple[Plan, tuple[str, ...]]:
+        expecting.check_filter(intent, record.intent if record else None)
         providers = await self._across(intent)
-        case = self._case(intent)
+        case, kept = self._case(intent), _unaffected(intent, record)
         if providers:
             plan = await providers.plan(intent)
-            return plan, await expecting.verify_across(*case, plan) if intent.expectations else ()
+            return plan, await expecting.verify_across(
+                *case, plan, kept
+            ) if intent.expectations else ()
         solution = await self._solve(intent, record)
-        remarks = await expecting.verify(*case, solution) if intent.expectations else ()
+        remarks = await expecting.verify(*case, solution, kept) if intent.expectations else ()
         return plan_of(solution), remarks
 
     async def _verify(self, intent: Intent, record: Service) -> tuple[str, ...]:
+        expecting.check_filter(intent, record.intent)
         if not intent.expectations:
             return ()
         if (
@@ -135,7 +140,8 @@ class Services:
             and _is_same_service(record.intent, intent)
         ):
             # It stays as it runs, and providers that are full would not bid for it again.
-            return await expecting.verify_across(*self._case(intent), record.plan)
+            kept = _unaffected(intent, record)
+            return await expecting.verify_across(*self._case(intent), record.plan, kept)
         return (await self._plan(intent, record))[1]
 
     def _case(self, intent: Intent) -> tuple[Examiner, Intent, View, Segment]:
@@ -280,6 +286,11 @@ class Services:
 
 def _is_same_service(old: Intent | None, new: Intent) -> bool:
     return old is not None and replace(old, expectations=new.expectations) == new
+
+
+def _unaffected(intent: Intent, record: Service | None) -> tuple[Expected, ...]:
+    old = record.intent if record else None
+    return old.expectations or () if old and _is_same_service(old, intent) else ()
 
 
 def _has_same_ends(one: Segment, other: Segment) -> bool:

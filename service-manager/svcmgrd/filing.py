@@ -80,10 +80,12 @@ def _plan(out: Terminal, planned: Planned, wanted: Wanted, client: Client, as_js
         _print_json(out, planned, plan_output.as_json(shown))
     else:
         plan_output.print_text(out, shown)
-    if shown.is_violated:
+    if shown.refusal:
+        complain(planned.failure(f"the head would refuse this: {shown.refusal}"))
+    elif shown.is_violated:
         cause = "the head would refuse this, since it violates an expectation"
         complain(planned.failure(cause))
-    return not shown.is_violated
+    return not (shown.is_violated or shown.refusal)
 
 
 def _export(client: Client, step: ExportService) -> str:

@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from flowsig.check import asking, report
+from flowsig.check import asking, changes, report
 from flowsig.check.building import Service, network_of
 from flowsig.check.findings import Budget, Check, Finding, Verdict, verdict_of
 from flowsig.check.network import BuildError
 from flowsig.client.applying import Change
 from flowsig.lang.steps import Wanted
 from flowsig.nslp import broker
+from flowsig.nslp.model import BEST_EFFORT
 from flowsig.nslp.outline.differences import Difference
 from flowsig.nslp.validate import incompleteness
 from flowsig.runtime.terminal import BOLD, GREEN, RED, VERDICT_COLOURS, YELLOW, Terminal
@@ -33,6 +34,8 @@ class Plan(NamedTuple):
     notes: Sequence[str] = ()
     findings: Sequence[Finding] = ()
     placement: broker.Plan | None = None
+    refusal: str = ""
+    """Why the head would refuse a PM or a pattern."""
 
     @property
     def is_violated(self) -> bool:
@@ -50,10 +53,21 @@ def of_change(change: Change, wanted: Wanted) -> Plan:
             checks |= {Check.EXPECT} if request.fpr.expectations else set()
             new = Service(request.fpr, request.service, origins=wanted.origins)
             findings = asking.examine([new], checks, _BUDGET, before=before) if checks else []
+            settled = changes.unaffected(request.fpr, change.running)
+            doubts = (each.stated for each in findings if each.verdict is Verdict.UNKNOWN)
+            notes = [
+                *notes,
+                *(
+                    f"the head refuses this unless it proves {each}, or it is {BEST_EFFORT}"
+                    for each in dict.fromkeys(doubts)
+                    if each and each.is_guard and not each.best_effort and each not in settled
+                ),
+            ]
         except BuildError as error:
             notes = [*notes, f"what it does to packets is not known: {error}"]
     named = request.service, request.tenant
-    return Plan(*named, change.differences, request.flow, change.generation, notes, findings)
+    plan = Plan(*named, change.differences, request.flow, change.generation, notes, findings)
+    return plan._replace(refusal=changes.refusal(request.fpr, change.running))
 
 
 def print_text(out: Terminal, plan: Plan) -> None:
@@ -89,7 +103,8 @@ def print_text(out: Terminal, plan: Plan) -> None:
 
 def as_json(plan: Plan) -> dict[str, Any]:
     return {
-        "ok": not plan.is_violated,
+        "ok": not (plan.is_violated or plan.refusal),
+        "refusal": plan.refusal,
         "service": plan.service,
         "tenant": plan.tenant,
         "flow": plan.flow,

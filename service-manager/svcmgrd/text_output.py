@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from flowsig.lang import steps
 from flowsig.lang.reference import help_text
 from flowsig.nslp import counters, graph, uni
-from flowsig.nslp.model import Fpr, Fpro, Interface, Pm
+from flowsig.nslp.model import Direction, Expected, Fpr, Fpro, Interface, Pm
 from flowsig.nslp.validate import InvalidFpr, incompleteness, validate
 from flowsig.runtime.terminal import BOLD, GREEN, Terminal
 from svcmgrd import facts
@@ -111,7 +111,7 @@ def _verdict(fpr: Fpr) -> str:
     return f"incomplete: {missing}" if missing else "valid"
 
 
-def _route(out: Terminal, fpr: Fpr) -> None:
+def _route(out: Terminal, fpr: Fpr, proved: Sequence[int] | None = None) -> None:
     members = [(fpro, "") for fpro in fpr.fpros]
     members += [(each.fpro, f" (standby for {each.replaces})") for each in fpr.standbys]
     rows = [
@@ -134,7 +134,17 @@ def _route(out: Terminal, fpr: Fpr) -> None:
         out.lines("")
         out.table(("ACTION", "PLATFORM", "KIND", "INTERFACE", "EFFECT"), actions)
     if fpr.expectations:
-        out.lines("", "Expected", *(f"  {each}" for each in fpr.expectations))
+        out.lines("", "Expected")
+    for at, each in enumerate(fpr.expectations):
+        out.lines(
+            f"  {each}" + ("" if proved is None else f"  ({_proof(fpr, each, at in proved)})")
+        )
+
+
+def _proof(fpr: Fpr, expected: Expected, is_proved: bool) -> str:
+    ingresses = (e.name for e in fpr.fpros[0].interfaces if e.direction is Direction.INGRESS)
+    scope = expected.interface or " and ".join(ingresses)
+    return f"proved for what the service takes at {scope}" if is_proved else "not proved"
 
 
 def _services(out: Terminal, services: Sequence[uni.ServiceInfo]) -> None:
@@ -168,7 +178,7 @@ def _service(out: Terminal, service: uni.ServiceInfo) -> None:
         )
     if service.fpr:
         out.lines("")
-        _route(out, service.fpr)
+        _route(out, service.fpr, service.proved)
     rows = [
         (
             each.platform,

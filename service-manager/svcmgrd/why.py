@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from flowsig.check import report
+from flowsig.check.building import Service
 from flowsig.check.network import BuildError
 from flowsig.check.packets import PacketError, describe
 from flowsig.check.why import Answer, Outcome, explain
@@ -26,23 +28,44 @@ def answer(out: Terminal, client: Client, step: Why, json_as: str) -> str:
     services = finding.every(client, step.service, *step.selected, step.target)
     listed: list[dict[str, Any]] = []
     for service in services:
+        others, unasked = finding.beside(client, service, step.target)
+        named = _named(others)
+        beside = [
+            Service(each.fpr, name, each.key.tenant) for name, each in named.items() if each.fpr
+        ]
         try:
-            answers = explain(service.fpr or Fpr(""), step.packet, step.interface)
+            asked = step.packet, step.interface
+            answers = explain(service.fpr or Fpr(""), *asked, beside, service.key.tenant)
         except (BuildError, PacketError) as error:
             return str(error)
-        hits = partial(_hits, client, step, service)
+        named[""] = service
+        hits = partial(_hits, client, step, named)
         if json_as:
             whose = json_output.plain(service.key) | {"generation": service.generation}
             whose |= {"state": service.state, "cause": service.cause}
-            listed += (whose | _json(each, hits(each), service) for each in answers)
+            listed += (
+                _json(each, hits(each), named) | whose | {"unasked": unasked} for each in answers
+            )
             continue
         if len(services) > 1:
             out.lines(f"{service.key}:", colour=BOLD)
         for each in answers:
-            _print(out, each, hits(_told(each)), service)
+            _print(out, each, hits(_told(each)), named[_told(each).taken_by])
+        for name in unasked:
+            out.lines(f"  {name} did not list its services, and one of them may take it")
     if json_as:
         json_output.print_watched(out, json_as, answers=listed)
     return ""
+
+
+def _named(services: list[uni.ServiceInfo]) -> dict[str, uni.ServiceInfo]:
+    ids = Counter(each.key.service for each in services)
+    return {
+        each.key.service
+        if ids[each.key.service] == 1
+        else str(each.key).removeprefix("service "): each
+        for each in services
+    }
 
 
 def _told(found: Answer) -> Answer:
@@ -50,10 +73,12 @@ def _told(found: Answer) -> Answer:
     return found.others if found.others and found.outcome is Outcome.THROUGH else found
 
 
-def _hits(client: Client, step: Why, service: uni.ServiceInfo, found: Answer) -> int | None:
+def _hits(
+    client: Client, step: Why, named: dict[str, uni.ServiceInfo], found: Answer
+) -> int | None:
     if not (found.pm and found.rule):
         return None
-    return watching.hits(client, service.key, found.pm, found.rule, step.target)
+    return watching.hits(client, named[found.taken_by].key, found.pm, found.rule, step.target)
 
 
 def _print(out: Terminal, found: Answer, hits: int | None, service: uni.ServiceInfo) -> None:
@@ -89,7 +114,7 @@ def _details(found: Answer, hits: int | None, service: uni.ServiceInfo) -> Itera
         if tallies and not any(each.passed or each.dropped for each in tallies):
             yield "no packet has reached the service yet: check the routes that lead to it"
     if found.outcome is Outcome.NOT_TAKEN:
-        yield "another service may take it; else it goes on as if Flowsig were absent"
+        yield "no service that you may see takes it, so it goes on as if Flowsig were absent"
     for trace in told.traces[:1] if told.outcome is Outcome.THROUGH else told.traces:
         yield from report.trace_lines(trace, is_short=True)
 
@@ -111,10 +136,10 @@ def _packets(count: int) -> str:
     return f"{count} packet{'s' * (count != 1)}"
 
 
-def _json(found: Answer, hits: int | None, service: uni.ServiceInfo) -> dict[str, Any]:
+def _json(found: Answer, hits: int | None, named: dict[str, uni.ServiceInfo]) -> dict[str, Any]:
     return found._asdict() | {
         "hits": hits,
-        "dropped": _dropped(found, service),
+        "dropped": _dropped(found, named[found.taken_by]),
         "traces": report.traces_json(found.traces),
-        "others": found.others and _json(found.others, None, service),
+        "others": found.others and _json(found.others, None, named),
     }

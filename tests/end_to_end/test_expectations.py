@@ -89,3 +89,12 @@ def test_an_expectation_that_makes_no_sense_is_refused(lab):
     ):
         assert cause in lab.refusal(setup(fpr=blocking("udp", expected)))
     assert "too many" in lab.refusal(setup(fpr=blocking("udp", *[NO_TELNET] * 257)))
+
+
+def test_the_tail_refuses_a_deny_that_its_host_would_break(lab):
+    unasked = Expected(Demand.DENY, "udp src port 69", interface="dc.out")
+    lab.exec("dc", "sysctl", "-w", "net.ipv4.conf.eth1.forwarding=1")
+    cause = lab.refusal(setup(fpr=blocking("udp dst port 69", unasked)))
+    assert cause.startswith("dc: ") and "forwards IPv4 from eth1" in cause
+    lab.exec("dc", "sysctl", "-w", "net.ipv4.conf.eth1.forwarding=0")
+    lab.do(setup(fpr=blocking("udp dst port 69", unasked)))

@@ -17,15 +17,15 @@ EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 LONG = 60
 
 
-def case(denied, file="one-firewall.svc"):
+def case(denied, file="one-firewall.svc", **marks):
     fpr = survey(EXAMPLES / file).fprs[-1]
-    return Case(replace(fpr, expectations=(Expected(Demand.DENY, denied),)))
+    return Case(replace(fpr, expectations=(Expected(Demand.DENY, denied, **marks),)))
 
 
 def test_a_check_that_hangs_or_dies_fails_its_own_request_alone():
     async def scenario(examiner):
         holds = case("udp")
-        assert await examiner.rule("a", holds, LONG) == Ruling()
+        assert await examiner.rule("a", holds, LONG) == Ruling(proved=(0,))
         (stalled,) = examiner._idle
         stalled.send_signal(signal.SIGSTOP)
         first, second = (asyncio.create_task(examiner.rule("a", holds, LONG)) for _ in range(2))
@@ -36,7 +36,7 @@ def test_a_check_that_hangs_or_dies_fails_its_own_request_alone():
         assert not first.done() and not second.done()
         stalled.kill()
         assert "was ended by signal 9" in (await first).refusal
-        assert await second == Ruling()
+        assert await second == Ruling(proved=(0,))
 
         (stalled,) = examiner._idle
         stalled.send_signal(signal.SIGSTOP)
@@ -50,5 +50,6 @@ def test_one_that_takes_too_long_cannot_tell():
     code = "from flowsig.check import admission as a; a.MOST_SECONDS = 0.001; a.main()"
     asked = msgspec.json.encode(case("udp"))
     done = subprocess.run([sys.executable, "-c", code], input=asked, capture_output=True)
-    ruling = _of_death(done.stderr, done.returncode)
+    assert "cannot be proved" in _of_death(case("udp"), done.stderr, done.returncode).refusal
+    ruling = _of_death(case("udp", best_effort=True), done.stderr, done.returncode)
     assert not ruling.refusal and ruling.remarks[0].text.startswith("cannot tell")

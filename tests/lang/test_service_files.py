@@ -227,7 +227,7 @@ def test_the_long_form_gives_every_action():
         (SHOP, "web-server.rules", "lost.rules", r"45: cannot read .*lost\.rules: No such"),
         (SHOP, "web-server.rules", "/dev/null", "45: /dev/null is empty"),
         (SHOP, "file =", 'rules = "tcp"\nfile =', "46: give rules or file, not both"),
-        (SHOP, '"udp"]', '"from dc-ot udp"]', "49: .*did you mean 'dc-out'"),
+        (SHOP, '"udp and', '"from dc-ot udp and', "49: .*did you mean 'dc-out'"),
         (SHOP, "in = ", 'links = [["edge-in", "gaurd"]]\nin = ', "9: .*did you mean 'guard'"),
         (SHOP, "in = ", 'links = [["edge-in", "guard"]]\nin = ', r"\d+: .*is not connected"),
         (OFFICE, ", in =", ",\n in =", "6: not TOML: .*must end on its line"),
@@ -436,7 +436,7 @@ def test_delete_needs_no_rule_file(tmp_path):
 
 
 def test_flowcheck_names_the_lines_of_the_file(tmp_path):
-    text = SHOP.replace('23",\n', '23",\n  # TFTP\n\n', 1).replace('"udp"]', '"icmp"]')
+    text = SHOP.replace('23",\n', '23",\n  # TFTP\n\n', 1).replace('"udp and', '"icmp and')
     (tmp_path / "a.toml").write_text(text)
     (tmp_path / "web-server.rules").write_text((EXAMPLES / "web-server.rules").read_text())
     command = [Path(sys.executable).with_name("flowcheck"), "a.toml", "--only", "expect"]

@@ -15,8 +15,8 @@ async def test_the_whole_chain_is_checked_and_no_provider_is_told(tmp_path):
     async with row(tmp_path, size=2) as brokers:
         alpha = brokers["alpha"]
 
-        async def verify(denied, chain=chain):
-            asked = intent(chain, expectations=(Expected(Demand.DENY, denied),))
+        async def verify(denied, chain=chain, **marks):
+            asked = intent(chain, expectations=(Expected(Demand.DENY, denied, **marks),))
             plan, view = await alpha.providers.plan(asked), await alpha.domain.view()
             assert "firewall" not in placed(plan)["alpha"] or chain is CHAIN
             return await verify_across(examiner, asked, view, segment_of(asked), plan)
@@ -24,7 +24,9 @@ async def test_the_whole_chain_is_checked_and_no_provider_is_told(tmp_path):
         assert await verify("udp dst port 69") == ()
         with pytest.raises(Violated, match=r":70$"):
             await verify("udp dst port 70")
-        assert "cannot tell" in (await verify("udp", CHAIN))[0]
+        with pytest.raises(Violated, match="cannot be proved"):
+            await verify("udp", CHAIN)
+        assert "cannot tell" in (await verify("udp", CHAIN, best_effort=True))[0]
 
         stated = intent(chain, expectations=(Expected(Demand.DENY, "sctp"),))
         await alpha.providers.set_up(stated, "1")

@@ -11,6 +11,7 @@ from flowsig.check.network import Network, Origin
 from flowsig.check.questions import expectations as expecting
 from flowsig.check.questions import handshake, isolation, reach, rules, update
 from flowsig.click.symbolic.logic import Undecided
+from flowsig.nslp.model import Expected
 
 ALL = tuple(Check)
 
@@ -38,6 +39,7 @@ def check(
         question: Callable[[], Iterable[Finding]],
         service: str = "",
         origin: Origin | None = None,
+        stated: Expected | None = None,
     ) -> None:
         try:
             if kind in checks:
@@ -49,11 +51,13 @@ def check(
             cause = f"it needs more than the budget of {budget.nodes:,} nodes"
         except RecursionError:
             cause = "a field's value has too long a history"
-        found.append(Finding(kind, Verdict.UNKNOWN, f"{about}: {cause}", service, origin))
+        found.append(
+            Finding(kind, Verdict.UNKNOWN, f"{about}: {cause}", service, origin, (), stated)
+        )
 
     for each in expectations:
         question = partial(expecting.judge, inquiry, each)
-        ask(Check.EXPECT, expecting.title(each), question, each.service, each.origin)
+        ask(Check.EXPECT, expecting.title(each), question, each.service, each.origin, each.stated)
     for kind, function in _AT_EACH_INGRESS.items():
         for edge in network.ingresses:
             ask(kind, f"from {edge.title}", partial(function, inquiry, edge), edge.service)

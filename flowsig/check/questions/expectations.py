@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from flowsig.check.ends import Fate
@@ -12,15 +13,18 @@ from flowsig.check.fields import FIELDS, values_of
 from flowsig.check.findings import Check, Demand, Expectation, Finding, Verdict
 from flowsig.check.inquiry import UNPROVEN, Inquiry, Play, Played, across, crosses, sending
 from flowsig.check.network import Edge
+from flowsig.check.packets import describe
 from flowsig.check.questions import handshake
 from flowsig.check.questions.reach import changed
 from flowsig.check.samples import matches
 from flowsig.check.shapes import FLOW_FIELDS, ODD, PLAIN, Shape
 from flowsig.check.trace import Trace, Tracer
 from flowsig.click import headers as h
-from flowsig.click.symbolic.logic import Truth
+from flowsig.click.symbolic.logic import Truth, Undecided
 from flowsig.nslp.pattern import Pattern, parse
 from flowsig.text import quoted, suggestion
+
+_MOST_NAMED = 4
 
 
 class Suspicion(NamedTuple):
@@ -76,13 +80,13 @@ def title(expectation: Expectation) -> str:
 
 
 def judge(inquiry: Inquiry, expectation: Expectation) -> Iterator[Finding]:
-    def finding(verdict: Verdict, text: str, traces: tuple[Trace, ...] = ()) -> Finding:
-        summary = f"{title(expectation)}: {text}"
-        return Finding(
-            Check.EXPECT, verdict, summary, expectation.service, expectation.origin, traces
-        )
+    own, demand = _edges(inquiry, expectation), expectation.demand
+    edges = list(dict.fromkeys([*own, *(other for each in own for other in each.narrower)]))
 
-    edges, demand = _edges(inquiry, expectation), expectation.demand
+    def finding(verdict: Verdict, text: str, traces: tuple[Trace, ...] = ()) -> Finding:
+        summary, whose = f"{title(expectation)}: {text}", (expectation.service, expectation.origin)
+        return Finding(Check.EXPECT, verdict, summary, *whose, traces, expectation.stated, (*own,))
+
     forms = {Demand.ALLOW: PLAIN, Demand.CONNECT: handshake.FORMS}.get(demand, PLAIN + ODD)
     sets = {
         shape: inquiry.matching(expectation.pattern, shape) for shape in map(inquiry.shape, forms)
@@ -100,21 +104,67 @@ def judge(inquiry: Inquiry, expectation: Expectation) -> Iterator[Finding]:
             return
         inquiry = inquiry.after(opening.logs, opening.where)
         sets = {shape: where & opening.where for shape, where in sets.items()}
+    untaken = tuple(_untaken(inquiry, edges, sets)) if demand is Demand.DENY else ()
     suspect, holding = _DEMANDS[demand]
+    try:
+        suspicions = suspect(inquiry, expectation, edges, sets)
+        verdict, text, traces = _tried(inquiry, expectation, edges[0], suspicions, opening)
+    except Undecided as error:
+        verdict, text, traces = Verdict.UNKNOWN, str(error), ()
+    if verdict is Verdict.HOLDS:
+        text = holding.format(f"that comes in at {_listed(own)}")
+    if untaken and verdict is Verdict.HOLDS:
+        text += (
+            f" the service; but it does not take {describe(untaken[0].frame)}, "
+            "which a host that forwards lets by"
+        )
+    yield finding(verdict, text, traces)._replace(untaken=untaken)
+
+
+def _tried(
+    inquiry: Inquiry,
+    expectation: Expectation,
+    edge: Edge,
+    suspicions: Iterator[Suspicion],
+    opening: Opening | None,
+) -> tuple[Verdict, str, tuple[Trace, ...]]:
     doubt = None
-    for shapes, where, play, unknown in suspect(inquiry, expectation, edges, sets):
+    for shapes, where, play, unknown in suspicions:
         if not where.satisfiable() or (unknown and doubt):
             continue
         if opening:
             shapes, play = (opening.shape, *shapes), partial(opening.play, play)
-        plain = where & inquiry.all_ordinary(edges[0], shapes[-1])
+        plain = where & inquiry.all_ordinary(edge, shapes[-1])
         traces = inquiry.shown(shapes, plain, play) or inquiry.shown(shapes, where & ~plain, play)
         if traces and not unknown:
-            yield finding(Verdict.VIOLATED, _fault(expectation, traces), traces)
-            return
+            return Verdict.VIOLATED, _fault(expectation, traces), traces
         text = f"such a packet {unknown}" if unknown else f"it may be broken: {UNPROVEN}"
-        doubt = doubt or finding(Verdict.UNKNOWN, text, traces)
-    yield doubt or finding(Verdict.HOLDS, holding)
+        doubt = doubt or (Verdict.UNKNOWN, text, traces)
+    return doubt or (Verdict.HOLDS, "", ())
+
+
+def _listed(edges: list[Edge]) -> str:
+    titles = list(dict.fromkeys(each.title for each in edges))
+    more = f" or {len(titles) - _MOST_NAMED} more" * (len(titles) > _MOST_NAMED)
+    return " or ".join(titles[:_MOST_NAMED]) + more
+
+
+def _untaken(inquiry: Inquiry, edges: list[Edge], sets: dict[Shape, Truth]) -> Iterator[Trace]:
+    """For each NIC and family, a packet that a host could forward, and that no edge there takes."""
+    places: dict[tuple[str, str], list[Edge]] = {}
+    for edge in edges:
+        if edge.nic:
+            places.setdefault((edge.platform, edge.nic), []).append(edge)
+    for (first, *others), family in product(places.values(), (4, 6)):
+        for shape, where in sets.items():
+            if shape.form.family != family:
+                continue
+            for edge in (first, *others):
+                where &= inquiry.left_alone(edge, shape)
+            plain, play = where & inquiry.all_ordinary(first, shape), sending(first, bool)
+            if where.satisfiable():
+                yield inquiry.shown([shape], plain if plain.satisfiable() else where, play)[0]
+                break
 
 
 def _edges(inquiry: Inquiry, expectation: Expectation) -> list[Edge]:
@@ -274,8 +324,8 @@ def _connect(
 
 
 _DEMANDS = {
-    Demand.ALLOW: (_allow, "every such packet gets through"),
-    Demand.DENY: (_deny, "no such packet gets through"),
-    Demand.CONNECT: (_connect, "every such SYN makes a connection"),
-    Demand.KEEP: (_keep, "no such packet leaves with another value"),
+    Demand.ALLOW: (_allow, "every such packet {} gets through"),
+    Demand.DENY: (_deny, "no such packet {} gets through"),
+    Demand.CONNECT: (_connect, "every such SYN {} makes a connection"),
+    Demand.KEEP: (_keep, "no such packet {} leaves with another value"),
 }

@@ -88,22 +88,18 @@ def _taken(inquiry: Inquiry, edge: Edge, explored: Explored) -> Truth:
     return ~inquiry.union(explored.untaken(edge))
 
 
-def _is_taken(trace: Trace) -> bool:
-    return any(way.end.fate is not Fate.UNTAKEN or len(way.steps) > 1 for way in trace.ways)
-
-
 def _passes(tenant: str, trace: Trace) -> bool:
     return any(step.box.tenant == tenant for way in trace.ways for step in way.steps)
 
 
 def _taken_twice(one: Edge, other: Edge, tracer: Tracer, sent: list[bytes]) -> Played:
     traces = tracer.send(one, sent[0]), tracer.send(other, sent[0])
-    return Played(traces, all(map(_is_taken, traces)))
+    return Played(traces, all(each.is_taken for each in traces))
 
 
 def _answer_taken(edge: Edge, other: Edge, tracer: Tracer, sent: list[bytes]) -> Played:
     first = tracer.send(edge, sent[0])
     for way in first.delivered():
-        if (reply := frames.answer(way.frame)) and _is_taken(second := tracer.send(other, reply)):
+        if (reply := frames.answer(way.frame)) and (second := tracer.send(other, reply)).is_taken:
             return Played((first, second), True)
     return Played((first,), False)

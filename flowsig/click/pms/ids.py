@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -73,6 +73,11 @@ class IDS(Module):
         capacity = flows.capacity(args, DEFAULT_STREAMS)
         self._search = Search(self._scanner, capacity, in_order=self._reordered == "drop")
         self.tables = (self._scanner.table, self._hits, self._counts, self._search.table)
+
+    @classmethod
+    def refusals(cls, pm: Pm) -> Iterator[str]:
+        given = a.Arguments.of(pm.config, cls.keywords, rest=True).every("ONLY", str)
+        return pattern.first_pitfall(("ONLY", each) for each in given)
 
     def describe(self) -> list[str]:
         searched = self._config.args.get("ONLY", str, "all")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from flowsig.click import match
 from flowsig.click.ir.statements import Listing
 from flowsig.click.pm import CAPTURE_COUNTERS, Arrival, Module, Site
@@ -18,6 +20,10 @@ class Mirror(Module):
         self._text = " ".join(pm.config.split()) or "all"
         self._copied = pattern.parse(pm.config if pm.config.strip() else self._text)
         self._listing = Listing("", self.describe()[:1], [1])
+
+    @classmethod
+    def refusals(cls, pm: Pm) -> Iterator[str]:
+        return filter(None, [pattern.pitfall(pm.config)])
 
     def describe(self) -> list[str]:
         return [f"copy {self._text}", "pass all"]

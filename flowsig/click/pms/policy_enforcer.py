@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
@@ -45,6 +45,11 @@ class _Rule(NamedTuple):
 
 
 def _rule(text: str) -> _Rule:
+    outcome, matched, bucket = _parted(text)
+    return _Rule(outcome, pattern.parse(matched), bucket)
+
+
+def _parted(text: str) -> tuple[int, str, bytes]:
     verb, *words = text.split()
     verb = a.choice("allow", "deny", "drop", "limit", "mark")(verb)
     outcome, bucket = int(_Action.ALLOW if verb == "allow" else _Action.DENY), b""
@@ -61,7 +66,7 @@ def _rule(text: str) -> _Rule:
             burst, words = a.integer(1, 1 << 30)(words[1]) * a.SECOND // rate, words[2:]
         cost = (a.SECOND << _FRACTION_BITS) // rate
         outcome, bucket = _Action.LIMIT, _BUCKET.pack(cost=cost, burst=burst)
-    return _Rule(outcome, pattern.parse(" ".join(words) or "all"), bucket)
+    return outcome, " ".join(words) or "all", bucket
 
 
 class PolicyEnforcer(Module):
@@ -80,6 +85,11 @@ class PolicyEnforcer(Module):
         self._buckets = Table("buckets", TableKind.ARRAY, U32, _BUCKET, len(self._outcomes))
         self._limits = _Action.LIMIT in self._outcomes
         self.tables = (*self._set.tables, self._hits.table, *(self._buckets,) * self._limits)
+
+    @classmethod
+    def refusals(cls, pm: Pm) -> Iterator[str]:
+        rules = Config(pm.config, cls.keywords.names, MOST_RULES).rules(_parted)
+        return pattern.first_pitfall((f"rule {at}", each[1]) for at, each in enumerate(rules, 1))
 
     def describe(self) -> list[str]:
         return [*(" ".join(each.split()) for each in self._config.texts), f"{self._default} all"]

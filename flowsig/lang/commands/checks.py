@@ -13,7 +13,7 @@ from flowsig.lang.steps import CheckFpr, TraceFpr
 from flowsig.lang.syntax import words
 from flowsig.lang.table import Group
 from flowsig.nslp import pattern
-from flowsig.nslp.model import Demand, Expected, Fpr
+from flowsig.nslp.model import BEST_EFFORT, Demand, Expected, Fpr
 from flowsig.nslp.validate import incompleteness
 from flowsig.text import quoted, suggestion
 
@@ -51,6 +51,11 @@ def expected(model: DataModel, demand: str, text: str) -> Expected | None:
         if text and not text.startswith("#"):
             raise CommandError("nothing follows 'none': it takes all expectations away")
         return None
+    first, *rest = text.split(None, 1) or [""]
+    if is_marked := first.lower() == BEST_EFFORT:
+        if demand not in (Demand.DENY, Demand.KEEP):
+            raise CommandError(f"only deny and keep need a proof, so {demand} has no {BEST_EFFORT}")
+        text = "".join(rest)
     fields: tuple[str, ...] = ()
     if demand == Demand.KEEP:
         listed, text = [*re.sub(r"\s*,\s*", ",", text).split(None, 1), "", ""][:2]
@@ -62,7 +67,7 @@ def expected(model: DataModel, demand: str, text: str) -> Expected | None:
         pattern.parse(text)
     except pattern.PatternError as error:
         raise CommandError(str(error)) from None
-    return Expected(Demand(demand), text, fields, interface)
+    return Expected(Demand(demand), text, fields, interface, is_marked)
 
 
 @checks(
@@ -71,8 +76,9 @@ def expected(model: DataModel, demand: str, text: str) -> Expected | None:
     "Of the packets that match: allow, all get through; deny, none does; connect, each SYN leads "
     "to a finished handshake; keep FIELD,... PATTERN, those fields stay unchanged. With "
     "from INTERFACE ahead of the pattern, it is about what comes in there. The head refuses a "
-    "set-up or update that violates one, and shows the packet. An update that states none keeps "
-    "those in force; none takes them away.",
+    "set-up or update that violates one, and shows the packet. It also refuses one for which a "
+    "deny or keep cannot be proved, unless best-effort follows that word. An update that states "
+    "none keeps those in force; none takes them away.",
 )
 def expect(model: DataModel, name: str, demand: str, text: str = "") -> None:
     entry, new = model.fprs[name], expected(model, demand, text)

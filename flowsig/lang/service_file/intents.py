@@ -59,6 +59,7 @@ def _add_chain(model: DataModel, file: Node) -> None:
             close = suggestion(name, names).replace("did you mean", "is it")
             raise table.error(f"pm {quoted(name)} is not in the chain{close}")
     words: list[str] = []
+    configs = values.configurations(model, file)
     for link in links:
         table = tables.get(link.value) or Node({"type": link}, link.place)
         pm_type = values.pm_type(model, table.value["type"])
@@ -69,7 +70,7 @@ def _add_chain(model: DataModel, file: Node) -> None:
         if link.value in tables:
             routed = [(key, keys.PM.keys[key]) for key in _PM_KEYS_FOR_ROUTES]
             values.refuse(table, routed, _FOR_ROUTES)
-        config = values.configuration(model, table)
+        config = configs.get(link.value) or values.configuration(model, table)
         with values.blamed_in(config):
             intents.configure(model, _NAME, name, config.text)
         _constrain(model, table, f"{name}.", ["near", "cycles"])

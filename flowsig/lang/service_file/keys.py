@@ -107,9 +107,12 @@ EXPECT = Table(
     "expect",
     {
         "allow": Key(Many(str), "All packets that match get through."),
-        "deny": Key(Many(str), "No packet that matches gets through."),
+        "deny": Key(
+            Many(str),
+            "No packet that matches gets through. With `best-effort` in front, it needs no proof.",
+        ),
         "connect": Key(Many(str), "Each SYN that matches leads to a finished handshake."),
-        "keep": Key(Many(str), "`FIELD,... PATTERN`: these fields stay unchanged."),
+        "keep": Key(Many(str), "`[best-effort] FIELD,... PATTERN`: these fields stay unchanged."),
     },
 )
 ROUTE_KEYS = {

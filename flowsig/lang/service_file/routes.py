@@ -62,8 +62,10 @@ class _RouteReader:
         self._pms: dict[str, list[Pm]] = {name: [] for name in self._platforms}
 
     def fpr(self, name: str) -> Fpr:
-        for pm_name, table in self._file.get("pm", {}).items():
-            pm = self._pm(pm_name, table)
+        tables = self._file.get("pm", {})
+        configs = values.configurations(self._model, self._file)
+        for pm_name, table in tables.items():
+            pm = self._pm(pm_name, table, configs[pm_name])
             for platform in self._homes(pm_name, table):
                 self._pms[platform].append(pm)
         for node in self._file.each("filter"):
@@ -108,12 +110,11 @@ class _RouteReader:
             raise table.error(f"pm {quoted(pm)} needs 'on': the platform that runs it")
         return homes or [self._route[0].platform.name]
 
-    def _pm(self, name: str, table: Node) -> Pm:
+    def _pm(self, name: str, table: Node, config: values.Configuration) -> Pm:
         model = self._model
         values.argument(model, "NAME", table, name)
         brokers = [(key, keys.PM.keys[key]) for key in ("near", "cycles")]
         values.refuse(table, brokers, "is for a broker, but this file names platforms")
-        config = values.configuration(model, table)
         ins, outs = ([values.name(model, e) for e in table.each(side)] for side in deriving.SIDES)
         pm = Pm(
             name,

@@ -11,7 +11,7 @@ from flowsig.lang.arguments import ARGUMENTS
 from flowsig.lang.commands import checks
 from flowsig.lang.datamodel import DataModel
 from flowsig.lang.errors import CommandError, Place
-from flowsig.lang.reading import read_configuration
+from flowsig.lang.reading import check_size, read_configuration
 from flowsig.lang.service_file.document import Node
 from flowsig.lang.service_file.shapes import Key
 from flowsig.nslp.model import Expected
@@ -69,6 +69,14 @@ def configuration(model: DataModel, pm: Node) -> Configuration:
         for at in range(str(each.value).count("\n") + 1)
     ]
     return Configuration("\n".join(str(e.value) for e in pieces).rstrip(), lines or [pm.place])
+
+
+def configurations(model: DataModel, file: Node) -> dict[str, Configuration]:
+    """Of all its PMs, by name."""
+    found = {name: configuration(model, table) for name, table in file.get("pm", {}).items()}
+    texts = (each.text for each in found.values())
+    check_size("the PMs' configurations have", texts, file.place)
+    return found
 
 
 def expectations(model: DataModel, file: Node) -> dict[Expected, Place]:

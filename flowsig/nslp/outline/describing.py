@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from flowsig.nslp.broker import Intent, WantedPm
 from flowsig.nslp.model import (
+    BEST_EFFORT,
     DEFAULT_DNS_TTL,
     Action,
     ActionKind,
@@ -265,6 +266,7 @@ def _expectations(expectations: Sequence[Expected]) -> Values:
         where = each.interface and (
             f"from {each.interface}" if is_word else f'from "{each.interface}"'
         )
-        return " ".join(filter(None, (",".join(each.fields), where, each.pattern.strip())))
+        mark = BEST_EFFORT * each.best_effort
+        return " ".join(filter(None, (mark, ",".join(each.fields), where, each.pattern.strip())))
 
     return _present({d.value: [text(e) for e in expectations if e.demand is d] for d in Demand})

@@ -2,7 +2,8 @@
 
 from flowsig.nslp.pattern.boxes import Box, Span, contains, overlaps, parse_filter
 from flowsig.nslp.pattern.parser import parse, with_port
-from flowsig.nslp.pattern.rules import Rule, RuleList, parse_rules
+from flowsig.nslp.pattern.pitfalls import first_pitfall, pitfall
+from flowsig.nslp.pattern.rules import Rule, RuleList, parse_rules, rule_pitfalls
 from flowsig.nslp.pattern.tree import (
     And,
     Bytes,
@@ -35,10 +36,13 @@ __all__ = [
     "RuleList",
     "Span",
     "contains",
+    "first_pitfall",
     "overlaps",
     "parse",
     "parse_filter",
     "parse_rules",
+    "pitfall",
+    "rule_pitfalls",
     "swapped",
     "with_port",
 ]

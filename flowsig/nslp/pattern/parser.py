@@ -76,7 +76,7 @@ def _blank(comment: re.Match[str]) -> str:
 
 
 def parse_uncached(text: str) -> Pattern:
-    return _Parser(text).whole()
+    return Parser(text).whole()
 
 
 parse = cached(parse_uncached)
@@ -84,10 +84,10 @@ parse = cached(parse_uncached)
 
 def parse_as_click(text: str) -> Pattern:
     """With Click's own meaning for what `parse` refuses as ambiguous, or reads otherwise."""
-    return _Parser(_OCTAL.sub(lambda found: str(int(found[0], 8)), text), as_click=True).whole()
+    return Parser(_OCTAL.sub(lambda found: str(int(found[0], 8)), text), as_click=True).whole()
 
 
-class _Parser:
+class Parser:
     def __init__(self, text: str, as_click: bool = False) -> None:
         self.as_click = as_click
         found = _WORD.findall(without_comments(text).lower())

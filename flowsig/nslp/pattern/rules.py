@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from flowsig.nslp.pattern.parser import cached, parse_uncached, without_comments
+from flowsig.nslp.pattern.pitfalls import first_pitfall
 from flowsig.nslp.pattern.tree import Const, Pattern, PatternError
 from flowsig.text import quoted, suggestion
 
@@ -43,10 +44,8 @@ def parse_rules(text: str) -> RuleList:
     rules: list[Rule] = []
     has_verdicts = False
     for line, source in _split(text):
-        found = _VERDICT.match(source)
-        first = found[1].lower() if found else ""
+        first, body = _parted(source)
         has_verdict = first in _VERDICTS
-        body = (source[len(first) :].lstrip() or "all") if has_verdict else source
         try:
             pattern = Const(True) if body == "all" else parse_uncached(body)
             if rules and has_verdict != has_verdicts:
@@ -58,6 +57,22 @@ def parse_rules(text: str) -> RuleList:
         has_verdicts = has_verdict
         rules.append(Rule(_VERDICTS.get(first, False), pattern, body, line))
     return RuleList(tuple(rules), allow_by_default=not has_verdicts)
+
+
+def rule_pitfalls(text: str) -> Iterator[str]:
+    """The first rule that does not mean what it seems to, if there is one."""
+    has_lines = "\n" in text.strip()
+    return first_pitfall(
+        (f"line {line}" if has_lines else f"rule {number}", _parted(source)[1])
+        for number, (line, source) in enumerate(_split(text), 1)
+    )
+
+
+def _parted(source: str) -> tuple[str, str]:
+    """A rule's first word, and its pattern."""
+    found = _VERDICT.match(source)
+    first = found[1].lower() if found else ""
+    return first, (source[len(first) :].lstrip() or "all") if first in _VERDICTS else source
 
 
 def _cause(error: PatternError, first_word: str, text: str) -> str:

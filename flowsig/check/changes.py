@@ -1,0 +1,165 @@
+"""What a request changes. A new refusal applies only to that, so stored services go on."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from ipaddress import ip_address
+
+from flowsig.click import catalogue
+from flowsig.nslp import pattern, traffic
+from flowsig.nslp.model import Action, ActionKind, Direction, Expected, Fpr, Fpro, Pm
+from flowsig.nslp.pattern.pitfalls import pitfall
+from flowsig.nslp.premise import Premise, PremiseKind
+from flowsig.nslp.validate import switched
+from flowsig.text import quoted
+
+_TUNNELS = (ActionKind.TUN_DOWNSTREAM, ActionKind.TUN_UPSTREAM)
+_TAKING = (ActionKind.FILTER, ActionKind.ATTRACT_DNS)
+
+
+def refusal(fpr: Fpr, current: Fpr | None) -> str:
+    """Why a PM or a pattern that this FPR adds or changes is refused. One that moves never is."""
+    judged = {(pm.type, pm.config) for pm in all_pms(current)} if current else set()
+    for pm in all_pms(fpr):
+        if (pm.type, pm.config) not in judged and (cause := catalogue.refusal(pm)):
+            return f"PM {pm.name}: {cause}"
+        judged.add((pm.type, pm.config))
+    known = {text for _, text in _patterns(current)} if current else set()
+    for place, text in _patterns(fpr):
+        if text not in known and (cause := pitfall(text)):
+            return f"{place} {quoted(text)}: {cause}"
+    return ""
+
+
+def text_size(fpr: Fpr) -> int:
+    """How many characters `refusal` may have to read."""
+    return sum(len(pm.config) for pm in all_pms(fpr)) + sum(len(text) for _, text in _patterns(fpr))
+
+
+def all_pms(fpr: Fpr) -> Iterator[Pm]:
+    return (pm for fpro in _all_fpros(fpr) for pm in fpro.pms)
+
+
+def _all_fpros(fpr: Fpr) -> tuple[Fpro, ...]:
+    return *fpr.fpros, *(each.fpro for each in fpr.standbys)
+
+
+def _patterns(fpr: Fpr) -> Iterator[tuple[str, str]]:
+    for fpro in _all_fpros(fpr):
+        yield from ((f"the {each.kind}", each.pattern) for each in fpro.actions if each.pattern)
+    yield from ((f"the expectation {each.demand}", each.pattern) for each in fpr.expectations)
+
+
+def unaffected(fpr: Fpr, current: Fpr | None) -> tuple[Expected, ...]:
+    """The expectations in force that this FPR cannot break, since it does the same to packets."""
+    if current is None or not _treatments(fpr) <= _treatments(current):
+        return ()
+    return _kept(fpr, current)
+
+
+def in_place(fpr: Fpr, current: Fpr | None) -> tuple[Expected, ...]:
+    """The expectations in force, if this FPR takes the same traffic on the same NICs."""
+    return _kept(fpr, current) if current and _ends(fpr) == _ends(current) else ()
+
+
+def is_alike(fpr: Fpr, current: Fpr | None) -> bool:
+    """Whether it takes the same traffic, and does the same to it."""
+    if current is None or _ends(fpr) != _ends(current):
+        return False
+    return _treatments(fpr) <= _treatments(current)
+
+
+def _kept(fpr: Fpr, current: Fpr) -> tuple[Expected, ...]:
+    return tuple(each for each in fpr.expectations if each in current.expectations)
+
+
+def _treatments(fpr: Fpr) -> set[Hashable]:
+    return {_treatment(each) for each in (fpr, *(switched(fpr, s) for s in fpr.standbys))}
+
+
+def _treatment(fpr: Fpr) -> Hashable:
+    """What packets meet, in order, without names and without the platforms where they meet it."""
+    steps: list[Hashable] = [any(each.is_wire for each in fpr.fpros[0].interfaces)]
+    for fpro in fpr.fpros:
+        ways = [tuple(_along(fpro, each)) for each in traffic.courses(fpro)]
+        # Where ways part, their names tell which of the next platform's they lead to.
+        steps += ways[0] if len(ways) == 1 else [(*ways, fpro.connections, fpro.actions)]
+    return tuple(steps)
+
+
+def _along(fpro: Fpro, course: traffic.Course) -> Iterator[Hashable]:
+    def at(interface: str) -> Iterator[Hashable]:
+        own = (each for each in fpro.actions if each.interface == interface)
+        return (_effect(each) for each in own if each.kind not in (*_TUNNELS, ActionKind.FORWARD))
+
+    pms = {pm.name: pm for pm in fpro.pms}
+    yield from at(course.ingress)
+    for hop in course.hops:
+        if hop.pm and (pm := pms[hop.pm]).type != "Mirror":
+            ports = (
+                (each.nic, each.number, each.name in (hop.source, hop.target)) for each in pm.ports
+            )
+            yield pm.type, pm.config, pm.required, *ports
+    yield from at(course.egress)
+
+
+def _effect(action: Action) -> Hashable:
+    return action.kind, action.pattern, action.address, action.port
+
+
+def _ends(fpr: Fpr) -> set[Hashable]:
+    found: set[Hashable] = set()
+    for fpro in fpr.fpros:
+        for each in fpro.interfaces:
+            actions = [action for action in fpro.actions if action.interface == each.name]
+            if not any(action.kind in _TUNNELS for action in actions):
+                taken = frozenset(_effect(action) for action in actions if action.kind in _TAKING)
+                found.add((fpro.platform.name, each.nic, each.direction, taken))
+    return found
+
+
+def intake_premises(fpr: Fpr, current: Fpr | None) -> Iterator[Premise]:
+    """A new filter or redirect needs traffic, and what is for the host itself passes by."""
+    head = fpr.fpros[0]
+    ingresses = [each for each in head.interfaces if each.direction is Direction.INGRESS]
+    if head.actions_of(ActionKind.TUN_BORDER) or any(each.is_wire for each in ingresses):
+        return
+    redirects = _redirects(fpr)
+    filters = head.actions_of(ActionKind.FILTER)
+    boxes = traffic.boxes_of(tuple(each.pattern for each in filters))
+    if not redirects and any(box.destination.low != box.destination.high for box in boxes):
+        return
+    is_moved = current is None or _ends(fpr) != _ends(current)
+    # A Click configuration may turn one family into the other.
+    keeps_family = all(pm.type != "Click" for pm in all_pms(fpr))
+    for target in redirects if is_moved or not current else redirects - _redirects(current):
+        family = ip_address(target).version * keeps_family
+        what = f"the redirect to {target} can never match"
+        yield Premise(head.platform.name, PremiseKind.TAKES, what, family=family)
+    if is_moved and not redirects:
+        yield Premise(head.platform.name, PremiseKind.TAKES, "the filter can never match")
+
+
+def _redirects(fpr: Fpr) -> set[str]:
+    return {each.address for fpro in fpr.fpros for each in fpro.actions_of(ActionKind.REDIRECT)}
+
+
+def nested(inner: Fpr, outer: Fpr) -> Iterator[tuple[str, str]]:
+    """Each ingress of the inner route's head that takes traffic away from one of the outer's."""
+    for name, nic, boxes in _intake(inner.fpros[0]):
+        for other, other_nic, other_boxes in _intake(outer.fpros[0]):
+            if nic == other_nic and pattern.contains(other_boxes, boxes):
+                yield name, other
+
+
+def _intake(head: Fpro) -> list[tuple[str, str, list[pattern.Box]]]:
+    """It is kept with the FPRO, since one request may look at every service of a tenant."""
+    if "intake" not in head.__dict__:
+        borders = {each.interface for each in head.actions_of(ActionKind.TUN_BORDER)}
+        head.__dict__["intake"] = [
+            (each.name, each.nic, traffic.boxes_of(traffic.taken(head, each.name, ())))
+            for each in head.interfaces
+            if each.direction is Direction.INGRESS and each.name not in borders
+        ]
+    found: list[tuple[str, str, list[pattern.Box]]] = head.__dict__["intake"]
+    return found
