@@ -139,6 +139,7 @@ def take_review(node: Node, service: Service, event: Reviewed) -> Phase:
         return refuse(node, service, event.cause)
     if node.world.now() >= job.deadline:
         return refuse(node, service, "its time ran out while its rules were being read")
+    job.fpr = fpr
     job.premises = tuple(changes.intake_premises(fpr, service.running))
     nestings = tuple(promises.nestings(node, service, fpr))
     if fpr.expectations or nestings:

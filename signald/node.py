@@ -304,7 +304,7 @@ class Node:
             if current is not None:
                 log.warning("%s: %s", service.key, fault or "works again")
                 notify.alarm(self, current, fault)
-        _mark(self.promising, service, is_head and bool(current and current.fpr.expectations))
+        _mark(self.promising, service, is_head and any(e.expectations for e in service.routes))
         self._save(service)
         if service.owes_report and not service.asking:
             member.send_report(self, service)

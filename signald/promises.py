@@ -40,8 +40,8 @@ def _neighbours(service: Service, among: list[Service]) -> Iterator[tuple[Servic
             key.head,
             key.tenant,
         )
-        if is_near and (current := other.record.current):
-            yield other, current.fpr
+        if is_near:
+            yield from ((other, each) for each in other.routes)
 
 
 def _due(inner: Fpr, outer: Fpr, expectations: tuple[Expected, ...]) -> tuple[Expected, ...]:

@@ -61,6 +61,8 @@ class Job:
     tries: int = 0
     asked: bytes = b""
     remarks: tuple[Remark, ...] = ()
+    fpr: Fpr | None = None
+    """What is being checked and prepared for it."""
     proved: tuple[int, ...] = ()
     premises: tuple[Premise, ...] = ()
     awaited: set[str] = field(default_factory=set)
@@ -141,6 +143,11 @@ class Service:
     def running(self) -> Fpr | None:
         current = self.record.current
         return current.fpr if current else None
+
+    @property
+    def routes(self) -> list[Fpr]:
+        """The one in force, and the one that is about to be."""
+        return [each for each in (self.running, self.jobs[0].fpr if self.jobs else None) if each]
 
     def retry_afresh(self) -> None:
         """Something has moved, so the wait for the next repetition starts anew."""

@@ -74,7 +74,6 @@ def test_a_deny_without_a_proof_refuses_unless_it_is_best_effort(lab):
     assert stricter.returncode and "cannot be proved" in stricter.stdout + stricter.stderr
 
 
-@pytest.mark.long
 def test_a_long_list_does_not_outgrow_its_deny(lab):
     rules = [f"deny src 10.{n // 250}.{n % 250}.7 and tcp dst port {n + 99}" for n in range(20_000)]
     lab.do(setup(fpr=alone(wall("tcp dst port 23"), expect=[NO_TELNET])))
@@ -112,9 +111,13 @@ def test_a_narrower_service_keeps_the_wider_ones_deny(lab):
     told = svcmgrd(lab, "why", "s0", f"tcp dst port 23 and src host {CLIENT}").stdout
     assert told.startswith("Gets through") and "service s1 takes it" in told
 
-    lab.do(setup(1, alone(wall("tcp dst port 23"), admits=f"src host {CLIENT}")), wide)
+    lab.do(setup(1, alone(wall("tcp dst port 23"), admits=f"src host {CLIENT}")))
+    lab.do(wide)
     assert "it takes traffic of service s0" in lab.refusal(narrow)
     assert not connects(lab, SERVER, 23, PATIENCE)
+
+    lab.clear()
+    assert [each.ok for each in lab.ask_all([wide, narrow])] == [True, False]
 
 
 TWO_READINGS = "tcp or udp and dst port 53"

@@ -304,7 +304,7 @@ def test_the_manual_and_the_schema_are_current_and_its_files_are_valid():
     jsonschema.Draft7Validator.check_schema(json.loads(schema))
     office, expect, broker, long = re.findall(r"(?s)```toml\n(.*?)```", MANUAL)
     assert office in OFFICE and broker in BROKER
-    assert len(read(office + expect).fpr.expectations) == 3
+    assert len(read(office + expect).fpr.expectations) == 4
     assert len(read(long).fpr.fpros[0].connections) == 7
 
 

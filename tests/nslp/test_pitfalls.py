@@ -57,7 +57,7 @@ def test_both_readings_are_shown_and_pass(text):
     [
         "tcp dst port 80 or 443",
         "udp and dst port 53 or icmp",
-        "udp dst port 53 or udp and dst net 10.0.0.0/8",
+        "udp dst port 53 or dst port 123 and udp",
         "udp port 69 and 161",
         "tcp opt syn ack",
         "src or dst port 53 and udp",
