@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import zlib
+from array import array
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from flowsig.click.platform.graph import Chain
 from flowsig.click.pm import Module, Rows
 from flowsig.click.stores import KernelTables
 from flowsig.text import quoted
+from flowstream import readings
 from flowstream.host.netlink import u32
 from flowstream.installed import Installed
 from flowstream.kernel import chain, stages, tables
@@ -51,20 +53,21 @@ class _Tally(KernelTables):
 
     _AT = tables.COUNTER_ROW.offset("tally")
 
-    def __init__(self, counters: Map, slot: int) -> None:
-        super().__init__(lambda _: counters)
-        self._key = u32(slot)
+    def __init__(self, pins: Pins, slot: int) -> None:
+        super().__init__(pins.__getitem__)
+        self._pins, self._slot = pins, slot
 
     def items(self, table: Table) -> list[tuple[bytes, bytes]]:
-        row = super().get(tables.COUNTERS, self._key) or b""
-        return [(u32(0), row[self._AT :][: table.value.size])]
+        return [(u32(0), self._row()[self._AT :][: table.value.size])]
 
     def get(self, table: Table, key: bytes) -> bytes | None:
         return dict(self.items(table)).get(key)
 
     def put(self, table: Table, key: bytes, value: bytes) -> None:
-        counters = (super().get(tables.COUNTERS, self._key) or b"")[: self._AT]
-        super().put(tables.COUNTERS, self._key, counters + value)
+        readings.set_counters(self._pins, self._slot, self._row()[: self._AT] + value)
+
+    def _row(self) -> bytes:
+        return array("Q", readings.counter_row(self._pins, self._slot)).tobytes()
 
 
 class Chains:
@@ -145,7 +148,7 @@ class Chains:
     @contextlib.contextmanager
     def tables_of(self, share: Installed, position: int) -> Iterator[KernelTables]:
         if tally_of(share.plan.modules[position]):
-            yield _Tally(self._pins[tables.COUNTERS], share.pm_slots[position])
+            yield _Tally(self._pins, share.pm_slots[position])
             return
         with contextlib.ExitStack() as stack:
             yield KernelTables(

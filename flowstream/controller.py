@@ -93,6 +93,8 @@ class Controller:
     def follow_host(self) -> None:
         if self.network.catch_up() and self._plane is not None:
             self._plane.nics.follow_host()
+            # A protected NIC may have a new macvlan device.
+            self.network.rules_changed = True
         if self.network.rules_changed and self._plane is not None and self._settings.protect:
             protect(self.network, self._settings.protect)
 
@@ -214,6 +216,7 @@ class Controller:
         if plane.nics.tunnel_fault and any(each.peer for each in plane.shares.by_anchor):
             plane.nics.mend_tunnel_device()
         plane.shares.follow_routes()
+        plane.shares.sweep()
         causes = plane.slow_path.faults() | plane.shares.appliances.faults()
         for anchor, shares in plane.shares.by_anchor.items():
             if cause := self._fault(plane, anchor):
@@ -236,7 +239,10 @@ class Controller:
 def protect(network: Network, nics: Collection[str]) -> None:
     network.rules_changed = False
     try:
-        protection.protect(network.netlink, nics)
+        uppers = (
+            link.name for link, lowers in network.uppers if {each.name for each in lowers} & {*nics}
+        )
+        protection.protect(network.netlink, {*nics, *uppers})
     except OSError as error:
         # A kernel without routing rules has none to remove.
         if nics:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 import time
+from dataclasses import replace
 
+from flowsig.bpf.maps import Map
 from flowsig.bpf.programs import Program
+from flowsig.click import ebpf
 from flowsig.click.platform.errors import Refusal
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.settings import FlowstreamSection
+from flowstream import layouts, readings
 from flowstream.chains import Chains
 from flowstream.host import vxlan
 from flowstream.host.hooks import Hooks
@@ -43,6 +48,7 @@ class DataPlane:
         if is_upgrade:
             # A program array empties with its last pin, and a packet may still be on its way in.
             time.sleep(_GRACE_SECONDS)
+            self._carry_counters(folder)
             folder.drop_other_layouts()
         self.shares.chains.tables.drop_unused()
 
@@ -51,6 +57,18 @@ class DataPlane:
         self.slow_path.close()
         self.shares.appliances.close()
         self.pins.close()
+
+    def _carry_counters(self, folder: PinFolder) -> None:
+        """The first layout had every slot in one array, which no later one inherits."""
+        whole = replace(tables.COUNTERS, capacity=tables.MAX_SLOTS)
+        for layout in folder.other_layouts():
+            path = layout / whole.name
+            if layouts.noted_form(layout, whole) == layouts.form(whole) and path.exists():
+                slots = (
+                    slot for each in self.shares for slot in (each.service_slot, *each.pm_slots)
+                )
+                with contextlib.closing(Map.pinned(ebpf.map_spec(whole), path)) as earlier:
+                    readings.carry_counters(self.pins, earlier, {tables.PLATFORM_SLOT, *slots})
 
     def _adopt(
         self, settings: FlowstreamSection, folder: PinFolder, network: Network, hooks: Hooks

@@ -49,6 +49,7 @@ class Installed:
     """The name of each pin, by the name that the chain's code has for the table, or by the hook
     whose parts it holds."""
     service_slot: int = 0
+    tenant_number: int = 0
     pm_slots: tuple[int, ...] = ()
     entries: list[Entry] = field(default_factory=list)
     is_active: bool = False
@@ -75,6 +76,7 @@ class Installed:
             tunnel_id=self.tunnel_ids[out] or 0,
             common_door=self.outlets[out].key,
             flags=self.flags,
+            tenant=self.tenant_number,
         )
 
     def redirect_rows(self) -> Iterator[tuple[bytes, bytes]]:
@@ -119,7 +121,7 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> Installed:
         share.stamp,
         number,
         plan,
-        _flags(share.wire, plan.rewrites, share.by_admin, share.is_nameless),
+        _flags(share.wire, plan.rewrites, share.by_admin, share.is_nameless, _renumbers(plan)),
         anchors,
         outlets,
         tuple(end.id if end else None for end in ends),
@@ -131,6 +133,11 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> Installed:
         (*plan.notes, *intake.notes),
         replies.origin_of(share, plan),
     )
+
+
+def _renumbers(plan: Plan) -> bool:
+    changes_frames = any(each.changes_frames for each in plan.modules)
+    return plan.rewrites or changes_frames or bool(plan.chain.redirecting)
 
 
 @lru_cache

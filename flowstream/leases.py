@@ -6,9 +6,13 @@ from collections.abc import Hashable
 
 from flowsig.click.platform.errors import Refusal
 
+_LEAST_FREE = 512
+
 
 class Leases:
-    def __init__(self, what: str, numbers: range) -> None:
+    def __init__(self, what: str, numbers: range, preferred: int | None = None) -> None:
+        """The first so many numbers are `preferred`, for as long as enough of them are free."""
+        self._preferred = len(numbers) if preferred is None else preferred
         self._what = what
         self._numbers = numbers
         self._turn = 0
@@ -26,6 +30,9 @@ class Leases:
         holders.add(holder)
         return number
 
+    def __contains__(self, number: object) -> bool:
+        return number in self._used
+
     def is_alone(self, key: Hashable) -> bool:
         return len(self._leases[key][1]) == 1
 
@@ -41,9 +48,11 @@ class Leases:
 
     def _free_number(self) -> int:
         """In turn, so that a packet still on its way does not meet the number's next holder."""
-        for _ in self._numbers:
-            number = self._numbers[self._turn]
-            self._turn = (self._turn + 1) % len(self._numbers)
+        numbers = self._numbers[: max(self._preferred, len(self._used) + _LEAST_FREE)]
+        for _ in numbers:
+            self._turn %= len(numbers)
+            number = numbers[self._turn]
+            self._turn += 1
             if number not in self._used:
                 return number
         raise Refusal(f"the platform is full: it holds {len(self._numbers)} {self._what}")

@@ -18,7 +18,7 @@ from flowstream.fronts import Fronted
 from flowstream.host import ethtool, groups, vxlan, xdp
 from flowstream.host.hooks import Hooks
 from flowstream.host.netlink import number, text, u32
-from flowstream.host.network import PROMISCUOUS, UP, IpAddress, Link, Network
+from flowstream.host.network import PROMISCUOUS, SHARING_KINDS, UP, IpAddress, Link, Network
 from flowstream.kernel import tables
 from flowstream.kernel.tables import Listening
 from flowstream.pins import Pins
@@ -65,11 +65,15 @@ class Nics:
         """For each of the xdp-nics, why it has no XDP, or nothing."""
         self._warnings: dict[int, str] = {}
         """By ifindex, for each device that has this process's dispatcher."""
+        self._upper_keys: set[bytes] = set()
+        """The rows of LISTENERS for macvlan and ipvlan devices without shares of their own."""
         self._keys = {each: set(pins[each]) for each in (tables.LOCALS, tables.VLANS)}
         self._pinned_claims = dict(pins[tables.CLAIMS].items())
         for link in network.links.values():
             if link.name != vxlan.DEVICE and hooks.replace(link, pins.nic_dispatcher):
                 self._warnings[link.index] = ""
+                # At once, since the two dispatchers of one layout hand packets to each other.
+                self._follow_xdp(link)
 
     def take(self, name: str, user: int, listens: bool, listening: Listening) -> Nic:
         """The kernel hears of it with `write_if_new`."""
@@ -141,11 +145,14 @@ class Nics:
 
     def _write(self, nic: Nic) -> None:
         """The dispatcher stays on a NIC that has no user left: attaching takes long."""
+        self._write_nic(nic)
+        self._write_uppers()
+
+    def _write_nic(self, nic: Nic) -> None:
         link = self._network.links.get(nic.name)
-        listeners = self._listeners
         key = u32(link.index) if link and nic.listeners else b""
         if nic.listener_key and nic.listener_key != key:
-            listeners.discard(nic.listener_key)
+            self._listeners.discard(nic.listener_key)
         nic.listener_key = key
         wants_all_frames = nic.listening != Listening.ROUTED and bool(nic.listeners)
         if link and nic.made_promiscuous and not wants_all_frames:
@@ -163,9 +170,51 @@ class Nics:
             self._network.set_flag(link, PROMISCUOUS, True)
         if nic.listening == Listening.APPLIANCE and link.kind in _WITHOUT_HARDWARE:
             ethtool.switch(link.name, ethtool.TX_CHECKSUMS, False)
-        listeners[key] = struct.pack("IHH", nic.number, nic.listening, self.has_xdp(nic.name))
+        self._listen(link, nic, self._routed_below(link))
+
+    def _listen(self, link: Link, nic: Nic, below: Nic | None) -> None:
+        if below is not None:
+            self._pins.need([tables.Stage.FROM_LOWER_NIC])
+        self._listeners[u32(link.index)] = tables.LISTENER.pack(
+            nic=nic.number,
+            listening=nic.listening,
+            has_xdp=self.has_xdp(link.name),
+            lower=number(below.listener_key) if below else 0,
+        )
         if link.index not in self._warnings:
             self._warnings[link.index] = self._hooks.attach(link, self._pins.nic_dispatcher)
+
+    def _routed_below(self, link: Link) -> Nic | None:
+        """The NIC whose routed services also take what comes to this macvlan or ipvlan device."""
+        if link.kind not in SHARING_KINDS:
+            return None
+        lowers = next((lowers for upper, lowers in self._network.uppers if upper is link), [])
+        nics = (self.by_name.get(each.name) for each in lowers)
+        return next(
+            (n for n in nics if n and n.listener_key and n.listening == Listening.ROUTED), None
+        )
+
+    def _write_uppers(self) -> None:
+        """The NIC's own dispatcher lets a frame for a macvlan's MAC address pass by."""
+        earlier, self._upper_keys = self._upper_keys, set()
+        for link, _ in self._network.uppers:
+            own, below = self.by_name.get(link.name), self._routed_below(link)
+            try:
+                if own and own.listener_key:
+                    earlier.discard(own.listener_key)
+                    self._listen(link, own, below)
+                elif below:
+                    self._upper_keys.add(u32(link.index))
+                    self._listen(link, below, None)
+            except (OSError, Refusal) as error:
+                log.warning("cannot attach to %s: %s", link.name, error)
+        for key in earlier - self._upper_keys:
+            self._listeners.discard(key)
+
+    def is_watched(self, link: Link) -> bool:
+        """Whether it has a dispatcher that knows its services."""
+        is_listener = self._pins[tables.LISTENERS].get(u32(link.index)) is not None
+        return is_listener and link.index in self._warnings
 
     def follow_host(self) -> None:
         links = self._network.links.values()
@@ -177,12 +226,13 @@ class Nics:
         self._set_rows(tables.VLANS, {struct.pack("II", *each.vlan) for each in links if each.vlan})
         for nic in list(self.by_name.values()):
             try:
-                self._write(nic)
+                self._write_nic(nic)
                 nic.fault = ""
             except (OSError, Refusal) as error:
                 nic.fault = f"cannot attach to {nic.name}: {error}"
                 log.warning("%s", nic.fault)
-        wanted = {nic.listener_key for nic in self.by_name.values()}
+        self._write_uppers()
+        wanted = {nic.listener_key for nic in self.by_name.values()} | self._upper_keys
         for key in set(self._pins[tables.LISTENERS]) - wanted:
             self._listeners.discard(key)
         self.mend_tunnel_device()

@@ -1,11 +1,12 @@
-"""What the programs leave in a slot: counters, a capture and fragments; read, and cleared away."""
+"""What the programs leave in a slot: counters and a capture; read, and cleared away."""
 
 from __future__ import annotations
 
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from flowsig.bpf.maps import Map
 from flowstream.host.netlink import number, u32
 from flowstream.kernel import tables
 from flowstream.kernel.capture import CHUNK_BYTES, MAX_CHUNKS_A_FRAME
@@ -13,18 +14,60 @@ from flowstream.pins import Pins
 
 _PCAP_HEADER = struct.pack("<IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, 1 << 18, 1)
 _ADDRESSES_SIZE = 12
-_WAY = slice(tables.DATAGRAM.offset("way"), tables.DATAGRAM.offset("way") + tables.WAY.size)
+_COUNTER_WORDS = struct.Struct(f"{tables.COUNTER_ROW.size // 8}Q")
+
+
+def counter_row(pins: Pins, slot: int) -> list[int]:
+    """The words of its COUNTER_ROW, summed over all CPUs."""
+    rows = (_counter_table(pins, slot).get(u32(slot)), pins[tables.CARRIED].get(u32(slot)))
+    return _summed(b"".join(filter(None, rows)))
 
 
 def counters(pins: Pins, slot: int, names: Sequence[str]) -> dict[str, int]:
-    words = memoryview(pins[tables.COUNTERS].get(u32(slot)) or b"").cast("Q")
-    stride = tables.COUNTERS.value.size // words.itemsize
-    return {name: sum(words[index::stride]) for index, name in enumerate(names)}
+    return dict(zip(names, counter_row(pins, slot), strict=False))
 
 
-def clear_counters(pins: Pins, slot: int) -> None:
-    table = pins[tables.COUNTERS]
-    table[u32(slot)] = bytes(table.value_size)
+def start_counters(pins: Pins, slot: int) -> None:
+    table = _counter_table(pins, slot)
+    if slot >= tables.COUNTERS.capacity and table.get(u32(slot)) is None:
+        table[u32(slot)] = bytes(table.value_size)
+
+
+def set_counters(pins: Pins, slot: int, row: bytes) -> None:
+    table = _counter_table(pins, slot)
+    table[u32(slot)] = row.ljust(table.value_size, b"\0")
+    pins[tables.CARRIED].discard(u32(slot))
+
+
+def end_counters(pins: Pins, slot: int) -> None:
+    if slot < tables.COUNTERS.capacity:
+        set_counters(pins, slot, b"")
+    else:
+        pins[tables.MORE_COUNTERS].discard(u32(slot))
+        pins[tables.CARRIED].discard(u32(slot))
+
+
+def add_to_counter(pins: Pins, slot: int, name: str, count: int) -> None:
+    """`name` is one of a service's."""
+    words = _summed(pins[tables.CARRIED].get(u32(slot)) or b"")
+    words[tables.SERVICE_COUNTERS.index(name)] += count
+    pins[tables.CARRIED][u32(slot)] = _COUNTER_WORDS.pack(*words)
+
+
+def carry_counters(pins: Pins, earlier: Map, slots: Iterable[int]) -> None:
+    """From another layout's table, which has the same rows but another size."""
+    for slot in slots:
+        if any(words := _summed(earlier.get(u32(slot)) or b"")):
+            pins[tables.CARRIED][u32(slot)] = _COUNTER_WORDS.pack(*words)
+
+
+def _counter_table(pins: Pins, slot: int) -> Map:
+    return pins[tables.COUNTERS if slot < tables.COUNTERS.capacity else tables.MORE_COUNTERS]
+
+
+def _summed(rows: bytes) -> list[int]:
+    words, stride = memoryview(rows).cast("Q"), _COUNTER_WORDS.size // 8
+    return [sum(words[index::stride]) % 2**64 for index in range(stride)]
 
 
 def rare_counters(pins: Pins, slot: int) -> dict[str, int]:
@@ -102,12 +145,4 @@ def forget_flows(pins: Pins, service_slot: int) -> None:
     table = pins[tables.FLOWS]
     for key, _ in table.items() if table else ():
         if key.startswith(u32(service_slot)):
-            table.discard(key)
-
-
-def forget_datagrams(pins: Pins, service_slot: int | None) -> None:
-    """Those of one service, or all."""
-    table = pins[tables.DATAGRAMS]
-    for key, row in table.items() if table else ():
-        if service_slot in (None, tables.WAY.unpack(row[_WAY])["service"]):
             table.discard(key)

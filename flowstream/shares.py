@@ -28,6 +28,7 @@ from flowstream.leases import Leases
 from flowstream.nics import Nics
 from flowstream.pins import Pins
 from flowstream.slow_path import SlowPath
+from flowstream.sweeping import Sweeper
 
 _TUNNEL_IDS = range(1 << 24)
 _Outer = TypeVar("_Outer")
@@ -46,7 +47,11 @@ class Shares:
         self.by_anchor: dict[Anchor, dict[Installed, None]] = {}
         self._by_tunnel: dict[int, dict[Installed, None]] = {}
         self._entries = Entries(pins)
-        self._slots = Leases("services and PMs", range(1, tables.COUNTERS.capacity))
+        self._slots = Leases(
+            "services and PMs", range(1, tables.MAX_SLOTS), tables.COUNTERS.capacity - 1
+        )
+        self._tenants = Leases("tenants", range(1, tables.TENANTS.capacity))
+        self._sweeper = Sweeper(pins)
         self._claims = Claims()
         self._doors = doors.CommonDoors(Fronted(pins[tables.DOORS], pins[tables.NEAR_DOORS]))
         self._fences = Fences(pins[tables.FENCES])
@@ -150,19 +155,23 @@ class Shares:
         for key in share.pm_keys():
             if (slot := self._slots.release(key, holder)) is not None:
                 readings.end_capture(pins, slot)
-                readings.clear_counters(pins, slot)
+                readings.end_counters(pins, slot)
         _drop(self.by_key, share.key, share.stamp)
+        self._tenants.release(share.key.tenant, holder)
         if (slot := self._slots.release(share.key, holder)) is not None:
             if not self.by_key:
-                readings.forget_datagrams(pins, None)
+                self._sweeper.forget(None)
             elif readings.counters(pins, slot, tables.SERVICE_COUNTERS)["fragmented"]:
-                readings.forget_datagrams(pins, slot)
-            readings.clear_counters(pins, slot)
+                self._sweeper.forget(slot)
+            readings.end_counters(pins, slot)
             pins[tables.RARE].discard(u32(slot))
             if slot in self._redirected:
                 self._redirected.remove(slot)
                 readings.forget_flows(pins, slot)
         self.documents.delete(holder)
+
+    def sweep(self) -> None:
+        self._sweeper.sweep(self._slots)
 
     def follow_routes(self) -> None:
         """Gives tunnels the MTU that their routes have now."""
@@ -201,6 +210,7 @@ class Shares:
             for key, slot in zip((share.key, *share.pm_keys()), earlier, strict=False)
         )
         share.service_slot, share.pm_slots = service_slot, tuple(pm_slots)
+        share.tenant_number = self._tenants.take(share.key.tenant, holder)
         for claim in share.claims:
             if not adopted:
                 self._claims.check(claim, share.key)
@@ -232,6 +242,8 @@ class Shares:
 
     def _write(self, share: Installed) -> None:
         pins, plan = self._pins, share.plan
+        for slot in (share.service_slot, *share.pm_slots):
+            readings.start_counters(pins, slot)
         self.chains.load(share)
         self._slow_path.take(share)
         for module, slot in zip(plan.modules, share.pm_slots, strict=True):

@@ -31,6 +31,8 @@ DEVICE_PREFIX = "flowsigw"
 
 _TUNSETIFF, _TAP_WITHOUT_HEADER = 0x400454CA, 0x1002
 _IFLA_TXQLEN = 13
+_LONGEST_QUEUE = 2**15 - 1
+"""As long as the kernel allows, so that only a tenant's own quota turns its frames away."""
 _PATIENCE = 2.0
 _PAUSE_BETWEEN_STARTS = 1.0
 
@@ -106,7 +108,11 @@ class SlowPath:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         ours.settimeout(_PATIENCE)
         with theirs:
-            passed = (theirs.fileno(), self._device, self._pins[tables.TICKETS].descriptor)
+            passed = (
+                theirs.fileno(),
+                self._device,
+                *(self._pins[each].descriptor for each in (tables.TICKETS, tables.DEQUEUED)),
+            )
             command = [sys.executable, "-P", "-m", "flowstream.worker", self._user]
             process = subprocess.Popen(
                 [*command, *map(str, passed)], stdin=subprocess.DEVNULL, pass_fds=passed, cwd="/"
@@ -157,8 +163,7 @@ class SlowPath:
             self._network.read()
             link = self._network.links[name]
             vxlan.keep_without_address(self._network, link)
-            # Half the tickets: a frame that waits longer than that finds its own overwritten.
-            queue = nl.attribute(_IFLA_TXQLEN, nl.u32(tables.TICKETS.capacity // 2))
+            queue = nl.attribute(_IFLA_TXQLEN, nl.u32(_LONGEST_QUEUE))
             self._network.netlink.ask(nl.NEW_LINK, nl.LINK.pack(0, 0, link.index, 0, 0), queue)
             code = ebpf.generate(detour.from_worker().statements)
             with self._pins.load("fs_from_worker", code) as program:

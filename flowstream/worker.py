@@ -1,7 +1,7 @@
 """The worker: what PMs need done outside the kernel, without privileges.
 
 It holds packets until they are due, answers punted frames, and does chores. flowstream starts it
-with a socket for orders, the TAP device and the table of tickets, and it ends with flowstream.
+with a socket for orders, the TAP device and the tables of tickets, and it ends with flowstream.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import socket
 import struct
 import sys
 import time
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,20 +25,24 @@ import msgspec
 from flowsig.bpf.maps import Map
 from flowsig.click import catalogue, ebpf
 from flowsig.click.headers import ETHERNET_SIZE
+from flowsig.click.ir.types import index_key
 from flowsig.click.platform.graph import start_after
 from flowsig.click.stores import KernelTables
 from flowsig.nslp.model import Pm
 from flowsig.runtime import privileges
-from flowstream.kernel.tables import TICKET, TICKETS
+from flowstream.kernel.detour import GIVEN_UP
+from flowstream.kernel.tables import DEQUEUED, TICKET, TICKETS
 
 LONGEST_MESSAGE = 4096
 MOST_TABLES = 250
 """One message carries 253 descriptors."""
 MOST_HELD_BYTES = 64 << 20
 """For each PM."""
+MOST_HELD_BYTES_A_TENANT = 4 * MOST_HELD_BYTES
 
 _SECOND = 10**9
 _READ_AT_ONCE = 64
+_RECENT_TICKETS = 256
 _TAGS = struct.Struct(">12xHHHH")
 _ENVELOPE = bytes(12) + b"\x08\x00"
 """The kernel shortens only what it takes for IP."""
@@ -74,13 +79,19 @@ class _Running:
 
 
 class _Worker:
-    def __init__(self, channel: int, device: int, tickets: int) -> None:
+    def __init__(self, channel: int, device: int, tickets: int, dequeued: int) -> None:
         self._channel, self._device = socket.socket(fileno=channel), device
         self._channel.setblocking(False)
         self._tickets = Map(ebpf.map_spec(TICKETS), tickets)
+        self._recent: OrderedDict[int, bytes] = OrderedDict()
+        """The tickets that were taken last. All segments of a large packet have the same one."""
+        self._dequeued = Map(ebpf.map_spec(DEQUEUED), dequeued)
+        self._read: dict[int, int] = {}
+        """What is to be written there."""
         self._pms: dict[int, _Running] = {}
-        self._held: list[tuple[int, int, int, bytes]] = []
-        self._held_bytes: dict[int, int] = {}
+        self._held: list[tuple[int, int, int, int, bytes]] = []
+        self._bytes_of_pm: Counter[int] = Counter()
+        self._bytes_of_tenant: Counter[int] = Counter()
         self._order = itertools.count()
         self._trouble: dict[str, None] = {}
 
@@ -92,8 +103,9 @@ class _Worker:
                 chores_due = now + _SECOND
                 self._do_chores()
             while self._held and self._held[0][0] <= now:
-                _, _, slot, message = heapq.heappop(self._held)
-                self._held_bytes[slot] -= len(message)
+                _, _, slot, tenant, message = heapq.heappop(self._held)
+                self._bytes_of_pm[slot] -= len(message)
+                self._bytes_of_tenant[tenant] -= len(message)
                 self._send(message)
             due = min(chores_due, self._held[0][0]) if self._held else chores_due
             waiting = max(due - time.monotonic_ns(), 0) / _SECOND
@@ -106,6 +118,9 @@ class _Worker:
                 with contextlib.suppress(BlockingIOError):
                     for _ in range(_READ_AT_ONCE):
                         self._take(os.read(self._device, 1 << 17))
+                while self._read:
+                    tenant, count = self._read.popitem()
+                    self._dequeued[index_key(tenant)] = struct.pack("Q", count)
 
     def _obey(self) -> bool:
         try:
@@ -127,19 +142,38 @@ class _Worker:
             return
         _, high, _, low = _TAGS.unpack_from(tagged)
         number, frame = high << 16 | low, tagged[:12] + tagged[_TAGS.size :]
-        row = self._tickets.get(struct.pack("I", number // 2 % TICKETS.capacity)) or b""
-        ticket = TICKET.unpack(row)
-        if ticket["number"] != number:
+        if (row := self._redeem(number)) is None:
             return
-        slot = ticket["slot"]
+        ticket = TICKET.unpack(row)
+        slot, tenant = ticket["slot"], number >> 16
+        self._read[tenant] = ticket["queued"]
         if ticket["is_punted"]:
             self._answer(ticket, frame)
-        elif self._held_bytes.setdefault(slot, 0) < MOST_HELD_BYTES:
+        elif (
+            self._bytes_of_pm[slot] < MOST_HELD_BYTES
+            and self._bytes_of_tenant[tenant] < MOST_HELD_BYTES_A_TENANT
+        ):
             message = _ENVELOPE + row + frame
-            self._held_bytes[slot] += len(message)
-            heapq.heappush(self._held, (ticket["until"], next(self._order), slot, message))
+            self._bytes_of_pm[slot] += len(message)
+            self._bytes_of_tenant[tenant] += len(message)
+            heapq.heappush(self._held, (ticket["until"], next(self._order), slot, tenant, message))
         else:
-            self._trouble[f"a PM holds {MOST_HELD_BYTES} bytes, and more were dropped"] = None
+            self._send(
+                _ENVELOPE + TICKET.pack(**ticket | {"start": GIVEN_UP}) + frame[:ETHERNET_SIZE]
+            )
+            self._trouble["a PM or a tenant holds all the bytes that it may; more were dropped"] = (
+                None
+            )
+
+    def _redeem(self, number: int) -> bytes | None:
+        row = self._tickets.get(index_key(number))
+        if row is None:
+            return self._recent.get(number)
+        self._tickets.discard(index_key(number))
+        self._recent[number] = row
+        if len(self._recent) > _RECENT_TICKETS:
+            self._recent.popitem(last=False)
+        return row
 
     def _answer(self, ticket: dict[str, Any], frame: bytes) -> None:
         if running := self._pms.get(ticket["slot"]):

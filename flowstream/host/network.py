@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from ipaddress import ip_address
@@ -17,6 +18,11 @@ UP, PROMISCUOUS, LOWER_UP = 0x1, 0x100, 0x10000
 IFLA_ADDRESS, IFLA_IFNAME, IFLA_MTU, IFLA_LINKINFO, IFLA_XDP = 1, 3, 4, 18, 43
 INFO_KIND, INFO_DATA = 1, 2
 VXLAN_PORT = 15
+
+SHARING_KINDS = ("macvlan", "ipvlan")
+"""Such a device takes some of the frames that come by the NIC below it."""
+TAP_KINDS = ("macvtap", "ipvtap")
+"""These do so for a guest, and for the host while the guest is not there."""
 
 _ETHERNET = 1
 _IFLA_LINK, _IFLA_LINK_NETNSID = 5, 37
@@ -46,6 +52,8 @@ class Link:
     xdp_program: int = 0
     vlan: tuple[int, int] | None = None
     """The parent's index, and the VLAN id."""
+    lower: int = 0
+    """The index of the device that it is stacked on, if that is in this namespace."""
     addresses: list[IpAddress] = field(default_factory=list)
 
 
@@ -79,6 +87,8 @@ class Network:
         self._events = nl.Netlink(_GROUPS)
         self.netlink = nl.Netlink()
         self.links: dict[str, Link] = {}
+        self.uppers: list[tuple[Link, list[Link]]] = []
+        """Each macvlan and ipvlan device, with those whose frames it shares, the nearest first."""
         self.own_prefixes: set[tuple[IpAddress, int]] = set()
         self._footings: dict[Anchor, Footing] = {}
         self.rules_changed = True
@@ -113,6 +123,8 @@ class Network:
                 by_index[index].addresses.append(address)
                 own.add((address, address.max_prefixlen))
         self.links = {link.name: link for link in by_index.values()}
+        sharing = (each for each in by_index.values() if each.kind in SHARING_KINDS + TAP_KINDS)
+        self.uppers = [(each, list(_shared_with(each, by_index))) for each in sharing]
         self.own_prefixes = own | self._own_routes()
         self._footings.clear()
 
@@ -183,6 +195,12 @@ class Network:
         return Footing(route_mtu=nl.number(metrics.get(_RTAX_MTU, b"")))
 
 
+def _shared_with(link: Link, by_index: dict[int, Link]) -> Iterator[Link]:
+    while link.kind in SHARING_KINDS + TAP_KINDS and link.lower in by_index:
+        link = by_index[link.lower]
+        yield link
+
+
 def _is_mere_routing(kind: int, message: bytes) -> bool:
     if kind in (nl.NEW_ROUTE, nl.DEL_ROUTE):
         return bool(_ROUTE.unpack_from(message)[4] != _LOCAL_TABLE)
@@ -198,8 +216,10 @@ def _link(message: bytes) -> Link:
     link.mac = found.get(IFLA_ADDRESS, b"")
     link.xdp_program = nl.number(nl.attributes(found.get(IFLA_XDP, b"")).get(_XDP_PROGRAM, b""))
     details = nl.attributes(info.get(INFO_DATA, b""))
+    if link.kind in ("vlan", *SHARING_KINDS, *TAP_KINDS) and _IFLA_LINK_NETNSID not in found:
+        link.lower = nl.number(found.get(_IFLA_LINK, b""))
     if link.kind in _PORT_ATTRIBUTES:
         link.udp_port = int.from_bytes(details.get(_PORT_ATTRIBUTES[link.kind], b""))
-    elif link.kind == "vlan" and _IFLA_LINK_NETNSID not in found:
-        link.vlan = (nl.number(found[_IFLA_LINK]), nl.number(details[_VLAN_ID]))
+    elif link.kind == "vlan" and link.lower:
+        link.vlan = (link.lower, nl.number(details[_VLAN_ID]))
     return link

@@ -8,6 +8,8 @@
                                  detour (parse, copies)     +--> an appliance, and from there
                                                                  by `appliance` to the chain
 
+A fragment that comes before its first goes from a dispatcher to `reordering`, and back later.
+
 On a NIC with XDP, `express` stands ahead of all this, with the chains that can run there.
 
 What no share takes goes to `neighbour`, on a NIC with claimed addresses, and else to the host.

@@ -27,42 +27,68 @@ from flowstream.kernel.stage import NOT_TAKEN, StageBuilder
 from flowstream.kernel.tables import Listening
 
 _SENT_TO_THIS_NIC = 0
-_VLAN_ID = 0x0FFF
 _TUNNEL_IDS = 1 << 24
 
 
 def from_nic() -> Builder:
     b = StageBuilder()
-    packet, way = b.packet, b.state.way
     with b.block() as not_taken:
         listener = b.lookup_near(
             tables.LISTENERS, tables.NEAR_LISTENERS, ARRIVAL_IFINDEX, not_taken
         )
-        with b.block() as passes:
-            with b.when(listener.listening == Listening.APPLIANCE):
-                b.hand_to(tables.Stage.FROM_APPLIANCE)
-                b.goto(b.dropped)
-            with b.when(listener.has_xdp != 0) as fresh:
-                b.goto(fresh, b.read(BE16, detour.SOURCE_AT, fresh) != detour.SIGN)
-                b.set(MARK, b.read(U32, detour.SOURCE_AT + BE16.size, fresh))
-                b.hand_to(tables.Stage.FROM_COPY)
-                b.goto(b.dropped)
-            arrival = b.variable(U64, listener.nic)
-            _read_transit(b, listener, arrival, passes)
-            with b.when(packet.unknown == Unknown.ADDRESSES):
-                b.drop_as("unreadable")
-            with b.block() as placed:
-                fragments.follow_first(b, arrival, placed)
-                # It may be the host's own, and the host will forward none of these.
-                b.goto(passes, (arrival >= tables.CLAIMED) & (packet.unknown != Unknown.NOTHING))
-                classify(b, arrival)
-                fragments.remember_first(b, arrival)
-            b.goto(passes, way.share == 0)
-            enter(b, way.door, came_by_nic=True)
-        with b.when(b.lookup(tables.NICS, listener.nic, not_taken).answers_neighbours != 0):
-            b.hand_to(tables.Stage.NEIGHBOUR)
+        with b.when(listener.listening == Listening.APPLIANCE):
+            b.hand_to(tables.Stage.FROM_APPLIANCE)
+            b.goto(b.dropped)
+        with b.when(listener.has_xdp != 0) as fresh:
+            b.goto(fresh, b.read(BE16, detour.SOURCE_AT, fresh) != detour.SIGN)
+            b.set(MARK, b.read(U32, detour.SOURCE_AT + BE16.size, fresh))
+            b.hand_to(tables.Stage.FROM_COPY)
+            b.goto(b.dropped)
+        _offer(b, listener)
+        with b.when(listener.lower != 0):
+            b.hand_to(tables.Stage.FROM_LOWER_NIC)
+            b.goto(b.dropped)
+        _answer_neighbours(b, listener, not_taken)
     b.finish(NOT_TAKEN)
     return b.end()
+
+
+def from_lower_nic() -> Builder:
+    """For what the shares of a macvlan device have left: those of the NIC below it may take it."""
+    b = StageBuilder()
+    with b.block() as not_taken:
+        listener = b.lookup(tables.LISTENERS, ARRIVAL_IFINDEX, not_taken)
+        with b.block() as gone:
+            _offer(b, b.lookup(tables.LISTENERS, listener.lower, gone))
+        _answer_neighbours(b, listener, not_taken)
+    b.finish(NOT_TAKEN)
+    return b.end()
+
+
+def _offer(b: StageBuilder, listener: Place) -> None:
+    """Comes to its end if no share takes the packet."""
+    packet, way = b.packet, b.state.way
+    with b.block() as passes:
+        arrival = b.variable(U64, listener.nic)
+        _read_transit(b, listener, arrival, passes)
+        with b.when(packet.unknown == Unknown.ADDRESSES):
+            b.drop_as("unreadable")
+        with b.block() as placed:
+            with b.when(packet.flow.is_fragment != 0):
+                fragments.identify(b, arrival)
+                fragments.follow_first(b, placed)
+            # It may be the host's own, and the host will forward none of these.
+            is_damaged = (packet.unknown != Unknown.NOTHING) & (packet.fragment_offset == 0)
+            b.goto(passes, (arrival >= tables.CLAIMED) & is_damaged)
+            classify(b, arrival)
+            fragments.remember_first(b)
+        b.goto(passes, way.share == 0)
+        enter(b, way.door, came_by_nic=True)
+
+
+def _answer_neighbours(b: StageBuilder, listener: Place, not_taken: Label) -> None:
+    with b.when(b.lookup(tables.NICS, listener.nic, not_taken).answers_neighbours != 0):
+        b.hand_to(tables.Stage.NEIGHBOUR)
 
 
 def from_tunnel() -> Builder:
@@ -76,8 +102,11 @@ def from_tunnel() -> Builder:
                 b.set(is_ip6, tables.TUNNEL_IS_IP6)
                 # Only a copy that Flowsig made itself comes here through no tunnel.
                 with b.when(b.call(Helper.SKB_GET_TUNNEL_KEY, *arguments, is_ip6) != 0):
-                    with b.when(MARK != 0):
+                    with b.when(MARK & 1 != 0):
                         b.hand_to(tables.Stage.FROM_COPY)
+                        b.goto(unknown)
+                    with b.when(MARK != 0):
+                        b.hand_to(tables.Stage.RESEND)
                         b.goto(unknown)
                     split.send_piece(b, unknown)
             tunnel = b.lookup(tables.TUNNELS, key.id, unknown)
@@ -98,7 +127,9 @@ def _read_transit(b: StageBuilder, listener: Place, arrival: Place, not_taken: L
     with b.when(listener.listening == Listening.ROUTED):
         b.goto(not_taken, LINK_CLASS != _SENT_TO_THIS_NIC)
         with b.when(HAS_OUTER_TAG != 0) as no_device:
-            key = b.record(tables.VLANS.key, ifindex=ARRIVAL_IFINDEX, id=OUTER_TAG & _VLAN_ID)
+            key = b.record(
+                tables.VLANS.key, ifindex=ARRIVAL_IFINDEX, id=OUTER_TAG & fragments.VLAN_ID
+            )
             b.lookup(tables.VLANS, key, no_device)
             b.goto(not_taken)
     packets.parse_quickly(b, packet, b.state.spare)
@@ -200,10 +231,16 @@ def _entry(b: StageBuilder, key: Place, edition: Place, turn: Value, missed: Lab
     return memo.entry
 
 
-def enter(b: StageBuilder, start: Value, came_by_nic: bool) -> None:
+def enter(b: StageBuilder, start: Value, came_by_nic: bool, origin: Place | None = None) -> None:
+    """A packet that comes back into the middle of its chain brings its `origin`."""
     state = b.state
-    b.drop_unreadable()
     b.fill(state, start=start, rewritten=0, fuel=detour.FUEL, came_by_nic=int(came_by_nic))
+    fragments.stop_unreadable(b)
+    with b.when(state.way.flags & tables.WayFlag.RENUMBERS != 0):
+        fragments.note_origin(b)
+        if origin is not None:
+            with b.when(origin != 0):
+                b.set(state.origin, origin)
     b.clear(state.passed)
     b.hand_to(state.way.program)
     b.drop_as("unsent")

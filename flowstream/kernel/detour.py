@@ -13,8 +13,16 @@ from flowsig.click import packet as packets
 from flowsig.click import reshape
 from flowsig.click.ir.builder import Builder
 from flowsig.click.ir.statements import FetchAdd, Label, Read
-from flowsig.click.ir.types import BE16, U8, U16, U32, Array
-from flowsig.click.ir.values import CONTEXT, KNOWN_ETHERTYPE, MARK, Operand, Place
+from flowsig.click.ir.types import BE16, U8, U16, U32, U64, Array
+from flowsig.click.ir.values import (
+    CONTEXT,
+    KNOWN_ETHERTYPE,
+    MARK,
+    PACKET_LENGTH,
+    SEGMENT_SIZE,
+    Operand,
+    Place,
+)
 from flowsig.click.packet import Unknown
 from flowstream.kernel import fragments, tables
 from flowstream.kernel.stage import TO_INGRESS, StageBuilder
@@ -26,7 +34,10 @@ LEAVING = 1 << 30
 """Plus its exit, the start of a packet that has passed its chain."""
 SOURCE_AT, SIGN = 6, 0xF7F5
 """The source of a frame from XDP: this, which has the group bit, and its ticket's number."""
+GIVEN_UP = LEAVING - 1
+"""The start of a packet for which the worker has no room. It comes back only to be counted."""
 _COST_OF_HOLDING = 16
+_SECOND = 10**9
 _IN_A_CHAIN = 1 << 31
 
 
@@ -37,46 +48,68 @@ def copy(b: StageBuilder, start: int) -> None:
         b.goto(spent, state.fuel == 0)
         share = b.variable(U32, state.fuel // 4)
         b.set(state.fuel, state.fuel - share - 1)
-        ticket = issue(b, start, share, spent)
         device = b.lookup(tables.NICS, tables.TUNNEL_DEVICE, spent)
+        number = issue(b, start, share, spent)
         mark = b.variable(U32, MARK)
-        b.set(MARK, ticket.number)
+        b.set(MARK, number)
         result = b.call(Helper.CLONE_REDIRECT, CONTEXT, device.ifindex, TO_INGRESS)
         b.set(MARK, mark)
         b.goto(done, result == 0)
+        b.delete(tables.TICKETS, number)
         b.mark(spent)
         b.count_for_service("unsent")
 
 
 def issue(b: StageBuilder, start: Operand, fuel: Operand, failed: Label) -> Place:
-    state, number = b.state, b.variable(U32)
+    """Files the state's ticket, and gives its number. Each tenant has numbers of its own."""
+    state, ticket = b.state, b.state.ticket
     with b.block():
-        b.emit(FetchAdd(b.lookup(tables.ISSUED, 0, failed), 2, number))
-    # Odd, and so never the 0 of a packet without a mark.
-    b.set(number, number | 1)
-    ticket = b.lookup(tables.TICKETS, number // 2 % tables.TICKETS.capacity, failed)
-    b.fill(ticket, number=number, way=state.way, start=start, fuel=fuel, notes=state.notes)
+        count = b.variable()
+        b.emit(FetchAdd(b.lookup(tables.TENANTS, state.way.tenant, failed).tickets, 2, count))
+        # Odd, and so never the 0 of a packet without a mark.
+        b.fill(ticket, number=state.way.tenant << 16 | count & 0xFFFF | 1, since=b.now(coarse=True))
+    b.fill(ticket, way=state.way, start=start, fuel=fuel, notes=state.notes, origin=state.origin)
     with b.when(b.packet.fragment_offset != 0):
         b.set(ticket.flow, b.packet.flow)
-    return ticket
+    b.insert(tables.TICKETS, ticket.number, ticket, failed)
+    return ticket.number
 
 
 def to_worker() -> Builder:
     b = StageBuilder()
-    state = b.state
+    state, ticket = b.state, b.state.ticket
     with b.failing_as("unsent") as failed:
         b.goto(failed, state.fuel < _COST_OF_HOLDING)
         device = b.lookup(tables.DEVICES, tables.WORKER_DEVICE, failed)
         b.goto(failed, device == 0)
-        ticket = issue(b, state.start, state.fuel - _COST_OF_HOLDING, failed)
+        _join_queue(b, failed)
         b.fill(ticket, until=state.until, pm=state.pm, slot=b.slot_of_pm(state.pm), is_punted=0)
         with b.when(state.exit == Exit.PUNT):
             b.set(ticket.is_punted, 1)
+        number = issue(b, state.start, state.fuel - _COST_OF_HOLDING, failed)
         tag = reshape.on_the_wire(h.ETHERTYPES_VLAN[0])
-        for half in (ticket.number & 0xFFFF, ticket.number >> 16):
-            b.goto(failed, b.call(Helper.SKB_VLAN_PUSH, CONTEXT, tag, half) != 0)
-        b.finish(b.call(Helper.REDIRECT, device, 0))
+        with b.block() as untagged:
+            for half in (number & 0xFFFF, number >> 16):
+                b.goto(untagged, b.call(Helper.SKB_VLAN_PUSH, CONTEXT, tag, half) != 0)
+            b.finish(b.call(Helper.REDIRECT, device, 0))
+        b.delete(tables.TICKETS, number)
+        b.goto(failed)
     return b.end()
+
+
+def _join_queue(b: StageBuilder, full: Label) -> None:
+    """All tenants share the queue to the worker, so each may have only so many frames in it."""
+    number, queued = b.state.way.tenant, b.state.ticket.queued
+    with b.block():
+        read = b.variable(U64, b.lookup(tables.DEQUEUED, number, full))
+        tenant, now = b.lookup(tables.TENANTS, number, full), b.now(coarse=True)
+        # One frame a second gets in all the same: those ahead may have been lost with a worker.
+        is_full = tenant.queued >= read + tables.QUEUED_FRAMES_A_TENANT
+        b.goto(full, is_full & (now < tenant.queued_at + _SECOND))
+        b.set(tenant.queued_at, now)
+        frames = b.variable(U64, PACKET_LENGTH // SEGMENT_SIZE + 1)
+        b.emit(FetchAdd(tenant.queued, frames, queued))
+        b.set(queued, queued + frames)
 
 
 def from_worker() -> Builder:
@@ -84,8 +117,11 @@ def from_worker() -> Builder:
     ticket, size = b.state.room.view(tables.TICKET), tables.TICKET.size
     b.emit(Read(ticket, h.ETHERNET_SIZE, size, b.dropped))
     ethernet = b.read(Array(U8, h.ETHERNET_SIZE), h.ETHERNET_SIZE + size, b.dropped)
-    b.resize(-size - h.ETHERNET_SIZE, b.dropped)
-    b.write(ethernet, 0, b.dropped, balanced=True)
+    b.set(b.state.way, ticket.way)
+    with b.failing_as("unsent") as failed:
+        b.goto(failed, ticket.start == GIVEN_UP)
+        b.resize(-size - h.ETHERNET_SIZE, failed)
+        b.write(ethernet, 0, failed, balanced=True)
     _redeem(b, ticket)
     return b.end()
 
@@ -93,11 +129,8 @@ def from_worker() -> Builder:
 def from_copy() -> Builder:
     b = StageBuilder()
     ticket = b.state.room.view(tables.TICKET)
-    issued = b.lookup(tables.TICKETS, MARK // 2 % tables.TICKETS.capacity, b.dropped)
-    b.set(ticket, issued)
-    # Checked last: the number is the first thing that the row's next user writes.
-    b.goto(b.dropped, issued.number != MARK)
-    b.set(issued.number, 0)
+    b.set(ticket, b.lookup(tables.TICKETS, MARK, b.dropped))
+    b.delete(tables.TICKETS, MARK)
     b.set(MARK, 0)
     with b.when(ticket.start >= LEAVING):
         b.write(ticket.source, SOURCE_AT, b.dropped, balanced=True)
@@ -108,10 +141,11 @@ def from_copy() -> Builder:
 def _redeem(b: StageBuilder, ticket: Place) -> None:
     """The ticket stays in the state's room."""
     state, way = b.state, ticket.way
-    # Its share may be gone, and another may have the place of its program.
-    b.lookup(tables.DOORS, b.record(tables.DOOR_KEY, share=way.share, door=way.door), b.dropped)
     b.fill(state, way=way, start=ticket.start, fuel=ticket.fuel, notes=ticket.notes)
-    b.fill(state, rewritten=0, came_by_nic=0, parsing=Parsing.RESUMED)
+    with b.failing_as("unsent") as failed:
+        # Its share may be gone, and another may have the place of its program.
+        b.lookup(tables.DOORS, b.record(tables.DOOR_KEY, share=way.share, door=way.door), failed)
+    b.fill(state, origin=ticket.origin, rewritten=0, came_by_nic=0, parsing=Parsing.RESUMED)
     b.clear(state.passed)
     b.hand_to(Stage.PARSE)
 
@@ -131,8 +165,11 @@ def parse() -> Builder:
             b.fill(packet, flow=state.room.view(tables.TICKET).flow, unknown=Unknown.NOTHING)
             b.goto(done)
         arrival = b.variable(U32, state.way.share * tables.MAX_PMS + state.pm | _IN_A_CHAIN)
-        fragments.place(b, arrival)
-        b.drop_unreadable()
+        fragments.place(b, arrival, state.origin)
+        with b.when(packet.unknown != Unknown.NOTHING):
+            # If it has to wait, it comes back here and not to its NIC.
+            b.set(state.came_by_nic, 0)
+            fragments.stop_unreadable(b)
     with b.when(state.start >= LEAVING):
         b.set(state.exit, state.start - LEAVING)
         b.hand_to(Stage.LEAVE)

@@ -67,10 +67,10 @@ def program() -> Builder:
         count_passage(b, door)
         b.finish(b.call(Helper.REDIRECT, nic.ifindex, 0))
     with b.failing_as("unsent") as failed:
-        ticket = detour.issue(b, b.state.exit + detour.LEAVING, 0, failed)
-        b.set(ticket.source, b.read(_MAC, detour.SOURCE_AT, failed))
+        b.set(b.state.ticket.source, b.read(_MAC, detour.SOURCE_AT, failed))
+        number = detour.issue(b, b.state.exit + detour.LEAVING, 0, failed)
         b.write(b.variable(BE16, detour.SIGN), detour.SOURCE_AT, failed)
-        b.write(ticket.number, detour.SOURCE_AT + BE16.size, failed)
+        b.write(number, detour.SOURCE_AT + BE16.size, failed)
     b.finish(NOT_TAKEN)
     return b.end()
 

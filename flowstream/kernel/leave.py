@@ -14,7 +14,7 @@ from flowsig.click.packet import MAX_VLAN_TAGS
 from flowsig.click.platform import routing
 from flowsig.click.platform.confinement import confine
 from flowsig.nslp.pattern.names import TCP
-from flowstream.kernel import next_hop, tables
+from flowstream.kernel import fragments, next_hop, tables
 from flowstream.kernel.send import count_passage, find_door, send
 from flowstream.kernel.stage import NOT_TAKEN, StageBuilder
 from flowstream.kernel.tables import MAX_PMS, PMS_A_WORD, Exit, Stage, WayFlag
@@ -30,6 +30,10 @@ def program() -> Builder:
     with b.failing_as("unsent") as failed:
         door, nic = find_door(b, b.state.exit, failed)
         confine(b, b.packet, door, b.drop_as)
+        with b.when(
+            (b.packet.flow.is_fragment != 0) & (b.state.way.flags & WayFlag.RENUMBERS != 0)
+        ):
+            fragments.renumber(b, b.state.origin, failed)
         with b.when(door.is_wire == 0):
             b.goto(failed, b.packet.flow.family == 0)
             _untag(b, failed)

@@ -14,7 +14,7 @@ from flowsig.click.ir.statements import AdjustChecksum, Label, Read, Write
 from flowsig.click.ir.types import BE16, U8, U16, U32, U64, Array, Layout
 from flowsig.click.ir.values import CONTEXT, MARK, SEGMENT_SIZE, Place
 from flowsig.nslp.pattern.names import TCP, UDP
-from flowstream.kernel import tables
+from flowstream.kernel import fragments, tables
 from flowstream.kernel.send import count_passage, find_door, send
 from flowstream.kernel.stage import DROPPED, TO_INGRESS, StageBuilder
 
@@ -42,6 +42,10 @@ def program() -> Builder:
     with b.failing_as("too-big") as failed:
         b.goto(failed, SEGMENT_SIZE != 0)
         _finish_checksum(b, work, failed)
+        with b.when(b.packet.flow.is_fragment == 0):
+            # An earlier platform may have given several senders one address, but not one port.
+            b.set(b.packet.fragment_id, b.read(h.IP4, _IP_AT, failed).id)
+            fragments.renumber(b, b.packet.flow.transport.view(U64), failed)
         _send_copies(b, work, failed)
         count_passage(b, find_door(b, b.state.exit, failed)[0])
         b.finish(DROPPED)

@@ -12,7 +12,6 @@ from flowsig.click.ir.builder import Builder
 from flowsig.click.ir.statements import Advance, FetchAdd, Handover, Label, Lookup, Pointer
 from flowsig.click.ir.types import U8, U32, U64, Array, Int, Table
 from flowsig.click.ir.values import CONTEXT, Operand, Place, Row, Value
-from flowsig.click.platform import confinement
 from flowstream.kernel import tables
 
 TO_INGRESS = 1
@@ -57,8 +56,19 @@ class StageBuilder(Builder):
 
     def count(self, slot: Operand, index: Operand) -> None:
         with self.block() as no_row:
-            counter = self.lookup(tables.COUNTERS, slot, no_row).counters[index]
+            counter = self._counters(slot, no_row).counters[index]
             self.set(counter, counter + 1)
+
+    def _counters(self, slot: Operand, missing: Label) -> Place:
+        far = Label()
+        found = super().lookup(tables.COUNTERS, slot, far)
+        assert isinstance(found.root_, Row)
+        with self.block() as done:
+            self.goto(done)
+            self.mark(far)
+            key = self._key(tables.MORE_COUNTERS, slot)
+            self.emit(Lookup(tables.MORE_COUNTERS, key, found.root_, missing))
+        return found
 
     def slot_of_pm(self, position: Value) -> Place:
         """Its row of COUNTERS."""
@@ -77,7 +87,7 @@ class StageBuilder(Builder):
             return super().lookup(table, key, missing)
         self.goto(missing, self.variable(U32, key) != 0)
         slot = self._slot_at(self.tally[1], missing)
-        return super().lookup(tables.COUNTERS, slot, missing).tally.view(table.value)
+        return self._counters(slot, missing).tally.view(table.value)
 
     def lookup_near(self, table: Table, front: Table, key: Place, missing: Label) -> Place:
         """See `fronts`."""
@@ -109,9 +119,6 @@ class StageBuilder(Builder):
         else:
             self.count_for_service(name)
         self.finish(DROPPED)
-
-    def drop_unreadable(self) -> None:
-        confinement.drop_unreadable(self, self.packet, self.drop_as)
 
     def add_to_sum(self, total: Place, summed: Place, start: int = 0) -> None:
         """The Internet sum of `summed`, from `start` to its end."""

@@ -6,7 +6,18 @@ from collections.abc import Callable, Iterable
 
 from flowsig.click.ir.builder import Builder
 from flowsig.click.pm import Module
-from flowstream.kernel import answer, appliance, capture, detour, leave, neighbour, redirect, split
+from flowstream.kernel import (
+    answer,
+    appliance,
+    arrive,
+    capture,
+    detour,
+    leave,
+    neighbour,
+    redirect,
+    reordering,
+    split,
+)
 from flowstream.kernel.tables import Stage
 
 STAGES: dict[Stage, Callable[[], Builder]] = {
@@ -16,10 +27,13 @@ STAGES: dict[Stage, Callable[[], Builder]] = {
     Stage.SPLIT: split.program,
     Stage.REDIRECT: redirect.program,
     Stage.NEIGHBOUR: neighbour.program,
+    Stage.KEEP_FRAGMENT: reordering.keep,
+    Stage.RESEND: reordering.resend,
     Stage.PARSE: detour.parse,
     Stage.FROM_COPY: detour.from_copy,
     Stage.TO_WORKER: detour.to_worker,
     Stage.FROM_APPLIANCE: appliance.program,
+    Stage.FROM_LOWER_NIC: arrive.from_lower_nic,
 }
 AT_START = tuple(stage for stage in STAGES if stage < Stage.PARSE)
 """The others are loaded when a chain first needs them."""

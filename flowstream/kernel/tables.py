@@ -19,6 +19,12 @@ PMS_A_WORD = 64
 PMS_IN_WAY = 16
 MAX_SHAPES = 256
 CAPTURE_CHUNKS = 4096
+MAX_SLOTS = 2**16
+"""A slot is a row of counters: that of a service, or of a PM."""
+DATAGRAMS_A_TENANT = 8192
+EARLY_FRAGMENTS_A_TENANT = 512
+QUEUED_FRAMES_A_TENANT = 1024
+"""On their way to the worker."""
 TUNNEL_DEVICE = 0
 """Its number among the NICs."""
 WORKER_DEVICE = 0
@@ -34,10 +40,13 @@ class Stage(IntEnum):
     SPLIT = 4
     REDIRECT = 5
     NEIGHBOUR = 6
-    PARSE = 7
-    FROM_COPY = 8
-    TO_WORKER = 9
-    FROM_APPLIANCE = 10
+    KEEP_FRAGMENT = 7
+    RESEND = 8
+    PARSE = 9
+    FROM_COPY = 10
+    TO_WORKER = 11
+    FROM_APPLIANCE = 12
+    FROM_LOWER_NIC = 13
 
 
 class Exit(IntEnum):
@@ -62,6 +71,8 @@ class WayFlag(IntFlag):
     MAY_REACH_HOST = 4
     IS_NAMELESS = 8
     """Its ICMP errors come from NAMELESS."""
+    RENUMBERS = 16
+    """Datagrams may leave it with other addresses, and so need other identifiers."""
 
 
 NAMELESS: dict[int, IPv4Address | IPv6Address] = {
@@ -111,10 +122,11 @@ WAY = Layout(
     exit=U32,
     tunnel_id=U32,
     common_door=DOOR_KEY,
-    flags=U64,
+    flags=U32,
+    tenant=U32,
 )
 """Where a packet that was taken goes. A door is an external interface, by its position in the
-FPRO; `service` is a row of COUNTERS. No share has the number 0.
+FPRO; `service` is a slot, and `tenant` a row of TENANTS. No share has the number 0.
 
 The rest saves most packets the rows that are their share's alone, and so seldom in the cache.
 `pms` is the start of the share's row of PMS. `exit` is the usual door out, and `common_door` a row
@@ -195,9 +207,29 @@ NIC = Layout(
 """The addresses are for ICMP errors of a family in which a door has none."""
 
 DATAGRAM_KEY = Layout(
-    source=ADDRESS, destination=ADDRESS, arrival=U32, id=U32, family=U8, protocol=U8
+    source=ADDRESS,
+    destination=ADDRESS,
+    origin=U64,
+    arrival=U32,
+    id=U32,
+    vlan=U32,
+    family=U16,
+    protocol=U16,
 )
-DATAGRAM = Layout(way=WAY, since=U64, headers_end=U32, seen=U32, total=U32, flow=FLOW)
+"""Only inside a chain has it an `origin`; see `fragments.note_origin`."""
+DATAGRAM = Layout(
+    way=WAY, since=U64, owner=U64, headers_end=U32, seen=U32, total=U32, waiting=U32, flow=FLOW
+)
+"""Until the first fragment has come, `waiting` is the number of the latest that came before it.
+`owner` is for `fragments.renumber`."""
+TURN_KEY = Layout(tenant=U32, turn=U32)
+DATAGRAM_TURN = Layout(since=U64, key=DATAGRAM_KEY)
+EARLY_TURN = Layout(since=U64, number=U32, service=U32)
+PIECE_KEY = Layout(number=U32, index=U32)
+EARLY_PIECE = Layout(
+    datagram=DATAGRAM_KEY, previous=U32, ifindex=U32, start=U32, length=U32, data=Array(U8, 1920)
+)
+"""Of a fragment that waits. It has an `ifindex` only if it came by a NIC."""
 
 REDIRECT_KEY = Layout(share=U32, door=U32, family=U32)
 CLAIM_KEY = Layout(nic=U32, family=U32, high=BE64, low=BE64)
@@ -218,12 +250,16 @@ TICKET = Layout(
     slot=U32,
     is_punted=U32,
     until=U64,
+    since=U64,
+    queued=U64,
+    origin=U64,
     way=WAY,
     notes=NOTES,
     flow=FLOW,
     source=Array(U8, 6),
 )
-"""See `detour` and `express`. A punted frame's `start` is its port. `flow` is a fragment's."""
+"""See `detour` and `express`. A punted frame's `start` is its port. `flow` is a fragment's.
+`queued` is how many frames of its tenant had gone to the worker, with this one."""
 
 STATE_ROW = Layout(
     packet=PACKET,
@@ -247,8 +283,11 @@ STATE_ROW = Layout(
     answers_paid_until=U64,
     used_neighbour_at=U64,
     clock=Layout(tick=U64, time=U64),
+    origin=U64,
     notes=NOTES,
     room=Array(U64, ROOM_BYTES // 8),
+    datagram=DATAGRAM_KEY,
+    ticket=TICKET,
 )
 """`start` is where the chain begins: at a door, or after an errand. It ends with a bit in `passed`
 for each PM that passed the packet, and with the door out in `exit`; or with Exit.NONE, the `pm`
@@ -258,15 +297,21 @@ changed, or 0, and `before` is what stood there. `room` is for what is too large
 STATE = Table("fs_state", TableKind.PER_CPU_ARRAY, U32, STATE_ROW, 1)
 COUNTER_ROW = Layout(counters=Array(U64, MAX_COUNTERS), tally=Array(U64, 8))
 """`tally` stands for a PM's only table, if that is as small; see `tally.tally_of`."""
-COUNTERS = Table("fs_counters", TableKind.PER_CPU_ARRAY, U32, COUNTER_ROW, 2**16)
+COUNTERS = Table("fs_counters", TableKind.PER_CPU_ARRAY, U32, COUNTER_ROW, 2**12)
+"""By slot. The slots beyond these are in MORE_COUNTERS, whose memory follows use."""
+MORE_COUNTERS = Table("fs_more_counts", TableKind.PER_CPU_EXACT, U32, COUNTER_ROW, MAX_SLOTS)
+CARRIED = Table("fs_carried", TableKind.EXACT, U32, COUNTER_ROW, MAX_SLOTS)
+"""What user space adds to a slot. It could not write to the others without losing counts."""
 PROGRAMS = Table("fs_programs", TableKind.PROGRAMS, U32, U32, 2**15)
 XDP_PROGRAMS = Table("fs_xdp_programs", TableKind.PROGRAMS, U32, U32, PROGRAMS.capacity)
 """Stands for PROGRAMS in XDP. Of a chain that cannot run there, it has nothing."""
 NICS = Table("fs_nics", TableKind.ARRAY, U32, NIC, MAX_NICS)
-LISTENERS = Table(
-    "fs_listeners", TableKind.EXACT, U32, Layout(nic=U32, listening=U16, has_xdp=U16), MAX_NICS
-)
-"""By ifindex: the NICs on which some share takes traffic that is in no tunnel."""
+LISTENER = Layout(nic=U32, listening=U16, has_xdp=U16, lower=U64)
+LISTENERS = Table("fs_listeners", TableKind.EXACT, U32, LISTENER, 2**16)
+"""By ifindex: the NICs on which some share takes traffic that is in no tunnel.
+
+A macvlan or ipvlan device has the row of the NIC below it. If it has shares of its own, `lower`
+is the ifindex of that NIC, whose shares get what these leave."""
 NEAR_LISTENERS = Table(
     "fs_near_listen", TableKind.ARRAY, U32, Layout(key=U64, value=LISTENERS.value), 2**8
 )
@@ -339,14 +384,24 @@ HOPS = Table(
 PMS = Table("fs_pms", TableKind.EXACT, U32, Array(U32, MAX_PMS), 2**16)
 """By share: each PM's row of COUNTERS, which also names its other state. Only a share with more
 PMs than a WAY holds has a row."""
-DATAGRAMS = Table("fs_datagrams", TableKind.RECENT, DATAGRAM_KEY, DATAGRAM, 2**13)
-"""Those whose first fragment has passed, and whose last has not."""
+TENANT = Layout(datagrams=U32, early=U32, tickets=U64, queued=U64, queued_at=U64)
+TENANTS = Table("fs_tenants", TableKind.ARRAY, U32, TENANT, MAX_SLOTS)
+"""How many of each a tenant has ever had. Row 0 is for the traffic that no share takes."""
+DEQUEUED = Table("fs_dequeued", TableKind.ARRAY, U32, U64, TENANTS.capacity)
+"""By tenant: how many of its `queued` frames the worker has read."""
+DATAGRAMS = Table("fs_datagrams", TableKind.EXACT, DATAGRAM_KEY, DATAGRAM, 2**18)
+"""Those of which some fragments have come, and others have not."""
+DATAGRAM_TURNS = Table("fs_datagram_log", TableKind.EXACT, TURN_KEY, DATAGRAM_TURN, 2**18)
+"""A ring for each tenant, of the rows that it added last."""
+EARLY_PIECES = Table("fs_early", TableKind.EXACT, PIECE_KEY, EARLY_PIECE, 2**16)
+EARLY_TURNS = Table("fs_early_log", TableKind.EXACT, TURN_KEY, EARLY_TURN, 2**16)
+EARLY_COUNT = Table("fs_early_count", TableKind.ARRAY, U32, U32, 1)
+"""These three are for `reordering`."""
 CAPTURES = Table("fs_captures", TableKind.EXACT, U32, U64, 2**16)
 """By PM: how many chunks it has ever captured."""
 CHUNKS = Table("fs_chunks", TableKind.EXACT, CHUNK_KEY, CHUNK, 2**16)
-TICKETS = Table("fs_tickets", TableKind.ARRAY, U32, TICKET, 2**11)
-ISSUED = Table("fs_issued", TableKind.ARRAY, U32, U32, 1)
-"""Twice the count of tickets."""
+TICKETS = Table("fs_tickets", TableKind.EXACT, U32, TICKET, 2**17)
+"""By number. Whoever gets the packet removes its ticket."""
 DEVICES = Table("fs_devices", TableKind.ARRAY, U32, U32, 1)
 """The ifindex of each device of Flowsig's own that is no NIC, or 0."""
 APPLIANCES = Table("fs_appliances", TableKind.EXACT, U32, Layout(way=WAY, start=U32), MAX_NICS)

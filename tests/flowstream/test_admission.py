@@ -69,18 +69,6 @@ def test_later_fragments_follow_the_first(three, family):
     assert three.platforms[1].counters(generation)["wall.dropped"] == 3
 
 
-def test_a_fragment_before_its_first_is_dropped_and_counted(one, family):
-    generation = one.set_up(only="udp dst port 7")
-    client, server = one.client.tap("eth1"), one.server.tap("eth0")
-    first, second, third = pieces(one, family, 7, 1)
-    # The id is free again once a datagram is whole.
-    client.send(first, second, third)
-    assert len(server.heard(is_marked)) == 3
-    client.send(second, first)
-    assert len(server.heard(is_marked)) == 1
-    assert one.head.counters(generation)["early-fragments"] == 1
-
-
 def test_removing_a_service_forgets_its_unfinished_datagrams(one):
     stays, goes = (one.set_up(only=f"udp dst port {port}", service=str(port)) for port in (7, 8))
     one.client.tap("eth1").send(pieces(one, 4, 7, 1)[0], pieces(one, 4, 8, 2)[0])

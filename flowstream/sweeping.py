@@ -1,0 +1,89 @@
+"""Clears away the rows of packets that never came back, and counts those packets as dropped.
+
+The programs need none of this to go on: a tenant's new rows push its old ones out.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Container
+
+from flowsig.click.platform.confinement import EARLY_FRAGMENTS
+from flowstream import readings
+from flowstream.kernel import fragments, reordering, tables
+from flowstream.pins import Pins
+
+_PAUSE_NS = 10 * 10**9
+"""Between looks at the large tables. No ticket that is still wanted is as old."""
+_MOST_AT_ONCE = 8192
+_WAY = slice(tables.DATAGRAM.offset("way"), tables.DATAGRAM.offset("way") + tables.WAY.size)
+
+
+class Sweeper:
+    def __init__(self, pins: Pins) -> None:
+        self._pins = pins
+        self._due = 0
+
+    def sweep(self, services: Container[int]) -> None:
+        """`services` are the slots that are in use."""
+        now = time.monotonic_ns()
+        self._count(self._early(now - reordering.LONGEST_WAIT_NS), EARLY_FRAGMENTS, services)
+        if now >= self._due:
+            self._count(self._tickets(now - _PAUSE_NS), "unsent", services)
+            # IPv6 waits twice as long for the rest of a datagram as IPv4 does.
+            is_done = self._datagrams(now - 2 * fragments.LIFETIME_NS)
+            self._due = now + _PAUSE_NS * is_done
+
+    def forget(self, service: int | None) -> None:
+        """The datagrams of a service that is gone, or those of all."""
+        table = self._pins[tables.DATAGRAMS]
+        for key, row in table.items() if table else ():
+            if service in (None, tables.WAY.unpack(row[_WAY])["service"]):
+                table.discard(key)
+        if service is None:
+            self._early(time.monotonic_ns())
+
+    def _count(self, lost: Counter[int], name: str, services: Container[int]) -> None:
+        for slot, count in lost.items():
+            if slot in services:
+                readings.add_to_counter(self._pins, slot, name, count)
+
+    def _early(self, before: int) -> Counter[int]:
+        turns, pieces = self._pins[tables.EARLY_TURNS], self._pins[tables.EARLY_PIECES]
+        lost: Counter[int] = Counter()
+        for key, row in turns.items() if turns else ():
+            turn = tables.EARLY_TURN.unpack(row)
+            if turn["since"] < before and turns.get(key) == row:
+                turns.discard(key)
+                for index in range(reordering.MAX_PIECES):
+                    piece = tables.PIECE_KEY.pack(number=turn["number"], index=index)
+                    if pieces.get(piece) is None:
+                        break
+                    pieces.discard(piece)
+                    lost[turn["service"]] += index == 0
+        return lost
+
+    def _tickets(self, before: int) -> Counter[int]:
+        table = self._pins[tables.TICKETS]
+        lost: Counter[int] = Counter()
+        for key, row in table.items() if table else ():
+            ticket = tables.TICKET.unpack(row)
+            if ticket["since"] < before:
+                table.discard(key)
+                lost[tables.WAY.unpack(ticket["way"])["service"]] += 1
+        return lost
+
+    def _datagrams(self, before: int) -> bool:
+        """False if some are left for the next time."""
+        turns, datagrams = self._pins[tables.DATAGRAM_TURNS], self._pins[tables.DATAGRAMS]
+        noted = turns.items() if turns else []
+        old = [each for each in noted if int.from_bytes(each[1][:8], "little") < before]
+        for key, row in old[:_MOST_AT_ONCE]:
+            turn = tables.DATAGRAM_TURN.unpack(row)
+            datagram = datagrams.get(turn["key"])
+            if datagram and tables.DATAGRAM.unpack(datagram)["since"] == turn["since"]:
+                datagrams.discard(turn["key"])
+            if turns.get(key) == row:
+                turns.discard(key)
+        return len(old) <= _MOST_AT_ONCE
