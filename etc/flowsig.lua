@@ -223,6 +223,7 @@ local OBJECTS = {
         [1] = { "instance", "number" },
         [2] = { "buckets", "bytes" },
         [3] = { "trouble", "text" },
+        [4] = { "contents", "bytes" },
     },
     Offer = {
         [1] = { "generation", "Generation" },
@@ -331,6 +332,7 @@ local OBJECTS = {
     Holding = {
         [1] = { "stamp", "number" },
         [2] = { "epoch", "number" },
+        [3] = { "digest", "bytes" },
     },
     Counter = {
         [1] = { "name", "text" },

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from flowsig.nslp.model import Platform
 from flowsig.nslp.nni import Abort, Decision, Report
+from signald import mending
 from signald.state import Heard, Phase, Service
 
 if TYPE_CHECKING:
@@ -68,6 +69,8 @@ def take_report(node: Node, service: Service, event: Heard) -> None:
             tell(node, service, sender, with_generation=lacks)
         return
 
+    for platform in mending.compare(node, service, sender, report) if position else ():
+        tell(node, service, platform)
     if position and report.fault:
         service.faults[sender.name] = report.fault
     else:

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 
 from flowsig.nslp import uni
 from flowsig.nslp.uni import Outcome, Reply, Request
-from flowsig.runtime import privileges
+from flowsig.runtime import logs, privileges
 from flowsig.runtime.allowance import Allowance
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.metrics import Durations
@@ -46,7 +46,11 @@ class Gate:
         try:
             audit = privileges.open_log(settings.audit_log)
         except OSError as error:
-            raise StartError(f"cannot write {settings.audit_log}: {error.strerror}") from None
+            if error.errno not in logs.DISK_FAULTS:
+                raise StartError(f"cannot write {settings.audit_log}: {error.strerror}") from None
+            # Stored services must still load. Each entry then goes to the daemon's log.
+            log.error("cannot write %s: %s", settings.audit_log, error.strerror)
+            audit = -1
         self.close()
         self._settings, self._audit = settings, audit
 

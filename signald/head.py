@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from flowsig.check import changes
 from flowsig.check.examiner import Case, Nesting
+from flowsig.click import passwords
 from flowsig.nslp import codec
 from flowsig.nslp.model import Fpr, Generation, Platform
 from flowsig.nslp.nni import Abort, Objection, Vote
@@ -23,6 +24,7 @@ from signald.state import (
     Asked,
     Checked,
     Event,
+    Hashed,
     Lost,
     Phase,
     Reviewed,
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from signald.node import Node
 
 MOST_TRIES = 4
+MOST_PASSWORDS = 4096
 LONGEST_CAUSE = 2000
 LONGEST_INLINE = 4096
 """Characters of rules that are read in the event loop."""
@@ -76,13 +79,17 @@ def _begin_setup(node: Node, service: Service) -> Phase | None:
     if lack is None:
         return _offer(node, service, fpr)
     job.asked = hashlib.sha256(codec.encode(replace(fpr, name=""))).digest()
-    if service.record.asked == job.asked and _vouched_for(node, service):
+    if service.record.asked == job.asked and _is_final(_vouched_for(node, service)):
         return _unchanged(node, service)
     service.job_deadline = job.deadline
     node.world.complete_route(
         service.key, fpr, lack, lambda result: node.post(service, Routed(job, result))
     )
     return Phase.ROUTING
+
+
+def _is_final(current: Generation | None) -> bool:
+    return current is not None and not passwords.in_clear(current.fpr)
 
 
 def take_route(node: Node, service: Service, event: Routed) -> Phase | None:
@@ -117,6 +124,19 @@ def _flaw(node: Node, fpr: Fpr) -> str:
 
 
 def _offer(node: Node, service: Service, fpr: Fpr) -> Phase:
+    if service.jobs[0].is_own or not (count := passwords.in_clear(fpr)):
+        return take_hashed(node, service, Hashed(fpr))
+    if count > MOST_PASSWORDS:
+        cause = f"{count} passwords are too many to hash; the limit is {MOST_PASSWORDS}"
+        return refuse(node, service, f"{cause}, but `svcmgrd apply` sends hashes")
+    work = partial(passwords.hashed, fpr, service.key.tenant, service.key.service)
+    service.job_deadline = NEVER
+    node.world.compute(work, lambda done: node.post(service, Hashed(done)))
+    return Phase.CHECKING
+
+
+def take_hashed(node: Node, service: Service, event: Hashed) -> Phase:
+    fpr = event.fpr
     current = _vouched_for(node, service)
     if current and replace(current.fpr, name=fpr.name) == fpr:
         return _unchanged(node, service)
@@ -180,9 +200,13 @@ def take_ruling(node: Node, service: Service, event: Checked) -> Phase:
 
 
 def _vouched_for(node: Node, service: Service) -> Generation | None:
-    """After a loss of the store, later generations than the one on record may be about."""
+    """After a loss of the store, later generations than the one on record may be about.
+
+    And where the copies of a generation differ, it takes a new one to make them alike.
+    """
     current = service.record.current
-    return current if current and current.epoch == node.epoch else None
+    is_sound = current and current.epoch == node.epoch and all(service.agreement.values())
+    return current if is_sound else None
 
 
 def _unchanged(node: Node, service: Service) -> Phase:
@@ -276,6 +300,7 @@ def commit(node: Node, service: Service, event: Written) -> Phase:
     service.attempt, service.ailment = None, ""
     service.retry_afresh()
     service.faults.clear()
+    service.agreement.clear()
     if draft.current is None:
         needed = draft.pending
     else:

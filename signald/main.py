@@ -33,9 +33,8 @@ async def serve(process: daemon.Daemon) -> None:
     settings = process.settings
     section = settings.signald
     credentials = tls.for_daemon(settings)
-    settings.sigmgr.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     store = Store(settings.sigmgr.state_dir, settings.platform_id)
-    contents = store.open()
+    contents = store.open(settings.sigmgr.run_dir)
     messages.warm_up()
     # The store's thread must get its turn soon, or a busy loop would hold every commit up.
     sys.setswitchinterval(0.0002)
@@ -65,6 +64,8 @@ async def serve(process: daemon.Daemon) -> None:
     process.metrics.append(partial(metrics.samples, node, gate, settings.metrics.max_services))
     server = UniServer(settings, credentials, gate)
     with contextlib.closing(host), contextlib.closing(server):
+        node.disk_trouble = store.trouble
+        node.recovery.miss(contents.damaged)
         node.start(contents.records, contents.outcomes)
         log.info("epoch %d, with %d records", contents.epoch, len(contents.records))
         del contents

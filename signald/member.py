@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from flowsig.nslp import codec
 from flowsig.nslp.model import Generation
 from flowsig.nslp.nni import Decision, Holding, Objection, Prepare, Report, Vote
 from signald import voting
@@ -131,7 +132,7 @@ def send_report(node: Node, service: Service) -> None:
         record.decided,
         record.keep_from,
         service.floor,
-        tuple(Holding(each.stamp, each.epoch) for each in record.generations),
+        tuple(Holding(each.stamp, each.epoch, codec.digest(each)) for each in record.generations),
         serving,
         service.saved is record and node.shares.in_step(service),
         service.fault or service.distrust,

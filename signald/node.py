@@ -175,6 +175,7 @@ class Node:
                     self.post(service, Heard(sender, message))
             case nni.Report() if message.key.head == self.me.name:
                 self.post(self.service(message.key, self.me), Heard(sender, message))
+                self.recovery.fetch(message.key, sender)
             case nni.Decision() | nni.Abort() if message.key.head == sender.name != self.me.name:
                 if self._is_sound(message):
                     self.post(self.service(message.key, sender), Heard(sender, message))

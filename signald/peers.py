@@ -42,15 +42,20 @@ class Peer:
     platform: Platform
     heard_at: float
     needed_at: float
-    entries: list[dict[ServiceKey, int]] = field(
+    entries: list[dict[ServiceKey, tuple[int, int]]] = field(
         default_factory=lambda: [{} for _ in range(BUCKETS)]
     )
     sums: list[int] = field(default_factory=lambda: [0] * BUCKETS)
+    contents: list[int] = field(default_factory=lambda: [0] * BUCKETS)
     differences: dict[int, _Difference] = field(default_factory=dict)
     instance: int = 0
     down: str = ""
     down_since: float = 0.0
     trouble: str = ""
+
+    def toggle(self, bucket: int, entry: int, content: int) -> None:
+        self.sums[bucket] ^= entry
+        self.contents[bucket] ^= content
 
 
 def _entry(key: bytes, live: int, fault: str) -> int:
@@ -111,7 +116,7 @@ class Peers:
     def count(self, service: Service) -> None:
         """Brings the digests up to date with a service."""
         key, current = service.key, service.record.current
-        state = current and (current.stamp, service.fault, *service.faults.items())
+        state = current and (codec.digest(current), service.fault, *service.faults.items())
         counted = self._counted.get(key)
         if state == (counted and counted[0]):
             return
@@ -119,7 +124,7 @@ class Peers:
             _, bucket, names = self._counted.pop(key)
             for name in names:
                 peer = self.known[name]
-                peer.sums[bucket] ^= peer.entries[bucket].pop(key)
+                peer.toggle(bucket, *peer.entries[bucket].pop(key))
         if current is None:
             return
         me, route = self._node.me.name, current.fpr.platforms
@@ -134,8 +139,9 @@ class Peers:
         for platform, fault in faults.items():
             peer = self._peer(platform)
             peer.platform = platform
-            peer.entries[bucket][key] = entry = _entry(name_bytes, current.stamp, fault)
-            peer.sums[bucket] ^= entry
+            entry = _entry(name_bytes, current.stamp, fault), int.from_bytes(codec.digest(current))
+            peer.entries[bucket][key] = entry
+            peer.toggle(bucket, *entry)
         self._counted[key] = state, bucket, tuple(each.name for each in faults)
 
     def beat(self) -> None:
@@ -157,12 +163,13 @@ class Peers:
         return [key for bucket in peer.entries for key in bucket]
 
     def _send_digest(self, peer: Peer) -> None:
-        sums = _SUMS.pack(*peer.sums) if any(peer.sums) else b""
-        self._node.world.send(peer.platform, Digest(self._instance, sums, self._node.trouble))
+        sums, contents = (_SUMS.pack(*e) if any(e) else b"" for e in (peer.sums, peer.contents))
+        digest = Digest(self._instance, sums, self._node.trouble, contents)
+        self._node.world.send(peer.platform, digest)
 
     def take_digest(self, sender: Platform, digest: Digest) -> None:
         peer = self._peer(sender)
-        if len(digest.buckets) not in (0, _SUMS.size):
+        if not {len(digest.buckets), len(digest.contents)} <= {0, _SUMS.size}:
             return
         peer.trouble = digest.trouble
         if digest.buckets:
@@ -173,7 +180,10 @@ class Peers:
             peer.differences.clear()
             self._send_digest(peer)
         theirs = _SUMS.unpack(digest.buckets) if digest.buckets else (0,) * BUCKETS
-        for bucket, sums in enumerate(zip(peer.sums, theirs, strict=True)):
+        # A release that sends no contents is not thought to differ in them.
+        contents = _SUMS.unpack(digest.contents) if digest.contents else peer.contents
+        for bucket in range(BUCKETS):
+            sums = peer.sums[bucket] ^ peer.contents[bucket], theirs[bucket] ^ contents[bucket]
             if sums[0] == sums[1]:
                 peer.differences.pop(bucket, None)
             elif self._is_due(peer, bucket, sums) or has_restarted:

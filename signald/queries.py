@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from flowsig.click import passwords
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Generation, Platform
 from flowsig.nslp.nni import Inspect, Inspection, Record
 from flowsig.nslp.uni import Counter, ServiceInfo, ShareInfo, State
+from signald.mending import DIFFERS
 from signald.state import Service
 
 if TYPE_CHECKING:
@@ -36,7 +38,7 @@ class Queries:
     def _trouble_at(self, service: Service, name: str) -> str:
         node = self._node
         if name != node.me.name:
-            fault = service.faults.get(name)
+            fault = service.faults.get(name) or DIFFERS * (not service.agreement.get(name, True))
             return node.peers.trouble(name) or (f"{name}: {fault}" if fault else "")
         cause = UNVERIFIED if service.record.unverified else service.fault or node.trouble
         return f"{name}: {cause}" if cause else ""
@@ -73,7 +75,8 @@ class Queries:
             shares[name] = ShareInfo(name, state, cause, found.hook, found.counters)
             if len(shares) == len(asked):
                 ordered = tuple(shares[each.name] for each in asked)
-                whole = replace(info, fpr=generation.fpr, shares=ordered, proved=generation.proved)
+                fpr = passwords.hidden(generation.fpr)
+                whole = replace(info, fpr=fpr, shares=ordered, proved=generation.proved)
                 if not info.cause and (causes := [each.cause for each in ordered if each.cause]):
                     whole = replace(whole, state=State.DEGRADED, cause="; ".join(causes))
                 done(whole)

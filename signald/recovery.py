@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
 from flowsig.nslp import codec
 from flowsig.nslp.model import Generation, Platform, ServiceKey
 from flowsig.nslp.nni import Decision, Recall, Recollection, Record
-from flowsig.nslp.uni import Outcome, Remark, Reply
+from flowsig.nslp.uni import Outcome, RecoverRequest, Remark, Reply, ServiceInfo, State
 from signald import member
+from signald.requests import Call
 from signald.state import Heard, Phase, Repair, Service
 
 if TYPE_CHECKING:
     from signald.node import Node
-    from signald.requests import Call
 
 PAGE_BYTES = 2 << 20
 LONGEST_WAIT = 10.0
+MISSED = "its record is damaged, and no other platform has given it back yet; or apply it again"
 
 
 def _order(key: ServiceKey) -> tuple[str, str, str]:
@@ -34,6 +36,35 @@ class Recovery:
         self._node = node
         self.surveyed: set[str] = set()
         """The platforms that took part in a recovery that left nothing open."""
+        self._missed: dict[ServiceKey, None] = {}
+        self._is_fetching = False
+
+    def miss(self, damaged: Iterable[ServiceKey]) -> None:
+        """Only the head has to ask for a damaged record. Digests bring any other platform's."""
+        self._missed |= dict.fromkeys(key for key in damaged if key.head == self._node.me.name)
+
+    def _still_missed(self) -> dict[ServiceKey, None]:
+        services = self._node.services
+        for key in [
+            key for key in self._missed if key in services and services[key].record.decided
+        ]:
+            del self._missed[key]
+        return self._missed
+
+    def missed(self, tenant: str | None) -> list[ServiceInfo]:
+        cause = f"{self._node.me.name}: {MISSED}"
+        keys = (key for key in self._still_missed() if tenant in (None, key.tenant))
+        return [ServiceInfo(key, State.DEGRADED, cause=cause) for key in keys]
+
+    def fetch(self, key: ServiceKey, holder: Platform) -> None:
+        """Call when a platform speaks of a service. It does so again while the head lacks it."""
+
+        def ended(_: Reply) -> None:
+            self._is_fetching = False
+
+        if self._missed and not self._is_fetching and key in self._still_missed():
+            self._is_fetching = True
+            self.recover(Call(self._node, RecoverRequest(platforms=(holder,)), None, ended))
 
     def adopt_own(self, service: Service, generation: Generation) -> None:
         """Takes the word of the head's own kernel that a generation is committed."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from flowsig.click import passwords
 from flowsig.nslp import uni
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.nni import Notified
@@ -132,14 +133,20 @@ def _list(call: Call) -> None:
     for service in call.visible():
         if info := call.node.queries.summary(service):
             current = service.record.current if call.request.with_routes else None
-            listed.append(replace(info, fpr=current.fpr) if current else info)
-    call.done(services=tuple(listed))
+            listed.append(replace(info, fpr=passwords.hidden(current.fpr)) if current else info)
+    call.done(services=(*listed, *call.node.recovery.missed(call.tenant)))
 
 
 def _show(call: Call) -> None:
     queries, name = call.node.queries, call.request.service
     found = [(each, info) for each in call.visible(name) if (info := queries.summary(each))]
     if not found:
+        missed = (
+            each for each in call.node.recovery.missed(call.tenant) if each.key.service == name
+        )
+        if services := tuple(missed):
+            call.done(services=services)
+            return
         raise Refusal(f"there is no service {name}")
     if len(found) > MOST_SHOWN:
         raise Refusal(f"{len(found)} services have the id {name}; {MOST_SHOWN} can be shown")

@@ -11,6 +11,7 @@ from signald.state import (
     Asked,
     Checked,
     Event,
+    Hashed,
     Heard,
     Lost,
     Phase,
@@ -71,6 +72,7 @@ TRANSITIONS: dict[Phase, dict[type, Transition]] = {
     },
     CHECKING: _AT_HEAD
     | {
+        Hashed: Transition(head.take_hashed, (PREPARING, IDLE)),
         Reviewed: Transition(head.take_review, (PREPARING, IDLE)),
         Checked: Transition(head.take_ruling, (PREPARING, IDLE)),
     },

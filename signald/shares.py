@@ -190,18 +190,30 @@ class Shares:
         for service in list(node.services.values()):
             node.post(service, Repair() if service.record.pending else Progress())
 
+    def _generation_of(self, held: api.Held) -> Generation | None:
+        try:
+            generation = codec.decode(Generation, held.record)
+        except codec.DecodeError:
+            return None
+        is_same = (generation.key, generation.stamp) == (held.key, held.stamp)
+        return generation if is_same and not self._node.flaw(generation) else None
+
     def _adopt(self, held: api.Held) -> None:
         """The kernel may know more than the store, which may be wiped or behind."""
         node = self._node
         service = node.services.get(held.key)
         generation = service.record.generation(held.stamp) if service else None
         if generation is None:
-            try:
-                generation = codec.decode(Generation, held.record)
-            except codec.DecodeError:
-                generation = None
-            if generation and (generation.key != held.key or node.flaw(generation)):
-                generation = None
+            generation = self._generation_of(held)
+        elif (
+            service
+            and codec.encode(generation) != held.record
+            and (real := self._generation_of(held))
+        ):
+            log.error("the stored copy of %s differs from what runs, and is replaced", held.key)
+            kept = service.record.generations
+            service.change(generations=tuple(real if e is generation else e for e in kept))
+            generation = real
         if service is None:
             if generation is None:
                 log.warning("the share of %s has no record that fits; it is left alone", held.key)

@@ -128,6 +128,9 @@ class Service:
     drains: list[tuple[float, int]] = field(default_factory=list)
     """When the generations below a stamp will have drained."""
     faults: dict[str, str] = field(default_factory=dict)
+    agreement: dict[str, bool] = field(default_factory=dict)
+    """By platform, as far as it has said: whether its copy of the live generation is the head's."""
+    mend_at: float = 0.0
 
     # After the head
     distrust: str = ""
@@ -168,6 +171,13 @@ class Asked:
 class Routed:
     job: Job
     result: Fpr | str
+
+
+@dataclass(slots=True)
+class Hashed:
+    """The FPR, with hashes in place of its passwords."""
+
+    fpr: Fpr
 
 
 @dataclass(slots=True)
@@ -218,4 +228,6 @@ class Repair:
     """The time has come to say again what has not been confirmed."""
 
 
-Event = Asked | Routed | Reviewed | Checked | Written | Heard | Lost | Progress | Tick | Repair
+Event = (
+    Asked | Routed | Hashed | Reviewed | Checked | Written | Heard | Lost | Progress | Tick | Repair
+)

@@ -6,30 +6,39 @@ import contextlib
 import logging
 import os
 import secrets
+import shutil
 import sqlite3
+import tempfile
 import time
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from flowsig.nslp import codec
+from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.nni import Record
 from flowsig.nslp.uni import Reply
 from flowsig.runtime.errors import StartError
 
-FORMAT = 1
+FORMAT = 2
 APPLICATION_ID = 0x466C5367
 FILE_NAME = "signald.db"
 
-_SCHEMA = f"""
-BEGIN;
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {FORMAT};
-CREATE TABLE store (platform TEXT NOT NULL, epoch INTEGER NOT NULL, is_copy INTEGER NOT NULL);
-CREATE TABLE services (key BLOB PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE outcomes (serial INTEGER PRIMARY KEY, tenant TEXT NOT NULL, reply BLOB NOT NULL);
-"""
+_SCHEMA = (
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    "CREATE TABLE store (platform TEXT NOT NULL, epoch INTEGER NOT NULL, is_copy INTEGER NOT NULL)",
+    "CREATE TABLE services (key BLOB PRIMARY KEY, record BLOB NOT NULL)",
+    "CREATE TABLE outcomes (serial INTEGER PRIMARY KEY, tenant TEXT NOT NULL, reply BLOB NOT NULL)",
+)
+_CHECKSUMS = (
+    f"PRAGMA user_version = {FORMAT}",
+    "ALTER TABLE services ADD checksum INTEGER",
+    "ALTER TABLE services ADD spare BLOB",
+    "ALTER TABLE outcomes ADD checksum INTEGER",
+)
+"""From format 1, which is the schema above, to format 2."""
 
 log = logging.getLogger(__name__)
 
@@ -38,67 +47,129 @@ class Damaged(Exception):
     pass
 
 
+class Row(NamedTuple):
+    record: bytes
+    is_only_copy: bool
+    """No other platform could give it back, so the store keeps a spare."""
+
+
 class Contents(NamedTuple):
     epoch: int
     records: list[Record]
     outcomes: list[tuple[str, Reply]]
+    damaged: tuple[ServiceKey, ...] = ()
+    """The services whose records fail their checksums."""
+    mended: tuple[Record, ...] = ()
+    """Those of `records` that were read from their spare copies."""
 
 
 class Store:
     def __init__(self, folder: Path, platform: str) -> None:
         self.path = folder / FILE_NAME
         self._platform = platform
+        self._db: sqlite3.Connection | None = None
+        self.trouble = ""
+        """Why it could be opened only for reading."""
 
-    def open(self) -> Contents:
-        """A damaged file is put aside, and a new store begins a new epoch."""
+    def open(self, scratch: Path) -> Contents:
+        """A damaged file is put aside, and a new store begins a new epoch.
+
+        One that cannot be written is read all the same, from a copy in `scratch`.
+        """
         try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             try:
                 return self._open()
             except Damaged as error:
-                self._db.close()
+                self.close()
                 aside = put_aside(self.path, "damaged")
                 log.error(
                     "%s is damaged (%s) and is kept as %s; run `sigmgr recover`",
                     *(self.path, error, aside.name),
                 )
                 return self._open()
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError) as error:
+            self.close()
+            self.trouble = (
+                f"cannot write the store {self.path}: {getattr(error, 'strerror', error)}; "
+                "once it can be written, run `sigmgr restart`"
+            )
+        try:
+            contents = self._read_copy(scratch)
+        except (sqlite3.Error, OSError) as error:
             raise StartError(f"cannot open the store {self.path}: {error}") from None
+        log.error("%s", self.trouble)
+        return contents
 
     def _open(self) -> Contents:
+        # SQLite would open it for reading, and tell only at the first write.
+        os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o644))
         self._db = db = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
-        contents = read(db, self.path, self._platform)
+        found = read(db, self.path, self._platform)
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")
-        epoch = secrets.randbits(62) + 1
-        if contents is None:
-            db.executescript(_SCHEMA)
-            db.execute("INSERT INTO store VALUES (?, ?, 0)", (self._platform, epoch))
-            db.execute("COMMIT")
-            return Contents(epoch, [], [])
+        # A record that is replaced must not stay in the file: it may hold a password.
+        db.execute("PRAGMA secure_delete = ON")
+        db.execute("BEGIN IMMEDIATE")
+        if found is None:
+            contents = Contents(_new_epoch(), [], [])
+            for statement in _SCHEMA:
+                db.execute(statement)
+            db.execute("INSERT INTO store VALUES (?, ?, 0)", (self._platform, contents.epoch))
+        else:
+            contents = self._begun(db, found)
+            if contents.epoch != found.epoch:
+                db.execute("UPDATE store SET epoch = ?, is_copy = 0", (contents.epoch,))
+        is_old = not _has_checksums(db)
+        if is_old:
+            for statement in _CHECKSUMS:
+                db.execute(statement)
+            db.create_function("crc32", 1, zlib.crc32)
+            db.execute("UPDATE outcomes SET checksum = crc32(reply)")
+        changed = (e for e in contents.records if is_old or e.unverified or e in contents.mended)
+        self._put(db, {codec.encode(each.key): row_of(each) for each in changed})
+        db.execute("COMMIT")
+        return contents
+
+    def _read_copy(self, scratch: Path) -> Contents:
+        """SQLite reads a write-ahead log only where it can make a file beside it."""
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            copy = Path(folder, FILE_NAME)
+            for ending in ("", "-wal"):
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.copyfile(f"{self.path}{ending}", f"{copy}{ending}")
+            with contextlib.closing(sqlite3.connect(copy)) as db:
+                try:
+                    if found := read(db, self.path, self._platform):
+                        return self._begun(db, found)
+                except Damaged as error:
+                    log.error("%s is damaged (%s); run `sigmgr recover`", self.path, error)
+        return Contents(_new_epoch(), [], [])
+
+    def _begun(self, db: sqlite3.Connection, found: Contents) -> Contents:
+        """A head that may have forgotten a decision begins a new epoch."""
         if not db.execute("SELECT is_copy FROM store").fetchone()[0]:
-            return contents
+            has_forgotten = any(each.head == self._platform for each in found.damaged)
+            return found._replace(epoch=_new_epoch()) if has_forgotten else found
         log.warning("the store comes from a backup; run `sigmgr recover`")
         records = [
             replace(each, unverified=True) if each.key.head == self._platform else each
-            for each in contents.records
+            for each in found.records
         ]
-        db.execute("BEGIN")
-        db.execute("UPDATE store SET epoch = ?, is_copy = 0", (epoch,))
-        self._put({codec.encode(each.key): codec.encode(each) for each in records})
-        db.execute("COMMIT")
-        return Contents(epoch, records, contents.outcomes)
+        return found._replace(epoch=_new_epoch(), records=records)
 
     def commit(
-        self, records: dict[bytes, bytes | None], outcomes: list[tuple[str, bytes]], keep: int
+        self, records: dict[bytes, Row | None], outcomes: list[tuple[str, bytes]], keep: int
     ) -> str:
         """One transaction, on disk when this returns. Returns the cause if it failed."""
-        db = self._db
+        if (db := self._db) is None:
+            return self.trouble
         try:
             db.execute("BEGIN IMMEDIATE")
-            self._put(records)
+            self._put(db, records)
             if outcomes:
-                db.executemany("INSERT INTO outcomes VALUES (NULL, ?, ?)", outcomes)
+                rows = ((tenant, reply, zlib.crc32(reply)) for tenant, reply in outcomes)
+                db.executemany("INSERT INTO outcomes VALUES (NULL, ?, ?, ?)", rows)
                 db.execute("DELETE FROM outcomes WHERE serial <= last_insert_rowid() - ?", (keep,))
             db.execute("COMMIT")
         except sqlite3.Error as error:
@@ -107,21 +178,39 @@ class Store:
             return f"cannot write the store {self.path}: {error}"
         return ""
 
-    def _put(self, records: dict[bytes, bytes | None]) -> None:
-        for key, record in records.items():
-            if record is None:
-                self._db.execute("DELETE FROM services WHERE key = ?", (key,))
+    def _put(self, db: sqlite3.Connection, records: dict[bytes, Row | None]) -> None:
+        for key, row in records.items():
+            if row is None:
+                db.execute("DELETE FROM services WHERE key = ?", (key,))
             else:
-                self._db.execute(
-                    "INSERT INTO services VALUES (?1, ?2) ON CONFLICT DO UPDATE SET record = ?2",
-                    (key, record),
+                spare = zlib.compress(row.record, 1) if row.is_only_copy else None
+                db.execute(
+                    "INSERT INTO services VALUES (?1, ?2, ?3, ?4) "
+                    "ON CONFLICT DO UPDATE SET record = ?2, checksum = ?3, spare = ?4",
+                    (key, row.record, zlib.crc32(row.record), spare),
                 )
 
     def close(self) -> None:
-        # SQLite skips this when it cannot see its file any more, as an unprivileged signald cannot.
-        with contextlib.suppress(sqlite3.Error):
-            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        self._db.close()
+        db, self._db = self._db, None
+        if db is not None:
+            # SQLite skips this when it cannot see its file any more, as without root it cannot.
+            with contextlib.suppress(sqlite3.Error):
+                db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            db.close()
+
+
+def row_of(record: Record) -> Row:
+    current = record.current
+    return Row(codec.encode(record), current is not None and len(current.fpr.fpros) == 1)
+
+
+def _new_epoch() -> int:
+    return secrets.randbits(62) + 1
+
+
+def _has_checksums(db: sqlite3.Connection) -> bool:
+    """By the table itself: one flipped bit in the format's number must not turn them off."""
+    return len(db.execute("PRAGMA table_info(services)").fetchall()) > 2
 
 
 def read(db: sqlite3.Connection, path: Path, platform: str) -> Contents | None:
@@ -140,10 +229,7 @@ def read(db: sqlite3.Connection, path: Path, platform: str) -> Contents | None:
         owner, epoch = db.execute("SELECT platform, epoch FROM store").fetchone()
         if owner != platform:
             raise StartError(f"{path} is the store of {owner}, but platform-id is {platform}")
-        rows = db.execute("SELECT record FROM services ORDER BY rowid")
-        records = [codec.decode(Record, record) for (record,) in rows]
-        rows = db.execute("SELECT tenant, reply FROM outcomes ORDER BY serial")
-        return Contents(epoch, records, [(who, codec.decode(Reply, reply)) for who, reply in rows])
+        return _read_rows(db, path, epoch)
     except (codec.DecodeError, TypeError, UnicodeError) as error:
         raise Damaged(str(error)) from None
     except sqlite3.DatabaseError as error:
@@ -151,6 +237,28 @@ def read(db: sqlite3.Connection, path: Path, platform: str) -> Contents | None:
         if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF in damage:
             raise Damaged(str(error)) from None
         raise
+
+
+def _read_rows(db: sqlite3.Connection, path: Path, epoch: int) -> Contents:
+    db.create_function("crc32", 1, zlib.crc32)
+    is_sound, spare = ("checksum IS crc32({})", "spare") if _has_checksums(db) else ("1", "NULL")
+    records, damaged, mended = [], [], []
+    query = f"SELECT key, record, {is_sound.format('record')}, {spare} FROM services ORDER BY rowid"
+    for key, record, is_whole, packed in db.execute(query):
+        if is_whole:
+            records.append(codec.decode(Record, record))
+            continue
+        try:
+            # The compressed form has a checksum of its own.
+            mended.append(codec.decode(Record, zlib.decompress(packed or b"")))
+            records.append(mended[-1])
+            log.warning("%s: the record of %s is damaged; its spare is used", path, mended[-1].key)
+        except zlib.error:
+            damaged.append(codec.decode(ServiceKey, key))
+            log.error("%s: the record of %s is damaged, and is not used", path, damaged[-1])
+    query = f"SELECT tenant, reply FROM outcomes WHERE {is_sound.format('reply')} ORDER BY serial"
+    outcomes = [(tenant, codec.decode(Reply, reply)) for tenant, reply in db.execute(query)]
+    return Contents(epoch, records, outcomes, tuple(damaged), tuple(mended))
 
 
 def put_aside(path: Path, why: str) -> Path:

@@ -14,7 +14,7 @@ from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.nni import Record
 from flowsig.nslp.uni import Reply
 from signald.memory import MOST_KEPT
-from signald.store import Store
+from signald.store import Store, row_of
 
 # Long enough for a Prepare and its Decision to become one write, off the path of the reply.
 UNHURRIED = 0.05
@@ -83,7 +83,7 @@ class Writer:
             self._timer.cancel()
         self._batch, self._timer, self._is_writing = None, None, True
         records = {
-            codec.encode(key): None if record is None else codec.encode(record)
+            codec.encode(key): None if record is None else row_of(record)
             for key, record in batch.records.items()
         }
         outcomes = [(tenant, codec.encode(reply)) for tenant, reply in batch.outcomes]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import struct
 import types
 from collections.abc import Callable
@@ -69,6 +70,14 @@ def fields(kind: type[Object]) -> tuple[Field, ...]:
 def encode(value: Object) -> bytes:
     """Equal values give equal bytes, so digests may be taken of them."""
     return _writer(type(value))(value)
+
+
+def digest(generation: Generation) -> bytes:
+    """Of all its content. It is worked out once."""
+    memo: dict[str, bytes] = generation.__dict__
+    if "digest" not in memo:
+        memo["digest"] = hashlib.sha256(encode(generation)).digest()[:8]
+    return memo["digest"]
 
 
 def decode(kind: type[Value], data: bytes) -> Value:

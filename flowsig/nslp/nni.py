@@ -72,6 +72,8 @@ class Decision(Object, frozen=True):
 class Holding(Object, frozen=True):
     stamp: Annotated[int, Tag(1)]
     epoch: Annotated[int, Tag(2)]
+    digest: Annotated[bytes, Tag(3, optional=True)] = b""
+    """The first 8 bytes of the SHA-256 of the encoded generation."""
 
 
 class Report(Object, frozen=True):
@@ -98,6 +100,8 @@ class Digest(Object, frozen=True):
     buckets: Annotated[bytes, Tag(2)] = b""
     trouble: Annotated[str, Tag(3)] = ""
     """What ails the platform as a whole."""
+    contents: Annotated[bytes, Tag(4, optional=True)] = b""
+    """Like `buckets`, of the live generations' digests. If it is absent, none are compared."""
 
 
 class Offer(Object, frozen=True):

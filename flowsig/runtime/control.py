@@ -81,7 +81,10 @@ def _detach_and_supervise(family: Family, settings: Settings, pipe: int) -> None
         os.setsid()
         os.chdir("/")
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        output = os.open(settings.sigmgr.log, os.O_WRONLY | os.O_APPEND)
+        is_writable = os.access(settings.sigmgr.log, os.W_OK)
+        output = os.open(
+            settings.sigmgr.log if is_writable else os.devnull, os.O_WRONLY | os.O_APPEND
+        )
         os.dup2(output, 1)
         os.dup2(output, 2)
         Supervisor(family, settings).run(lambda: tell(READY))

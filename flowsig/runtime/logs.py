@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import logging
 import os
 from pathlib import Path
 
 from flowsig.runtime import privileges
 from flowsig.runtime.errors import StartError
+
+DISK_FAULTS = (errno.EROFS, errno.ENOSPC, errno.EIO)
+"""A daemon starts in spite of these, or a failing disk would take its services down."""
 
 
 def printable(text: str) -> str:
@@ -24,12 +28,15 @@ class _OneLine(logging.Formatter):
 
 
 def start(path: Path, level: str) -> None:
+    handler: logging.Handler
     try:
         with contextlib.suppress(PermissionError):
             path.parent.mkdir(parents=True, exist_ok=True)
         handler = logging.StreamHandler(os.fdopen(privileges.open_log(path), "a", encoding="utf-8"))
     except OSError as error:
-        raise StartError(f"cannot write the log {path}: {error.strerror}") from None
+        if error.errno not in DISK_FAULTS:
+            raise StartError(f"cannot write the log {path}: {error.strerror}") from None
+        handler = logging.StreamHandler()
     handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(message)s"))
     # A full disk must not turn every log line into a traceback.
     logging.raiseExceptions = False

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from flowsig.click import passwords
 from flowsig.client import applying, finding
 from flowsig.client.errors import RequestError, checked
 from flowsig.lang import service_file
@@ -53,11 +54,16 @@ def _print_json(out: Terminal, planned: Planned, body: dict[str, object]) -> Non
     print_object(out, {"command": planned.command, "version": JSON_VERSION, **body})
 
 
+def _hashed(request: uni.SetupRequest) -> uni.SetupRequest:
+    """As the head would store it, so that it can be compared with what runs."""
+    return replace(request, fpr=passwords.hashed(request.fpr, request.tenant, request.service))
+
+
 def _apply(out: Terminal, planned: Planned, step: Send | Ask, session: Session) -> bool:
     if isinstance(step, Ask):
         return session.ask(out, planned, step)
     assert isinstance(step.request, uni.SetupRequest)
-    change = applying.plan(session.client, step.request, step.target)
+    change = applying.plan(session.client, _hashed(step.request), step.target)
     return session.send(out, planned, replace(step, request=change.request), change.notes)
 
 
@@ -75,7 +81,9 @@ def _plan(out: Terminal, planned: Planned, wanted: Wanted, client: Client, as_js
             shown = shown._replace(placement=proposed.plan, notes=list(proposed.remarks))
     else:
         assert isinstance(step.request, uni.SetupRequest)
-        shown = plan_output.of_change(applying.plan(client, step.request, step.target), wanted)
+        shown = plan_output.of_change(
+            applying.plan(client, _hashed(step.request), step.target), wanted
+        )
     if as_json:
         _print_json(out, planned, plan_output.as_json(shown))
     else:

@@ -6,7 +6,6 @@ repeats that until both are accepted.
 
 from __future__ import annotations
 
-import hmac
 import zlib
 from collections.abc import Callable
 
@@ -152,7 +151,7 @@ class Concentrator:
         user, rest = got.data[1:][: got.data[0]], got.data[1 + got.data[0] :]
         password, known = rest[1:][: rest[0]] if rest else b"", self._settings.users.get(user)
         is_other = session.has(Step.AUTHENTICATED) and user != session.user
-        if known is None or not hmac.compare_digest(known, password) or is_other:
+        if known is None or not known(password) or is_other:
             return [got.answer(Code.NAK, b"\0"), Control(pppoe.LCP, Code.TERMINATE, 0)], False
         session.user, session.steps = user, session.steps | Step.AUTHENTICATED
         return [got.answer(Code.ACK, b"\0")], True

@@ -9,6 +9,7 @@ from enum import IntFlag
 from ipaddress import IPv4Address
 
 from flowsig.click import arguments as a
+from flowsig.click import passwords
 from flowsig.click.ir.types import U8, U16, U32, U64, Array, Layout, Table, TableKind, index_key
 from flowsig.click.middlebox import flows, pppoe
 from flowsig.click.middlebox.rules import name
@@ -29,7 +30,7 @@ _USER = Array(U8, LONGEST_USER)
 _SESSION = Layout(heard=U64, id=U32, address=U32, mru=U16, steps=U16, peer=MAC, user=_USER)
 _COUNTS = struct.Struct("4Q")
 _CURSOR = Table("cursor", TableKind.ARRAY, U32, U32, 1)
-KEYWORDS = "ETHER ADDRESS POOL GATEWAY NAME SERVICE DNS USER TIMEOUT CAPACITY"
+KEYWORDS = "ETHER ADDRESS POOL GATEWAY NAME SERVICE DNS USER HASHED_USER TIMEOUT CAPACITY"
 
 
 class Step(IntFlag):
@@ -48,7 +49,7 @@ class Step(IntFlag):
     OPEN = LINKED | AUTHENTICATED | IPCP_THEIRS | IPCP_OURS
 
 
-def _user(text: str) -> tuple[bytes, bytes]:
+def read_user(text: str) -> tuple[bytes, bytes]:
     words = [a.data(each) for each in a.words(text)]
     if len(words) != 2 or not 0 < len(words[0]) <= LONGEST_USER or len(words[1]) > 255:
         raise PmError(f"expected a name of up to {LONGEST_USER} bytes, and a password")
@@ -75,7 +76,10 @@ class Settings:
         self.name = args.get("NAME", _text, b"flowsig")
         self.service = args.get("SERVICE", _text, b"")
         self.dns = args.get("DNS", lambda text: [a.address4(each) for each in text.split()], [])
-        self.users = dict(args.every("USER", _user))
+        clear, hashed = (args.every(each, read_user) for each in ("USER", "HASHED_USER"))
+        self.users = {user: passwords.check_of_clear(password) for user, password in clear}
+        for user, text in hashed:
+            self.users[user] = passwords.check_of_hash(text.decode(errors="replace"))
         self.timeout = args.get("TIMEOUT", a.time, 3600 * a.SECOND)
         self.capacity = args.get("CAPACITY", a.integer(1, MOST_SESSIONS), 4096)
         if self.ether[0] & 1:

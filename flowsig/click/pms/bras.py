@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from ipaddress import IPv4Address
 
 from flowsig.click import arguments as a
 from flowsig.click import headers as h
+from flowsig.click import passwords
 from flowsig.click.ir.builder import Builder
 from flowsig.click.ir.statements import Label
 from flowsig.click.ir.types import BE16, U8, U64, Layout
@@ -29,6 +31,7 @@ from flowsig.click.middlebox.subscribers import (
     Settings,
     Step,
     Subscribers,
+    read_user,
 )
 from flowsig.click.pm import Arrival, Handler, Keywords, Module, PmError, Site, Tables
 from flowsig.nslp.model import Direction, Pm
@@ -53,7 +56,7 @@ class BRAS(Module):
     )
     tables = (flows.SWEEP,)
     changes_frames = needs_wire = uses_worker = True
-    keywords = Keywords(KEYWORDS, repeatable="USER")
+    keywords = Keywords(KEYWORDS, repeatable="USER HASHED_USER")
 
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)
@@ -64,6 +67,23 @@ class BRAS(Module):
         self._settings = Settings(pm.config)
         self._forms = Forms(self._settings.capacity)
         self.lasting = self._forms.all
+
+    @classmethod
+    def refusals(cls, pm: Pm) -> Iterator[str]:
+        try:
+            args = a.Arguments.of(pm.config, cls.keywords)
+            users = [
+                each for word in ("USER", "HASHED_USER") for each in args.every(word, read_user)
+            ]
+        except PmError as error:
+            # If it were bypassed, it would be stored as it is, with its passwords.
+            yield from [str(error)] * (not pm.required and passwords.CLEAR in pm.config)
+            return
+        for user, count in Counter(user for user, _ in users).items():
+            if count > 1:
+                yield f"the user {quoted(user.decode())} is given more than once"
+        if any(text == b"*" for _, text in args.every("HASHED_USER", read_user)):
+            yield "* stands for a password that is not shown: give the password itself, with USER"
 
     def describe(self) -> list[str]:
         settings = self._settings
@@ -79,6 +99,11 @@ class BRAS(Module):
 
     def handlers(self) -> Mapping[str, Handler]:
         return {
+            "config": Handler(
+                "the configuration",
+                lambda _: passwords.hidden_in(self.pm.config),
+                lambda text: text,
+            ),
             "sessions": Handler("each session, with its packets and bytes up and down", self._list),
             "accounts": Handler("each subscriber's, over all its sessions", self._accounts),
             "users": Handler(
@@ -92,7 +117,7 @@ class BRAS(Module):
     def _with_users(self, text: str) -> str:
         if not (users := a.split(text, lines=True)):
             raise PmError("with no users anyone gets in; if that is meant, write to `config`")
-        return with_setting(self.pm.config, "USER", users)
+        return with_setting(with_setting(self.pm.config, "HASHED_USER", ()), "USER", users)
 
     def _of(self, tables: Tables) -> Subscribers:
         return Subscribers(self._settings, self._forms, tables)
