@@ -143,14 +143,12 @@ class Assembler:
         self._emit(_LD | _SIZE[8], target, _PSEUDO_MAP_FD)
         self._emit(0)
 
-    def callback(self, target: int) -> Assembler:
-        """Loads the address of a new function, and gives the assembler for that."""
-        function = Assembler()
+    def callback(self, target: int, function: Assembler) -> None:
+        """Loads the address of another function."""
         if self._reachable:
             self._callbacks.append((len(self._code), function))
         self._emit(_LD | _SIZE[8], target, _PSEUDO_FUNCTION)
         self._emit(0)
-        return function
 
     def repeats(self, label: Hashable, rounds: int) -> None:
         """Notes that the verifier walks the code since the label so many times."""

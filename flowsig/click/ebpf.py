@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from flowsig.bpf.asm import (
     FP,
@@ -29,9 +30,10 @@ from flowsig.bpf.maps import MapSpec, MapType
 from flowsig.click import reshape
 from flowsig.click.ir import statements as s
 from flowsig.click.ir.statements import Label, Pointer, Statement
-from flowsig.click.ir.types import U8, Array, Int, Table, TableKind
+from flowsig.click.ir.types import U8, U64, Array, Int, Table, TableKind
 from flowsig.click.ir.values import (
     CONTEXT,
+    STACK,
     Area,
     Arithmetic,
     Comparison,
@@ -102,6 +104,16 @@ def next_register(register: int) -> int:
     return _NEXT[register]
 
 
+class _Call(NamedTuple):
+    """A callback that is being written."""
+
+    caller: Assembler
+    own_below: int
+    """The variables below this offset last for one round."""
+    written: set[tuple[int, int]]
+    """The offset and size of each variable that it changes."""
+
+
 class Generator:
     """For tc."""
 
@@ -111,7 +123,7 @@ class Generator:
     def __init__(self) -> None:
         self.asm = Assembler()
         self.asm.alu(Alu.MOV, CONTEXT_REGISTER, R1)
-        self._callers: list[Assembler] = []
+        self._calls: list[_Call] = []
         # A callback has a stack of its own, and gives up a row's register to reach the program's.
         self._stack, self._rows = FP, _ROWS
 
@@ -152,6 +164,7 @@ class Generator:
             case s.Delete(table, key):
                 self._table_call(Helper.MAP_DELETE_ELEM, table, key)
             case s.Read(place, offset, length, short):
+                self._note_write(place)
                 done = self._copy_in_place(statement)
                 self._packet_arguments(place, offset, length, short)
                 asm.call(self.load_bytes)
@@ -203,37 +216,73 @@ class Generator:
                 raise TypeError(f"{statement!r} has no eBPF")
 
     def _open_callback(self, opening: s.Iterate) -> None:
-        caller, context = self.asm, opening.context.offset_ - STACK_BYTES
-        caller.store(8, self._stack, context, CONTEXT_REGISTER)
-        for row, register in zip(opening.rows, self._rows, strict=False):
-            caller.store(8, self._stack, row.stack_offset - STACK_BYTES, register)
-        self._value(opening.count, R1)
-        callback = caller.callback(R2)
-        caller.alu(Alu.MOV, R3, self._stack)
-        caller.constant(R4, 0)
-        caller.call(Helper.LOOP)
-        self._callers.append(caller)
+        callback = Assembler()
+        self._calls.append(_Call(self.asm, opening.index.offset_ + U64.size, set()))
         self.asm, self._rows, self._stack = callback, _ROWS[:-1], _ROWS[-1]
         callback.alu(Alu.MOV, self._stack, R2)
         # Only the index's low half is sure to be passed.
         callback.alu_immediate(Alu.LSH, R1, 32)
         callback.alu_immediate(Alu.RSH, R1, 32)
         self._store(opening.index, R1, R2)
-        callback.load(8, CONTEXT_REGISTER, self._stack, context)
+        callback.load(8, CONTEXT_REGISTER, self._stack, opening.context.offset_ - STACK_BYTES)
         for row, register in zip(opening.rows, self._rows, strict=False):
             callback.load(8, register, self._stack, row.stack_offset - STACK_BYTES)
 
     def _close_callback(self, opening: s.Iterate) -> None:
-        self.statement(s.Return(0))
-        self.asm.label(opening.stop)
-        self.statement(s.Return(1))
-        self.asm = self._callers.pop()
-        if not self._callers:
+        """Every round leaves the stack looking the same to the verifier.
+
+        Linux 6.12 walks a callback again for each stack that it has not seen, dead variables
+        included. Linux 6.1 walks it once, and takes what it learns for true of every round.
+        """
+        callback, (caller, own_below, written), leaving = self.asm, self._calls.pop(), Label()
+        outer = sorted(each for each in written if each[0] >= own_below)
+        callback.constant(R0, 0)
+        callback.goto(leaving)
+        callback.label(opening.stop)
+        callback.constant(R0, 1)
+        callback.label(leaving)
+        self._blur(outer)
+        inner = written.difference(outer)
+        for slot in sorted({at // 8 for start, size in inner for at in range(start, start + size)}):
+            callback.store_immediate(8, self._stack, 8 * slot - STACK_BYTES, 0)
+        callback.exit()
+        self.asm = caller
+        if self._calls:
+            self._calls[-1].written.update(written)
+        else:
             self._stack, self._rows = FP, _ROWS
+        self._blur(outer)
+        self._spill(opening.context.offset_, CONTEXT_REGISTER)
+        for row, register in zip(opening.rows, self._rows, strict=False):
+            self._spill(row.stack_offset, register)
+        self._value(opening.count, R1)
+        caller.callback(R2, callback)
+        caller.alu(Alu.MOV, R3, self._stack)
+        caller.constant(R4, 0)
+        caller.call(Helper.LOOP)
+
+    def _blur(self, variables: Iterable[tuple[int, int]]) -> None:
+        """Makes the verifier forget their values: it does not follow a swap of bytes."""
+        for offset, size in variables:
+            if size in (1, 2, 4, 8) and offset % size == 0:
+                self.asm.load(size, R1, self._stack, offset - STACK_BYTES)
+                self.asm.to_big_endian(R1, 8)
+                self.asm.to_big_endian(R1, 8)
+                self.asm.store(size, self._stack, offset - STACK_BYTES, R1)
+
+    def _note_write(self, place: Place) -> None:
+        if self._calls and place.root_ is STACK:
+            self._calls[-1].written.add((place.offset_, place.type_.size))
+
+    def _spill(self, offset: int, register: int) -> None:
+        """An address must stay one, so only those that end with the round are noted."""
+        if self._calls and offset < self._calls[-1].own_below:
+            self._note_write(Place(STACK, offset, U64))
+        self.asm.store(8, self._stack, offset - STACK_BYTES, register)
 
     def _keep_row(self, row: Row, register: int) -> None:
         if row.number >= len(self._rows):
-            self.asm.store(8, self._stack, row.stack_offset - STACK_BYTES, register)
+            self._spill(row.stack_offset, register)
         elif register != _ROWS[row.number]:
             self.asm.alu(Alu.MOV, _ROWS[row.number], register)
 
@@ -318,6 +367,7 @@ class Generator:
 
     def _store(self, target: Place, source: int, spare: int) -> None:
         kind = target.integer()
+        self._note_write(target)
         if kind.big_endian:
             self.asm.to_big_endian(source, kind.size)
         self.asm.store(kind.size, *self._address(target, spare), source)

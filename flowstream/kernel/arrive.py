@@ -28,6 +28,7 @@ from flowstream.kernel.tables import Listening
 
 _SENT_TO_THIS_NIC = 0
 _TUNNEL_IDS = 1 << 24
+_FEW_SHAPES = 4
 
 
 def from_nic() -> Builder:
@@ -194,8 +195,8 @@ def classify(b: StageBuilder, nic: Place) -> None:
             b.set(edition, b.lookup(tables.EDITION, 0, done))
         key = b.variable(tables.ENTRY_KEY)
         b.fill(key, nic=nic, family=flow.family)
-        with b.loop(tables.MAX_SHAPES) as index, b.block() as missed:
-            b.goto(done, row.count <= index)
+
+        def try_shape(index: Value, missed: Label) -> None:
             shape = key.shape
             b.set(shape.view(U64), row.shapes[index].view(U64))
             b.goto(missed, shape.kind == 0)
@@ -215,6 +216,14 @@ def classify(b: StageBuilder, nic: Place) -> None:
             entry = _entry(b, key, edition, nic * 4 + index, missed)
             with b.when(entry.rank < state.rank):
                 b.fill(state, rank=entry.rank, way=entry.way)
+
+        with b.loop(_FEW_SHAPES) as index, b.block() as missed:
+            b.goto(done, row.count <= index)
+            try_shape(index, missed)
+        # A round of this loop costs a call, but the verifier reads it only once.
+        others = b.iterate(row.count - _FEW_SHAPES, tables.MAX_SHAPES - _FEW_SHAPES)
+        with others as (index, _), b.block() as missed:
+            try_shape(index + _FEW_SHAPES, missed)
     replies.take_reply(b, nic)
 
 
