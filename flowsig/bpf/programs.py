@@ -79,6 +79,11 @@ class Program:
     def number(self) -> int:
         return int.from_bytes(syscall.information(self.descriptor, 8)[4:], "little")
 
+    @property
+    def verified_steps(self) -> int:
+        """The instructions that the verifier walked, of the million that it allows."""
+        return int.from_bytes(syscall.information(self.descriptor, 220)[216:], "little")
+
     def run(self, frame: bytes) -> tuple[int, bytes]:
         """The verdict on one frame, and what became of the frame. Nothing is sent."""
         given, taken = buffer(frame), buffer(len(frame) + _MOST_GROWTH)

@@ -1,0 +1,139 @@
+"""The verifiers of Debian's kernels take every program, with room to spare.
+
+With `-s` it prints the steps that each takes. FLOWSIG_PROGRAMS=REGEX chooses some by their titles.
+"""
+
+import marshal
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import pytest
+
+from flowsig.bpf.programs import Hook
+from flowsig.click import catalogue
+from flowsig.lang import survey
+from flowsig.nslp import platform_api as api
+from flowsig.nslp.share import share_of
+from flowstream.kernel.stages import STAGES
+from tests.flowstream.rig import Rig, with_fpro
+from tests.kernels import guest
+from tests.kernels.recording import recorded
+
+HALF_THE_LIMIT = 500_000
+EXAMPLES = guest.ROOT / "examples"
+NICS = ("eth0", "eth1", "eth2")
+
+WALL = ("Firewall", "STATEFUL, allow tcp dst port 80 or 443, allow udp dst port 53, allow icmp")
+LONG_LIST = (
+    "Firewall",
+    "".join(f"deny tcp dst port {n}, " for n in range(1, 900, 3)) + "allow all",
+)
+IDS = ("IDS", 'drop a "evil", alert b "(?i)union +select"')
+BALANCER = ("LoadBalancer", "203.0.113.10, PORT 80, BACKENDS 198.19.0.2:8080, POOL 198.19.0.0/24")
+NAT = ("NAT", "10.1.0.77")
+APPS = ("L7Classifier", "http, tls, bittorrent drop")
+MATCHER = ("SignatureMatcher", "drop any any ssh")
+MONITOR = ("FlowMonitor", "COLLECTOR 198.19.0.2:4739")
+CACHE = ("FlowCache", "")
+SHAPER = ("Shaper", "20Mbps")
+MIRROR = ("Mirror", "udp port 53")
+GUARD = ("Click", (EXAMPLES / "pms/guard.click").read_text())
+GATEWAY = ("Click", (EXAMPLES / "pms/gateway.click").read_text())
+CHAINS = (
+    (("IDS", 'drop a "evil"'),),
+    (LONG_LIST,),
+    (("SimpleQueue", "100"), MIRROR),
+    (WALL, ("External", "TO ids0, FROM ids1"), NAT),
+    (WALL, IDS, BALANCER),
+    (WALL, BALANCER, NAT),
+    (WALL, CACHE, MATCHER, APPS, NAT),
+    (LONG_LIST, WALL, MONITOR, IDS, APPS, MIRROR, SHAPER, NAT),
+    (IDS, IDS, IDS, MATCHER, APPS),
+    (WALL,) * 8,
+    (GUARD, WALL, IDS, GUARD),
+)
+
+
+def _with_devices(generation):
+    """Gives the ports of its PMs the names that the Click configurations use."""
+    replace, pms = msgspec.structs.replace, generation.fpr.fpros[0].pms
+    ports = [(replace(pm.ports[0], nic="in"), replace(pm.ports[1], nic="out")) for pm in pms]
+    named = (replace(pm, ports=each) for pm, each in zip(pms, ports, strict=True))
+    return with_fpro(generation, 0, pms=tuple(named))
+
+
+def _generations(rig):
+    """Each with its title."""
+    kinds = set()
+    for path in sorted(EXAMPLES.glob("pms/*.svc")):
+        fpr = survey(path).fprs[0]
+        if len(fpr.fpros) == 1:
+            kinds |= {pm.type for pm in fpr.fpros[0].pms}
+            yield path.stem, msgspec.structs.replace(rig.design(), fpr=fpr)
+    for chain in CHAINS:
+        pms = [(f"pm{at}", *each) for at, each in enumerate(chain)]
+        kinds |= {kind for kind, _ in chain}
+        yield "+".join(kind for kind, _ in chain), _with_devices(rig.design(pms))
+    yield "gateway", _with_devices(rig.design([("gateway", *GATEWAY)], wire=True))
+    assert kinds == set(catalogue.TYPES)
+
+
+@pytest.fixture(scope="module")
+def programs():
+    """All that a platform loads for the examples and the chains, each with its first title."""
+    titles = {}
+    with recorded() as loaded, Rig(1, start=False) as rig:
+        head = rig.head
+        for nic in ("eth2", "ids0", "ids1"):
+            head.run(f"ip link add {nic} up type veth peer name {nic}p && ip link set {nic}p up")
+        for number, nic in enumerate(NICS):
+            head.run(f"ip address add 10.20.{number}.1/24 dev {nic}")
+        head.start(
+            xdp_nics=NICS,
+            wire_nics=NICS,
+            appliance_nics=("ids0", "ids1"),
+            collectors=("198.19.0.0/24",),
+            claim_addresses=("0.0.0.0/0",),
+            claim_ports=((1024, 4000), (5000, 50000), (50003, 65535)),
+        )
+        head.controller.plane.pins.need(STAGES)
+        titles |= dict.fromkeys(loaded, "shared")
+        for title, generation in _generations(rig):
+            head.do(api.Prepare(share_of(generation, 0, b"record", catalogue.rewriter)))
+            rig.remove(generation)
+            titles = dict.fromkeys(loaded, title) | titles
+    named = {each: f"{titles[each]} {each[0]} {Hook(each[1]).name}" for each in loaded}
+    wanted = os.environ.get("FLOWSIG_PROGRAMS", "")
+    return {each: title for each, title in named.items() if re.search(wanted, title)}
+
+
+@pytest.fixture(scope="module")
+def steps(programs, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("verifiers")
+    (folder / "programs").write_bytes(marshal.dumps(list(programs)))
+
+    def load_under(kernel):
+        command = (
+            f"PYTHONPATH=. python -S tests/kernels/recording.py {folder}/programs {folder}/{kernel}"
+        )
+        status, output = guest.run(kernel, command, folder, counts_time=False)
+        assert status == 0, output
+        return marshal.loads((folder / kernel).read_bytes())
+
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(guest.KERNELS, pool.map(load_under, guest.KERNELS), strict=True))
+
+
+@pytest.mark.parametrize("kernel", guest.KERNELS)
+def test_every_program_takes_under_half_the_limit(programs, steps, kernel):
+    found = list(zip(programs.items(), steps[kernel], strict=True))
+    for (program, title), each in found:
+        print(f"{kernel} {title}: {len(program[2]) // 8} instructions, steps: {each}")
+    assert found
+    assert [
+        (title, each)
+        for (_, title), each in found
+        if isinstance(each, str) or each >= HALF_THE_LIMIT
+    ] == []
