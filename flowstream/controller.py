@@ -19,11 +19,12 @@ from flowsig.runtime.errors import StartError
 from flowsig.runtime.privileges import DEFAULT_USER
 from flowsig.runtime.settings import FlowstreamSection, SignaldSection
 from flowsig.text import quoted
-from flowstream import fences, inspection, premises, readings
+from flowstream import fences, guard, inspection, premises, readings
 from flowstream.claims import Pool
 from flowstream.dataplane import DataPlane, flush
 from flowstream.host import groups, protection, vxlan
 from flowstream.host.network import Anchor, Network
+from flowstream.host.nftables import NftError
 from flowstream.installed import Installed
 from flowstream.kernel import tables
 from flowstream.pins import PinFolder
@@ -51,7 +52,8 @@ class Controller:
         self._pool = Pool(settings, self._control_ports)
         self._collectors = [ip_network(each) for each in settings.collectors]
         self._folder = PinFolder(settings.pin_dir)
-        self.network = Network()
+        self.network = Network(settings.vxlan_port)
+        self._guard = guard.Guard(self.network, settings.protect)
         self._plane: DataPlane | None = self._start()
 
     @property
@@ -80,7 +82,7 @@ class Controller:
             reply = self._dispatch(request)
         except Refusal as error:
             reply = Reply(False, cause=str(error), code=error.code)
-        except (ValueError, StartError) as error:
+        except (ValueError, StartError, NftError) as error:
             reply = Reply(False, cause=str(error))
         except OSError as error:
             full = "the platform is full: " * (error.errno == errno.E2BIG)
@@ -93,10 +95,14 @@ class Controller:
     def follow_host(self) -> None:
         if self.network.catch_up() and self._plane is not None:
             self._plane.nics.follow_host()
-            # A protected NIC may have a new macvlan device.
-            self.network.rules_changed = True
-        if self.network.rules_changed and self._plane is not None and self._settings.protect:
-            protect(self.network, self._settings.protect)
+            self._guard.note_change()
+            if self._settings.protect:
+                protect(self.network, self._settings.protect)
+
+    def follow_shares(self) -> None:
+        """What need not delay the answer to a request."""
+        if self._plane is not None:
+            self._guard.follow(self._plane)
 
     def probe(self) -> float | None:
         """Probes the appliances that are due. Gives the seconds until the next is, if any."""
@@ -105,6 +111,7 @@ class Controller:
     def close(self) -> None:
         """Services go on forwarding."""
         if self._plane is not None:
+            self._guard.settle(self._plane)
             self._plane.close()
         self.network.close()
         self._folder.close()
@@ -113,24 +120,31 @@ class Controller:
         if isinstance(request, api.Flush):
             plane, self._plane = self._plane, None
             if plane is not None:
+                self._guard.settle(plane)
                 plane.close()
             remove_all(self._folder, self.network)
+            self._guard = guard.Guard(self.network, self._settings.protect)
             return Reply(True)
         if self._plane is None:
             # After a flush, only a new share brings anything back into the kernel.
-            if isinstance(request, api.List | api.Health | api.Remove):
+            if isinstance(request, api.List | api.Health | api.Remove | api.Guard):
                 return Reply(True, instance="flushed")
             if not isinstance(request, api.Prepare):
                 raise _absent(request.key, request.stamp)
             self._plane = self._start()
         plane = self._plane
+        if isinstance(request, api.Prepare | api.Activate | api.Remove):
+            self._guard.note_change()
         match request:
             case api.Prepare():
                 return self._prepare(plane, request)
             case api.List():
                 return Reply(True, instance=plane.instance, shares=_held(plane))
             case api.Health():
-                return Reply(True, instance=plane.instance, faults=self._faults(plane))
+                return Reply(True, instance=plane.instance, faults=self._faults(plane), guards=True)
+            case api.Guard():
+                self._guard.await_only(request.awaited, plane)
+                return Reply(True)
         share = plane.shares.find(request.key, request.stamp)
         if share is None:
             if isinstance(request, api.Remove):
@@ -170,10 +184,8 @@ class Controller:
                 raise Refusal(f"another share of {wanted.key} has the stamp {wanted.stamp}")
             if request.activate:
                 plane.shares.activate(share)
-        causes = (
-            plane.nics.without_xdp[door.nic] for door in share.plan.doors if share.runs_in_xdp
-        )
-        notes = (f"it runs in tc, not in XDP: {each}" for each in dict.fromkeys(causes) if each)
+        causes = inspection.hindrances_to_xdp(plane, share)
+        notes = (f"it runs in tc, not in XDP: {each}" for each in causes)
         return Reply(True, notes=(*share.notes, *notes))
 
     def _check_host(self, plane: DataPlane, share: Installed) -> None:
@@ -217,6 +229,8 @@ class Controller:
             plane.nics.mend_tunnel_device()
         plane.shares.follow_routes()
         plane.shares.sweep()
+        plane.nics.follow_drivers()
+        self._guard.mend()
         causes = plane.slow_path.faults() | plane.shares.appliances.faults()
         for anchor, shares in plane.shares.by_anchor.items():
             if cause := self._fault(plane, anchor):
@@ -237,7 +251,6 @@ class Controller:
 
 
 def protect(network: Network, nics: Collection[str]) -> None:
-    network.rules_changed = False
     try:
         uppers = (
             link.name for link, lowers in network.uppers if {each.name for each in lowers} & {*nics}
@@ -254,6 +267,7 @@ def remove_all(folder: PinFolder, network: Network) -> None:
     for link in network.links.values():
         groups.listen_for(network.netlink, link, ())
     protect(network, ())
+    guard.remove_tables()
 
 
 def _fullest(table: Table) -> int:

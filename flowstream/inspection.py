@@ -15,10 +15,18 @@ LONGEST_TEXT = 4 << 20
 
 
 def hook(plane: DataPlane, share: Installed) -> str:
-    is_express = share.runs_in_xdp and all(
-        plane.nics.has_xdp(each.nic) for each in share.plan.doors
-    )
+    is_express = share.runs_in_xdp and not hindrances_to_xdp(plane, share)
     return "xdp" if is_express else plane.hooks.name
+
+
+def hindrances_to_xdp(plane: DataPlane, share: Installed) -> list[str]:
+    """Those that lie in the host, for a share whose chain could run there."""
+    causes = (
+        plane.nics.hindrance_to_xdp(door.nic, asks_routes=not (share.is_wire or door.next_hops))
+        for door in share.plan.doors
+        if share.runs_in_xdp
+    )
+    return list(dict.fromkeys(filter(None, causes)))
 
 
 def counters(plane: DataPlane, share: Installed) -> dict[str, int]:

@@ -75,7 +75,7 @@ class Installed:
             exit=out,
             tunnel_id=self.tunnel_ids[out] or 0,
             common_door=self.outlets[out].key,
-            flags=self.flags,
+            flags=self.flags | WayFlag.RUNS_IN_XDP * self.runs_in_xdp,
             tenant=self.tenant_number,
         )
 
@@ -142,7 +142,7 @@ def _renumbers(plan: Plan) -> bool:
 
 @lru_cache
 def _flags(*are_set: bool) -> WayFlag:
-    return WayFlag(sum(flag for flag, is_set in zip(WayFlag, are_set, strict=True) if is_set))
+    return WayFlag(sum(flag for flag, is_set in zip(WayFlag, are_set, strict=False) if is_set))
 
 
 @lru_cache(1024)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import asyncio
 import contextlib
+import subprocess
 import sys
 from functools import partial
 
+import msgspec
 import zmq
 
 from flowsig.bpf.programs import VerifierError
@@ -16,10 +18,11 @@ from flowsig.nslp import platform_api as api
 from flowsig.nslp.traffic import PLAIN_PMS
 from flowsig.runtime import daemon, program, settings, zmqio
 from flowsig.runtime.errors import StartError
-from flowstream import metrics
+from flowstream import guard, metrics
 from flowstream.controller import Controller, protect, remove_all
 from flowstream.flowstream_exec import ask
 from flowstream.host.network import Network
+from flowstream.host.nftables import NftError
 from flowstream.pins import InUse, PinFolder
 
 _LONGEST_PAUSE = 0.1
@@ -40,7 +43,12 @@ async def serve(this: daemon.Daemon) -> None:
 
     def answer(frames: list[bytes]) -> None:
         router.send(*frames[:-1], controller.answer(frames[-1]))
+        controller.follow_shares()
         asked.set()
+
+    def follow_host() -> None:
+        controller.follow_host()
+        controller.follow_shares()
 
     async def probe() -> None:
         while True:
@@ -59,7 +67,7 @@ async def serve(this: daemon.Daemon) -> None:
         cleanup.callback(router.close)
         router.bind_private(path, this.settings.sigmgr.user)
         cleanup.callback(path.unlink, missing_ok=True)
-        loop.add_reader(controller.network.fileno(), controller.follow_host)
+        loop.add_reader(controller.network.fileno(), follow_host)
         cleanup.callback(loop.remove_reader, controller.network.fileno())
         cleanup.callback(asyncio.ensure_future(probe()).cancel)
         await this.run_until_stopped()
@@ -79,9 +87,23 @@ def _flush(config: str | None) -> None:
 
 
 def _protect(config: str | None) -> None:
-    nics = settings.for_platform(config).flowstream.protect
+    platform = settings.for_platform(config)
+    nics = platform.flowstream.protect
     with contextlib.closing(Network()) as network:
         protect(network, nics)
+    # With pins, this is no boot: the kernel has the services, and nobody might lift the rules.
+    if platform.starts_flowstream and not any(platform.flowstream.pin_dir.glob("v*")):
+        guard.guard_stored(_stored(platform), protects=bool(nics))
+
+
+def _stored(platform: settings.Settings) -> tuple[api.Awaited, ...]:
+    if not any(platform.sigmgr.state_dir.glob("*")):
+        return ()
+    command = [sys.executable, "-P", "-m", "signald.guarding", str(platform.path)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+    if done.returncode:
+        raise StartError("the stored services are unknown, so their traffic is not held back")
+    return msgspec.json.decode(done.stdout, type=api.Guard).awaited
 
 
 def parser() -> argparse.ArgumentParser:
@@ -91,7 +113,9 @@ def parser() -> argparse.ArgumentParser:
         "--flush", action="store_true", help="remove all that Flowsig put into the kernel, and end"
     )
     once.add_argument(
-        "--protect", action="store_true", help="put `protect` of [flowstream] in force, and end"
+        "--protect",
+        action="store_true",
+        help="hold back the stored services' traffic, put `protect` in force, and end",
     )
     return result
 
@@ -103,7 +127,7 @@ def main() -> int:
         return daemon.main("flowstream", serve, parser())
     try:
         (_flush if options.flush else _protect)(options.config)
-    except (StartError, OSError) as error:
+    except (StartError, OSError, NftError) as error:
         print(f"flowstream: {error}", file=sys.stderr)
         return 1
     return 0

@@ -6,6 +6,7 @@ rows, however many services use it.
 
 from __future__ import annotations
 
+import errno
 import logging
 import struct
 from collections.abc import Collection, Iterable
@@ -20,7 +21,7 @@ from flowstream.host.hooks import Hooks
 from flowstream.host.netlink import number, text, u32
 from flowstream.host.network import PROMISCUOUS, SHARING_KINDS, UP, IpAddress, Link, Network
 from flowstream.kernel import tables
-from flowstream.kernel.tables import Listening
+from flowstream.kernel.tables import Listening, XdpEgress
 from flowstream.pins import Pins
 
 _WITHOUT_HARDWARE = ("veth", "tun")
@@ -63,6 +64,8 @@ class Nics:
         self.tunnel_fault = ""
         self.without_xdp = dict.fromkeys(xdp_nics, "")
         """For each of the xdp-nics, why it has no XDP, or nothing."""
+        self._mute: set[str] = set()
+        """Those of them whose drivers cannot send what XDP redirects to them."""
         self._warnings: dict[int, str] = {}
         """By ifindex, for each device that has this process's dispatcher."""
         self._upper_keys: set[bytes] = set()
@@ -74,6 +77,7 @@ class Nics:
                 self._warnings[link.index] = ""
                 # At once, since the two dispatchers of one layout hand packets to each other.
                 self._follow_xdp(link)
+        self.follow_drivers()
 
     def take(self, name: str, user: int, listens: bool, listening: Listening) -> Nic:
         """The kernel hears of it with `write_if_new`."""
@@ -171,6 +175,20 @@ class Nics:
         if nic.listening == Listening.APPLIANCE and link.kind in _WITHOUT_HARDWARE:
             ethtool.switch(link.name, ethtool.TX_CHECKSUMS, False)
         self._listen(link, nic, self._routed_below(link))
+        self._stop_lro(link)
+
+    def _stop_lro(self, link: Link) -> None:
+        """The kernel does so for a NIC that it forwards from, but Flowsig needs no forwarding."""
+        by_index = {each.index: each for each in self._network.links.values()} if link.lower else {}
+        stack = [link]
+        while stack[-1].lower in by_index:
+            stack.append(by_index[stack[-1].lower])
+        for each in reversed(stack):
+            try:
+                ethtool.stop_lro(each.name)
+            except OSError as error:
+                if error.errno != errno.ENODEV:
+                    log.warning("cannot switch LRO off on %s: %s", each.name, error.strerror)
 
     def _listen(self, link: Link, nic: Nic, below: Nic | None) -> None:
         if below is not None:
@@ -223,6 +241,7 @@ class Nics:
         self._write_locals()
         for link in links:
             self._follow_xdp(link)
+        self.follow_drivers()
         self._set_rows(tables.VLANS, {struct.pack("II", *each.vlan) for each in links if each.vlan})
         for nic in list(self.by_name.values()):
             try:
@@ -240,6 +259,39 @@ class Nics:
     def has_xdp(self, name: str) -> bool:
         return self.without_xdp.get(name) == ""
 
+    def hindrance_to_xdp(self, name: str, asks_routes: bool) -> str:
+        """Why tc does the work of one of the xdp-nics, or nothing."""
+        link = self._network.links.get(name)
+        if link is None or self.without_xdp[name]:
+            return self.without_xdp[name]
+        if name in self._mute:
+            advice = ": switch GRO on at its other end" * (link.kind == "veth")
+            return f"{name} cannot send what XDP redirects to it{advice}"
+        if asks_routes and 4 not in link.forwards and self._has_rules_for(name):
+            return f"XDP can follow the routing rules for {name} only if that NIC forwards"
+        return ""
+
+    def follow_drivers(self) -> None:
+        """No event of the link tells that a driver's abilities have changed."""
+        links = filter(None, map(self._network.links.get, self.without_xdp))
+        mute = {each.name for each in links if not xdp.can_send(each)}
+        changed, self._mute = mute ^ self._mute, mute
+        for nic in filter(None, map(self.by_name.get, changed)):
+            if nic.users:
+                self._write_nic(nic)
+
+    def _has_rules_for(self, name: str) -> bool:
+        """Whether a look-up as if from the tunnel device may meet other rules than tc's does."""
+        network = self._network
+        return name in network.ruled_out or bool(network.ruled_in & {"lo", vxlan.DEVICE})
+
+    def _xdp_egress(self, link: Link) -> XdpEgress:
+        if not self.has_xdp(link.name) or link.name in self._mute:
+            return XdpEgress.NEVER
+        if 4 in link.forwards or self._has_rules_for(link.name):
+            return XdpEgress.BY_OWN_ROUTES
+        return XdpEgress.BY_ANY_ROUTE
+
     def _follow_xdp(self, link: Link) -> None:
         if link.name not in self.without_xdp:
             self._hooks.put_xdp(link, None)
@@ -254,8 +306,9 @@ class Nics:
             link = vxlan.make(self._network, self._vxlan_port)
             if link.index not in self._warnings:
                 self._warnings[link.index] = self._hooks.attach(link, self._pins.tunnel_dispatcher)
-                if self.without_xdp:
-                    xdp.let_forward(self._network.netlink, link)
+            # Switching ip_forward off takes this away.
+            if self.without_xdp and 4 not in link.forwards:
+                xdp.let_forward(self._network.netlink, link)
             if not link.flags & UP:
                 self._network.set_flag(link, UP, True)
             fault, ifindex = "", link.index
@@ -291,7 +344,7 @@ class Nics:
             name=nic.name.encode(),
             mac=link.mac,
             answers_neighbours=bool(nic.whole_addresses()),
-            has_xdp=self.has_xdp(nic.name),
+            has_xdp=self._xdp_egress(link),
         )
 
     def _error_source(self, link: Link, version: int) -> IpAddress | None:

@@ -175,6 +175,7 @@ class Shares:
 
     def follow_routes(self) -> None:
         """Gives tunnels the MTU that their routes have now."""
+        self._network.forget_old_footings()
         earlier = self._route_mtus
         self._route_mtus = {each: self._network.footing(each).route_mtu for each in self.by_anchor}
         for anchor, mtu in self._route_mtus.items():

@@ -17,6 +17,7 @@ import msgspec
 
 from flowsig.click import ebpf
 from flowsig.click.platform.errors import Refusal
+from flowsig.runtime import linux
 from flowstream.chains import Chains
 from flowstream.host import netlink as nl
 from flowstream.host import vxlan
@@ -141,7 +142,7 @@ class SlowPath:
                 for table in (*module.tables, *module.lasting)[:MOST_TABLES]:
                     opened = stack.enter_context(self._chains.opened(share, position, table))
                     descriptors.append(opened.descriptor)
-            file = stack.enter_context(open(os.memfd_create("order"), "w+b"))
+            file = stack.enter_context(open(linux.memfd_create("order"), "w+b"))
             file.write(msgspec.msgpack.encode(order))
             file.seek(0)
             try:

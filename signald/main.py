@@ -66,6 +66,7 @@ async def serve(process: daemon.Daemon) -> None:
     with contextlib.closing(host), contextlib.closing(server):
         node.disk_trouble = store.trouble
         node.recovery.miss(contents.damaged)
+        node.shares.guarding.doubtful = list(contents.doubtful)
         node.start(contents.records, contents.outcomes)
         log.info("epoch %d, with %d records", contents.epoch, len(contents.records))
         del contents

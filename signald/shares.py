@@ -12,6 +12,7 @@ from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Generation, ServiceKey
 from flowsig.nslp.share import share_of
 from signald import member
+from signald.guarding import Guarding
 from signald.names import Names
 from signald.state import DNS_REFUSAL, Phase, Progress, Repair, Service
 
@@ -30,6 +31,7 @@ class Shares:
         self._instance: str | None = None
         self._has_met = False
         self._names = Names(node)
+        self.guarding = Guarding(node)
         self._ailing: list[ServiceKey] = []
         self.trouble = "its platform controller has not answered yet"
         """Why nothing can be asked of the platform."""
@@ -150,6 +152,7 @@ class Shares:
             return
         if reply.ok:
             self._take_faults(reply.faults)
+            self.guarding.follow(reply)
         else:
             self._lose(reply.cause)
         delay = HEALTH_INTERVAL if reply.ok else HEALTH_INTERVAL_WHILE_DOWN

@@ -61,6 +61,8 @@ class Contents(NamedTuple):
     """The services whose records fail their checksums."""
     mended: tuple[Record, ...] = ()
     """Those of `records` that were read from their spare copies."""
+    doubtful: tuple[Record, ...] = ()
+    """What can still be read of the `damaged`. It serves only to hold their traffic back."""
 
 
 class Store:
@@ -95,7 +97,7 @@ class Store:
                 "once it can be written, run `sigmgr restart`"
             )
         try:
-            contents = self._read_copy(scratch)
+            contents = self.read_copy(scratch)
         except (sqlite3.Error, OSError) as error:
             raise StartError(f"cannot open the store {self.path}: {error}") from None
         log.error("%s", self.trouble)
@@ -131,8 +133,8 @@ class Store:
         db.execute("COMMIT")
         return contents
 
-    def _read_copy(self, scratch: Path) -> Contents:
-        """SQLite reads a write-ahead log only where it can make a file beside it."""
+    def read_copy(self, scratch: Path) -> Contents:
+        """It writes nothing to the store. SQLite reads a log only where it can write beside it."""
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             copy = Path(folder, FILE_NAME)
             for ending in ("", "-wal"):
@@ -242,7 +244,7 @@ def read(db: sqlite3.Connection, path: Path, platform: str) -> Contents | None:
 def _read_rows(db: sqlite3.Connection, path: Path, epoch: int) -> Contents:
     db.create_function("crc32", 1, zlib.crc32)
     is_sound, spare = ("checksum IS crc32({})", "spare") if _has_checksums(db) else ("1", "NULL")
-    records, damaged, mended = [], [], []
+    records, damaged, mended, doubtful = [], [], [], []
     query = f"SELECT key, record, {is_sound.format('record')}, {spare} FROM services ORDER BY rowid"
     for key, record, is_whole, packed in db.execute(query):
         if is_whole:
@@ -256,9 +258,11 @@ def _read_rows(db: sqlite3.Connection, path: Path, epoch: int) -> Contents:
         except zlib.error:
             damaged.append(codec.decode(ServiceKey, key))
             log.error("%s: the record of %s is damaged, and is not used", path, damaged[-1])
+            with contextlib.suppress(codec.DecodeError):
+                doubtful.append(codec.decode(Record, record))
     query = f"SELECT tenant, reply FROM outcomes WHERE {is_sound.format('reply')} ORDER BY serial"
     outcomes = [(tenant, codec.decode(Reply, reply)) for tenant, reply in db.execute(query)]
-    return Contents(epoch, records, outcomes, tuple(damaged), tuple(mended))
+    return Contents(epoch, records, outcomes, tuple(damaged), tuple(mended), tuple(doubtful))
 
 
 def put_aside(path: Path, why: str) -> Path:

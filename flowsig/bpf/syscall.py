@@ -12,7 +12,7 @@ from enum import IntEnum
 from pathlib import Path
 
 # Programs are little-endian and read packets unaligned, and pointers are passed as 64 bits.
-_NUMBER = {"x86_64": 321, "aarch64": 280, "ppc64le": 361}.get(platform.machine())
+_NUMBER = {"x86_64": 321, "aarch64": 280}.get(platform.machine())
 _FILE_SYSTEM_MAGIC = 0xCAFE4A11
 
 _libc = ctypes.CDLL(None, use_errno=True)

@@ -144,6 +144,25 @@ class WriteHandler(Request, frozen=True, tag="write"):
     value: str = ""
 
 
+class Awaited(msgspec.Struct, frozen=True):
+    """What a share that is not loaded would take from a NIC."""
+
+    nic: str
+    filters: tuple[str, ...]
+    """None mean all traffic."""
+    is_return: bool
+    """It would take the replies to these."""
+
+
+class Guard(Request, frozen=True, tag="guard"):
+    """Let the host forward none of this, and all that an earlier such request held back.
+
+    It goes only to a platform whose health report says that it `guards`.
+    """
+
+    awaited: tuple[Awaited, ...] = ()
+
+
 class Flush(Request, frozen=True, tag="flush"):
     """Remove all that Flowsig put into the kernel."""
 
@@ -158,6 +177,7 @@ AnyRequest = (
     | Capture
     | ReadHandler
     | WriteHandler
+    | Guard
     | Flush
 )
 
@@ -188,6 +208,7 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     """Changes whenever the platform may have lost shares, as with each start."""
     shares: tuple[Held, ...] = ()
     faults: tuple[Fault, ...] = ()
+    guards: bool = False
     hook: str = ""
     counters: dict[str, int] = {}
     """By `PM.counter`; the share's own have no dot."""

@@ -10,6 +10,8 @@ import select
 import signal
 from pathlib import Path
 
+from flowsig.runtime import linux
+
 
 def take_lock(run_dir: Path) -> int | None:
     """Held for as long as the descriptor is open. None if another holds it."""
@@ -58,11 +60,11 @@ def clear(run_dir: Path) -> None:
 def end(pid: int, patience: float) -> None:
     """Asks a process to stop, makes it if it does not, and returns when it is gone."""
     with contextlib.suppress(ProcessLookupError):
-        handle = os.pidfd_open(pid)
+        handle = linux.pidfd_open(pid)
         try:
             for number in (signal.SIGTERM, signal.SIGKILL):
-                signal.pidfd_send_signal(handle, number)
-                signal.pidfd_send_signal(handle, signal.SIGCONT)
+                linux.pidfd_send_signal(handle, number)
+                linux.pidfd_send_signal(handle, signal.SIGCONT)
                 if select.select([handle], [], [], patience)[0]:
                     return
         finally:

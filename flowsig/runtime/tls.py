@@ -13,7 +13,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flowsig.runtime import privileges
+from flowsig.runtime import linux, privileges
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.settings import Settings
 
@@ -258,7 +258,7 @@ class Credentials:
 @contextlib.contextmanager
 def _in_memory(path: Path) -> Iterator[str]:
     """`ssl` takes paths alone, and an unprivileged daemon cannot open the real one."""
-    with open(os.memfd_create("pem"), "wb") as copy:
+    with open(linux.memfd_create("pem"), "wb") as copy:
         copy.write(privileges.read(path))
         copy.flush()
         yield f"/proc/self/fd/{copy.fileno()}"

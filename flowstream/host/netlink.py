@@ -6,18 +6,23 @@ import errno
 import os
 import socket
 import struct
+from array import array
 from collections.abc import Iterable, Iterator
 
 NEW_LINK, DEL_LINK, GET_LINK = 16, 17, 18
-GET_ADDRESS = 22
+DEL_ADDRESS, GET_ADDRESS = 21, 22
 NEW_ROUTE, DEL_ROUTE, GET_ROUTE = 24, 25, 26
-NEW_RULE, DEL_RULE = 32, 33
+NEW_RULE, DEL_RULE, GET_RULE = 32, 33, 34
 NEW_QDISC, DEL_QDISC = 36, 37
 NEW_FILTER, DEL_FILTER, GET_FILTER = 44, 45, 46
 
 REPLACE, EXCLUSIVE, CREATE = 0x100, 0x200, 0x400
 LINK = struct.Struct("BxHiII")
 """ifinfomsg: family, type, index, flags, the flags to change."""
+ROUTE = struct.Struct("8BI")
+"""rtmsg: family, two prefix lengths, TOS, table, protocol, scope, type and flags."""
+RULE = struct.Struct("5B2xBI")
+"""fib_rule_hdr: family, two prefix lengths, TOS, table, action and flags."""
 
 _REQUEST, _ACKNOWLEDGE, _DUMP = 0x1, 0x4, 0x300
 _ERROR, _DONE = 2, 3
@@ -26,6 +31,8 @@ _ATTRIBUTE = struct.Struct("HH")
 _TYPE_BITS = 0x3FFF
 _SOL_NETLINK, _ADD_MEMBERSHIP, _CAP_ACK, _EXT_ACK, _STRICT = 270, 1, 10, 11, 12
 _ERROR_TEXT = 1
+_ATTACH_FILTER = 26
+_LOAD_BYTE, _JUMP_IF_EQUAL, _RETURN = 0x30, 0x15, 0x06
 _LARGEST_READ = 1 << 16
 _MOST_READS_AT_ONCE = 4096
 
@@ -65,13 +72,28 @@ def _messages(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 class Netlink:
-    def __init__(self, groups: Iterable[int] = ()) -> None:
-        self.socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+    def __init__(self, groups: Iterable[int] = (), protocol: int = socket.NETLINK_ROUTE) -> None:
+        self.socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
         self.socket.bind((0, 0))
         for option in (_CAP_ACK, _EXT_ACK, _STRICT):
             self.socket.setsockopt(_SOL_NETLINK, option, 1)
         for group in groups:
             self.socket.setsockopt(_SOL_NETLINK, _ADD_MEMBERSHIP, group)
+
+    def ignore_routes_outside(self, table: int) -> None:
+        """The kernel drops these events, so a routing daemon's flood cannot push others out."""
+        steps = (
+            (_LOAD_BYTE, 0, 0, 4),  # the message's type
+            (_JUMP_IF_EQUAL, 1, 0, NEW_ROUTE),
+            (_JUMP_IF_EQUAL, 0, 2, DEL_ROUTE),
+            (_LOAD_BYTE, 0, 0, _HEADER.size + 4),  # the route's table
+            (_JUMP_IF_EQUAL, 0, 1, table),
+            (_RETURN, 0, 0, 2**32 - 1),
+            (_RETURN, 0, 0, 0),
+        )
+        code = array("B", b"".join(struct.pack("HBBI", *each) for each in steps))
+        program = struct.pack("HP", len(steps), code.buffer_info()[0])
+        self.socket.setsockopt(socket.SOL_SOCKET, _ATTACH_FILTER, program)
 
     def ask(self, kind: int, *parts: bytes, flags: int = 0) -> list[bytes]:
         return self._exchange(kind, flags | _ACKNOWLEDGE, b"".join(parts))

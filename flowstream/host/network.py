@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import socket
 import struct
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,6 +16,7 @@ from typing import NamedTuple
 from flowsig.click.platform.plan import IpAddress as IpAddress
 from flowsig.text import quoted, suggestion
 from flowstream.host import netlink as nl
+from flowstream.host.local_routes import LOCAL_TABLE, LocalRoutes
 
 UP, PROMISCUOUS, LOWER_UP = 0x1, 0x100, 0x10000
 IFLA_ADDRESS, IFLA_IFNAME, IFLA_MTU, IFLA_LINKINFO, IFLA_XDP = 1, 3, 4, 18, 43
@@ -30,13 +34,16 @@ _VLAN_ID, _XDP_PROGRAM = 1, 4
 _PORT_ATTRIBUTES = {"vxlan": VXLAN_PORT, "geneve": 5}
 _ADDRESS = struct.Struct("4BI")
 _IFA_ADDRESS, _IFA_LOCAL = 1, 2
-_ROUTE = struct.Struct("8BI")
 _RTA_DST, _RTA_SRC, _RTA_OIF, _RTA_METRICS, _RTAX_MTU = 1, 2, 4, 8, 2
-_LOCAL_TABLE = 255
-_UNICAST, _OWN_ROUTE_TYPES = 1, (2, 3, 4)
+_UNICAST = 1
+_RULE_IIFNAME, _RULE_OIFNAME = 3, 17
+_AF_SPEC, _INET_CONF, _INET6_CONF, _FORCE_FORWARDING = 26, 1, 2, 59
+_PATH_MTU = {4: (socket.IPPROTO_IP, 14), 6: (socket.IPPROTO_IPV6, 24)}
+_FOOTING_SECONDS = 1.0
 _FAMILIES = {4: AF_INET, 6: AF_INET6}
-# Links; and the addresses, routes and rules of IPv4 and of IPv6.
-_GROUPS = (1, 5, 7, 8, 9, 11, 19)
+_ROUTE_GROUPS = (7, 11)
+# Links; and the addresses, rules and switches of IPv4 and of IPv6.
+_GROUPS = (1, 5, 8, 9, 19, 24, 25, *_ROUTE_GROUPS)
 
 
 @dataclass(slots=True)
@@ -52,6 +59,8 @@ class Link:
     xdp_program: int = 0
     vlan: tuple[int, int] | None = None
     """The parent's index, and the VLAN id."""
+    forwards: tuple[int, ...] = ()
+    """The IP versions that the host forwards from it."""
     lower: int = 0
     """The index of the device that it is stacked on, if that is in this namespace."""
     addresses: list[IpAddress] = field(default_factory=list)
@@ -83,16 +92,24 @@ class Footing(NamedTuple):
 
 
 class Network:
-    def __init__(self) -> None:
+    def __init__(self, tunnel_port: int = 0) -> None:
+        self._tunnel_port = tunnel_port
         self._events = nl.Netlink(_GROUPS)
+        self._events.ignore_routes_outside(LOCAL_TABLE)
+        # Of the other routes it matters only that some changed, so few events need to fit.
+        self._route_events = nl.Netlink(_ROUTE_GROUPS)
+        self._route_events.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 0)
         self.netlink = nl.Netlink()
+        self._local_routes = LocalRoutes(self.netlink)
         self.links: dict[str, Link] = {}
         self.uppers: list[tuple[Link, list[Link]]] = []
         """Each macvlan and ipvlan device, with those whose frames it shares, the nearest first."""
         self.own_prefixes: set[tuple[IpAddress, int]] = set()
         self._footings: dict[Anchor, Footing] = {}
-        self.rules_changed = True
-        """Whoever acts on it clears it."""
+        self._footings_due = 0.0
+        self.ruled_in: set[str] = set()
+        self.ruled_out: set[str] = set()
+        """The devices that IPv4's routing rules name with `iif`, and with `oif`."""
         self.read()
 
     def fileno(self) -> int:
@@ -100,16 +117,24 @@ class Network:
         return self._events.socket.fileno()
 
     def catch_up(self) -> bool:
-        """Whether links or addresses changed."""
+        """Whether links, addresses or rules changed."""
+        if self._route_events.events() != []:
+            self._footings.clear()
         events = self._events.events()
-        if events is None or any(kind in (nl.NEW_RULE, nl.DEL_RULE) for kind, _ in events):
-            self.rules_changed = True
-        if events is not None and all(_is_mere_routing(*each) for each in events):
-            if events:
-                self._footings.clear()
+        if events == []:
             return False
+        if events is None:
+            self._local_routes.read()
+        else:
+            self._local_routes.follow(events)
         self.read()
         return True
+
+    def forget_old_footings(self) -> None:
+        """No event tells of a path's MTU, which ICMP or IPsec may lower at any time."""
+        if time.monotonic() > self._footings_due:
+            self._footings_due = time.monotonic() + _FOOTING_SECONDS
+            self._footings.clear()
 
     def read(self) -> None:
         dumped = self.netlink.dump(nl.GET_LINK, nl.LINK.pack(0, 0, 0, 0, 0))
@@ -125,7 +150,8 @@ class Network:
         self.links = {link.name: link for link in by_index.values()}
         sharing = (each for each in by_index.values() if each.kind in SHARING_KINDS + TAP_KINDS)
         self.uppers = [(each, list(_shared_with(each, by_index))) for each in sharing]
-        self.own_prefixes = own | self._own_routes()
+        self.own_prefixes = own | self._local_routes.prefixes()
+        self._read_rules()
         self._footings.clear()
 
     def footing(self, anchor: Anchor) -> Footing:
@@ -139,20 +165,17 @@ class Network:
 
     def close(self) -> None:
         self._events.close()
+        self._route_events.close()
         self.netlink.close()
 
-    def _own_routes(self) -> set[tuple[IpAddress, int]]:
-        """Broadcast and anycast addresses, and prefixes that `ip route add local` made."""
-        found = set()
-        for message in self.netlink.dump(
-            nl.GET_ROUTE, _ROUTE.pack(0, 0, 0, 0, _LOCAL_TABLE, 0, 0, 0, 0)
-        ):
-            family, length, _, _, table, _, _, kind, _ = _ROUTE.unpack_from(message)
-            if family in _FAMILIES.values() and table == _LOCAL_TABLE and kind in _OWN_ROUTE_TYPES:
-                anywhere = bytes(4 if family == AF_INET else 16)
-                prefix = nl.attributes(message, _ROUTE.size).get(_RTA_DST, anywhere)
-                found.add((ip_address(prefix), length))
-        return found
+    def _read_rules(self) -> None:
+        self.ruled_in, self.ruled_out = set(), set()
+        # A kernel may be built without rules.
+        with contextlib.suppress(OSError):
+            for message in self.netlink.dump(nl.GET_RULE, nl.RULE.pack(AF_INET, 0, 0, 0, 0, 0, 0)):
+                found = nl.attributes(message, nl.RULE.size)
+                self.ruled_in.add(nl.text(found.get(_RULE_IIFNAME, b"")))
+                self.ruled_out.add(nl.text(found.get(_RULE_OIFNAME, b"")))
 
     def _examine(self, anchor: Anchor) -> Footing:
         nic, address, peer = anchor.nic, anchor.address, anchor.peer
@@ -176,14 +199,14 @@ class Network:
 
     def _route(self, link: Link, source: IpAddress, peer: IpAddress) -> Footing:
         bits = peer.max_prefixlen
-        header = _ROUTE.pack(_FAMILIES[peer.version], bits, bits, 0, 0, 0, 0, 0, 0)
+        header = nl.ROUTE.pack(_FAMILIES[peer.version], bits, bits, 0, 0, 0, 0, 0, 0)
         ends = nl.attribute(_RTA_DST, peer.packed) + nl.attribute(_RTA_SRC, source.packed)
         try:
             (route,) = self.netlink.ask(nl.GET_ROUTE, header, ends)
         except OSError as error:
             return Footing(f"no route from {source} to the tunnel's peer {peer}: {error.strerror}")
-        found = nl.attributes(route, _ROUTE.size)
-        if _ROUTE.unpack_from(route)[7] != _UNICAST:
+        found = nl.attributes(route, nl.ROUTE.size)
+        if nl.ROUTE.unpack_from(route)[7] != _UNICAST:
             return Footing(f"the tunnel's peer {peer} is not the address of another host")
         index = nl.number(found[_RTA_OIF])
         if index != link.index:
@@ -192,7 +215,20 @@ class Network:
                 f"the route to the tunnel's peer {peer} leaves by {other}, not {link.name}"
             )
         metrics = nl.attributes(found.get(_RTA_METRICS, b""))
-        return Footing(route_mtu=nl.number(metrics.get(_RTAX_MTU, b"")))
+        path_mtu = self._path_mtu(source, peer)
+        mtus = (nl.number(metrics.get(_RTAX_MTU, b"")), path_mtu * (path_mtu < link.mtu))
+        return Footing(route_mtu=min(filter(None, mtus), default=0))
+
+    def _path_mtu(self, source: IpAddress, peer: IpAddress) -> int:
+        """Unlike the route's, a socket's allows for IPsec's headers. Nothing is sent."""
+        try:
+            with socket.socket(_FAMILIES[peer.version], socket.SOCK_DGRAM) as probe:
+                probe.setblocking(False)
+                probe.bind((str(source), 0))
+                probe.connect((str(peer), self._tunnel_port))
+                return probe.getsockopt(*_PATH_MTU[peer.version])
+        except OSError:
+            return 0
 
 
 def _shared_with(link: Link, by_index: dict[int, Link]) -> Iterator[Link]:
@@ -201,10 +237,12 @@ def _shared_with(link: Link, by_index: dict[int, Link]) -> Iterator[Link]:
         yield link
 
 
-def _is_mere_routing(kind: int, message: bytes) -> bool:
-    if kind in (nl.NEW_ROUTE, nl.DEL_ROUTE):
-        return bool(_ROUTE.unpack_from(message)[4] != _LOCAL_TABLE)
-    return kind in (nl.NEW_RULE, nl.DEL_RULE)
+def _forwarded_versions(families: dict[int, bytes]) -> tuple[int, ...]:
+    """Each family has an array of its switches, and the first of them is for forwarding."""
+    four = nl.attributes(families.get(AF_INET, b"")).get(_INET_CONF, b"")
+    six = nl.attributes(families.get(AF_INET6, b"")).get(_INET6_CONF, b"")
+    forced = six[4 * _FORCE_FORWARDING :][:4]
+    return (4,) * any(four[:4]) + (6,) * any(six[:4] + forced)
 
 
 def _link(message: bytes) -> Link:
@@ -215,6 +253,7 @@ def _link(message: bytes) -> Link:
     link = Link(name, index, flags, mtu, hardware == _ETHERNET, nl.text(info.get(INFO_KIND, b"")))
     link.mac = found.get(IFLA_ADDRESS, b"")
     link.xdp_program = nl.number(nl.attributes(found.get(IFLA_XDP, b"")).get(_XDP_PROGRAM, b""))
+    link.forwards = _forwarded_versions(nl.attributes(found.get(_AF_SPEC, b"")))
     details = nl.attributes(info.get(INFO_DATA, b""))
     if link.kind in ("vlan", *SHARING_KINDS, *TAP_KINDS) and _IFLA_LINK_NETNSID not in found:
         link.lower = nl.number(found.get(_IFLA_LINK, b""))

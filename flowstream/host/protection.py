@@ -7,17 +7,13 @@ a NIC is made, or made again, where a hook would always come late.
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Collection
 from socket import AF_INET, AF_INET6
 
 from flowstream.host import netlink as nl
 
-_RULE = struct.Struct("5B2xBI")
-"""fib_rule_hdr: family, two prefix lengths, TOS, table, action and flags."""
 _IIFNAME, _PRIORITY, _PROTOCOL = 3, 6, 21
 _BLACKHOLE, _LOCAL_TABLE = 6, 255
-_GET_RULE = 34
 _BY_KERNEL = b"\2"
 """systemd-networkd removes others' rules, but for these. The kernel itself makes no blackhole."""
 
@@ -27,9 +23,9 @@ def protect(netlink: nl.Netlink, nics: Collection[str]) -> None:
     present: set[tuple[int, int, str]] = set()
     own_traffic: dict[int, int] = {}
     for family in (AF_INET, AF_INET6):
-        for message in netlink.dump(_GET_RULE, _RULE.pack(family, 0, 0, 0, 0, 0, 0)):
-            stated, *_, table, action, _ = _RULE.unpack_from(message)
-            found = nl.attributes(message, _RULE.size)
+        for message in netlink.dump(nl.GET_RULE, nl.RULE.pack(family, 0, 0, 0, 0, 0, 0)):
+            stated, *_, table, action, _ = nl.RULE.unpack_from(message)
+            found = nl.attributes(message, nl.RULE.size)
             priority = nl.number(found.get(_PRIORITY, b""))
             if stated != family:
                 continue
@@ -48,7 +44,7 @@ def protect(netlink: nl.Netlink, nics: Collection[str]) -> None:
 def _change(netlink: nl.Netlink, kind: int, flags: int, family: int, at: int, nic: str) -> None:
     netlink.ask(
         kind,
-        _RULE.pack(family, 0, 0, 0, 0, _BLACKHOLE, 0),
+        nl.RULE.pack(family, 0, 0, 0, 0, _BLACKHOLE, 0),
         nl.attribute(_IIFNAME, nic.encode(), b"\0"),
         nl.attribute(_PRIORITY, nl.u32(at)),
         nl.attribute(_PROTOCOL, _BY_KERNEL),

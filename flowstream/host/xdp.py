@@ -15,6 +15,14 @@ DISPATCHER = "flowsig_xdp"
 
 _FD, _FLAGS, _IN_DRIVER, _NONE = 1, 3, 1 << 2, 2**32 - 1
 _AF_SPEC, _INET_CONF, _FORWARDING = 26, 1, 1
+_GENERIC, _CONTROL, _GET_FAMILY, _FAMILY_ID, _FAMILY_NAME = 16, 16, 3, 1, 2
+_GET_DEVICE, _IFINDEX, _FEATURES = 1, 1, 3
+_REDIRECTS, _SENDS = 2, 4
+_ABLE_DRIVERS = (
+    *("atlantic", "bnxt_en", "ena", "hv_netvsc", "i40e", "ice", "igb", "igc", "ixgbe", "mana"),
+    *("mlx5_core", "qede", "sfc", "sfc_siena", "st_gmac", "tun", "veth", "vif", "virtio_net"),
+)
+"""Before Linux 6.3 a driver cannot be asked. In 6.1 these both redirect frames and send such."""
 
 
 def attach(netlink: nl.Netlink, link: Link, program: Program) -> str:
@@ -24,6 +32,8 @@ def attach(netlink: nl.Netlink, link: Link, program: Program) -> str:
     if link.xdp_program and not _is_ours(link):
         return f"{link.name} has another XDP program"
     try:
+        if not _features(link) & _REDIRECTS:
+            return f"the driver of {link.name} is not known to redirect frames in XDP"
         # A veth's tag is hidden by its other end, whatever this one says.
         if link.kind != "veth" and ethtool.strips_tags(link.name):
             return f"{link.name} hides VLAN tags from XDP: `ethtool -K {link.name} rxvlan off`"
@@ -32,6 +42,29 @@ def attach(netlink: nl.Netlink, link: Link, program: Program) -> str:
         return f"the driver of {link.name} refuses XDP: {error.strerror}"
     link.xdp_program = program.number
     return ""
+
+
+def can_send(link: Link) -> bool:
+    """A frame that XDP redirects to a NIC that cannot is lost. Some can only with a program."""
+    try:
+        return bool(_features(link) & _SENDS)
+    except OSError:
+        return False
+
+
+def _features(link: Link) -> int:
+    with contextlib.closing(nl.Netlink(protocol=_GENERIC)) as netlink:
+        try:
+            name = nl.attribute(_FAMILY_NAME, b"netdev\0")
+            (family,) = netlink.ask(_CONTROL, bytes((_GET_FAMILY, 1, 0, 0)), name)
+        except FileNotFoundError:
+            return (_REDIRECTS | _SENDS) * (ethtool.driver(link.name) in _ABLE_DRIVERS)
+        (device,) = netlink.ask(
+            nl.number(nl.attributes(family, 4)[_FAMILY_ID]),
+            bytes((_GET_DEVICE, 1, 0, 0)),
+            nl.attribute(_IFINDEX, nl.u32(link.index)),
+        )
+    return nl.number(nl.attributes(device, 4)[_FEATURES])
 
 
 def detach(netlink: nl.Netlink, link: Link) -> None:
@@ -45,6 +78,7 @@ def let_forward(netlink: nl.Netlink, link: Link) -> None:
     setting = nl.attribute(_INET_CONF, nl.attribute(_FORWARDING, nl.u32(1)))
     header = nl.LINK.pack(0, 0, link.index, 0, 0)
     netlink.ask(nl.NEW_LINK, header, nl.attribute(_AF_SPEC, nl.attribute(socket.AF_INET, setting)))
+    link.forwards = (4, *link.forwards)
 
 
 def _is_ours(link: Link) -> bool:

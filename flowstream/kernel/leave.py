@@ -7,7 +7,7 @@ from functools import partial
 from flowsig.bpf.asm import Helper
 from flowsig.click import headers as h
 from flowsig.click.ir.builder import Builder
-from flowsig.click.ir.statements import Label
+from flowsig.click.ir.statements import Label, Pointer
 from flowsig.click.ir.types import U64
 from flowsig.click.ir.values import CONTEXT, HAS_OUTER_TAG, SEGMENT_SIZE, Place
 from flowsig.click.packet import MAX_VLAN_TAGS
@@ -44,6 +44,7 @@ def program() -> Builder:
                 routing.clamp_mss(b, b.packet, b.state.mtu, b.state.room)
         count_passage(b, door)
         _send_to_known_hop(b, door, nic)
+        _send_like_xdp(b, door, nic)
         send(b, door, nic, failed)
     return b.end()
 
@@ -54,6 +55,15 @@ def _send_to_known_hop(b: StageBuilder, door: Place, nic: Place) -> None:
         # A NIC's sum of the packet leaves the Ethernet header out.
         b.write(next_hop.of_door(b, door, nic, unknown, in_xdp=False), 0, unknown, balanced=True)
         b.finish(b.call(Helper.REDIRECT, nic.ifindex, 0))
+
+
+def _send_like_xdp(b: StageBuilder, door: Place, nic: Place) -> None:
+    """Of a route's several gateways, tc would choose another than XDP, and so split a flow."""
+    with b.when(nic.has_xdp == tables.XdpEgress.BY_ANY_ROUTE) as as_usual:
+        b.goto(as_usual, (b.state.way.flags & WayFlag.RUNS_IN_XDP == 0) | (door.is_wire != 0))
+        b.goto(as_usual, (b.packet.flow.family != 4) | (door.next_hop4.family != 0))
+        hop = next_hop.gateway(b, b.read(h.IP4, _IP_AT, as_usual), nic, as_usual)
+        b.finish(b.call(Helper.REDIRECT_NEIGH, nic.ifindex, Pointer(hop), hop.type_.size, 0))
 
 
 def count_for_pms(b: StageBuilder) -> None:

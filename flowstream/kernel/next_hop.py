@@ -16,6 +16,7 @@ from flowstream.kernel.stage import StageBuilder
 
 AF_INET = 2
 
+_AS_OUTPUT, _NO_NEIGHBOUR = 2, 7
 _MAC = Array(U8, 6)
 _ROUTE = Layout(
     family=U8,
@@ -36,11 +37,24 @@ _ROUTE = Layout(
 def by_route(b: StageBuilder, ip: Place, nic: Place, unknown: Label) -> Place:
     macs = b.variable(tables.MACS)
     with b.block():
-        route = b.record(_ROUTE, tos=ip.tos, protocol=ip.protocol, length=ip.length)
-        b.set(route.source[0], ip.source)
-        _ask(b, route, ip.destination, nic, unknown)
+        route = _question(b, ip)
+        b.goto(unknown, _ask(b, route, ip.destination, nic, unknown) != 0)
         _copy_macs(b, macs, route)
     return macs
+
+
+def gateway(b: StageBuilder, ip: Place, nic: Place, unknown: Label) -> Place:
+    """The NEXT_HOP that `by_route` chooses, even if that has not answered ARP yet."""
+    route = _question(b, ip)
+    b.goto(unknown, ~_ask(b, route, ip.destination, nic, unknown).among(0, _NO_NEIGHBOUR))
+    address = route.destination.view(Array(U8, 16))
+    return b.record(tables.NEXT_HOP, family=route.family, address=address)
+
+
+def _question(b: StageBuilder, ip: Place) -> Place:
+    route = b.record(_ROUTE, tos=ip.tos, protocol=ip.protocol, length=h.IP4.size)
+    b.set(route.source[0], ip.source)
+    return route
 
 
 def of_door(b: StageBuilder, door: Place, nic: Place, unknown: Label, in_xdp: bool) -> Place:
@@ -51,7 +65,7 @@ def of_door(b: StageBuilder, door: Place, nic: Place, unknown: Label, in_xdp: bo
     with b.when(hop.tick != tick):
         b.fill(hop, tick=tick, ifindex=0)
         route = b.record(_ROUTE, length=h.IP4.size)
-        _ask(b, route, address, nic, unknown)
+        b.goto(unknown, _ask(b, route, address, nic, unknown) != 0)
         # The look-up puts a gateway there, and a next hop is to be on the link.
         b.goto(unknown, route.destination[0] != address)
         _copy_macs(b, hop.macs, route)
@@ -62,13 +76,18 @@ def of_door(b: StageBuilder, door: Place, nic: Place, unknown: Label, in_xdp: bo
     return hop.macs
 
 
-def _ask(b: StageBuilder, route: Place, destination: Operand, nic: Place, unknown: Label) -> None:
+def _ask(b: StageBuilder, route: Place, destination: Operand, nic: Place, unknown: Label) -> Place:
+    """Gives the kernel's verdict, which is 0 if it knows the neighbour."""
     # The look-up wants a device that forwards, and the tunnel device is Flowsig's own.
-    device = b.lookup(tables.NICS, tables.TUNNEL_DEVICE, unknown)
+    device, flags = b.lookup(tables.NICS, tables.TUNNEL_DEVICE, unknown), b.variable(U64, 0)
     b.fill(route, family=AF_INET, ifindex=device.ifindex)
+    with b.when(nic.has_xdp == tables.XdpEgress.BY_OWN_ROUTES):
+        b.set(route.ifindex, nic.ifindex)
+        b.set(flags, _AS_OUTPUT)
     b.set(route.destination[0], destination)
-    b.goto(unknown, b.call(Helper.FIB_LOOKUP, CONTEXT, Pointer(route), _ROUTE.size, 0) != 0)
+    verdict = b.call(Helper.FIB_LOOKUP, CONTEXT, Pointer(route), _ROUTE.size, flags)
     b.goto(unknown, route.ifindex != nic.ifindex)
+    return verdict
 
 
 def _copy_macs(b: StageBuilder, macs: Place, route: Place) -> None:

@@ -73,6 +73,7 @@ class WayFlag(IntFlag):
     """Its ICMP errors come from NAMELESS."""
     RENUMBERS = 16
     """Datagrams may leave it with other addresses, and so need other identifiers."""
+    RUNS_IN_XDP = 32
 
 
 NAMELESS: dict[int, IPv4Address | IPv6Address] = {
@@ -86,6 +87,16 @@ class Listening(IntEnum):
     ROUTED = 0
     WIRE = 1
     APPLIANCE = 2
+
+
+class XdpEgress(IntEnum):
+    """A NIC's `has_xdp`: whether XDP may send by it, and how it then finds a route."""
+
+    NEVER = 0
+    BY_ANY_ROUTE = 1
+    """It asks for the host's best route, and takes that if it leaves by this NIC."""
+    BY_OWN_ROUTES = 2
+    """It asks for a route by this NIC, as tc does. The kernel answers only if the NIC forwards."""
 
 
 class Rewriting(IntEnum):

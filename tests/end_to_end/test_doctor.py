@@ -23,7 +23,7 @@ CHECKS = {"kernel", "privileges", "ports", "certificates", "clock", "neighbours"
 # A seccomp filter under which bpf(2) is missing, as on a kernel that was built without it.
 WITHOUT_BPF = """
 import ctypes, os, struct, sys
-number = {"x86_64": 321, "aarch64": 280, "ppc64le": 361}[os.uname().machine]
+number = {"x86_64": 321, "aarch64": 280}[os.uname().machine]
 steps = (0x20, 0, 0, 0, 0x15, 0, 1, number, 6, 0, 0, 0x50000 | 38, 6, 0, 0, 0x7FFF0000)
 code = ctypes.create_string_buffer(struct.pack("HBBI" * 4, *steps))
 assert ctypes.CDLL(None).prctl(22, 2, struct.pack("HP", 4, ctypes.addressof(code))) == 0

@@ -105,7 +105,8 @@ class Node:
             self.controller = Controller(FlowstreamSection(pin_dir=self.pin_dir, **self.settings))
 
     def stop(self):
-        self.controller.close()
+        with self.inside():
+            self.controller.close()
         self.controller = None
 
     def ask(self, request):

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from flowlab.record import LabError
+from flowsig.runtime import linux
 
 NAMESPACES = Path("/run/netns")
 _CLONE_NEWNET = 0x40000000
@@ -110,12 +111,12 @@ def _kill(pids: list[int], doomed: set[tuple[int, int] | None]) -> None:
     handles = []
     for pid in pids:
         with suppress(ProcessLookupError):
-            handle = os.pidfd_open(pid)
+            handle = linux.pidfd_open(pid)
             if _identity(f"/proc/{pid}/ns/net") not in doomed:  # the number is another's by now
                 os.close(handle)
                 continue
             handles.append(handle)
-            signal.pidfd_send_signal(handle, signal.SIGKILL)
+            linux.pidfd_send_signal(handle, signal.SIGKILL)
     for handle in handles:
         exited = select.poll()
         exited.register(handle, select.POLLIN)

@@ -142,7 +142,7 @@ class _Planner:
 
     def plan(self) -> Plan:
         for node in self._platforms.values():
-            for name in node.nics.keys() - node.wire_nics:
+            for name in [each for each in node.nics if each not in node.wire_nics]:
                 for version in _OWN_RANGES:
                     self._address_on(node, name, version)
         for fpr in self._fprs:

@@ -72,18 +72,15 @@ def become(lab: Lab, node: Node, command: Sequence[str], tenant: str | None) -> 
 
 def protect(lab: Lab, platforms: dict[str, Node]) -> None:
     """What flowsig-protect.service does at a host's boot."""
+    wanted = {}
     for name, node in platforms.items():
         try:
-            nics = settings.read(lab.folder(node) / "sigmgr.conf").flowstream.protect
+            configured = settings.read(lab.folder(node) / "sigmgr.conf")
         except StartError as error:
             raise LabError(f"{name} did not start: {error}") from None
-        if nics:
-            arguments, environment = on_node(lab, node, ["flowstream", "--protect"])
-            done = subprocess.run(
-                arguments, env=environment, capture_output=True, text=True, timeout=_START_TIME
-            )
-            if done.returncode:
-                raise LabError(f"{name} did not start: {done.stderr.strip()}")
+        if configured.flowstream.protect or any(configured.sigmgr.state_dir.glob("*")):
+            wanted[name] = node
+    start_daemons(lab, wanted, "flowstream", "--protect")
 
 
 def daemons_of(node: Node) -> tuple[str, ...]:
@@ -112,14 +109,14 @@ def start_etcd(lab: Lab, brokers: dict[str, Node]) -> None:
             (folder / "etcd.pid").write_text(str(process.pid))
 
 
-def start_daemons(lab: Lab, platforms: dict[str, Node], program: str) -> None:
+def start_daemons(lab: Lab, platforms: dict[str, Node], program: str, word: str = "start") -> None:
     """All at once. Raises LabError with the words of each that failed."""
     seconds = _START_TIME + _START_TIME_PER_PLATFORM * len(platforms)
     deadline = time.monotonic() + seconds
     with ExitStack() as stack:
         starting = []
         for name, node in platforms.items():
-            arguments, environment = on_node(lab, node, [program, "start"])
+            arguments, environment = on_node(lab, node, [program, word])
             # A file, not a pipe: the daemons may inherit it, and would keep a pipe open.
             output = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
             process = subprocess.Popen(

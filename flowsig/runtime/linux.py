@@ -1,0 +1,42 @@
+"""System calls that a Python lacks if it was built for old systems, as conda-forge's is."""
+
+from __future__ import annotations
+
+import os
+import signal
+
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+"""The same on every processor."""
+_CLOSE_ON_EXEC = 1
+
+
+def memfd_create(name: str) -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    return _call("memfd_create", "memfd_create", name.encode(), _CLOSE_ON_EXEC)
+
+
+def pidfd_open(pid: int) -> int:
+    if hasattr(os, "pidfd_open"):
+        return os.pidfd_open(pid)
+    return _call("pidfd_open", "syscall", _PIDFD_OPEN, pid, 0)
+
+
+def pidfd_send_signal(handle: int, number: int) -> None:
+    if hasattr(signal, "pidfd_send_signal"):
+        signal.pidfd_send_signal(handle, number)
+    else:
+        _call("pidfd_send_signal", "syscall", _PIDFD_SEND_SIGNAL, handle, number, 0, 0)
+
+
+def _call(name: str, function: str, *arguments: int | bytes) -> int:
+    import ctypes
+    import errno
+
+    found = getattr(ctypes.CDLL(None, use_errno=True), function, None)
+    if found is None:
+        raise OSError(errno.ENOSYS, f"neither this Python nor its C library has {name}")
+    result: int = found(*(ctypes.c_long(e) if isinstance(e, int) else e for e in arguments))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
+    return result

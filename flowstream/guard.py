@@ -1,0 +1,138 @@
+"""Keeps the host from forwarding a service's traffic where no dispatcher would take it.
+
+Two tables of nftables do that, and need no daemon. STORED is for the services that are not loaded,
+as after a boot. LOADED is for the others, on a device that has no dispatcher yet: a NIC that was
+made again, or a new macvlan. It spares all other devices, so it does no harm if it is behind.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from flowsig.click.platform.taken import taken_by
+from flowsig.nslp.pattern import Box
+from flowsig.nslp.platform_api import Awaited
+from flowstream.dataplane import DataPlane
+from flowstream.host import nftables, vxlan
+from flowstream.host.network import SHARING_KINDS, Network
+from flowstream.host.nftables import NftError
+
+STORED, LOADED = "flowsig-stored", "flowsig-loaded"
+
+_LEAST_PAUSE = 0.4
+_PAUSE_A_SECOND_OF_WORK = 20
+
+log = logging.getLogger(__name__)
+
+
+def guard_stored(awaited: Iterable[Awaited], protects: bool = False) -> None:
+    """Raises NftError."""
+    dropped: defaultdict[str, set[Box]] = defaultdict(set)
+    for each in awaited:
+        dropped[each.nic].update(taken_by(each.filters, each.is_return, False).boxes)
+    if dropped or protects:
+        nftables.Loading(nftables.script(STORED, dropped, protects)).wait()
+    else:
+        nftables.remove(STORED)
+
+
+def remove_tables() -> None:
+    for name in (STORED, LOADED):
+        nftables.remove(name)
+
+
+class Guard:
+    def __init__(self, network: Network, protected: Collection[str]) -> None:
+        self._network, self._protected = network, protected
+        self._awaited: tuple[Awaited, ...] = ()
+        self._loading: nftables.Loading | None = None
+        self._written: bytes | None = None
+        self._is_behind = True
+        self._due = 0.0
+        self._trouble = ""
+
+    def note_change(self) -> None:
+        self._is_behind = True
+
+    def await_only(self, awaited: tuple[Awaited, ...], plane: DataPlane) -> None:
+        """LOADED comes first: it takes over the services that have left STORED."""
+        self.settle(plane)
+        self._awaited = awaited
+        guard_stored(awaited)
+
+    def mend(self) -> None:
+        """Notices if `nft flush ruleset` has taken the tables away."""
+        if self._written and self._loading is None and not nftables.exists(LOADED):
+            self._written, self._is_behind = None, True
+        if self._awaited and not self._trouble and not nftables.exists(STORED):
+            try:
+                guard_stored(self._awaited)
+            except (NftError, OSError) as error:
+                self._fail(error)
+
+    def follow(self, plane: DataPlane) -> None:
+        """Starts to write LOADED, if that is due."""
+        if self._loading is not None and self._loading.is_done:
+            self._finish()
+        if self._is_behind and self._loading is None and time.monotonic() >= self._due:
+            self._start(plane)
+
+    def settle(self, plane: DataPlane) -> None:
+        """Returns when LOADED is up to date."""
+        self._finish()
+        if self._is_behind:
+            self._start(plane)
+            self._finish()
+
+    def _start(self, plane: DataPlane) -> None:
+        self._is_behind, started = False, time.monotonic()
+        text = self._script(plane)
+        try:
+            if text != self._written and (text or nftables.exists(LOADED)):
+                self._loading = nftables.Loading(text or nftables.script(LOADED, {}))
+            self._written = text
+        except (NftError, OSError) as error:
+            self._fail(error)
+        if text:
+            now = time.monotonic()
+            self._due = now + max(_LEAST_PAUSE, (now - started) * _PAUSE_A_SECOND_OF_WORK)
+
+    def _finish(self) -> None:
+        loading, self._loading = self._loading, None
+        try:
+            if loading is not None:
+                loading.wait()
+                self._trouble = ""
+        except NftError as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if str(error) != self._trouble:
+            log.error("the host may forward a service's traffic unjudged: %s", error)
+        self._trouble, self._written = str(error), None
+
+    def _script(self, plane: DataPlane) -> bytes:
+        """Empty if there is nothing to guard."""
+        links = self._network.links
+        if not any(each.forwards for each in links.values() if each.name != vxlan.DEVICE):
+            return b""
+        dropped: defaultdict[str, set[Box]] = defaultdict(set)
+        for share in plane.shares:
+            for door, matches in zip(share.plan.doors, share.matches, strict=True):
+                for match in matches.values() if share.is_active else ():
+                    dropped[door.nic].update(match.boxes)
+        if not (dropped or self._protected):
+            return b""
+        exempt = {
+            links[each].index
+            for each in dropped
+            if each in links and plane.nics.is_watched(links[each])
+        }
+        for link, lowers in self._network.uppers:
+            is_concerned = any(each.name in dropped for each in (link, *lowers))
+            if not is_concerned or (link.kind in SHARING_KINDS and plane.nics.is_watched(link)):
+                exempt.add(link.index)
+        return nftables.script(LOADED, dropped, bool(self._protected), exempt)
