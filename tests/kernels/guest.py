@@ -22,7 +22,7 @@ _PATH = f"{_BIN}:/usr/sbin:/usr/bin"
 _COUNTED_TIME = ("-icount", "shift=0,sleep=on")
 
 
-def run(kernel, command, folder, seconds=900, counts_time=True):
+def run(kernel, command, folder, seconds=900, counts_time=True, devices=()):
     """Gives the shell command's exit status, and all that it printed."""
     tree = Path(sys.prefix, "kernels", kernel).resolve()
     images = list(tree.glob("boot/vmlinuz-*"))
@@ -42,6 +42,7 @@ def run(kernel, command, folder, seconds=900, counts_time=True):
         *(f"--rwdir={folder}", "--kopt=mitigations=off", "--kopt=quiet"),
         *("--script-sh", f"bash {script}", "--qemu-opts", "-cpu", "Nehalem"),
         *_COUNTED_TIME * counts_time,
+        *(word for each in devices for word in ("-device", each)),
     ]
     # `timeout` ends the emulator too, which is virtme's child.
     console = subprocess.run(
