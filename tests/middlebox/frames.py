@@ -25,9 +25,9 @@ def udp(payload=b"", ours=1000, theirs=80, back=False, **ends):
     return frame(UDP(sport=sport, dport=dport), payload, back=back, **ends)
 
 
-def tcp(payload=b"", seq=0, flags="A", ours=1000, theirs=80, back=False, **ends):
+def tcp(payload=b"", seq=0, flags="A", ours=1000, theirs=80, back=False, ack=0, **ends):
     sport, dport = (theirs, ours) if back else (ours, theirs)
-    header = TCP(sport=sport, dport=dport, seq=seq % 2**32, flags=flags)
+    header = TCP(sport=sport, dport=dport, seq=seq % 2**32, ack=ack, flags=flags)
     return frame(header, payload, back=back, **ends)
 
 

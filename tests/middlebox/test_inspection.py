@@ -56,7 +56,8 @@ def test_a_signature_is_found_however_a_stream_is_cut():
         assert hits(box)["worm"] == box.counters["dropped"] == 12
         assert ports(box, tcp(b"the other way", ours=0, back=True), 1) == [0]
         box.push(tcp(seq=7, flags="S", ours=0))
-        assert ports(box, tcp(b"a new connection", 8, ours=0)) == [1]
+        box.push(tcp(seq=0, ack=8, flags="SA", ours=0, back=True), 1)
+        assert ports(box, tcp(b"a new connection", 8, ack=1, ours=0)) == [1]
 
 
 def test_a_segment_that_comes_early_may_be_made_to_wait():
@@ -77,7 +78,7 @@ def test_a_segment_that_comes_early_may_be_made_to_wait():
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_a_signature_is_found_across_a_gap(order):
     pieces = ((b"- ev", 100), (b"il1", 104), (b"2! -", 107))
-    with both("IDS", RULES) as box:
+    with both("IDS", f"{RULES}, REORDERED pass") as box:
         box.push(tcp(seq=99, flags="S"))
         passed = [bool(box.push(tcp(*pieces[at]))) for at in order]
         assert passed == [True, True, False]
@@ -88,7 +89,7 @@ def test_a_signature_is_found_across_a_gap(order):
 
 def test_one_late_segment_and_one_sent_again_change_no_verdict():
     roll = random.Random(5)
-    with both("IDS", RULES) as box:
+    with both("IDS", f"{RULES}, REORDERED pass") as box:
         for port in range(40):
             before, after = (bytes(roll.choices(b"evil1 ", k=roll.randint(0, 90))) for _ in "ba")
             text = before + (b"evil123!" if port % 2 else b"evil 23!") + after

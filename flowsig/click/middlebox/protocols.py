@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from flowsig.click import arguments as a
 from flowsig.click.ir.statements import Label
 from flowsig.click.ir.types import U8, U16, U32, U64, Array, Layout, Table, TableKind
-from flowsig.click.ir.values import Place
+from flowsig.click.ir.values import ALWAYS, Place
 from flowsig.click.middlebox import flows, streams
+from flowsig.click.middlebox.normaliser import Normaliser, Restart
 from flowsig.click.pm import Handler, PmError, Site, Tables
 from flowsig.click.regex import dfa, scan
 from flowsig.nslp.pattern.names import TCP, UDP
@@ -39,6 +40,10 @@ BUILT_IN = {
 
 NOTES = Layout(key=flows.KEY, arrival=U32, is_return=U32)
 
+COUNTERS = ("passed", "dropped", "unconnected", "reordered", "invalid")
+
+_FROM_START = 3
+"""`is_placed` of a half whose every byte has been seen in its turn. Else that is 0 or 1."""
 _HALF = Layout(next=U32, state=U16, is_placed=U8)
 _FLOW = Layout(
     used=U64,
@@ -67,9 +72,12 @@ def _digest(text: str) -> int:
 
 
 class Classifier:
-    """Protocols go by their positions in `names`."""
+    """Protocols go by their positions in `names`. The site needs COUNTERS."""
 
-    def __init__(self, expressions: Mapping[str, str], args: a.Arguments, config: str) -> None:
+    def __init__(
+        self, expressions: Mapping[str, str], args: a.Arguments, config: str, guards: bool
+    ) -> None:
+        """It `guards` if a protocol may be refused, so that a sender has cause to hide it."""
         if len(expressions) > MOST_PROTOCOLS:
             raise PmError(f"there may be {MOST_PROTOCOLS} protocols at most")
         if reserved := {UNKNOWN, PENDING, "any"} & set(expressions):
@@ -82,7 +90,8 @@ class Classifier:
         self._edition = _digest(config)
         self.scanner = scan.Scanner(tuple(expressions.values()), FLAGS, resumes=False)
         self._flows = Table("flows", TableKind.RECENT, flows.KEY, _FLOW, flows.capacity(args))
-        self.lasting = (self._flows,)
+        self._normaliser = Normaliser(self._flows.capacity) if guards else None
+        self.lasting = (self._flows, *([self._normaliser.table] if self._normaliser else []))
 
     def describe(self) -> str:
         return f"give a flow up as unknown after {self._packets} packets or {self._bytes} bytes"
@@ -116,7 +125,7 @@ class Classifier:
         """Gives the flow's row, after this packet. A frame that is not IP skips the block."""
         b, notes = site.b, site.notes.view(NOTES)
         with b.when(site.packet.flow.family != 0) as skipped:
-            row, piece = self._row(site, skipped), streams.locate(b, site.packet)
+            row, piece = self._row(site, skipped), streams.locate(site)
             with b.when(row.edition != self._edition):
                 self._adopt(site, row)
             with b.when(site.packet.protocol == UDP):
@@ -124,13 +133,28 @@ class Classifier:
                 with b.when(row.used + self._timeout < now):
                     self._begin(site, row)
                 b.set(row.used, now)
-            with b.when(flows.opens(site.packet) & (row.origin != piece.position)):
-                self._begin(site, row)
-                b.set(row.origin, piece.position)
+            if self._normaliser:
+                self._normalise(site, self._normaliser, row)
+            else:
+                with b.when(flows.opens(site.packet) & (row.origin != piece.position)):
+                    self._begin(site, row)
+                    b.set(row.origin, piece.position)
             with b.when(row.protocol == self.pending):
                 half = row.halves[notes.is_return]
                 self._examine(site, row, half, piece)
             yield row
+
+    def _normalise(self, site: Site, normaliser: Normaliser, row: Place) -> None:
+        """A flow is classified anew once its new SYN is answered: else a stray one would do."""
+        b, notes, piece = site.b, site.notes.view(NOTES), streams.piece(site)
+        is_pending = row.protocol == self.pending
+        normaliser.run(site, notes.key, notes.is_return, ALWAYS, is_pending)
+        with b.when(piece.restart != Restart.NO) as done:
+            half = row.halves[notes.is_return]
+            b.goto(done, (piece.restart == Restart.ANSWERED) & (half.next == piece.origin))
+            with b.when((piece.restart == Restart.NEW) & (half.is_placed != 0)):
+                self._begin(site, row)
+            b.fill(half, next=piece.origin, state=dfa.START, is_placed=_FROM_START)
 
     def _row(self, site: Site, failed: Label) -> Place:
         b, key = site.b, site.notes.view(NOTES).key
@@ -158,7 +182,7 @@ class Classifier:
                     b.set(row.protocol, number)
                     b.goto(adopted)
 
-    def _examine(self, site: Site, row: Place, half: Place, piece: streams.Piece) -> None:
+    def _examine(self, site: Site, row: Place, half: Place, piece: Place) -> None:
         b, packet = site.b, site.packet
         with b.block() as done:
             with b.block() as unknown:
@@ -167,14 +191,23 @@ class Classifier:
                 with b.when((half.is_placed == 0) & (piece.opens != 0)):
                     b.fill(half, next=piece.position, is_placed=1)
                 b.goto(done, piece.start == piece.end)
+                if self._normaliser:
+                    self._keep_order(site, half, piece, done)
                 b.set(row.packets, row.packets + 1)
                 self._search(site, row, half, piece, done)
                 b.goto(done, (row.packets < self._packets) & (row.bytes < self._bytes))
             self._settle(site, row, self.unknown)
 
-    def _search(
-        self, site: Site, row: Place, half: Place, piece: streams.Piece, found: Label
-    ) -> None:
+    def _keep_order(self, site: Site, half: Place, piece: Place, repeated: Label) -> None:
+        """Early and repeated segments must not use up the packets that are examined."""
+        b = site.b
+        with b.when((site.packet.protocol == TCP) & (half.is_placed == _FROM_START)) as in_turn:
+            with streams.when_near(b, piece.position, half.next) as seen:
+                b.goto(repeated, seen >= piece.end - piece.start)
+                b.goto(in_turn)
+            site.drop("reordered")
+
+    def _search(self, site: Site, row: Place, half: Place, piece: Place, found: Label) -> None:
         b = site.b
         with b.block() as skipped:
             start, end = b.variable(U64, piece.start), b.variable(U64, piece.end)
@@ -188,7 +221,8 @@ class Classifier:
                 b.goto(skipped, start >= end)
             b.limit(end, start + self._bytes - row.bytes)
             self.scanner.scan(site, state, start, end)
-            b.fill(half, next=piece.position + piece.end - piece.start, state=state, is_placed=1)
+            b.fill(half, next=piece.position + piece.end - piece.start, state=state)
+            b.set(half.is_placed, half.is_placed | 1)
             b.set(row.bytes, row.bytes + end - start)
             machine = self.scanner.dfa
             b.goto(skipped, state < machine.first_hit)

@@ -4,37 +4,61 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from flowsig.click import headers as h
 from flowsig.click.ir.builder import Builder
-from flowsig.click.ir.types import U32, U64
+from flowsig.click.ir.types import U8, U32, U64, Layout
 from flowsig.click.ir.values import PACKET_LENGTH, Condition, Place
 from flowsig.click.packet import Unknown
+from flowsig.click.pm import Site
 from flowsig.nslp.pattern.names import TCP
 
 WINDOW = 1 << 25
 """A position that is farther than this from the expected one is not of the same stream."""
 
 
-class Piece(NamedTuple):
-    start: Place
-    end: Place
-    position: Place
-    """TCP's sequence number. A datagram in fragments is a stream too, placed by its id."""
-    opens: Place
-    """Not 0 for a SYN, and for a datagram's start."""
-    is_part: Condition
+PIECE = Layout(
+    start=U64,
+    end=U64,
+    position=U32,
+    origin=U32,
+    acked=U32,
+    option_at=U32,
+    opens=U8,
+    restart=U8,
+    is_acked=U8,
+    scale=U8,
+)
+"""`position` is TCP's sequence number. A datagram in fragments is a stream too, placed by its id.
+`opens` is not 0 for a SYN, and for a datagram's start. The other fields are a Normaliser's."""
+
+_PIECE_AT = 1024
+FREE_AT = _PIECE_AT + PIECE.size
+"""The room from here on, like that before the piece, is the caller's."""
+
+
+def piece(site: Site) -> Place:
+    """It lies in the room, where the verifier does not follow each value that it could have."""
+    return site.room.view(PIECE, _PIECE_AT)
+
+
+def is_part(packet: Place) -> Condition:
     """Other packets belong to the same stream."""
+    return ((packet.protocol == TCP) | (packet.flow.is_fragment != 0)) & _is_readable(packet)
 
 
-def locate(b: Builder, packet: Place) -> Piece:
-    """Of a frame that cannot be read, all is payload."""
-    start, end = b.variable(U64, h.ETHERNET_SIZE), b.variable(U64, PACKET_LENGTH)
-    position, opens = b.variable(U32, 0), b.variable(U64, 1)
-    is_readable = (packet.flow.family != 0) & (packet.unknown == Unknown.NOTHING)
+def _is_readable(packet: Place) -> Condition:
+    return (packet.flow.family != 0) & (packet.unknown == Unknown.NOTHING)
+
+
+def locate(site: Site) -> Place:
+    """Fills in the piece. Of a frame that cannot be read, all is payload."""
+    b, packet, found = site.b, site.packet, piece(site)
+    start, end, position, opens = found.start, found.end, found.position, found.opens
+    b.fill(found, start=h.ETHERNET_SIZE, end=PACKET_LENGTH, position=0)
+    b.fill(found, opens=1, restart=0, is_acked=0)
     is_later, tcp = packet.fragment_offset != 0, packet.flow.transport.view(h.TCP_HEADER)
-    with b.when(is_readable) as placed:
+    with b.when(_is_readable(packet)) as placed:
         b.set(start, packet.payload_at)
         b.limit(end, packet.network_at + packet.length)
         with b.when(is_later):
@@ -51,8 +75,7 @@ def locate(b: Builder, packet: Place) -> Piece:
             within = packet.fragment_offset + start - packet.fragment_at
             b.set(position, within + (packet.fragment_id << 16))
     b.limit(start, end)
-    is_part = is_readable & ((packet.protocol == TCP) | (packet.flow.is_fragment != 0))
-    return Piece(start, end, position, opens, is_part)
+    return found
 
 
 @contextmanager

@@ -10,23 +10,35 @@ from typing import NamedTuple
 
 from flowsig.click import arguments as a
 from flowsig.click import match
-from flowsig.click.ir.statements import Label, Listing
-from flowsig.click.ir.types import U16, U32, U64, Layout, Table, TableKind, index_key
+from flowsig.click.ir.statements import Label, Listing, Point
+from flowsig.click.ir.types import U8, U16, U32, U64, Layout, Table, TableKind, index_key
 from flowsig.click.ir.values import Place
-from flowsig.click.middlebox import flows
+from flowsig.click.middlebox import flows, streams
+from flowsig.click.middlebox.normaliser import Normaliser
 from flowsig.click.middlebox.rules import Config, name, resetter
 from flowsig.click.middlebox.search import Search
-from flowsig.click.pm import Handler, Keywords, Module, PmError, Rows, Site, Tables, leave_by
+from flowsig.click.pm import (
+    CAPTURE_COUNTERS,
+    Handler,
+    Keywords,
+    Module,
+    PmError,
+    Rows,
+    Site,
+    Tables,
+    leave_by,
+)
 from flowsig.click.regex import dfa, scan
 from flowsig.nslp import pattern
 from flowsig.nslp.model import Pm
+from flowsig.nslp.pattern.names import TCP
 from flowsig.text import quoted
 
 MOST_RULES = 4096
 DEFAULT_STREAMS = 32768
 
 _HIT = Layout(resume=U16, verdict=U16)
-_NOTES = Layout(onward=U32, verdict=U32)
+_NOTES = Layout(key=flows.KEY, onward=U32, verdict=U32, is_return=U8, is_chosen=U8, is_searched=U8)
 
 
 class _Verdict(IntEnum):
@@ -50,7 +62,7 @@ def _rule(text: str) -> _Rule:
 
 
 class IDS(Module):
-    counters = ("passed", "copied", "missed", "alerted", "dropped", "blocked", "reordered")
+    counters = (*CAPTURE_COUNTERS, "alerted", "dropped", "blocked", "reordered", "invalid")
     captures = True
     keywords = Keywords("ONLY DIRECTION REORDERED CAPACITY")
 
@@ -65,7 +77,8 @@ class IDS(Module):
             self.remarks = ("it has no rule, and passes everything",)
         self._only = args.get("ONLY", pattern.parse, pattern.Const(True))
         self._direction = args.get("DIRECTION", a.choice("both", "forward", "return"), "both")
-        self._reordered = args.get("REORDERED", a.choice("drop", "pass"), "pass")
+        usual = "drop" if any(each.verdict is _Verdict.DROP for each in self._rules) else "pass"
+        self._reordered = args.get("REORDERED", a.choice("drop", "pass"), usual)
         self._scanner = scan.Scanner(tuple(each.expression for each in self._rules), "", True)
         hits = len(self._scanner.dfa.hits) or 1
         self._hits = Table("hits", TableKind.ARRAY, U32, _HIT, hits)
@@ -73,6 +86,9 @@ class IDS(Module):
         capacity = flows.capacity(args, DEFAULT_STREAMS)
         self._search = Search(self._scanner, capacity, in_order=self._reordered == "drop")
         self.tables = (self._scanner.table, self._hits, self._counts, self._search.table)
+        self._normaliser = Normaliser(capacity) if self._reordered == "drop" else None
+        if self._normaliser:
+            self.tables += (self._normaliser.table,)
 
     @classmethod
     def refusals(cls, pm: Pm) -> Iterator[str]:
@@ -88,7 +104,7 @@ class IDS(Module):
             ),
             f"search {searched}, {self._direction.replace('both', 'both ways')}, with"
             f" {self._scanner.dfa.states} of {dfa.MOST_STATES} states;"
-            f" {self._reordered} segments that come early",
+            f" {self._reordered} segments that come early or are invalid",
         ]
 
     def rows(self) -> Mapping[Table, Rows]:
@@ -122,13 +138,15 @@ class IDS(Module):
         for arrival in site.arrivals:
             b.enter(arrival.point)
             b.set(notes.onward, arrival.onward[0])
-            if self._direction != ("forward" if arrival.is_return else "return"):
-                with b.block():
-                    only = pattern.swapped(self._only) if arrival.is_return else self._only
-                    b.go(searching, match.condition(b, site.packet.flow, only))
+            self._choose(site, arrival.is_return, searching)
             b.go(leaving)
         b.enter(searching)
         with b.block():
+            streams.locate(site)
+            if self._normaliser:
+                is_chosen, is_searched = notes.is_chosen != 0, notes.is_searched != 0
+                self._normaliser.run(site, notes.key, notes.is_return, is_chosen, is_searched)
+                b.go(leaving, ~is_searched)
             b.set(notes.verdict, _Verdict.CLEAN)
             self._search.run(site, partial(self._on_hit, site), notes.verdict == _Verdict.DROP)
         b.go(leaving, notes.verdict == _Verdict.CLEAN)
@@ -138,6 +156,22 @@ class IDS(Module):
         site.count("alerted")
         b.enter(leaving)
         leave_by(site, notes.onward, (each.onward[0] for each in site.arrivals))
+
+    def _choose(self, site: Site, is_return: bool, searching: Point) -> None:
+        """The normaliser needs all of TCP: what is not searched says what the receiver takes."""
+        b, notes = site.b, site.notes.view(_NOTES)
+        searches = self._direction != ("forward" if is_return else "return")
+        if searches or self._normaliser:
+            with b.block():
+                only = pattern.swapped(self._only) if is_return else self._only
+                with b.when(match.condition(b, site.packet.flow, only)):
+                    b.fill(notes, is_chosen=1, is_searched=int(searches))
+        if self._normaliser:
+            with b.when(site.packet.protocol == TCP):
+                b.set(notes.is_return, int(is_return))
+                flows.set_key(b, notes.key, site.packet, is_return)
+                b.go(searching)
+        b.go(searching, notes.is_searched != 0)
 
     @cached_property
     def _listing(self) -> Listing:

@@ -22,7 +22,7 @@ class _Rule(NamedTuple):
 
 
 class L7Classifier(Module):
-    counters = ("passed", "dropped", "unconnected")
+    counters = protocols.COUNTERS
     forks = True
     keywords = Keywords(f"DEFAULT {protocols.KEYWORDS}")
 
@@ -32,7 +32,8 @@ class L7Classifier(Module):
         self._names: set[str] = set()
         rules = config.rules(self._rule) or [self._rule(each) for each in protocols.BUILT_IN]
         expressions = {each.name: each.expression for each in rules}
-        self._classifier = protocols.Classifier(expressions, config.args, pm.config)
+        guards = any(each.target == outputs.DROP for each in rules)
+        self._classifier = protocols.Classifier(expressions, config.args, pm.config, guards)
         first = outputs.read(pm, "0")
         unknown = config.args.get("DEFAULT", lambda text: outputs.read(pm, text), first)
         self._targets = [*(each.target for each in rules), unknown, first]

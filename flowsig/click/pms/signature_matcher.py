@@ -59,7 +59,7 @@ def _end(prefix: _Prefix) -> bytes:
 
 
 class SignatureMatcher(Module):
-    counters = ("passed", "dropped", "unconnected")
+    counters = protocols.COUNTERS
     forks = True
     keywords = Keywords(f"PROTOCOL DEFAULT {protocols.KEYWORDS}", repeatable="PROTOCOL")
 
@@ -69,7 +69,8 @@ class SignatureMatcher(Module):
         self._expressions = dict(config.args.every("PROTOCOL", _protocol))
         self._rules = config.rules(self._known_rule)
         self._default = config.args.get("DEFAULT", _allows, True)
-        self._classifier = protocols.Classifier(self._expressions, config.args, pm.config)
+        guards = any(not each.allows and each.protocol in self._expressions for each in self._rules)
+        self._classifier = protocols.Classifier(self._expressions, config.args, pm.config, guards)
         self._hits = Hits([*config.texts, "DEFAULT"])
         count = len(self._rules) or 1
         self._signatures = Table("signatures", TableKind.ARRAY, U32, _SIGNATURE, count)
