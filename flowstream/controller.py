@@ -247,7 +247,8 @@ class Controller:
             return f"{anchor.nic} is gone"
         footing = self.network.footing(anchor)
         hook = plane.nics.tunnel_fault if anchor.peer else plane.nics.by_name[anchor.nic].fault
-        return footing.outage or footing.lack or hook
+        passed_over = "" if anchor.peer else plane.nics.passed_over.get(anchor.nic, "")
+        return footing.outage or footing.lack or hook or passed_over
 
 
 def protect(network: Network, nics: Collection[str]) -> None:

@@ -44,6 +44,10 @@ def remove_tables() -> None:
         nftables.remove(name)
 
 
+def host_forwards(network: Network) -> bool:
+    return any(each.forwards for each in network.links.values() if each.name != vxlan.DEVICE)
+
+
 class Guard:
     def __init__(self, network: Network, protected: Collection[str]) -> None:
         self._network, self._protected = network, protected
@@ -59,7 +63,8 @@ class Guard:
 
     def await_only(self, awaited: tuple[Awaited, ...], plane: DataPlane) -> None:
         """LOADED comes first: it takes over the services that have left STORED."""
-        self.settle(plane)
+        if nftables.exists(STORED):
+            self.settle(plane)
         self._awaited = awaited
         guard_stored(awaited)
 
@@ -117,7 +122,7 @@ class Guard:
     def _script(self, plane: DataPlane) -> bytes:
         """Empty if there is nothing to guard."""
         links = self._network.links
-        if not any(each.forwards for each in links.values() if each.name != vxlan.DEVICE):
+        if not host_forwards(self._network):
             return b""
         dropped: defaultdict[str, set[Box]] = defaultdict(set)
         for share in plane.shares:
@@ -126,6 +131,10 @@ class Guard:
                     dropped[door.nic].update(match.boxes)
         if not (dropped or self._protected):
             return b""
+        for link, lowers in self._network.uppers:
+            # Its transit traffic stays on the NIC below.
+            if link.kind == "ipvlan" and lowers and link.name in dropped:
+                dropped[lowers[0].name] |= dropped[link.name]
         exempt = {
             links[each].index
             for each in dropped

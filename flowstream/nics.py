@@ -69,7 +69,9 @@ class Nics:
         self._warnings: dict[int, str] = {}
         """By ifindex, for each device that has this process's dispatcher."""
         self._upper_keys: set[bytes] = set()
-        """The rows of LISTENERS for macvlan and ipvlan devices without shares of their own."""
+        """The rows of LISTENERS for devices that have only another NIC's shares."""
+        self.passed_over: dict[str, str] = {}
+        """The NICs that are too far down the line of a device's heirs, each with its fault."""
         self._keys = {each: set(pins[each]) for each in (tables.LOCALS, tables.VLANS)}
         self._pinned_claims = dict(pins[tables.CLAIMS].items())
         for link in network.links.values():
@@ -174,7 +176,7 @@ class Nics:
             self._network.set_flag(link, PROMISCUOUS, True)
         if nic.listening == Listening.APPLIANCE and link.kind in _WITHOUT_HARDWARE:
             ethtool.switch(link.name, ethtool.TX_CHECKSUMS, False)
-        self._listen(link, nic, self._routed_below(link))
+        self._listen(link, nic, self._heir(link))
         self._stop_lro(link)
 
     def _stop_lro(self, link: Link) -> None:
@@ -190,43 +192,57 @@ class Nics:
                 if error.errno != errno.ENODEV:
                     log.warning("cannot switch LRO off on %s: %s", each.name, error.strerror)
 
-    def _listen(self, link: Link, nic: Nic, below: Nic | None) -> None:
-        if below is not None:
+    def _listen(self, link: Link, nic: Nic, heir: Nic | None) -> None:
+        if heir is not None:
             self._pins.need([tables.Stage.FROM_LOWER_NIC])
         self._listeners[u32(link.index)] = tables.LISTENER.pack(
             nic=nic.number,
             listening=nic.listening,
             has_xdp=self.has_xdp(link.name),
-            lower=number(below.listener_key) if below else 0,
+            lower=number(heir.listener_key) if heir else 0,
         )
         if link.index not in self._warnings:
             self._warnings[link.index] = self._hooks.attach(link, self._pins.nic_dispatcher)
 
-    def _routed_below(self, link: Link) -> Nic | None:
-        """The NIC whose routed services also take what comes to this macvlan or ipvlan device."""
-        if link.kind not in SHARING_KINDS:
-            return None
-        lowers = next((lowers for upper, lowers in self._network.uppers if upper is link), [])
-        nics = (self.by_name.get(each.name) for each in lowers)
-        return next(
-            (n for n in nics if n and n.listener_key and n.listening == Listening.ROUTED), None
-        )
+    def _heir(self, link: Link) -> Nic | None:
+        return next(iter(self._heirs(link)), None)
+
+    def _heirs(self, link: Link) -> list[Nic]:
+        """The NICs whose routed services should also get this device's frames. Only the first does.
+
+        A macvlan takes frames that its NIC's dispatcher let pass, for their MAC address. An ipvlan
+        takes only those for its own addresses, so transit traffic never gets there.
+        """
+        related: list[Link] = []
+        for upper, lowers in self._network.uppers:
+            if upper is link and link.kind in SHARING_KINDS:
+                related = lowers + related
+            elif upper.kind == "ipvlan" and lowers and lowers[0] is link:
+                related.append(upper)
+        nics = filter(None, (self.by_name.get(each.name) for each in related))
+        return [each for each in nics if each.listener_key and each.listening == Listening.ROUTED]
 
     def _write_uppers(self) -> None:
-        """The NIC's own dispatcher lets a frame for a macvlan's MAC address pass by."""
         earlier, self._upper_keys = self._upper_keys, set()
-        for link, _ in self._network.uppers:
-            own, below = self.by_name.get(link.name), self._routed_below(link)
+        stacked = {e.index: e for upper, lowers in self._network.uppers for e in (upper, *lowers)}
+        self.passed_over = {}
+        for link in stacked.values():
+            own, heirs = self.by_name.get(link.name), self._heirs(link)
             try:
                 if own and own.listener_key:
-                    earlier.discard(own.listener_key)
-                    self._listen(link, own, below)
-                elif below:
+                    self._listen(link, own, heirs.pop(0) if heirs else None)
+                elif heirs:
                     self._upper_keys.add(u32(link.index))
-                    self._listen(link, below, None)
+                    self._listen(link, heirs.pop(0), heirs.pop(0) if heirs else None)
             except (OSError, Refusal) as error:
                 log.warning("cannot attach to %s: %s", link.name, error)
-        for key in earlier - self._upper_keys:
+            self.passed_over |= {
+                each.name: f"{each.name} gets no transit traffic: other services share {link.name}"
+                for each in heirs
+            }
+        for key in (
+            earlier - self._upper_keys - {each.listener_key for each in self.by_name.values()}
+        ):
             self._listeners.discard(key)
 
     def is_watched(self, link: Link) -> bool:

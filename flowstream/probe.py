@@ -16,12 +16,15 @@ from pathlib import Path
 
 from flowsig.bpf import programs, syscall
 from flowsig.click.platform.errors import Refusal
+from flowsig.nslp.platform_api import Awaited
 from flowsig.runtime import daemon, settings
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.settings import FlowstreamSection
+from flowstream import guard
 from flowstream.host import protection, vxlan
 from flowstream.host.hooks import Hooks
 from flowstream.host.network import Network
+from flowstream.host.nftables import NftError
 from flowstream.kernel import tables
 from flowstream.pins import PinFolder, Pins
 
@@ -35,7 +38,7 @@ def _isolate() -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def _trials(section: FlowstreamSection) -> Iterator[str]:
+def _trials(section: FlowstreamSection, forwards: bool) -> Iterator[str]:
     """Names each feature before it tries it."""
     yield "namespaces"
     _isolate()
@@ -55,6 +58,9 @@ def _trials(section: FlowstreamSection) -> Iterator[str]:
     if section.protect:
         yield "rules"
         protection.protect(network.netlink, section.protect)
+    if forwards:
+        yield "nftables"
+        guard.guard_stored([Awaited("lo", ("udp port 7",), is_return=False)])
 
 
 def main() -> None:
@@ -65,6 +71,7 @@ def main() -> None:
             name: {"addresses": [str(each) for each in link.addresses], "flags": link.flags}
             for name, link in network.links.items()
         }
+        forwards = guard.host_forwards(network)
         try:
             vxlan.check(network, section.vxlan_port)
         except Refusal as error:
@@ -72,9 +79,9 @@ def main() -> None:
     tried: dict[str, str] = {}
     feature = ""
     try:
-        for feature in _trials(section):
+        for feature in _trials(section, forwards):
             tried[feature] = ""
-    except (OSError, ValueError, Refusal, StartError) as error:
+    except (OSError, ValueError, Refusal, StartError, NftError) as error:
         tried[feature] = getattr(error, "strerror", None) or str(error)
     print(json.dumps({"nics": nics, "vxlan": obstacle, "kernel": tried}))
 

@@ -27,6 +27,8 @@ _NETFILTER, _GET_TABLE, _INET, _TABLE_NAME = 12, 10 << 8 | 1, 1, 1
 _PRIORITY = -300
 """Ahead of the host's own rules, which could hand a flow to a flowtable."""
 _PATIENCE = 60
+_MOST_RULES = 256
+"""Of one kind on one NIC. More would delay the boot, so one rule with all values stands in."""
 
 
 class NftError(Exception):
@@ -127,8 +129,13 @@ def _rules(boxes: Collection[Box], family: int, view: _View) -> Iterator[list[Js
     groups: defaultdict[tuple[Span, ...], list[Span]] = defaultdict(list)
     for row in sorted(rows):
         groups[*row[:varied], whole[varied], *row[varied + 1 :]].append(row[varied])
-    for row, spans in groups.items():
-        choices = [_joined(spans) if at == varied else [span] for at, span in enumerate(row)]
+    rules = [
+        [_joined(spans) if at == varied else [span] for at, span in enumerate(row)]
+        for row, spans in groups.items()
+    ]
+    if len(rules) > _MOST_RULES:
+        rules = [[_joined(spans) for spans in zip(*rows, strict=True)]]
+    for choices in rules:
         tests = (
             _test(field, chosen)
             for field, chosen, widest in zip(view.fields, choices, whole, strict=True)

@@ -322,7 +322,8 @@ LISTENERS = Table("fs_listeners", TableKind.EXACT, U32, LISTENER, 2**16)
 """By ifindex: the NICs on which some share takes traffic that is in no tunnel.
 
 A macvlan or ipvlan device has the row of the NIC below it. If it has shares of its own, `lower`
-is the ifindex of that NIC, whose shares get what these leave."""
+is the ifindex of that NIC, whose shares get what these leave. For an ipvlan's own shares it is the
+other way round."""
 NEAR_LISTENERS = Table(
     "fs_near_listen", TableKind.ARRAY, U32, Layout(key=U64, value=LISTENERS.value), 2**8
 )

@@ -56,6 +56,14 @@ def test_the_rules_match_what_a_dispatcher_would_take(rig, family):
     assert arriving(rig, (22,), NIC_MAC) == [22] and tables(rig) == []
 
 
+def test_very_many_filters_make_few_rules(rig):
+    taken = [f"udp dst port {2 * at} and src host 10.9.{at >> 8}.{at & 255}" for at in range(3000)]
+    taken.append("udp dst port 23")
+    rig.head.do(api.Guard(tuple(api.Awaited("eth0", (each,), False) for each in taken)))
+    assert arriving(rig, (23, 25), NIC_MAC) == [25]
+    assert rig.head.run("nft list ruleset").count(" drop") < 10
+
+
 def test_a_nic_that_is_made_again_while_the_daemon_is_down(rig):
     rig.set_up([wall("udp dst port 23")], only="udp dst port 20-29")
     rig.head.stop()

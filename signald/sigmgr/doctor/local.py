@@ -28,6 +28,7 @@ _FEATURES = {
     "tc": ("the tc hook", "CONFIG_NET_SCH_INGRESS and CONFIG_NET_CLS_BPF"),
     "packet-sockets": ("packet sockets", "CONFIG_PACKET"),
     "rules": ("routing rules", "CONFIG_IP_MULTIPLE_TABLES"),
+    "nftables": ("the rules that guard a forwarding host", "CONFIG_NF_TABLES_INET and `nft`"),
 }
 # capabilities(7). CAP_SYS_ADMIN takes in CAP_BPF and CAP_PERFMON.
 _OF_THE_SUPERVISOR = {"CHOWN": 0, "DAC_OVERRIDE": 1, "KILL": 5, "SETGID": 6, "SETUID": 7}
