@@ -20,11 +20,15 @@ class Violated(Infeasible):
         self.way = way
 
 
-def check_filter(intent: Intent, current: Intent | None) -> None:
-    """The head gets it as prefixes and ports, and so cannot see how it was written."""
+def check_patterns(intent: Intent, current: Intent | None) -> None:
+    """A head gets the filter as prefixes and ports, and across providers no expectations."""
     is_new = current is None or current.only != intent.only
     if is_new and (cause := pitfall(intent.only)):
-        raise Infeasible("filter", cause)
+        raise Infeasible("filter", f"its filter: {cause}")
+    known = (current and current.expectations) or ()
+    for each in intent.expectations or ():
+        if each not in known and (cause := pitfall(each.pattern)):
+            raise Infeasible("expectation", f"its expectation {each.demand}: {cause}")
 
 
 async def verify(

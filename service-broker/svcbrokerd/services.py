@@ -118,7 +118,7 @@ class Services:
         return await self._plan(intent.following(record.intent if record else None), record)
 
     async def _plan(self, intent: Intent, record: Service | None) -> tuple[Plan, tuple[str, ...]]:
-        expecting.check_filter(intent, record.intent if record else None)
+        expecting.check_patterns(intent, record.intent if record else None)
         providers = await self._across(intent)
         case, kept = self._case(intent), _unaffected(intent, record)
         if providers:
@@ -131,7 +131,7 @@ class Services:
         return plan_of(solution), remarks
 
     async def _verify(self, intent: Intent, record: Service) -> tuple[str, ...]:
-        expecting.check_filter(intent, record.intent)
+        expecting.check_patterns(intent, record.intent)
         if not intent.expectations:
             return ()
         if (

@@ -132,6 +132,7 @@ def test_a_pattern_that_misleads_is_refused_wherever_it_stands(lab):
         alone(("Mirror", TWO_READINGS)),
         alone(("PolicyEnforcer", f"limit 1Mbps {TWO_READINGS}")),
         alone(("IDS", f'ONLY {TWO_READINGS}, drop a "evil"')),
+        alone(("External", f"TO eth2, FROM eth3, ACTS_AS Mirror {TWO_READINGS}")),
         alone(admits=TWO_READINGS),
         alone(expect=[Expected(Demand.ALLOW, TWO_READINGS)]),
     ):

@@ -38,6 +38,11 @@ def flowcheck(capsys, tmp_path, monkeypatch):
     return run
 
 
+def test_a_pattern_with_two_readings_is_bad_input(flowcheck):
+    status, text = flowcheck("examples/one-firewall.svc --deny 'tcp or udp and port 53'")
+    assert status == 2 and "two readings" in text
+
+
 def after_site(*lines):
     Path("a.svc").write_text("\n".join((f"service-processing {SITE}", *lines)))
     return "a.svc"

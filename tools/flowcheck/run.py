@@ -55,6 +55,8 @@ def _asked(options: argparse.Namespace) -> tuple[list[Expectation], list[tuple[s
     for flag, text, edge, after in options.asked:
         try:
             pattern.parse(after or "all")
+            if cause := pattern.pitfall(after):
+                raise pattern.PatternError(cause)
         except pattern.PatternError as error:
             raise CommandError(f"--after: {error}") from None
         try:
@@ -67,6 +69,8 @@ def _asked(options: argparse.Namespace) -> tuple[list[Expectation], list[tuple[s
             elif text.lower().split()[:1] == ["from"]:
                 raise CommandError("here it is --from EDGE, ahead of the option")
             elif each := expected(DataModel(CATALOGUE), flag, text):
+                if cause := pattern.pitfall(each.pattern):
+                    raise CommandError(cause)
                 more.append(asking.expectation_of(each)._replace(edge=edge, after=after))
         except CommandError as error:
             raise CommandError(f"--{flag}: {error.cause}") from None

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
 from flowsig.click import arguments as a
+from flowsig.click import catalogue
 from flowsig.click.ir.types import U32, Table, TableKind
 from flowsig.click.pm import Arrival, Handler, Keywords, Module, PmError, Site, Tables
 from flowsig.nslp.model import Direction, Pm
@@ -64,6 +65,12 @@ class External(Module):
     @classmethod
     def arguments(cls, pm: Pm) -> str:
         return _split(pm)[0]
+
+    @classmethod
+    def refusals(cls, pm: Pm) -> Iterator[str]:
+        likeness = _split(pm)[1]
+        if likeness and likeness.type != pm.type and (cause := catalogue.refusal(likeness)):
+            yield f"ACTS_AS: {cause}"
 
     def describe(self) -> list[str]:
         return [

@@ -30,6 +30,10 @@ _NUMBER = re.compile(r"\b[0-9a-f]{1,4}(?=:)|(?<=:)[0-9a-f]{1,4}\b|\b\d+", re.I)
 _BY_VALUE = re.compile(r"proto|vers|[<>=&\[]", re.I)
 """With these, it depends on a single test's number whether it can match."""
 _LONGEST_READING = 300
+_LONGEST_FORM, _MOST_FORMS = 512, 1024
+
+_harmless: set[str] = set()
+"""Texts with their numbers blanked. Most rules and filters differ from others only in those."""
 
 
 class _Factor(NamedTuple):
@@ -44,21 +48,24 @@ _Term = list[_Factor]
 
 def pitfall(text: str) -> str:
     """What is wrong with the pattern, or nothing. `parse` reports one that cannot be read."""
-    return _Reader.of(text).pitfall
+    form = _NUMBER.sub("0", text)
+    if form in _harmless:
+        return ""
+    reader = _Reader.of(text)
+    is_plain = reader.is_plain and len(form) <= _LONGEST_FORM and not _BY_VALUE.search(text)
+    if is_plain and not reader.pitfall:
+        if len(_harmless) >= _MOST_FORMS:
+            _harmless.clear()
+        _harmless.add(form)
+    return reader.pitfall
 
 
 def first_pitfall(rules: Iterable[tuple[str, str]]) -> Iterator[str]:
-    """Each rule is its place and its pattern. Most of a long list differ only in their numbers."""
-    harmless: set[str] = set()
+    """Each rule is its place and its pattern."""
     for place, text in rules:
-        form = _NUMBER.sub("0", text)
-        if form not in harmless:
-            reader = _Reader.of(text)
-            if reader.pitfall:
-                yield f"{place} ({quoted(text)}): {reader.pitfall}"
-                return
-            if reader.is_plain and not _BY_VALUE.search(text):
-                harmless.add(form)
+        if cause := pitfall(text):
+            yield f"{place} ({quoted(text)}): {cause}"
+            return
 
 
 class _Reader(Parser):
