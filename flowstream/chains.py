@@ -14,6 +14,7 @@ from flowsig.bpf.asm import BudgetError, Code
 from flowsig.bpf.maps import Map
 from flowsig.bpf.programs import Hook
 from flowsig.click import ebpf, parts, xdp
+from flowsig.click.conntrack import tables as conntrack
 from flowsig.click.ir.types import Table
 from flowsig.click.platform.graph import Chain
 from flowsig.click.pm import Module, Rows
@@ -25,7 +26,7 @@ from flowstream.installed import Installed
 from flowstream.kernel import chain, stages, tables
 from flowstream.kernel.tally import own_tables, tally_of
 from flowstream.leases import Leases
-from flowstream.own_tables import OwnTables, name_for
+from flowstream.own_tables import OwnTables, name_for, owner_of
 from flowstream.pins import Pins
 
 _PROGRAMS = {Hook.TC: tables.PROGRAMS, Hook.XDP: tables.XDP_PROGRAMS}
@@ -48,26 +49,31 @@ def _rows(module: Module) -> dict[Table, Rows]:
     return dict(module.rows())
 
 
-class _Tally(KernelTables):
-    """The one row of a PM's one table, in its row of COUNTERS."""
+class _WithTally(KernelTables):
+    """A PM's tables, of which the one row of `tally` lies in its row of COUNTERS."""
 
     _AT = tables.COUNTER_ROW.offset("tally")
 
-    def __init__(self, pins: Pins, slot: int) -> None:
-        super().__init__(pins.__getitem__)
-        self._pins, self._slot = pins, slot
+    def __init__(self, pins: Pins, slot: int, tally: Table) -> None:
+        super().__init__(pins.conntrack.__getitem__, slot=slot)
+        self._pins, self._tally = pins, tally
 
     def items(self, table: Table) -> list[tuple[bytes, bytes]]:
+        if table != self._tally:
+            return super().items(table)
         return [(u32(0), self._row()[self._AT :][: table.value.size])]
 
     def get(self, table: Table, key: bytes) -> bytes | None:
-        return dict(self.items(table)).get(key)
+        return dict(self.items(table)).get(key) if table == self._tally else super().get(table, key)
 
     def put(self, table: Table, key: bytes, value: bytes) -> None:
-        readings.set_counters(self._pins, self._slot, self._row()[: self._AT] + value)
+        if table == self._tally:
+            readings.set_counters(self._pins, self.slot, self._row()[: self._AT] + value)
+        else:
+            super().put(table, key, value)
 
     def _row(self) -> bytes:
-        return array("Q", readings.counter_row(self._pins, self._slot)).tobytes()
+        return array("Q", readings.counter_row(self._pins, self.slot)).tobytes()
 
 
 class Chains:
@@ -85,7 +91,7 @@ class Chains:
             share.notes += (f"it runs in tc, not in XDP: {hindrance}",) * bool(hindrance)
         for position, module in enumerate(share.plan.modules):
             if own_tables(module):
-                names |= _names(share, position, module)
+                names |= _names(self.tables, share, position, module)
         for hook in _hooks(share):
             made = compiled(share.plan.chain, hook)
             if parts.PARTS.name in made.tables:
@@ -99,8 +105,14 @@ class Chains:
         share.program = self._programs.take(share.program_key, share.number, adopted)
 
     def load(self, share: Installed) -> None:
-        if not self._programs.is_alone(share.program_key):
-            return
+        if self._programs.is_alone(share.program_key):
+            self._load(share)
+        for position, module in enumerate(share.plan.modules):
+            if module.lasting:
+                with self.tables_of(share, position) as own:
+                    module.carry_over(own)
+
+    def _load(self, share: Installed) -> None:
         makes_copies = tables.TICKETS.name in compiled(share.plan.chain, Hook.TC).tables
         self._pins.need(stages.needed_by(share.plan.modules, makes_copies))
         with contextlib.ExitStack() as stack:
@@ -147,15 +159,19 @@ class Chains:
 
     @contextlib.contextmanager
     def tables_of(self, share: Installed, position: int) -> Iterator[KernelTables]:
-        if tally_of(share.plan.modules[position]):
-            yield _Tally(self._pins, share.pm_slots[position])
+        slot = share.pm_slots[position]
+        if tally := tally_of(share.plan.modules[position]):
+            yield _WithTally(self._pins, slot, tally)
             return
         with contextlib.ExitStack() as stack:
-            yield KernelTables(
-                functools.cache(
-                    lambda table: stack.enter_context(self.opened(share, position, table))
-                )
-            )
+
+            @functools.cache
+            def open_map(table: Table) -> Map:
+                if table in conntrack.ALL:
+                    return self._pins.conntrack[table]
+                return stack.enter_context(self.opened(share, position, table))
+
+            yield KernelTables(open_map, slot=slot)
 
     def opened(
         self, share: Installed, position: int, table: Table, rows: Rows | None = None
@@ -175,12 +191,11 @@ def _hooks(share: Installed) -> tuple[Hook, ...]:
     return (Hook.TC, Hook.XDP) if share.runs_in_xdp else (Hook.TC,)
 
 
-def _names(share: Installed, position: int, module: Module) -> dict[str, str]:
-    key, pm = share.key, module.pm
-    owner = (key.head, key.tenant, key.service, key.flow, pm.name, pm.type)
+def _names(pinned: OwnTables, share: Installed, position: int, module: Module) -> dict[str, str]:
+    pm, owner = module.pm, owner_of(share.key, module.pm)
     # Another version may lay the same configuration out in other rows.
     sums = [zlib.crc32(each) for rows in _rows(module).values() for each in rows]
     version = hashlib.sha256(repr((pm.config, sums)).encode(errors="backslashreplace")).digest()
-    names = {each: name_for(each, owner) for each in module.lasting}
+    names = {each: pinned.name_for_lasting(each, owner) for each in module.lasting}
     names |= {each: name_for(each, owner, version) for each in module.tables}
     return {chain.alias(position, table): name for table, name in names.items()}

@@ -232,6 +232,7 @@ class Controller:
         plane.nics.follow_drivers()
         self._guard.mend()
         causes = plane.slow_path.faults() | plane.shares.appliances.faults()
+        causes |= plane.shares.zones.faults(plane.shares)
         for anchor, shares in plane.shares.by_anchor.items():
             if cause := self._fault(plane, anchor):
                 causes = dict.fromkeys(shares, cause) | causes

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from flowsig.bpf.maps import Map
 from flowsig.bpf.programs import Program
@@ -13,7 +15,7 @@ from flowsig.click import ebpf
 from flowsig.click.platform.errors import Refusal
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.settings import FlowstreamSection
-from flowstream import layouts, readings
+from flowstream import layouts, readings, version1
 from flowstream.chains import Chains
 from flowstream.host import vxlan
 from flowstream.host.hooks import Hooks
@@ -24,6 +26,7 @@ from flowstream.own_tables import OwnTables
 from flowstream.pins import PinFolder, Pins
 from flowstream.shares import Shares
 from flowstream.slow_path import SlowPath
+from flowstream.zones import Zones
 
 _GRACE_SECONDS = 0.1
 
@@ -37,17 +40,24 @@ class DataPlane:
         self.instance = secrets.token_hex(8)
         self._user = user
         self.slow_path: SlowPath
-        self.pins = Pins(folder, bool(settings.xdp_nics))
+        self.pins = Pins(folder, bool(settings.xdp_nics), settings.connections)
         qdiscs, use_tcx = self.pins[tables.QDISCS], settings.hook != "tc"
-        is_upgrade = bool(folder.other_layouts())
-        if is_upgrade:
+        hooks = Hooks(network.netlink, qdiscs, use_tcx)
+        if not folder.other_layouts():
+            self._adopt(settings, folder, network, hooks)
+        else:
             # The other layout's code goes on forwarding until this one's tables are whole.
             self._adopt(settings, folder, network, _NoHooks(network.netlink, qdiscs, use_tcx))
             self.slow_path.close()
-        self._adopt(settings, folder, network, Hooks(network.netlink, qdiscs, use_tcx))
-        if is_upgrade:
-            # A program array empties with its last pin, and a packet may still be on its way in.
-            time.sleep(_GRACE_SECONDS)
+            with contextlib.closing(self.shares.zones) as zones:
+                carry = partial(version1.carry_over, folder, list(self.shares), zones)
+                # The second time is quick, so few connections are opened between it and the switch.
+                carry()
+                carry()
+                self._adopt(settings, folder, network, hooks, on_switch=carry)
+                # A program array empties with its last pin, and a packet may be on its way in.
+                time.sleep(_GRACE_SECONDS)
+                carry()
             self._carry_counters(folder)
             folder.drop_other_layouts()
         self.shares.chains.tables.drop_unused()
@@ -56,6 +66,7 @@ class DataPlane:
         """Services go on forwarding."""
         self.slow_path.close()
         self.shares.appliances.close()
+        self.shares.zones.close()
         self.pins.close()
 
     def _carry_counters(self, folder: PinFolder) -> None:
@@ -71,14 +82,22 @@ class DataPlane:
                     readings.carry_counters(self.pins, earlier, {tables.PLATFORM_SLOT, *slots})
 
     def _adopt(
-        self, settings: FlowstreamSection, folder: PinFolder, network: Network, hooks: Hooks
+        self,
+        settings: FlowstreamSection,
+        folder: PinFolder,
+        network: Network,
+        hooks: Hooks,
+        on_switch: Callable[[], None] = lambda: None,
     ) -> None:
         self.hooks = hooks
         self.nics = Nics(network, self.pins, hooks, settings.vxlan_port, settings.xdp_nics)
+        on_switch()
         chains = Chains(self.pins, OwnTables(folder.own_tables), settings.xdp_nics)
         self.slow_path = SlowPath(network, self.pins, hooks, chains, self._user)
+        had_no_state = partial(version1.without_state, folder)
+        zones = Zones(self.pins.conntrack, settings.tenant_memory, had_no_state)
         try:
-            self.shares = Shares(network, self.pins, self.nics, chains, self.slow_path)
+            self.shares = Shares(network, self.pins, self.nics, chains, self.slow_path, zones)
         except (Refusal, ValueError) as error:
             raise StartError(
                 f"cannot adopt the services that are pinned in {folder.path}: {error}; "

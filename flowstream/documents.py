@@ -20,6 +20,7 @@ class Document(msgspec.Struct, frozen=True):
     program: int
     service_slot: int
     pm_slots: tuple[int, ...]
+    adopted: dict[str, str] = {}
 
 
 class _Record(msgspec.Struct):

@@ -49,6 +49,8 @@ class Installed:
     """The name of each pin, by the name that the chain's code has for the table, or by the hook
     whose parts it holds."""
     service_slot: int = 0
+    adopted: dict[str, str] = field(default_factory=dict)
+    """By name, the PMs that adopt connections, each with the configuration that passed those."""
     tenant_number: int = 0
     pm_slots: tuple[int, ...] = ()
     entries: list[Entry] = field(default_factory=list)

@@ -15,8 +15,11 @@ from flowsig.bpf.maps import Map
 from flowsig.click import ebpf
 from flowsig.click.ir.types import Table
 from flowsig.click.pm import Rows
+from flowsig.click.slots import Sparse
 from flowsig.click.stores import KernelTables
+from flowsig.nslp.model import Pm, ServiceKey
 from flowstream import layouts
+from flowstream.conntrack_maps import PIN_PREFIX
 
 
 def name_for(table: Table, *purpose: object) -> str:
@@ -24,10 +27,21 @@ def name_for(table: Table, *purpose: object) -> str:
     return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=16).hexdigest()
 
 
+def owner_of(key: ServiceKey, pm: Pm) -> tuple[str, ...]:
+    """What a PM must keep, to keep its lasting tables."""
+    return key.head, key.tenant, key.service, key.flow, pm.name, pm.type
+
+
 class OwnTables:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._holders: dict[str, set[int]] = {}
+
+    def name_for_lasting(self, table: Table, owner: tuple[str, ...]) -> str:
+        """A sparse table that is pinned as a dense one goes on as that, with all its rows."""
+        if isinstance(table, Sparse) and (self._folder / name_for(table.dense, owner)).exists():
+            table = table.dense
+        return name_for(table, owner)
 
     def take(self, name: str, holder: int) -> None:
         self._holders.setdefault(name, set()).add(holder)
@@ -57,5 +71,5 @@ class OwnTables:
 
     def drop_unused(self) -> None:
         for path in self._folder.glob("*"):
-            if path.name not in self._holders:
+            if path.name not in self._holders and not path.name.startswith(PIN_PREFIX):
                 path.unlink()

@@ -17,6 +17,7 @@ from flowsig.click import ebpf, xdp
 from flowsig.click.ir.types import Table
 from flowsig.runtime.errors import StartError
 from flowstream import layouts
+from flowstream.conntrack_maps import ConntrackMaps
 from flowstream.host.hooks import DISPATCHER
 from flowstream.host.netlink import u32
 from flowstream.host.xdp import DISPATCHER as XDP_DISPATCHER
@@ -91,7 +92,8 @@ class PinFolder:
 class Pins:
     """Opens the maps or makes them, and puts this version's code in place of what ran on them."""
 
-    def __init__(self, folder: PinFolder, uses_xdp: bool) -> None:
+    def __init__(self, folder: PinFolder, uses_xdp: bool, connections: int = 0) -> None:
+        self.conntrack = ConntrackMaps(folder.own_tables, connections)
         self._maps = {table.name: folder.open(table) for table in tables.ALL}
         self._descriptors = {name: each.descriptor for name, each in self._maps.items()}
         self._stages: set[tables.Stage] = set()
@@ -126,6 +128,7 @@ class Pins:
         self.tunnel_dispatcher.close()
         if self.xdp_dispatcher is not None:
             self.xdp_dispatcher.close()
+        self.conntrack.close()
         for each in self._maps.values():
             each.close()
 
@@ -133,7 +136,7 @@ class Pins:
         self, name: str, code: Code, own: Mapping[str, int] | None = None, kind: Hook = Hook.TC
     ) -> Program:
         """`own` has the descriptors of the tables that are not the platform's."""
-        descriptors = {**self._descriptors, **(own or {})}
+        descriptors = {**self._descriptors, **self.conntrack.of(code), **(own or {})}
         if kind is Hook.XDP:
             descriptors[tables.PROGRAMS.name] = descriptors[tables.XDP_PROGRAMS.name]
         return Program.load(name, code.link(descriptors), code.callbacks, kind)

@@ -139,10 +139,3 @@ def _record(first: dict[str, int], frame: bytearray, clock_offset: int) -> bytes
     frame[_ADDRESSES_SIZE:_ADDRESSES_SIZE] = tag
     seconds, microseconds = divmod((first["time"] + clock_offset) // 1000, 10**6)
     return struct.pack("<4I", seconds, microseconds, len(frame), first["length"] + len(tag)) + frame
-
-
-def forget_flows(pins: Pins, service_slot: int) -> None:
-    table = pins[tables.FLOWS]
-    for key, _ in table.items() if table else ():
-        if key.startswith(u32(service_slot)):
-            table.discard(key)

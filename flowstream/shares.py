@@ -29,6 +29,7 @@ from flowstream.nics import Nics
 from flowstream.pins import Pins
 from flowstream.slow_path import SlowPath
 from flowstream.sweeping import Sweeper
+from flowstream.zones import Zones
 
 _TUNNEL_IDS = range(1 << 24)
 _Outer = TypeVar("_Outer")
@@ -37,8 +38,15 @@ _Inner = TypeVar("_Inner")
 
 class Shares:
     def __init__(
-        self, network: Network, pins: Pins, nics: Nics, chains: Chains, slow_path: SlowPath
+        self,
+        network: Network,
+        pins: Pins,
+        nics: Nics,
+        chains: Chains,
+        slow_path: SlowPath,
+        zones: Zones,
     ) -> None:
+        self.zones = zones
         self._network, self._pins, self._nics = network, pins, nics
         self.chains, self._slow_path = chains, slow_path
         self.appliances = Appliances(pins, nics, chains)
@@ -55,8 +63,6 @@ class Shares:
         self._claims = Claims()
         self._doors = doors.CommonDoors(Fronted(pins[tables.DOORS], pins[tables.NEAR_DOORS]))
         self._fences = Fences(pins[tables.FENCES])
-        self._redirected: set[int] = set()
-        """The slots of the services that may have rows in FLOWS."""
         self._route_mtus: dict[Anchor, int] = {}
         found = self.documents.recover()
         self._numbers = itertools.count(max((number for number, _ in found), default=0) + 1)
@@ -91,9 +97,11 @@ class Shares:
                 cause = f"the tunnel id {number} is in use"
                 raise Refusal(cause, "" if is_border else "tunnel-id-taken")
         try:
+            earlier = self.by_key.get(draft.key, {}).values()
+            self.zones.inherit(draft, max(earlier, key=_precedence, default=None))
             self._reserve(draft, None)
             slots = (draft.program, draft.service_slot, draft.pm_slots)
-            self.documents.write(draft.number, Document(share, *slots))
+            self.documents.write(draft.number, Document(share, *slots, draft.adopted))
             self._write(draft)
             for name in {claim.nic for claim in (*draft.claims, *draft.hairpins)}:
                 self._nics.follow_claims(name)
@@ -152,9 +160,11 @@ class Shares:
             self._fences.release(fence, holder)
         self._slow_path.release(share)
         self.chains.release(share)
+        self.zones.release(share)
         for key in share.pm_keys():
             if (slot := self._slots.release(key, holder)) is not None:
                 readings.end_capture(pins, slot)
+                self.zones.forget_slot(slot)
                 readings.end_counters(pins, slot)
         _drop(self.by_key, share.key, share.stamp)
         self._tenants.release(share.key.tenant, holder)
@@ -165,13 +175,12 @@ class Shares:
                 self._sweeper.forget(slot)
             readings.end_counters(pins, slot)
             pins[tables.RARE].discard(u32(slot))
-            if slot in self._redirected:
-                self._redirected.remove(slot)
-                readings.forget_flows(pins, slot)
+            self.zones.forget_slot(slot)
         self.documents.delete(holder)
 
     def sweep(self) -> None:
         self._sweeper.sweep(self._slots)
+        self.zones.sweep()
 
     def follow_routes(self) -> None:
         """Gives tunnels the MTU that their routes have now."""
@@ -188,6 +197,7 @@ class Shares:
         for number, opened in found:
             document = self.documents.read(number)
             share = self.draft(document.share, number)
+            self.zones.resume(share, document.adopted)
             self._reserve(share, document)
             self._write(share)
             for entry in share.entries:
@@ -245,6 +255,7 @@ class Shares:
         pins, plan = self._pins, share.plan
         for slot in (share.service_slot, *share.pm_slots):
             readings.start_counters(pins, slot)
+        self.zones.take(share)
         self.chains.load(share)
         self._slow_path.take(share)
         for module, slot in zip(plan.modules, share.pm_slots, strict=True):
@@ -260,7 +271,6 @@ class Shares:
         if share.fences or plan.chain.redirecting or plan.chain.guards:
             readings.start_rare_counters(pins, share.service_slot)
         for key, row in share.redirect_rows():
-            self._redirected.add(share.service_slot)
             pins[tables.REDIRECTS][key] = row
         self._write_doors(share)
         self.appliances.write(share)
@@ -297,6 +307,10 @@ class Shares:
                 self._write_doors(wanted)
         for number in crossed - (wanted.borders if wanted else frozenset()):
             self._pins[tables.TUNNELS].discard(u32(number))
+
+
+def _precedence(share: Installed) -> tuple[bool, int]:
+    return share.is_active, share.stamp
 
 
 def _drop(index: dict[_Outer, dict[_Inner, Any]], outer: _Outer, inner: _Inner) -> None:

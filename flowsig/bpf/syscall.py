@@ -82,6 +82,15 @@ def information(descriptor: int, size: int) -> bytes:
     return answer.raw
 
 
+def capacity_of_pinned(path: Path) -> int:
+    """The most rows that the map there may have."""
+    descriptor = open_pinned(path)
+    try:
+        return int(struct.unpack("5I", information(descriptor, 20))[4])
+    finally:
+        os.close(descriptor)
+
+
 def is_on_bpffs(path: Path) -> bool:
     answer = buffer(256)
     found = _libc.statfs(bytes(path), answer) == 0

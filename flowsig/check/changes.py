@@ -31,6 +31,23 @@ def refusal(fpr: Fpr, current: Fpr | None) -> str:
     return ""
 
 
+def losses(fpr: Fpr, current: Fpr | None) -> Iterator[str]:
+    """Which standing connections end if this FPR replaces the current one."""
+    if current is None:
+        return
+    wanted = {(fpro.platform.name, pm.name, pm.type): pm for fpro in fpr.fpros for pm in fpro.pms}
+    for fpro in current.fpros:
+        for pm in fpro.pms:
+            heir = wanted.get((fpro.platform.name, pm.name, pm.type))
+            if heir != pm:
+                yield from (f"PM {pm.name}: {each}" for each in catalogue.losses(pm, heir))
+        position = fpr.position(fpro.platform.name)
+        kept = () if position is None else fpr.fpros[position].actions_of(ActionKind.REDIRECT)
+        for action in fpro.actions_of(ActionKind.REDIRECT):
+            if _effect(action) not in map(_effect, kept):
+                yield f"connections that {fpro.platform.name} redirects to {action.address} end"
+
+
 def text_size(fpr: Fpr) -> int:
     """How many characters `refusal` may have to read."""
     return sum(len(pm.config) for pm in all_pms(fpr)) + sum(len(text) for _, text in _patterns(fpr))

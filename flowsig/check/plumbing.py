@@ -190,7 +190,7 @@ class Interface(_Plumbing):
 
 
 class Redirect(_Plumbing):
-    tables = (_TARGETS, redirect.FLOWS)
+    tables = (_TARGETS,)
 
     def __init__(self, door: Door) -> None:
         self._rows = {each.address.version: redirect.row_of(door, each) for each in door.redirects}
@@ -210,7 +210,7 @@ class Redirect(_Plumbing):
                 with b.when(site.packet.flow.family == family):
                     with b.block() as failed:
                         row = b.lookup(_TARGETS, family // 6, done)
-                        redirect.choose(site, row, 0, side, new, done)
+                        redirect.choose(site, row, side, new, done)
                         redirect.apply(site, side, new, family, failed)
                         b.goto(done)
                     site.drop("not-redirected")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import itertools
@@ -26,6 +27,7 @@ __all__ = [
     "describe",
     "edited",
     "kind",
+    "losses",
     "refusal",
     "rewriter",
 ]
@@ -102,6 +104,17 @@ def _repetitions(module: type[Module], pm: Pm) -> Iterator[str]:
         for name in Arguments.of(module.arguments(pm), keywords, rest=True).repeated():
             if name not in keywords.repeatable.split():
                 yield f"{name} is given more than once, and only one can count"
+
+
+def losses(pm: Pm, heir: Pm | None) -> Iterator[str]:
+    """Which standing connections end if `heir` replaces the PM on its platform, or nothing does."""
+    # One that cannot be read was bypassed, or will be refused.
+    with contextlib.suppress(PmError):
+        earlier = configure(pm)
+        if heir is not None:
+            yield from configure(heir).losses(earlier)
+        elif earlier.lasting or earlier.connections is not None:
+            yield "it is removed, renamed or moved, so connections that depend on its state end"
 
 
 def describe(pm: Pm) -> list[str]:

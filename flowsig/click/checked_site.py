@@ -108,6 +108,9 @@ class _CheckedSite:
         self.b.emit(s.Draw(drawn))
         return drawn
 
+    def slot(self, missing: Label) -> Operand:
+        return 0
+
     def count(self, counter: str) -> None:
         pass
 

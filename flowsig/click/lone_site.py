@@ -110,6 +110,9 @@ class LoneSite:
         self.b.set(seed, seed * 6364136223846793005 + 1442695040888963407)
         return self.b.variable(U64, seed >> 32)
 
+    def slot(self, missing: Label) -> Operand:
+        return 0
+
     def count(self, counter: str) -> None:
         place = self._run.counters[self._module.counters.index(counter)]
         self.b.set(place, place + 1)

@@ -25,6 +25,7 @@ MAX_STEPS = 200_000
 MAX_TABLES = 56
 """These three are for the code between two points. A part is filled to less."""
 _FULL_AT = (6000, 30_000, MAX_TABLES)
+_MOST_TIMES_FULL = MAX_INSTRUCTIONS // _FULL_AT[0]
 
 PARTS = Table("fs_parts", TableKind.PROGRAMS, U32, U32, MAX_PARTS)
 
@@ -69,10 +70,13 @@ def cut(whole: Whole, generate: Generate = ebpf.generate) -> list[Part]:
                 return [part]
         except BudgetError:
             pass
-    groups = _group(whole, pieces, generate)
-    if len(groups) > MAX_PARTS:
-        raise BudgetError(f"the program needs {len(groups)} parts, and may have {MAX_PARTS}")
-    return _join(whole, groups, generate)
+    costs = [_cost_alone(whole, piece, generate) for piece in pieces]
+    # Small parts are quicker to verify, so larger ones are made only if there would be too many.
+    for times in range(1, _MOST_TIMES_FULL + 1):
+        groups = _group(pieces, costs, (_FULL_AT[0] * times, _FULL_AT[1] * times, MAX_TABLES))
+        if len(groups) <= MAX_PARTS:
+            return _join(whole, groups, generate)
+    raise BudgetError(f"the program needs {len(groups)} parts, and may have {MAX_PARTS}")
 
 
 class _Piece(NamedTuple):
@@ -125,20 +129,26 @@ LABEL_FIELDS: dict[type[Statement], str] = {
 }
 
 
-def _group(whole: Whole, pieces: list[_Piece], generate: Generate) -> list[list[_Piece]]:
+def _cost_alone(whole: Whole, piece: _Piece, generate: Generate) -> _Cost:
+    exits = map(s.Mark, set(_targets(piece.statements)) - {piece.point})
+    cost = _cost(generate([*whole.opening, *piece.statements, *exits, *whole.closing]))
+    limits = (MAX_INSTRUCTIONS, MAX_STEPS, MAX_TABLES)
+    needs = (cost.instructions, cost.steps, len(cost.tables))
+    names = ("instructions", "steps of the verifier", "tables")
+    for need, most, what in zip(needs, limits, names, strict=True):
+        if need > most:
+            raise BudgetError(f"a piece that cannot be cut needs {need} {what}, of {most}")
+    return cost
+
+
+def _group(
+    pieces: list[_Piece], costs: list[_Cost], full_at: tuple[int, int, int]
+) -> list[list[_Piece]]:
     groups: list[list[_Piece]] = [[]]
     total = _Cost()
-    for piece in pieces:
-        exits = map(s.Mark, set(_targets(piece.statements)) - {piece.point})
-        cost = _cost(generate([*whole.opening, *piece.statements, *exits, *whole.closing]))
-        limits = (MAX_INSTRUCTIONS, MAX_STEPS, MAX_TABLES)
-        needs = (cost.instructions, cost.steps, len(cost.tables))
-        names = ("instructions", "steps of the verifier", "tables")
-        for need, most, what in zip(needs, limits, names, strict=True):
-            if need > most:
-                raise BudgetError(f"a piece that cannot be cut needs {need} {what}, of {most}")
+    for piece, cost in zip(pieces, costs, strict=True):
         total = total.plus(cost)
-        if groups[-1] and not _fits(total, _FULL_AT):
+        if groups[-1] and not _fits(total, full_at):
             groups.append([])
             total = cost
         groups[-1].append(piece)

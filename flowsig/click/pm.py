@@ -12,7 +12,7 @@ from flowsig.nslp.traffic import Claim as Claim
 
 if TYPE_CHECKING:
     from flowsig.click.ir.builder import Builder
-    from flowsig.click.ir.statements import Point
+    from flowsig.click.ir.statements import Label, Point
     from flowsig.click.ir.types import Table
     from flowsig.click.ir.values import Operand, Place
 
@@ -60,6 +60,9 @@ class Site(Protocol):
 
     def random(self) -> Place:
         """32 bits."""
+
+    def slot(self, missing: Label) -> Operand:
+        """The PM's number in the tables that all PMs of a platform share."""
 
     def count(self, counter: str) -> None: ...
 
@@ -111,6 +114,9 @@ class Rows(NamedTuple):
 class Tables(Protocol):
     """One running PM's tables, from user space. A per-CPU value is the sum of its U64 words."""
 
+    slot: int
+    """As `Site.slot`."""
+
     def now(self) -> int: ...
 
     def items(self, table: Table) -> list[tuple[bytes, bytes]]: ...
@@ -153,6 +159,10 @@ class Module:
     """Its own, under names of its choice. They are made anew for another configuration."""
     lasting: tuple[Table, ...] = ()
     """More of its own. One outlasts a change of the configuration if its form stays the same."""
+    connections: int | None = None
+    """How many it may track, if it uses `conntrack`. 0 leaves that to the platform."""
+    adoption_seconds: int = 0
+    """For how long what `adopting` gives is of use."""
     claims: tuple[Claim, ...] = ()
     remarks: tuple[str, ...] = ()
     """What the operator should hear at set-up."""
@@ -207,6 +217,18 @@ class Module:
     def handlers(self) -> Mapping[str, Handler]:
         """Beside those that every PM has."""
         return {}
+
+    def adopting(self, earlier: Module) -> Module:
+        """The PM for a share in which it had no state so far, and ran as `earlier`."""
+        return self
+
+    def carry_over(self, tables: Tables) -> None:
+        """Brings its `lasting` tables up to date, each time that a generation is loaded."""
+
+    def losses(self, earlier: Module) -> Iterator[str]:
+        """Which standing connections end if it replaces that configuration of the same PM."""
+        if set(earlier.lasting) - set(self.lasting):
+            yield "it forgets its state, so connections that depend on that end"
 
     def rewritten(self, boxes: Sequence[Box]) -> Sequence[Box]:
         """What may leave forward, of the traffic that comes in. Replies to that are let back.

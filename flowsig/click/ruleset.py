@@ -8,6 +8,7 @@ from itertools import repeat
 from flowsig.click import headers as h
 from flowsig.click import match
 from flowsig.click import rule_terms as t
+from flowsig.click.conntrack import tcp
 from flowsig.click.ir.builder import Builder
 from flowsig.click.ir.statements import FirstMatch, Label, Read
 from flowsig.click.ir.types import U8, U16, U32, U64, Array, Layout, Table
@@ -39,12 +40,12 @@ class RuleSet:
     def __init__(
         self, name: str, patterns: Sequence[Pattern], outcomes: Sequence[int] | None = None
     ) -> None:
-        self._patterns = tuple(patterns)
+        self.patterns = tuple(patterns)
         given = repeat(0, len(patterns) + 1) if outcomes is None else outcomes
         self._results = [rule << 32 | outcome for rule, outcome in enumerate(given)]
         self._index = None
         if len(patterns) > _MOST_INLINE_RULES or sum(map(size, patterns)) > _MOST_INLINE_TESTS:
-            self._index = RuleIndex(name, self._patterns, self._results)
+            self._index = RuleIndex(name, self.patterns, self._results)
         self.tables = self._index.tables if self._index else ()
 
     @property
@@ -52,7 +53,7 @@ class RuleSet:
         """Rule sets of one shape have the same code."""
         if self._index:
             return self._index.shape
-        return self._patterns, tuple(self._results)
+        return self.patterns, tuple(self._results)
 
     def rows(self) -> dict[Table, Rows]:
         return self._index.rows() if self._index else {}
@@ -72,7 +73,7 @@ class RuleSet:
             return found
         for is_swapped in _directions(b, is_return):
             with b.block() as decided:
-                for pattern, result in zip(self._patterns, self._results, strict=False):
+                for pattern, result in zip(self.patterns, self._results, strict=False):
                     seen = swapped(pattern) if is_swapped else pattern
                     with b.block(), b.when(match.condition(b, flow, seen)):
                         b.set(found.view(U64), result)
@@ -80,12 +81,23 @@ class RuleSet:
                 b.set(found.view(U64), self._results[-1])
         return found
 
+    def judge_syn_as_it_is(self, site: Site, found: Place, denying: int) -> None:
+        """A SYN is no reply. So one from the return side must also pass the rules unswapped.
+
+        If these give it the outcome `denying`, that takes the place of what `found` holds.
+        """
+        b = site.b
+        with b.when(tcp.is_syn(site.packet) & (found.outcome != denying)):
+            own = self.first_match(site)
+            with b.when(own.outcome == denying):
+                b.set(found, own)
+
     def _by_key(self, site: Site, is_return: Condition, found: Place) -> bool:
         """One run of comparisons for both directions, if the rules read only the key."""
-        if sum(map(size, self._patterns)) <= _MOST_WRITTEN_TWICE:
+        if sum(map(size, self.patterns)) <= _MOST_WRITTEN_TWICE:
             return False
         b, words = site.b, site.room.view(_SEARCH).words
-        terms = [(term, n) for n, each in enumerate(self._patterns) for term in t.terms(each)]
+        terms = [(term, n) for n, each in enumerate(self.patterns) for term in t.terms(each)]
         if len(terms) > _MOST_INLINE_TESTS or any(term.rest for term, _ in terms):
             return False
         is_wide = any(term.mask >> 64 * t.NARROW_KEY for term, _ in terms)

@@ -1,7 +1,7 @@
 """A hash table in an array, whose entries end by their time-outs.
 
 An entry takes the first free slot on a walk that its hash decides, so a packet mostly reads one
-cache line. Nothing is ever deleted or swept, and a full table pushes nothing out.
+cache line. Nothing is ever deleted or swept. A NAT needs this form, as its slots are its ports.
 """
 
 from __future__ import annotations
@@ -15,12 +15,23 @@ from flowsig.click.ir.types import U32, U64, Array, Layout, SetOnce, Table, Tabl
 from flowsig.click.ir.values import Condition, Operand, Place, Value
 from flowsig.click.pm import Site, Tables
 
-WALK = Layout(first=U64, now=U64, home=U64, at=U64, steps=U64, is_found=U64)
-"""It covers the slots from `first` on, and `home` and `at` count from there. Keep it in a row,
+WALK = Layout(first=U64, now=U64, home=U64, at=U64, steps=U64, is_found=U64, expires=U64)
+"""It covers the slots from `first` on, and `home` and `at` count from there. `expires` is
+what a slot had before it was taken. Keep it in a row,
 where the verifier does not follow each value that these could have."""
 MIXERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 
 _ROW_BITS = 8
+
+
+class Sparse(Table):
+    """An array kept as a hash table. The same code also runs on its `dense` twin."""
+
+    __slots__ = ()
+
+    @property
+    def dense(self) -> Table:
+        return Table(self.name, TableKind.ARRAY, self.key, self.value, self.capacity)
 
 
 class Slots:
@@ -29,18 +40,26 @@ class Slots:
     A slot has `expires`, a U32 of seconds, and `reach`: the most steps that a walk from there took.
     """
 
-    def __init__(self, name: str, slot: Layout, count: int, size: int, most_steps: int) -> None:
+    def __init__(
+        self, name: str, slot: Layout, count: int, size: int, most_steps: int, is_sparse: bool
+    ) -> None:
+        """A sparse table gets each row of slots only when one of them is first taken."""
         self._layout, self._size, self._most = slot, size, min(size, most_steps)
         # A long step keeps neighbouring slots from filling up in runs.
         self._step = next(n for n in range(size * 5 // 8, size + 1) if gcd(n, size) == 1)
-        rows = -(-count >> _ROW_BITS)
-        self._table = Table(name, TableKind.ARRAY, U32, Array(slot, 1 << _ROW_BITS), rows)
+        row, rows = Array(slot, 1 << _ROW_BITS), -(-count >> _ROW_BITS)
+        self._table = self._dense = Table(name, TableKind.ARRAY, U32, row, rows)
         self._secret = SetOnce("secret", TableKind.ARRAY, U32, U64, 1)
-        self.tables: tuple[Table, ...] = (self._table, self._secret)
+        self._blank = Table("blank", TableKind.ARRAY, U32, row, 1) if is_sparse else None
+        if is_sparse:
+            self._table = Sparse(name, TableKind.EXACT, U32, row, rows)
+        self.tables: tuple[Table, ...] = (self._table, self._secret, *filter(None, [self._blank]))
 
     def slot(self, b: Builder, number: Operand, missing: Label) -> Place:
+        """A slot that was never taken may be missing."""
         index = b.variable(U64, number)
-        return b.lookup(self._table, index >> _ROW_BITS, missing)[index]
+        table = self._dense if b.explains else self._table
+        return b.lookup(table, index >> _ROW_BITS, missing)[index]
 
     def find(
         self,
@@ -54,13 +73,14 @@ class Slots:
         """Goes to `found` with `walk.at` at the entry. Comes to its end if there is none."""
         b = site.b
         self._find_home(site, walk, key, failed)
-        with b.block():
-            home = self.slot(b, walk.first + walk.home, failed)
+        b.fill(walk, steps=0, is_found=0)
+        with b.block() as unused:
+            home = self.slot(b, walk.first + walk.home, unused)
             b.goto(found, holds(home) & (home.expires > walk.now))
-            b.fill(walk, steps=home.reach, is_found=0)
-        with b.iterate(walk.steps, self._most) as (_, stop):
+            b.set(walk.steps, home.reach)
+        with b.iterate(walk.steps, self._most) as (_, stop), b.block() as unused:
             self._advance(b, walk)
-            slot = self.slot(b, walk.first + walk.at, stop)
+            slot = self.slot(b, walk.first + walk.at, unused)
             with b.when(holds(slot) & (slot.expires > walk.now)):
                 b.set(walk.is_found, 1)
                 b.goto(stop)
@@ -76,11 +96,12 @@ class Slots:
         b.fill(walk, at=walk.home, steps=0)
         with b.iterate(self._most, self._most) as (_, stop):
             with b.block() as busy:
+                self._provide(b, walk.first + walk.at, stop)
                 slot = self.slot(b, walk.first + walk.at, busy)
                 expires = b.variable(U32, slot.expires)
                 b.goto(busy, ~is_free(slot, expires))
                 b.goto(busy, b.exchange(slot.expires, expires, walk.now + 2) != expires)
-                b.set(walk.is_found, 1)
+                b.fill(walk, is_found=1, expires=expires)
                 b.goto(stop)
             self._advance(b, walk)
             b.set(walk.steps, walk.steps + 1)
@@ -99,9 +120,15 @@ class Slots:
                 if expires > now:
                     yield index << _ROW_BITS | at, row[at * size : (at + 1) * size]
 
-    def clear(self, tables: Tables) -> None:
-        for index, row in self._used_rows(tables):
-            tables.put(self._table, index_key(index), bytes(len(row)))
+    def _provide(self, b: Builder, number: Operand, failed: Label) -> None:
+        """Makes sure that the slot is there."""
+        if self._blank and not b.explains:
+            with b.block() as there:
+                index = b.variable(U32, b.variable(U64, number) >> _ROW_BITS)
+                with b.block() as absent:
+                    b.lookup(self._table, index, absent)
+                    b.goto(there)
+                b.insert(self._table, index, b.lookup(self._blank, 0, failed), there)
 
     def _used_rows(self, tables: Tables) -> Iterator[tuple[int, bytes]]:
         empty = bytes(self._table.value.size)

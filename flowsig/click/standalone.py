@@ -14,6 +14,8 @@ from flowsig.bpf.asm import Code
 from flowsig.bpf.maps import Map
 from flowsig.bpf.programs import Program
 from flowsig.click import ebpf, handlers, lone_site, parts
+from flowsig.click.conntrack import tables as conntrack
+from flowsig.click.conntrack import zones
 from flowsig.click.headers import ETHERNET_SIZE, IP6
 from flowsig.click.interpreter import Interpreter
 from flowsig.click.ir.statements import Statement
@@ -63,6 +65,8 @@ class Standalone:
             (self._start_kernel if engine == "kernel" else self._start_interpreter)(made)
             for table, rows in module.rows().items():
                 self.tables.fill(table, rows)
+            if module.connections is not None:
+                zones.start_alone(self.tables, module.connections)
             on_failure.pop_all()
 
     def __enter__(self) -> Self:
@@ -122,7 +126,7 @@ class Standalone:
 
     def _start_kernel(self, made: list[parts.Part]) -> None:
         module = self.module
-        known = (*module.tables, *module.lasting, STATE, COPIES, parts.PARTS)
+        known = (*module.tables, *module.lasting, *conntrack.ALL, STATE, COPIES, parts.PARTS)
         tables = {each.name: each for each in known}
 
         @functools.cache

@@ -71,7 +71,7 @@ class Stepper(Interpreter):
             case s.Fork(point, parses):
                 packet = parsed(self._held()) if parses else self._held()
                 self._forks.append(Forked(point, packet, tuple(self._met)))
-            case s.FirstMatch():
+            case s.FirstMatch() | s.Assume():
                 pass
             case _:
                 return super()._execute(statement)

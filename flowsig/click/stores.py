@@ -14,9 +14,12 @@ from flowsig.click.pm import PmError, Rows
 
 class KernelTables:
     def __init__(
-        self, open_map: Callable[[Table], Map], now: Callable[[], int] = time.monotonic_ns
+        self,
+        open_map: Callable[[Table], Map],
+        now: Callable[[], int] = time.monotonic_ns,
+        slot: int = 0,
     ) -> None:
-        self._map, self._now = open_map, now
+        self._map, self._now, self.slot = open_map, now, slot
 
     def now(self) -> int:
         return self._now()
@@ -57,6 +60,8 @@ class KernelTables:
 
 
 class InterpretedTables:
+    slot = 0
+
     def __init__(self, interpreter: Interpreter, now: Callable[[], int]) -> None:
         self._interpreter, self._now = interpreter, now
 

@@ -80,6 +80,7 @@ class FlowstreamSection(_Section, frozen=True):
     xdp_nics: tuple[str, ...] = ()
     collectors: Prefixes = ()
     tenant_memory: int = 256
+    connections: int = 0
     hook: Literal["auto", "tc"] = "auto"
     protect: Annotated[tuple[str, ...], _protected_nics] = ()
     claim_addresses: Prefixes = ()

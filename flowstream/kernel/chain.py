@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from flowsig.bpf.asm import Helper
 from flowsig.click.ir.builder import Builder
-from flowsig.click.ir.statements import Point, Statement
+from flowsig.click.ir.statements import Label, Point, Statement
 from flowsig.click.ir.types import Table
 from flowsig.click.ir.values import MARK, Condition, Operand, Place
 from flowsig.click.parts import Whole
@@ -169,6 +169,9 @@ class _Site:
         drawn = self.b.call(Helper.GET_PRANDOM_U32)
         self.b.set(drawn, drawn & 0xFFFFFFFF)
         return drawn
+
+    def slot(self, missing: Label) -> Operand:
+        return self._stage.slot_at(self._position, missing)
 
     def count(self, counter: str) -> None:
         self._stage.count_for_pm(self._position, self._step.module.counters.index(counter))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from flowsig.click.ir.builder import Builder
 from flowsig.click.ir.statements import Label
-from flowsig.click.ir.values import Place
+from flowsig.click.ir.values import Operand, Place
 from flowsig.click.platform import redirect
 from flowsig.click.rewrite import Side
 from flowstream.kernel import tables
@@ -20,10 +20,13 @@ _SIDES: dict[Rewriting, Side] = {Rewriting.DESTINATION: "destination", Rewriting
 class _Site:
     def __init__(self, b: StageBuilder) -> None:
         self.b: Builder = b
-        self.packet, self._stage = b.packet, b
+        self.packet, self.room, self._stage = b.packet, b.state.room, b
 
-    def now(self) -> Place:
-        return self.b.now()
+    def now(self, coarse: bool = False) -> Place:
+        return self.b.now(coarse)
+
+    def slot(self, missing: Label) -> Operand:
+        return self._stage.state.way.service
 
     def drop(self, counter: str) -> None:
         self._stage.drop_as(counter)
@@ -59,7 +62,7 @@ def _choose(b: StageBuilder, new: Place, chosen: Label, unchanged: Label) -> Non
     row = b.lookup(tables.REDIRECTS, key, unchanged)
     for way, side in _SIDES.items():
         with b.when(state.rewriting == way):
-            old = redirect.choose(_Site(b), row, state.way.service, side, new, unchanged)
+            old = redirect.choose(_Site(b), row, side, new, unchanged)
             with b.when(state.rewritten == 0):
                 b.fill(state, rewritten=way, before=old)
             b.goto(chosen)

@@ -80,13 +80,13 @@ class StageBuilder(Builder):
 
     def count_for_pm(self, position: int, index: int) -> None:
         with self.block() as no_row:
-            self.count(self._slot_at(position, no_row), index)
+            self.count(self.slot_at(position, no_row), index)
 
     def lookup(self, table: Table, key: Operand, missing: Label) -> Place:
         if self.tally is None or table != self.tally[0]:
             return super().lookup(table, key, missing)
         self.goto(missing, self.variable(U32, key) != 0)
-        slot = self._slot_at(self.tally[1], missing)
+        slot = self.slot_at(self.tally[1], missing)
         return self._counters(slot, missing).tally.view(table.value)
 
     def lookup_near(self, table: Table, front: Table, key: Place, missing: Label) -> Place:
@@ -101,7 +101,7 @@ class StageBuilder(Builder):
             self.emit(Lookup(table, self._key(table, key), row, missing))
         return Place(row, 0, table.value)
 
-    def _slot_at(self, position: int, missing: Label) -> Place:
+    def slot_at(self, position: int, missing: Label) -> Place:
         way = self.state.way
         is_near = position < tables.PMS_IN_WAY
         return (way.pms if is_near else self.lookup(tables.PMS, way.share, missing))[position]

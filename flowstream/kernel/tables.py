@@ -345,7 +345,6 @@ SEEN_CLAIMS = Table(
 the sum of the two."""
 FENCES, GUARDED = confinement.FENCES, confinement.GUARDED
 REDIRECTS = Table("fs_redirects", TableKind.EXACT, REDIRECT_KEY, redirect.ROW, 2**17)
-FLOWS = redirect.FLOWS
 RARE = Table("fs_rare", TableKind.EXACT, U32, Array(U64, len(RARE_COUNTERS)), 2**16)
 """By service."""
 FAILED = Table("fs_failed", TableKind.EXACT, U32, U8, 2**16)

@@ -65,6 +65,7 @@ def of_change(change: Change, wanted: Wanted) -> Plan:
             ]
         except BuildError as error:
             notes = [*notes, f"what it does to packets is not known: {error}"]
+    notes = [*notes, *changes.losses(request.fpr, change.running)] if change.differences else notes
     named = request.service, request.tenant
     plan = Plan(*named, change.differences, request.flow, change.generation, notes, findings)
     return plan._replace(refusal=changes.refusal(request.fpr, change.running))

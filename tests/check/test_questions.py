@@ -102,7 +102,7 @@ def test_held_packets_do_not_double_the_work_at_each_shaper():
 
 
 def test_a_stateless_rule_for_syns_breaks_tcp():
-    ((verdict, summary),) = said(chain([wall("allow tcp opt syn")]), Check.TCP)
+    ((verdict, summary),) = said(chain([wall("STATEFUL false, allow tcp opt syn")]), Check.TCP)
     assert verdict is Verdict.VIOLATED
     assert summary.endswith("the ACK is dropped by PM wall on a")
 
@@ -124,7 +124,8 @@ def test_fields_that_stay_are_told_from_those_that_change():
 
 def test_reach_names_the_ranges():
     network = chain(
-        [wall("allow tcp dst port 80 or tcp dst port 8000-8080")], only="dst net 10.0.0.0/8"
+        [wall("STATEFUL false, allow tcp dst port 80 or tcp dst port 8000-8080")],
+        only="dst net 10.0.0.0/8",
     )
     ((_, summary),) = said(network, Check.REACH)
     assert summary == "a-in on a reaches a-out on a: IPv4 tcp (dst 10.0.0.0/8; dport 80 8000-8080)"

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
     ("kind", "config", "lines"),
     [
         ("Firewall", "http port 8080", ["deny http port 8080", "allow all"]),
-        ("Firewall", "allow tcp", ["allow tcp", "deny all"]),
+        ("Firewall", "STATEFUL false, allow tcp", ["allow tcp", "deny all"]),
         ("Firewall", "deny tcp, allow all", ["deny tcp", "allow all"]),
         ("Firewall", "", ["allow all"]),
         ("Mirror", "udp  port 10000", ["copy udp port 10000", "pass all"]),

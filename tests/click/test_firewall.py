@@ -7,7 +7,6 @@ from scapy.layers.l2 import Ether
 
 from flowsig.click import catalogue
 from flowsig.click.pm import PmError
-from flowsig.click.standalone import Standalone
 from tests.click.engines import both, pm_of
 
 ETHER = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02")
@@ -23,13 +22,18 @@ def passes(box, transport, back=False, family=IP):
 
 def tcp(box, flags, back=False, port=4000, family=IP):
     source, destination = (80, port) if back else (port, 80)
-    return passes(box, TCP(sport=source, dport=destination, flags=flags), back, family)
+    return passes(
+        box,
+        TCP(sport=source, dport=destination, flags=flags, seq=int("S" not in flags), ack=1),
+        back,
+        family,
+    )
 
 
 @pytest.mark.parametrize("padding", [0, 300], ids=["inline", "in tables"])
 def test_each_rule_counts_its_packets(padding):
     rules = [f"deny udp dst port {1000 + n}" for n in range(padding)] + ["allow tcp dst port 80"]
-    with both("Firewall", "\n".join(rules)) as box:
+    with both("Firewall", "\n".join(["STATEFUL false", *rules])) as box:
         assert tcp(box, "S") and tcp(box, "SA", back=True)
         assert not passes(box, TCP(dport=81))
         assert box.read("hits").split("\n")[-2:] == ["2 120 allow tcp dst port 80", "1 60 deny all"]
@@ -48,9 +52,10 @@ def test_only_replies_come_back(family):
         assert tcp(box, "SA", back=True, family=family)
         assert tcp(box, "A", family=family)
         assert not tcp(box, "SA", back=True, port=4001, family=family)
-        assert box.counters == {"passed": 3, "dropped": 1, "opened": 1, "unsolicited": 2, "full": 0}
+        counted = {"passed": 3, "dropped": 1, "opened": 1, "unsolicited": 2}
+        assert box.counters == counted | {"full": 0, "invalid": 0}
         ends = "10.0.0.1:4000 192.0.2.1:80" if family is IP else "[fd00::1]:4000 [fd99::2]:80"
-        assert box.read("connections") == f"tcp {ends} answered 7440"
+        assert box.read("connections") == f"tcp {ends} answered 432000"
         box.act("flush", "")
         assert not tcp(box, "A", back=True, family=family)
 
@@ -64,25 +69,14 @@ def test_time_outs_echoes_and_errors():
         error = ICMP(type=3, code=3) / IP(src=HOSTS[IP][0], dst=HOSTS[IP][1]) / query
         assert not passes(box, error, back=True)
         assert passes(box, query) and passes(box, error, back=True)
-        assert tcp(box, "S") and tcp(box, "SA", back=True)
+        assert tcp(box, "S") and tcp(box, "SA", back=True) and tcp(box, "A")
         for seconds, is_open in ((30, True), (61, False)):
             box.clock = seconds * SECOND
             assert passes(box, UDP(sport=53, dport=9), back=True) == is_open
         assert tcp(box, "FA") and tcp(box, "FA", back=True)
-        assert box.read("connections").endswith("80 answered 240")
-        assert tcp(box, "S") and box.read("connections").endswith("80 unanswered 240")
-
-
-@pytest.mark.parametrize("engine", ["kernel", "interp"])
-def test_a_full_table_gives_up_only_what_was_never_answered(engine):
-    module = catalogue.configure(pm_of("Firewall", "STATEFUL, CONNECTIONS 2, allow tcp"))
-    with Standalone(module, engine) as box:
-        assert all(tcp(box, "S", port=port) for port in range(100, 110))
-        for port in range(4):
-            assert tcp(box, "S", port=port) and tcp(box, "SA", back=True, port=port)
-        assert not tcp(box, "S", port=4)
-        assert box.counters["full"] == 1
-        assert all(tcp(box, "A", back=True, port=port) for port in range(4))
+        assert box.read("connections").endswith("80 answered 30")
+        assert tcp(box, "A") and box.read("connections").endswith("80 answered 120")
+        assert tcp(box, "S") and box.read("connections").endswith("80 unanswered 120")
 
 
 @pytest.mark.parametrize("end", ["\r\n", "\r"])
@@ -105,7 +99,7 @@ def test_writing_rules_keeps_the_options():
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ("CONNECTIONS 9, allow tcp", "CONNECTIONS needs STATEFUL"),
+        ("CONNECTIONS 9, tcp port 23", "CONNECTIONS needs STATEFUL"),
         ("STATEFUL perhaps", "true or false"),
         ("STATEFUL, CONNECTIONS 0", "from 1 to"),
         ("STATEFUL\nallow tcp\nallow pigeon", "line 3"),

@@ -81,6 +81,7 @@ def test_mapping_and_filtering_are_endpoint_independent(nat):
     assert not box.reaches((OUTSIDE, 80), ANN)
     assert not box.reaches(ANN, ANN)
     assert (box.counters["mapped"], box.counters["unmapped"]) == (4, 2)
+    assert box.mapped(ANN, make=tcp) == outside
     assert f"tcp 10.0.0.1:5000 {OUTSIDE}:{outside[1]} 7440" in box.read("mappings").split("\n")
     assert f"{OUTSIDE} udp 2 of 64512" in box.read("usage")
 
@@ -111,6 +112,7 @@ def test_a_full_table_harms_no_standing_flow(nat):
     ends = [(f"10.0.1.{host}", 7) for host in range(12)]
     outside = [box.mapped(each) for each in ends]
     assert sorted(port for _, port in outside) == list(range(2000, 2012))
+    assert all(map(box.reaches, outside, ends)) and [box.mapped(each) for each in ends] == outside
     assert box.mapped(ANN) is None and box.mapped(ANN, make=tcp)
     assert box.counters["full"] == 1
     box.wait(200)
@@ -120,6 +122,22 @@ def test_a_full_table_harms_no_standing_flow(nat):
     assert box.mapped(ANN) is None, "the port must rest first"
     box.wait(120)
     assert box.mapped(ANN) == outside[0]
+
+
+@pytest.mark.parametrize("answer", [None, "RA", "SA"])
+def test_a_flood_of_syns_locks_no_one_out(nat, answer):
+    box = nat(f"{OUTSIDE}, PORTS 2000-2011")
+    kept = box.mapped(ANN, make=tcp, flags="S")
+    assert box.reaches(kept, ANN, make=tcp, flags="SA") and box.mapped(ANN, make=tcp)
+    for port in range(30):
+        outside = box.mapped(("10.0.0.66", port + 1), STRANGER, tcp, flags="S")
+        assert not answer or box.reaches(
+            outside, ("10.0.0.66", port + 1), STRANGER, tcp, flags=answer
+        )
+    outside = box.mapped(BOB, make=tcp, flags="S")
+    assert not box.reaches(outside, BOB, STRANGER, tcp), "that is for the port's last user"
+    assert box.reaches(outside, BOB, make=tcp, flags="SA") and box.mapped(BOB, make=tcp) == outside
+    assert box.reaches(outside, BOB, STRANGER, tcp) and box.reaches(kept, ANN, make=tcp)
 
 
 def test_the_port_limit(nat):
@@ -147,14 +165,15 @@ def test_only_the_inside_keeps_udp_alive(nat):
     ("steps", "seconds"),
     [
         (">S", 240),
+        (">S <SA", 240),
         (">S <SA >A", 7440),
         (">S <SA >FA", 7440),
         (">S <SA >FA <FA >A", 240),
         (">S <SA <R", 240),
         (">S <SA <R >A", 7440),
-        (">S <SA ?R", 7440),
+        (">S <SA >A ?R", 7440),
         (">S <SA !S >FA <FA", 7440),
-        (">S <SA >FA <FA >S <SA", 7440),
+        (">S <SA >FA <FA >S <SA >A", 7440),
     ],
 )
 def test_tcp_time_outs(nat, steps, seconds):

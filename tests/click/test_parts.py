@@ -119,7 +119,7 @@ def test_a_large_program_runs_in_parts():
 
 
 @pytest.mark.parametrize(
-    ("pieces", "steps", "cause"), [(1, 10_500, "cannot be cut"), (18, 1100, "may have 16")]
+    ("pieces", "steps", "cause"), [(1, 10_500, "cannot be cut"), (17, 5200, "may have 16")]
 )
 def test_a_program_past_the_budgets_is_refused_by_name(pieces, steps, cause):
     with pytest.raises(BudgetError, match=cause):

@@ -149,7 +149,7 @@ def test_a_reply_and_an_error_are_judged_as_the_flow_they_belong_to():
     back4, back6 = v4(src=B4, dst=A4), v6(src=B6, dst=A6)
     router = v4(src="203.0.113.1", dst=A4)
     allowed = [
-        back4 / tcp(sport=80, dport=40000),
+        back4 / tcp(sport=80, dport=40000, flags="SA"),
         router / ICMP(type=11) / Raw(bytes(T4[IP] / bytes(1000))[:28]),
         back6 / ICMPv6DestUnreach() / (CHAIN6 / tcp())[IPv6],
     ]
@@ -160,7 +160,9 @@ def test_a_reply_and_an_error_are_judged_as_the_flow_they_belong_to():
         router / ICMP(type=11) / Raw(bytes(T4[IP])[:27]),
         v4(src=B4, dst="10.9.9.9") / ICMP(type=3) / T4[IP],
     ]
-    with firewall(f"allow tcp dst port 80 and (dst host {B4} or dst host {B6})", True) as verdict:
+    with firewall(
+        f"STATEFUL false, allow tcp dst port 80 and (dst {B4} or dst {B6})", True
+    ) as verdict:
         assert [verdict(each) for each in allowed] == [PASSED] * len(allowed)
         assert [verdict(each) for each in denied] == [DROPPED] * len(denied)
 

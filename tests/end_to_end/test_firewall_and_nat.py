@@ -106,8 +106,14 @@ def test_stateful_firewall(lab):
     assert client.recv(100) == b"answer"
     assert "unsolicited 0" not in read(lab, "edge.pm0", "counters")
 
-    rules = [*(f"deny dst port {n}" for n in range(9000, 9100)), "allow tcp dst port 8002"]
+    denials = (f"deny dst port {n}" for n in range(9000, 9100))
+    rules = [*denials, "allow tcp dst port 8002 or (tcp dst port 8001 and ip6)"]
     lab.do(uni.WriteRequest(service="s0", pm="edge.pm0", handler="rules", value="\n".join(rules)))
     assert connects(lab, SERVER, 8002, LONG) and not connects(lab, SERVER, 8001, 0.25)
-    assert all(map(carries, standing))
+    assert carries(standing[1])
+    near, far = standing[0]
+    far.sendall(b"too late")
+    near.settimeout(0.25)
+    with pytest.raises(TimeoutError):
+        near.recv(100)
     assert not read(lab, "edge.pm0", "hits").splitlines()[100].startswith("0 ")

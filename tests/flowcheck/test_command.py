@@ -82,9 +82,9 @@ def test_a_violation_has_its_packet_its_way_and_a_pcap(flowcheck):
 
 
 def test_from_applies_to_what_follows_it(flowcheck):
-    asked = "--deny 'tcp src port 80 and dst port 5000'"
+    asked = "--deny 'tcp dst port 80'"
     _, found = flowcheck(f"{SITE} --only expect {asked} --from inside {asked} --json")
-    assert verdicts(found) == ["holds", "violated"]
+    assert verdicts(found) == ["violated", "holds"]
 
 
 def test_after_makes_a_connection_first(flowcheck):

@@ -19,6 +19,7 @@ from scapy.utils import PcapReader
 
 from flowlab import kernel
 from flowsig.click import catalogue
+from flowsig.click.conntrack import tables as conntrack
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import (
     Action,
@@ -35,6 +36,7 @@ from flowsig.nslp.model import (
 )
 from flowsig.nslp.share import share_of
 from flowsig.runtime.settings import FlowstreamSection
+from flowstream.conntrack_maps import PIN_PREFIX
 from flowstream.controller import Controller
 from flowstream.kernel import tables
 
@@ -55,12 +57,12 @@ SERVICE_TABLES = (
     tables.CLAIMS,
     tables.FENCES,
     tables.REDIRECTS,
-    tables.FLOWS,
     tables.RARE,
     tables.FAILED,
     tables.APPLIANCES,
     tables.REPLY_ENTRIES,
 )
+_TRACKED = (conntrack.CONNECTIONS, conntrack.SLOTS, conntrack.ZONES, conntrack.FULL)
 _SOL_PACKET, _AUXDATA, _IGNORE_OUTGOING, _HAS_TAG = 263, 8, 23, 0x10
 _numbers = itertools.count(1)
 
@@ -127,8 +129,14 @@ class Node:
 
     def leftovers(self):
         pins = self.controller._plane.pins
-        pinned = [each.name for each in self.pin_dir.glob("tables/*")]
-        return [table.name for table in SERVICE_TABLES if pins[table]] + pinned
+        maps = pins.conntrack
+        tracked = (each for each in _TRACKED if maps.has(each) and maps[each])
+        held = (table for table in SERVICE_TABLES if pins[table])
+        return [table.name for table in (*held, *tracked)] + self.own_tables()
+
+    def own_tables(self):
+        names = (each.name for each in self.pin_dir.glob("tables/*"))
+        return [each for each in names if not each.startswith(PIN_PREFIX)]
 
 
 class Tap:

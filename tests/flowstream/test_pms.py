@@ -139,7 +139,7 @@ def test_a_tenants_nat_passes_its_fence_and_takes_no_one_elses_replies(rig, made
 
 
 def test_a_tenant_gets_only_so_much_memory(rig):
-    design = rig.design([wall("STATEFUL, CONNECTIONS 4194304, allow all")])
+    design = rig.design([("meter", "FlowMonitor", "CAPACITY 4194304")])
     share = replace(share_of(design, 0), prefixes=("10.0.0.0/24",))
     assert "tenant-memory in [flowstream] is 256" in rig.head.ask(api.Prepare(share)).cause
 
@@ -211,12 +211,12 @@ def test_a_chain_too_large_for_one_program_runs_in_parts(rig, made):
     rig.head.stop()
     rig.head.start()
     assert rig.echoes(7) and rig.blocks(8) and len(rig.head.captured(generation, "tap")) >= 2
-    assert len(list(rig.head.pin_dir.glob("tables/*"))) == 1
+    assert len(rig.head.own_tables()) == 1
 
 
 def test_a_small_firewall_counts_its_hits_without_a_table(rig):
     generation = rig.set_up([wall("udp port 8")])
-    assert rig.blocks(8) and not list(rig.head.pin_dir.glob("tables/*"))
+    assert rig.blocks(8) and not rig.head.own_tables()
     assert read(rig, generation, "wall", "hits").splitlines()[0] == "1 142 deny udp port 8"
     rig.head.do(api.WriteHandler(generation.key, generation.stamp, "wall", "reset"))
     assert read(rig, generation, "wall", "hits").startswith("0 0 ")

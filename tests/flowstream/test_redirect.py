@@ -104,6 +104,8 @@ def test_pms_see_the_new_destination_only_behind_the_redirect(one, family):
 def test_icmp_errors_are_rewritten_with_their_flow(one, family, transport):
     one.set_up(only=BOTH, actions=redirects(one, "a-in"))
     one.client.run(f"ping -c1 -W2 {VIRTUAL[family]}")
+    # The server's reset would end the flow.
+    one.server.run(f"ip -{family} rule add ipproto tcp sport 8080 blackhole")
     near, far, ip = one.client.tap("eth1"), one.server.tap("eth0"), LAYERS[family]
     client, server = one.client_address(family), one.server_address(family)
     unreachable = ICMP(type=3, code=13) if family == 4 else ICMPv6DestUnreach(code=1)
@@ -133,6 +135,7 @@ def test_icmp_errors_are_rewritten_with_their_flow(one, family, transport):
     near.send(one.forward_frame() / ip(src=client, dst=VIRTUAL[family]) / unreachable / reply)
     assert error(far) == (client, server, (server, 8080, client, 999))
 
+    one.server.run(f"ip -{family} rule delete ipproto tcp sport 8080 blackhole")
     setattr(sent, "ttl" if family == 4 else "hlim", 1)
     near.send(one.forward_frame() / sent)
     expired = ICMP(type=11) if family == 4 else ICMPv6TimeExceeded()

@@ -13,6 +13,7 @@ import pytest
 
 from flowsig.bpf.programs import Hook
 from flowsig.click import catalogue
+from flowsig.click.conntrack import keeper
 from flowsig.lang import survey
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.share import share_of
@@ -52,6 +53,7 @@ CHAINS = (
     (LONG_LIST, WALL, MONITOR, IDS, APPS, MIRROR, SHAPER, NAT),
     (IDS, IDS, IDS, MATCHER, APPS),
     (WALL,) * 8,
+    (("LoadBalancer", "fd00::9, BACKENDS fd00:19::2 fd00:19::3, POOL fd00:19::/64"),),
     (GUARD, WALL, IDS, GUARD),
 )
 
@@ -95,11 +97,16 @@ def programs():
             wire_nics=NICS,
             appliance_nics=("ids0", "ids1"),
             collectors=("198.19.0.0/24",),
-            claim_addresses=("0.0.0.0/0",),
+            claim_addresses=("0.0.0.0/0", "::/0"),
             claim_ports=((1024, 4000), (5000, 50000), (50003, 65535)),
         )
         head.controller.plane.pins.need(STAGES)
+        head.controller.plane.shares.zones._run(keeper.sweeping(0, 0, 1, 0))
         titles |= dict.fromkeys(loaded, "shared")
+        for rules in (LONG_LIST[1], f"{WALL[1]}, allow tcp and syn and ip ttl > 9"):
+            rig.set_up([("wall", "Firewall", rules)], service="adopting")
+        rig.clear()
+        titles = dict.fromkeys(loaded, "adopting") | titles
         for title, generation in _generations(rig):
             head.do(api.Prepare(share_of(generation, 0, b"record", catalogue.rewriter)))
             rig.remove(generation)

@@ -1,10 +1,12 @@
 """Frames between a client and a server, and a look at what became of them."""
 
+from msgspec.structs import replace
 from scapy.layers.inet import IP, TCP, UDP
 from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Ether
 
 from flowsig.click import catalogue
+from flowsig.click.conntrack import tables as conntrack
 from tests.click.engines import both_of, pm_of
 
 CLIENT, SERVER = "198.18.0.2", "198.19.0.2"
@@ -47,9 +49,14 @@ def chore(box):
 
 def updated(box, handler, text):
     """The PM after a write, with the rows of its lasting tables, as a platform makes it."""
+    return reconfigured(box, catalogue.edited(box.module.pm, handler, text).config)
+
+
+def reconfigured(box, config):
     old = box.module
-    new = catalogue.configure(catalogue.edited(old.pm, handler, text))
-    return _Inheriting(new, box)
+    new = catalogue.configure(replace(old.pm, config=config))
+    adopts = old.connections is None and new.connections is not None
+    return _Inheriting(new.adopting(old) if adopts else new, box)
 
 
 class _Inheriting:
@@ -59,13 +66,25 @@ class _Inheriting:
     def __enter__(self):
         box = self._context.__enter__()
         box.clock = self._old.clock
-        for table in set(box.module.lasting) & set(self._old.module.lasting):
+        tracks = None not in (box.module.connections, self._old.module.connections)
+        tracked = (conntrack.CONNECTIONS, conntrack.SLOTS, conntrack.ZONES, conntrack.ACCOUNTS)
+        for table in {*box.module.lasting} & {*self._old.module.lasting} | {*tracked * tracks}:
             for key, row in self._old.tables.items(table):
                 box.tables.put(table, key, row)
+        if box.module.connections is not None:
+            old, new = (_setting(each) for each in (self._old, box))
+            new |= {"edition": old["edition"] + 1, "adopts_since": box.clock // SECOND}
+            box.tables.put(conntrack.SETTINGS, bytes(4), conntrack.SETTING.pack(**new))
+        for twin in box.twins:
+            twin.module.carry_over(twin.tables)
         return box
 
     def __exit__(self, *error):
         return self._context.__exit__(*error)
+
+
+def _setting(box):
+    return conntrack.SETTING.unpack(box.tables.get(conntrack.SETTINGS, bytes(4)))
 
 
 def refusal(kind, config, ports=FORKED[:2]):

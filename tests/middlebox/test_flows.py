@@ -96,10 +96,11 @@ def test_errors_and_echoes_follow_their_flows():
             assert later.push(asked) and not later.push(udp(ours=2, destination=VIRTUAL))
 
 
-def test_a_flood_pushes_no_answered_flow_out():
+def test_a_flood_pushes_no_assured_flow_out():
     with both("LoadBalancer", f"{VIRTUAL}, BACKENDS {SERVER}, CAPACITY 4") as box:
         box.push(udp(destination=VIRTUAL))
         answer = one(box, udp(back=True), 1)
+        box.push(udp(destination=VIRTUAL))
         assert all(box.push(udp(ours=port, destination=VIRTUAL)) for port in range(30))
         assert one(box, udp(back=True), 1) == answer == udp(back=True, destination=VIRTUAL)
 
@@ -136,8 +137,9 @@ def test_a_full_flow_cache_refuses_new_flows_alone():
     config = "RESOURCE_UDP_MAX_FLOWS 2, RESOURCE_TCP_MAX_FLOWS 2, ANNO 4, UDP_TIMEOUT 9"
     with both("FlowCache", config) as box:
         box.clock = SECOND
-        passed = [port for port in range(40) if box.push(udp(ours=port))]
-        assert len(passed) == 8 and box.counters["full"] == 32
+        talks = ((udp(ours=n), udp(ours=n, back=True), udp(ours=n)) for n in range(40))
+        passed = [n for n, each in enumerate(talks) if all(map(box.push, each, (0, 1, 0)))]
+        assert len(passed) == 4 and box.counters["full"] == 36
         assert all(ports(box, udp(ours=port, back=True), 1) == [0] for port in passed)
         box.clock = 12 * SECOND
         assert box.push(udp(ours=99))
@@ -204,7 +206,7 @@ def test_a_long_flow_is_exported_in_deltas_that_add_up():
                 box.push(udp())
             messages += chore(box)[0]
         counts = [numbers(each)["IN_PKTS"] for each in decoded(messages)]
-        assert counts == [5, 4, 1] and not box.tables.items(box.module.lasting[2])
+        assert counts == [5, 4, 1] and not box.tables.items(box.module.lasting[3])
 
 
 def test_a_flow_that_ended_while_no_chore_ran_is_not_lost():

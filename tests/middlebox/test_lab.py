@@ -189,11 +189,12 @@ def test_connections_survive_a_change_of_back_ends(site):
         old = call()
         svcmgrd(site, "pm-write", "site", "balancer", "backends", f"{OTHER}:8080")
         new = call()
+    assert site.read("load").splitlines() == [f"{OTHER}:8080 1", f"{SERVER}:8080 1 draining"]
     for (near, far), backend in ((old, SERVER), (new, OTHER)):
         with near, far:
             assert far.getsockname() == (backend, 8080)
             assert says(near, far, os.urandom(200_000)) and says(far, near, os.urandom(200_000))
-    assert site.read("load").splitlines() == [f"{OTHER}:8080 1", f"{SERVER}:8080 1 draining"]
+    assert site.read("load") == f"{OTHER}:8080 0"
 
 
 def test_a_flow_monitor_exports_both_directions(site):

@@ -134,6 +134,14 @@ class Builder:
             yield end
 
     @contextmanager
+    def assumed(self) -> Iterator[Label]:
+        """A block that a proof takes to come to its end, and to change nothing that matters."""
+        with self.block() as end:
+            if self.explains:
+                self.emit(s.Assume(end))
+            yield end
+
+    @contextmanager
     def loop(self, bound: int) -> Iterator[Place]:
         """Runs the body `bound` times, or until it jumps out. Gives the count of rounds done."""
         with self.block():
@@ -156,7 +164,13 @@ class Builder:
 
     def add(self, target: Place, amount: Operand) -> None:
         with self.block():
-            self.emit(s.FetchAdd(target, amount, self.variable()))
+            self.fetch_add(target, amount)
+
+    def fetch_add(self, target: Place, amount: Operand) -> Place:
+        """Gives what the target held before."""
+        before = self.variable()
+        self.emit(s.FetchAdd(target, amount, before))
+        return before
 
     def exchange(self, target: Place, expected: Operand, new: Operand) -> Place:
         before = self.variable()

@@ -256,6 +256,13 @@ class FirstMatch(Aside):
 
 
 @dataclass(slots=True, eq=False)
+class Assume(Aside):
+    """A proof leaves out the code from here to `done`. A single packet runs it."""
+
+    done: Label
+
+
+@dataclass(slots=True, eq=False)
 class Draw(Aside):
     """32 random bits."""
 

@@ -1,13 +1,13 @@
-"""A table of flows for the PMs that every packet looks its flow up in: it calls no helper."""
+"""A table of one-way flows that keep their slots until they end, for a meter to export."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from flowsig.click.arguments import SECOND
 from flowsig.click.ir.statements import Label
-from flowsig.click.ir.types import U16, U32, U64, Array, Layout, Type, index_key
+from flowsig.click.ir.types import U16, U32, U64, Array, Layout, Type
 from flowsig.click.ir.values import Condition, Operand, Place, all_of
 from flowsig.click.pm import Site, Tables
 from flowsig.click.slots import WALK, Slots
@@ -23,13 +23,13 @@ def seconds(nanoseconds: int) -> int:
 class FlowTable:
     """Each entry has `key`, `expires` in seconds, and the given fields. A key is whole words."""
 
-    def __init__(self, key: Layout, capacity: int, **fields: Type) -> None:
+    def __init__(self, key: Layout, capacity: int, is_sparse: bool, **fields: Type) -> None:
         self.capacity = capacity
         self.entry = Layout(key=key, expires=U32, reach=U16, **fields)
         self._fields = tuple(fields)
         self._words, self._work = Array(U64, key.size // U64.size), Layout(walk=WALK, key=key)
         # Walks stay short while half of the slots are free.
-        self._slots = Slots("flows", self.entry, 2 * capacity, 2 * capacity, _MOST_STEPS)
+        self._slots = Slots("flows", self.entry, 2 * capacity, 2 * capacity, _MOST_STEPS, is_sparse)
         self.tables = self._slots.tables
 
     def key(self, site: Site) -> Place:
@@ -47,14 +47,12 @@ class FlowTable:
         site.b.fill(work.walk, first=0, now=now)
         self._slots.find(site, work.walk, words, holds, found, failed)
 
-    def make(self, site: Site, made: Label, *expendable: Callable[[Place], Condition]) -> None:
-        """After `find`. Comes to its end if no slot is free, or else expendable, in that order."""
+    def make(self, site: Site, made: Label) -> None:
+        """After `find`. Comes to its end if no slot is free."""
         b, work = site.b, site.room.view(self._work)
         with b.block() as full:
             with b.block() as taken:
                 self._slots.take(b, work.walk, lambda _, expires: expires <= work.walk.now, taken)
-                for test in expendable:
-                    self._slots.take(b, work.walk, _of_slot(test), taken)
                 b.goto(full)
             entry = self.current(site, full)
             for name in self._fields:
@@ -68,18 +66,3 @@ class FlowTable:
 
     def standing(self, tables: Tables, now: int) -> Iterator[tuple[int, dict[str, Any]]]:
         return ((at, self.entry.unpack(each)) for at, each in self._slots.standing(tables, now))
-
-    def clear(self, tables: Tables) -> None:
-        self._slots.clear(tables)
-
-    def end(self, tables: Tables, number: int) -> None:
-        """What packets write to the neighbouring slots at that very moment is lost."""
-        table, size = self.tables[0], self.entry.size
-        index, at = divmod(number * size + self.entry.offset("expires"), table.value.size)
-        row = bytearray(tables.get(table, index_key(index)) or b"")
-        row[at : at + U32.size] = bytes(U32.size)
-        tables.put(table, index_key(index), bytes(row))
-
-
-def _of_slot(test: Callable[[Place], Condition]) -> Callable[[Place, Place], Condition]:
-    return lambda slot, _: test(slot)

@@ -10,15 +10,14 @@ from collections.abc import Iterator, Sequence
 from ipaddress import IPv4Address, IPv4Network
 from typing import NamedTuple
 
-from flowsig.click import headers as h
-from flowsig.click import lifetimes
 from flowsig.click.arguments import SECOND
-from flowsig.click.ir.builder import Builder
+from flowsig.click.conntrack.tracker import note_full
 from flowsig.click.ir.statements import Label
 from flowsig.click.ir.types import U8, U16, U32, U64, Layout, Table, TableKind
 from flowsig.click.ir.values import Condition, Place, Value, any_of
+from flowsig.click.middlebox import nat_states
 from flowsig.click.pm import Site, Tables
-from flowsig.click.slots import MIXERS, WALK, Slots
+from flowsig.click.slots import WALK, Slots
 from flowsig.nslp.pattern import Span
 from flowsig.nslp.pattern.names import ICMP, TCP, UDP
 
@@ -27,8 +26,8 @@ PROTOCOLS = {"udp": UDP, "tcp": TCP, "icmp": ICMP}
 _MOST_STEPS = 1024
 _SLOT = Layout(address=U32, port=U16, peer=U16, expires=U32, state=U8, reach=U16)
 _INSIDE_END = 2**48 - 1
-_SHARED = 0x80
-"""In a state: it serves connections to several peers, so the end of one says nothing."""
+_MOST_SPARSE_ADDRESSES = 4
+"""A larger pool is meant to be used, and an array is quicker to read."""
 _SUBSCRIBER = Layout(address=U32, protocol=U32)
 _ACCOUNT = Layout(ports=U32, counted=U32)
 """`ports` is never too low. It is set right, at most once a second, when it meets the limit."""
@@ -55,7 +54,8 @@ class Mappings:
         count = self._addresses * len(PROTOCOLS) * self._size
         # Another pool gives the slots another meaning, so it must not inherit them.
         digest = f"{zlib.crc32(repr((pool, ports)).encode()):08x}"
-        self._slots = Slots(f"slots_{digest}", _SLOT, count, self._size, _MOST_STEPS)
+        is_sparse = self._addresses <= _MOST_SPARSE_ADDRESSES
+        self._slots = Slots(f"slots_{digest}", _SLOT, count, self._size, _MOST_STEPS, is_sparse)
         self.tables = self._slots.tables
         if limit:
             room = max(4096, 1024 * self._addresses)
@@ -108,27 +108,6 @@ class Mappings:
         slot = self._slots.slot(b, walk.first + walk.at, unmapped)
         return slot, address, walk.at + self._first_port
 
-    def follow_outward(self, b: Builder, flow: Place, slot: Place) -> None:
-        with b.block() as done:
-            peer = _peer(b, flow, "destination")
-            with b.when(slot.peer != peer) as taken_over:
-                with b.when((slot.peer == 0) | lifetimes.is_closed(slot.state)):
-                    b.fill(slot, peer=peer, state=0)
-                    b.goto(taken_over)
-                b.set(slot.state, slot.state & lifetimes.ANSWERED | _SHARED)
-            b.goto(done, slot.state & _SHARED != 0)
-            lifetimes.follow_tcp(b, flow, slot.state, is_reply=False)
-
-    def follow_inward(self, b: Builder, flow: Place, slot: Place, stranger: Label) -> None:
-        """Goes to `stranger` if the packet is not to renew the mapping."""
-        with b.block() as done:
-            with b.when(slot.state & _SHARED != 0):
-                b.goto(stranger, slot.state & lifetimes.ANSWERED != 0)
-                b.set(slot.state, lifetimes.ANSWERED | _SHARED)
-                b.goto(done)
-            b.goto(stranger, slot.peer != _peer(b, flow, "source"))
-            lifetimes.follow_tcp(b, flow, slot.state, is_reply=True)
-
     def standing(self, tables: Tables) -> Iterator[Standing]:
         now, names = tables.now() // SECOND, list(PROTOCOLS)
         addresses = [address for each in self._pool for address in each]
@@ -151,10 +130,16 @@ class Mappings:
             account = self._admit(site, work, kind, failed)
         with b.block() as taken:
             self._slots.take(b, walk, is_free, taken)
+            with b.assumed():
+                note_full(site, walk.now)
+                self._slots.take(b, walk, lambda slot, _: nat_states.is_expendable(slot), taken)
             site.drop("full")
         slot = self._slots.slot(b, walk.first + walk.at, failed)
+        b.set(slot.state, nat_states.TENTATIVE)
+        is_unrested = (walk.expires != 0) & (walk.expires + self._hold_down > walk.now)
+        with b.assumed(), b.when(is_unrested & (slot.address != work.end.view(U32))):
+            b.set(slot.state, nat_states.TENTATIVE | nat_states.RESTRICTED)
         b.set(slot.view(U64), work.end)
-        b.set(slot.state, 0)
         if self._limit:
             b.add(account.ports, 1)
         site.count("mapped")
@@ -168,18 +153,13 @@ class Mappings:
         with b.when((account.ports >= self._limit) & (account.counted != now)):
             b.set(account.counted, now)
             b.fill(work, count=0, at=work.walk.first)
-            with b.iterate(self._size, self._size) as (_, stop):
-                slot = self._slots.slot(b, work.at, stop)
-                with b.when((slot.address == inside) & (slot.expires > now)):
+            with b.iterate(self._size, self._size):
+                with b.block() as unused:
+                    slot = self._slots.slot(b, work.at, unused)
+                    b.goto(unused, (slot.address != inside) | (slot.expires <= now))
                     b.set(work.count, work.count + 1)
                 b.set(work.at, work.at + 1)
             b.set(account.ports, work.count)
         with b.when(account.ports >= self._limit):
             site.drop("over-limit")
         return account
-
-
-def _peer(b: Builder, flow: Place, side: str) -> Place:
-    """A digest of the far end that is never 0."""
-    end = getattr(flow, side).low << 16 | getattr(flow.transport.view(h.PORTS), side)
-    return b.variable(U16, end * MIXERS[0] >> 48 | 1)

@@ -6,30 +6,29 @@ import struct
 from typing import Protocol
 
 from flowsig.click import headers as h
+from flowsig.click.conntrack.tables import TRANSLATION, Kind
+from flowsig.click.conntrack.tcp import State
+from flowsig.click.conntrack.timeouts import Timeouts
+from flowsig.click.conntrack.tracker import Tracker, TrackingSite, is_passive
 from flowsig.click.ir.statements import Label
-from flowsig.click.ir.types import U8, U32, U64, Layout, Table, TableKind
-from flowsig.click.ir.values import Condition, Operand, Place
+from flowsig.click.ir.types import U8, U64, Layout
+from flowsig.click.ir.values import Condition, Place
 from flowsig.click.packet import ADDRESS
 from flowsig.click.platform.plan import Door, Redirect
-from flowsig.click.rewrite import Side, Surroundings, has_ports, is_echo, rewrite
+from flowsig.click.rewrite import Side, has_ports, rewrite
 from flowsig.nslp.pattern.names import SCTP
 
-HOLD_NS = 5 * 10**9
+HOLD_SECONDS = 5
 """For so long after its last packet, a flow keeps another from becoming the same flow."""
+TIMEOUTS = Timeouts(udp=900)
 
 ENDPOINT = Layout(address=ADDRESS, port=U64)
 ROW = Layout(target=ENDPOINT, origin=ENDPOINT, has_one_origin=U8, is_egress=U8)
-FLOW_KEY = Layout(
-    service=U32, is_egress=U8, family=U8, protocol=U8, client=ENDPOINT, target=ENDPOINT
-)
-"""As the target sees the flow. The id of an ICMP echo stands for the client's port."""
-FLOWS = Table("fs_flows", TableKind.RECENT, FLOW_KEY, Layout(origin=ENDPOINT, used=U64), 2**16)
-"""Where each redirected flow was addressed."""
+_DATA = Layout(origin=TRANSLATION, used=U64)
+"""A flow is tracked as the target sees it. This says where it was addressed, and when."""
 
 
-class Where(Surroundings, Protocol):
-    def now(self) -> Place: ...
-
+class Where(TrackingSite, Protocol):
     def drop(self, counter: str) -> None: ...
 
 
@@ -46,26 +45,23 @@ def _endpoint(address: int, port: int) -> bytes:
     return struct.pack("3Q", *divmod(address, 2**64), port)
 
 
-def choose(
-    site: Where, row: Place, service: Operand, side: Side, new: Place, unchanged: Label
-) -> Place:
+def choose(site: Where, row: Place, side: Side, new: Place, unchanged: Label) -> Place:
     """Puts into `new` what that end becomes, and gives what it is now. Both are an ENDPOINT."""
-    b, flow = site.b, site.packet.flow
-    near = "source" if side == "destination" else "destination"
-    key, old = b.record(FLOW_KEY), b.record(ENDPOINT)
-    b.fill(key, service=service, is_egress=row.is_egress)
-    b.fill(key, family=flow.family, protocol=flow.protocol)
-    b.set(key.client.address, getattr(flow, near))
-    b.set(old.address, getattr(flow, side))
-    with b.when(has_ports(flow)):
-        b.set(key.client.port, getattr(flow.transport.view(h.PORTS), near))
-        b.set(old.port, getattr(flow.transport.view(h.PORTS), side))
-    with b.when(is_echo(flow)):
-        b.set(key.client.port, flow.transport.view(h.ICMP_HEADER).rest >> 16)
+    b, tracker = site.b, Tracker(site, TIMEOUTS, is_return=side == "source")
+    old = b.record(ENDPOINT)
+    with b.block() as begun:
+        with b.block() as failed:
+            tracker.begin(failed)
+            b.goto(begun)
+        site.drop("not-redirected")
+    b.set(tracker.key.kind, row.is_egress * Kind.AT_EGRESS)
+    b.set(old.address, tracker.key.server)
+    with b.when(has_ports(site.packet.flow)):
+        b.set(old.port, tracker.key.server_port)
     if side == "source":
-        _recall(site, row, key, old, new, unchanged)
+        _recall(site, tracker, row, old, new, unchanged)
     else:
-        _record(site, row, key, old, new)
+        _record(site, tracker, row, old, new)
     return old
 
 
@@ -83,34 +79,49 @@ def _differ(one: Place, other: Place) -> Condition:
     return (one.high != other.high) | (one.low != other.low)
 
 
-def _record(site: Where, row: Place, key: Place, old: Place, new: Place) -> None:
-    b, flow = site.b, site.packet.flow
+def _record(site: Where, tracker: Tracker, row: Place, old: Place, new: Place) -> None:
+    b, flow, key = site.b, site.packet.flow, tracker.key
     b.fill(new, address=row.target.address, port=old.port)
+    b.set(key.server, new.address)
     with b.when((row.target.port != 0) & has_ports(flow)):
         b.set(new.port, row.target.port)
+        b.set(key.server_port, new.port)
     # Its CRC covers the whole packet, so it cannot be adjusted.
     with b.when((flow.protocol == SCTP) & (new.port != old.port)):
         site.drop("not-redirected")
-    b.set(key.target, new)
-    with b.when(site.packet.is_icmp_error == 0) as recorded:
-        now = site.now()
+    with b.when(~is_passive(site.packet)) as recorded:
         with b.block() as vacant:
-            known = b.lookup(FLOWS, key, vacant)
-            with b.when(~_differ(known.origin.address, old.address)) as other:
-                b.goto(other, known.origin.port != old.port)
-                b.set(known.used, now)
+            entry = tracker.find(vacant)
+            b.goto(vacant, tracker.is_reopened(entry))
+            known = entry.data.view(_DATA)
+            with b.when(~_differ(known.origin.server, old.address)) as other:
+                b.goto(other, known.origin.server_port != old.port)
+                b.set(known.used, tracker.now)
+                tracker.follow(entry)
                 b.goto(recorded)
-            b.goto(vacant, (known.used + HOLD_NS < now) | (row.has_one_origin != 0))
+            is_over = (known.used + HOLD_SECONDS < tracker.now) | (entry.state >= State.LAST_ACK)
+            b.goto(vacant, is_over | (row.has_one_origin != 0))
             site.drop("not-redirected")
-        b.update(FLOWS, key, b.record(FLOWS.value, origin=old, used=now), recorded)
+        with b.block() as full:
+            data = tracker.draft().view(_DATA)
+            b.fill(data.origin, server=old.address, server_port=old.port)
+            b.set(data.used, tracker.now)
+            tracker.open(full)
+            b.goto(recorded)
+        with b.when(row.has_one_origin == 0):
+            site.drop("not-redirected")
 
 
-def _recall(site: Where, row: Place, key: Place, old: Place, new: Place, unchanged: Label) -> None:
+def _recall(
+    site: Where, tracker: Tracker, row: Place, old: Place, new: Place, unchanged: Label
+) -> None:
     b = site.b
-    b.set(key.target, old)
     with b.block() as recalled:
         with b.block() as unknown:
-            b.set(new, b.lookup(FLOWS, key, unknown).origin)
+            entry = tracker.find(unknown)
+            origin = entry.data.view(_DATA).origin
+            b.fill(new, address=origin.server, port=origin.server_port)
+            tracker.follow(entry)
             b.goto(recalled)
         b.goto(unchanged, _differ(old.address, row.target.address))
         with b.when(row.has_one_origin == 0):

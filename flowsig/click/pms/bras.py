@@ -85,6 +85,14 @@ class BRAS(Module):
         if any(text == b"*" for _, text in args.every("HASHED_USER", read_user)):
             yield "* stands for a password that is not shown: give the password itself, with USER"
 
+    def losses(self, earlier: Module) -> Iterator[str]:
+        assert isinstance(earlier, BRAS)
+        old, new = earlier._settings, self._settings
+        if old.capacity != new.capacity:
+            yield "another CAPACITY ends all sessions"
+        elif (old.address, old.ether, old.pool) != (new.address, new.ether, new.pool):
+            yield "sessions that were given another ADDRESS, ETHER or POOL have to be made again"
+
     def describe(self) -> list[str]:
         settings = self._settings
         gateway = (

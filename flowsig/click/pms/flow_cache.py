@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from flowsig.click import arguments as a
-from flowsig.click import headers as h
-from flowsig.click.ir.types import U8, U64, Layout
-from flowsig.click.ir.values import Place
+from flowsig.click.conntrack import records
+from flowsig.click.conntrack.records import Connection
+from flowsig.click.conntrack.tables import MAX_CONNECTIONS
+from flowsig.click.conntrack.tcp import State
+from flowsig.click.conntrack.timeouts import Timeouts
+from flowsig.click.conntrack.tracker import Tracker
+from flowsig.click.ir.types import U64, Array, Layout
 from flowsig.click.middlebox import flows
-from flowsig.click.middlebox.flow_table import FlowTable, seconds
 from flowsig.click.packet import Unknown
 from flowsig.click.pm import Arrival, Handler, Keywords, Module, Site, Tables
 from flowsig.nslp.model import Pm
-from flowsig.nslp.pattern.names import TCP
 
-_COUNTS = Layout(packets=U64, bytes=U64)
+_COUNTS = Array(Layout(packets=U64, bytes=U64), 2)
+"""Forward, and back."""
 _LIMITS = ("RESOURCE_TCP_MAX_FLOWS", "RESOURCE_UDP_MAX_FLOWS")
 _NO_EFFECT = [
     f"RESOURCE_{protocol}_{what}"
@@ -33,86 +35,69 @@ class FlowCache(Module):
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)
         args = a.Arguments.of(pm.config, self.keywords)
-        self._tcp = args.get("TCP_TIMEOUT", a.time, 600 * a.SECOND)
-        self._done = args.get("TCP_DONE_TIMEOUT", a.time, 15 * a.SECOND)
-        self._other = args.get("UDP_TIMEOUT", a.time, 60 * a.SECOND)
-        self._when_full = args.get("FULL", a.choice("drop", "pass"), "drop")
-        stated = sum(args.get(each, a.integer(1, flows.MOST_FLOWS // 2), 0) for each in _LIMITS)
-        capacity = flows.capacity(args, stated or flows.DEFAULT_CAPACITY)
-        self._flows = FlowTable(
-            flows.KEY,
-            capacity,
-            forward_ended=U8,
-            return_ended=U8,
-            forward=_COUNTS,
-            back=_COUNTS,
+        tcp, done, other = (
+            min(-(-args.get(name, a.time, default * a.SECOND) // a.SECOND), 2**30)
+            for name, default in (
+                ("TCP_TIMEOUT", 600),
+                ("TCP_DONE_TIMEOUT", 15),
+                ("UDP_TIMEOUT", 60),
+            )
         )
-        self.lasting = self._flows.tables
+        self._timeouts = Timeouts(udp=other, tcp=tcp, icmp=other, tcp_closed=done or 1)
+        self._when_full = args.get("FULL", a.choice("drop", "pass"), "drop")
+        stated = sum(args.get(each, a.integer(1, MAX_CONNECTIONS // 2), 0) for each in _LIMITS)
+        self.connections = args.get("CAPACITY", a.integer(1, MAX_CONNECTIONS), stated)
         if ignored := [each for each in _NO_EFFECT if each in args]:
             self.remarks = (f"without effect: {', '.join(ignored)}",)
 
     def describe(self) -> list[str]:
-        tcp, done, other = (each / a.SECOND for each in (self._tcp, self._done, self._other))
+        tcp, done, other = self._timeouts.tcp, self._timeouts.tcp_closed, self._timeouts.udp
+        count = f"{self.connections} " if self.connections else ""
         return [
-            f"keep {self._flows.capacity} flows; {self._when_full} those that find no room",
-            f"forget TCP after {tcp:g} s idle, or {done:g} s once closed; others after {other:g} s",
+            f"keep {count}flows; {self._when_full} those that find no room",
+            f"forget TCP after {tcp} s idle, or {done} s once closed; others after {other} s",
         ]
 
     def handlers(self) -> Mapping[str, Handler]:
         return {
-            "flows": Handler("each flow, with packets and bytes forward and back", self._list),
-            "count": Handler("how many flows there are", lambda each: str(len(self._live(each)))),
-            "flush": Handler("forgets every flow", act=lambda each, _: self._flows.clear(each)),
+            "flows": Handler("each flow, with packets and bytes forward and back", _list),
+            "count": Handler("how many flows there are", _count),
+            "flush": records.flusher("forgets every flow"),
         }
 
-    def _live(self, tables: Tables) -> list[dict[str, Any]]:
-        return [entry for _, entry in self._flows.standing(tables, tables.now() // a.SECOND)]
-
-    def _list(self, tables: Tables) -> str:
-        return flows.listing(map(_line, self._live(tables)))
-
     def emit(self, site: Site, arrival: Arrival) -> None:
-        b, packet = site.b, site.packet
+        b, packet, is_return = site.b, site.packet, arrival.is_return
+        tracker = Tracker(site, self._timeouts, is_return)
         with b.when((packet.flow.family != 0) & (packet.unknown == Unknown.NOTHING)) as done:
             b.goto(done, (packet.is_icmp_error != 0) | (packet.finds_neighbour != 0))
-            now = b.variable(U64, site.now(coarse=True) // a.SECOND)
-            flows.set_key(b, self._flows.key(site), packet, arrival.is_return)
-            with b.block() as found:
-                self._flows.find(site, now, found, done)
-                with b.block() as made:
-                    self._flows.make(site, made)
-                    if self._when_full == "drop":
-                        site.drop("full")
-                    else:
-                        site.count("uncached")
-                    b.goto(done)
+            tracker.begin(done)
+            with b.block() as unknown:
+                entry = tracker.find(unknown)
+                if not is_return:
+                    b.goto(unknown, tracker.is_reopened(entry))
+                tracker.follow(entry)
+                flows.count(b, entry.data.view(_COUNTS)[int(is_return)], packet)
+                b.goto(done)
+            with b.block() as full:
+                flows.count(b, tracker.draft().view(_COUNTS)[int(is_return)], packet)
+                tracker.open(full)
                 site.count("flows")
-            self._note(site, self._flows.current(site, done), arrival.is_return, now)
-
-    def _note(self, site: Site, entry: Place, is_return: bool, now: Place) -> None:
-        b, packet = site.b, site.packet
-        is_closed = (entry.forward_ended != 0) & (entry.return_ended != 0)
-        with b.block() as noted:
-            with b.when(packet.flow.protocol != TCP):
-                b.set(entry.expires, now + seconds(self._other))
-                b.goto(noted)
-            with b.when(is_closed & flows.opens(packet)):
-                for each in (entry.forward, entry.back, entry.forward_ended, entry.return_ended):
-                    b.clear(each)
-                site.count("flows")
-            flags = packet.flow.transport.view(h.TCP_HEADER).flags
-            with b.when(flags & h.TCP_FIN != 0):
-                b.set(entry.return_ended if is_return else entry.forward_ended, 1)
-            with b.when(flags & h.TCP_RST != 0):
-                b.fill(entry, forward_ended=1, return_ended=1)
-            with b.when(is_closed):
-                b.set(entry.expires, now + seconds(self._done))
-                b.goto(noted)
-            b.set(entry.expires, now + seconds(self._tcp))
-        flows.count(b, entry.back if is_return else entry.forward, packet)
+                b.goto(done)
+            if self._when_full == "drop":
+                site.drop("full")
+            else:
+                site.count("uncached")
 
 
-def _line(entry: dict[str, Any]) -> str:
-    counts = (each for side in ("forward", "back") for each in _COUNTS.unpack(entry[side]).values())
-    state = ("open", "closing", "closed")[entry["forward_ended"] + entry["return_ended"]]
-    return " ".join((flows.text(entry["key"]), state, *map(str, counts)))
+def _list(tables: Tables) -> str:
+    return flows.listing(_line(each) for _, each in records.standing(tables, is_counted=True))
+
+
+def _count(tables: Tables) -> str:
+    return str(sum(1 for _ in records.standing(tables)))
+
+
+def _line(flow: Connection) -> str:
+    state = State[flow.state]
+    word = "open" if state < State.FIN_WAIT else "closing" if state < State.LAST_ACK else "closed"
+    return " ".join(map(str, (flow, word, *(flow.counts or ()))))

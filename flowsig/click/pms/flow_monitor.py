@@ -9,6 +9,7 @@ from typing import Any
 
 from flowsig.click import arguments as a
 from flowsig.click import headers as h
+from flowsig.click.conntrack.tracker import note_full
 from flowsig.click.ir.builder import Builder
 from flowsig.click.ir.statements import Label
 from flowsig.click.ir.types import BE16, U8, U32, U64, Layout, Table, TableKind, index_key
@@ -56,7 +57,15 @@ class FlowMonitor(Module):
         self._domain = args.get("DOMAIN", a.integer(), 1)
         capacity = flows.capacity(args)
         self._flows = FlowTable(
-            flows.KEY, capacity, tcp_flags=U8, tos=U8, packets=U64, bytes=U64, first=U64, last=U64
+            flows.KEY,
+            capacity,
+            "CAPACITY" not in args,
+            tcp_flags=U8,
+            tos=U8,
+            packets=U64,
+            bytes=U64,
+            first=U64,
+            last=U64,
         )
         # By slot, and apart from the flows, since user space never writes what packets write.
         self._exported = Table("exported", TableKind.EXACT, U32, _EXPORTED, 2 * capacity)
@@ -86,6 +95,10 @@ class FlowMonitor(Module):
             f"{flows.text(each['key'])} {each['packets']} {each['bytes']}"
             for each in self._live(tables)
         )
+
+    def losses(self, earlier: Module) -> Iterator[str]:
+        if set(earlier.lasting) != set(self.lasting):
+            yield "it forgets the counts that it has not exported; no connection ends"
 
     def chore(self, tables: Tables) -> Iterable[bytes]:
         now, progress = tables.now(), _progress(tables)
@@ -137,6 +150,7 @@ class FlowMonitor(Module):
                 with b.block() as made:
                     self._flows.make(site, made)
                     site.count("full")
+                    note_full(site, second)
                     b.goto(done)
                 b.fill(self._flows.current(site, done), first=now, tos=packet.flow.tos)
                 b.add(b.lookup(_OPENED, 0, done), 1)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from ipaddress import IPv4Address, IPv4Network, collapse_addresses
 
 from flowsig.click import arguments as a
 from flowsig.click import headers as h
-from flowsig.click import lifetimes
+from flowsig.click.conntrack import records, tcp, timeouts
+from flowsig.click.conntrack.tracker import is_passive
 from flowsig.click.ir.statements import Label
 from flowsig.click.ir.types import U8, U32, U64, Layout
 from flowsig.click.ir.values import Place
-from flowsig.click.lifetimes import Timeouts
+from flowsig.click.middlebox import nat_states
 from flowsig.click.middlebox.nat_mappings import PROTOCOLS, Mappings
 from flowsig.click.pm import (
     ROOM_BYTES,
@@ -46,7 +47,7 @@ class NAT(Module):
         "untranslatable",
     )
     keywords = Keywords(
-        f"PORTS PORT_LIMIT HOLD_DOWN {lifetimes.KEYWORDS}",
+        f"PORTS PORT_LIMIT HOLD_DOWN {timeouts.KEYWORDS}",
         positional="ADDRESS",
         repeatable="ADDRESS",
     )
@@ -65,8 +66,8 @@ class NAT(Module):
         if not self._ports.low:
             raise PmError("PORTS: port 0 cannot be used")
         self._limit = given.get("PORT_LIMIT", a.integer(0, 65535), 0)
-        self._hold_down = given.get("HOLD_DOWN", lifetimes.seconds, 120)
-        self._timeouts = Timeouts.read(given)
+        self._hold_down = given.get("HOLD_DOWN", timeouts.seconds, 120)
+        self._timeouts = nat_states.TIMEOUTS.overridden(given)
         self._mappings = Mappings(self._pool, self._ports, self._limit, self._hold_down)
         self.lasting = self._mappings.tables
         self.claims = tuple(
@@ -90,6 +91,11 @@ class NAT(Module):
             "mappings": Handler("inside and outside end, and seconds left", read=self._listing),
             "usage": Handler("ports in use, by address and protocol", read=self._usage),
         }
+
+    def losses(self, earlier: Module) -> Iterator[str]:
+        assert isinstance(earlier, NAT)
+        if (earlier._pool, earlier._ports) != (self._pool, self._ports):
+            yield "another ADDRESS or PORTS starts with no mappings, so all its connections end"
 
     def rewritten(self, boxes: Sequence[Box]) -> Sequence[Box]:
         found: dict[Box, None] = {}
@@ -132,16 +138,14 @@ class NAT(Module):
         untranslatable, unmapped = Label(), Label()
         with b.block() as translated:
             kind = _kind(site, _ECHO_REQUEST, untranslatable)
-            port, now = port_of(b, flow, "source"), lifetimes.clock(site)
-            is_passive = (packet.is_icmp_error != 0) | (packet.fragment_offset != 0)
-            opens_none = is_passive | ((flow.protocol == TCP) & lifetimes.resets(flow))
+            port, now = port_of(b, flow, "source"), _clock(site)
+            resets = (flow.protocol == TCP) & (tcp.header(packet).flags & h.TCP_RST != 0)
+            opens_none = is_passive(packet) | resets
             mapping, address, outer_port = self._mappings.outward(
                 site, kind, port, now, ~opens_none, unmapped
             )
-            with b.when(~is_passive):
-                with b.when(flow.protocol == TCP):
-                    self._mappings.follow_outward(b, flow, mapping)
-                self._timeouts.renew(b, flow, mapping, now)
+            with b.when(~is_passive(packet)):
+                nat_states.follow_outward(b, packet, mapping, now, self._timeouts)
             rewrite(site, "source", address, outer_port, untranslatable, any_sender=True)
             b.goto(translated)
             _drops(site, untranslatable, unmapped)
@@ -151,19 +155,17 @@ class NAT(Module):
         untranslatable, unmapped = Label(), Label()
         with b.block() as translated:
             kind = _kind(site, _ECHO_REPLY, untranslatable)
-            port, now = port_of(b, flow, "destination"), lifetimes.clock(site)
+            port, now = port_of(b, flow, "destination"), _clock(site)
             mapping = self._mappings.inward(site, kind, port, now, unmapped)
-            # Only the inside keeps UDP and ICMP alive, or anyone could (RFC 4787, 13).
-            is_active = (packet.is_icmp_error == 0) & (packet.fragment_offset == 0)
-            with b.when((flow.protocol == TCP) & is_active) as stranger:
-                self._mappings.follow_inward(b, flow, mapping, stranger)
-                self._timeouts.renew(b, flow, mapping, now)
+            nat_states.check_sender(b, flow, mapping, unmapped)
+            with b.when(~is_passive(packet)):
+                nat_states.follow_inward(b, packet, mapping, now, self._timeouts)
             rewrite(site, "destination", mapping.address, mapping.port, untranslatable)
             b.goto(translated)
             _drops(site, untranslatable, unmapped)
 
     def _listing(self, tables: Tables) -> str:
-        return lifetimes.listing(
+        return records.listing(
             f"{protocol} {IPv4Address(inside)}:{inside_port} {outside}:{port} {left}"
             for protocol, inside, inside_port, outside, port, left in self._mappings.standing(
                 tables
@@ -184,6 +186,10 @@ def _prefixes(text: str) -> list[IPv4Network]:
         if each[0].is_multicast or each[0].is_loopback or int(each[0]) >> 24 in (0, 255):
             raise a.expected("a unicast address", str(each))
     return found
+
+
+def _clock(site: Site) -> Place:
+    return site.b.variable(U64, site.now(coarse=True) // a.SECOND)
 
 
 def _kind(site: Site, echo: int, untranslatable: Label) -> Place:

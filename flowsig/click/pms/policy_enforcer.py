@@ -108,6 +108,8 @@ class PolicyEnforcer(Module):
         # Only a wire shows a PM these, and without them nothing that it allows could flow.
         with b.when(site.packet.finds_neighbour == 0) as passes:
             found = self._set.first_match(site, arrival.is_return)
+            if arrival.is_return and _Action.DENY in self._outcomes:
+                self._set.judge_syn_as_it_is(site, found, denying=_Action.DENY)
             self._hits.count(b, found.rule)
             b.explain(lambda: self._listing, found.rule)
             b.goto(passes, found.outcome == _Action.ALLOW)

@@ -119,6 +119,13 @@ class SignatureMatcher(Module):
                     self._judge(site, notes.key, row.protocol, verdict)
                     b.set(row.memo, verdict)
                 b.set(verdict, row.memo)
+                # A SYN is no reply, so it must also pass with its sender as the client.
+                is_syn = (notes.is_return != 0) & flows.opens(site.packet)
+                with b.when(is_syn & (verdict & 1 != 0)):
+                    key = site.room.view(flows.KEY)
+                    flows.set_key(b, key, site.packet, is_return=False)
+                    b.set(verdict, _memo(len(self._rules), self._default))
+                    self._judge(site, key, row.protocol, verdict)
             target = b.variable(U64, self._allowed)
             # Only a wire shows a PM these, and without them nothing that it allows could flow.
             with b.when(site.packet.finds_neighbour == 0):

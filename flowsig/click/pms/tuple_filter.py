@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from flowsig.click import arguments as a
 from flowsig.click import headers as h
+from flowsig.click.conntrack import tcp
+from flowsig.click.ir.values import Place
 from flowsig.click.middlebox import outputs
 from flowsig.click.middlebox.index import MOST_ENTRIES, Entry
 from flowsig.click.middlebox.rules import Config
@@ -45,15 +47,22 @@ class TupleFilter(Selector):
             with site.b.block():
                 self._judge(site, arrival)
 
-    def _judge(self, site: Site, arrival: Arrival) -> None:
+    def _find(self, site: Site, side: str) -> Place:
         b, flow = site.b, site.packet.flow
-        side = "source" if arrival.is_return else "destination"
         address, port = getattr(flow, side), getattr(flow.transport.view(h.PORTS), side)
         found = self._index.nothing(b)
         with b.when(site.packet.unknown == Unknown.NOTHING):
             rest = (flow.family << 8 | flow.protocol) << 16 | port
             self._index.find(b, (address.low, address.high, rest), found)
+        return found
+
+    def _judge(self, site: Site, arrival: Arrival) -> None:
+        b, found = site.b, self._find(site, "source" if arrival.is_return else "destination")
         if arrival.is_return:
+            # A SYN is no answer, so its own destination must be allowed as well.
+            with b.when(tcp.is_syn(site.packet) & (found.target == arrival.port)) as allowed:
+                b.goto(allowed, self._find(site, "destination").target != outputs.DROP)
+                site.drop("dropped")
             with b.when((found.target == arrival.port) | (site.packet.finds_neighbour != 0)):
                 site.leave(arrival.onward[0])
             site.drop("spoofed")

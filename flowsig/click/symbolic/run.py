@@ -209,6 +209,9 @@ class Run(Loops):
         self._most_nodes += index.room * _NODES_A_RULE
         return self._jump(state, True, statement.done)
 
+    def _assume(self, state: State, statement: s.Assume) -> bool:
+        return self._jump(state, True, statement.done)
+
     def _draw(self, state: State, statement: s.Draw) -> None:
         self.is_pure = False
         self.assign(state, statement.target, self.algebra.unknown(ones(32)))
@@ -248,6 +251,7 @@ _METHODS: dict[type[s.Statement], Callable[[Run, State, Any], bool | None]] = {
     s.Delete: Run._delete,
     s.Explain: Run._explain,
     s.FirstMatch: Run._first_match,
+    s.Assume: Run._assume,
     s.Draw: Run._draw,
     s.Fork: Run._fork,
 }
