@@ -20,6 +20,15 @@ def describe_machine():
     print(f"Linux {platform.release()}, {os.cpu_count()} cores, Python {platform.python_version()}")
 
 
+def add_earlier(parser):
+    parser.add_argument("--earlier", metavar="PATH", type=Path, help="a checkout to measure beside")
+
+
+def releases(options):
+    """Each one's label, with its checkout."""
+    return {"Flowsig": None} | ({"earlier": options.earlier.resolve()} if options.earlier else {})
+
+
 def route_of(file):
     return survey(file).fprs[0]
 

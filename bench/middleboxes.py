@@ -84,8 +84,8 @@ def _entrants(options, plain, signalled):
             bare = partial(contenders.bare, plain, GENERATORS[hook])
             yield "bare", "bare", hook, plain, bare, wire
         case = CASES[name]()
-        for hook, bed in signalled.items():
-            yield name, "Flowsig", hook, bed, partial(contenders.flowsig, bed, case), case
+        for (who, hook), bed in signalled.items():
+            yield name, who, hook, bed, partial(contenders.flowsig, bed, case), case
         for who, text, start, more in (
             ("nftables", case.nft, contenders.nftables, [with_flowtable]),
             ("nftables", case.nft_ingress, contenders.nftables_ingress, []),
@@ -100,7 +100,11 @@ def packets(options):
     with contextlib.ExitStack() as stack:
         plain = stack.enter_context(Testbed("--no-daemons"))
         settings = {"tc": [], "xdp": ["--set=flowstream.xdp-nics=eth0 eth1"]}
-        signalled = {hook: stack.enter_context(Testbed(*settings[hook])) for hook in options.hooks}
+        signalled = {
+            (who, hook): stack.enter_context(Testbed(*settings[hook], checkout=checkout))
+            for hook in options.hooks
+            for who, checkout in common.releases(options).items()
+        }
         entrants = list(_entrants(options, plain, signalled))
         with_flowtable, cores = contenders.has_flowtable(plain), os.sched_getaffinity(0)
         # Click inherits this. The daemons are free, and are counted wherever they run.
@@ -131,6 +135,7 @@ def packets(options):
 def _options():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--click", metavar="PATH", help="user-level Click's program")
+    common.add_earlier(parser)
     parser.add_argument("--json", metavar="FILE", type=Path, help="where to write the results")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
@@ -158,11 +163,14 @@ def main():
         results["packets"] = packets(options)
         verdicts.show_packets(results["packets"])
     if "loading" in options.parts:
-        results["loading"] = [loading.load_times(count) for count in (10, 4000)]
+        results["loading"] = [loading.load_times(n, s) for s in (False, True) for n in (10, 4000)]
         verdicts.show_loading(results["loading"])
     if "many" in options.parts:
-        results["many"] = loading.many_pms(options.pms, is_quiet=not options.busy)
-        verdicts.show_many(results["many"])
+        results["many"] = [
+            loading.many_pms(options.pms, s, not options.busy) for s in (False, True)
+        ]
+        for each in results["many"]:
+            verdicts.show_many(each)
     if options.json:
         options.json.write_text(json.dumps(results, indent=1) + "\n")
 

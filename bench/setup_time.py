@@ -4,6 +4,7 @@ import select
 import socket
 import time
 from collections import defaultdict
+from contextlib import nullcontext
 
 from msgspec.structs import replace
 
@@ -53,6 +54,7 @@ def measure(options):
         Lab(options.file) as lab,
         Lab(options.file, "--no-daemons") as plain,
         ovn.one_host() as peer,
+        Lab(options.file, checkout=options.earlier) if options.earlier else nullcontext() as old,
     ):
         operator, probe, plain_probe = (
             common.Operator(lab, fpr),
@@ -70,12 +72,14 @@ def measure(options):
         common.check_effect(plain, fpr)
         baselines[DIRECT].delete()
 
-        def sample(label, route, idle=IDLE):
+        earlier = old and {"operator": common.Operator(old, fpr), "probe": FirstPacket(old)}
+
+        def sample(label, route, idle=IDLE, operator=operator, probe=probe):
             time.sleep(idle)
             replies[label].append(operator.send(common.setup(route)))
             packets[label].append(replies[label][-1] + probe.wait())
             time.sleep(idle)
-            deletions["Flowsig"].append(operator.send(common.deletion(route)))
+            deletions[label.partition(",")[0]].append(operator.send(common.deletion(route)))
 
         for number in range(options.rounds):
             for label, baseline in baselines.items():
@@ -90,6 +94,10 @@ def measure(options):
             sample("Flowsig", fpr)
             sample("Flowsig, with no pause before it", fpr, idle=0)
             sample("Flowsig, with rules never seen before", with_new_rules(fpr, 10_000 + number))
+            if earlier:
+                sample("earlier", fpr, **earlier)
+                unseen = with_new_rules(fpr, 10_000 + number)
+                sample("earlier, with rules never seen before", unseen, **earlier)
             operator.client.close()
             sample("Flowsig, with a new TLS connection", fpr)
 

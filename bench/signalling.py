@@ -24,6 +24,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=100, help="of each kind of set-up")
     parser.add_argument("--seconds", type=int, default=3, help="of each throughput run")
     parser.add_argument("--services", type=int, default=10_000)
+    common.add_earlier(parser)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")

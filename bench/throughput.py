@@ -1,5 +1,6 @@
 """TCP throughput through the example, and through the same topology made with ip and nft."""
 
+import contextlib
 import json
 import statistics
 import subprocess
@@ -22,16 +23,24 @@ def gigabits(lab, seconds):
 
 def measure(options):
     fpr = common.route_of(options.file)
-    with Lab(options.file) as lab, Lab(options.file, "--no-daemons") as plain:
-        common.Operator(lab, fpr).send(common.setup(fpr))
+    with contextlib.ExitStack() as stack:
+        labs = {
+            label: stack.enter_context(Lab(options.file, checkout=checkout))
+            for label, checkout in common.releases(options).items()
+        }
+        for lab in labs.values():
+            common.Operator(lab, fpr).send(common.setup(fpr))
+        plain = stack.enter_context(Lab(options.file, "--no-daemons"))
         Baseline(plain, fpr).set_up()
-        rates = {lab: [], plain: []}
+        rates = {each: [] for each in (*labs.values(), plain)}
         for each in rates:
             common.check_effect(each, fpr)
         for _ in range(RUNS):
             for each, found in rates.items():
                 found.append(gigabits(each, options.seconds))
-    flowsig, kernel = (statistics.median(found) for found in rates.values())
+    kernel = statistics.median(rates[plain])
     print(f"TCP throughput (one stream, median of {RUNS} runs of {options.seconds} s, in turns)")
     common.show("ip and nft", f"{kernel:8.2f} Gbit/s")
-    common.show("Flowsig", f"{flowsig:8.2f} Gbit/s  {flowsig / kernel:5.2f}x")
+    for label, lab in labs.items():
+        rate = statistics.median(rates[lab])
+        common.show(label, f"{rate:8.2f} Gbit/s  {rate / kernel:5.2f}x")

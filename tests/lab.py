@@ -37,9 +37,20 @@ def _run(command, check=True, timeout=120, **options):
     return done
 
 
+def from_checkout(folder):
+    """The words ahead of a command that make it run another release, from that checkout."""
+    paths = (Path(folder, each) for each in (".", "service-manager", "service-broker", "tools"))
+    return "env", f"PYTHONPATH={':'.join(map(str, paths))}"
+
+
 class Lab:
-    def __init__(self, file, *options):
-        """`options` go to `flowlab up`, such as "--no-daemons"."""
+    def __init__(self, file, *options, checkout=None):
+        """`options` go to `flowlab up`, such as "--no-daemons".
+
+        With `checkout`, the platforms run the release in that folder.
+        """
+        self._checkout = checkout
+        options += ("--no-daemons",) * bool(checkout)
         self.name = f"test{os.getpid()}-{next(_numbers)}"
         self._up = ("up", file, "--name", self.name, *options)
         self._processes = []
@@ -49,6 +60,9 @@ class Lab:
         self.notes = flowlab(*self._up).stderr
         shown = self.show()
         self.nodes, self._switch = shown["nodes"], shown["switch"]
+        for name in self.nodes if self._checkout else ():
+            if (self.folder(name) / "sigmgr.conf").exists():
+                self.exec(name, *from_checkout(self._checkout), "sigmgr", "start")
         return self
 
     def __exit__(self, *_):

@@ -65,11 +65,23 @@ def _firewall(count):
     made = Rules(count)
     sets, lines = made.nft("OFFLOAD accept")
     return Case(
-        [("Firewall", "\n".join(made.lines()))],
+        [("Firewall", made.config(is_stateful=False))],
         blocked=[datagram(BLOCKED_SOURCE), datagram(port=PORT + 1)],
         nft=_forwarding(lines, sets),
         nft_ingress=_ingress(made.nft(_FORWARD)[1], sets),
         click=f"IPFilter({', '.join(made.lines())})",
+    )
+
+
+def _stateful_firewall():
+    made = Rules(10)
+    sets, lines = made.nft("accept")
+    tracking = ["ct state established,related OFFLOAD accept", "ct state invalid drop"]
+    return Case(
+        [("Firewall", made.config(is_stateful=True))],
+        blocked=[datagram(BLOCKED_SOURCE), datagram(port=PORT + 1)],
+        counted=[("Firewall", "opened", _TRAFFIC.flows)],
+        nft=_forwarding([*tracking, *lines], sets),
     )
 
 
@@ -123,7 +135,7 @@ def _balancer():
 def _chain():
     *denials, _ = Rules(10).lines()
     pms = [
-        ("Firewall", "\n".join([*denials, "allow udp"])),
+        ("Firewall", "\n".join(["STATEFUL false", *denials, "allow udp"])),
         ("TupleFilter", f"DEFAULT 0\nudp {VIRTUAL} 69 drop"),
         ("PolicyEnforcer", "deny udp dst port 161\nmark 10 udp"),
         ("IDS", 'drop attack "attack[0-9]+"'),
@@ -153,6 +165,7 @@ CASES = {
     "wire": _wire,
     "firewall-10": lambda: _firewall(10),
     "firewall-4000": lambda: _firewall(4000),
+    "stateful": _stateful_firewall,
     "nat": _nat,
     "nat-million": _crowded_nat,
     "router": _router,

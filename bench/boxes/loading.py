@@ -12,6 +12,7 @@ from bench.boxes.rules import BLOCKED_SOURCE, Rules
 from flowsig.bpf.maps import Map
 from flowsig.bpf.programs import Program
 from flowsig.click import ebpf, lone_site, parts
+from flowsig.click.conntrack import tables as conntrack
 from flowsig.click.pms.firewall import Firewall
 from flowsig.click.stores import KernelTables
 from flowsig.nslp.model import Direction, Interface, Pm
@@ -19,8 +20,8 @@ from flowsig.nslp.model import Direction, Interface, Pm
 _PORTS = (Interface("a", "in", Direction.INGRESS), Interface("z", "out", Direction.EGRESS))
 
 
-def _compile_and_load(module, state):
-    """The seconds of each step. Nothing is reused but the row of state, which a platform has."""
+def _compile_and_load(module, shared):
+    """The seconds of each step. Nothing is reused but the maps that a platform has."""
     with contextlib.ExitStack() as stack:
         marks = [time.perf_counter()]
         (part,) = parts.cut(lone_site.LoneSite(module).whole)
@@ -33,27 +34,29 @@ def _compile_and_load(module, state):
         tables = KernelTables(lambda table: maps[table.name], time.monotonic_ns)
         for table, content in rows.items():
             tables.fill(table, content)
-        descriptors = {each.spec.name: each.descriptor for each in (state, *maps.values())}
+        descriptors = {each.spec.name: each.descriptor for each in (*shared, *maps.values())}
         code = part.code
         stack.enter_context(Program.load("bench", code.link(descriptors), code.callbacks))
         marks.append(time.perf_counter())
     return marks[1] - marks[0], marks[2] - marks[1]
 
 
-def load_times(count, rounds=15):
+def load_times(count, is_stateful, rounds=15):
     """Medians, in milliseconds. Each round has other rules."""
     samples = []
-    with contextlib.closing(Map.create(ebpf.map_spec(lone_site.STATE))) as state:
+    with contextlib.ExitStack() as stack:
+        made = (Map.create(ebpf.map_spec(each)) for each in (lone_site.STATE, *conntrack.ALL))
+        shared = [stack.enter_context(contextlib.closing(each)) for each in made]
         for seed in range(rounds):
-            pm = Pm("wall", "Firewall", _PORTS, "\n".join(Rules(count, 100 + seed).lines()))
+            pm = Pm("wall", "Firewall", _PORTS, Rules(count, 100 + seed).config(is_stateful))
             started = time.perf_counter()
             module = Firewall(pm)
             parsing = time.perf_counter() - started
-            compiling, loading = _compile_and_load(module, state)
+            compiling, loading = _compile_and_load(module, shared)
             samples.append((parsing, compiling, loading, compiling + loading))
     names = ("parse_ms", "compile_ms", "load_ms", "compile_and_load_ms")
     medians = (round(1000 * statistics.median(each), 2) for each in zip(*samples, strict=True))
-    return {"rules": count, **dict(zip(names, medians, strict=True))}
+    return {"rules": count, "stateful": is_stateful, **dict(zip(names, medians, strict=True))}
 
 
 def _kernel_kib():
@@ -63,11 +66,11 @@ def _kernel_kib():
     return sum(int(re.search(rf"{name}:\s*(\d+)", text)[1]) for name in names)
 
 
-def many_pms(count, is_quiet):
+def many_pms(count, is_stateful, is_quiet):
     """Each is a firewall with ten rules that no other has, in a service of its own."""
 
     def request(number):
-        pms = [("Firewall", "\n".join(Rules(10, 1000 + number).lines()))]
+        pms = [("Firewall", Rules(10, 1000 + number).config(is_stateful))]
         fpr = scale.for_one_server(testbed.route(pms), number)
         return common.setup(fpr, f"s{number}")
 
@@ -89,6 +92,7 @@ def many_pms(count, is_quiet):
             bed.exchange(good, [bad], bed.mac)
     return {
         "pms": count,
+        "stateful": is_stateful,
         "seconds": round(seconds, 1),
         "kib_each": {name: round((after[name] - before[name]) / count, 1) for name in after},
     }

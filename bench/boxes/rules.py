@@ -43,6 +43,9 @@ class Rules:
             f"allow dst udp port {PORT}",
         ]  # fmt: skip
 
+    def config(self, is_stateful):
+        return "\n".join([f"STATEFUL {is_stateful}", *self.lines()])
+
     def nft(self, accept):
         """The sets, and the chain's rules. Only the ranges need an interval set."""
         service = "inet_proto . inet_service"

@@ -72,7 +72,8 @@ def datagram(source="198.18.0.2", destination="198.19.0.2", port=PORT, payload=b
 class Testbed:
     """The switch's ends of the platform's two cables are the tester's ports."""
 
-    def __init__(self, *options):
+    def __init__(self, *options, checkout=None):
+        self._checkout = checkout
         settings = {
             "wire-nics": "eth0 eth1",
             "claim-addresses": f"{POOL} {VIRTUAL}/32",
@@ -82,7 +83,7 @@ class Testbed:
     def __enter__(self):
         with contextlib.ExitStack() as stack:
             path = stack.enter_context(_command_file())
-            self.lab = lab = stack.enter_context(Lab(path, *self._options))
+            self.lab = lab = stack.enter_context(Lab(path, *self._options, checkout=self._checkout))
             self._switch, nics = lab.show()["switch"], lab.nodes[PLATFORM]["nics"]
             names = [nics[nic]["switch_port"] for nic in ("eth0", "eth1")]
             with kernel.inside(self._switch):

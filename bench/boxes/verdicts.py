@@ -20,6 +20,8 @@ def compared(rows):
         for peer in ("nftables", "Click"):
             if found := find(case=row["case"], contender=peer):
                 row[f"of_{peer}_time"] = row["own_ns"] / min(each["own_ns"] for each in found)
+        for earlier in find(case=row["case"], contender="earlier", sink=row["sink"]):
+            row["of_earlier_rate"] = row["pps"] / earlier["pps"]
         if row["case"] == "nat-million":
             for few in find(case="nat", contender="Flowsig", sink=row["sink"]):
                 row["of_rate_with_1000"] = row["pps"] / few["pps"]
@@ -54,6 +56,9 @@ def show_packets(results):
     for row in results["rows"]:
         if verdict := _judged(row, "of_rate_with_1000", 0.5, is_floor=True):
             common.show(f"NAT's rate, 1,000,000 flows to 1,000, {row['hook']}", verdict)
+    for row in results["rows"]:
+        if ratio := row.get("of_earlier_rate"):
+            common.show(f"{row['case']}, {row['hook']}: of the earlier rate", f"{ratio:.0%}")
     print("  Where nftables has two rows, Flowsig is set against the faster.")
     if results["not_on_xdp"]:
         print(f"  These did not run on XDP: {', '.join(results['not_on_xdp'])}.")
@@ -69,10 +74,11 @@ def show_loading(results):
         steps = f"{each['compile_ms']} to compile, {each['load_ms']} to load"
         verdict = f"{'under' if total < goal else 'over'} {goal} ms"
         figure = f"{total:6.2f} ms ({steps}), {verdict}; parsing took {each['parse_ms']} ms"
-        common.show(f"{each['rules']} rules", figure)
+        common.show(f"{each['rules']} rules{', stateful' * each['stateful']}", figure)
 
 
 def show_many(results):
-    print(f"{results['pms']} firewalls on one platform, each checked, in {results['seconds']} s")
+    kind = "stateful" if results["stateful"] else "stateless"
+    print(f"{results['pms']} {kind} firewalls, each checked, stand after {results['seconds']} s")
     for name, size in results["kib_each"].items():
         common.show(f"memory for each, with its service: {name}", f"{size:8.1f} KiB")

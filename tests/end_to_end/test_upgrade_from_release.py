@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.end_to_end.probes import arrives_intact, listen, setting, svcmgrd
-from tests.lab import CLIENT, SERVER, Lab
+from tests.lab import CLIENT, SERVER, Lab, from_checkout
 
 RELEASE = "2b4f961"
 ROOT = Path(__file__).parents[2]
@@ -48,15 +48,14 @@ PORTAL = ROUTE.format(
 
 
 @pytest.fixture(scope="module")
-def released():
-    """The words that run a command of the release. The daemons' user must be able to read it."""
+def checkout():
+    """The daemons' user must be able to read it."""
     folder = Path("/run/released")
     folder.mkdir(mode=0o755)
     git = ["git", "-c", f"safe.directory={ROOT}", "-C", ROOT, "archive", RELEASE]
     archive = subprocess.run(git, capture_output=True, check=True).stdout
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    paths = (folder / each for each in (".", "service-manager", "service-broker", "tools"))
-    return "env", f"PYTHONPATH={':'.join(map(str, paths))}"
+    return folder
 
 
 class Echoes:
@@ -144,13 +143,12 @@ def read(lab, pm, handler):
     return svcmgrd(lab, "pm-read", "office", pm, handler)[0]["text"]
 
 
-def test_nothing_is_lost(released, tmp_path):
+def test_nothing_is_lost(checkout, tmp_path):
+    released = from_checkout(checkout)
     for name, text in (("office", OFFICE), ("portal", PORTAL)):
         (tmp_path / f"{name}.toml").write_text(text)
-    with Lab(tmp_path / "office.toml", "--no-daemons") as lab:
+    with Lab(tmp_path / "office.toml", checkout=checkout) as lab:
         lab.own("client", f"{SECOND_CLIENT}/32")
-        for name in PLATFORMS:
-            lab.exec(name, *released, "sigmgr", "start")
         for name in ("office", "portal"):
             lab.exec("operator", *released, "svcmgrd", "apply", tmp_path / f"{name}.toml")
         standing = []
@@ -166,6 +164,8 @@ def test_nothing_is_lost(released, tmp_path):
                 assert all(talks(*each) for each in connections(lab))
             assert all(talks(*each) for each in standing)
         assert sorted(echoes.returned) == list(range(echoes.sent)) and len(echoes.peers) == 1
+        (office,) = svcmgrd(lab, "service-show", "office")[0]["services"]
+        assert all(each["counters"]["forwarded"] >= echoes.sent for each in office["shares"])
         for pm in ("cache", "meter"):
             (line,) = (
                 e
