@@ -121,7 +121,7 @@ class Installation:
             (self.home / "plugins").mkdir()
             for file in SOURCE.glob("plugins/*.py"):
                 self._plugin(file)
-        for pattern in ("README.md", "LICENSE", "docs/**/*", "examples/**/*"):
+        for pattern in ("README.md", "CHANGELOG.md", "LICENSE", "docs/**/*", "examples/**/*"):
             for file in SOURCE.glob(pattern):
                 if file.is_file() and file.suffix != ".pyc":
                     shutil.copy(

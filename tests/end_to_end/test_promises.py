@@ -193,3 +193,21 @@ def test_what_was_stored_loads_and_may_be_changed_elsewhere(lab):
     )
     assert not connects(lab, SERVER, 81, PATIENCE)
     assert "cannot be proved" in lab.refusal(changed(1, ALMOST_SHUT, wall("udp")))
+
+
+def test_forgotten_rules_open_nothing(lab):
+    policy = ("PolicyEnforcer", "deny tcp dst port 24, DEFAULT allow")
+    lab.do(setup(fpr=alone(wall("tcp dst port 23"), policy)))
+    for pm in ("edge.pm0", "edge.pm1"):
+        for text in ((), ("#", "none")):
+            done = svcmgrd(lab, "pm-write", "s0", pm, "rules", *text, check=False)
+            assert done.returncode and "rules" in done.stderr
+    assert "needs rules" in lab.refusal(setup(fpr=alone(wall("# Telnet\n"))))
+    assert not any(connects(lab, SERVER, port, PATIENCE) for port in (23, 24))
+
+
+def test_plan_says_which_connections_end(lab):
+    lab.do(setup(fpr=alone(wall("allow tcp"))))
+    changed = svcmgrd(lab, "export", "s0").stdout.replace("allow tcp", "allow udp")
+    planned = svcmgrd(lab, "plan", "-", input=changed).stdout
+    assert "connections that its new rules would not let open end" in planned

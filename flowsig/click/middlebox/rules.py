@@ -64,7 +64,7 @@ class Config:
             "rules": Handler(
                 "the rules, in order",
                 lambda _: "\n".join(self.texts),
-                lambda text: self._with(a.split(text, lines=True)),
+                self._replaced,
             ),
             "add": Handler(
                 "puts rules at the end",
@@ -72,6 +72,11 @@ class Config:
             ),
             "remove": Handler("takes a rule out, by its number or text", edit=self._without),
         }
+
+    def _replaced(self, text: str) -> str:
+        if not (texts := a.split(text, lines=True)):
+            raise PmError("no rules were given; to take them all out, write the whole `config`")
+        return self._with(texts)
 
     def _with(self, texts: Iterable[str]) -> str:
         given = a.split(self._text, lines=True)

@@ -92,8 +92,10 @@ class IDS(Module):
 
     @classmethod
     def refusals(cls, pm: Pm) -> Iterator[str]:
-        given = a.Arguments.of(pm.config, cls.keywords, rest=True).every("ONLY", str)
-        return pattern.first_pitfall(("ONLY", each) for each in given)
+        given = a.Arguments.of(pm.config, cls.keywords, rest=True)
+        if not given.rest:
+            yield "an IDS needs rules"
+        yield from pattern.first_pitfall(("ONLY", each) for each in given.every("ONLY", str))
 
     def describe(self) -> list[str]:
         searched = self._config.args.get("ONLY", str, "all")

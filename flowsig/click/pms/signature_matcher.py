@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from ipaddress import IPv4Network, IPv6Network
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from flowsig.click.packet import ADDRESS
 from flowsig.click.pm import Handler, Keywords, Module, PmError, Rows, Site
 from flowsig.click.regex import scan
 from flowsig.nslp.model import Pm
+from flowsig.text import quoted
 
 MOST_RULES = 1024
 """They are tried in turn, but only when a flow starts and when its protocol is found."""
@@ -84,6 +86,16 @@ class SignatureMatcher(Module):
         if rule.protocol not in ("any", protocols.UNKNOWN, *self._expressions):
             self._expressions[rule.protocol] = protocols.built_in(rule.protocol)
         return rule
+
+    @classmethod
+    def refusals(cls, pm: Pm) -> Iterator[str]:
+        given = a.Arguments.of(pm.config, cls.keywords, rest=True)
+        if not given.rest and "DEFAULT" not in given:
+            yield "a SignatureMatcher needs rules; to pass everything, write `allow any any`"
+        names = Counter(each for each, _ in given.every("PROTOCOL", _protocol))
+        for each, count in names.items():
+            if count > 1:
+                yield f"the PROTOCOL {quoted(each)} is given more than once"
 
     def describe(self) -> list[str]:
         return [
