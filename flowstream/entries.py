@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import struct
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
 _NIC_AT = tables.ENTRY_KEY.offset("nic")
 _KIND_AT = tables.ENTRY_KEY.offset("shape") + tables.SHAPE.offset("kind")
 _NO_SHAPE = bytes(tables.SHAPE.size)
+LEARNING_SECONDS = 2.0
+"""How long a reply match takes all as before, when an upgrade finds that it is contested.
+Meanwhile its standing flows come on record."""
 
 
 @dataclass(slots=True, eq=False)
@@ -66,13 +70,17 @@ class _ReplyEntries:
         self._open: dict[bytes, Entry] = {}
         self._keys: dict[Entry, bytes] = {}
         self._changed = set(table)
+        self._pinned = frozenset(self._changed)
 
     def __contains__(self, entry: Entry) -> bool:
         return entry in self._keys
 
+    def was_pinned(self, entry: Entry) -> bool:
+        """Whether the kernel had it when this process started."""
+        return _egress_key(entry) in self._pinned
+
     def add(self, entry: Entry) -> None:
-        way = tables.WAY.unpack(entry.way)
-        key = tables.EGRESS_KEY.pack(nic=entry.nic, service=way["service"], door=way["door"])
+        key = _egress_key(entry)
         self._open[key], self._keys[entry] = entry, key
         self._changed.add(key)
 
@@ -168,6 +176,9 @@ class Entries:
         self._reserved_keys = 0
         self._changed_keys: set[bytes] = set()
         self._changed_shapes: set[_Shapes] = set()
+        self._is_adopting = True
+        self._learning: set[Entry] = set()
+        self._learnt_at = 0.0
 
     def check(self, entry: Entry) -> None:
         """Refuses an entry that the kernel has no room for, or that another service is due."""
@@ -232,9 +243,12 @@ class Entries:
     def _place(self, entry: Entry) -> None:
         is_contested = entry.is_open and _is_contested(entry)
         (self._replies.add if is_contested else self._replies.discard)(entry)
+        self._learning.discard(entry)
+        if is_contested and self._is_adopting and not self._replies.was_pinned(entry):
+            self._learning.add(entry)
         for key in entry.row_keys():
             owners = self._open.setdefault(key, {})
-            if entry.is_open and not is_contested:
+            if entry.is_open and (entry in self._learning or not is_contested):
                 owners[entry] = None
             else:
                 owners.pop(entry, None)
@@ -242,8 +256,19 @@ class Entries:
                 del self._open[key]
             self._changed_keys.add(key)
 
+    def stop_learning(self) -> None:
+        """Call it often, once this process's programs are the ones that run."""
+        if not self._learning:
+            return
+        self._learnt_at = self._learnt_at or time.monotonic() + LEARNING_SECONDS
+        if time.monotonic() >= self._learnt_at:
+            for entry in list(self._learning):
+                self._place(entry)
+            self.commit()
+
     def commit(self) -> None:
         """Adds before it deletes, so traffic that moves between entries is never without one."""
+        self._is_adopting = False
         try:
             self._write()
         finally:
@@ -298,6 +323,11 @@ class Entries:
                     for other in cells.owners[each]:
                         if other.service != entry.service:
                             yield other, mask == other_mask
+
+
+def _egress_key(entry: Entry) -> bytes:
+    way = tables.WAY.unpack(entry.way)
+    return tables.EGRESS_KEY.pack(nic=entry.nic, service=way["service"], door=way["door"])
 
 
 def _is_contested(entry: Entry) -> bool:

@@ -72,7 +72,7 @@ class Nics:
         """The rows of LISTENERS for devices that have only another NIC's shares."""
         self.passed_over: dict[str, str] = {}
         """The NICs that are too far down the line of a device's heirs, each with its fault."""
-        self._keys = {each: set(pins[each]) for each in (tables.LOCALS, tables.VLANS)}
+        self._rows = {each: dict(pins[each].items()) for each in (tables.LOCALS, tables.VLANS)}
         self._pinned_claims = dict(pins[tables.CLAIMS].items())
         for link in network.links.values():
             if link.name != vxlan.DEVICE and hooks.replace(link, pins.nic_dispatcher):
@@ -139,8 +139,11 @@ class Nics:
 
     def _write_locals(self) -> None:
         claimed = (each for nic in self.by_name.values() for each in nic.whole_addresses())
-        prefixes = self._network.own_prefixes | {(each, each.max_prefixlen) for each in claimed}
-        self._set_rows(tables.LOCALS, {_local(*each) for each in prefixes})
+        kinds: dict[tuple[IpAddress, int], int]
+        kinds = {(each, each.max_prefixlen): tables.CLAIMED_LOCAL for each in claimed}
+        kinds |= dict.fromkeys(self._network.own_prefixes, tables.OWN_LOCAL)
+        prefixes = set(kinds)
+        self._set_rows(tables.LOCALS, {_local(*each): bytes([kinds[each]]) for each in kinds})
         self._pins[tables.MAYBE_LOCAL][u32(0)] = _sixteens(prefixes)
 
     def write_if_new(self, nic: Nic) -> str:
@@ -258,7 +261,8 @@ class Nics:
         for link in links:
             self._follow_xdp(link)
         self.follow_drivers()
-        self._set_rows(tables.VLANS, {struct.pack("II", *each.vlan) for each in links if each.vlan})
+        tags = (struct.pack("II", *each.vlan) for each in links if each.vlan)
+        self._set_rows(tables.VLANS, dict.fromkeys(tags, b"\1"))
         for nic in list(self.by_name.values()):
             try:
                 self._write_nic(nic)
@@ -337,12 +341,12 @@ class Nics:
             log.warning("there can be no tunnels: %s", fault)
         self.tunnel_fault = fault
 
-    def _set_rows(self, table: Table, keys: set[bytes]) -> None:
-        for key in keys - self._keys[table]:
-            self._pins[table][key] = b"\1"
-        for key in self._keys[table] - keys:
+    def _set_rows(self, table: Table, rows: dict[bytes, bytes]) -> None:
+        for key, value in rows.items() - self._rows[table].items():
+            self._pins[table][key] = value
+        for key in self._rows[table].keys() - rows.keys():
             self._pins[table].discard(key)
-        self._keys[table] = keys
+        self._rows[table] = rows
 
     def _row(self, nic: Nic, link: Link | None) -> bytes:
         if not nic.users:

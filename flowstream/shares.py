@@ -184,6 +184,7 @@ class Shares:
 
     def follow_routes(self) -> None:
         """Gives tunnels the MTU that their routes have now."""
+        self._entries.stop_learning()
         self._network.forget_old_footings()
         earlier = self._route_mtus
         self._route_mtus = {each: self._network.footing(each).route_mtu for each in self.by_anchor}

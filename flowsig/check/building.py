@@ -105,11 +105,11 @@ class _Host:
 
     def __init__(self) -> None:
         self.addresses: set[IpAddress] = set()
-        self.claimed: set[IpAddress] = set()
+        self.claimed: defaultdict[str, set[IpAddress]] = defaultdict(set)
         self.takers: defaultdict[str, list[_Taker]] = defaultdict(list)
 
-    def listener(self, is_wire: bool, entries: Sequence[Entry]) -> Listener:
-        local = addressed_to(Claim("", each, None) for each in self.addresses | self.claimed)
+    def listener(self, nic: str, is_wire: bool, entries: Sequence[Entry]) -> Listener:
+        local = addressed_to(Claim("", each, None) for each in self.addresses | self.claimed[nic])
         return Listener(is_wire, () if is_wire else tuple(local), tuple(entries))
 
 
@@ -177,7 +177,8 @@ class _Part:
         self.host = host = hosts[self.platform]
         self.plan = plan_of(share.fpro, () if share.is_head else share.admitted, share.wire)
         self._intake = Intake(share, self.plan, lambda _, address: address not in host.addresses)
-        host.claimed |= {each.address for each in self._intake.claims}
+        for claim in (*self._intake.claims, *self._intake.hairpins):
+            host.claimed[claim.nic].add(claim.address)
         for door, matches in enumerate(self._intake.matches):
             takers = host.takers[self.plan.doors[door].nic]
             takers += (_Taker(self, door, *each) for each in matches.items())
@@ -233,7 +234,11 @@ class _Part:
             door.is_egress,
             share.wire,
             None if door.is_tunnel else self._listener(at, door),
-            tuple(addressed_to(each for each in self._intake.claims if each.ports is None)),
+            tuple(
+                addressed_to(
+                    e for e in self._intake.claims if e.ports is None and e.nic == door.nic
+                )
+            ),
             dict(self.plan.chain.guards).get(at),
             door.address.version * door.is_tunnel,
             confinement.fence_at(share, self.plan, door, self._intake.claims),
@@ -266,7 +271,7 @@ class _Part:
         for taker in self._takers_at(at, door):
             entries += (Entry(each.is_claimed, each.taken.boxes, None) for each in taker.narrower())
             entries.append(Entry(taker.is_claimed, taker.taken.boxes, INSIDE, taker.is_contested()))
-        return self.host.listener(self.share.wire, entries)
+        return self.host.listener(door.nic, self.share.wire, entries)
 
     def _takers_at(self, at: int, door: Door) -> list[_Taker]:
         return [each for each in self.host.takers[door.nic] if (each.part, each.door) == (self, at)]
@@ -322,7 +327,7 @@ def _hand_on(part: _Part, action: Action, parts: Sequence[_Part]) -> None:
     # The kernel sends IPv4 to a next hop of IPv6 if it has none of its own.
     hops = next(door.next_hops for door in part.plan.doors if door.name == action.interface)
     families = (4, 6) if {each.version for each in hops} == {6} else (hop.version,)
-    module = plumbing.NextHop(families, other.host.listener(other.share.wire, entries))
+    module = plumbing.NextHop(families, other.host.listener(nics[0], other.share.wire, entries))
     returns = (Passage(port, True, (port + 1,)) for port in ports.values())
     box = part.box("action", action.name, module, (Passage(0, False, (1,)), *returns))
     for port, door in {0: egress, **{port: door for door, port in ports.items()}}.items():

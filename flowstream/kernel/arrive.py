@@ -83,7 +83,11 @@ def _offer(b: StageBuilder, listener: Place) -> None:
             b.goto(passes, (arrival >= tables.CLAIMED) & is_damaged)
             classify(b, arrival)
             fragments.remember_first(b)
-        b.goto(passes, way.share == 0)
+        with b.when(way.share == 0):
+            b.goto(passes, arrival < tables.CLAIMED)
+            # The host does not have the address, and would forward the packet past all services.
+            b.goto(passes, _local_kind(b, passes) != tables.CLAIMED_LOCAL)
+            b.drop_as("unserved")
         enter(b, way.door, came_by_nic=True)
 
 
@@ -163,15 +167,24 @@ def find_transit(
 
 
 def _find_claim(b: StageBuilder, nic: Place, foreign: Label, unclaimed: Label) -> None:
+    """An address that is claimed only on other NICs is as foreign here as any."""
     flow = b.packet.flow
-    with b.block():
-        key = b.variable(tables.LOCALS.key)
-        b.fill(key, bits=8 * (key.type_.size - 4), family=flow.family)
-        b.fill(key, high=flow.destination.high, low=flow.destination.low)
-        b.lookup(tables.LOCALS, key, foreign)
-        claim = b.record(tables.CLAIM_KEY, nic=nic, family=flow.family)
-        b.fill(claim, high=flow.destination.high, low=flow.destination.low)
-        b.lookup(tables.CLAIMS, claim, unclaimed)
+    with b.block() as claimed:
+        kind = b.variable(U64, _local_kind(b, foreign))
+        with b.block() as missing:
+            claim = b.record(tables.CLAIM_KEY, nic=nic, family=flow.family)
+            b.fill(claim, high=flow.destination.high, low=flow.destination.low)
+            b.lookup(tables.CLAIMS, claim, missing)
+            b.goto(claimed)
+        b.goto(foreign, kind == tables.CLAIMED_LOCAL)
+        b.goto(unclaimed)
+
+
+def _local_kind(b: StageBuilder, foreign: Label) -> Place:
+    flow, key = b.packet.flow, b.variable(tables.LOCALS.key)
+    b.fill(key, bits=8 * (key.type_.size - 4), family=flow.family)
+    b.fill(key, high=flow.destination.high, low=flow.destination.low)
+    return b.lookup(tables.LOCALS, key, foreign)
 
 
 def _without_low(value: Value, bits: Value) -> Value:

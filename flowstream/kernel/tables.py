@@ -109,7 +109,7 @@ class Rewriting(IntEnum):
 FIRST_CHAIN = 32
 
 PLATFORM_SLOT = 0
-PLATFORM_COUNTERS = ("unknown-tunnel", "wrong-peer", "unreadable")
+PLATFORM_COUNTERS = ("unknown-tunnel", "wrong-peer", "unreadable", "unserved")
 SERVICE_COUNTERS = (
     "forwarded",
     "returned",
@@ -333,7 +333,8 @@ VLANS = Table("fs_vlans", TableKind.EXACT, Layout(ifindex=U32, id=U32), U8, 2**1
 LOCALS = Table(
     "fs_locals", TableKind.PREFIX, Layout(bits=U32, family=U32, high=BE64, low=BE64), U8, 2**20
 )
-"""The host's own addresses, and the claimed ones."""
+"""The host's own addresses, and those that are claimed whole."""
+OWN_LOCAL, CLAIMED_LOCAL = 1, 2
 MAYBE_LOCAL = Table("fs_maybe_local", TableKind.ARRAY, U32, Array(U8, 2**13), 1)
 """A bit for each IPv4 /16: whether LOCALS has any of it. It saves most packets that look-up."""
 CLAIMS = Table("fs_claims", TableKind.EXACT, CLAIM_KEY, U8, 2**16)

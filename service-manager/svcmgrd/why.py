@@ -114,7 +114,7 @@ def _details(found: Answer, hits: int | None, service: uni.ServiceInfo) -> Itera
         if tallies and not any(each.passed or each.dropped for each in tallies):
             yield "no packet has reached the service yet: check the routes that lead to it"
     if found.outcome is Outcome.NOT_TAKEN:
-        yield "no service that you may see takes it, so it goes on as if Flowsig were absent"
+        yield "no service that you may see takes it; unless its address is claimed, the host has it"
     for trace in told.traces[:1] if told.outcome is Outcome.THROUGH else told.traces:
         yield from report.trace_lines(trace, is_short=True)
 

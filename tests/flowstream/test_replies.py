@@ -5,7 +5,9 @@ from msgspec.structs import replace
 from scapy.layers.inet import ICMP, IP, TCP, UDP
 
 from flowsig.nslp.model import Direction
-from tests.flowstream.rig import Rig, address, in_a_row, wall, with_fpro
+from flowsig.nslp.platform_api import Health
+from flowstream import entries
+from tests.flowstream.rig import Rig, address, in_a_row, wait_until, wall, with_fpro
 
 LAN, WAN, OWN = address(0, 1), address(1, 2), address(1, 1)
 BALANCER = ("lb", "LoadBalancer", f"{OWN}, PORT 80, BACKENDS {LAN}:8080, POOL 10.0.0.0/24")
@@ -78,6 +80,37 @@ def test_a_published_server_leaves_the_lan_behind_its_firewall(order):
         assert not leaves_lan(rig, TCP(sport=5000, dport=23))
         rig.remove(newer[0])
         assert talks(*ends)
+
+
+def test_standing_flows_come_on_record_at_an_upgrade(monkeypatch):
+    with Rig(1, claim_ports=((80, 80),)) as rig:
+        with monkeypatch.context() as first_release:
+            first_release.setattr(entries.Entry, "yields_to", lambda *_: False)
+            web = inbound(rig, BALANCER, only=f"tcp dst port 80 and dst host {OWN}")
+            start(rig, rig.design([NO_TELNET], service="guard"), web)
+            ends = connection(rig, OWN, 80, 8080)
+            assert leaves_lan(rig, TCP(sport=5000, dport=23))
+            rig.head.stop()
+        monkeypatch.setattr(entries, "LEARNING_SECONDS", 0.1)
+        rig.head.start()
+        assert talks(*ends)
+        wait_until(lambda: rig.head.do(Health()) and not leaves_lan(rig, TCP(dport=23)))
+        assert talks(*ends)
+
+
+def test_a_claim_opens_no_way_round_another_service():
+    virtual = "10.9.9.9"
+    balancer = ("lb", "LoadBalancer", f"{virtual}, PORT 80, BACKENDS {LAN}, POOL {LAN}/32")
+    with Rig(1, claim_addresses=(virtual,)) as rig:
+        rig.head.run(f"sysctl -w net.ipv4.ip_forward=1 && ip route add {virtual} via {WAN}")
+        guard = rig.design([NO_TELNET], service="guard")
+        start(rig, guard, inbound(rig, balancer, only=f"tcp dst port 80 and dst host {virtual}"))
+        lan, wan = rig.client.tap("eth1"), rig.server.tap("eth0")
+        lan.send(rig.forward_frame() / IP(src=LAN, dst=virtual, id=77) / TCP(dport=23))
+        wan.send(rig.return_frame() / IP(src=WAN, dst=virtual, id=77) / TCP(dport=23))
+        assert not wan.heard(lambda frame: IP in frame and frame[IP].id == 77, quiet=0.1)
+        counters = rig.head.counters(guard)
+        assert (counters["wall.dropped"], counters["platform-unserved"]) == (1, 1)
 
 
 def test_only_a_flow_that_left_has_replies(one):

@@ -34,6 +34,7 @@ security = none
 addresses = 127.0.0.2 127.0.0.1
 """
 ONE = Registration(Platform("one", "127.0.0.1", 9), (Attachment("lan0", "10.0.0.1"),), 1e9)
+INTENT = Intent("s", "t", "198.18.0.2", "198.19.0.2")
 CREATE = "intent-create web office acme 198.18.0.0/24 198.19.0.2"
 
 
@@ -59,6 +60,7 @@ def test_life_cycle_and_bad_requests(tmp_path):
                 (api.encode(api.Register(replace(ONE, capacity=-1.0))), "out of range"),
                 (api.encode(api.Register(replace(ONE, passes="tcp prot"))), "prot"),
                 (api.encode(api.Send(Intent("s", "t", "::1", "10.0.0.1"))), "IPv6"),
+                (api.encode(api.Send(replace(INTENT, only="tcp or udp and port 53"))), "readings"),
             ]:
                 link.sendall(line)
                 assert cause in api.decode_reply(next(lines)).cause
