@@ -10,6 +10,7 @@ import os
 import shlex
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -18,6 +19,8 @@ ROOT = Path(__file__).resolve().parents[2]
 
 _BIN = Path(sys.executable).parent
 _PATH = f"{_BIN}:/usr/sbin:/usr/bin"
+_CACHED_ROOT = "local,path=/,mount_tag=cached,security_model=none,readonly=on,multidevs=remap"
+_READ_OFTEN = (str(ROOT), sysconfig.get_path("stdlib"), "/usr/lib/x86_64-linux-gnu")
 # One nanosecond passes for each instruction, so a slow emulator makes nothing time out.
 _COUNTED_TIME = ("-icount", "shift=0,sleep=on")
 
@@ -31,6 +34,9 @@ def run(kernel, command, folder, seconds=900, counts_time=True, devices=()):
     script.write_text(
         f"export PATH={shlex.quote(_PATH)} LANG=C.UTF-8\n"
         f"mkdir -p /lib/modules && ln -s {shlex.quote(str(tree))}/lib/modules/* /lib/modules\n"
+        # Python starts many times faster where files are cached, and virtme's own root is not.
+        "mkdir /run/cached && mount -t 9p -o ro,trans=virtio,cache=loose cached /run/cached\n"
+        f"for each in {shlex.join(_READ_OFTEN)}; do mount --bind /run/cached$each $each; done\n"
         f"cd {shlex.quote(str(ROOT))}\n"
         f"bash -c {shlex.quote(command)} </dev/null 2>&1 | cat >{output}\n"
         f"echo ${{PIPESTATUS[0]}} >{status}\n"
@@ -41,6 +47,7 @@ def run(kernel, command, folder, seconds=900, counts_time=True, devices=()):
         *(f"--overlay-rwdir={each}" for each in ("/etc", "/usr", "/tmp")),
         *(f"--rwdir={folder}", "--kopt=mitigations=off", "--kopt=quiet"),
         *("--script-sh", f"bash {script}", "--qemu-opts", "-cpu", "Nehalem"),
+        *("-virtfs", _CACHED_ROOT),
         *_COUNTED_TIME * counts_time,
         *(word for each in devices for word in ("-device", each)),
     ]

@@ -9,6 +9,7 @@ from flowsig.click import headers as h
 from flowsig.click.ir.statements import Write
 from flowsig.click.ir.types import U8, U64, Array
 from flowsig.click.ir.values import PACKET_LENGTH
+from flowsig.click.library import segments
 from flowsig.click.library.devices import ToHostSniffers
 from flowsig.click.library.element import Element, annotation, byte, size
 from flowsig.click.library.hop import ANNOTATIONS, Hop, constant, header_length
@@ -35,7 +36,7 @@ class Discard(Element):
     pulls = True
 
     def push(self, hop: Hop, port: int) -> None:
-        hop.count(count=1)
+        hop.count(count=hop.segments)
         hop.send(-1)
 
 
@@ -143,7 +144,7 @@ class DropBroadcasts(Element):
 
     def act(self, hop: Hop) -> None:
         with hop.b.when(hop.notes.is_to_group != 0):
-            hop.count(drops=1)
+            hop.count(drops=hop.segments)
             hop.send(1)
 
 
@@ -158,6 +159,9 @@ class Strip(_WithLength):
     """Removes bytes from the front."""
 
     def act(self, hop: Hop) -> None:
+        # What is left of a joined packet without its IP header can no longer be cut.
+        if hop.view.network is None or hop.start + self.length > hop.view.network:
+            hop.cut(PACKET_LENGTH - hop.site.packet.length < hop.start + self.length)
         hop.strip(self.length)
 
 
@@ -165,6 +169,8 @@ class Unstrip(_WithLength):
     """Puts stripped bytes back."""
 
     def act(self, hop: Hop) -> None:
+        if self.length > hop.start:
+            hop.cut()
         hop.unstrip(self.length)
 
 
@@ -184,6 +190,7 @@ class StripIPHeader(Element):
     """Removes the IPv4 header and all before it. The header loses its options."""
 
     def act(self, hop: Hop) -> None:
+        hop.cut()
         b, ip, end = hop.b, hop.ip(), hop.network + h.IP4.size
         with b.when(header_length(ip) > h.IP4.size):
             options = b.variable(U64, header_length(ip) - h.IP4.size)
@@ -206,7 +213,9 @@ class CheckLength(Element):
         self.length = args.need("LENGTH", a.integer())
 
     def act(self, hop: Hop) -> None:
-        hop.send(1, hop.length > self.length)
+        hop.send(0, hop.longest <= self.length)
+        hop.cut(hop.shortest <= self.length)
+        hop.send(1)
 
 
 class Truncate(CheckLength):
@@ -216,7 +225,8 @@ class Truncate(CheckLength):
     ignored = "EXTRA_LENGTH"
 
     def act(self, hop: Hop) -> None:
-        hop.send(0, hop.length <= self.length)
+        hop.send(0, hop.longest <= self.length)
+        hop.cut()
         hop.set_length(self.length)
 
 
@@ -231,6 +241,8 @@ class Pad(Element):
 
     def act(self, hop: Hop) -> None:
         b = hop.b
+        if self.length:
+            hop.cut(hop.shortest < self.length)
         end = b.variable(
             U64, self.length + hop.start if self.length else hop.ip().length + hop.network
         )
@@ -250,6 +262,7 @@ class StoreData(Element):
 
     def act(self, hop: Hop) -> None:
         b = hop.b
+        segments.cut_for_span(hop, self.offset, len(self.data))
         for at in range(0, len(self.data), _STORED_AT_ONCE):
             piece, offset = self.data[at:][:_STORED_AT_ONCE], hop.start + self.offset + at
             with b.when(offset < PACKET_LENGTH) as done:

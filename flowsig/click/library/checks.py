@@ -30,7 +30,7 @@ class Check(Element):
             self.check(hop, bad)
             hop.send(0)
         hop.view = view
-        hop.count(drops=1)
+        hop.count(drops=hop.segments)
         hop.b.go(hop.output(1, "malformed"))
 
     def check(self, hop: Hop, bad: Label) -> None:

@@ -13,6 +13,7 @@ from flowsig.click import headers as h
 from flowsig.click.ir.statements import Label, Listing, Read
 from flowsig.click.ir.types import U8, U64, Array, Table
 from flowsig.click.ir.values import PACKET_LENGTH, Place
+from flowsig.click.library import segments
 from flowsig.click.library.element import Element
 from flowsig.click.library.hop import Hop, equal, header_length
 from flowsig.click.packet import FLOW, MAX_EXTENSION_HEADERS
@@ -55,6 +56,8 @@ class Classifier(Element):
         return self.listing(self._texts)
 
     def push(self, hop: Hop, port: int) -> None:
+        clauses = (clause for each in self.patterns for clause in each)
+        segments.cut_for_bytes(hop, *((each.offset, each.mask) for each in clauses))
         self._try(hop, 0)
 
     def _try(self, hop: Hop, first: int) -> None:
@@ -111,6 +114,8 @@ class IPFilter(Element):
 
     def push(self, hop: Hop, port: int) -> None:
         flow = hop.site.packet.flow
+        if self._is_uneven:
+            hop.cut()
         _read_flow(hop, flow)
         if self._portless is not self._whole:
             hop.b.go(hop.step(self._judge, False), flow.transport_size < h.PORTS.size)
@@ -153,6 +158,7 @@ class IPFilter(Element):
                 raise PmError(f"pattern {number} ({quoted(text)}): {error}") from None
         self._whole = self._portless = RuleSet(f"f{self.index}", patterns, [*outcomes, dropped])
         self.tables, self._texts, self._patterns = self._whole.tables, texts, patterns
+        self._is_uneven = any(map(segments.is_uneven, patterns))
         without = [_without_ports(each) for each in patterns]
         if without != patterns:
             kept = [at for at, each in enumerate(without) if each != Const(False)]

@@ -28,6 +28,9 @@ def classes() -> Mapping[str, type[Element]]:
 
 
 class Configuration:
+    cuts_packets = False
+    """Some element has joined packets cut. It is known once the code has been written."""
+
     def __init__(self, text: str, defined: Mapping[str, str] | None = None) -> None:
         self.graph = language.read(text, classes(), defined)
         self.named: Named = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from flowsig.click import arguments as a
+from flowsig.click import gso
 from flowsig.click.ir.types import U64, Layout
 from flowsig.click.ir.values import Operand
 from flowsig.click.library import pacing
@@ -25,7 +26,7 @@ class Counter(Element):
     counted = ("count", "byte_count")
 
     def act(self, hop: Hop) -> None:
-        hop.count(count=1, byte_count=hop.length)
+        hop.count(count=hop.segments, byte_count=hop.total_length)
 
     def handlers(self) -> dict[str, Handler]:
         reset = Handler("starts again at zero", act=self._reset)
@@ -79,7 +80,7 @@ class Rated(Element):
         return a.bandwidth if self.in_bytes else a.integer()
 
     def cost(self, hop: Hop) -> Operand:
-        return (hop.length * a.SECOND if self.in_bytes else a.SECOND) // self.rate
+        return (hop.total_length if self.in_bytes else hop.segments) * a.SECOND // self.rate
 
     def handlers(self) -> dict[str, Handler]:
         def edit(text: str) -> str:
@@ -99,7 +100,13 @@ class RatedSplitter(Rated):
     def act(self, hop: Hop) -> None:
         line, now = hop.state(pacing.LINE), hop.site.now()
         hop.send(1, line.free > now + self.burst)
-        pacing.take_turn(hop.b, line, hop.b.variable(U64, now), self.cost(hop))
+        due, cost = hop.b.variable(U64, now), hop.b.variable(U64, self.cost(hop))
+        # Its last segment would come after the others, and may then be beyond the burst.
+        with hop.b.when(gso.IS_JOINED):
+            pacing.at_least(hop.b, due, line.free)
+            hop.cut(due + cost - cost // hop.segments > now + self.burst)
+            hop.b.set(due, now)
+        pacing.take_turn(hop.b, line, due, cost)
 
 
 class BandwidthRatedSplitter(RatedSplitter):
@@ -132,7 +139,7 @@ class Meter(Element):
             with b.iterate(passed, 512):
                 kept = average.level * (_MEMORY - 1)
                 b.fill(average, level=(kept + average.recent * _SCALE) // _MEMORY, recent=0)
-        b.add(average.recent, hop.length if self.in_bytes else 1)
+        b.add(average.recent, hop.total_length if self.in_bytes else hop.segments)
         for output, rate in enumerate(self.rates):
             hop.send(output, average.level < rate * _SCALE * _TICK // a.SECOND)
         hop.send(len(self.rates))

@@ -35,7 +35,7 @@ class Device(Element):
         elif any(each.reads_cast for each in elements):
             b.set(notes.is_to_group, hop.read(U8, 0) & 1)
         hop.view = BARE_IP if self.is_ip else FRAME
-        hop.count(count=1)
+        hop.count(count=hop.segments)
         hop.send(0)
 
     def push(self, hop: Hop, port: int) -> None:
@@ -52,7 +52,7 @@ class Device(Element):
             hop.write(ethertype, h.ETHERTYPE_AT)
         else:
             hop.make_frame()
-        hop.count(count=1)
+        hop.count(count=hop.segments)
 
 
 class FromDevice(Device):
@@ -89,6 +89,7 @@ class FromHost(Device):
 class ToHost(Device):
     """Gives packets to the platform's own network stack."""
 
+    gives_to_host = True
     ports = "1/0"
     positional = "DEVNAME"
     keywords = "TYPE"

@@ -59,7 +59,7 @@ class Element:
     """Nothing comes of a packet that it gets, so it needs no copy."""
     pulls = False
     """In Click it takes packets from a queue, so the shapers behind that queue end here."""
-    reads_time = reads_cast = uses_worker = needs_wire = False
+    reads_time = reads_cast = uses_worker = needs_wire = gives_to_host = False
     tables: tuple[Table, ...] = ()
     lasting: tuple[Table, ...] = ()
     rewrites: tuple[Rewrite, ...] = ()

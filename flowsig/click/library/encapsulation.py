@@ -40,7 +40,8 @@ class _Encap(Element):
 
     def act(self, hop: Hop) -> None:
         b, kind = hop.b, h.IP4 if self.family == 4 else h.IP6
-        # The kernel could no longer cut a packet that stands for several.
+        # Afterwards the kernel could no longer cut a packet that stands for several.
+        hop.cut()
         b.go(hop.program.dropping("too-big"), (SEGMENT_SIZE != 0) | (hop.length > 0xFFFF - 48))
         hop.push(kind.size + self.inner_size)
         hop.mark_network(0)

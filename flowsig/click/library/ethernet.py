@@ -6,6 +6,7 @@ from flowsig.click import arguments as a
 from flowsig.click import headers as h
 from flowsig.click.ir.types import BE16, U8, Layout
 from flowsig.click.ir.values import Operand, Place
+from flowsig.click.library import segments
 from flowsig.click.library.element import Element, size
 from flowsig.click.library.hop import ETHERNET, MAC, Hop, constant, equal, store
 
@@ -29,6 +30,10 @@ class EtherEncap(Element):
         self.header = addresses + args.need("ETHERTYPE", _ethertype).to_bytes(2)
 
     def act(self, hop: Hop) -> None:
+        # The kernel cuts only what it finds right behind an Ethernet header for IP.
+        is_for_ip = int.from_bytes(self.header[-2:]) in (h.ETHERTYPE_IP4, h.ETHERTYPE_IP6)
+        if not is_for_ip or hop.start < h.ETHERNET_SIZE:
+            hop.cut()
         put_header(hop, constant(hop.b, ETHERNET, self.header))
 
 
@@ -68,6 +73,7 @@ class StoreEtherAddress(Element):
         )
 
     def act(self, hop: Hop) -> None:
+        segments.cut_for_span(hop, self.offset, MAC.size)
         address = constant(hop.b, MAC, self.address)
         hop.b.write(address, hop.start + self.offset, hop.output(1, "malformed"))
 
@@ -147,6 +153,10 @@ class EtherVLANEncap(VLANEncap):
         self.type = h.ETHERTYPES_VLAN[0]
 
     def act(self, hop: Hop) -> None:
+        # The kernel cuts only what it finds right behind an Ethernet header for IP.
+        is_for_ip = int.from_bytes(self.header[-2:]) in (h.ETHERTYPE_IP4, h.ETHERTYPE_IP6)
+        if not is_for_ip or hop.start < h.ETHERNET_SIZE:
+            hop.cut()
         put_header(hop, constant(hop.b, ETHERNET, self.header))
         super().act(hop)
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from flowsig.click import arguments as a
+from flowsig.click import gso
 from flowsig.click import headers as h
 from flowsig.click.ir.statements import Write
 from flowsig.click.ir.types import U64
-from flowsig.click.ir.values import PACKET_LENGTH, SEGMENT_SIZE
-from flowsig.click.library import checksums, options
+from flowsig.click.ir.values import PACKET_LENGTH
+from flowsig.click.library import options
 from flowsig.click.library.checks import write_with_checksum
 from flowsig.click.library.element import Element
 from flowsig.click.library.hop import MAX_DOUBLINGS, Hop, header_length
-from flowsig.nslp.pattern.names import TCP
 
 _COPIED = 0x80
 
@@ -32,14 +32,9 @@ class IPFragmenter(Element):
         b, refused = hop.b, hop.step(self._refuse)
         hop.send(0, hop.network + self.mtu >= PACKET_LENGTH)
         ip = hop.ip()
-        with b.when(SEGMENT_SIZE != 0):
-            # It stands for several, and what counts is the size of each.
-            size = b.variable(U64, header_length(ip) + SEGMENT_SIZE)
-            with b.when(ip.protocol == TCP):
-                tcp = hop.read(h.TCP_HEADER, hop.transport_at(ip))
-                hop.send(0, (tcp.words >> 4) * 4 + size <= self.mtu)
-                b.go(refused)
-            hop.send(0, size + checksums.UDP_HEADER.size <= self.mtu)
+        with b.when(gso.IS_JOINED):
+            hop.send(0, gso.longest(b, hop.site.packet, PACKET_LENGTH - hop.network) <= self.mtu)
+            hop.cut()
             b.go(refused)
         b.go(refused, (header_length(ip) + 8 > self.mtu) | (hop.notes.doublings >= MAX_DOUBLINGS))
         b.go(hop.malformed, header_length(ip) < h.IP4.size)
@@ -51,7 +46,7 @@ class IPFragmenter(Element):
         b.go(hop.step(self._first))
 
     def _refuse(self, hop: Hop) -> None:
-        hop.count(drops=1)
+        hop.count(drops=hop.segments)
         hop.b.go(hop.output(1, "too-big"))
 
     def _first(self, hop: Hop) -> None:

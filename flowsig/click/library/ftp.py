@@ -57,6 +57,7 @@ class FTPPortMapper(Element):
         b.set(text.control.owner, self.control.owner)
         self.control.read_flow(hop, text.control, passes)
         b.go(passes, text.control.protocol != TCP)
+        hop.cut()
         at = b.variable(U64, hop.transport_at(hop.ip()))
         tcp = hop.read(h.TCP_HEADER, at, passes)
         b.fill(text, payload_at=(tcp.words >> 4) * 4 + at, sequence=tcp.sequence)

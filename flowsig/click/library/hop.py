@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
+from flowsig.click import gso
 from flowsig.click import headers as h
 from flowsig.click.ir.builder import Builder
 from flowsig.click.ir.statements import Label, Point, Read, Write
@@ -73,6 +74,34 @@ class Hop:
     @property
     def length(self) -> Value:
         return PACKET_LENGTH - self.start
+
+    @property
+    def segments(self) -> Operand:
+        """How many packets it stands for. Like the next three, it writes code."""
+        return gso.count(self.b, self.site.packet)
+
+    @property
+    def total_length(self) -> Value:
+        return gso.total(self.b, self.site.packet, self.length)
+
+    @property
+    def longest(self) -> Value:
+        return gso.longest(self.b, self.site.packet, self.length)
+
+    @property
+    def shortest(self) -> Value:
+        return gso.shortest(self.b, self.site.packet, self.length)
+
+    def cut(self, condition: Condition = ALWAYS) -> None:
+        """Has a joined packet cut, so this must come before all that the element changes.
+
+        A program cannot do that. The kernel does so on the way to the worker, from which each
+        segment comes back to the start of this piece of code.
+        """
+        if not self.b.explains and not self.program.leads_to_host(self.element):
+            self.program.whole.cuts_packets = True
+            with self.b.when(gso.IS_JOINED & condition):
+                self.site.hold(self.program.current, 0)
 
     @property
     def network(self) -> int:

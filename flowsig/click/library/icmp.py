@@ -82,6 +82,7 @@ class ICMPError(Element):
         self._all = [each for each in self.whole.elements.values() if isinstance(each, ICMPError)]
 
     def push(self, hop: Hop, port: int) -> None:
+        hop.cut()
         b, ip, order = hop.b, hop.ip(), _order(hop)
         hop.send(-1, ip.destination.among(*self.bad) | ip.source.among(*self.bad))
         b.fill(order, source=self.source, mtu=self.mtu, fixes=int(self.fixes), element=self.index)

@@ -7,7 +7,7 @@ from flowsig.click import headers as h
 from flowsig.click.ir.statements import Label, Write
 from flowsig.click.ir.types import BE32, U64, Layout
 from flowsig.click.ir.values import PACKET_LENGTH, Operand, Place
-from flowsig.click.library import checksums, options
+from flowsig.click.library import checksums, options, segments
 from flowsig.click.library.checks import write_with_checksum
 from flowsig.click.library.element import Element, Rewrite, annotation, named, only, size
 from flowsig.click.library.hop import Hop, header_length
@@ -61,6 +61,7 @@ class GetIPAddress(Element):
 
     def act(self, hop: Hop) -> None:
         offset = hop.network + h.IP4.offset(self.side) if self.side else hop.start + self.offset
+        segments.cut_for_span(hop, offset - hop.start, BE32.size)
         hop.b.set(hop.annotation(self.at, BE32), hop.read(BE32, offset))
 
 
@@ -99,6 +100,7 @@ class StoreIPAddress(Element):
         b, failed = hop.b, hop.output(1, "malformed")
         new = b.variable(BE32, hop.destination if self.address is None else self.address)
         if self.side is None:
+            segments.cut_for_span(hop, self.offset, BE32.size)
             if self.address is None:
                 b.go(failed, new == 0)
             b.write(new, hop.start + self.offset, failed)
@@ -142,7 +144,7 @@ class DecIPTTL(Element):
         if not self.lowers_multicast:
             hop.send(0, ip.destination >> 28 == 0xE)
         with b.when(ip.ttl <= 1):
-            hop.count(drops=1)
+            hop.count(drops=hop.segments)
             hop.send(1)
         with hop.changing(ip):
             b.set(ip.ttl, ip.ttl - 1)
@@ -184,7 +186,7 @@ class MarkIPCE(SetIPECN):
     def act(self, hop: Hop) -> None:
         if not self.forces:
             with hop.b.when(hop.ip().tos & 3 == 0):
-                hop.count(drops=1)
+                hop.count(drops=hop.segments)
                 hop.send(-1)
         super().act(hop)
 
@@ -198,6 +200,7 @@ class IPMirror(Element):
         self.annotates = args.get("DST_ANNO", a.boolean, True)
 
     def act(self, hop: Hop) -> None:
+        hop.cut()
         b, ip = hop.b, hop.ip()
         b.swap(ip.source, ip.destination)
         hop.write(ip, hop.network, balanced=True)
@@ -237,7 +240,7 @@ class IPGWOptions(Element):
             with b.when(now.kind == options.TIMESTAMP):
                 self._stamp(hop, now, stamp, stop)
         with b.when(now.fault != 0):
-            hop.count(drops=1)
+            hop.count(drops=hop.segments)
             b.set(hop.annotation("ICMP_PARAMPROB"), now.fault)
             b.go(hop.output(1, "malformed"))
         hop.send(0, now.made == 0)

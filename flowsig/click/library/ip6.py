@@ -74,7 +74,7 @@ class DecIP6HLIM(Element):
     def act(self, hop: Hop) -> None:
         ip = hop.read(h.IP6, hop.network)
         with hop.b.when(ip.hop_limit <= 1):
-            hop.count(drops=1)
+            hop.count(drops=hop.segments)
             hop.send(1)
         hop.b.set(ip.hop_limit, ip.hop_limit - 1)
         hop.write(ip.view(U64), hop.network)

@@ -130,7 +130,7 @@ class Querier(Element):
         hop.send(0)
 
     def give_up(self, hop: Hop) -> None:
-        hop.count(drops=1)
+        hop.count(drops=hop.segments)
         hop.site.drop("unresolved")
 
     def handlers(self) -> dict[str, Handler]:

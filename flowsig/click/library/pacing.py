@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from flowsig.click import gso
 from flowsig.click.arguments import SECOND
 from flowsig.click.ir.builder import Builder
 from flowsig.click.ir.statements import FetchAdd, Point
@@ -42,7 +43,8 @@ def wait(site: Site, line: Place, due: Place, now: Place, resumed: Point) -> Non
     with b.when((due > now) | (line.waiting != 0)):
         at_least(b, due, line.last)
         b.set(line.last, due)
-        b.add(line.waiting, 1)
+        # Each segment of a joined packet comes back by itself.
+        b.add(line.waiting, gso.count(b, site.packet))
         site.hold(resumed, due)
 
 

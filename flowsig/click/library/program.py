@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from flowsig.click.ir.statements import Branch, Point, Statement
@@ -26,13 +26,15 @@ class Program:
 
     def __init__(self, whole: Configuration, site: Site, exits: Mapping[str, int]) -> None:
         self.site, self.states, self.counts = site, whole.states, whole.counts
-        self.exits = exits
+        self.whole, self.exits = whole, exits
         """The PM's port for each element that sends."""
         self._points: dict[Hashable, Point] = {}
         self._writers: dict[Point, Callable[[], None]] = {}
         self._views: Counter[Hashable] = Counter()
         self._following: list[Point] = []
         self._size = 0
+        self.current = Point()
+        """Where the piece that is being written starts."""
 
     def entry(self, element: Element, port: int, view: View) -> Point:
         if element.ignores:
@@ -55,6 +57,24 @@ class Program:
                 write(Hop(self, element, view), *arguments)
 
         return self._point((write, arguments, view), written)
+
+    def leads_to_host(self, element: Element) -> bool:
+        """The host takes only a packet that comes straight from its NIC."""
+        return element in self._ahead_of_host
+
+    @cached_property
+    def _ahead_of_host(self) -> set[Element]:
+        sources = defaultdict(list)
+        for element in self.whole.elements.values():
+            for target, _ in element.targets:
+                sources[target].append(element)
+        waiting = [each for each in sources if each.gives_to_host]
+        found = set(waiting)
+        while waiting:
+            new = set(sources[waiting.pop()]) - found
+            found |= new
+            waiting += new
+        return found
 
     def dropping(self, counter: str) -> Point:
         return self._point(counter, partial(self.site.drop, counter))
@@ -102,7 +122,7 @@ class Program:
     def _piece(self, point: Point) -> tuple[list[Statement], list[Point]]:
         statements = self.site.b.statements
         first = len(statements)
-        self._following = []
+        self.current, self._following = point, []
         self.site.b.enter(point)
         self._writers.pop(point)()
         piece = statements[first:]

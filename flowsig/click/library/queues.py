@@ -93,8 +93,9 @@ class Queue(Element):
         line = b.lookup(hop.program.states, self._pacers[-1].index, hop.malformed).view(pacing.LINE)
         pacing.forget_lost(b, line, hop.site.now())
         with b.when(line.waiting >= self.capacity + self._kept):
-            hop.count(drops=1)
+            hop.count(drops=hop.segments)
             b.go(hop.output(1, "queue-full"))
+        hop.cut(line.waiting + hop.segments > self.capacity + self._kept)
 
     def handlers(self) -> dict[str, Handler]:
         def length(tables: Tables) -> str:
@@ -116,7 +117,7 @@ class Unqueue(Element):
     pulls = True
 
     def act(self, hop: Hop) -> None:
-        hop.count(count=1)
+        hop.count(count=hop.segments)
 
 
 class RoundRobinSched(Element):
@@ -203,10 +204,10 @@ class LinkUnqueue(_Pacer):
             raise PmError("BANDWIDTH must be at least 100 bytes a second")
 
     def put_off(self, hop: Hop, line: Place, due: Place) -> None:
-        pacing.take_turn(hop.b, line, due, hop.length * a.SECOND // self.rate)
+        pacing.take_turn(hop.b, line, due, hop.total_length * a.SECOND // self.rate)
 
     def go_on(self, hop: Hop) -> None:
         due = hop.notes.due
-        hop.b.set(due, hop.length * a.SECOND // self.rate + due + self.latency)
+        hop.b.set(due, hop.total_length * a.SECOND // self.rate + due + self.latency)
         hop.b.set(hop.notes.timestamp, due)
         hop.site.hold(hop.output(0), due)

@@ -192,7 +192,7 @@ class Rewriter(Element):
         hop.b.go(hop.step(self._fail))
 
     def _fail(self, hop: Hop) -> None:
-        hop.count(mapping_failures=1)
+        hop.count(mapping_failures=hop.segments)
         hop.site.drop("unresolved")
 
     def _rewrite(self, hop: Hop) -> None:

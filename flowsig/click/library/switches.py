@@ -5,6 +5,7 @@ from __future__ import annotations
 from flowsig.click import arguments as a
 from flowsig.click.ir.statements import FetchAdd
 from flowsig.click.ir.types import U8, U64, Array
+from flowsig.click.library import segments
 from flowsig.click.library.element import ROW, Element, annotation, size
 from flowsig.click.library.hop import ANNOTATIONS, Hop
 from flowsig.click.pm import Handler, PmError, Tables
@@ -75,6 +76,8 @@ class RoundRobinSwitch(Element):
     ports = "1/1-"
 
     def push(self, hop: Hop, port: int) -> None:
+        if self.targets[1:]:
+            hop.cut()
         turn = hop.b.variable()
         hop.b.emit(FetchAdd(hop.state(U64), 1, turn))
         hop.send_by(hop.b.variable(U64, turn % len(self.targets)))
@@ -86,6 +89,8 @@ class RandomSwitch(Element):
     ports = "1/1-"
 
     def push(self, hop: Hop, port: int) -> None:
+        if self.targets[1:]:
+            hop.cut()
         hop.send_by(hop.b.variable(U64, hop.site.random() * len(self.targets) >> 32))
 
 
@@ -100,6 +105,7 @@ class HashSwitch(Element):
 
     def push(self, hop: Hop, port: int) -> None:
         b, count = hop.b, len(self.targets)
+        segments.cut_for_span(hop, self.offset, self.length)
         data = hop.read(Array(U8, self.length), hop.start + self.offset, hop.output(0))
         total = b.variable(U64, 0)
         for at in range(self.length):
@@ -126,6 +132,8 @@ class RandomSample(Element):
         self.bound = int(share * 2**32) if args.get("ACTIVE", a.boolean, True) else 2**32
 
     def act(self, hop: Hop) -> None:
+        if 0 < self.bound < 2**32:
+            hop.cut()
         with hop.b.when(hop.site.random() >= self.bound):
-            hop.count(drops=1)
+            hop.count(drops=hop.segments)
             hop.send(1)

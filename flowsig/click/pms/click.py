@@ -62,6 +62,8 @@ class Click(Module):
             LoneSite(self)
         except BudgetError as error:
             raise PmError(str(error)) from None
+        self.can_do_without_worker = not self.uses_worker
+        self.uses_worker |= self.whole.cuts_packets
 
     def describe(self) -> list[str]:
         lines = [

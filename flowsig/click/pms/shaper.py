@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from flowsig.click import arguments as a
+from flowsig.click import gso
 from flowsig.click.ir.statements import Label
 from flowsig.click.ir.types import U32, U64, Table, TableKind
 from flowsig.click.ir.values import PACKET_LENGTH
@@ -77,9 +78,11 @@ class Shaper(Module):
             b.goto(full, line.waiting >= capacity if capacity else line.free > now + self._burst)
             due = b.variable(U64, now)
             if self._rate:
-                pacing.take_turn(b, line, due, PACKET_LENGTH * a.SECOND // self._rate, self._burst)
+                size = gso.total(b, site.packet, PACKET_LENGTH)
+                pacing.take_turn(b, line, due, size * a.SECOND // self._rate, self._burst)
             elif self._packets:
-                pacing.take_turn(b, line, due, a.SECOND // self._packets, self._burst)
+                cost = gso.count(b, site.packet) * (a.SECOND // self._packets)
+                pacing.take_turn(b, line, due, cost, self._burst)
             if capacity:
                 b.set(due, due + self._delay)
                 pacing.wait(site, line, due, now, resumed)
