@@ -19,6 +19,7 @@ from flowsig.nslp.traffic import PLAIN_PMS
 from flowsig.runtime import daemon, program, settings, zmqio
 from flowsig.runtime.errors import StartError
 from flowstream import guard, metrics
+from flowstream.compiling import Compiler
 from flowstream.controller import Controller, protect, remove_all
 from flowstream.flowstream_exec import ask
 from flowstream.host.network import Network
@@ -37,12 +38,13 @@ async def serve(this: daemon.Daemon) -> None:
         raise StartError(f"flowstream needs root: {error}") from None
     except VerifierError as error:
         raise StartError(f"{error}; Flowsig needs Linux 6.1 or later") from None
+    compiler = Compiler(controller, this.settings.flowstream.xdp_nics)
     # Else the first set-up would wait for their import, on each platform in turn.
     for name in PLAIN_PMS:
         catalogue.kind(name)
 
     def answer(frames: list[bytes]) -> None:
-        router.send(*frames[:-1], controller.answer(frames[-1]))
+        router.send(*frames[:-1], compiler.answer(frames[-1]))
         controller.follow_shares()
         asked.set()
 

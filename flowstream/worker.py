@@ -27,6 +27,7 @@ from flowsig.click import catalogue, ebpf
 from flowsig.click.headers import ETHERNET_SIZE
 from flowsig.click.ir.types import index_key
 from flowsig.click.platform.graph import start_after
+from flowsig.click.pm import Module
 from flowsig.click.stores import KernelTables
 from flowsig.nslp.model import Pm
 from flowsig.runtime import privileges
@@ -76,6 +77,11 @@ class _Running:
         for each in (*self.maps.values(), self._socket):
             if each is not None:
                 each.close()
+
+
+def _has_work(kind: type[Module]) -> bool:
+    """One that only holds packets is not compiled here, which would keep all others' waiting."""
+    return kind.slow_path is not Module.slow_path or kind.chore is not Module.chore
 
 
 class _Worker:
@@ -133,8 +139,11 @@ class _Worker:
             order = msgspec.msgpack.decode(file.read(), type=Order)
         if earlier := self._pms.pop(order.slot, None):
             earlier.close()
-        if order.pm is not None:
+        if order.pm is not None and _has_work(catalogue.kind(order.pm.type)):
             self._pms[order.slot] = _Running(order.pm, descriptors[1:])
+            return True
+        for each in descriptors[1:]:
+            os.close(each)
         return True
 
     def _take(self, tagged: bytes) -> None:

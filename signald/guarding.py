@@ -10,6 +10,7 @@ import sqlite3
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from signald.node import Node
 
 _TUNNELS = (ActionKind.TUN_DOWNSTREAM, ActionKind.TUN_UPSTREAM, ActionKind.TUN_BORDER)
+_NO_TENANT = ""
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +101,8 @@ class Guarding:
         # While shares are still being loaded, the rules from the boot stay as they are.
         if news != self._told and not any(each.asking and not each.refusals for each in awaited):
             self._told = news
-            node.world.ask_platform(request_for(records, node.me.name), _complain)
+            tell = partial(node.world.ask_platform, done=_complain)
+            node.world.compute(_NO_TENANT, partial(request_for, records, node.me.name), tell)
 
 
 def _is_known(node: Node, key: ServiceKey) -> bool:

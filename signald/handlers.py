@@ -76,7 +76,7 @@ def write(call: Call) -> None:
         except Refusal as error:
             call.refuse(str(error))
 
-    node.world.compute(work, go_on)
+    node.world.compute(key.tenant, work, go_on)
 
 
 def _edited(pm: Pm, handler: str, text: str) -> Pm | str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from flowsig.check import changes
 from flowsig.check.examiner import Case, Nesting
-from flowsig.click import passwords
+from flowsig.click import cost, passwords
 from flowsig.nslp import codec
 from flowsig.nslp.model import Fpr, Generation, Platform
 from flowsig.nslp.nni import Abort, Objection, Vote
@@ -131,7 +132,7 @@ def _offer(node: Node, service: Service, fpr: Fpr) -> Phase:
         return refuse(node, service, f"{cause}, but `svcmgrd apply` sends hashes")
     work = partial(passwords.hashed, fpr, service.key.tenant, service.key.service)
     service.job_deadline = NEVER
-    node.world.compute(work, lambda done: node.post(service, Hashed(done)))
+    node.world.compute(service.key.tenant, work, lambda done: node.post(service, Hashed(done)))
     return Phase.CHECKING
 
 
@@ -145,12 +146,22 @@ def take_hashed(node: Node, service: Service, event: Hashed) -> Phase:
         is_same = running is not None and running.fpr.expectations == fpr.expectations
         job.proved = running.proved if running and is_same else ()
         return _attempt(node, service, fpr)
-    review = partial(changes.refusal, fpr, service.running)
-    if changes.text_size(fpr) <= LONGEST_INLINE:
+    budget = cost.ADMIN_SECONDS if job.by_admin else cost.TENANT_SECONDS
+    review = partial(_review, fpr, service.running, budget, lambda: node.world.now() < job.deadline)
+    if changes.text_size(fpr) <= LONGEST_INLINE and cost.is_quick(list(changes.all_pms(fpr))):
         return take_review(node, service, Reviewed(fpr, review()))
     service.job_deadline = NEVER
-    node.world.compute(review, lambda cause: node.post(service, Reviewed(fpr, cause)))
+    node.world.compute(
+        service.key.tenant, review, lambda cause: node.post(service, Reviewed(fpr, cause))
+    )
     return Phase.CHECKING
+
+
+def _review(fpr: Fpr, running: Fpr | None, budget: float, is_awaited: Callable[[], bool]) -> str:
+    if not is_awaited():
+        return "its time ran out behind the tenant's other requests"
+    pms, kept = changes.all_pms(fpr), changes.all_pms(running) if running else ()
+    return cost.overdraft(pms, kept, budget) or changes.refusal(fpr, running)
 
 
 def take_review(node: Node, service: Service, event: Reviewed) -> Phase:

@@ -7,13 +7,13 @@ import logging
 import random
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from flowsig.check.examiner import Case, Examiner, Ruling
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Platform
 from flowsig.nslp.nni import DnsName
 from flowsig.nslp.wire import Object
+from flowsig.runtime.background import Background
 from flowsig.runtime.settings import Settings
 from signald.helpers import Helpers
 from signald.link import Link
@@ -38,7 +38,7 @@ class Host:
         self._loop = asyncio.get_running_loop()
         self._writer, self._resourced = writer, resourced
         self._helpers = Helpers(settings)
-        self._thread = ThreadPoolExecutor(1)
+        self._background = Background()
         self._examiner = Examiner()
         self._checks: set[asyncio.Future[None]] = set()
         self._dns = None
@@ -60,12 +60,12 @@ class Host:
     def call_later(self, delay: float, function: Callable[[], object]) -> Timer:
         return self._loop.call_later(delay, function)
 
-    def compute(self, work: Callable[[], T], done: Callable[[T], None]) -> None:
+    def compute(self, tenant: str, work: Callable[[], T], done: Callable[[T], None]) -> None:
         def finished(future: asyncio.Future[T]) -> None:
             if not future.cancelled():
                 done(future.result())
 
-        self._loop.run_in_executor(self._thread, work).add_done_callback(finished)
+        asyncio.wrap_future(self._background.submit(tenant, work)).add_done_callback(finished)
 
     def examine(
         self, tenant: str, case: Case, seconds: float, done: Callable[[Ruling], None]
@@ -103,7 +103,6 @@ class Host:
     def close(self) -> None:
         if self._dns is not None:
             self._dns.close()
-        self._thread.shutdown(wait=False, cancel_futures=True)
         for task in self._checks:
             task.cancel()
         self._examiner.close()

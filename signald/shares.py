@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from flowsig.click import catalogue
+from flowsig.click import catalogue, cost
 from flowsig.nslp import codec
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Generation, ServiceKey
@@ -21,8 +22,15 @@ if TYPE_CHECKING:
 
 HEALTH_INTERVAL = 0.5
 HEALTH_INTERVAL_WHILE_DOWN = 0.05
+_SHARE_OF_WAIT = 0.15
+"""A platform that is compiling is asked again after so much of the time that it has taken."""
 
 log = logging.getLogger(__name__)
+
+
+def _share_of(generation: Generation, position: int) -> api.Share:
+    """The catalogue remembers few PMs, and no failure."""
+    return share_of(generation, position, codec.encode(generation), cache(catalogue.rewriter))
 
 
 class Shares:
@@ -101,17 +109,34 @@ class Shares:
             if service.attempt is not None and service.attempt.generation.stamp == stamp:
                 service.notes = reply.notes
 
+        def ask(share: api.Share) -> None:
+            attempt, me = service.attempt, self._node.me.name
+            is_first = attempt is not None and attempt.generation.stamp == generation.stamp
+            premises = attempt.premises if attempt and is_first else ()
+            own = tuple(each for each in premises if each.platform == me)
+            may_defer = not cost.is_quick(share.fpro.pms)
+            request = api.Prepare(self._node.policy.confine(share), activate, own, may_defer)
+            self._ask(service, request, generation.stamp, prepared)
+
         position = generation.fpr.position(self._node.me.name)
         assert position is not None
-        share = share_of(generation, position, codec.encode(generation), catalogue.rewriter)
-        share = self._node.policy.confine(share)
         service.loaded[generation.stamp] = False
-        attempt, me = service.attempt, self._node.me.name
-        is_first = attempt is not None and attempt.generation.stamp == generation.stamp
-        premises = (
-            tuple(e for e in attempt.premises if e.platform == me) if attempt and is_first else ()
-        )
-        self._ask(service, api.Prepare(share, activate, premises), generation.stamp, prepared)
+        # It compiles the PMs that may rewrite addresses, on all platforms of the route.
+        work = partial(_share_of, generation, position)
+        if cost.is_quick([pm for fpro in generation.fpr.fpros for pm in fpro.pms]):
+            ask(work())
+        else:
+            service.asking = True
+            self._node.world.compute(service.key.tenant, work, partial(self._resume, service, ask))
+
+    def _resume(self, service: Service, ask: Callable[[api.Share], None], share: api.Share) -> None:
+        """Goes on with a Prepare that has had to wait, if it is still wanted."""
+        if not self.trouble and any(each.stamp == share.stamp for each in self._wanted(service)):
+            ask(share)
+            return
+        service.asking = False
+        self.converge(service)
+        self._node.post(service, Progress())
 
     def _activated(self, service: Service, stamp: int, reply: api.Reply) -> None:
         service.active = stamp
@@ -128,7 +153,14 @@ class Shares:
         stamp: int,
         succeeded: Callable[[Service, int, api.Reply], None],
     ) -> None:
+        def ask(_: object = None) -> None:
+            world.ask_platform(request, answered)
+
         def answered(reply: api.Reply) -> None:
+            if reply.code == "compiling" and isinstance(request, api.Prepare):
+                pause = min((world.now() - began) * _SHARE_OF_WAIT, HEALTH_INTERVAL)
+                world.call_later(pause, partial(self._resume, service, ask, request.share))
+                return
             service.asking = False
             if reply.ok:
                 succeeded(service, stamp, reply)
@@ -139,8 +171,9 @@ class Shares:
             self.converge(service)
             self._node.post(service, Progress())
 
-        service.asking = True
-        self._node.world.ask_platform(request, answered)
+        world = self._node.world
+        service.asking, began = True, world.now()
+        ask()
 
     def watch(self) -> None:
         """Starts asking for the platform's health, for good."""

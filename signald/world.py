@@ -33,7 +33,7 @@ class World(Protocol):
 
     def call_later(self, delay: float, function: Callable[[], object]) -> Timer: ...
 
-    def compute(self, work: Callable[[], T], done: Callable[[T], None]) -> None:
+    def compute(self, tenant: str, work: Callable[[], T], done: Callable[[T], None]) -> None:
         """For work that may take seconds, and touches nothing of the protocol's."""
 
     def send(self, to: Platform, message: Object) -> None: ...

@@ -81,6 +81,8 @@ class Prepare(Request, frozen=True, tag="prepare"):
     activate: bool = False
     premises: tuple[Premise, ...] = ()
     """Refuse if one of these is false. A share that is loaded again has none."""
+    may_defer: bool = False
+    """The answer may be the code `compiling`, upon which the request is sent again."""
 
 
 class Activate(Request, frozen=True, tag="activate"):
@@ -200,7 +202,7 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     id: int = 0
     cause: str = ""
     """Why not, for the operator. signald adds the platform's name."""
-    code: Literal["", "tunnel-id-taken"] = ""
+    code: Literal["", "tunnel-id-taken", "compiling"] = ""
     """A refusal that signald acts on."""
     notes: tuple[str, ...] = ()
     """What the operator should hear of a success, such as a PM that was bypassed."""

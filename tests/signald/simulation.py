@@ -148,7 +148,7 @@ class Host:
         self._soon(delay, lambda: timer.cancelled or function())
         return timer
 
-    def compute(self, work, done):
+    def compute(self, tenant, work, done):
         self._soon(0, done, work())
 
     def send(self, to, message):
