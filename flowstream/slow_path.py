@@ -57,10 +57,15 @@ class SlowPath:
             if module.uses_worker:
                 slot = share.pm_slots[position]
                 self._users.setdefault(slot, {})[share] = position
-                if self._worker is None:
-                    self._start()
-                else:
+                if self._worker is not None:
                     self._tell(slot)
+                    continue
+                try:
+                    self._start()
+                except Refusal:
+                    # `faults` then names the cause, and tries again.
+                    if not module.can_do_without_worker:
+                        raise
 
     def release(self, share: Installed) -> None:
         for slot in share.pm_slots if self._users else ():

@@ -176,6 +176,8 @@ class Module:
     """It works on whole frames, so a routed service refuses it."""
     uses_worker = False
     """It calls `Site.hold` or `Site.punt`, or has a chore."""
+    can_do_without_worker = False
+    """It holds only joined packets, to have them cut. So it loads where no worker can start."""
     appliance: tuple[str, ...] = ()
     """The NIC by which forward traffic leaves for an appliance, and the one by which it returns."""
     collector: tuple[IPv4Address | IPv6Address, int] | None = None
@@ -239,6 +241,10 @@ class Module:
 
     def slow_path(self, tables: Tables, port: int, frame: bytes) -> Iterable[tuple[int, bytes]]:
         """Answers a punted frame with frames, each with the port by which it leaves."""
+        return ()
+
+    def overdue(self, tables: Tables) -> Iterable[tuple[int, bytes]]:
+        """Runs about once a second after a frame was punted. Gives frames as `slow_path` does."""
         return ()
 
     def chore(self, tables: Tables) -> Iterable[bytes]:

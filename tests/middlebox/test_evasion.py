@@ -14,7 +14,7 @@ from scapy.layers.l2 import Ether
 
 from tests.click.engines import both
 from tests.flowstream.rig import Rig, address
-from tests.middlebox.frames import ports, tcp, udp
+from tests.middlebox.frames import ports, tcp, udp, updated
 
 IDS = ("IDS", 'drop a "SSH-2"')
 GUARDS = [IDS, ("L7Classifier", "ssh drop"), ("SignatureMatcher", "drop any any ssh")]
@@ -177,6 +177,18 @@ def test_a_stream_that_was_joined_midway_is_searched_in_any_order(order, cut):
         for at in order:
             box.push(tcp(text[100 * at :][:100], 100 * at + 1))
         assert box.counters["dropped"] == 1
+
+
+def test_new_rules_free_no_blocked_stream_and_keep_the_others_in_order():
+    with both("IDS", IDS[1]) as box:
+        for port in (1, 2):
+            box.push(tcp(seq=0, flags="S", ours=port))
+            assert box.push(tcp(b"SS", 1, ours=port))
+        assert not box.push(tcp(b"H-2", 3, ours=1))
+        with updated(box, "add", 'drop b "other"') as later:
+            assert not later.push(tcp(b"H-2", 3, ours=1))
+            assert not later.push(tcp(b"er", 6, ours=2)) and later.push(tcp(b"oth", 3, ours=2))
+            assert not later.push(tcp(b"er", 6, ours=2)) and later.counters["dropped"] == 1
 
 
 def test_a_path_that_shows_one_direction_may_use_its_ports_again():

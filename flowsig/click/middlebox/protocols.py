@@ -12,7 +12,7 @@ from flowsig.click.ir.types import U8, U16, U32, U64, Array, Layout, Table, Tabl
 from flowsig.click.ir.values import ALWAYS, Place
 from flowsig.click.middlebox import flows, streams
 from flowsig.click.middlebox.normaliser import Normaliser, Restart
-from flowsig.click.pm import Handler, PmError, Site, Tables
+from flowsig.click.pm import Handler, Module, PmError, Site, Tables
 from flowsig.click.regex import dfa, scan
 from flowsig.nslp.pattern.names import TCP, UDP
 from flowsig.text import quoted, suggestion
@@ -92,6 +92,10 @@ class Classifier:
         self._flows = Table("flows", TableKind.RECENT, flows.KEY, _FLOW, flows.capacity(args))
         self._normaliser = Normaliser(self._flows.capacity) if guards else None
         self.lasting = (self._flows, *([self._normaliser.table] if self._normaliser else []))
+
+    def losses(self, earlier: Module) -> Iterator[str]:
+        if self._flows not in earlier.lasting:
+            yield "another CAPACITY forgets each flow's protocol, so those that depend on it end"
 
     def describe(self) -> str:
         return f"give a flow up as unknown after {self._packets} packets or {self._bytes} bytes"

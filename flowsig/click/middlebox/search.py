@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import zlib
+
 from flowsig.click.ir.statements import Label, Read
 from flowsig.click.ir.types import U8, U32, U64, Layout, Table, TableKind
 from flowsig.click.ir.values import Condition, Place
@@ -18,6 +20,7 @@ _STREAM = Layout(
     gap=U64,
     gap_end=U32,
     origin=U32,
+    edition=U32,
     is_whole=U8,
     is_blocked=U8,
     has_gap=U8,
@@ -27,7 +30,8 @@ _STREAM = Layout(
 
 `gap` is the same for the last stretch that was skipped, and `seam` the first bytes after it: they
 are searched again once it is filled. A stream that was joined midway has a seam before it has a
-gap. A stream is whole if nothing has passed beyond its cursor.
+gap. A stream is whole if nothing has passed beyond its cursor. The states are those of the DFA
+whose `edition` it has.
 """
 
 _PLAN = Layout(
@@ -45,9 +49,10 @@ class Search:
     The site needs the counters `blocked` and `reordered`.
     """
 
-    def __init__(self, scanner: scan.Scanner, capacity: int, in_order: bool) -> None:
+    def __init__(self, scanner: scan.Scanner, capacity: int, in_order: bool, name: str) -> None:
         self._scanner, self._in_order = scanner, in_order
-        self.table = Table("streams", TableKind.RECENT, flows.KEY, _STREAM, capacity)
+        self._edition = zlib.crc32(scanner.dfa.transitions) >> 1
+        self.table = Table(name, TableKind.RECENT, flows.KEY, _STREAM, capacity)
 
     def run(self, site: Site, on_hit: scan.OnHit, blocks: Condition) -> None:
         """After `streams.locate`. `blocks` holds once `on_hit` has found what ends the stream."""
@@ -92,6 +97,7 @@ class Search:
             row = site.room.view(_STREAM)
             b.clear(row)
             b.fill(row, cursor=piece.origin + (dfa.START << 32), origin=piece.origin, is_whole=1)
+            b.set(row.edition, self._edition)
             b.update(self.table, key, row, done)
 
     def _place(self, site: Site, piece: Place, plan: Place) -> None:
@@ -105,6 +111,9 @@ class Search:
                 with b.when((row.is_blocked != 0) & is_tcp):
                     site.drop("blocked")
                 if self._in_order:
+                    with b.when(row.edition != self._edition):
+                        b.fill(row, edition=self._edition, has_gap=0, seam_size=0)
+                        b.set(row.cursor, (row.cursor & _LOW) + (dfa.ADRIFT << 32))
                     _follow_receiver(site, row, piece)
                 self._follow(site, row, piece, plan, placed)
                 b.goto(placed)
@@ -115,6 +124,7 @@ class Search:
                 _keep_seam(site, row, piece)
             b.set(plan.cursor, plan.state << 32 | piece.position)
             b.fill(row, cursor=plan.cursor, origin=piece.position - (piece.opens ^ 1))
+            b.set(row.edition, self._edition)
             b.update(self.table, plan.key, row, placed)
 
     def _follow(self, site: Site, row: Place, piece: Place, plan: Place, done: Label) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from enum import IntEnum
@@ -84,11 +85,21 @@ class IDS(Module):
         self._hits = Table("hits", TableKind.ARRAY, U32, _HIT, hits)
         self._counts = Table("counts", TableKind.PER_CPU_ARRAY, U32, U64, hits)
         capacity = flows.capacity(args, DEFAULT_STREAMS)
-        self._search = Search(self._scanner, capacity, in_order=self._reordered == "drop")
-        self.tables = (self._scanner.table, self._hits, self._counts, self._search.table)
         self._normaliser = Normaliser(capacity) if self._reordered == "drop" else None
+        # A stream that goes unsearched for a while loses its place, so it is then kept apart.
+        scope = zlib.crc32(
+            f"{self._direction} {args.get('ONLY', str, '')}".encode(errors="replace")
+        )
+        self._search = Search(self._scanner, capacity, bool(self._normaliser), f"streams{scope:x}")
+        self.tables = (self._scanner.table, self._hits, self._counts)
         if self._normaliser:
-            self.tables += (self._normaliser.table,)
+            self.lasting = (self._search.table, self._normaliser.table)
+        else:
+            self.tables += (self._search.table,)
+
+    def losses(self, earlier: Module) -> Iterator[str]:
+        """It takes up the streams that it does not know."""
+        return iter(())
 
     @classmethod
     def refusals(cls, pm: Pm) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from flowsig.click import arguments as a
@@ -58,6 +58,9 @@ class L7Classifier(Module):
         pairs = zip(self._classifier.names, self._targets, strict=True)
         lines = (f"{protocol}: {outputs.describe(self.pm, target)}" for protocol, target in pairs)
         return [*lines, self._classifier.describe()]
+
+    def losses(self, earlier: Module) -> Iterator[str]:
+        return self._classifier.losses(earlier)
 
     def rows(self) -> Mapping[Table, Rows]:
         return self._classifier.scanner.rows()

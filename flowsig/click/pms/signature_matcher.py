@@ -105,6 +105,9 @@ class SignatureMatcher(Module):
             self._classifier.describe(),
         ]
 
+    def losses(self, earlier: Module) -> Iterator[str]:
+        return self._classifier.losses(earlier)
+
     def rows(self) -> Mapping[Table, Rows]:
         rows = Rows.of((index_key(at), self._row(each)) for at, each in enumerate(self._rules))
         return self._classifier.scanner.rows() | {self._signatures: rows}
