@@ -17,7 +17,7 @@ import struct
 import sys
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -61,6 +61,8 @@ class _Running:
         owned = zip((*module.tables, *module.lasting), descriptors, strict=False)
         self.maps = {table: Map(ebpf.map_spec(table), each) for table, each in owned}
         self.tables = KernelTables(self.maps.__getitem__)
+        self.ticket: dict[str, Any] | None = None
+        """That of the last frame that was punted, which shows the way back into the chain."""
         self._socket: socket.socket | None = None
 
     def report(self, datagram: bytes) -> None:
@@ -186,16 +188,22 @@ class _Worker:
 
     def _answer(self, ticket: dict[str, Any], frame: bytes) -> None:
         if running := self._pms.get(ticket["slot"]):
+            running.ticket = ticket
             with self._guarded(running):
-                for port, answer in running.module.slow_path(
-                    running.tables, ticket["start"], frame
-                ):
-                    row = TICKET.pack(**ticket | {"start": start_after(ticket["pm"], port)})
-                    self._send(_ENVELOPE + row + answer.ljust(ETHERNET_SIZE, b"\0"))
+                self._let_out(
+                    ticket, running.module.slow_path(running.tables, ticket["start"], frame)
+                )
+
+    def _let_out(self, ticket: dict[str, Any], frames: Iterable[tuple[int, bytes]]) -> None:
+        for port, frame in frames:
+            row = TICKET.pack(**ticket | {"start": start_after(ticket["pm"], port)})
+            self._send(_ENVELOPE + row + frame.ljust(ETHERNET_SIZE, b"\0"))
 
     def _do_chores(self) -> None:
         for running in self._pms.values():
             with self._guarded(running):
+                if running.ticket is not None:
+                    self._let_out(running.ticket, running.module.overdue(running.tables))
                 for datagram in running.module.chore(running.tables):
                     running.report(datagram)
         # Once a second, so that a flood of bad frames is no flood in the log.

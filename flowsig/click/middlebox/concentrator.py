@@ -1,19 +1,20 @@
 """A BRAS's side of PPPoE discovery, LCP, PAP and IPCP.
 
-It has no timers. Its own request goes out with each answer to one of the peer's, and the peer
-repeats that until both are accepted.
+Its own request goes out with each answer to one of the peer's, and again whenever the restart timer
+runs out (RFC 1661, 4.6). A session has time for ten of them, which is the RFC's Max-Configure.
 """
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from flowsig.click.middlebox import pppoe
 from flowsig.click.middlebox.pppoe import Code, Control, Frame, Pairs, Stage, Tag
-from flowsig.click.middlebox.subscribers import Session, Step, Subscribers
+from flowsig.click.middlebox.subscribers import OPENING_NS, Session, Step, Subscribers
 
 LEAST_MRU = 576
+RESTART_NS = OPENING_NS // 10
 
 _MRU, _AUTHENTICATION, _MAGIC = 1, 3, 5
 _ADDRESS, _DNS = 3, (129, 131)
@@ -33,6 +34,21 @@ class Concentrator:
         except pppoe.Malformed:
             return []
 
+    def repeat_requests(self) -> Iterator[bytes]:
+        for session in self._subscribers.timed_out():
+            if request := self._awaited(session):
+                self._subscribers.start_timer(session.id, RESTART_NS)
+                ends = session.peer, self._settings.ether
+                yield bytes(Frame(*ends, Stage.DATA, session.id, bytes(request)))
+
+    def _awaited(self, session: Session) -> Control | None:
+        """Our request that the peer has yet to accept."""
+        if not session.has(Step.LCP_OURS):
+            return self._lcp_request(session)
+        if session.has(Step.LINKED | Step.AUTHENTICATED) and not session.has(Step.IPCP_OURS):
+            return self._ipcp_request(session)
+        return None
+
     def _answer(self, frame: Frame) -> list[Frame]:
         reply = Frame(frame.source, self._settings.ether, Stage.PADT, frame.session, b"")
         if frame.stage == Stage.PADI and frame.destination in (pppoe.BROADCAST, reply.source):
@@ -49,13 +65,17 @@ class Concentrator:
             self._subscribers.end(session)
         if frame.stage != Stage.DATA:
             return []
+        was_open, awaited = session.has(Step.OPEN), self._awaited(session)
         controls, goes_on = self._converse(session, frame.payload)
         frames = [reply._replace(stage=Stage.DATA, payload=bytes(each)) for each in controls]
         if not goes_on:
             self._subscribers.end(session)
             return [*frames, reply]
-        if session.has(Step.OPEN):
+        # One that starts to negotiate again gets as much time for that as a new one.
+        if was_open or session.has(Step.OPEN):
             session.heard = self._subscribers.tables.now()
+        if (request := self._awaited(session)) and (request != awaited or request in controls):
+            self._subscribers.start_timer(session.id, RESTART_NS)
         self._subscribers.save(session)
         return frames
 
@@ -78,6 +98,8 @@ class Concentrator:
             tags.append((Tag.SERVICE_NAME_ERROR, b""))
         elif session is None:
             tags.append((Tag.AC_SYSTEM_ERROR, b"no session or address is free"))
+        else:
+            self._subscribers.start_timer(session.id, RESTART_NS)
         number = session.id if session else 0
         return [reply._replace(stage=Stage.PADS, session=number, payload=pppoe.tags(tags))]
 

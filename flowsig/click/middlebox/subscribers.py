@@ -124,6 +124,8 @@ class Forms:
         self.ended = Table("ended", TableKind.RECENT, _USER, Array(U64, 4), 4 * capacity + 4096)
         own = (self.sessions, self.by_peer, self.leases, self.up, self.down, self.ended)
         self.all = (*own, _CURSOR, GATEWAY)
+        self.timers = Table("timers", TableKind.EXACT, U32, U64, capacity)
+        """When each session that is not open is to be sent its request again."""
 
 
 class Subscribers:
@@ -181,7 +183,23 @@ class Subscribers:
         self._shut(session)
         self.tables.delete(self.forms.sessions, index_key(session.id))
         self.tables.delete(self.forms.by_peer, session.peer)
+        self.stop_timer(session.id)
         self.tables.delete(self.forms.leases, index_key(session.address))
+
+    def start_timer(self, number: int, nanoseconds: int) -> None:
+        due = self.tables.now() + nanoseconds
+        self.tables.put(self.forms.timers, index_key(number), due.to_bytes(U64.size, "little"))
+
+    def stop_timer(self, number: int) -> None:
+        self.tables.delete(self.forms.timers, index_key(number))
+
+    def timed_out(self) -> Iterator[Session]:
+        """Those whose timer has run out, which stops it."""
+        for key, due in self.tables.items(self.forms.timers):
+            if int.from_bytes(due, "little") <= self.tables.now():
+                self.stop_timer(number := int.from_bytes(key, "little"))
+                if session := self.find(number):
+                    yield session
 
     def expire(self) -> None:
         now, settings = self.tables.now(), self.settings

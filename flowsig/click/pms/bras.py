@@ -54,7 +54,6 @@ class BRAS(Module):
         "no-gateway",
         "foreign",
     )
-    tables = (flows.SWEEP,)
     changes_frames = needs_wire = uses_worker = True
     keywords = Keywords(KEYWORDS, repeatable="USER HASHED_USER")
 
@@ -66,7 +65,7 @@ class BRAS(Module):
         self._access, self._network = map(directions.index, (Direction.INGRESS, Direction.EGRESS))
         self._settings = Settings(pm.config)
         self._forms = Forms(self._settings.capacity)
-        self.lasting = self._forms.all
+        self.tables, self.lasting = (flows.SWEEP, self._forms.timers), self._forms.all
 
     @classmethod
     def refusals(cls, pm: Pm) -> Iterator[str]:
@@ -159,6 +158,9 @@ class BRAS(Module):
     def chore(self, tables: Tables) -> Iterable[bytes]:
         self._of(tables).expire()
         return ()
+
+    def overdue(self, tables: Tables) -> Iterable[tuple[int, bytes]]:
+        return [(self._access, each) for each in Concentrator(self._of(tables)).repeat_requests()]
 
     def slow_path(self, tables: Tables, port: int, frame: bytes) -> Iterable[tuple[int, bytes]]:
         subscribers = self._of(tables)
