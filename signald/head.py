@@ -149,19 +149,20 @@ def take_hashed(node: Node, service: Service, event: Hashed) -> Phase:
     budget = cost.ADMIN_SECONDS if job.by_admin else cost.TENANT_SECONDS
     review = partial(_review, fpr, service.running, budget, lambda: node.world.now() < job.deadline)
     if changes.text_size(fpr) <= LONGEST_INLINE and cost.is_quick(list(changes.all_pms(fpr))):
-        return take_review(node, service, Reviewed(fpr, review()))
+        return take_review(node, service, review())
     service.job_deadline = NEVER
-    node.world.compute(
-        service.key.tenant, review, lambda cause: node.post(service, Reviewed(fpr, cause))
-    )
+    node.world.compute(service.key.tenant, review, partial(node.post, service))
     return Phase.CHECKING
 
 
-def _review(fpr: Fpr, running: Fpr | None, budget: float, is_awaited: Callable[[], bool]) -> str:
+def _review(
+    fpr: Fpr, running: Fpr | None, budget: float, is_awaited: Callable[[], bool]
+) -> Reviewed:
     if not is_awaited():
-        return "its time ran out behind the tenant's other requests"
+        return Reviewed(fpr, "its time ran out behind the tenant's other requests")
     pms, kept = changes.all_pms(fpr), changes.all_pms(running) if running else ()
-    return cost.overdraft(pms, kept, budget) or changes.refusal(fpr, running)
+    cause = cost.overdraft(pms, kept, budget) or changes.refusal(fpr, running)
+    return Reviewed(fpr, cause, () if cause else tuple(changes.premises(fpr, running)))
 
 
 def take_review(node: Node, service: Service, event: Reviewed) -> Phase:
@@ -171,7 +172,7 @@ def take_review(node: Node, service: Service, event: Reviewed) -> Phase:
     if node.world.now() >= job.deadline:
         return refuse(node, service, "its time ran out while its rules were being read")
     job.fpr = fpr
-    job.premises = tuple(changes.intake_premises(fpr, service.running))
+    job.premises = event.premises
     nestings = tuple(promises.nestings(node, service, fpr))
     if fpr.expectations or nestings:
         return _check(node, service, fpr, nestings)

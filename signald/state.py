@@ -186,6 +186,7 @@ class Reviewed:
 
     fpr: Fpr
     cause: str
+    premises: tuple[Premise, ...] = ()
 
 
 @dataclass(slots=True)

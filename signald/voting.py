@@ -69,11 +69,13 @@ def tally(node: Node, service: Service, event: Event) -> Vote | None:
         return Vote(service.key, stamp, objection, node.me.name, cause)
     if attempt.vote is not None and attempt.vote.objection is not Objection.NONE:
         return attempt.vote
+    if following and (untested := _untested(attempt)):
+        cause = f"upgrade it first: its release cannot do or test this ({untested.matter})"
+        return Vote(service.key, stamp, Objection.REFUSED, following.name, cause)
     if waiting_for is None and service.loaded.get(stamp):
-        own = tuple(Remark(node.me.name, note) for note in service.notes)
-        return Vote(
-            service.key, stamp, remarks=own + (attempt.vote.remarks if attempt.vote else ())
-        )
+        remarks = tuple(Remark(node.me.name, note) for note in service.notes)
+        remarks += attempt.vote.remarks if attempt.vote else ()
+        return Vote(service.key, stamp, remarks=remarks, knows_premises=True)
 
     now = node.world.now()
     if now >= attempt.deadline:
@@ -85,3 +87,11 @@ def tally(node: Node, service: Service, event: Event) -> Vote | None:
     if now >= attempt.resend_at:
         _pass_on(node, attempt)
     return None
+
+
+def _untested(attempt: Attempt) -> Premise | None:
+    """A premise that the next platform has neither tested nor passed on."""
+    if attempt.vote is None or attempt.vote.knows_premises:
+        return None
+    later = {each.name for each in attempt.generation.fpr.platforms[attempt.position + 1 :]}
+    return next((each for each in attempt.premises if each.platform in later), None)

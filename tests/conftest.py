@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWNET = 0x40000000
+SLOWEST = ("kernels", "end_to_end", "svcbrokerd", "providers", "build", "flowlab", "flowstream")
 
 settings.register_profile(
     "seeded",
@@ -35,6 +36,16 @@ def pytest_configure(config):
     # A background job ignores Ctrl-C, and the programs under test would inherit that.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items):
+    """Folders with few but slow tests come first, so that no worker ends long after the others."""
+
+    def rank(item):
+        folder = item.path.parent.name
+        return SLOWEST.index(folder) if folder in SLOWEST else len(SLOWEST)
+
+    items.sort(key=rank)
 
 
 def pytest_collection_finish():

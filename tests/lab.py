@@ -47,7 +47,7 @@ class Lab:
     def __init__(self, file, *options, checkout=None):
         """`options` go to `flowlab up`, such as "--no-daemons".
 
-        With `checkout`, the platforms run the release in that folder.
+        With `checkout`, the platforms and brokers run the release in that folder.
         """
         self._checkout = checkout
         options += ("--no-daemons",) * bool(checkout)
@@ -60,8 +60,11 @@ class Lab:
         self.notes = flowlab(*self._up).stderr
         shown = self.show()
         self.nodes, self._switch = shown["nodes"], shown["switch"]
-        for name in self.nodes if self._checkout else ():
-            if (self.folder(name) / "sigmgr.conf").exists():
+        if self._checkout:
+            nodes = record.load(self.name).nodes
+            for name in (name for name, node in nodes.items() if node.is_broker):
+                self.exec(name, *from_checkout(self._checkout), "svcbrokerd", "start")
+            for name in (name for name, node in nodes.items() if node.is_platform):
                 self.exec(name, *from_checkout(self._checkout), "sigmgr", "start")
         return self
 

@@ -135,7 +135,17 @@ def _ends(fpr: Fpr) -> set[Hashable]:
     return found
 
 
-def intake_premises(fpr: Fpr, current: Fpr | None) -> Iterator[Premise]:
+def premises(fpr: Fpr, current: Fpr | None) -> Iterator[Premise]:
+    """What this FPR newly takes for granted of its hosts."""
+    yield from _intake_premises(fpr, current)
+    judged = {(pm.type, pm.config) for pm in all_pms(current)} if current else set()
+    for fpro in fpr.fpros[1:]:
+        for pm in fpro.pms:
+            if (pm.type, pm.config) not in judged and (what := catalogue.novelty(pm)):
+                yield Premise(fpro.platform.name, PremiseKind.UPGRADED, f"PM {pm.name} {what}")
+
+
+def _intake_premises(fpr: Fpr, current: Fpr | None) -> Iterator[Premise]:
     """A new filter or redirect needs traffic, and what is for the host itself passes by."""
     head = fpr.fpros[0]
     ingresses = [each for each in head.interfaces if each.direction is Direction.INGRESS]

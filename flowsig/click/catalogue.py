@@ -106,6 +106,14 @@ def _repetitions(module: type[Module], pm: Pm) -> Iterator[str]:
                 yield f"{name} is given more than once, and only one can count"
 
 
+def novelty(pm: Pm) -> str:
+    """What the PM does that a platform of the last release would not, or nothing."""
+    try:
+        return kind(pm.type).novelty(pm)
+    except (PatternError, PmError):
+        return ""
+
+
 def losses(pm: Pm, heir: Pm | None) -> Iterator[str]:
     """Which standing connections end if `heir` replaces the PM on its platform, or nothing does."""
     # One that cannot be read was bypassed, or will be refused.

@@ -227,6 +227,11 @@ class Module:
     def carry_over(self, tables: Tables) -> None:
         """Brings its `lasting` tables up to date, each time that a generation is loaded."""
 
+    @classmethod
+    def novelty(cls, pm: Pm) -> str:
+        """What it does by default that the last release would silently leave undone."""
+        return ""
+
     def losses(self, earlier: Module) -> Iterator[str]:
         """Which standing connections end if it replaces that configuration of the same PM."""
         if set(earlier.lasting) - set(self.lasting):

@@ -43,6 +43,8 @@ class Vote(Object, frozen=True):
     floor: Annotated[int, Tag(6)] = 0
     """With `stale`: the stamp that a new generation must exceed."""
     remarks: Annotated[tuple[Remark, ...], Tag(7)] = ()
+    knows_premises: Annotated[bool, Tag(8, optional=True)] = False
+    """The sender has tested its own premises, and has passed the others on."""
 
 
 class Abort(Object, frozen=True):

@@ -13,6 +13,8 @@ class PremiseKind(StrEnum):
     """The host does not forward what comes in by this NIC and no service takes."""
     TAKES = "takes"
     """The share's ingresses take something, though what is for the host passes by."""
+    UPGRADED = "upgraded"
+    """The platform knows premises, and so reads its new PMs as the head does."""
 
 
 class Premise(Object, frozen=True):

@@ -162,6 +162,10 @@ def test_nothing_is_lost(checkout, tmp_path):
                 assert not (pins / "v1").exists()
                 await_active(lab)
                 assert all(talks(*each) for each in connections(lab))
+                if name == "edge":
+                    text = OFFICE + 'late = { on = "dc", type = "Firewall", rules = "allow tcp" }'
+                    done = lab.exec("operator", "svcmgrd", "apply", "-", input=text, check=False)
+                    assert "failed at dc" in done.stderr and "upgrade it first" in done.stderr
             assert all(talks(*each) for each in standing)
         assert sorted(echoes.returned) == list(range(echoes.sent)) and len(echoes.peers) == 1
         (office,) = svcmgrd(lab, "service-show", "office")[0]["services"]

@@ -101,7 +101,7 @@ def test_a_header_that_cannot_be_judged_is_dropped(one):
 
 
 def test_a_quote_opens_the_way_only_to_the_sender_of_the_quoted_packet(one):
-    one.set_up([wall("allow udp dst port 7")])
+    one.set_up([wall("STATEFUL false, allow udp dst port 7")])
     client, quoted = one.client.tap("eth1"), UDP(sport=5, dport=7) / MARK
     for sender in (one.client_address(), "10.0.0.77"):
         error = IP(src=one.server_address(), dst=one.client_address()) / ICMP(type=3, code=3)

@@ -83,6 +83,12 @@ class Firewall(Module):
             yield "a Firewall needs rules; to pass everything, write `allow all`"
         yield from pattern.rule_pitfalls(_split(pm.config)[1])
 
+    @classmethod
+    def novelty(cls, pm: Pm) -> str:
+        is_stated = "STATEFUL" in a.Arguments.of(cls.arguments(pm), cls.keywords)
+        is_open = is_stated or _ends_open(pattern.parse_rules(_split(pm.config)[1]))
+        return "" if is_open else "is an allow list, and so stateful"
+
     @property
     def shape(self) -> Hashable:
         ports = tuple(each.direction for each in self.pm.ports)

@@ -104,9 +104,16 @@ class IDS(Module):
     @classmethod
     def refusals(cls, pm: Pm) -> Iterator[str]:
         given = a.Arguments.of(pm.config, cls.keywords, rest=True)
-        if not given.rest:
-            yield "an IDS needs rules"
+        # One with no configuration at all waits for its rules, as in `intent-chain web IDS`.
+        if pm.config.strip() and not given.rest:
+            yield "an IDS's configuration needs rules"
         yield from pattern.first_pitfall(("ONLY", each) for each in given.every("ONLY", str))
+
+    @classmethod
+    def novelty(cls, pm: Pm) -> str:
+        given = a.Arguments.of(pm.config, cls.keywords, rest=True)
+        drops = any(each.split()[0].lower() == "drop" for each in given.rest)
+        return "drops in any order of segments" if drops and "REORDERED" not in given else ""
 
     def describe(self) -> list[str]:
         searched = self._config.args.get("ONLY", str, "all")
