@@ -167,7 +167,8 @@ class Shares:
                 self.zones.forget_slot(slot)
                 readings.end_counters(pins, slot)
         _drop(self.by_key, share.key, share.stamp)
-        self._tenants.release(share.key.tenant, holder)
+        if (tenant := self._tenants.release(share.key.tenant, holder)) is not None:
+            self._sweeper.forget_tenant(tenant)
         if (slot := self._slots.release(share.key, holder)) is not None:
             if not self.by_key:
                 self._sweeper.forget(None)

@@ -11,6 +11,7 @@ from collections.abc import Container
 
 from flowsig.click.platform.confinement import EARLY_FRAGMENTS
 from flowstream import readings
+from flowstream.host.netlink import u32
 from flowstream.kernel import fragments, reordering, tables
 from flowstream.pins import Pins
 
@@ -43,6 +44,14 @@ class Sweeper:
                 table.discard(key)
         if service is None:
             self._early(time.monotonic_ns())
+            self.forget_tenant(None)
+
+    def forget_tenant(self, number: int | None) -> None:
+        """The ring of datagrams of a tenant that is gone, or those of all."""
+        turns = self._pins[tables.DATAGRAM_TURNS]
+        for key, row in turns.items() if turns else ():
+            if number is None or key.startswith(u32(number)):
+                self._end_turn(key, row)
 
     def _count(self, lost: Counter[int], name: str, services: Container[int]) -> None:
         for slot, count in lost.items():
@@ -76,14 +85,18 @@ class Sweeper:
 
     def _datagrams(self, before: int) -> bool:
         """False if some are left for the next time."""
-        turns, datagrams = self._pins[tables.DATAGRAM_TURNS], self._pins[tables.DATAGRAMS]
+        turns = self._pins[tables.DATAGRAM_TURNS]
         noted = turns.items() if turns else []
         old = [each for each in noted if int.from_bytes(each[1][:8], "little") < before]
         for key, row in old[:_MOST_AT_ONCE]:
-            turn = tables.DATAGRAM_TURN.unpack(row)
-            datagram = datagrams.get(turn["key"])
-            if datagram and tables.DATAGRAM.unpack(datagram)["since"] == turn["since"]:
-                datagrams.discard(turn["key"])
-            if turns.get(key) == row:
-                turns.discard(key)
+            self._end_turn(key, row)
         return len(old) <= _MOST_AT_ONCE
+
+    def _end_turn(self, key: bytes, row: bytes) -> None:
+        turns, datagrams = self._pins[tables.DATAGRAM_TURNS], self._pins[tables.DATAGRAMS]
+        turn = tables.DATAGRAM_TURN.unpack(row)
+        datagram = datagrams.get(turn["key"])
+        if datagram and tables.DATAGRAM.unpack(datagram)["since"] == turn["since"]:
+            datagrams.discard(turn["key"])
+        if turns.get(key) == row:
+            turns.discard(key)
