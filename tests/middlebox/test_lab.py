@@ -37,6 +37,7 @@ LONG = 20
 WIRE_NIC = {"client": "eth1", "server": "eth2"}
 THIRD_WIRE = "eth3"
 WIRED = {"client": "10.77.0.1", "server": "10.77.0.2"}
+UDP_SEGMENT = 103
 EVERY_PROTOCOL = 3
 
 
@@ -330,5 +331,11 @@ def test_a_subscriber_dials_in_and_reaches_a_host(site):
     assert (answer.sessionid, answer[UDP].load[:7]) == (alice.session, b"welcome")
     name, *_, packets, size = site.read("accounts").split()
     assert (name, packets, size) == ("alice", "1", "35")
+    # A sender on this host hands its segments over joined, as a NIC with GRO does.
+    with listen(site, WIRED["server"], 7, socket.SOCK_DGRAM) as far:
+        far.setsockopt(socket.SOL_UDP, UDP_SEGMENT, 1400)
+        far.sendto(b"a" * 1400 + b"b" * 1400 + b"c" * 100, sender)
+        segments = [Ether(each)[UDP].load for each in heard(3)]
+    assert segments == [b"a" * 1400, b"b" * 1400, b"c" * 100]
     site.write("disconnect", "alice")
     assert site.read("sessions") == ""

@@ -238,8 +238,9 @@ class BRAS(Module):
         with b.block() as unknown:
             link = b.lookup(self._forms.down, ip.destination, unknown)
             # The kernel cannot cut joined segments apart once they are inside PPPoE.
+            # It does so on the way to the worker, from which each comes back by itself.
             with b.when(SEGMENT_SIZE != 0):
-                site.drop("too-big")
+                site.hold(arrival.point, 0)
             with b.when(ip.length > link.mru):
                 _punt(site, arrival, "too-big")
             _age(site, ip, h.ETHERNET_SIZE, foreign)
