@@ -136,7 +136,8 @@ def _check_size(b: StageBuilder, door: Place, ip4: Place | None) -> None:
             else:
                 b.goto(passes, ip4.fragment & h.DONT_FRAGMENT == 0)
         if ip4 is not None:
-            with b.when(ip4.fragment & h.DONT_FRAGMENT == 0):
+            # A program cannot fragment a joined packet. Its sender is told, DF or not.
+            with b.when((ip4.fragment & h.DONT_FRAGMENT == 0) & (SEGMENT_SIZE == 0)):
                 b.hand_to(Stage.SPLIT)
         _refuse(b, "too-big")
 

@@ -12,7 +12,7 @@ from flowsig.click import headers as h
 from flowsig.click.ir.builder import Builder
 from flowsig.click.ir.statements import AdjustChecksum, Label, Read, Write
 from flowsig.click.ir.types import BE16, U8, U16, U32, U64, Array, Layout
-from flowsig.click.ir.values import CONTEXT, MARK, SEGMENT_SIZE, Place
+from flowsig.click.ir.values import CONTEXT, MARK, Place
 from flowsig.nslp.pattern.names import TCP, UDP
 from flowstream.kernel import fragments, tables
 from flowstream.kernel.send import count_passage, find_door, send
@@ -40,7 +40,6 @@ def program() -> Builder:
     b = StageBuilder()
     work = b.state.room.view(_WORK)
     with b.failing_as("too-big") as failed:
-        b.goto(failed, SEGMENT_SIZE != 0)
         _finish_checksum(b, work, failed)
         with b.when(b.packet.flow.is_fragment == 0):
             # An earlier platform may have given several senders one address, but not one port.

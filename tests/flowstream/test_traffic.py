@@ -152,6 +152,17 @@ def test_ipv4_without_df_is_fragmented_for_a_narrow_link(offloads):
             assert server.recv(5000) == payload
 
 
+def test_joined_tcp_without_df_is_told_of_a_narrow_link():
+    with Rig(1) as rig:
+        rig.tail.run("ip link set eth1 mtu 600")
+        generation = rig.set_up()
+        client, server = connect(rig, 4)
+        client.setsockopt(socket.IPPROTO_IP, IP_MTU_DISCOVER, NEVER_SET_DF)
+        assert arrives_intact(client, server, 500_000)
+        assert client.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG) < 600
+        assert rig.head.counters(generation)["too-big"] < 20
+
+
 def test_an_oversized_tcp_segment_is_answered_with_the_tunnels_mtu(three, family):
     three.set_up()
     client = three.client.tap("eth1")
