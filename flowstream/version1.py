@@ -59,10 +59,14 @@ def _is_pinned(folder: PinFolder) -> bool:
     return (folder.path / "v1").is_dir()
 
 
+def _had_array(module: Module) -> bool:
+    return module.connections is not None and module.pm.type in _ARRAYS
+
+
 def without_state(folder: PinFolder, share: Installed) -> Iterator[str]:
     """The names of the PMs that track connections now, and did not then."""
     for module in share.plan.modules if _is_pinned(folder) else ():
-        if module.connections is not None and not _pin_of(folder, share, module)[1].exists():
+        if _had_array(module) and not _pin_of(folder, share, module)[1].exists():
             yield module.pm.name
 
 
@@ -76,7 +80,7 @@ def carry_over(folder: PinFolder, shares: Iterable[Installed], zones: Zones) -> 
             found = Snapshot(tuple(redirected.get(share.service_slot, ())))
             zones.admit(share.service_slot, found, has_replies=False)
         for module, slot in zip(share.plan.modules, share.pm_slots, strict=True):
-            if module.connections is not None:
+            if _had_array(module):
                 found = Snapshot(tuple(_connections(folder, share, module)))
                 zones.admit(slot, found, has_replies=module.pm.type == "LoadBalancer")
 

@@ -235,3 +235,57 @@ def _echo(connection, size):
         while size and (piece := connection.recv(1 << 16)):
             connection.sendall(piece)
             size -= len(piece)
+
+
+def _flood(rig):
+    """Many times as many flows as the PM's table holds, with the kernel's spare rows."""
+    rig.head.run(f"ip neighbour replace {address(1, 99)} lladdr 02:00:00:00:09:09 dev eth1")
+    frame = rig.forward_frame() / IP(src=address(0, 8), dst=address(1, 99)) / TCP() / b"x"
+    syn = bytearray(bytes(frame))
+    for port in range(1, 1500):
+        # The two ports add up to the same, so the checksum stays right.
+        syn[34:38] = (20 + port).to_bytes(2) + ((80 - port) % 0xFFFF).to_bytes(2)
+        rig.tap.send(syn)
+
+
+@pytest.mark.parametrize("pm", GUARDS, ids=lambda pm: pm[0])
+def test_a_flood_hides_no_match_and_frees_no_stream(rig, pm):
+    guard(rig, (pm[0], f"{pm[1]}, CAPACITY 64"))
+    split, blocked, early, stray, honest = talks = [Talk(rig) for _ in range(5)]
+    for talk in (split, blocked, stray, honest):
+        talk.send(b"SS")
+    blocked.send(b"H-2.0-", 2)
+    early.send(b"H-2.0-", 2)
+    _flood(rig)
+    stray.send(at=5000, flags="S")
+    stray.send(b"XXXXXX", 2, ack=1000)
+    for talk in (split, blocked, early, stray):
+        talk.send(b"H-2.0-", 2)
+    honest.send(b"X-2.0-", 2)
+    _flood(rig)
+    early.send(b"SS")
+    assert [each.received() for each in talks] == [b"SS"] * 4 + [b"SSX-2.0-"]
+
+
+@pytest.mark.parametrize(
+    "pm",
+    [
+        ("L7Classifier", "ssh, DEFAULT drop"),
+        ("SignatureMatcher", "allow any any ssh, DEFAULT drop"),
+    ],
+    ids=lambda pm: pm[0],
+)
+def test_an_idle_connection_keeps_its_protocol_through_a_flood(rig, pm):
+    guard(rig, (pm[0], f"{pm[1]}, CAPACITY 64, PACKETS 1"))
+    talk = Talk(rig)
+    talk.send(b"SSH-2.0-")
+    _flood(rig)
+    talk.send(b"more", 8)
+    assert talk.received() == b"SSH-2.0-more"
+
+
+def test_a_protocol_is_found_though_it_comes_a_byte_at_a_time(rig):
+    guard(rig, ("SignatureMatcher", "drop any any bittorrent"))
+    talk, text = Talk(rig), b"\x13BitTorrent protocol and more"
+    talk.put(*(talk.segment(bytes([byte]), at) for at, byte in enumerate(text)))
+    assert talk.received() == text[:19]

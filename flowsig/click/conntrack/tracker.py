@@ -12,7 +12,7 @@ from flowsig.click.conntrack.timeouts import Timeouts
 from flowsig.click.ir.builder import Builder
 from flowsig.click.ir.statements import Label
 from flowsig.click.ir.types import U32, U64
-from flowsig.click.ir.values import Condition, Operand, Place
+from flowsig.click.ir.values import ALWAYS, Condition, Operand, Place
 from flowsig.click.pm import ROOM_BYTES
 from flowsig.click.rewrite import Side, has_ports, is_echo
 from flowsig.nslp.pattern.names import ICMP, ICMP6, TCP, UDP
@@ -148,13 +148,13 @@ class Tracker:
         """Says how the server sees the drafted connection, so that `find_reply` finds it."""
         self._b.fill(self._work.slot, reply=translation, has_reply=1)
 
-    def open(self, full: Label) -> None:
+    def open(self, full: Label, reports_evictions: bool = True) -> None:
         """Puts the draft into the table under `key`, in the place of any entry that is there."""
         b, search = self._b, self._work.search
         with b.block() as opened:
             with b.block() as crowded:
                 slots.insert(b, self._work, crowded)
-                b.goto(opened, search.evicts == 0)
+                b.goto(opened, search.evicts == 0 if reports_evictions else ALWAYS)
             note_full(self._site, self.now)
             b.goto(full, ~slots.has_inserted(self._work))
 

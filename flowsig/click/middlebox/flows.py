@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from ipaddress import IPv4Address, IPv6Address
 
 from flowsig.click import arguments as a
 from flowsig.click import headers as h
 from flowsig.click.ir.builder import Builder
+from flowsig.click.ir.statements import Label, Lookup
 from flowsig.click.ir.types import U8, U16, U32, U64, Layout, Table, TableKind
-from flowsig.click.ir.values import SEGMENT_SIZE, Condition, Operand, Place, Value
+from flowsig.click.ir.values import SEGMENT_SIZE, Condition, Operand, Place, Row, Value
 from flowsig.click.packet import ADDRESS, Unknown
 from flowsig.click.pm import Handler, Tables
 from flowsig.nslp.pattern.names import ICMP, ICMP6, TCP, UDP, WITH_PORTS
@@ -76,6 +77,20 @@ def set_key(b: Builder, key: Place, packet: Place, is_return: bool) -> None:
     b.set(key.client if is_return else key.server, flow.destination)
     b.fill(key, protocol=flow.protocol, family=flow.family)
     set_ports(b, packet, ports[is_return], ports[not is_return])
+
+
+def row_of(b: Builder, table: Table, key: Place, make: Callable[[], None], absent: Label) -> Place:
+    """Looks the row up. If it is missing, `make` writes the code that may put it there."""
+    new, found = Label(), Label()
+    row = b.lookup(table, key, new)
+    b.goto(found)
+    b.mark(new)
+    with b.block():
+        make()
+    assert isinstance(row.root_, Row)
+    b.emit(Lookup(b.aliases.get(table, table), key, row.root_, absent))
+    b.mark(found)
+    return row
 
 
 def hashed(b: Builder, words: Iterable[Operand], seed: int = 0) -> Value:

@@ -9,13 +9,15 @@ data may reach as far as the receiver's window.
 from __future__ import annotations
 
 from enum import IntEnum
+from functools import partial
 
 from flowsig.click import headers as h
 from flowsig.click.ir.builder import Builder
-from flowsig.click.ir.statements import AdjustChecksum, Label, Lookup
+from flowsig.click.ir.statements import AdjustChecksum, Label
 from flowsig.click.ir.types import BE16, U8, U16, U32, U64, Array, Layout, Table, TableKind
-from flowsig.click.ir.values import SEGMENT_SIZE, Condition, Place, Row, Value
+from flowsig.click.ir.values import SEGMENT_SIZE, Condition, Place, Value
 from flowsig.click.middlebox import flows, streams
+from flowsig.click.middlebox.backup import Backup
 from flowsig.click.pm import Site
 from flowsig.nslp.pattern.names import TCP
 
@@ -59,7 +61,8 @@ class Restart(IntEnum):
 class Normaliser:
     """The site needs the counter `invalid`."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, backup: Backup) -> None:
+        self._backup = backup
         self.table = Table("connections", TableKind.RECENT, flows.KEY, _CONNECTION, capacity)
 
     def run(
@@ -73,33 +76,43 @@ class Normaliser:
         b, packet, piece = site.b, site.packet, streams.piece(site)
         with b.when(streams.is_part(packet)) as done:
             invalid = Label()
-            with b.when(drops & ((piece.start < piece.end) | (piece.opens != 0))):
+            # A close that the receiver ignores would make the tracker forget the connection.
+            closes = packet.flow.transport.view(h.TCP_HEADER).flags & (h.TCP_FIN | h.TCP_RST) != 0
+            with b.when(drops & ((piece.start < piece.end) | (piece.opens != 0) | closes)):
                 _check_sums(b, packet, piece, invalid)
             b.goto(done, (packet.protocol != TCP) | (packet.flow.is_fragment != 0))
             b.set(piece.opens, 0)
             with b.block():
-                row = self._row(site, key, follows, done)
+                make = partial(self._make, site, key, is_return, follows)
+                row = flows.row_of(b, self.table, key, make, done)
                 _Segment(site, row, is_return).judge(invalid, done)
             b.goto(done)
             b.mark(invalid)
             with b.when(drops):
                 site.drop("invalid")
 
-    def _row(self, site: Site, key: Place, follows: Condition, absent: Label) -> Place:
+    def _make(self, site: Site, key: Place, is_return: Place, follows: Condition) -> None:
         b = site.b
-        new, found = Label(), Label()
-        row = b.lookup(self.table, key, new)
-        b.goto(found)
-        b.mark(new)
-        b.goto(absent, ~follows)
-        with b.block() as made:
-            blank = site.room.view(_CONNECTION)
-            b.clear(blank)
-            b.insert(self.table, key, blank, made)
-        assert isinstance(row.root_, Row)
-        b.emit(Lookup(b.aliases.get(self.table, self.table), key, row.root_, absent))
-        b.mark(found)
-        return row
+        with b.when(follows) as made:
+            row = site.room.view(_CONNECTION)
+            b.clear(row)
+            if not b.explains:
+                with b.block() as unknown:
+                    _restore(b, row, self._backup.find(site, is_return, unknown), unknown)
+            b.insert(self.table, key, row, made)
+
+
+def _restore(b: Builder, row: Place, entry: Place, unknown: Label) -> None:
+    """From what the tracker knows of the connection's windows."""
+    b.goto(unknown, entry.is_assured == 0)
+    for at in (0, 1):
+        side, known = row.sides[at], entry.sides[at]
+        b.fill(side, sent=known.end, acked=known.max_ack, limit=entry.sides[1 - at].max_end)
+        b.fill(side, is_heard=1, has_acked=known.has_acked)
+        with b.when(known.scale != 0):
+            b.set(side.shift, known.scale - 1)
+    b.goto(unknown, (entry.sides[0].is_liberal | entry.sides[1].is_liberal) != 0)
+    b.set(row.is_established, 1)
 
 
 class _Segment:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
 from flowsig.click import arguments as a
+from flowsig.click.conntrack.timeouts import Timeouts
 from flowsig.click.ir.statements import Label
 from flowsig.click.ir.types import U8, U16, U32, U64, Array, Layout, Table, TableKind
 from flowsig.click.ir.values import ALWAYS, Place
-from flowsig.click.middlebox import flows, streams
+from flowsig.click.middlebox import backup, flows, streams
 from flowsig.click.middlebox.normaliser import Normaliser, Restart
+from flowsig.click.packet import Unknown
 from flowsig.click.pm import Handler, Module, PmError, Site, Tables
 from flowsig.click.regex import dfa, scan
 from flowsig.nslp.pattern.names import TCP, UDP
@@ -58,6 +61,14 @@ _FLOW = Layout(
 )
 """`protocol` and the states hold for one edition of the configuration; `name`, a hash, for all.
 `memo` is the PM's own, and is zero whenever the protocol has changed."""
+_SAVED_FIELDS = {
+    "edition": U32,
+    "name": U32,
+    "bytes": U32,
+    "packets": U16,
+    "halves": Array(_HALF, 2),
+}
+_SAVED = Layout(**_SAVED_FIELDS)
 
 
 def built_in(name: str) -> str:
@@ -75,9 +86,17 @@ class Classifier:
     """Protocols go by their positions in `names`. The site needs COUNTERS."""
 
     def __init__(
-        self, expressions: Mapping[str, str], args: a.Arguments, config: str, guards: bool
+        self,
+        expressions: Mapping[str, str],
+        args: a.Arguments,
+        config: str,
+        guards: bool,
+        decides: bool,
     ) -> None:
-        """It `guards` if a protocol may be refused, so that a sender has cause to hide it."""
+        """It `guards` if a protocol may be refused, so that a sender has cause to hide it.
+
+        It `decides` if a flow's way depends on its protocol, which then must not be forgotten.
+        """
         if len(expressions) > MOST_PROTOCOLS:
             raise PmError(f"there may be {MOST_PROTOCOLS} protocols at most")
         if reserved := {UNKNOWN, PENDING, "any"} & set(expressions):
@@ -90,11 +109,14 @@ class Classifier:
         self._edition = _digest(config)
         self.scanner = scan.Scanner(tuple(expressions.values()), FLAGS, resumes=False)
         self._flows = Table("flows", TableKind.RECENT, flows.KEY, _FLOW, flows.capacity(args))
-        self._normaliser = Normaliser(self._flows.capacity) if guards else None
+        self._backup = backup.Backup(Timeouts(udp=min(self._timeout // a.SECOND, 2**30)))
+        self.connections = 0 if guards or decides else None
+        """As for a Module."""
+        self._normaliser = Normaliser(self._flows.capacity, self._backup) if guards else None
         self.lasting = (self._flows, *([self._normaliser.table] if self._normaliser else []))
 
     def losses(self, earlier: Module) -> Iterator[str]:
-        if self._flows not in earlier.lasting:
+        if self._flows not in earlier.lasting and earlier.connections is None:
             yield "another CAPACITY forgets each flow's protocol, so those that depend on it end"
 
     def describe(self) -> str:
@@ -103,7 +125,9 @@ class Classifier:
     def handlers(self) -> dict[str, Handler]:
         return {
             "flows": Handler("each flow, with its protocol", self._list),
-            "flush": flows.flusher(self._flows),
+            "flush": backup.flusher(
+                self._flows, self.connections is not None, "forgets every flow"
+            ),
         }
 
     def _list(self, tables: Tables) -> str:
@@ -129,7 +153,8 @@ class Classifier:
         """Gives the flow's row, after this packet. A frame that is not IP skips the block."""
         b, notes = site.b, site.notes.view(NOTES)
         with b.when(site.packet.flow.family != 0) as skipped:
-            row, piece = self._row(site, skipped), streams.locate(site)
+            row = flows.row_of(b, self._flows, notes.key, partial(self._make, site), skipped)
+            piece = streams.locate(site)
             with b.when(row.edition != self._edition):
                 self._adopt(site, row)
             with b.when(site.packet.protocol == UDP):
@@ -147,6 +172,7 @@ class Classifier:
                 half = row.halves[notes.is_return]
                 self._examine(site, row, half, piece)
             yield row
+        self._save(site)
 
     def _normalise(self, site: Site, normaliser: Normaliser, row: Place) -> None:
         """A flow is classified anew once its new SYN is answered: else a stray one would do."""
@@ -160,14 +186,30 @@ class Classifier:
                 self._begin(site, row)
             b.fill(half, next=piece.origin, state=dfa.START, is_placed=_FROM_START)
 
-    def _row(self, site: Site, failed: Label) -> Place:
-        b, key = site.b, site.notes.view(NOTES).key
-        with b.block() as present:
-            with b.block() as absent:
-                b.lookup(self._flows, key, absent)
-                b.goto(present)
-            b.insert(self._flows, key, b.record(_FLOW), present)
-        return b.lookup(self._flows, key, failed)
+    def _make(self, site: Site) -> None:
+        b, notes, row = site.b, site.notes.view(NOTES), site.room.view(_FLOW)
+        b.clear(row)
+        if self.connections is not None and not b.explains:
+            with b.block() as unknown:
+                saved = self._backup.find(site, notes.is_return, unknown).data.view(_SAVED)
+                b.fill(row, **{each: getattr(saved, each) for each in _SAVED_FIELDS})
+                b.fill(row, used=site.now(coarse=True), protocol=self.pending)
+                # Without an edition, `_adopt` finds the protocol by its name.
+                with b.when(row.name != 0):
+                    b.set(row.edition, 0)
+        with b.block() as made:
+            b.insert(self._flows, notes.key, row, made)
+
+    def _save(self, site: Site) -> None:
+        b, notes = site.b, site.notes.view(NOTES)
+        if self.connections is not None and not b.explains:
+            is_readable = site.packet.unknown == Unknown.NOTHING
+            with (
+                b.when(site.packet.protocol.among(TCP, UDP) & is_readable) as done,
+                self._backup.saving(site, notes.is_return, ALWAYS, ALWAYS) as data,
+            ):
+                row = b.lookup(self._flows, notes.key, done)
+                b.fill(data.view(_SAVED), **{each: getattr(row, each) for each in _SAVED_FIELDS})
 
     def _begin(self, site: Site, row: Place) -> None:
         site.b.clear(row)
@@ -197,8 +239,13 @@ class Classifier:
                 b.goto(done, piece.start == piece.end)
                 if self._normaliser:
                     self._keep_order(site, half, piece, done)
-                b.set(row.packets, row.packets + 1)
                 self._search(site, row, half, piece, done)
+                with b.block() as uncounted:
+                    if self._normaliser:
+                        # Else a sender could use the packets up by sending a byte at a time.
+                        is_in_turn = (packet.protocol == TCP) & (half.is_placed == _FROM_START)
+                        b.goto(uncounted, is_in_turn & (half.state != dfa.ADRIFT))
+                    b.set(row.packets, row.packets + 1)
                 b.goto(done, (row.packets < self._packets) & (row.bytes < self._bytes))
             self._settle(site, row, self.unknown)
 

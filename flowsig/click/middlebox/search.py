@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Callable
+from functools import partial
 
 from flowsig.click.ir.statements import Label, Read
-from flowsig.click.ir.types import U8, U32, U64, Layout, Table, TableKind
+from flowsig.click.ir.types import U8, U32, U64, Array, Layout, Table, TableKind
 from flowsig.click.ir.values import Condition, Place
 from flowsig.click.middlebox import flows, streams
 from flowsig.click.middlebox.normaliser import Restart
@@ -34,6 +36,13 @@ gap. A stream is whole if nothing has passed beyond its cursor. The states are t
 whose `edition` it has.
 """
 
+SAVED = Array(Layout(cursor=U64, edition=U32, is_whole=U8, is_blocked=U8, is_set=U8), 2)
+"""What a Backup keeps of the forward stream, and of the other."""
+_SAVED_FIELDS = ("cursor", "edition", "is_whole", "is_blocked")
+
+Saved = Callable[[Label], Place]
+"""Finds this stream's item of SAVED, or goes to the label."""
+
 _PLAN = Layout(
     key=flows.KEY, fresh=U64, old_state=U64, state=U64, cursor=U64, advances=U8, fills=U8, mends=U8
 )
@@ -54,7 +63,7 @@ class Search:
         self._edition = zlib.crc32(scanner.dfa.transitions) >> 1
         self.table = Table(name, TableKind.RECENT, flows.KEY, _STREAM, capacity)
 
-    def run(self, site: Site, on_hit: scan.OnHit, blocks: Condition) -> None:
+    def run(self, site: Site, on_hit: scan.OnHit, blocks: Condition, saved: Saved | None) -> None:
         """After `streams.locate`. `blocks` holds once `on_hit` has found what ends the stream."""
         b, piece, scanner = site.b, streams.piece(site), self._scanner
         plan = site.room.view(_PLAN, streams.FREE_AT)
@@ -67,7 +76,7 @@ class Search:
             if self._in_order:
                 self._restart(site, plan.key, piece)
                 b.goto(placed, ~is_tracked)
-            self._place(site, piece, plan)
+            self._place(site, piece, plan, saved)
         with b.block() as searched:
             scanner.scan(site, plan.old_state, piece.start, plan.fresh, on_hit)
             b.goto(searched, blocks)
@@ -89,6 +98,22 @@ class Search:
             with b.when((found != plan.cursor) & (row.is_whole != 0)):
                 site.drop("reordered")
 
+    def save(self, site: Site, saved: Place) -> None:
+        """After `run`, for a TCP segment."""
+        b, piece = site.b, streams.piece(site)
+        with b.when((piece.start < piece.end) | (piece.restart != Restart.NO)) as done:
+            row = b.lookup(self.table, site.room.view(_PLAN, streams.FREE_AT).key, done)
+            b.fill(saved, is_set=1, **{each: getattr(row, each) for each in _SAVED_FIELDS})
+
+    def _restore(self, site: Site, key: Place, find: Saved) -> None:
+        b = site.b
+        with b.when(site.packet.protocol == TCP) as done:
+            saved, row = find(done), site.room.view(_STREAM)
+            b.goto(done, saved.is_set == 0)
+            b.clear(row)
+            b.fill(row, **{each: getattr(saved, each) for each in _SAVED_FIELDS})
+            b.insert(self.table, key, row, done)
+
     def _restart(self, site: Site, key: Place, piece: Place) -> None:
         b = site.b
         with b.when(piece.restart != Restart.NO) as done:
@@ -100,12 +125,16 @@ class Search:
             b.set(row.edition, self._edition)
             b.update(self.table, key, row, done)
 
-    def _place(self, site: Site, piece: Place, plan: Place) -> None:
+    def _place(self, site: Site, piece: Place, plan: Place, saved: Saved | None) -> None:
         b, is_tcp = site.b, site.packet.protocol == TCP
         b.set(plan.advances, 1)
         with b.block() as placed:
             with b.block() as new:
-                row = b.lookup(self.table, plan.key, new)
+                if saved:
+                    restore = partial(self._restore, site, plan.key, saved)
+                    row = flows.row_of(b, self.table, plan.key, restore, new)
+                else:
+                    row = b.lookup(self.table, plan.key, new)
                 # A SYN that comes twice must not set the cursor back.
                 b.goto(new, (piece.opens != 0) & (~is_tcp | (row.origin != piece.position)))
                 with b.when((row.is_blocked != 0) & is_tcp):

@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 from flowsig.click import arguments as a
 from flowsig.click import match
+from flowsig.click.conntrack.timeouts import Timeouts
 from flowsig.click.ir.statements import Label, Listing, Point
 from flowsig.click.ir.types import U8, U16, U32, U64, Layout, Table, TableKind, index_key
 from flowsig.click.ir.values import Place
-from flowsig.click.middlebox import flows, streams
+from flowsig.click.middlebox import backup, flows, streams
 from flowsig.click.middlebox.normaliser import Normaliser
 from flowsig.click.middlebox.rules import Config, name, resetter
-from flowsig.click.middlebox.search import Search
+from flowsig.click.middlebox.search import SAVED, Search
 from flowsig.click.pm import (
     CAPTURE_COUNTERS,
     Handler,
@@ -85,7 +86,8 @@ class IDS(Module):
         self._hits = Table("hits", TableKind.ARRAY, U32, _HIT, hits)
         self._counts = Table("counts", TableKind.PER_CPU_ARRAY, U32, U64, hits)
         capacity = flows.capacity(args, DEFAULT_STREAMS)
-        self._normaliser = Normaliser(capacity) if self._reordered == "drop" else None
+        self._backup = backup.Backup(Timeouts())
+        self._normaliser = Normaliser(capacity, self._backup) if self._reordered == "drop" else None
         # A stream that goes unsearched for a while loses its place, so it is then kept apart.
         scope = zlib.crc32(
             f"{self._direction} {args.get('ONLY', str, '')}".encode(errors="replace")
@@ -94,12 +96,14 @@ class IDS(Module):
         self.tables = (self._scanner.table, self._hits, self._counts)
         if self._normaliser:
             self.lasting = (self._search.table, self._normaliser.table)
+            self.connections = 0
         else:
             self.tables += (self._search.table,)
 
     def losses(self, earlier: Module) -> Iterator[str]:
-        """It takes up the streams that it does not know."""
-        return iter(())
+        """It takes up the streams that it does not know, so only the blocked ones matter."""
+        if earlier.connections is not None and not self._normaliser:
+            yield "it forgets which streams are blocked, so those may go on"
 
     @classmethod
     def refusals(cls, pm: Pm) -> Iterator[str]:
@@ -141,7 +145,9 @@ class IDS(Module):
         return self._config.handlers() | {
             "hits": Handler("each rule's matches", self._read_hits),
             "reset": resetter(self._counts),
-            "flush": flows.flusher(self._search.table, "forgets every stream, blocked ones too"),
+            "flush": backup.flusher(
+                self._search.table, bool(self._normaliser), "forgets every stream, blocked ones too"
+            ),
         }
 
     def _read_hits(self, tables: Tables) -> str:
@@ -161,14 +167,19 @@ class IDS(Module):
             self._choose(site, arrival.is_return, searching)
             b.go(leaving)
         b.enter(searching)
-        with b.block():
+        backs_up = bool(self._normaliser) and not b.explains
+        with b.block() as searched:
             streams.locate(site)
+            b.set(notes.verdict, _Verdict.CLEAN)
             if self._normaliser:
                 is_chosen, is_searched = notes.is_chosen != 0, notes.is_searched != 0
                 self._normaliser.run(site, notes.key, notes.is_return, is_chosen, is_searched)
-                b.go(leaving, ~is_searched)
-            b.set(notes.verdict, _Verdict.CLEAN)
-            self._search.run(site, partial(self._on_hit, site), notes.verdict == _Verdict.DROP)
+                b.goto(searched, ~is_searched)
+            on_hit, saved = partial(self._on_hit, site), partial(self._saved, site)
+            blocks = notes.verdict == _Verdict.DROP
+            self._search.run(site, on_hit, blocks, saved if backs_up else None)
+        if backs_up:
+            self._save(site)
         b.go(leaving, notes.verdict == _Verdict.CLEAN)
         site.capture()
         with b.when(notes.verdict == _Verdict.DROP):
@@ -176,6 +187,23 @@ class IDS(Module):
         site.count("alerted")
         b.enter(leaving)
         leave_by(site, notes.onward, (each.onward[0] for each in site.arrivals))
+
+    def _saved(self, site: Site, missing: Label) -> Place:
+        is_return = site.notes.view(_NOTES).is_return
+        return self._backup.find(site, is_return, missing).data.view(SAVED)[is_return]
+
+    def _save(self, site: Site) -> None:
+        b, notes = site.b, site.notes.view(_NOTES)
+        opens, passes = notes.is_chosen != 0, notes.verdict != _Verdict.DROP
+        with (
+            b.when((site.packet.protocol == TCP) & streams.is_part(site.packet)) as done,
+            self._backup.saving(site, notes.is_return, opens, passes) as data,
+        ):
+            saved = data.view(SAVED)[notes.is_return]
+            with b.when(notes.is_searched == 0):
+                b.set(saved.is_set, 0)
+                b.goto(done)
+            self._search.save(site, saved)
 
     def _choose(self, site: Site, is_return: bool, searching: Point) -> None:
         """The normaliser needs all of TCP: what is not searched says what the receiver takes."""

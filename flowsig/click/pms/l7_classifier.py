@@ -33,13 +33,16 @@ class L7Classifier(Module):
         rules = config.rules(self._rule) or [self._rule(each) for each in protocols.BUILT_IN]
         expressions = {each.name: each.expression for each in rules}
         guards = any(each.target == outputs.DROP for each in rules)
-        self._classifier = protocols.Classifier(expressions, config.args, pm.config, guards)
         first = outputs.read(pm, "0")
         unknown = config.args.get("DEFAULT", lambda text: outputs.read(pm, text), first)
         self._targets = [*(each.target for each in rules), unknown, first]
+        decides = len(set(self._targets)) > 1
+        self._classifier = protocols.Classifier(
+            expressions, config.args, pm.config, guards, decides
+        )
         self._hits = Hits(self._classifier.names)
         self.tables = (self._classifier.scanner.table, self._hits.table)
-        self.lasting = self._classifier.lasting
+        self.lasting, self.connections = self._classifier.lasting, self._classifier.connections
 
     def _rule(self, text: str) -> _Rule:
         first, *rest = a.words(text)

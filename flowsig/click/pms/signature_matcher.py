@@ -72,12 +72,15 @@ class SignatureMatcher(Module):
         self._rules = config.rules(self._known_rule)
         self._default = config.args.get("DEFAULT", _allows, True)
         guards = any(not each.allows and each.protocol in self._expressions for each in self._rules)
-        self._classifier = protocols.Classifier(self._expressions, config.args, pm.config, guards)
+        decides = any(each.protocol != "any" for each in self._rules)
+        self._classifier = protocols.Classifier(
+            self._expressions, config.args, pm.config, guards, decides
+        )
         self._hits = Hits([*config.texts, "DEFAULT"])
         count = len(self._rules) or 1
         self._signatures = Table("signatures", TableKind.ARRAY, U32, _SIGNATURE, count)
         self.tables = (self._classifier.scanner.table, self._hits.table, self._signatures)
-        self.lasting = self._classifier.lasting
+        self.lasting, self.connections = self._classifier.lasting, self._classifier.connections
         self._allowed = outputs.read(pm, "0")
         self._refused = outputs.read(pm, "1" if outputs.ports(pm)[1:] else "drop")
 
