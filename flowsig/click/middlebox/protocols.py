@@ -61,14 +61,8 @@ _FLOW = Layout(
 )
 """`protocol` and the states hold for one edition of the configuration; `name`, a hash, for all.
 `memo` is the PM's own, and is zero whenever the protocol has changed."""
-_SAVED_FIELDS = {
-    "edition": U32,
-    "name": U32,
-    "bytes": U32,
-    "packets": U16,
-    "halves": Array(_HALF, 2),
-}
-_SAVED = Layout(**_SAVED_FIELDS)
+_SAVED = Layout(edition=U32, name=U32, bytes=U32, packets=U16, halves=Array(_HALF, 2))
+_SAVED_FIELDS = ("edition", "name", "bytes", "packets", "halves")
 
 
 def built_in(name: str) -> str:
