@@ -46,9 +46,9 @@ def describes_providers(text: str) -> bool:
 
 
 def read_configuration(path: Path) -> str:
-    """A failed download leaves an empty file, and a Firewall would then pass all."""
+    """A failed download leaves an empty file, which must not pass for a configuration."""
     if not (text := read_text(path).rstrip()):
-        raise CommandError(f"{path} is empty; if that is meant, give an empty text instead")
+        raise CommandError(f"{path} is empty; for a PM that needs no configuration, name no file")
     check_size(f"{path} has", [text])
     return text
 
