@@ -77,8 +77,10 @@ def configure(pm: Pm) -> Module:
     try:
         return _in_use.get(pm) or _in_use.setdefault(pm, kind(pm.type)(pm))
     except (PatternError, PmError) as error:
-        # A Click configuration's elements give their own hints.
-        hint = "" if pm.type == "Click" or "comma" in str(error) else comma_hint(pm.config)
+        # A Click configuration's elements give their own hints, and a BRAS's may show a password.
+        hint = (
+            "" if pm.type in ("Click", "BRAS") or "comma" in str(error) else comma_hint(pm.config)
+        )
         if hint or isinstance(error, PatternError):
             raise PmError(f"{error}{hint}") from None
         raise

@@ -21,6 +21,7 @@ ROUNDS = 4096
 """Each login costs the worker that many, and all tenants share the worker."""
 
 _HASH = re.compile(r"pbkdf2-sha256:([1-9]\d{0,4}):((?:[0-9a-f]{2}){8,32}):([0-9a-f]{64})")
+_COMMENT_OR_QUOTED = re.compile(rf"({a.COMMENT}|#[^\r\n]*)|{a.QUOTED}", re.S)
 
 Check = Callable[[bytes], bool]
 
@@ -40,6 +41,29 @@ def check_of_hash(text: str) -> Check:
 
 def _derived(password: bytes, salt: bytes, rounds: int) -> bytes:
     return hashlib.pbkdf2_hmac("sha256", password, salt, rounds)
+
+
+def cut_short(text: str, keyword: str = CLEAR) -> str:
+    """Why a password is not what it seems: a comment starts in the middle of it."""
+
+    def masked(found: re.Match[str]) -> str:
+        return ("\0" if found[1] else " ") + "\n" * found[0].count("\n")
+
+    lines = _COMMENT_OR_QUOTED.sub(masked, text).split("\n")
+    for number, line in enumerate(lines, 1):
+        for before in line.split("\0")[:-1]:
+            argument = before.rpartition(",")[2].lstrip()
+            if argument.startswith(keyword) and argument[-1:].strip():
+                return f"line {number}: a comment starts within a password; put that in quotes"
+    return ""
+
+
+def split(text: str) -> list[str]:
+    """Its error quotes nothing, since errors are logged and this text may hold a password."""
+    try:
+        return a.split(text, lines=True)
+    except PmError:
+        raise PmError('a quote is never closed, or is not a straight one (")') from None
 
 
 def in_clear(fpr: Fpr) -> int:
@@ -62,7 +86,8 @@ def hashed(fpr: Fpr, tenant: str, service: str) -> Fpr:
             password = f"pbkdf2-sha256:{ROUNDS}:{salt.hex()}:{derived.hex()}"
         return f"{HASHED} {user} {password}"
 
-    return _with_configs(fpr, lambda config: _edited(config, line))
+    # The head refuses such a one, and has to see it as it was written.
+    return _with_configs(fpr, lambda text: text if cut_short(text) else _edited(text, line))
 
 
 def hidden(fpr: Fpr) -> Fpr:

@@ -5,7 +5,9 @@ import socket
 import pytest
 from msgspec.structs import replace
 
+from flowsig.click import catalogue, passwords
 from flowsig.nslp import uni
+from tests.click.engines import pm_of
 from tests.end_to_end import first_format
 from tests.end_to_end.probes import eventually
 from tests.middlebox.subscriber import Subscriber
@@ -98,3 +100,28 @@ def test_one_that_was_stored_in_clear_works_until_an_update_hashes_it(site):
     assert logs_in(site, SECRET)
     site.ask(uni.SetupRequest(**NAMES, fpr=fprs[-1]))
     assert SECRET not in stored(site)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "user bob sesame",
+        "USER bob open,sesame",
+        "USER bob open sesame",
+        'USER bob "sesame',
+        "USER bob \u201csesame\u201d",
+        "USER bob open#sesame",
+        "USER bob open//sesame",
+    ],
+)
+def test_a_mistyped_password_is_refused_and_not_repeated(site, line):
+    with pytest.raises(AssertionError, match=r"PM .*(line|quote|one word)") as refused:
+        site.set_up("bras", f"{SETTINGS}\n{line}")
+    assert "sesame" not in str(refused.value).split("PM ")[-1]
+
+
+def test_a_password_in_quotes_may_hold_what_starts_a_comment():
+    config = f"{SETTINGS} # USER a b#c\nUSER bob 'a#b'# one\nUSER eve c # it's two"
+    assert passwords.cut_short(config) == ""
+    with pytest.raises(catalogue.PmError, match="line 2: a comment"):
+        catalogue.edited(pm_of("BRAS", config), "users", "bob a\neve open#sesame")

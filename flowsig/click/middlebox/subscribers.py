@@ -14,6 +14,7 @@ from flowsig.click.ir.types import U8, U16, U32, U64, Array, Layout, Table, Tabl
 from flowsig.click.middlebox import flows, pppoe
 from flowsig.click.middlebox.rules import name
 from flowsig.click.pm import PmError, Tables
+from flowsig.text import suggestion
 
 LONGEST_USER = 64
 MOST_SESSIONS = 0xFFFE
@@ -49,10 +50,21 @@ class Step(IntFlag):
     OPEN = LINKED | AUTHENTICATED | IPCP_THEIRS | IPCP_OURS
 
 
+def read_arguments(config: str) -> a.Arguments:
+    """Its errors name a line and do not quote it, since that may hold a password."""
+    names = KEYWORDS.split()
+    for each in passwords.split(config):
+        if (first := each.split()[0]) not in names:
+            (line,) = a.line_numbers(config, [each], lines=True)
+            hint = suggestion(first, names) or "; a password with a comma needs quotes"
+            raise PmError(f"line {line}: an argument starts with no known keyword{hint}")
+    return a.Arguments(config, "", KEYWORDS)
+
+
 def read_user(text: str) -> tuple[bytes, bytes]:
     words = [a.data(each) for each in a.words(text)]
     if len(words) != 2 or not 0 < len(words[0]) <= LONGEST_USER or len(words[1]) > 255:
-        raise PmError(f"expected a name of up to {LONGEST_USER} bytes, and a password")
+        raise PmError(f"expected a name of up to {LONGEST_USER} bytes, and a password as one word")
     return name(words[0].decode(errors="replace")).encode(), words[1]
 
 
@@ -68,7 +80,7 @@ def _gateway(text: str) -> IPv4Address | bytes:
 
 class Settings:
     def __init__(self, config: str) -> None:
-        args = a.Arguments(config, "", KEYWORDS)
+        args = read_arguments(config)
         self.address = args.need("ADDRESS", a.address4)
         self.pool = args.need("POOL", a.prefix4)
         self.gateway = args.need("GATEWAY", _gateway)

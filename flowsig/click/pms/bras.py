@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from ipaddress import IPv4Address
 
-from flowsig.click import arguments as a
 from flowsig.click import headers as h
 from flowsig.click import passwords
 from flowsig.click.ir.builder import Builder
@@ -31,6 +30,7 @@ from flowsig.click.middlebox.subscribers import (
     Settings,
     Step,
     Subscribers,
+    read_arguments,
     read_user,
 )
 from flowsig.click.pm import Arrival, Handler, Keywords, Module, PmError, Site, Tables
@@ -69,8 +69,9 @@ class BRAS(Module):
 
     @classmethod
     def refusals(cls, pm: Pm) -> Iterator[str]:
+        yield from filter(None, [passwords.cut_short(pm.config)])
         try:
-            args = a.Arguments.of(pm.config, cls.keywords)
+            args = read_arguments(pm.config)
             users = [
                 each for word in ("USER", "HASHED_USER") for each in args.every(word, read_user)
             ]
@@ -122,7 +123,9 @@ class BRAS(Module):
         }
 
     def _with_users(self, text: str) -> str:
-        if not (users := a.split(text, lines=True)):
+        if cause := passwords.cut_short(text, keyword=""):
+            raise PmError(cause)
+        if not (users := passwords.split(text)):
             raise PmError("with no users anyone gets in; if that is meant, write to `config`")
         return with_setting(with_setting(self.pm.config, "HASHED_USER", ()), "USER", users)
 
