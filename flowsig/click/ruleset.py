@@ -17,7 +17,7 @@ from flowsig.click.packet import ALWAYS_KEPT
 from flowsig.click.pm import Rows, Site
 from flowsig.click.rule_index import MAX_GROUPS, MULTIPLIERS, RuleIndex
 from flowsig.nslp.pattern import Bytes, Field, Header, Pattern, swapped
-from flowsig.nslp.pattern.tree import size
+from flowsig.nslp.pattern.tree import And, Not, Or, size
 
 FOUND = Layout(outcome=U32, rule=U32)
 
@@ -69,6 +69,7 @@ class RuleSet:
             search.run(b, state)
             b.set(found.view(U64), state.best)
             return found
+        is_return = False if self._is_symmetric() else is_return
         if not isinstance(is_return, bool) and self._by_key(site, is_return, found):
             return found
         for is_swapped in _directions(b, is_return):
@@ -81,16 +82,26 @@ class RuleSet:
                 b.set(found.view(U64), self._results[-1])
         return found
 
-    def judge_syn_as_it_is(self, site: Site, found: Place, denying: int) -> None:
+    def judge_syn_as_it_is(
+        self, site: Site, found: Place, denying: int, is_return: Condition | None = None
+    ) -> None:
         """A SYN is no reply. So one from the return side must also pass the rules unswapped.
 
         If these give it the outcome `denying`, that takes the place of what `found` holds.
         """
-        b = site.b
-        with b.when(tcp.is_syn(site.packet) & (found.outcome != denying)):
+        if self._is_symmetric():
+            return
+        b, is_due = site.b, tcp.is_syn(site.packet) & (found.outcome != denying)
+        with b.when(is_due if is_return is None else is_return & is_due):
             own = self.first_match(site)
             with b.when(own.outcome == denying):
                 b.set(found, own)
+
+    def _is_symmetric(self) -> bool:
+        """The code of an index must not depend on its rules, so it never counts as such."""
+        return not self._index and all(
+            _unordered(each) == _unordered(swapped(each)) for each in self.patterns
+        )
 
     def _by_key(self, site: Site, is_return: Condition, found: Place) -> bool:
         """One run of comparisons for both directions, if the rules read only the key."""
@@ -132,6 +143,15 @@ def _read_key(b: Builder, flow: Place, words: Place, is_swapped: bool, is_wide: 
         halves = (source.low, source.high, destination.low, destination.high)
         for word, half in enumerate(halves, t.NARROW_KEY):
             b.set(words[word], half)
+
+
+def _unordered(pattern: Pattern) -> Hashable:
+    match pattern:
+        case And(terms) | Or(terms):
+            return type(pattern), frozenset(map(_unordered, terms))
+        case Not(term):
+            return Not, _unordered(term)
+    return pattern
 
 
 def _directions(b: Builder, is_return: bool | Condition) -> Iterator[bool]:

@@ -15,7 +15,7 @@ from flowsig.click.conntrack.timeouts import Timeouts
 from flowsig.click.conntrack.tracker import Tracker, is_passive, is_request
 from flowsig.click.ir.statements import Label, Listing
 from flowsig.click.ir.types import U32, U64, Array, Layout, Table, TableKind, index_key
-from flowsig.click.ir.values import PACKET_LENGTH, Place
+from flowsig.click.ir.values import PACKET_LENGTH, Condition, Place
 from flowsig.click.pm import (
     ROOM_BYTES,
     Handler,
@@ -41,6 +41,7 @@ _OPTION = re.compile(
 )
 _HITS = Layout(packets=U64, bytes=U64)
 _MOST_HITS_A_ROW = 256
+_WAY = Layout(onward=U32, is_return=U32)
 
 
 class Firewall(Module):
@@ -136,32 +137,31 @@ class Firewall(Module):
         return found
 
     def write(self, site: Site) -> None:
-        b, onward = site.b, site.room.view(U32, ROOM_BYTES - U32.size)
-        for is_return in (False, True):
-            arrivals = [each for each in site.arrivals if each.is_return == is_return]
+        b, way = site.b, site.room.view(_WAY, ROOM_BYTES - _WAY.size)
+        # With state the two directions have little in common. Without, they share one copy.
+        for side in (False, True) if self._standing else (None,):
+            arrivals = [each for each in site.arrivals if side in (None, each.is_return)]
             if not arrivals:
                 continue
             judging = b.point()
             for arrival in arrivals:
                 b.enter(arrival.point)
-                b.set(onward, arrival.onward[0])
+                b.fill(way, onward=arrival.onward[0], is_return=int(arrival.is_return))
                 b.go(judging)
             b.enter(judging)
             with b.block() as allowed:
                 # Only a wire shows a PM these, and without them nothing that it allows could flow.
                 b.goto(allowed, site.packet.finds_neighbour != 0)
-                if self._standing:
-                    self._judge_with_state(site, is_return, allowed)
+                if side is None:
+                    self._judge_without_state(site, way.is_return != 0)
                 else:
-                    self._judge_without_state(site, is_return)
-            leave_by(site, onward, (each.onward[0] for each in arrivals))
+                    self._judge_with_state(site, side, allowed)
+            leave_by(site, way.onward, (each.onward[0] for each in arrivals))
 
-    def _judge_without_state(self, site: Site, is_return: bool) -> None:
-        b = site.b
-        with b.block():
+    def _judge_without_state(self, site: Site, is_return: Condition) -> None:
+        with site.b.block():
             found = self._rules.first_match(site, is_return)
-            if is_return:
-                self._rules.judge_syn_as_it_is(site, found, denying=0)
+            self._rules.judge_syn_as_it_is(site, found, 0, is_return)
             self._apply(site, found)
 
     def _judge_with_state(self, site: Site, is_return: bool, allowed: Label) -> None:
