@@ -1,0 +1,84 @@
+"""The units that `make install` puts in place, under a real systemd."""
+
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.build.container import Container
+from tests.build.test_install import clone, install  # noqa: F401
+from tests.flowstream.rig import Rig, wait_until
+
+# It stands for the host's network manager, and is not done until the test says so.
+NETWORK = """[Unit]
+After=network-pre.target
+Before=network-online.target
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+ExecStart=sysctl -w net.ipv4.ip_forward=1
+ExecStart=sh -c 'touch /run/forwards; until test -e /run/online; do sleep 0.1; done'
+"""
+SERVICE = """service = "slow"
+tenant = "acme"
+filter = "udp dst port 7-8"
+[platform]
+edge = { address = "127.0.0.1", in = "eth0 10.0.0.2", out = "eth1 10.1.0.1" }
+[pm]
+wall = { on = "edge", type = "Firewall", rules = "udp dst port 8" }
+slow = { on = "edge", type = "Shaper", config = "DELAY 5ms" }
+"""
+JOINING = """sigmgr pki init
+sigmgr init platform edge 127.0.0.1
+sigmgr pki sign platform edge
+sigmgr init admin root 127.0.0.1
+sigmgr pki sign admin root
+"""
+
+
+@pytest.fixture
+def host(clone):  # noqa: F811
+    # An overlay's layers may not lie within each other, and /run is a file system of its own.
+    with tempfile.TemporaryDirectory(dir="/run") as folder:
+        host = Container(Path(folder))
+        install(clone, "--prefix=/usr", destdir=host.files)
+        for unit in host.files.glob("usr/lib/systemd/system/*.service"):
+            shutil.copy(unit, host.units)
+        (host.units / "network.service").write_text(NETWORK)
+        host.enable("network.service", "network-online.target")
+        (host.files / "slow.toml").write_text(SERVICE)
+        yield host
+
+
+def assert_serves(rig):
+    """Each packet waits in the worker, which gets it through /dev/net/tun."""
+    assert rig.echoes(7, patience=20)
+    assert rig.blocks(8) and rig.echoes(9)
+
+
+@pytest.mark.long
+def test_a_shaper_works_and_its_traffic_is_held_back_from_early_in_the_boot(host):
+    with Rig(1, start=False) as rig, host.booted(rig.head):
+        host.run(f"{JOINING} touch /run/online; systemctl start sigmgr")
+        host.run("svcmgrd apply /slow.toml")
+        assert_serves(rig)
+        assert re.search(r"held\W+2\b", host.run("svcmgrd service-show slow"))
+        for verb in ("reload", "restart"):
+            host.run(f"systemctl {verb} sigmgr")
+            assert_serves(rig)
+        host.enable("sigmgr.service", "multi-user.target")
+
+    with Rig(1, start=False) as rig, host.booted(rig.head):
+        wait_until(lambda: "forwards" in host.run("ls /run"), 60)
+        assert host.state("flowsig-protect") == "active", host.log()
+        assert host.state("sigmgr") == "inactive"
+        assert rig.echoes(9) and rig.blocks(7) and rig.blocks(8)
+        host.run("touch /run/online")
+        wait_until(lambda: host.state("sigmgr") == "active", 60)
+        wait_until(lambda: rig.echoes(7, patience=1), 30)
+        assert_serves(rig)
+        host.run("systemctl stop sigmgr")
+        assert host.run("systemctl show --value --property=Result sigmgr") == "success\n"
+        assert rig.blocks(8)
