@@ -171,8 +171,8 @@ class Shares:
             self._sweeper.forget_tenant(tenant)
         if (slot := self._slots.release(share.key, holder)) is not None:
             if not self.by_key:
-                self._sweeper.forget(None)
-            elif readings.counters(pins, slot, tables.SERVICE_COUNTERS)["fragmented"]:
+                self._sweeper.forget_the_rest()
+            if readings.counters(pins, slot, tables.SERVICE_COUNTERS)["fragmented"]:
                 self._sweeper.forget(slot)
             readings.end_counters(pins, slot)
             pins[tables.RARE].discard(u32(slot))

@@ -25,6 +25,10 @@ class Sweeper:
     def __init__(self, pins: Pins) -> None:
         self._pins = pins
         self._due = 0
+        self._has_inherited = bool(pins[tables.DATAGRAM_TURNS])
+        # Even an empty table takes long to look through, so counts tell whether it may have rows.
+        self._cleared_at: dict[int, int] = {}
+        self._early_seen = self._early_cleared_at = u32(0)
 
     def sweep(self, services: Container[int]) -> None:
         """`services` are the slots that are in use."""
@@ -36,22 +40,31 @@ class Sweeper:
             is_done = self._datagrams(now - 2 * fragments.LIFETIME_NS)
             self._due = now + _PAUSE_NS * is_done
 
-    def forget(self, service: int | None) -> None:
-        """The datagrams of a service that is gone, or those of all."""
+    def forget(self, service: int) -> None:
+        """The datagrams of a service that is gone."""
         table = self._pins[tables.DATAGRAMS]
-        for key, row in table.items() if table else ():
-            if service in (None, tables.WAY.unpack(row[_WAY])["service"]):
+        for key, row in table.items():
+            if service == tables.WAY.unpack(row[_WAY])["service"]:
                 table.discard(key)
-        if service is None:
-            self._early(time.monotonic_ns())
-            self.forget_tenant(None)
 
-    def forget_tenant(self, number: int | None) -> None:
-        """The ring of datagrams of a tenant that is gone, or those of all."""
-        turns = self._pins[tables.DATAGRAM_TURNS]
-        for key, row in turns.items() if turns else ():
-            if number is None or key.startswith(u32(number)):
+    def forget_tenant(self, number: int) -> None:
+        """The ring of datagrams of a tenant that is gone."""
+        taken = tables.TENANT.unpack(self._pins[tables.TENANTS].get(u32(number)) or b"")
+        if taken["datagrams"] != self._cleared_at.get(number, 0):
+            self._cleared_at[number] = taken["datagrams"]
+            for key, row in self._pins[tables.DATAGRAM_TURNS].items():
+                if key.startswith(u32(number)):
+                    self._end_turn(key, row)
+
+    def forget_the_rest(self) -> None:
+        """For when no share is left."""
+        # Before a restart, the tenants may have had other numbers.
+        if self._has_inherited:
+            self._has_inherited = False
+            for key, row in self._pins[tables.DATAGRAM_TURNS].items():
                 self._end_turn(key, row)
+        self.forget_tenant(0)
+        self._early(time.monotonic_ns())
 
     def _count(self, lost: Counter[int], name: str, services: Container[int]) -> None:
         for slot, count in lost.items():
@@ -61,7 +74,15 @@ class Sweeper:
     def _early(self, before: int) -> Counter[int]:
         turns, pieces = self._pins[tables.EARLY_TURNS], self._pins[tables.EARLY_PIECES]
         lost: Counter[int] = Counter()
-        for key, row in turns.items() if turns else ():
+        count = self._pins[tables.EARLY_COUNT].get(u32(0)) or b""
+        if count == self._early_cleared_at:
+            return lost
+        noted = turns.items()
+        # A fragment is counted just before it gets its row, so it takes two looks to be sure.
+        if not noted and count == self._early_seen:
+            self._early_cleared_at = count
+        self._early_seen = count
+        for key, row in noted:
             turn = tables.EARLY_TURN.unpack(row)
             if turn["since"] < before and turns.get(key) == row:
                 turns.discard(key)
