@@ -19,6 +19,7 @@ from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.pattern import contains
 from flowsig.text import quoted
 from flowstream.cells import Match
+from flowstream.flow_quotas import FlowQuotas
 from flowstream.host.netlink import number, u32
 from flowstream.kernel import tables
 
@@ -65,11 +66,12 @@ class Entry:
 class _ReplyEntries:
     """The open entries that are contested, and so take only the replies to their own flows."""
 
-    def __init__(self, table: Map, contested: Map) -> None:
-        self._table, self._contested = table, contested
+    def __init__(self, pins: Pins) -> None:
+        self._table, self._contested = pins[tables.REPLY_ENTRIES], pins[tables.CONTESTED]
+        self.quotas = FlowQuotas(pins)
         self._open: dict[bytes, Entry] = {}
         self._keys: dict[Entry, bytes] = {}
-        self._changed = set(table)
+        self._changed = set(self._table)
         self._pinned = frozenset(self._changed)
 
     def __contains__(self, entry: Entry) -> bool:
@@ -92,11 +94,15 @@ class _ReplyEntries:
             self._changed.add(key)
 
     def write_added(self) -> None:
+        if not self._changed:
+            return
+        self.quotas.share_among(set(map(_digest, {e.service.tenant for e in self._open.values()})))
         for key in self._changed & self._open.keys():
             entry = self._open[key]
-            owner = hashlib.blake2b(codec.encode(entry.service), digest_size=8).digest()
-            self._table[key] = owner + entry.row()
-            self._contested[u32(entry.nic)] = u32(1)
+            owner = _digest(codec.encode(entry.service))
+            self._table[key] = owner + _digest(entry.service.tenant) + entry.row()
+        for nic in {each.nic for each in self._open.values()}:
+            self._contested[u32(nic)] = u32(self.quotas.quota)
 
     def write_removed(self) -> None:
         if gone := self._changed - self._open.keys():
@@ -169,7 +175,7 @@ class Entries:
     def __init__(self, pins: Pins) -> None:
         self._table, self._shape_table = pins[tables.ENTRIES], pins[tables.SHAPES]
         self._edition = pins[tables.EDITION]
-        self._replies = _ReplyEntries(pins[tables.REPLY_ENTRIES], pins[tables.CONTESTED])
+        self._replies = _ReplyEntries(pins)
         self._cells: defaultdict[int, dict[int, _Cells]] = defaultdict(dict)
         self._shapes: dict[int, _Shapes] = {}
         self._open: dict[bytes, dict[Entry, None]] = {}
@@ -256,6 +262,9 @@ class Entries:
                 del self._open[key]
             self._changed_keys.add(key)
 
+    def sweep(self) -> None:
+        self._replies.quotas.sweep()
+
     def stop_learning(self) -> None:
         """Call it often, once this process's programs are the ones that run."""
         if not self._learning:
@@ -323,6 +332,11 @@ class Entries:
                     for other in cells.owners[each]:
                         if other.service != entry.service:
                             yield other, mask == other_mask
+
+
+def _digest(name: str | bytes) -> bytes:
+    data = name.encode(errors="backslashreplace") if isinstance(name, str) else name
+    return hashlib.blake2b(data, digest_size=8).digest()
 
 
 def _egress_key(entry: Entry) -> bytes:

@@ -181,6 +181,7 @@ class Shares:
 
     def sweep(self) -> None:
         self._sweeper.sweep(self._slots)
+        self._entries.sweep()
         self.zones.sweep()
 
     def follow_routes(self) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from flowsig.click.ir.values import Place
+from flowsig.click.ir.statements import FetchAdd, Label
+from flowsig.click.ir.types import U32
+from flowsig.click.ir.values import Condition, Place
 from flowsig.click.packet import Unknown
 from flowsig.click.platform.replies import flow_key, opens_flow
 from flowstream.kernel import tables
@@ -13,25 +15,59 @@ def note_flow(b: StageBuilder, nic: Place) -> None:
     """For a packet that leaves by an egress on that NIC."""
     state = b.state
     with b.block() as done:
-        b.goto(done, b.lookup(tables.CONTESTED, nic, done) == 0)
+        quota = b.variable(U32, b.lookup(tables.CONTESTED, nic, done))
+        b.goto(done, quota == 0)
         sender = b.record(tables.SENDER)
         b.fill(sender.egress, nic=nic, service=state.way.service, door=state.exit)
-        b.set(sender.owner, b.lookup(tables.REPLY_ENTRIES, sender.egress, done).owner)
+        row = b.lookup(tables.REPLY_ENTRIES, sender.egress, done)
+        b.set(sender.owner, row.owner)
+        place = b.record(tables.FLOW_TURN_KEY, tenant=row.tenant)
         key = flow_key(b, b.packet.flow, nic, is_return=False)
         with b.block() as new:
             known = b.lookup(tables.SENT_FLOWS, key, new)
-            is_same = (known.owner == sender.owner) & (known.egress.door == state.exit)
-            b.goto(done, is_same & (known.egress.service == state.way.service))
-        b.update(tables.SENT_FLOWS, key, sender, done)
+            b.goto(new, (known.owner != sender.owner) | (known.egress.door != state.exit))
+            b.goto(new, known.egress.service != state.way.service)
+            b.set(sender.turn, known.turn)
+            b.goto(done, _is_recent(b, sender, place, quota, done))
+        _take_turn(b, key, sender, place, quota, done)
 
 
 def take_reply(b: StageBuilder, nic: Place) -> None:
     """The service that sent the flow out may outrank what the search of ENTRIES found."""
     state, packet = b.state, b.packet
     with b.block() as done:
-        b.goto(done, b.lookup(tables.CONTESTED, nic, done) == 0)
-        b.goto(done, (packet.unknown != Unknown.NOTHING) | opens_flow(packet))
-        sender = b.lookup(tables.SENT_FLOWS, flow_key(b, packet.flow, nic, is_return=True), done)
-        row = b.lookup(tables.REPLY_ENTRIES, b.variable(tables.EGRESS_KEY, sender.egress), done)
-        with b.when((row.owner == sender.owner) & (row.entry.rank < state.rank)):
-            b.fill(state, rank=row.entry.rank, way=row.entry.way)
+        quota = b.variable(U32, b.lookup(tables.CONTESTED, nic, done))
+        b.goto(done, (quota == 0) | (packet.unknown != Unknown.NOTHING) | opens_flow(packet))
+        key = flow_key(b, packet.flow, nic, is_return=True)
+        sender = b.variable(tables.SENDER, b.lookup(tables.SENT_FLOWS, key, done))
+        row = b.lookup(tables.REPLY_ENTRIES, sender.egress, done)
+        b.goto(done, (row.owner != sender.owner) | (row.entry.rank >= state.rank))
+        b.fill(state, rank=row.entry.rank, way=row.entry.way)
+        place = b.record(tables.FLOW_TURN_KEY, tenant=row.tenant)
+        b.goto(done, _is_recent(b, sender, place, quota, done))
+        _take_turn(b, key, sender, place, quota, done)
+
+
+def _is_recent(
+    b: StageBuilder, sender: Place, place: Place, quota: Place, failed: Label
+) -> Condition:
+    """A flow in use takes a new turn halfway round the ring, so only idle ones drop out."""
+    turns = b.lookup(tables.FLOW_COUNTS, place.tenant, failed)
+    return ((turns - sender.turn) & 0xFFFFFFFF) <= (quota >> 1)
+
+
+def _take_turn(
+    b: StageBuilder, key: Place, sender: Place, place: Place, quota: Place, failed: Label
+) -> None:
+    """The tenant's own oldest flow makes room, and never another tenant's."""
+    b.emit(FetchAdd(b.lookup(tables.FLOW_COUNTS, place.tenant, failed), 1, sender.turn))
+    b.set(place.place, sender.turn & (quota - 1))
+    with b.block() as free:
+        oldest = b.lookup(tables.FLOW_TURNS, place, free)
+        known = b.lookup(tables.SENT_FLOWS, oldest.flow, free)
+        with b.when((known.turn == oldest.turn) & (known.owner == oldest.owner)):
+            b.delete(tables.SENT_FLOWS, oldest.flow)
+    noted = b.variable(tables.FLOW_TURN)
+    b.fill(noted, flow=key, owner=sender.owner, turn=sender.turn)
+    b.update(tables.FLOW_TURNS, place, noted, failed)
+    b.update(tables.SENT_FLOWS, key, sender, failed)

@@ -25,6 +25,8 @@ DATAGRAMS_A_TENANT = 8192
 EARLY_FRAGMENTS_A_TENANT = 512
 QUEUED_FRAMES_A_TENANT = 1024
 """On their way to the worker."""
+SENT_FLOWS_A_TENANT = 2**16
+"""It is less where many tenants have such flows; see `flow_quotas`."""
 TUNNEL_DEVICE = 0
 """Its number among the NICs."""
 WORKER_DEVICE = 0
@@ -371,15 +373,22 @@ REPLY_ENTRIES = Table(
     "fs_reply_entry",
     TableKind.EXACT,
     EGRESS_KEY,
-    Layout(owner=U64, entry=ENTRY),
+    Layout(owner=U64, tenant=U64, entry=ENTRY),
     ENTRIES.capacity // 4,
 )
 """In place of ENTRIES, for a reply match that takes only SENT_FLOWS. `owner` stands for the
-service's name, since a later service may get the same row of COUNTERS."""
-SENDER = Layout(owner=U64, egress=EGRESS_KEY)
-SENT_FLOWS = Table("fs_sent_flows", TableKind.RECENT, replies.FLOW_KEY, SENDER, 2**16)
+service's name, since a later service may get the same row of COUNTERS. `tenant` stands for the
+tenant's name, since its row of TENANTS may be another after a restart."""
+SENDER = Layout(owner=U64, egress=EGRESS_KEY, turn=U32)
+SENT_FLOWS = Table("fs_sent_flows", TableKind.EXACT, replies.FLOW_KEY, SENDER, 2**18)
+FLOW_TURN_KEY = Layout(tenant=U64, place=U64)
+FLOW_TURN = Layout(flow=replies.FLOW_KEY, owner=U64, turn=U64)
+FLOW_TURNS = Table("fs_sent_log", TableKind.EXACT, FLOW_TURN_KEY, FLOW_TURN, SENT_FLOWS.capacity)
+"""A ring for each tenant, of the flows that it put on record last."""
+FLOW_COUNTS = Table("fs_sent_count", TableKind.EXACT, U64, U32, REPLY_ENTRIES.capacity)
+"""By tenant: how many turns it has ever taken in its ring."""
 CONTESTED = Table("fs_contested", TableKind.ARRAY, U32, U32, MAX_NICS)
-"""By NIC: whether REPLY_ENTRIES has any row for it."""
+"""By NIC: the size of the rings, or 0 if REPLY_ENTRIES has no row for it."""
 TUNNELS = Table("fs_tunnels", TableKind.EXACT, U32, TUNNEL, 2**16)
 DOORS = Table("fs_doors", TableKind.EXACT, DOOR_KEY, DOOR, 2**17)
 NEAR_DOORS = Table("fs_near_doors", TableKind.ARRAY, U32, Layout(key=U64, value=DOOR), 2**10)

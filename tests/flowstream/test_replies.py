@@ -1,5 +1,7 @@
 """A reply match takes no other service's traffic, whichever of the two came first."""
 
+import struct
+
 import pytest
 from msgspec.structs import replace
 from scapy.layers.inet import ICMP, IP, TCP, UDP
@@ -7,6 +9,7 @@ from scapy.layers.inet import ICMP, IP, TCP, UDP
 from flowsig.nslp.model import Direction
 from flowsig.nslp.platform_api import Health
 from flowstream import entries
+from flowstream.kernel import tables
 from tests.flowstream.rig import Rig, address, in_a_row, wait_until, wall, with_fpro
 
 LAN, WAN, OWN = address(0, 1), address(1, 2), address(1, 1)
@@ -14,9 +17,9 @@ BALANCER = ("lb", "LoadBalancer", f"{OWN}, PORT 80, BACKENDS {LAN}:8080, POOL 10
 NO_TELNET = wall("deny dst port 23, deny icmp type echo, allow all")
 
 
-def inbound(rig, *pms, only):
+def inbound(rig, *pms, only, tenant="t"):
     """From the server's side to the client's."""
-    generation = rig.design(only=only, service="inbound")
+    generation = rig.design(only=only, service="inbound", tenant=tenant)
     lan, wan = generation.fpr.fpros[0].interfaces
     ingress = replace(wan, name=lan.name, direction=Direction.INGRESS)
     egress = replace(lan, name=wan.name, direction=Direction.EGRESS)
@@ -134,3 +137,68 @@ def test_a_balancers_pool_takes_no_replies_of_a_wider_service():
         guard = rig.set_up([wall("allow all")], service="guard")
         assert rig.echoes(7)
         assert rig.head.counters(guard)["returned"] == 1
+
+
+class Tenant:
+    """Its published server lies behind its own firewall, which lets nothing out."""
+
+    def __init__(self, rig, number):
+        self.rig, self.server, name = rig, f"10.0.0.{16 * number + 1}", f"t{number}"
+        network = f"src net 10.0.0.{16 * number}/28"
+        rig.head.run(f"ip neighbour replace {self.server} lladdr 02:00:00:00:09:09 dev eth0")
+        guard = rig.design([wall("deny all")], only=network, service="guard", tenant=name)
+        self.services = guard, inbound(rig, only=f"dst host {self.server}", tenant=name)
+        start(rig, *self.services)
+
+    def is_asked(self, flows):
+        """A flow's number is in its two ports."""
+        frame = bytes(self.rig.return_frame() / IP(src=WAN, dst=self.server) / UDP(chksum=0))
+        frames = (frame[:34] + struct.pack(">I", each + 2**16) + frame[38:] for each in flows)
+        wan = self.rig.server.tap("eth0")
+        with wan.socket:
+            wan.send(*frames)
+
+    def answers(self, flow):
+        wan, ports = self.rig.server.tap("eth0"), UDP(sport=flow % 2**16, dport=1 + flow // 2**16)
+        packet = IP(src=self.server, dst=WAN, id=77) / ports
+        lan = self.rig.client.tap("eth1")
+        with lan.socket, wan.socket:
+            lan.send(self.rig.forward_frame() / packet)
+            return bool(wan.heard(lambda frame: IP in frame and frame[IP].id == 77, quiet=0.1))
+
+
+def test_one_tenants_flows_push_out_only_its_own_idle_ones(one):
+    quiet, loud = Tenant(one, 1), Tenant(one, 2)
+    quiet.is_asked([1])
+    loud.is_asked([1, 2, 3])
+    one.head.stop()
+    one.head.start()
+    for first in range(10, 100_000, 25_000):
+        loud.is_asked([2, *range(first, first + 25_000)])
+        assert loud.answers(3)
+    assert quiet.answers(1) and loud.answers(2) and loud.answers(100_000)
+    assert not loud.answers(1)
+    assert one.head.counters(loud.services[0])["wall.dropped"] == 1
+    loud.is_asked([1])
+    assert loud.answers(1)
+
+
+@pytest.mark.long
+def test_full_quotas_leave_room_for_the_next_tenant_and_go_with_their_own(one):
+    def rows():
+        one.head.do(Health())
+        pins = one.head.controller.plane.pins
+        return [len(pins[each].items()) for each in (tables.SENT_FLOWS, tables.FLOW_TURNS)]
+
+    wait_until(lambda: rows() == [0, 0], 30)
+    tenants = []
+    for number in range(1, 6):
+        tenants.append(Tenant(one, number))
+        tenants[-1].is_asked(range(1, 2**16 + 1))
+        assert tenants[-1].answers(2**16)
+        wait_until(lambda n=number: rows() == [n * (2**16 if n < 4 else 2**15)] * 2, 30)
+    for tenant in tenants[:-1]:
+        for each in tenant.services:
+            one.remove(each)
+    wait_until(lambda: rows() == [2**15] * 2, 30)
+    assert tenants[-1].answers(2**16)
