@@ -99,7 +99,8 @@ def test_one_that_was_stored_in_clear_works_until_an_update_hashes_it(site):
     assert site.ask(uni.SetupRequest(**NAMES, fpr=fprs[-1])).outcome is uni.Outcome.DONE
     assert logs_in(site, SECRET)
     site.ask(uni.SetupRequest(**NAMES, fpr=fprs[-1]))
-    assert SECRET not in stored(site)
+    # The earlier generation stays on record until it has drained.
+    eventually(lambda: SECRET not in stored(site), LONG)
 
 
 @pytest.mark.parametrize(
