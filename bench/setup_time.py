@@ -91,15 +91,16 @@ def measure(options):
                 time.sleep(IDLE)
                 replies[OVN].append(common.timed(peer.add_rules))
                 peer.remove_rules()
-            sample("Flowsig", fpr)
-            sample("Flowsig, with no pause before it", fpr, idle=0)
-            sample("Flowsig, with rules never seen before", with_new_rules(fpr, 10_000 + number))
-            if earlier:
-                sample("earlier", fpr, **earlier)
-                unseen = with_new_rules(fpr, 10_000 + number)
-                sample("earlier, with rules never seen before", unseen, **earlier)
-            operator.client.close()
-            sample("Flowsig, with a new TLS connection", fpr)
+            unseen = with_new_rules(fpr, 10_000 + number)
+            turns = [("Flowsig", {}), *([("earlier", earlier)] if earlier else [])]
+            # The kernel is still removing the baselines' devices during the first turn.
+            for name, where in turns[:: -1 if number % 2 else 1]:
+                sample(name, fpr, **where)
+                sample(f"{name}, with no pause before it", fpr, idle=0, **where)
+                sample(f"{name}, with rules never seen before", unseen, **where)
+            for name, where in turns:
+                where.get("operator", operator).client.close()
+                sample(f"{name}, with a new TLS connection", fpr, **where)
 
     for title, table in (
         (f"Set-up, from request to reply ({options.rounds} rounds, in turns)", replies),

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import struct
 import subprocess
 import tempfile
 import time
@@ -73,6 +74,15 @@ def _nft(bed, text, check=True):
     return not done.returncode
 
 
+def _flush_conntrack():
+    """Cases send the same flows, and conntrack translates none that it knows from another case."""
+    netfilter, delete_connections, request_and_acknowledge = 12, 0x102, 5
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, netfilter) as link:
+        link.send(struct.pack("IHHII4x", 20, delete_connections, request_and_acknowledge, 0, 0))
+        if error := -struct.unpack_from("i", link.recv(4096), 16)[0]:
+            raise OSError(error, os.strerror(error))
+
+
 def has_flowtable(bed):
     found = _nft(bed, f"table ip t {{\n{_FLOWTABLE}\n}}", check=False)
     _nft(bed, "flush ruleset")
@@ -94,6 +104,7 @@ def nftables(bed, case, with_flowtable):
         yield Running(bed.mac, "flowtable" if with_flowtable and text else "forward")
     finally:
         _nft(bed, "flush ruleset")
+        bed.call(_flush_conntrack)
         bed.ip(*(f"route delete {each}" for each in case.routes))
 
 
