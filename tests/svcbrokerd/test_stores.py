@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +26,7 @@ from svcbrokerd.store.etcd import EtcdStore
 from svcbrokerd.store.sqlite import SqliteStore
 from svcbrokerd.work import Work
 from tests.end_to_end.probes import eventually
+from tests.svcbrokerd.etcd import cluster, section_of
 
 URL = "https://127.0.0.1:23790"
 NICS = (
@@ -109,11 +112,110 @@ def test_compare_and_swap(open_store):
             assert await Notebook(store).items("x/") == {"x/1": b"kept"}
             with pytest.raises(StartError, match="that of provider alpha"):
                 await check_format(store, "beta")
-            await store.commit({}, {"format": b"2 alpha"})
-            with pytest.raises(StartError, match="format 2"):
+            await store.commit({}, {"format": b"3 alpha"})
+            with pytest.raises(StartError, match="format 3"):
                 await check_format(store, "alpha")
 
     asyncio.run(run())
+
+
+def test_a_store_of_format_1_is_upgraded(open_store):
+    async def run():
+        async with open_store() as store:
+            first = await store.commit({}, {"format": b"1 alpha", "ledger": b"{}"})
+            with pytest.raises(StartError, match="that of provider alpha"):
+                await check_format(store, "beta")
+            assert await store.get("format") == (b"1 alpha", first)
+            await asyncio.gather(check_format(store, "alpha"), check_format(store, "alpha"))
+            assert (await store.get("format")).value == b"2 alpha"
+            assert await store.get("ledger") == (b"{}", first)
+
+    asyncio.run(run())
+
+
+async def next_of(changes):
+    return await asyncio.wait_for(anext(changes), 60)
+
+
+def test_a_watch_misses_no_commit_and_splits_none(open_store):
+    async def write(store):
+        for number in range(100):
+            value = str(number).encode()
+            pair = {"a/left": value, "a/right": value, "b": value}
+            await store.commit({}, pair | {f"a/{number}": value, f"a/{number - 2}": None})
+        await store.commit({}, {"a/end": bytes(300_000)})
+
+    async def run():
+        async with open_store() as store, contextlib.aclosing(store.watch("a/")) as changes:
+            first = await store.commit({}, {"a/ä": b"", "b": b"other"})
+            assert await next_of(changes) == ({"a/ä": (b"", first)}, True)
+            await store.commit({"b": ABSENT}, {"a/refused": b""})
+            await store.commit({}, {"a/ä": None, "a/absent": None})
+            assert await next_of(changes) == ({"a/ä": None}, False)
+            writing = asyncio.create_task(write(store))
+            await asyncio.sleep(0.01)
+            async with contextlib.aclosing(store.watch("a/")) as late:
+                for each in (late, changes):
+                    copy = {}
+                    while "a/end" not in copy:
+                        entries, is_whole = await next_of(each)
+                        assert is_whole == (each is late and not copy)
+                        assert entries.get("a/left") == entries.get("a/right")
+                        if "a/left" in entries and "a/left" in copy:
+                            assert entries["a/left"].revision > copy["a/left"].revision
+                        copy |= entries
+                    assert {k: v for k, v in copy.items() if v} == await store.items("a/")
+            await writing
+
+    asyncio.run(run())
+
+
+def test_a_watch_leaves_a_member_that_hangs_or_dies(tmp_path):
+    async def put(member, key):
+        async with opened(EtcdStore(section_of(member))) as other:
+            await other.get(key)
+            await other.commit({}, {key: b""})
+
+    async def run(members):
+        store = EtcdStore(section_of(*members))
+        async with opened(store), contextlib.aclosing(store.watch("")) as changes:
+
+            async def hears(key):
+                await put(members[2], key)
+                entries, is_whole = await next_of(changes)
+                assert (list(entries), is_whole) == ([key], False)
+
+            assert await next_of(changes) == ({}, True)
+            await hears("well")
+            members[0].process.send_signal(signal.SIGSTOP)
+            await hears("hung")
+            members[0].process.send_signal(signal.SIGCONT)
+            members[0].wait()
+            members[1].kill()
+            await hears("dead")
+
+    with cluster(tmp_path, size=3) as members:
+        asyncio.run(run(members))
+
+
+def test_a_watch_begins_anew_when_its_history_is_gone(tmp_path):
+    async def run(member):
+        store = EtcdStore(section_of(member))
+        async with opened(store), contextlib.aclosing(store.watch("")) as changes:
+            first = await store.commit({}, {"kept": b"", "deleted": b""})
+            assert len((await next_of(changes)).entries) == 2
+            last = await store.commit({}, {"deleted": None})
+            member.ask("kv/compaction", revision=last, physical=True)
+            assert await next_of(changes) == ({"kept": (b"", first)}, True)
+            await store.commit({}, {"more": b""})
+            assert list((await next_of(changes)).entries) == ["more"]
+            member.kill()
+            shutil.rmtree(member.data)
+            member.start()
+            assert await next_of(changes) == ({}, True)
+
+    with cluster(tmp_path) as (member,):
+        asyncio.run(run(member))
 
 
 def test_a_lease_ends_also_after_a_restart(open_store):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Mapping
 from typing import NamedTuple, Protocol
 
 from flowsig.runtime.errors import StartError
 
-FORMAT = 1
+FORMAT = 2
+"""It adds optional fields to format 1, which a broker of that format would drop."""
 ABSENT = 0
 """The revision of a key that does not exist."""
 
@@ -22,13 +23,28 @@ class Entry(NamedTuple):
     """Every write gives it one that the key never had."""
 
 
+class Change(NamedTuple):
+    entries: dict[str, Entry | None]
+    """By whole key. None is for a key that was deleted."""
+    is_whole: bool
+    """Whether these are all that there are, so that any other key is gone."""
+
+
 class Store(Protocol):
     me: str
     """Names this run of this broker."""
 
     async def get(self, key: str) -> Entry | None: ...
 
-    async def items(self, prefix: str) -> dict[str, Entry]: ...
+    async def items(self, prefix: str) -> dict[str, Entry]:
+        """All under the prefix, as they were at one moment."""
+
+    def watch(self, prefix: str) -> AsyncGenerator[Change, None]:
+        """Yields all under the prefix, and then what any broker commits there, in order.
+
+        Commits may be merged, but none is split or missed. It outlasts the store's failures, and
+        yields a whole Change again if it cannot tell what happened meanwhile.
+        """
 
     async def commit(
         self, expected: Mapping[str, int], changes: Mapping[str, bytes | None]
@@ -48,17 +64,18 @@ class Store(Protocol):
 
 
 async def check_format(store: Store, provider: str) -> None:
-    """Marks a new store, and refuses one of another format or domain."""
+    """Marks a new store, upgrades an older one, and refuses one of another format or domain."""
     own = f"{FORMAT} {provider}".encode()
-    found = await store.get("format")
-    while found is None:
-        await store.commit({"format": ABSENT}, {"format": own})
-        found = await store.get("format")
-    number, _, whose = found.value.decode(errors="replace").partition(" ")
-    if number != str(FORMAT):
-        raise StartError(f"the store has format {number}; this version knows format {FORMAT}")
-    if whose != provider:
-        raise StartError(f"the store is that of provider {whose}, not {provider}")
+    while (found := await store.get("format")) is None or found.value != own:
+        if found is not None:
+            number, _, whose = found.value.decode(errors="replace").partition(" ")
+            if number not in ("1", str(FORMAT)):
+                raise StartError(
+                    f"the store has format {number}; this version knows formats 1 to {FORMAT}"
+                )
+            if whose != provider:
+                raise StartError(f"the store is that of provider {whose}, not {provider}")
+        await store.commit({"format": found.revision if found else ABSENT}, {"format": own})
 
 
 class Notebook:

@@ -1,33 +1,28 @@
-"""The store of several brokers: an etcd cluster, through the JSON gateway of its v3 API."""
+"""The store of several brokers: an etcd cluster."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import secrets
-import ssl
 from base64 import b64decode, b64encode
-from collections.abc import Mapping
-from typing import Any
-from urllib.parse import quote, urlsplit
+from collections.abc import AsyncGenerator, Mapping
+from urllib.parse import quote
 
-import msgspec
-
-from flowsig.runtime import tls
-from flowsig.runtime.errors import StartError
 from flowsig.runtime.settings import SvcbrokerdSection
-from svcbrokerd.store import Entry, StoreError
+from svcbrokerd.store import Change, Entry, StoreError
+from svcbrokerd.store.gateway import PATIENCE, Gateway, Json, RevisionGone
 
 LEASE_SECONDS = 3
 """A broker that has been silent for so long is dead to the others."""
-PATIENCE = 2.0
-"""Seconds for one member to answer."""
-ELECTION_SECONDS = 8.0
-"""For how long what may be repeated is repeated, while the cluster finds a new leader."""
-MOST_CONNECTIONS = 16
+FIRST_PAGE, LONGEST_PAGE = 32, 2048
+"""Keys in one reply. Between these, a page is as long as makes about PAGE_BYTES."""
+PAGE_BYTES = 2 << 20
+MOST_READS = 3
+RECONNECT_SECONDS = 0.1
 
-_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
-Json = dict[str, Any]
+log = logging.getLogger(__name__)
 
 
 class EtcdStore:
@@ -35,30 +30,84 @@ class EtcdStore:
         self._lease = secrets.randbits(62) + 1
         self.me = f"{self._lease:x}"
         self._root = f"/flowsig/{quote(section.provider, safe='')}/"
-        self._urls = list(section.etcd)
-        self._idle: dict[str, list[_Streams]] = {url: [] for url in self._urls}
-        self._places = asyncio.Semaphore(MOST_CONNECTIONS)
-        self._context = _context(section) if section.etcd_authority else None
+        self._gateway = Gateway(section)
         self._is_announced = False
 
     def _key(self, key: str, suffix: bytes = b"") -> str:
         return b64encode((self._root + key).encode() + suffix).decode()
 
-    async def _range(self, request: Json) -> dict[str, Entry]:
-        return {
-            b64decode(each["key"]).decode().removeprefix(self._root): Entry(
-                b64decode(each.get("value", "")), int(each["mod_revision"])
-            )
-            for each in (await self._call("kv/range", request)).get("kvs", ())
-        }
+    def _under(self, prefix: str) -> Json:
+        return {"key": self._key(prefix), "range_end": self._key(prefix, b"\xff")}
+
+    def _name(self, pair: Json) -> str:
+        return b64decode(pair["key"]).decode().removeprefix(self._root)
 
     async def get(self, key: str) -> Entry | None:
-        return (await self._range({"key": self._key(key)})).get(key)
+        pairs = (await self._gateway.call("kv/range", {"key": self._key(key)})).get("kvs")
+        return _entry(pairs[0]) if pairs else None
 
     async def items(self, prefix: str) -> dict[str, Entry]:
-        return await self._range(
-            {"key": self._key(prefix), "range_end": self._key(prefix, b"\xff")}
-        )
+        for _ in range(MOST_READS - 1):
+            with contextlib.suppress(RevisionGone):
+                return (await self._read(prefix))[0]
+        return (await self._read(prefix))[0]
+
+    async def _read(self, prefix: str) -> tuple[dict[str, Entry], int]:
+        """Reads page by page at one revision, and returns that too."""
+        request, found = self._under(prefix) | {"limit": FIRST_PAGE}, dict[str, Entry]()
+        while True:
+            reply = await self._gateway.call("kv/range", request)
+            revision = request.setdefault("revision", _revision(reply))
+            page = {self._name(each): _entry(each) for each in reply.get("kvs", ())}
+            found |= page
+            if not reply.get("more"):
+                return found, revision
+            size = sum(len(key) + len(entry.value) for key, entry in page.items())
+            request["limit"] = min(1 + len(page) * PAGE_BYTES // size, LONGEST_PAGE)
+            request["key"] = self._key(next(reversed(page)), b"\0")
+
+    async def watch(self, prefix: str) -> AsyncGenerator[Change, None]:
+        revision, is_failing = 0, False
+        while True:
+            try:
+                if not revision:
+                    found, revision = await self._read(prefix)
+                    yield Change(dict(found), is_whole=True)
+                async with contextlib.aclosing(self._follow(prefix, revision)) as changes:
+                    async for entries, reached in changes:
+                        revision, is_failing = reached, False
+                        if entries:
+                            yield Change(entries, is_whole=False)
+            except RevisionGone:
+                revision = 0
+            except StoreError as error:
+                if not is_failing:
+                    log.warning("the watch of the store is interrupted: %s", error)
+                is_failing = True
+                await asyncio.sleep(RECONNECT_SECONDS)
+
+    async def _follow(
+        self, prefix: str, revision: int
+    ) -> AsyncGenerator[tuple[dict[str, Entry | None], int], None]:
+        """Yields what one member tells of later commits, each time with the revision reached."""
+        # It begins one early, as etcd loses a deletion at the very revision of a compaction.
+        request = {"create_request": self._under(prefix) | {"start_revision": revision}}
+        probe = {"key": self._key("format"), "count_only": True}
+        async with contextlib.aclosing(self._gateway.stream("watch", request, probe)) as replies:
+            if _revision(await anext(replies)) < revision:
+                raise RevisionGone("the cluster has lost its data, or is back at a snapshot")
+            async for reply in replies:
+                if int(reply.get("compact_revision", 0)):
+                    raise RevisionGone("the history has been compacted")
+                if reply.get("canceled"):
+                    raise StoreError(f"etcd has cancelled it: {reply.get('cancel_reason')}")
+                entries, known = dict[str, Entry | None](), revision
+                for event in reply.get("events", ()):
+                    entry, is_deleted = _entry(event["kv"]), event.get("type") == "DELETE"
+                    if entry.revision > known:
+                        entries[self._name(event["kv"])] = None if is_deleted else entry
+                        revision = entry.revision
+                yield entries, revision
 
     async def commit(
         self, expected: Mapping[str, int], changes: Mapping[str, bytes | None]
@@ -75,8 +124,8 @@ class EtcdStore:
         ]
         # Repeated, a swap that was made would look as if it had been refused.
         request = {"compare": compare, "success": steps}
-        reply = await self._call("kv/txn", request, may_repeat=not expected)
-        return int(reply["header"]["revision"]) if reply.get("succeeded") else None
+        reply = await self._gateway.call("kv/txn", request, may_repeat=not expected)
+        return _revision(reply) if reply.get("succeeded") else None
 
     async def brokers(self) -> set[str]:
         return {key.removeprefix("brokers/") for key in await self.items("brokers/")}
@@ -84,97 +133,28 @@ class EtcdStore:
     async def keep_alive(self) -> None:
         lease = {"ID": str(self._lease)}
         if self._is_announced:
-            reply = await self._call("lease/keepalive", lease)
+            reply = await self._gateway.call("lease/keepalive", lease)
             if int(reply.get("result", {}).get("TTL", 0)) > 0:
                 return
         self._is_announced, self._lease = False, secrets.randbits(62) + 1
         lease = {"ID": str(self._lease)}
-        await self._call("lease/grant", lease | {"TTL": str(LEASE_SECONDS)}, may_repeat=False)
+        await self._gateway.call(
+            "lease/grant", lease | {"TTL": str(LEASE_SECONDS)}, may_repeat=False
+        )
         request = {"key": self._key(f"brokers/{self.me}"), "lease": lease["ID"]}
-        await self._call("kv/put", request, may_repeat=False)
+        await self._gateway.call("kv/put", request, may_repeat=False)
         self._is_announced = True
 
     async def close(self) -> None:
         with contextlib.suppress(StoreError, TimeoutError):
             async with asyncio.timeout(PATIENCE):
-                await self._call("lease/revoke", {"ID": str(self._lease)}, may_repeat=False)
-        for url in self._urls:
-            self._hang_up(url)
-
-    def _hang_up(self, url: str) -> None:
-        while self._idle[url]:
-            self._idle[url].pop()[1].transport.abort()
-
-    async def _call(self, method: str, request: Json, *, may_repeat: bool = True) -> Json:
-        clock = asyncio.get_running_loop().time
-        deadline, unreachable = clock() + ELECTION_SECONDS, 0
-        while True:
-            url, streams = self._urls[0], None
-            try:
-                async with self._places, asyncio.timeout(PATIENCE):
-                    streams = await self._connect(url)
-                    reply = await _post(streams, urlsplit(url).netloc, method, request)
-                self._idle[url].append(streams)
-                return reply
-            except BaseException as error:
-                if streams is not None:
-                    streams[1].transport.abort()
-                if not isinstance(error, OSError | EOFError | ValueError):
-                    raise
-                cause = tls.explain(error)
-            self._hang_up(url)
-            if self._urls[0] == url:
-                self._urls.append(self._urls.pop(0))
-            unreachable = 0 if streams else unreachable + 1
-            is_hopeless = unreachable == len(self._urls) or clock() > deadline
-            if is_hopeless or (streams and not may_repeat):
-                raise StoreError(f"cannot use etcd at {url}: {cause}")
-            await asyncio.sleep(0.05 * bool(streams))
-
-    async def _connect(self, url: str) -> _Streams:
-        while self._idle[url]:
-            reader, writer = self._idle[url].pop()
-            if not (reader.at_eof() or writer.is_closing()):
-                return reader, writer
-            writer.transport.abort()
-        parts = urlsplit(url)
-        context = self._context if parts.scheme == "https" else None
-        return await asyncio.open_connection(parts.hostname, parts.port, ssl=context)
+                await self._gateway.call("lease/revoke", {"ID": str(self._lease)}, may_repeat=False)
+        self._gateway.close()
 
 
-async def _post(streams: _Streams, host: str, method: str, request: Json) -> Json:
-    reader, writer = streams
-    body = msgspec.json.encode(request)
-    # Without the last header, a member that is cut off would let the request wait.
-    head = (
-        f"POST /v3/{method} HTTP/1.1\r\nHost: {host}\r\nContent-Length: {len(body)}\r\n"
-        "Grpc-Metadata-hasleader: true\r\n\r\n"
-    )
-    writer.write(head.encode() + body)
-    status, *lines = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").lower().split("\r\n")
-    headers = dict(line.partition(": ")[::2] for line in lines)
-    if headers.get("transfer-encoding") == "chunked":
-        content = b""
-        while size := int((await reader.readline()).partition(b";")[0], 16):
-            content += (await reader.readexactly(size + 2))[:-2]
-        while (await reader.readline()).strip():
-            pass
-    else:
-        content = await reader.readexactly(int(headers.get("content-length", 0)))
-    if status.split()[1:2] != ["200"]:
-        raise ConnectionError(f"{status}: {content[:200].decode(errors='replace').strip()}")
-    reply = msgspec.json.decode(content, type=dict[str, Any])
-    if "error" in reply:
-        raise ConnectionError(str(reply["error"]))
-    return reply
+def _entry(pair: Json) -> Entry:
+    return Entry(b64decode(pair.get("value", "")), int(pair["mod_revision"]))
 
 
-def _context(section: SvcbrokerdSection) -> ssl.SSLContext:
-    file = section.etcd_authority
-    try:
-        context = ssl.create_default_context(cafile=file)
-        if file := section.etcd_certificate:
-            context.load_cert_chain(file, section.etcd_key or file.with_suffix(".key"), password="")
-    except OSError as error:
-        raise StartError(f"cannot use {file} for etcd: {tls.explain(error)}") from None
-    return context
+def _revision(reply: Json) -> int:
+    return int(reply["header"]["revision"])

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import secrets
 import sqlite3
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
 from flowsig.runtime.errors import StartError
-from svcbrokerd.store import ABSENT, Entry, StoreError
+from svcbrokerd.store import ABSENT, Change, Entry, StoreError
 
 FILE_NAME = "broker.db"
+RETRY_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 _SCHEMA = """
@@ -24,6 +28,13 @@ CREATE TABLE IF NOT EXISTS counter AS SELECT 0 AS revision;
 UPDATE counter SET revision = revision + 1;
 COMMIT;
 """
+
+
+class _Watcher:
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        self.pending: dict[str, Entry | None] = {}
+        self.has_news = asyncio.Event()
 
 
 class SqliteStore:
@@ -45,6 +56,7 @@ class SqliteStore:
         except sqlite3.Error as error:
             raise StartError(f"cannot open the store {path}: {error}") from None
         self._thread = ThreadPoolExecutor(1)
+        self._watchers: set[_Watcher] = set()
 
     async def _run(self, work: Callable[[], _Result]) -> _Result:
         try:
@@ -60,35 +72,82 @@ class SqliteStore:
     async def get(self, key: str) -> Entry | None:
         return await self._run(lambda: self._get(key))
 
-    async def items(self, prefix: str) -> dict[str, Entry]:
+    def _items(self, prefix: str) -> dict[str, Entry]:
         query = "SELECT key, value, revision FROM entries WHERE key >= ? AND key < ? ORDER BY key"
         bounds = prefix.encode(), prefix.encode() + b"\xff"
-        rows = await self._run(lambda: self._db.execute(query, bounds).fetchall())
+        rows = self._db.execute(query, bounds)
         return {key.decode(): Entry(value, revision) for key, value, revision in rows}
+
+    async def items(self, prefix: str) -> dict[str, Entry]:
+        return await self._run(lambda: self._items(prefix))
+
+    async def watch(self, prefix: str) -> AsyncGenerator[Change, None]:
+        watcher, loop = _Watcher(prefix), asyncio.get_running_loop()
+
+        def read() -> dict[str, Entry]:
+            # What was committed up to here is part of what is read.
+            loop.call_soon_threadsafe(watcher.pending.clear)
+            return self._items(prefix)
+
+        self._watchers.add(watcher)
+        try:
+            found = None
+            while found is None:
+                try:
+                    found = await self._run(read)
+                except StoreError as error:
+                    log.warning("the watch of the store cannot begin: %s", error)
+                    await asyncio.sleep(RETRY_SECONDS)
+            yield Change(dict(found), is_whole=True)
+            del found
+            while await watcher.has_news.wait():
+                watcher.has_news.clear()
+                entries, watcher.pending = watcher.pending, {}
+                if entries:
+                    yield Change(entries, is_whole=False)
+        finally:
+            self._watchers.remove(watcher)
+
+    def _publish(self, entries: dict[str, Entry | None]) -> None:
+        for watcher in self._watchers:
+            for key, entry in entries.items():
+                if key.startswith(watcher.prefix):
+                    watcher.pending[key] = entry
+                    watcher.has_news.set()
 
     async def commit(
         self, expected: Mapping[str, int], changes: Mapping[str, bytes | None]
     ) -> int | None:
-        return await self._run(lambda: self._commit(expected, changes))
+        loop = asyncio.get_running_loop()
+        return await self._run(lambda: self._commit(expected, changes, loop))
 
     def _commit(
-        self, expected: Mapping[str, int], changes: Mapping[str, bytes | None]
+        self,
+        expected: Mapping[str, int],
+        changes: Mapping[str, bytes | None],
+        loop: asyncio.AbstractEventLoop,
     ) -> int | None:
         for key, wanted in expected.items():
             found = self._get(key)
             if (found.revision if found else ABSENT) != wanted:
                 return None
+        made: dict[str, Entry | None] = {}
         with self._db as db:
             db.execute("BEGIN")
             db.execute("UPDATE counter SET revision = revision + 1")
             revision: int = db.execute("SELECT revision FROM counter").fetchone()[0]
             for key, value in changes.items():
                 if value is None:
-                    db.execute("DELETE FROM entries WHERE key = ?", (key.encode(),))
+                    if db.execute("DELETE FROM entries WHERE key = ?", (key.encode(),)).rowcount:
+                        made[key] = None
                 else:
                     db.execute(
                         "REPLACE INTO entries VALUES (?, ?, ?)", (key.encode(), value, revision)
                     )
+                    made[key] = Entry(value, revision)
+        # The thread publishes it, since the caller may have been cancelled meanwhile.
+        if self._watchers:
+            loop.call_soon_threadsafe(self._publish, made)
         return revision
 
     async def brokers(self) -> set[str]:

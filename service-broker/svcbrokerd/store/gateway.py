@@ -1,0 +1,211 @@
+"""The members of an etcd cluster, through the JSON gateway of its v3 API."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from flowsig.runtime import tls
+from flowsig.runtime.errors import StartError
+from flowsig.runtime.settings import SvcbrokerdSection
+from svcbrokerd.store import StoreError
+
+PATIENCE = 2.0
+"""Seconds for which a member may be silent while it owes an answer."""
+ELECTION_SECONDS = 8.0
+"""For how long what may be repeated is repeated, while the cluster finds a new leader."""
+PROBE_SECONDS = 1.0
+MOST_CONNECTIONS = 16
+
+_OUT_OF_RANGE = 11
+_FAILURES = (OSError, EOFError, ValueError)
+
+_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+Json = dict[str, Any]
+
+
+class RevisionGone(StoreError):
+    """The cluster does not have the revision that was asked for."""
+
+
+class Gateway:
+    def __init__(self, section: SvcbrokerdSection) -> None:
+        self._urls = list(section.etcd)
+        self._idle: dict[str, list[_Streams]] = {url: [] for url in self._urls}
+        self._places = asyncio.Semaphore(MOST_CONNECTIONS)
+        self._context = _context(section) if section.etcd_authority else None
+
+    def close(self) -> None:
+        for url in self._urls:
+            self._hang_up(url)
+
+    async def call(self, method: str, request: Json, *, may_repeat: bool = True) -> Json:
+        """Asks one member after another, until one answers."""
+        clock = asyncio.get_running_loop().time
+        deadline, unreachable = clock() + ELECTION_SECONDS, 0
+        while True:
+            is_sent = False
+            async with self._places:
+                url = self._urls[0]
+                try:
+                    with self._blaming(url):
+                        streams, is_sent = await self._connect(url), True
+                        return await self._exchange(url, streams, method, request)
+                except RevisionGone:
+                    raise
+                except StoreError:
+                    unreachable = 0 if is_sent else unreachable + 1
+                    is_hopeless = unreachable == len(self._urls) or clock() > deadline
+                    if is_hopeless or (is_sent and not may_repeat):
+                        raise
+            await asyncio.sleep(0.05 * is_sent)
+
+    async def stream(self, method: str, request: Json, probe: Json) -> AsyncGenerator[Json, None]:
+        """Yields what one member sends, and raises StoreError once that member fails.
+
+        A member that hangs is as silent as one with no news, so it must go on answering the range
+        request `probe`, which also takes a majority. The first reply is the answer to that.
+        """
+        url = self._urls[0]
+
+        async def ask() -> Json:
+            return await self._exchange(url, await self._connect(url), "kv/range", probe)
+
+        async def monitor(transport: asyncio.WriteTransport) -> None:
+            try:
+                with contextlib.suppress(*_FAILURES):
+                    while True:
+                        await asyncio.sleep(PROBE_SECONDS)
+                        await ask()
+            finally:
+                transport.abort()
+
+        with self._blaming(url):
+            yield await ask()
+            reader, writer = streams = await self._connect(url)
+            monitoring = asyncio.create_task(monitor(writer.transport))
+            try:
+                _keep_alive(writer.get_extra_info("socket"))
+                async with asyncio.timeout(PATIENCE):
+                    status, headers = await _post(streams, url, method, request)
+                line = bytearray()
+                async for chunk in _body(reader, headers):
+                    first, *others = chunk.split(b"\n")
+                    line += first
+                    for other in others:
+                        yield _decode(status, line).get("result", {})
+                        line = bytearray(other)
+                _decode(status, line or b"{}")
+                raise ConnectionError("it has ended the stream")
+            finally:
+                monitoring.cancel()
+                writer.transport.abort()
+
+    @contextlib.contextmanager
+    def _blaming(self, url: str) -> Iterator[None]:
+        """Puts a member that fails behind the others."""
+        try:
+            yield
+        except _FAILURES as error:
+            self._hang_up(url)
+            if self._urls[0] == url:
+                self._urls.append(self._urls.pop(0))
+            raise StoreError(f"cannot use etcd at {url}: {tls.explain(error)}") from None
+
+    def _hang_up(self, url: str) -> None:
+        while self._idle[url]:
+            self._idle[url].pop()[1].transport.abort()
+
+    async def _connect(self, url: str) -> _Streams:
+        while self._idle[url]:
+            reader, writer = self._idle[url].pop()
+            if not (reader.at_eof() or writer.is_closing()):
+                return reader, writer
+            writer.transport.abort()
+        parts = urlsplit(url)
+        context = self._context if parts.scheme == "https" else None
+        async with asyncio.timeout(PATIENCE):
+            return await asyncio.open_connection(parts.hostname, parts.port, ssl=context)
+
+    async def _exchange(self, url: str, streams: _Streams, method: str, request: Json) -> Json:
+        clock, content = asyncio.get_running_loop().time, bytearray()
+        try:
+            async with asyncio.timeout(PATIENCE) as timeout:
+                status, headers = await _post(streams, url, method, request)
+                async for chunk in _body(streams[0], headers):
+                    content += chunk
+                    if len(content) > len(chunk):
+                        timeout.reschedule(clock() + PATIENCE)
+            reply = _decode(status, content)
+        except BaseException:
+            streams[1].transport.abort()
+            raise
+        self._idle[url].append(streams)
+        return reply
+
+
+async def _post(
+    streams: _Streams, url: str, method: str, request: Json
+) -> tuple[int, dict[str, str]]:
+    """Returns the reply's status and headers."""
+    reader, writer = streams
+    body = msgspec.json.encode(request)
+    # Without the last header, a member that is cut off would let the request wait.
+    head = (
+        f"POST /v3/{method} HTTP/1.1\r\nHost: {urlsplit(url).netloc}\r\n"
+        f"Content-Length: {len(body)}\r\nGrpc-Metadata-hasleader: true\r\n\r\n"
+    )
+    writer.write(head.encode() + body)
+    first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").lower().split("\r\n")
+    return int(first.partition(" ")[2][:3]), dict(line.partition(": ")[::2] for line in lines)
+
+
+async def _body(reader: asyncio.StreamReader, headers: dict[str, str]) -> AsyncIterator[bytes]:
+    if headers.get("transfer-encoding") != "chunked":
+        yield await reader.readexactly(int(headers.get("content-length", 0)))
+        return
+    while size := int((await reader.readuntil()).partition(b";")[0], 16):
+        yield (await reader.readexactly(size + 2))[:-2]
+    while (await reader.readuntil()).strip():
+        pass
+
+
+def _decode(status: int, content: bytes | bytearray) -> Json:
+    try:
+        reply = msgspec.json.decode(content, type=Json)
+    except msgspec.DecodeError:
+        reply = {"error": f"status {status}: {content[:200].decode(errors='replace').strip()}"}
+    if status == 200 and "error" not in reply:
+        return reply
+    # A stream has the details of an error one level further down.
+    details = reply["error"] if isinstance(reply.get("error"), dict) else reply
+    code = details.get("code", details.get("grpc_code"))
+    cause = str(details.get("message") or details.get("error") or f"status {status}")
+    if code == _OUT_OF_RANGE:
+        raise RevisionGone(cause)
+    raise ConnectionError(cause)
+
+
+def _keep_alive(link: socket.socket) -> None:
+    """A firewall may forget a quiet connection to a member that is well."""
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT):
+        link.setsockopt(socket.IPPROTO_TCP, option, 2)
+
+
+def _context(section: SvcbrokerdSection) -> ssl.SSLContext:
+    file = section.etcd_authority
+    try:
+        context = ssl.create_default_context(cafile=file)
+        if file := section.etcd_certificate:
+            context.load_cert_chain(file, section.etcd_key or file.with_suffix(".key"), password="")
+    except OSError as error:
+        raise StartError(f"cannot use {file} for etcd: {tls.explain(error)}") from None
+    return context
