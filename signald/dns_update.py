@@ -76,6 +76,9 @@ class DnsUpdater:
             message.add(f"{name.hostname}.", name.ttl, _record_type(name), name.address)
         server, port = self._section.server, self._section.port
         answer = await dns.asyncquery.tcp(message, server, TIMEOUT, port)
+        # Before 2.9, dnspython checks a signature only if there is one.
+        if not answer.had_tsig and answer.rcode() == dns.rcode.NOERROR:
+            raise dns.exception.FormError("its reply is not signed")
         return answer.rcode()
 
 
