@@ -207,6 +207,7 @@ class SvcbrokerdSection(_Section, frozen=True):
     etcd_authority: Path | None = None
     etcd_certificate: Path | None = None
     etcd_key: Path | None = None
+    etcd_compaction: bool = True
     lost_after: float = 3.0
     log: Path = Path("/var/svcbrokerd.log")
     inter_as_trace: bool = False

@@ -19,7 +19,7 @@ from svcbrokerd.heads import Heads
 from svcbrokerd.registry import Registry
 from svcbrokerd.server import Server
 from svcbrokerd.services import Services
-from svcbrokerd.store import Notebook, Store, StoreError, check_format
+from svcbrokerd.store import Notebook, Store, StoreError, StoreRefused, check_format
 from svcbrokerd.upkeep import Upkeep
 from svcbrokerd.work import Work
 
@@ -44,7 +44,8 @@ async def _join(store: Store, registry: Registry, provider: str) -> None:
             await check_format(store, provider)
             await store.keep_alive()
             return await registry.load()
-        except StoreError as error:
+        except (StoreError, StoreRefused) as error:
+            # A refusal is waited out too, as the store makes room in an etcd that is full.
             if time.monotonic() > deadline:
                 raise StartError(str(error)) from None
         await asyncio.sleep(0.1)

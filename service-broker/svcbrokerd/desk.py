@@ -26,7 +26,7 @@ from svcbrokerd.expecting import Violated
 from svcbrokerd.job import Undecided
 from svcbrokerd.netpaas import Adviser
 from svcbrokerd.services import Services
-from svcbrokerd.store import Store, StoreError
+from svcbrokerd.store import Store, StoreError, StoreRefused
 from svcbrokerd.upkeep import Upkeep
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class Desk:
         try:
             self._admit(request, caller)
             reply = await self._carry_out(request, caller.tenant if caller else None)
-        except Refusal as error:
+        except (Refusal, StoreRefused) as error:
             reply = api.Reply(Outcome.REFUSED, str(error))
         except Violated as error:
             reply = api.Reply(Outcome.REFUSED, str(error), error.constraint, error.way)

@@ -15,7 +15,7 @@ from svcbrokerd import planning
 from svcbrokerd.domain import Usage, View
 from svcbrokerd.records import LEDGER, Booking, Ledger
 from svcbrokerd.registry import Registry
-from svcbrokerd.store import ABSENT, Store, StoreError
+from svcbrokerd.store import ABSENT, Store, StoreError, StoreRefused
 from svcbrokerd.work import Turn
 
 NOTHING = Usage()
@@ -55,6 +55,7 @@ class Accounts:
         self._provider, self._store, self._registry = provider, store, registry
         self._poster: asyncio.Task[None] | None = None
         self._orders: list[_Order] = []
+        self._most = MOST_IN_BATCH
 
     async def read(self) -> tuple[Ledger, int]:
         entry = await self._store.get(LEDGER)
@@ -92,12 +93,13 @@ class Accounts:
     async def _post(self) -> None:
         """One transaction for all that wait: the ledger's writes cannot overlap."""
         self._orders = [each for each in self._orders if not each.result.done()]
+        most, self._most = self._most, MOST_IN_BATCH
         batch: list[tuple[_Order, Booking | Exception | None]] = []
         try:
             ledger, revision = await self.read()
             expected, changes = {LEDGER: revision}, dict[str, bytes | None]()
             size, deadline = 0, time.monotonic() + LONGEST_BATCH
-            for order in self._orders[:MOST_IN_BATCH]:
+            for order in self._orders[:most]:
                 try:
                     booking = order.decide(ledger)
                 except Exception as error:
@@ -119,7 +121,11 @@ class Accounts:
             if changes and not await self._store.commit(expected, whole):
                 await self._find_conflict(revision, [order for order, _ in batch])
                 return
-        except StoreError as error:
+        except (StoreError, StoreRefused) as error:
+            if isinstance(error, StoreRefused) and len(batch) > 1:
+                # One order may be to blame, and the others must not fail with it.
+                self._most = len(batch) // 2
+                return
             # It may have been written, so each must start again from what is stored.
             for order in [order for order, _ in batch] or self._orders:
                 order.end(error)

@@ -12,7 +12,7 @@ from svcbrokerd.domain import Infeasible
 from svcbrokerd.job import Undecided
 from svcbrokerd.records import BOOKINGS, Booking
 from svcbrokerd.services import Services
-from svcbrokerd.store import Store, StoreError
+from svcbrokerd.store import Store, StoreError, StoreRefused
 from svcbrokerd.work import Turn, Work
 
 LOOK_SECONDS = 0.1
@@ -66,7 +66,7 @@ class Upkeep:
         async def run() -> None:
             try:
                 await chore()
-            except (StoreError, Undecided, Infeasible) as error:
+            except (StoreError, StoreRefused, Undecided, Infeasible) as error:
                 if str(error) != self._trouble:
                     log.error("cannot %s: %s", name, error)
                 self._trouble = str(error)

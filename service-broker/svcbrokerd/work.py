@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from svcbrokerd.store import ABSENT, Store, StoreError
+from svcbrokerd.store import ABSENT, Store, StoreError, StoreRefused
 
 PREFIX = "work/"
 LONGEST_WAIT = 60.0
@@ -76,13 +76,13 @@ class Work:
         turn = Turn(self._store, key, await self._claim(PREFIX + key))
         try:
             return await step(turn)
-        except (StoreError, asyncio.CancelledError):
+        except (StoreError, StoreRefused, asyncio.CancelledError):
             turn.due = 0.0
             raise
         finally:
             left = None if turn.due is None else msgspec.json.encode(_Claim(due=turn.due))
             # If this fails the claim stays ours, and `due` gives it out again.
-            with contextlib.suppress(StoreError):
+            with contextlib.suppress(StoreError, StoreRefused):
                 await self._store.commit(turn.condition, {PREFIX + key: left})
 
     async def _claim(self, key: str) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 import shutil
 import signal
 import subprocess
@@ -12,16 +13,16 @@ import pytest
 from msgspec.structs import replace
 
 from flowsig.nslp import uni
-from flowsig.nslp.broker import Attachment, Intent, Registration
+from flowsig.nslp.broker import Attachment, Intent, Registration, WantedPm
 from flowsig.nslp.model import Platform
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.settings import SvcbrokerdSection
-from svcbrokerd import registry
+from svcbrokerd import daemon, registry
 from svcbrokerd.bookings import Bookings
 from svcbrokerd.domain import Infeasible, Usage
 from svcbrokerd.heads import Heads
 from svcbrokerd.services import segment_of
-from svcbrokerd.store import ABSENT, Notebook, StoreError, check_format
+from svcbrokerd.store import ABSENT, Notebook, StoreError, StoreRefused, check_format
 from svcbrokerd.store.etcd import EtcdStore
 from svcbrokerd.store.sqlite import SqliteStore
 from svcbrokerd.work import Work
@@ -215,6 +216,137 @@ def test_a_watch_begins_anew_when_its_history_is_gone(tmp_path):
             assert await next_of(changes) == ({}, True)
 
     with cluster(tmp_path) as (member,):
+        asyncio.run(run(member))
+
+
+def test_pages_are_read_at_one_revision(etcd):
+    async def run():
+        section = replace(etcd, provider="pages")
+        async with opened(EtcdStore(section)) as store, opened(EtcdStore(section)) as other:
+            for start in range(0, 40_000, 125):
+                await store.commit({}, {f"a/{start + n:05}": bytes(100) for n in range(125)})
+
+            async def write():
+                while True:
+                    await other.commit({}, {"a/00000": b"", "a/39999": b""})
+
+            writing = asyncio.create_task(write())
+            try:
+                async with contextlib.aclosing(store.watch("a/")) as changes:
+                    for found in (await store.items("a/"), (await next_of(changes)).entries):
+                        assert list(found) == [f"a/{n:05}" for n in range(40_000)]
+                        assert found["a/00000"] == found["a/39999"]
+            finally:
+                writing.cancel()
+
+    asyncio.run(run())
+
+
+@pytest.mark.long
+def test_a_store_of_40_000_bookings_is_read(tmp_path):
+    async def run(member):
+        async with opened(EtcdStore(section_of(member))) as store:
+            for start in range(0, 40_000, 125):
+                await store.commit({}, {f"a/{start + n}": bytes(5000) for n in range(125)})
+            assert len(await store.items("a/")) == 40_000
+
+    with cluster(tmp_path) as (member,):
+        asyncio.run(run(member))
+
+
+QUOTA = 12 << 20
+
+
+def test_brokers_keep_etcd_within_a_small_quota(tmp_path):
+    async def churn(section, name):
+        async with opened(EtcdStore(section)) as store:
+            await store.keep_alive()
+            domain, _ = domain_on(store)
+            wall = WantedPm("wall", "Firewall", "udp dst port 69\n" * 1000, cycles=1)
+            for number in range(600):
+                await domain.reserve(f"{name}{number}", "acme", replace(SEGMENT, chain=(wall,)), 60)
+                await domain.release(f"{name}{number}")
+
+    async def run(section):
+        await asyncio.gather(churn(section, "a"), churn(section, "b"))
+
+    # Each booking holds the rules twice, so together they are three times the quota.
+    with cluster(tmp_path, f"--quota-backend-bytes={QUOTA}") as (member,):
+        asyncio.run(run(section_of(member)))
+        assert int(member.ask("maintenance/status")["dbSize"]) < QUOTA
+        assert "alarms" not in member.ask("maintenance/alarm", action="GET")
+
+
+def test_a_full_etcd_refuses_until_a_broker_has_made_room(tmp_path):
+    async def run(member):
+        section = section_of(member)
+        async with opened(EtcdStore(replace(section, etcd_compaction=False))) as store:
+            with pytest.raises(StoreRefused, match="database space exceeded"):
+                for _ in range(5000):
+                    value = secrets.token_bytes(100_000)
+                    with contextlib.suppress(StoreError):
+                        await store.commit({}, {"a": value})
+            kept = await store.get("a")
+            assert kept.value != value
+            assert member.ask("maintenance/alarm", action="GET")["alarms"]
+        async with opened(EtcdStore(section)) as store:
+            await daemon._join(store, registry.Registry(store, 3600), "alpha")
+            assert await store.commit({}, {"b": value})
+            assert await store.get("a") == kept
+        assert "alarms" not in member.ask("maintenance/alarm", action="GET")
+
+    with cluster(tmp_path, f"--quota-backend-bytes={2 << 20}") as (member,):
+        asyncio.run(run(member))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"a": bytes(1_600_000)}, "request is too large"),
+        ({"a": bytes(3_000_000)}, "larger than max"),
+        ({str(number): b"" for number in range(200)}, "too many operations"),
+    ],
+)
+def test_what_etcd_refuses(etcd, changes, cause):
+    async def run():
+        async with opened(EtcdStore(replace(etcd, provider="refusals"))) as store:
+            with pytest.raises(StoreRefused, match=cause):
+                await store.commit({}, changes)
+            assert await store.items("") == {}
+
+    asyncio.run(run())
+
+
+def test_a_full_disk_refuses(tmp_path):
+    async def run():
+        async with opened(SqliteStore(tmp_path)) as store:
+            first = await store.commit({}, {"a": b"small"})
+            with pytest.raises(StoreRefused, match="disk is full"):
+                await store.commit({}, {"a": None, "b": bytes(2_000_000)})
+        async with opened(SqliteStore(tmp_path)) as store:
+            assert await store.items("") == {"a": (b"small", first)}
+
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "small", tmp_path], check=True)
+    try:
+        asyncio.run(run())
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_an_order_that_etcd_refuses_fails_alone(tmp_path):
+    async def run(member):
+        async with opened(EtcdStore(section_of(member))) as store:
+            await store.keep_alive()
+            domain, _ = domain_on(store)
+            wall = WantedPm("wall", "Firewall", "udp dst port 69\n" * 5000, cycles=1)
+            segments = [SEGMENT, SEGMENT, replace(SEGMENT, chain=(wall,)), SEGMENT, SEGMENT]
+            tries = (domain.reserve(f"b{n}", "acme", each, 60) for n, each in enumerate(segments))
+            ends = await asyncio.gather(*tries, return_exceptions=True)
+            assert isinstance(ends.pop(2), StoreRefused)
+            assert (await domain.view()).booked.cycles == {"one": 4 * ends[0].usage.cycles["one"]}
+            assert list(await store.items("bookings/")) == [f"bookings/b{n}" for n in (0, 1, 3, 4)]
+
+    with cluster(tmp_path, "--max-request-bytes=100000") as (member,):
         asyncio.run(run(member))
 
 

@@ -17,6 +17,10 @@ class StoreError(Exception):
     """The store cannot be used just now. A write may or may not have been made."""
 
 
+class StoreRefused(Exception):
+    """Nothing was written, and trying again will not help."""
+
+
 class Entry(NamedTuple):
     value: bytes
     revision: int

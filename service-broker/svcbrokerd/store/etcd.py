@@ -11,8 +11,9 @@ from collections.abc import AsyncGenerator, Mapping
 from urllib.parse import quote
 
 from flowsig.runtime.settings import SvcbrokerdSection
-from svcbrokerd.store import Change, Entry, StoreError
-from svcbrokerd.store.gateway import PATIENCE, Gateway, Json, RevisionGone
+from svcbrokerd.store import Change, Entry, StoreError, StoreRefused
+from svcbrokerd.store.compaction import Compactor
+from svcbrokerd.store.gateway import PATIENCE, Gateway, Json, NoSpace, RevisionGone
 
 LEASE_SECONDS = 3
 """A broker that has been silent for so long is dead to the others."""
@@ -20,6 +21,8 @@ FIRST_PAGE, LONGEST_PAGE = 32, 2048
 """Keys in one reply. Between these, a page is as long as makes about PAGE_BYTES."""
 PAGE_BYTES = 2 << 20
 MOST_READS = 3
+KEY_OVERHEAD = 100
+"""About the bytes that etcd keeps beside each value."""
 RECONNECT_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
@@ -31,6 +34,7 @@ class EtcdStore:
         self.me = f"{self._lease:x}"
         self._root = f"/flowsig/{quote(section.provider, safe='')}/"
         self._gateway = Gateway(section)
+        self._compactor = Compactor(self._gateway) if section.etcd_compaction else None
         self._is_announced = False
 
     def _key(self, key: str, suffix: bytes = b"") -> str:
@@ -80,7 +84,7 @@ class EtcdStore:
                             yield Change(entries, is_whole=False)
             except RevisionGone:
                 revision = 0
-            except StoreError as error:
+            except (StoreError, StoreRefused) as error:
                 if not is_failing:
                     log.warning("the watch of the store is interrupted: %s", error)
                 is_failing = True
@@ -122,10 +126,30 @@ class EtcdStore:
             else {"request_put": {"key": self._key(key), "value": b64encode(value).decode()}}
             for key, value in changes.items()
         ]
-        # Repeated, a swap that was made would look as if it had been refused.
-        request = {"compare": compare, "success": steps}
-        reply = await self._gateway.call("kv/txn", request, may_repeat=not expected)
-        return _revision(reply) if reply.get("succeeded") else None
+        request, before = {"compare": compare, "success": steps}, self._gateway.revision
+        try:
+            # Repeated, a swap that was made would look as if it had been refused.
+            reply = await self._write("kv/txn", request, may_repeat=not expected)
+        except NoSpace as refusal:
+            # It is definite only if a key that it would have set is older than the request.
+            put = next((key for key, value in changes.items() if value is not None), None)
+            if put is not None and (found := await self.get(put)) and found.revision > before:
+                raise StoreError(str(refusal)) from None
+            raise
+        if not reply.get("succeeded"):
+            return None
+        if self._compactor is not None:
+            sizes = (KEY_OVERHEAD + len(key) + len(value or b"") for key, value in changes.items())
+            self._compactor.count(sum(sizes))
+        return _revision(reply)
+
+    async def _write(self, method: str, request: Json, *, may_repeat: bool = False) -> Json:
+        try:
+            return await self._gateway.call(method, request, may_repeat=may_repeat)
+        except NoSpace:
+            if self._compactor is not None:
+                self._compactor.make_room()
+            raise
 
     async def brokers(self) -> set[str]:
         return {key.removeprefix("brokers/") for key in await self.items("brokers/")}
@@ -138,15 +162,15 @@ class EtcdStore:
                 return
         self._is_announced, self._lease = False, secrets.randbits(62) + 1
         lease = {"ID": str(self._lease)}
-        await self._gateway.call(
-            "lease/grant", lease | {"TTL": str(LEASE_SECONDS)}, may_repeat=False
-        )
+        await self._write("lease/grant", lease | {"TTL": str(LEASE_SECONDS)})
         request = {"key": self._key(f"brokers/{self.me}"), "lease": lease["ID"]}
-        await self._gateway.call("kv/put", request, may_repeat=False)
+        await self._write("kv/put", request)
         self._is_announced = True
 
     async def close(self) -> None:
-        with contextlib.suppress(StoreError, TimeoutError):
+        if self._compactor is not None:
+            await self._compactor.close()
+        with contextlib.suppress(StoreError, StoreRefused, TimeoutError):
             async with asyncio.timeout(PATIENCE):
                 await self._gateway.call("lease/revoke", {"ID": str(self._lease)}, may_repeat=False)
         self._gateway.close()

@@ -15,16 +15,22 @@ import msgspec
 from flowsig.runtime import tls
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.settings import SvcbrokerdSection
-from svcbrokerd.store import StoreError
+from svcbrokerd.store import StoreError, StoreRefused
 
 PATIENCE = 2.0
 """Seconds for which a member may be silent while it owes an answer."""
 ELECTION_SECONDS = 8.0
 """For how long what may be repeated is repeated, while the cluster finds a new leader."""
+BYTES_A_SECOND = 4 << 20
+"""A large request gets more time, so that its refusal is heard."""
 PROBE_SECONDS = 1.0
 MOST_CONNECTIONS = 16
 
+# These are gRPC's status codes. The definite ones are for an invalid argument, a lack of
+# permission, an exhausted resource, a corrupt cluster and a lack of credentials.
+_DEFINITE_CODES = (3, 7, 8, 15, 16)
 _OUT_OF_RANGE = 11
+_DEFINITE_STATUSES = (400, 401, 403, 413)
 _FAILURES = (OSError, EOFError, ValueError)
 
 _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -35,8 +41,15 @@ class RevisionGone(StoreError):
     """The cluster does not have the revision that was asked for."""
 
 
+class NoSpace(StoreRefused):
+    """etcd also says this of the write that fills its quota, although it has made that one."""
+
+
 class Gateway:
     def __init__(self, section: SvcbrokerdSection) -> None:
+        self.urls = section.etcd
+        self.revision = 0
+        """The cluster had reached it by its last reply."""
         self._urls = list(section.etcd)
         self._idle: dict[str, list[_Streams]] = {url: [] for url in self._urls}
         self._places = asyncio.Semaphore(MOST_CONNECTIONS)
@@ -46,10 +59,12 @@ class Gateway:
         for url in self._urls:
             self._hang_up(url)
 
-    async def call(self, method: str, request: Json, *, may_repeat: bool = True) -> Json:
+    async def call(
+        self, method: str, request: Json, *, may_repeat: bool = True, patience: float = PATIENCE
+    ) -> Json:
         """Asks one member after another, until one answers."""
         clock = asyncio.get_running_loop().time
-        deadline, unreachable = clock() + ELECTION_SECONDS, 0
+        deadline, unreachable, is_in_doubt = clock() + ELECTION_SECONDS, 0, False
         while True:
             is_sent = False
             async with self._places:
@@ -57,15 +72,26 @@ class Gateway:
                 try:
                     with self._blaming(url):
                         streams, is_sent = await self._connect(url), True
-                        return await self._exchange(url, streams, method, request)
+                        return await self._exchange(url, streams, method, request, patience)
                 except RevisionGone:
                     raise
+                except StoreRefused as refusal:
+                    if is_in_doubt:
+                        raise StoreError(f"{refusal}; an earlier try got no answer") from None
+                    raise
                 except StoreError:
+                    is_in_doubt |= is_sent
                     unreachable = 0 if is_sent else unreachable + 1
                     is_hopeless = unreachable == len(self._urls) or clock() > deadline
                     if is_hopeless or (is_sent and not may_repeat):
                         raise
             await asyncio.sleep(0.05 * is_sent)
+
+    async def call_member(
+        self, url: str, method: str, request: Json, patience: float = PATIENCE
+    ) -> Json:
+        with self._blaming(url):
+            return await self._exchange(url, await self._connect(url), method, request, patience)
 
     async def stream(self, method: str, request: Json, probe: Json) -> AsyncGenerator[Json, None]:
         """Yields what one member sends, and raises StoreError once that member fails.
@@ -75,26 +101,25 @@ class Gateway:
         """
         url = self._urls[0]
 
-        async def ask() -> Json:
-            return await self._exchange(url, await self._connect(url), "kv/range", probe)
-
         async def monitor(transport: asyncio.WriteTransport) -> None:
             try:
-                with contextlib.suppress(*_FAILURES):
+                with contextlib.suppress(StoreError, StoreRefused):
                     while True:
                         await asyncio.sleep(PROBE_SECONDS)
-                        await ask()
+                        await self.call_member(url, "kv/range", probe)
             finally:
                 transport.abort()
 
+        yield await self.call_member(url, "kv/range", probe)
         with self._blaming(url):
-            yield await ask()
             reader, writer = streams = await self._connect(url)
             monitoring = asyncio.create_task(monitor(writer.transport))
             try:
                 _keep_alive(writer.get_extra_info("socket"))
                 async with asyncio.timeout(PATIENCE):
-                    status, headers = await _post(streams, url, method, request)
+                    status, headers = await _post(
+                        streams, url, method, msgspec.json.encode(request)
+                    )
                 line = bytearray()
                 async for chunk in _body(reader, headers):
                     first, *others = chunk.split(b"\n")
@@ -134,29 +159,31 @@ class Gateway:
         async with asyncio.timeout(PATIENCE):
             return await asyncio.open_connection(parts.hostname, parts.port, ssl=context)
 
-    async def _exchange(self, url: str, streams: _Streams, method: str, request: Json) -> Json:
+    async def _exchange(
+        self, url: str, streams: _Streams, method: str, request: Json, patience: float
+    ) -> Json:
         clock, content = asyncio.get_running_loop().time, bytearray()
+        body = msgspec.json.encode(request)
         try:
-            async with asyncio.timeout(PATIENCE) as timeout:
-                status, headers = await _post(streams, url, method, request)
+            async with asyncio.timeout(patience + len(body) / BYTES_A_SECOND) as timeout:
+                status, headers = await _post(streams, url, method, body)
                 async for chunk in _body(streams[0], headers):
                     content += chunk
-                    if len(content) > len(chunk):
-                        timeout.reschedule(clock() + PATIENCE)
+                    timeout.reschedule(clock() + PATIENCE)
             reply = _decode(status, content)
         except BaseException:
             streams[1].transport.abort()
             raise
         self._idle[url].append(streams)
+        self.revision = int(reply.get("header", {}).get("revision", self.revision))
         return reply
 
 
 async def _post(
-    streams: _Streams, url: str, method: str, request: Json
+    streams: _Streams, url: str, method: str, body: bytes
 ) -> tuple[int, dict[str, str]]:
     """Returns the reply's status and headers."""
     reader, writer = streams
-    body = msgspec.json.encode(request)
     # Without the last header, a member that is cut off would let the request wait.
     head = (
         f"POST /v3/{method} HTTP/1.1\r\nHost: {urlsplit(url).netloc}\r\n"
@@ -190,6 +217,11 @@ def _decode(status: int, content: bytes | bytearray) -> Json:
     cause = str(details.get("message") or details.get("error") or f"status {status}")
     if code == _OUT_OF_RANGE:
         raise RevisionGone(cause)
+    is_definite = status in _DEFINITE_STATUSES if code is None else code in _DEFINITE_CODES
+    # A member that is only behind with its work also says that a resource is exhausted.
+    if is_definite and "too many requests" not in cause:
+        kind = NoSpace if "database space exceeded" in cause else StoreRefused
+        raise kind(f"etcd refuses it: {cause.removeprefix('etcdserver: ')}")
     raise ConnectionError(cause)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from flowsig.runtime.errors import StartError
-from svcbrokerd.store import ABSENT, Change, Entry, StoreError
+from svcbrokerd.store import ABSENT, Change, Entry, StoreError, StoreRefused
 
 FILE_NAME = "broker.db"
 RETRY_SECONDS = 1.0
@@ -21,6 +21,13 @@ RETRY_SECONDS = 1.0
 log = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
+# With these the commit record has not reached the log. After a failed sync it may have.
+_DEFINITE = (
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_READONLY,
+    sqlite3.SQLITE_TOOBIG,
+    sqlite3.SQLITE_IOERR_WRITE,
+)
 _SCHEMA = """
 BEGIN EXCLUSIVE;
 CREATE TABLE IF NOT EXISTS entries (key BLOB PRIMARY KEY, value BLOB, revision INTEGER);
@@ -62,7 +69,10 @@ class SqliteStore:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work)
         except sqlite3.Error as error:
-            raise StoreError(f"cannot use the store {self._path}: {error}") from None
+            code = getattr(error, "sqlite_errorcode", 0)
+            is_definite = code in _DEFINITE or code & 0xFF in _DEFINITE
+            kind = StoreRefused if is_definite else StoreError
+            raise kind(f"cannot use the store {self._path}: {error}") from None
 
     def _get(self, key: str) -> Entry | None:
         query = "SELECT value, revision FROM entries WHERE key = ?"
@@ -95,7 +105,7 @@ class SqliteStore:
             while found is None:
                 try:
                     found = await self._run(read)
-                except StoreError as error:
+                except (StoreError, StoreRefused) as error:
                     log.warning("the watch of the store cannot begin: %s", error)
                     await asyncio.sleep(RETRY_SECONDS)
             yield Change(dict(found), is_whole=True)
