@@ -22,6 +22,10 @@ TIMEOUT = 1.5
 _Update = tuple[tuple[DnsName, ...], tuple[DnsName, ...], Callable[[str], None]]
 
 
+class _Unsigned(Exception):
+    pass
+
+
 class DnsUpdater:
     """One update at a time, so that a name's removal cannot overtake its return."""
 
@@ -63,7 +67,7 @@ class DnsUpdater:
                     soon(self._queue.get_nowait()[2], cause)
             except dns.tsig.PeerError as error:
                 soon(done, f"{failed}: it refused the key {section.key_name}: {error}")
-            except (EOFError, dns.exception.DNSException) as error:
+            except (EOFError, _Unsigned, dns.exception.DNSException) as error:
                 soon(done, f"{failed}: {error}")
             else:
                 soon(done, f"{failed}: it answered {dns.rcode.to_text(code)}" if code else "")
@@ -78,7 +82,7 @@ class DnsUpdater:
         answer = await dns.asyncquery.tcp(message, server, TIMEOUT, port)
         # Before 2.9, dnspython checks a signature only if there is one.
         if not answer.had_tsig and answer.rcode() == dns.rcode.NOERROR:
-            raise dns.exception.FormError("its reply is not signed")
+            raise _Unsigned("its reply is not signed")
         return answer.rcode()
 
 

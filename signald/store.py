@@ -9,7 +9,6 @@ import secrets
 import shutil
 import sqlite3
 import tempfile
-import time
 import zlib
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +20,7 @@ from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.nni import Record
 from flowsig.nslp.uni import Reply
 from flowsig.runtime.errors import StartError
+from flowsig.runtime.sqlite_files import put_aside
 
 FORMAT = 2
 APPLICATION_ID = 0x466C5367
@@ -263,11 +263,3 @@ def _read_rows(db: sqlite3.Connection, path: Path, epoch: int) -> Contents:
     query = f"SELECT tenant, reply FROM outcomes WHERE {is_sound.format('reply')} ORDER BY serial"
     outcomes = [(tenant, codec.decode(Reply, reply)) for tenant, reply in db.execute(query)]
     return Contents(epoch, records, outcomes, tuple(damaged), tuple(mended), tuple(doubtful))
-
-
-def put_aside(path: Path, why: str) -> Path:
-    aside = path.with_name(f"{path.name}.{why}-{time.strftime('%Y%m%dT%H%M%S')}-{os.getpid()}")
-    for ending in ("-shm", "-wal", ""):
-        with contextlib.suppress(FileNotFoundError):
-            os.rename(f"{path}{ending}", f"{aside}{ending}")
-    return aside

@@ -11,7 +11,6 @@ from functools import partial
 
 from flowsig.runtime import daemon, settings, tls
 from flowsig.runtime.errors import StartError
-from flowsig.runtime.settings import Settings
 from svcbrokerd import metrics
 from svcbrokerd.bookings import Bookings
 from svcbrokerd.desk import Desk
@@ -19,22 +18,12 @@ from svcbrokerd.heads import Heads
 from svcbrokerd.registry import Registry
 from svcbrokerd.server import Server
 from svcbrokerd.services import Services
-from svcbrokerd.store import Notebook, Store, StoreError, StoreRefused, check_format
+from svcbrokerd.store import Notebook, Store, StoreError, StoreRefused, check_format, open_store
 from svcbrokerd.upkeep import Upkeep
 from svcbrokerd.work import Work
 
 STORE_WAIT = 30.0
 """Seconds for an etcd that starts at the same time."""
-
-
-def _store_of(own: Settings) -> Store:
-    if own.svcbrokerd.etcd:
-        from svcbrokerd.store.etcd import EtcdStore
-
-        return EtcdStore(own.svcbrokerd)
-    from svcbrokerd.store.sqlite import SqliteStore
-
-    return SqliteStore(own.sigmgr.state_dir)
 
 
 async def _join(store: Store, registry: Registry, provider: str) -> None:
@@ -57,7 +46,7 @@ async def serve(process: daemon.Daemon) -> None:
     # Every platform keeps a connection, and so does the broker to every head.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    store = _store_of(own)
+    store = open_store(own)
     work, registry, heads = Work(store), Registry(store, section.lost_after), Heads(credentials)
     await _join(store, registry, section.provider)
     bookings = Bookings(section.provider, store, work, registry, heads)

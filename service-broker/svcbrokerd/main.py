@@ -20,6 +20,8 @@ _COMMANDS = {
     "status": "say whether it runs; exit status 3 if not",
     "run": "like start, but stay in the foreground",
     "reload": "read tenants, limits and the log again, without a restart",
+    "backup": "copy the store into a new file, also while it is in use",
+    "restore": "put a backup in the store's place, in SQLite or in etcd",
 }
 
 
@@ -31,6 +33,8 @@ def parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, parents=[common], help=purpose, description=purpose)
         if name == "status":
             command.add_argument("--json", action="store_true", help="print one JSON object")
+        elif name in ("backup", "restore"):
+            command.add_argument("file", type=Path)
     return result
 
 
@@ -43,6 +47,11 @@ def _files(own: Settings, for_writing: bool) -> tuple[Path | None, ...]:
 
 def _run(options: argparse.Namespace) -> int:
     own = settings.for_broker(getattr(options, "config", None))
+    if options.command in ("backup", "restore"):
+        # The supervisor stays in this process, and has no use for all that this imports.
+        from svcbrokerd import backup
+
+        return int(getattr(backup, options.command)(own, options.file))
     family = Family(
         f"the broker of {own.svcbrokerd.provider}",
         "supervisor",

@@ -15,6 +15,7 @@ from flowsig.runtime import pidfile
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.logs import printable
 from flowsig.runtime.settings import Settings
+from flowsig.runtime.sqlite_files import put_aside
 from signald import store
 
 TIMEOUT_SECONDS = 120
@@ -67,7 +68,7 @@ def restore(settings: Settings, source: Path) -> int:
     draft = path.with_suffix(".part")
     count = _copy(source, draft, settings.platform_id)
     had_store = path.exists()
-    aside = store.put_aside(path, "replaced")
+    aside = put_aside(path, "replaced")
     draft.replace(path)
     print(f"restored {source}; services: {count}")
     if had_store:

@@ -134,6 +134,21 @@ def test_a_store_of_format_1_is_upgraded(open_store):
     asyncio.run(run())
 
 
+def test_a_store_is_not_upgraded_under_a_broker_that_runs(etcd):
+    async def run():
+        section = replace(etcd, provider="rolling")
+        async with opened(EtcdStore(section)) as new:
+            async with opened(EtcdStore(section)) as old:
+                await old.commit({}, {"format": b"1 rolling"})
+                await old.keep_alive()
+                with pytest.raises(StoreError, match="still runs"):
+                    await check_format(new, "rolling")
+            await check_format(new, "rolling")
+            assert (await new.get("format")).value == b"2 rolling"
+
+    asyncio.run(run())
+
+
 async def next_of(changes):
     return await asyncio.wait_for(anext(changes), 60)
 
@@ -228,8 +243,9 @@ def test_pages_are_read_at_one_revision(etcd):
 
             async def write():
                 while True:
-                    await other.commit({}, {"a/00000": b"", "a/39999": b""})
+                    await other.commit({}, ends)
 
+            await other.commit({}, ends := {"a/00000": b"", "a/39999": b""})
             writing = asyncio.create_task(write())
             try:
                 async with contextlib.aclosing(store.watch("a/")) as changes:
@@ -262,15 +278,15 @@ def test_brokers_keep_etcd_within_a_small_quota(tmp_path):
         async with opened(EtcdStore(section)) as store:
             await store.keep_alive()
             domain, _ = domain_on(store)
-            wall = WantedPm("wall", "Firewall", "udp dst port 69\n" * 1000, cycles=1)
-            for number in range(600):
+            wall = WantedPm("wall", "Firewall", "udp dst port 69" + 50_000 * " ", cycles=1)
+            for number in range(150):
                 await domain.reserve(f"{name}{number}", "acme", replace(SEGMENT, chain=(wall,)), 60)
                 await domain.release(f"{name}{number}")
 
     async def run(section):
         await asyncio.gather(churn(section, "a"), churn(section, "b"))
 
-    # Each booking holds the rules twice, so together they are three times the quota.
+    # Each booking holds the configuration twice, so together they are more than twice the quota.
     with cluster(tmp_path, f"--quota-backend-bytes={QUOTA}") as (member,):
         asyncio.run(run(section_of(member)))
         assert int(member.ask("maintenance/status")["dbSize"]) < QUOTA

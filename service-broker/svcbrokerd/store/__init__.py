@@ -6,9 +6,12 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import NamedTuple, Protocol
 
 from flowsig.runtime.errors import StartError
+from flowsig.runtime.settings import Settings
 
 FORMAT = 2
 """It adds optional fields to format 1, which a broker of that format would drop."""
+RESTORING = "restoring"
+"""Stands in the place of the format's number until a restore is complete."""
 ABSENT = 0
 """The revision of a key that does not exist."""
 
@@ -67,18 +70,40 @@ class Store(Protocol):
     async def close(self) -> None: ...
 
 
+def open_store(own: Settings) -> Store:
+    if own.svcbrokerd.etcd:
+        from svcbrokerd.store.etcd import EtcdStore
+
+        return EtcdStore(own.svcbrokerd)
+    from svcbrokerd.store.sqlite import SqliteStore
+
+    return SqliteStore(own.sigmgr.state_dir)
+
+
+def mark_of(provider: str, number: int | str = FORMAT) -> bytes:
+    """What the key `format` holds."""
+    return f"{number} {provider}".encode()
+
+
+def check_mark(mark: bytes, provider: str, what: str = "the store") -> None:
+    number, _, whose = mark.decode(errors="replace").partition(" ")
+    if number == RESTORING:
+        raise StartError(f"{what} is only partly restored; run `svcbrokerd restore` again")
+    if number not in ("1", str(FORMAT)):
+        raise StartError(f"{what} has format {number}; this version knows formats 1 to {FORMAT}")
+    if whose != provider:
+        raise StartError(f"{what} is that of provider {whose}, not {provider}")
+
+
 async def check_format(store: Store, provider: str) -> None:
     """Marks a new store, upgrades an older one, and refuses one of another format or domain."""
-    own = f"{FORMAT} {provider}".encode()
+    own = mark_of(provider)
     while (found := await store.get("format")) is None or found.value != own:
         if found is not None:
-            number, _, whose = found.value.decode(errors="replace").partition(" ")
-            if number not in ("1", str(FORMAT)):
-                raise StartError(
-                    f"the store has format {number}; this version knows formats 1 to {FORMAT}"
-                )
-            if whose != provider:
-                raise StartError(f"the store is that of provider {whose}, not {provider}")
+            check_mark(found.value, provider)
+            # A broker looks at the format only when it starts.
+            if await store.brokers() - {store.me}:
+                raise StoreError("a broker of an earlier release still runs; stop all of them")
         await store.commit({"format": found.revision if found else ABSENT}, {"format": own})
 
 

@@ -70,7 +70,7 @@ class Compactor:
 
     async def _reclaim(self) -> None:
         """The quota counts the file, which only defragmenting shrinks, and the alarm stays on."""
-        gateway = self._gateway
+        gateway, begun = self._gateway, time.monotonic()
         try:
             status = await gateway.call("maintenance/status", {})
             request = {"revision": status["header"]["revision"], "physical": True}
@@ -78,7 +78,7 @@ class Compactor:
                 await gateway.call("kv/compaction", request, patience=LONG_PATIENCE)
             for url in gateway.urls:
                 try:
-                    await self._defragment(url)
+                    await gateway.call_member(url, "maintenance/defragment", {}, LONG_PATIENCE)
                 except StoreError as error:
                     log.warning("cannot defragment: %s", error)
             # If it is still full, the next write raises the alarm again.
@@ -88,10 +88,6 @@ class Compactor:
                     await gateway.call("maintenance/alarm", alarm | {"action": "DEACTIVATE"})
             log.warning("etcd was full, and its history has been dropped")
         finally:
-            self._reclaim_due = time.monotonic() + RECLAIM_SECONDS
-
-    async def _defragment(self, url: str) -> None:
-        """It stops the member meanwhile, so it must be worth it."""
-        status = await self._gateway.call_member(url, "maintenance/status", {})
-        if int(status["dbSizeInUse"]) < 0.9 * int(status["dbSize"]):
-            await self._gateway.call_member(url, "maintenance/defragment", {}, LONG_PATIENCE)
+            # Defragmenting stops a member, so it gets a tenth of the time at most.
+            now = time.monotonic()
+            self._reclaim_due = now + max(RECLAIM_SECONDS, 10 * (now - begun))

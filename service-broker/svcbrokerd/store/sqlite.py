@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import fcntl
 import logging
+import os
 import secrets
 import sqlite3
 from collections.abc import AsyncGenerator, Callable, Mapping
@@ -37,6 +39,10 @@ COMMIT;
 """
 
 
+class Damaged(StartError):
+    pass
+
+
 class _Watcher:
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
@@ -50,18 +56,22 @@ class SqliteStore:
         self.me = secrets.token_hex(8)
         self._path = path = folder / FILE_NAME
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # No second broker can open it, so whatever another has begun here is abandoned.
+        # SQLite's own lock would keep a backup out as well.
+        self._lock = os.open(folder, os.O_RDONLY)
         try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._db = db = sqlite3.connect(
                 path, timeout=1, isolation_level=None, check_same_thread=False
             )
-            # No second broker can open it, so whatever another has begun here is abandoned.
-            db.execute("PRAGMA locking_mode = EXCLUSIVE")
             db.execute("PRAGMA journal_mode = WAL")
             db.execute("PRAGMA synchronous = FULL")
             db.execute("PRAGMA temp_store = MEMORY")
             db.executescript(_SCHEMA)
-        except sqlite3.Error as error:
-            raise StartError(f"cannot open the store {path}: {error}") from None
+        except (sqlite3.Error, OSError) as error:
+            os.close(self._lock)
+            cause = "a broker is using it" if isinstance(error, BlockingIOError) else error
+            raise StartError(f"cannot open the store {path}: {cause}") from None
         self._thread = ThreadPoolExecutor(1)
         self._watchers: set[_Watcher] = set()
 
@@ -69,8 +79,7 @@ class SqliteStore:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work)
         except sqlite3.Error as error:
-            code = getattr(error, "sqlite_errorcode", 0)
-            is_definite = code in _DEFINITE or code & 0xFF in _DEFINITE
+            is_definite = _code(error) in _DEFINITE or _code(error) & 0xFF in _DEFINITE
             kind = StoreRefused if is_definite else StoreError
             raise kind(f"cannot use the store {self._path}: {error}") from None
 
@@ -172,3 +181,31 @@ class SqliteStore:
         with contextlib.suppress(sqlite3.Error):
             self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         self._db.close()
+        os.close(self._lock)
+
+
+def read(folder: Path) -> dict[str, bytes]:
+    """All values at one moment, also while a broker writes. It changes nothing."""
+    path = folder.absolute() / FILE_NAME
+    if not path.is_file():
+        return {}
+    try:
+        with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
+            (verdict,) = db.execute("PRAGMA integrity_check(1)").fetchone()
+            if verdict != "ok":
+                raise Damaged(f"the store {path} is damaged: {verdict}")
+            if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+                return {}
+            rows = db.execute("SELECT key, value FROM entries")
+            return {key.decode(): value for key, value in rows}
+    except sqlite3.Error as error:
+        if _code(error) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise Damaged(f"the store {path} is damaged: {error}") from None
+        is_locked = _code(error) == sqlite3.SQLITE_BUSY
+        hint = "; a broker of an earlier release must be stopped first" * is_locked
+        raise StartError(f"cannot read the store {path}: {error}{hint}") from None
+
+
+def _code(error: sqlite3.Error) -> int:
+    """The lowest byte is the kind of error, and the rest tells it more closely."""
+    return getattr(error, "sqlite_errorcode", 0)
