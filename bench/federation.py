@@ -89,8 +89,9 @@ class StandIns:
 
 
 class _Registry(Registry):
-    async def warm(self):
-        """All have registered already."""
+    """All have registered already."""
+
+    is_warm = True
 
 
 class Broker:

@@ -18,7 +18,7 @@ from flowsig.nslp.nni import Abort, Objection, Vote
 from flowsig.nslp.share import share_of, tunnel_count
 from flowsig.nslp.uni import DeleteRequest, Outcome, Remark, Reply, SetupRequest
 from flowsig.nslp.validate import InvalidFpr, incompleteness, validate
-from signald import announce, promises, voting
+from signald import announce, ownership, promises, voting
 from signald.policy import oversize
 from signald.state import (
     NEVER,
@@ -62,7 +62,11 @@ def begin(node: Node, service: Service, event: Asked) -> Phase | None:
     if isinstance(request, DeleteRequest):
         # Also written for an absent service: the store may have lost what others still hold.
         job.reply = Reply(request.id, Outcome.DONE if record.live else Outcome.UNCHANGED)
+        if not request.releases:
+            job.reply = replace(job.reply, remarks=ownership.remarks_on_deletion(record.current))
         return _write(node, service, None)
+    if cause := ownership.objection(record, request):
+        return refuse(node, service, cause)
     return _begin_setup(node, service)
 
 
@@ -139,9 +143,10 @@ def _offer(node: Node, service: Service, fpr: Fpr) -> Phase:
 def take_hashed(node: Node, service: Service, event: Hashed) -> Phase:
     fpr = event.fpr
     current = _vouched_for(node, service)
-    if current and replace(current.fpr, name=fpr.name) == fpr:
-        return _unchanged(node, service)
     job, running = service.jobs[0], service.record.current
+    is_alike = current is not None and replace(current.fpr, name=fpr.name) == fpr
+    if current and is_alike and current.owner == ownership.owner_after(service, fpr):
+        return _unchanged(node, service)
     if job.is_own:
         is_same = running is not None and running.fpr.expectations == fpr.expectations
         job.proved = running.proved if running and is_same else ()
@@ -243,6 +248,7 @@ def _attempt(node: Node, service: Service, fpr: Fpr) -> Phase:
         tunnel_ids,
         job.by_admin,
         job.proved,
+        ownership.owner_after(service, fpr),
     )
     if cause := node.policy.objection(generation, 0):
         return refuse(node, service, cause)
@@ -263,7 +269,7 @@ def count_votes(node: Node, service: Service, event: Event) -> Phase | None:
         job.request.id,
         Outcome.DONE,
         generation=generation.number,
-        remarks=job.remarks + vote.remarks,
+        remarks=job.remarks + vote.remarks + ownership.remarks(generation),
         replaced=service.record.number if service.record.live else 0,
     )
     return _write(node, service, generation)
@@ -291,6 +297,8 @@ def _write(node: Node, service: Service, generation: Generation | None) -> Phase
         pending=tuple(involved.values()),
         asked=job.asked,
         unverified=False,
+        is_released=isinstance(job.request, DeleteRequest)
+        and (job.request.releases or record.is_released),
     )
     node.world.write(service.draft, lambda cause: node.post(service, Written(cause)), urgent=True)
     node.world.remember(job.request.tenant, job.reply)

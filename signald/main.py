@@ -75,8 +75,9 @@ async def serve(process: daemon.Daemon) -> None:
         upkeep = asyncio.ensure_future(_keep_up(server, credentials))
         if settings.broker.addresses:
             from signald.registration import Registrar
+            from signald.reporting import Reporter
 
-            registrar = Registrar(settings, credentials)
+            registrar = Registrar(settings, credentials, Reporter(node, gate.events))
             process.on_reload.append(registrar.configure)
             await registrar.start()
         await process.run_until_stopped()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from flowsig.nslp import nni
-from flowsig.nslp.model import Fpr, Generation, Platform, ServiceKey
+from flowsig.nslp.model import Fpr, Generation, Owner, Platform, ServiceKey
 from flowsig.nslp.share import tunnel_count
 from flowsig.nslp.uni import Reply, SetupRequest
 from flowsig.nslp.validate import InvalidFpr, validate_at
@@ -225,7 +225,13 @@ class Node:
         self.post(service, _PROGRESS)
 
     def set_up(
-        self, service: Service, fpr: Fpr, by_admin: bool, why: str, done: Callable[[Reply], None]
+        self,
+        service: Service,
+        fpr: Fpr,
+        by_admin: bool,
+        why: str,
+        done: Callable[[Reply], None],
+        owner: Owner | None = None,
     ) -> None:
         """A set-up of the head's own accord. It yields to any request that comes first."""
         key, record = service.key, service.record
@@ -238,6 +244,7 @@ class Node:
             fpr=fpr,
             expected=record.number if record.live else 0,
             drops_expectations=True,
+            owner=owner,
         )
 
         def ended(reply: Reply) -> None:

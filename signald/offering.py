@@ -71,4 +71,5 @@ def describe(settings: Settings, capacity: float, meter: Meter, local: str) -> R
         changes=settings.broker.changes,
         service_address=reachable(section.service_api_addr),
         service_port=section.service_api_port,
+        stated_load=load or 0.0,
     )

@@ -104,6 +104,8 @@ class Recovery:
         count = 0
         for service in list(node.services.values()):
             record = service.record
+            if call.request.flow not in ("", record.key.flow):
+                continue
             if not call.request.as_head:
                 others = tuple(each for each in record.pending if each.name != name)
                 if len(others) < len(record.pending) and service.phase is not Phase.WRITING:
@@ -216,7 +218,8 @@ class _Survey:
             self._close()
 
         self._open += 1
-        self._node.set_up(service, generation.fpr, generation.by_admin, "recovery", ended)
+        fpr, by_admin = generation.fpr, generation.by_admin
+        self._node.set_up(service, fpr, by_admin, "recovery", ended, generation.owner)
 
     def _settle(self, key: ServiceKey, theirs: dict[str, Record]) -> bool:
         node = self._node

@@ -1,4 +1,4 @@
-"""Tells every broker what this platform offers, and lets the routing helper ask them."""
+"""Tells every broker what this platform offers and runs, and lets the routing helper ask them."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from flowsig.nslp.uni import Outcome
 from flowsig.runtime import listening, privileges, tls
 from flowsig.runtime.settings import Settings
 from signald.offering import Meter, describe, own_capacity
+from signald.reporting import Feed, Reporter
 
 PATIENCE = 2.0
 FIRST_WAIT = 0.5
@@ -43,7 +44,10 @@ class _Link:
 
 
 class Registrar:
-    def __init__(self, settings: Settings, credentials: tls.Credentials | None) -> None:
+    def __init__(
+        self, settings: Settings, credentials: tls.Credentials | None, reporter: Reporter
+    ) -> None:
+        self._reporter = reporter
         self._started_with = self._settings = settings
         self._credentials = credentials
         self._capacity, self._meter = own_capacity(), Meter()
@@ -97,12 +101,16 @@ class Registrar:
             try:
                 with contextlib.closing(await self._connect(address)) as link:
                     local = link.writer.get_extra_info("sockname")[0]
+                    feed = Feed(self._reporter)
                     while True:
-                        request = api.Register(
-                            describe(self._settings, self._capacity, self._meter, local)
-                        )
-                        self._note(address, (await link.ask(api.encode(request))).cause)
-                        await asyncio.sleep(api.HEARTBEAT)
+                        offer = describe(self._settings, self._capacity, self._meter, local)
+                        news = feed.news()
+                        reply = await link.ask(api.encode(api.Register(offer, news)))
+                        self._note(address, reply.cause)
+                        if not reply.ok:
+                            feed = Feed(self._reporter)
+                        if not (reply.ok and news.has_more):
+                            await asyncio.sleep(api.HEARTBEAT)
             except _FAILURES as error:
                 self._note(address, tls.explain(error))
             await asyncio.sleep(api.HEARTBEAT)

@@ -93,6 +93,9 @@ def _check_names(request: uni.ServiceRequest, tenant: str | None) -> None:
 def _change(call: Call) -> None:
     node, request = call.node, call.request
     own = node.addresses
+    is_brokers = request.releases if isinstance(request, uni.DeleteRequest) else request.owner
+    if is_brokers and call.tenant is not None:
+        raise Refusal("only a broker or an administrator may speak as a service's owner")
     if isinstance(request, uni.SetupRequest) and request.fpr.fpros:
         first = request.fpr.fpros[0].platform
         if request.head not in (first.address, *own):
@@ -139,6 +142,9 @@ def _list(call: Call) -> None:
 
 def _show(call: Call) -> None:
     queries, name = call.node.queries, call.request.service
+    if call.request.owned_flow:
+        _show_owned(call)
+        return
     found = [(each, info) for each in call.visible(name) if (info := queries.summary(each))]
     if not found:
         missed = (
@@ -159,6 +165,20 @@ def _show(call: Call) -> None:
 
     for service, info in found:
         queries.show(service, info, call.wait, take)
+
+
+def _show_owned(call: Call) -> None:
+    if call.tenant is not None:
+        raise Refusal("only an administrator may do that")
+    shown = []
+    for service in call.visible(call.request.service):
+        if service.key.flow != call.request.owned_flow:
+            continue
+        if service.record.is_released:
+            raise Refusal(uni.RELEASED)
+        if (current := service.record.current) and (info := call.node.queries.summary(service)):
+            shown.append(replace(info, fpr=passwords.hidden(current.fpr), owner=current.owner))
+    call.done(services=tuple(shown))
 
 
 def _administer(call: Call) -> None:

@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from flowsig.nslp.model import Direction, Expected, Interface, Platform, Pm
+from flowsig.nslp.model import Direction, Expected, Interface, Platform, Pm, ServiceKey
 
 Method = Literal["auto", "midas", "distnse"]
 Trait = Literal["addresses", "ports", "options", "payload"]
@@ -103,6 +103,31 @@ class Registration(Struct, frozen=True, omit_defaults=True):
     service_address: str = ""
     service_port: int = 50001
     """These two are its Service-UNI. With no address, it is that of `platform`."""
+    stated_load: float = 0.0
+    """The load, if its configuration gives it. One that is measured is no reason to move."""
+
+
+class Report(Struct, frozen=True, omit_defaults=True):
+    """What a platform has of a service that a broker made."""
+
+    booking: str
+    key: ServiceKey
+    version: int
+    is_edited: bool = False
+    trouble: str = ""
+    """From the head: why the service is degraded."""
+
+
+class News(Struct, frozen=True, omit_defaults=True):
+    """How a platform's reports have changed since its last registration on this connection."""
+
+    reports: tuple[Report, ...] = ()
+    gone: tuple[str, ...] = ()
+    """The bookings of which it has nothing any more."""
+    is_first: bool = False
+    """Earlier reports count no longer."""
+    has_more: bool = False
+    """The rest follows at once."""
 
 
 class Placed(Struct, frozen=True, omit_defaults=True):

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from flowsig.nslp import pattern
-from flowsig.nslp.broker import Intent, Plan, Registration
+from flowsig.nslp.broker import Intent, News, Plan, Registration
 from flowsig.nslp.codec import DecodeError
 from flowsig.nslp.model import Fpr
 from flowsig.nslp.netpaas import Answer, Question
@@ -30,6 +30,8 @@ class _Request(Struct, frozen=True, kw_only=True, tag_field="op", tag=str.lower)
 
 class Register(_Request, frozen=True):
     registration: Registration
+    news: News | None = None
+    """None from a platform whose release makes no reports."""
 
 
 class Complete(_Request, frozen=True):

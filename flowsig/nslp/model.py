@@ -192,6 +192,18 @@ class ServiceKey(Object, frozen=True, dict=True):
         return f"service {self.service} (tenant {self.tenant}, flow {self.flow}, head {self.head})"
 
 
+class Owner(Object, frozen=True):
+    """Marks a service that a broker made, so that the broker can tell what became of it."""
+
+    booking: Annotated[str, Tag(1)]
+    version: Annotated[int, Tag(2)]
+    """Grows with each change that the broker makes. A head refuses to go back."""
+    note: Annotated[bytes, Tag(3)] = b""
+    """What the broker needs to take the service back after it has lost its store."""
+    is_edited: Annotated[bool, Tag(4)] = False
+    """Someone else has changed the service since."""
+
+
 class Generation(Object, frozen=True, dict=True):
     """One version of a service. The head makes it whole; every platform holds the same."""
 
@@ -209,3 +221,4 @@ class Generation(Object, frozen=True, dict=True):
     """An administrator asked for it, so the tenant's limits do not apply."""
     proved: Annotated[tuple[int, ...], Tag(8, optional=True)] = ()
     """The places, from 0, of the FPR's expectations that the head has proved."""
+    owner: Annotated[Owner | None, Tag(9, optional=True)] = None

@@ -183,6 +183,8 @@ class Record(Object, frozen=True):
     """At the head: it came from a backup, and may be out of date."""
     published: Annotated[tuple[DnsName, ...], Tag(11)] = ()
     """What this platform has put into DNS for the service, or may have."""
+    is_released: Annotated[bool, Tag(12, optional=True)] = False
+    """At the head: its broker has deleted it, so a broker that still wants it is out of date."""
 
     def generation(self, stamp: int) -> Generation | None:
         for generation in self.generations:

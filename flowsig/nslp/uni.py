@@ -7,13 +7,15 @@ from typing import Annotated
 
 from msgspec.structs import replace
 
-from flowsig.nslp.model import Fpr, Platform, ServiceKey
+from flowsig.nslp.model import Fpr, Owner, Platform, ServiceKey
 from flowsig.nslp.wire import Object, Tag
 
 LONGEST_TIMEOUT_MS = 3_600_000
 LONGEST_ID = 128
 CAPTURE_END = 2**62
 """A position that no capture reaches."""
+RELEASED = "its broker has deleted this service"
+"""The cause of a refusal that brokers act on, so its wording is part of the protocol."""
 
 
 class Request(Object, frozen=True, kw_only=True):
@@ -37,6 +39,8 @@ class SetupRequest(ServiceRequest, frozen=True, kw_only=True):
     """Refuse unless this is the service's generation; 0 stands for no service."""
     drops_expectations: Annotated[bool, Tag(9, optional=True)] = False
     """Without it, an FPR that has no expectations takes over those in force."""
+    owner: Annotated[Owner | None, Tag(10, optional=True)] = None
+    """For brokers. Without it, a service keeps the owner that it has."""
 
     def following(self, current: Fpr | None) -> Fpr:
         """The FPR that is asked for, where `current` is in force."""
@@ -48,6 +52,8 @@ class SetupRequest(ServiceRequest, frozen=True, kw_only=True):
 
 class DeleteRequest(ServiceRequest, frozen=True, kw_only=True):
     expected: Annotated[int | None, Tag(8)] = None
+    releases: Annotated[bool, Tag(9, optional=True)] = False
+    """For brokers: from now on the head refuses a set-up of this service that names an owner."""
 
 
 class NotifyRequest(ServiceRequest, frozen=True, kw_only=True):
@@ -65,6 +71,8 @@ class ShowRequest(Request, frozen=True, kw_only=True):
     """Every such service with this id, with its FPR and the state of each share."""
 
     service: Annotated[str, Tag(3)]
+    owned_flow: Annotated[str, Tag(8)] = ""
+    """For brokers: only the service with this flow, with its FPR and its owner but no shares."""
 
 
 class EventsRequest(Request, frozen=True, kw_only=True):
@@ -119,6 +127,8 @@ class ForgetRequest(Request, frozen=True, kw_only=True):
     platform: Annotated[str, Tag(7)]
     as_head: Annotated[bool, Tag(8)] = False
     """Remove the shares of the services that it heads, rather than stop waiting for it."""
+    flow: Annotated[str, Tag(9)] = ""
+    """With `as_head`: only those of the services with this flow."""
 
 
 class State(StrEnum):
@@ -157,6 +167,8 @@ class ServiceInfo(Object, frozen=True):
     """With `fpr`, in the reply to a ShowRequest only."""
     proved: Annotated[tuple[int, ...], Tag(9, optional=True)] = ()
     """The places, from 0, of the expectations of `fpr` that the head has proved."""
+    owner: Annotated[Owner | None, Tag(10, optional=True)] = None
+    """In the reply to a ShowRequest with `owned_flow` only."""
 
 
 class Remark(Object, frozen=True):

@@ -15,6 +15,8 @@ from svcbrokerd import metrics
 from svcbrokerd.bookings import Bookings
 from svcbrokerd.desk import Desk
 from svcbrokerd.heads import Heads
+from svcbrokerd.reconciler import Reconciler
+from svcbrokerd.recovery import Recovery
 from svcbrokerd.registry import Registry
 from svcbrokerd.server import Server
 from svcbrokerd.services import Services
@@ -56,8 +58,9 @@ async def serve(process: daemon.Daemon) -> None:
 
         providers = Providers(own, bookings, Notebook(store))
     services = Services(store, work, bookings, providers)
-    upkeep = Upkeep(store, work, bookings, services)
-    desk = Desk(own, store, bookings, services, upkeep)
+    reconciler = Reconciler(store, bookings, services, Recovery(bookings, services, providers))
+    upkeep = Upkeep(store, work, bookings, reconciler)
+    desk = Desk(own, store, bookings, services)
     process.on_reload.append(partial(setattr, desk, "settings"))
     process.metrics.append(partial(metrics.samples, section.provider, registry, desk))
     server = Server(credentials, desk.answer)
@@ -78,7 +81,7 @@ async def serve(process: daemon.Daemon) -> None:
         for task in tasks:
             task.cancel()
         heads.close()
-        services.examiner.close()
+        services.proposals.examiner.close()
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(others, timeout=1)
         with contextlib.suppress(StoreError):

@@ -19,15 +19,15 @@ from flowsig.runtime.allowance import Allowance
 from flowsig.runtime.settings import Settings, TenantSection
 from flowsig.runtime.tls import Identity, Role
 from flowsig.text import quoted, suggestion
-from svcbrokerd import overview, planning, records, registry
+from svcbrokerd import draining, overview, planning, records, registry
 from svcbrokerd.bookings import Bookings
-from svcbrokerd.domain import Infeasible
+from svcbrokerd.domain import Infeasible, Undecided
 from svcbrokerd.expecting import Violated
-from svcbrokerd.job import Undecided
 from svcbrokerd.netpaas import Adviser
 from svcbrokerd.services import Services
 from svcbrokerd.store import Store, StoreError, StoreRefused
-from svcbrokerd.upkeep import Upkeep
+
+CATCHING_UP_SECONDS = 20.0
 
 log = logging.getLogger(__name__)
 
@@ -71,12 +71,11 @@ class Desk:
         store: Store,
         bookings: Bookings,
         services: Services,
-        upkeep: Upkeep,
     ) -> None:
         self.settings = settings
         self.answered = Counter[tuple[type[api.Request], Outcome]]()
         self._store, self._bookings, self._services = store, bookings, services
-        self._upkeep, self._adviser = upkeep, Adviser()
+        self._adviser = Adviser()
         self._allowances = defaultdict[tuple[Role, str], Allowance](Allowance)
         self._tenants: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -126,12 +125,14 @@ class Desk:
             raise Refusal(f"{caller} has sent more than {rate} requests a second (request-rate)")
 
     async def _carry_out(self, request: api.Request, tenant: str | None) -> api.Reply:
+        if not isinstance(request, api.Register):
+            await self._bookings.observer.caught_up(CATCHING_UP_SECONDS)
         match request:
-            case api.Register(registration):
+            case api.Register(registration, news):
                 known = self._bookings.registry.known.get(registration.platform.name)
                 if registration != known and (cause := registry.flaw(registration)):
                     raise Refusal(cause)
-                self._bookings.registry.hear(registration)
+                self._bookings.registry.hear(registration, news)
                 return api.Reply(Outcome.DONE)
             case api.Complete(fpr):
                 try:
@@ -155,7 +156,7 @@ class Desk:
                 if not all(0 < len(each) <= api.LONGEST_NAME for each in (service, whose)):
                     raise Refusal(f"a name has 1 to {api.LONGEST_NAME} characters")
                 existed, left = await self._services.delete(whose, service)
-                remarks = (f"{left}; the broker goes on trying",) if left else ()
+                remarks = (left,) if left else ()
                 return api.Reply(Outcome.DONE if existed else Outcome.UNCHANGED, remarks=remarks)
             case api.Show():
                 return await overview.of(self._store, self._bookings, tenant)
@@ -200,13 +201,12 @@ class Desk:
 
     async def _drain(self, platform: str, is_drained: bool) -> api.Reply:
         known = self._bookings.registry.known
-        await self._bookings.registry.warm()
         if platform not in known:
             raise Refusal(
                 f"no platform {quoted(platform)} has registered{suggestion(platform, known)}"
             )
         has_changed = await self._bookings.accounts.mark(platform, is_drained=is_drained)
-        moved, staying = await self._upkeep.vacate(platform) if is_drained else ([], [])
+        moved, staying = await draining.vacate(self._bookings, platform) if is_drained else ([], [])
         if staying:
             cause = f"{platform} gets no new service, but has to keep {len(staying)}"
             return api.Reply(Outcome.REFUSED, cause, remarks=(*moved, *staying))

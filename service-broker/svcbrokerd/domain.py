@@ -1,11 +1,11 @@
-"""A domain's part of a service, and what the rest of the broker may ask of its own domain."""
+"""A domain's part of a service: what is asked for, what there is, and how it would be done."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from flowsig.nslp.broker import Objective, Part, Registration, Trait, WantedPm
 from flowsig.nslp.model import Expected
@@ -18,6 +18,10 @@ class Infeasible(Exception):
         super().__init__(text)
         self.constraint = constraint
         """One word that another provider may hear: end-point, path, bandwidth, capacity, ..."""
+
+
+class Undecided(Exception):
+    """It is not known yet how a change has ended. The broker goes on asking."""
 
 
 class End(Struct, frozen=True, omit_defaults=True):
@@ -62,6 +66,9 @@ class Usage(Struct, frozen=True):
     """1 for each block of ports that a NAT was given."""
 
 
+NOTHING = Usage()
+
+
 class View(NamedTuple):
     """A domain at one moment."""
 
@@ -69,6 +76,8 @@ class View(NamedTuple):
     platforms: Mapping[str, Registration]
     """Those that are alive and not drained."""
     booked: Usage
+    granted: Usage = NOTHING
+    """What the service in hand has already. It may keep that, however little is free now."""
 
 
 class Solution(Struct, frozen=True):
@@ -86,41 +95,13 @@ class Solution(Struct, frozen=True):
     reasons: tuple[str, ...] = ()
 
 
-class Domain(Protocol):
-    """The broker's own domain. A booking's id is unique to one attempt at one service.
-
-    Each call may be repeated without harm. A booking that is not confirmed before its lease ends
-    is released by the domain itself, with whatever was built for it, also after a restart.
-    """
-
-    provider: str
-
-    async def view(self) -> View: ...
-
-    async def reserve(
-        self, booking: str, tenant: str, segment: Segment, lease: float, service: str = ""
-    ) -> Solution:
-        """Plans and books in one step, so that no capacity is booked twice. Raises Infeasible.
-
-        The platforms know it by `service`, or else by the booking's id.
-        """
-
-    async def build(self, booking: str, entry: Border | None, exit: Border | None) -> None:
-        """Sets the segment up on its platforms. Raises Infeasible with their refusal."""
-
-    async def confirm(self, booking: str) -> None:
-        """Raises Infeasible if the lease has ended."""
-
-    async def release(self, booking: str) -> None: ...
+Revision = Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,32}\Z")]
+"""Names a version of a service across providers. It is empty until the first change."""
 
 
-class Notes(Protocol):
-    """Keys and values that outlive a broker, and that the brokers of a domain share."""
+class PartState(Struct, frozen=True):
+    """All that a provider tells another of the part that it runs for it."""
 
-    async def get(self, key: str) -> bytes | None: ...
-
-    async def put(self, key: str, value: bytes) -> None: ...
-
-    async def delete(self, key: str) -> None: ...
-
-    async def items(self, prefix: str) -> dict[str, bytes]: ...
+    health: Literal["active", "degraded", "broken", "absent"]
+    """A part is broken if it passes nothing, and only a new path would help."""
+    revision: Revision = ""

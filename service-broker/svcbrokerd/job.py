@@ -2,103 +2,139 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import time
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from flowsig.nslp import uni
-from svcbrokerd import planning
-from svcbrokerd.domain import Infeasible, Segment, Usage
-from svcbrokerd.ledger import either
-from svcbrokerd.records import BOOKINGS, Booking, Layout, Ledger
-from svcbrokerd.replanning import replan, with_configs
-from svcbrokerd.store import StoreError
+from svcbrokerd import ownership, planning
+from svcbrokerd.domain import NOTHING, Infeasible, Segment, Solution, Undecided, Usage, View
+from svcbrokerd.heads import Heads
+from svcbrokerd.ledger import Accounts, either
+from svcbrokerd.records import BOOKINGS, Booking, Layout, Ledger, Purpose
+from svcbrokerd.registry import Registry
+from svcbrokerd.replanning import replan
 from svcbrokerd.work import Turn
-
-if TYPE_CHECKING:
-    from svcbrokerd.bookings import Bookings
 
 MOST_TRIES = 3
 
-
-class Undecided(Exception):
-    """A head has not said how a change ended. The broker goes on asking."""
+log = logging.getLogger(__name__)
 
 
-def _words(reply: uni.Reply) -> str:
+def words_of(reply: uni.Reply) -> str:
     return f"{reply.platform}: {reply.cause}" if reply.platform else reply.cause
 
 
 class Refused(Infeasible):
     def __init__(self, reply: uni.Reply) -> None:
-        super().__init__("platform", _words(reply))
+        super().__init__("platform", words_of(reply))
         self.platform = reply.platform
+
+
+class Ended(Infeasible):
+    """The booking is gone: its lease ran out, or a broker has released it."""
+
+    def __init__(self) -> None:
+        super().__init__("lease", "the reservation has ended")
+
+
+def _needs(layout: Layout, spare: Layout | None) -> Usage:
+    usage = layout.solution.usage
+    return either(usage, spare.solution.usage) if spare else usage
+
+
+def _version_after(earlier: int) -> int:
+    """From the clock, so that it also exceeds those of a store that is lost."""
+    return max(earlier + 1, time.time_ns() // 1000)
 
 
 class Job:
     """One booking, during one turn."""
 
-    def __init__(self, bookings: Bookings, turn: Turn, booking: Booking | None) -> None:
-        self.bookings, self.turn, self.booking = bookings, turn, booking
+    def __init__(
+        self,
+        accounts: Accounts,
+        registry: Registry,
+        heads: Heads,
+        turn: Turn,
+        booking: Booking | None,
+    ) -> None:
+        self._accounts, self._registry, self._heads, self._turn = accounts, registry, heads, turn
+        self.id, self.booking = turn.key.removeprefix(BOOKINGS), booking
 
     def standing(self) -> Booking:
         booking = self.booking
         if booking is None or booking.is_released or _has_expired(booking):
-            raise Infeasible("lease", "the reservation has ended")
+            raise Ended
         return booking
 
-    async def save(self, **changes: Any) -> Booking:
+    async def save(self, **changes: Any) -> None:
         assert self.booking is not None
         booking = replace(self.booking, **changes)
         if booking.held != self.booking.held:
             await self.book(lambda _: booking)
         elif booking != self.booking:
-            await self.turn.write(msgspec.json.encode(booking))
+            await self._turn.write(msgspec.json.encode(booking))
         self.booking = booking
-        return booking
 
     async def book(self, decide: Callable[[Ledger], Booking | None]) -> None:
-        held = self.booking.held if self.booking else Usage()
-        self.booking = await self.bookings.accounts.book(self.turn, held, decide)
+        held = self.booking.held if self.booking else NOTHING
+        self.booking = await self._accounts.book(self._turn, held, decide)
 
-    async def ask(self, kind: type[uni.Request], **fields: Any) -> uni.Reply:
+    def layout_for(
+        self, booking: Booking, segment: Segment, solution: Solution, purpose: Purpose
+    ) -> Layout:
+        view = View(solution.part.provider, self._registry.known, NOTHING)
+        fpr = planning.fpr_of(view, segment, solution, booking.entry, booking.exit, booking.service)
+        return Layout(segment, solution, fpr, purpose, _version_after(booking.layout.version))
+
+    async def _ask_head(self, kind: type[uni.ServiceRequest], **fields: Any) -> uni.Reply:
         booking = self.booking
         assert booking is not None
         name = booking.layout.platforms[0]
-        head = self.bookings.registry.known.get(name)
+        head = self._registry.known.get(name)
         if head is None:
             return uni.Reply("", uni.Outcome.REFUSED, cause=f"{name} has not registered")
-        if issubclass(kind, uni.ServiceRequest):
-            fields |= {"tenant": booking.tenant, "flow": booking.flow}
-            fields["head"] = head.platform.address
-        return await self.bookings.heads.send(head, kind(**fields, service=booking.service))  # type: ignore[call-arg]
+        fields |= {"service": booking.service, "tenant": booking.tenant, "flow": booking.flow}
+        return await self._heads.send(head, kind(**fields, head=head.platform.address))
 
-    async def offer(self, layout: Layout, expected: int | None = None) -> uni.Reply:
-        return await self.ask(
-            uni.SetupRequest, fpr=layout.fpr, expected=expected, drops_expectations=True
+    async def _offer(self, layout: Layout) -> uni.Reply:
+        """The head answers `unchanged` if it has this layout already."""
+        assert self.booking is not None
+        owner = ownership.owner_of(self.id, self.booking, layout)
+        reply = await self._ask_head(
+            uni.SetupRequest, fpr=layout.fpr, drops_expectations=True, owner=owner
         )
+        if reply.cause == uni.RELEASED:
+            log.warning("%s was deleted after this store was saved", _named(self.booking))
+            with contextlib.suppress(Undecided):
+                await self.release()
+            raise Ended
+        return reply
 
-    async def adopt(self, layout: Layout, reply: uni.Reply) -> None:
-        """The head has this layout, and no other."""
-        held = layout.solution.usage
-        try:
-            await self.save(
-                layout=layout, held=held, generation=reply.generation, coming=None, trouble=""
-            )
-        except StoreError:
-            await self._retract(reply.generation)
-            raise
+    async def build(self, **then: Any) -> None:
+        """Sets a new booking up, and stores `then` with the head's answer."""
+        layout = self.standing().layout
+        reply = await self._offer(layout)
+        if reply.ok:
+            await self.save(generation=reply.generation, **then)
+            return
+        if reply.outcome is uni.Outcome.REFUSED:
+            await self.save(layout=replace(layout, fpr=None))
+        raise Refused(reply)
 
-    async def _retract(self, generation: int) -> None:
-        """A broker that stalled may have sent its request after another had taken over."""
-        stored = await self.bookings.get(self.turn.key.removeprefix(BOOKINGS))
-        if stored is None:
-            await self.ask(uni.DeleteRequest, expected=generation)
-        elif stored.generation and not (stored.coming or stored.is_released):
-            await self.offer(stored.layout, generation)
+    async def restore(self) -> bool:
+        """Makes the head run what is booked, and tells whether it ran something else."""
+        reply = await self._offer(self.standing().layout)
+        if not reply.ok:
+            raise Refused(reply)
+        await self.save(generation=reply.generation, is_unverified=False)
+        return reply.outcome is uni.Outcome.DONE
 
     async def settle(self) -> None:
         """Carries on with whatever was left half done."""
@@ -108,77 +144,134 @@ class Job:
         if booking.is_released or _has_expired(booking):
             await self.release()
         elif booking.coming is not None:
-            # The head says "unchanged" to the one that it has.
-            for layout in (booking.coming, booking.layout):
-                reply = await self.offer(layout)
-                if reply.ok:
-                    await self.adopt(layout, reply)
-                    return
-            await self.save(trouble=_words(reply))
-            raise Undecided(_words(reply))
+            with contextlib.suppress(Refused):
+                await self._switch(may_have_come=True)
 
     async def release(self) -> None:
-        if self.booking is None:
+        """Raises Undecided if a living platform may still have a share. Lost ones are awaited."""
+        booking, is_gone = self.booking, self._registry.is_gone
+        if booking is None:
             return
-        if self.booking.layout.fpr is not None:
+        awaited: set[str] = set()
+        if booking.layout.fpr is not None:
             await self.save(is_released=True)
-            reply = await self.ask(uni.DeleteRequest)
-            if not reply.ok:
-                await self.save(trouble=_words(reply))
-                return
-        await self.book(lambda _: None)
+            layouts = filter(None, (booking.layout, booking.coming, booking.spare))
+            involved = {name for each in layouts for name in each.platforms}.union(booking.awaited)
+            head = booking.layout.platforms[0]
+            if not is_gone(head):
+                reply = await self._ask_head(uni.DeleteRequest, releases=True)
+                if not reply.ok:
+                    raise Undecided(words_of(reply))
+                involved.update(reply.pending)
+            if is_gone(head) or booking.awaited:
+                await self._clear(involved.union(self._registry.holders(self.id)) - {head})
+            awaited = set(filter(is_gone, involved))
+        if awaited:
+            await self.save(held=NOTHING, coming=None, spare=None, awaited=tuple(sorted(awaited)))
+        else:
+            await self.book(lambda _: None)
+
+    async def _clear(self, platforms: set[str]) -> None:
+        """Removes the shares without their head's word."""
+        booking, registry = self.booking, self._registry
+        assert booking is not None
+        head = booking.layout.platforms[0]
+        request = uni.ForgetRequest(platform=head, as_head=True, flow=booking.flow)
+        for name in sorted(platforms):
+            if not registry.is_gone(name):
+                reply = await self._heads.send(registry.known[name], request)
+                if not reply.ok and name not in registry.reports.platforms:
+                    raise Undecided(f"{head} is lost, and {name} must be upgraded to let go")
+                if not reply.ok:
+                    raise Undecided(words_of(reply))
+
+    def _replanned(
+        self, ledger: Ledger, segment: Segment, purpose: Purpose, **giving_up: Collection[str]
+    ) -> Layout:
+        old = self.standing()
+        solution = replan(self._accounts, ledger, old, segment, **giving_up)
+        return self.layout_for(old, segment, solution, purpose)
 
     async def change(
-        self, segment: Segment, expected: int | None = None, avoided: Collection[str] = ()
+        self, segment: Segment, purpose: Purpose, **giving_up: Collection[str]
     ) -> None:
         """Plans anew between the same head and tail, and updates the service."""
         old = self.standing()
-        ends = old.layout.platforms[0], old.layout.platforms[-1]
 
         def decide(ledger: Ledger) -> Booking:
-            ledger = replace(ledger, drained=ledger.drained.union(avoided))
-            view = self.bookings.accounts.view(ledger, old.held, despite=ends)
-            solution = replan(view, segment, old.layout.solution)
-            fpr = planning.fpr_of(view, segment, solution, old.entry, old.exit, old.service)
-            held = either(old.held, solution.usage)
-            return replace(old, held=held, coming=Layout(segment, solution, fpr))
+            layout = self._replanned(ledger, segment, purpose, **giving_up)
+            return replace(old, held=either(old.held, layout.solution.usage), coming=layout)
 
         await self.book(decide)
-        coming = self.standing().coming
+        await self._switch()
+
+    async def _switch(self, *, may_have_come: bool = False) -> None:
+        """Has the head run the coming layout."""
+        old = self.standing()
+        coming = old.coming
         assert coming is not None
-        reply = await self.offer(coming, expected)
-        if reply.outcome is uni.Outcome.UNKNOWN:
-            raise Undecided(_words(reply))
+        reply = await self._offer(coming)
+        is_unreached = not reply.ok and not reply.platform
+        if reply.outcome is uni.Outcome.UNKNOWN or (may_have_come and is_unreached):
+            raise Undecided(words_of(reply))
         if not reply.ok:
-            await self.save(held=old.held, coming=None)
+            await self.save(held=_needs(old.layout, old.spare), coming=None)
             raise Refused(reply)
-        await self.adopt(coming, reply)
+        is_swap = old.spare is not None and coming.purpose.revision == old.spare.purpose.revision
+        spare = old.layout if is_swap else old.spare
+        await self.save(
+            layout=coming,
+            coming=None,
+            spare=spare,
+            held=_needs(coming, spare),
+            generation=reply.generation,
+            is_unverified=False,
+        )
 
-    async def move(self) -> None:
-        avoided: set[str] = set()
+    async def move(self, avoided: Collection[str] = (), overbooked: Collection[str] = ()) -> None:
+        """Goes round a platform that refuses it."""
+        booking, avoided = self.standing(), set(avoided)
+        layout, route = booking.layout, booking.layout.platforms
         for tries_left in reversed(range(MOST_TRIES)):
-            booking = self.standing()
             try:
-                await self.change(with_configs(booking.layout), booking.generation, avoided)
-                return
+                await self.change(
+                    layout.segment, layout.purpose, avoided=avoided, overbooked=overbooked
+                )
+                break
             except Refused as refusal:
-                route = booking.layout.platforms
-                if not tries_left or refusal.platform in ("", route[-1]):
+                if not tries_left or refusal.platform in ("", route[0], route[-1]):
                     raise
-                if refusal.platform != route[0]:
-                    avoided.add(refusal.platform)
-                elif not await self._catch_up():
-                    raise
+                avoided.add(refusal.platform)
+        now = self.standing().layout.platforms
+        if now != route:
+            log.warning("%s has moved to %s", _named(booking), " > ".join(now))
 
-    async def _catch_up(self) -> bool:
-        """An operator may have written to a PM since, and a move must not undo that."""
-        booking = self.standing()
-        for shown in (await self.ask(uni.ShowRequest, timeout_ms=1000)).services:
-            if shown.key.flow == booking.flow and shown.generation != booking.generation:
-                layout = replace(booking.layout, fpr=shown.fpr or booking.layout.fpr)
-                await self.save(layout=layout, generation=shown.generation)
-                return True
-        return False
+    async def prepare(self, segment: Segment, purpose: Purpose) -> Solution:
+        """Books room for another revision, beside the one that runs."""
+        old = self.standing()
+
+        def decide(ledger: Ledger) -> Booking:
+            spare = self._replanned(ledger, segment, purpose)
+            return replace(old, held=_needs(old.layout, spare), spare=spare)
+
+        await self.book(decide)
+        spare = self.standing().spare
+        assert spare is not None
+        return spare.solution
+
+    async def swap(self) -> None:
+        """Runs the spare layout, and keeps the room for the one that ran."""
+        old = self.standing()
+        assert old.spare is not None
+        await self.save(coming=replace(old.spare, version=_version_after(old.layout.version)))
+        await self._switch()
+
+    async def drop_spare(self) -> None:
+        await self.save(spare=None, held=self.standing().layout.solution.usage)
+
+
+def _named(booking: Booking) -> str:
+    return f"service {booking.service} of {booking.tenant}"
 
 
 def _has_expired(booking: Booking) -> bool:

@@ -12,13 +12,12 @@ import msgspec
 from msgspec.structs import astuple, replace
 
 from svcbrokerd import planning
-from svcbrokerd.domain import Usage, View
+from svcbrokerd.domain import NOTHING, Usage, View
 from svcbrokerd.records import LEDGER, Booking, Ledger
 from svcbrokerd.registry import Registry
 from svcbrokerd.store import ABSENT, Store, StoreError, StoreRefused
 from svcbrokerd.work import Turn
 
-NOTHING = Usage()
 # etcd takes 128 operations and 1.5 MiB in a transaction.
 MOST_IN_BATCH = 64
 LARGEST_BATCH = 1 << 19

@@ -2,41 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from flowsig.nslp import broker_api as api
-from flowsig.nslp.broker import Intent, Plan
+from flowsig.nslp.broker import Plan
 from flowsig.nslp.uni import Outcome
-from svcbrokerd import records
-from svcbrokerd.bookings import Bookings, stranded
-from svcbrokerd.records import Booking, Service
-from svcbrokerd.services import plan_of
+from svcbrokerd import ownership, records
+from svcbrokerd.bookings import Bookings
+from svcbrokerd.conditions import Condition
+from svcbrokerd.observer import Observer
+from svcbrokerd.records import BOOKINGS, Booking, Service
 from svcbrokerd.store import Store
 
 
 async def of(store: Store, bookings: Bookings, tenant: str | None) -> api.Reply:
     """A tenant sees its own services alone."""
     prefix = records.SERVICES if tenant is None else records.services_of(tenant)
-    services = await records.read_all(store, prefix, Service)
-    held, shunned = await bookings.all(), await bookings.shunned()
+    observer, registry = bookings.observer, bookings.registry
+    services, held = await records.read_all(store, prefix, Service), await bookings.all()
+    await observer.read_ledger()
     shown = []
-    for key, service in services.items():
+    for name, service in services.items():
+        key = prefix + name
         if service.intent is not None:
-            shown.append(_service(service, service.intent, held, shunned))
-        elif not any(each.startswith(attempt) for each in held for attempt in service.doomed):
-            whose, name = records.names_of(prefix + key)
-            shown.append(api.ServiceInfo(whose, name, "deleting"))
+            shown.append(_service(observer, key, service, held.pop(service.attempt, None)))
+        elif not any(each in held and not held[each].awaited for each in service.doomed):
+            cause = str(observer.failures.get(key, ""))
+            shown.append(api.ServiceInfo(*records.names_of(key), "deleting", cause))
     if tenant is not None:
         return api.Reply(Outcome.DONE, provider=bookings.provider, services=tuple(shown))
-    shown += (_booking(each, shunned, plan_of(each.layout.solution)) for each in held.values())
-    registry, booked = bookings.registry, (await bookings.accounts.read())[0].booked
+    # One that only awaits a lost platform holds nothing, and is nobody's concern.
+    shown += (_booking(observer, key, each) for key, each in held.items() if not each.awaited)
+    for key in observer.failures:
+        booking_id = key.removeprefix(BOOKINGS)
+        if key.startswith(BOOKINGS) and booking_id not in observer.bookings:
+            cause = observer.of_booking(booking_id, None).cause
+            keys = {each.key for each in registry.holders(booking_id).values()}
+            shown += (api.ServiceInfo(e.tenant, e.service, "degraded", cause) for e in keys)
+    ledger = observer.ledger
     platforms = (
         api.PlatformInfo(
             name,
-            shunned.get(name, "alive"),
+            "lost" if name in registry.lost else "drained" if name in ledger.drained else "alive",
             each.capacity,
             each.load,
-            booked.cycles.get(name, 0.0),
+            ledger.booked.cycles.get(name, 0.0),
             round(registry.silence(name), 3),
         )
         for name, each in sorted(registry.known.items())
@@ -45,42 +53,34 @@ async def of(store: Store, bookings: Bookings, tenant: str | None) -> api.Reply:
         Outcome.DONE,
         provider=bookings.provider,
         platforms=tuple(platforms),
-        links=tuple(api.LinkInfo(*each) for each in sorted(booked.bandwidth.items())),
+        links=tuple(api.LinkInfo(*each) for each in sorted(ledger.booked.bandwidth.items())),
         services=tuple(shown),
     )
 
 
 def _service(
-    service: Service, intent: Intent, held: dict[str, Booking], shunned: Mapping[str, str]
+    observer: Observer, key: str, service: Service, booking: Booking | None
 ) -> api.ServiceInfo:
-    """Takes the service's own booking out of `held`."""
-    if service.plan is None:
-        return api.ServiceInfo(
-            intent.tenant, intent.service, "degraded", service.trouble, intent=intent
-        )
-    own = next((each for each in held if each.startswith(service.attempt)), None)
-    if own is None:
-        return api.ServiceInfo(intent.tenant, intent.service, "active", "", service.plan, intent)
-    booking = held.pop(own)
-    solution = booking.layout.solution
-    plan = plan_of(solution)
-    if len(service.plan.parts) > 1:
-        plan = Plan((solution.part, *service.plan.parts[1:]), service.plan.reasons)
-    return _booking(booking, shunned, plan, intent)
+    plan = service.plan
+    if plan and booking:
+        now = ownership.plan_of(booking.layout, plan.parts)
+        plan = Plan(now.parts, plan.reasons) if service.peers else now
+    state, cause = _state(booking, observer.of_service(key, service, booking))
+    return api.ServiceInfo(*records.names_of(key), state, cause, plan, service.intent)
 
 
-def _booking(
-    booking: Booking, shunned: Mapping[str, str], plan: Plan, intent: Intent | None = None
-) -> api.ServiceInfo:
-    route = booking.layout.platforms
-    causes = stranded(route, shunned)
-    if on := [name for name in route[1:-1] if name in shunned]:
-        causes.append(booking.trouble or f"{on[0]} is {shunned[on[0]]}")
-    state: api.ServiceState = "active"
-    if booking.is_released or booking.coming:
-        state, causes = "deleting" if booking.is_released else "changing", [booking.trouble]
-    elif booking.expires is not None:
-        state = "reserved"
-    elif any(shunned.get(name) == "lost" for name in route):
-        state = "degraded"
-    return api.ServiceInfo(booking.tenant, booking.service, state, "; ".join(causes), plan, intent)
+def _booking(observer: Observer, booking_id: str, booking: Booking) -> api.ServiceInfo:
+    state, cause = _state(booking, observer.of_booking(booking_id, booking))
+    plan = ownership.plan_of(booking.layout)
+    return api.ServiceInfo(booking.tenant, booking.service, state, cause, plan)
+
+
+def _state(booking: Booking | None, condition: Condition) -> tuple[api.ServiceState, str]:
+    text = "; ".join(filter(None, (condition.cause, condition.remark)))
+    if booking and booking.is_released:
+        return "deleting", text
+    if condition.cause:
+        return "degraded", text
+    if booking and (booking.coming or booking.spare):
+        return "changing", text
+    return "reserved" if booking and booking.expires is not None else "active", text

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import TypeVar
 from urllib.parse import quote, unquote
 
 import msgspec
 from msgspec import Struct
 
-from flowsig.nslp.broker import Intent, Plan
+from flowsig.nslp.broker import Intent, Part, Plan
 from flowsig.nslp.model import Fpr
 from svcbrokerd.domain import Border, Segment, Solution, Usage
 from svcbrokerd.store import Store
@@ -16,6 +17,8 @@ from svcbrokerd.store import Store
 LEDGER = "ledger"
 BOOKINGS = "bookings/"
 SERVICES = "services/"
+INSIDE = "own-"
+"""How the id of an attempt within this domain begins."""
 
 _Record = TypeVar("_Record", bound=Struct)
 
@@ -27,11 +30,24 @@ class Ledger(Struct, frozen=True):
     drained: frozenset[str] = frozenset()
 
 
+class Purpose(Struct, frozen=True, omit_defaults=True):
+    """What a booking is a part of. Of a part that is held for a peer, only the revision is known."""
+
+    intent: Intent | None = None
+    """Without the configurations that the booking's segment has."""
+    parts: tuple[Part, ...] = ()
+    """Of a service across providers, without routes."""
+    revision: str = ""
+
+
 class Layout(Struct, frozen=True, omit_defaults=True):
     segment: Segment
     solution: Solution
     fpr: Fpr | None = None
     """Written before it is sent: from then on the head may have it."""
+    purpose: Purpose = Purpose()
+    version: int = 0
+    """That of its `Owner` at the head. 0 in a record of format 1, which the head has unmarked."""
 
     @property
     def platforms(self) -> list[str]:
@@ -53,8 +69,17 @@ class Booking(Struct, frozen=True, omit_defaults=True):
     """The head's, when it last took `layout`; 0 if it never has."""
     coming: Layout | None = None
     """A change whose outcome is not known yet."""
+    spare: Layout | None = None
+    """During a change across providers: the new layout, and once that runs, the old one."""
     is_released: bool = False
-    trouble: str = ""
+    awaited: tuple[str, ...] = ()
+    """Of one that is released and holds nothing: the lost platforms that may still have a share."""
+    is_unverified: bool = False
+    """It was taken back from a platform after its head, which may have been out of date."""
+
+    @property
+    def is_standing(self) -> bool:
+        return self.expires is None and not self.is_released
 
 
 class Service(Struct, frozen=True, omit_defaults=True):
@@ -65,7 +90,27 @@ class Service(Struct, frozen=True, omit_defaults=True):
     plan: Plan | None = None
     doomed: tuple[str, ...] = ()
     """Attempts to undo. Each stands here from before it begins until it is acknowledged."""
-    trouble: str = ""
+    revision: str = ""
+    """Across providers: the one that every part should have."""
+
+    @property
+    def peers(self) -> list[str]:
+        return [each.provider for each in self.plan.parts[1:]] if self.plan else []
+
+
+def flow_of(booking: str) -> str:
+    """Each booking is a flow of its own, so a late deletion cannot hit a later service."""
+    return hashlib.sha256(booking.encode()).hexdigest()[:12]
+
+
+def part_id(attempt: str) -> str:
+    """What other providers know an attempt by."""
+    return hashlib.sha256(attempt.encode()).hexdigest()[:32]
+
+
+def peer_of(booking: str) -> str:
+    """The provider that a booking is held for; empty for one of our own."""
+    return booking.partition("@")[2]
 
 
 def services_of(tenant: str) -> str:

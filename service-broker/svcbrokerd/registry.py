@@ -12,18 +12,21 @@ import msgspec
 from msgspec.structs import replace
 
 from flowsig.nslp import pattern
-from flowsig.nslp.broker import Registration
+from flowsig.nslp.broker import News, Registration, Report
 from flowsig.nslp.broker_api import HEARTBEAT, LARGEST_FIGURE
+from svcbrokerd.reports import Reports
 from svcbrokerd.store import Store, StoreError
 
 PREFIX = "platforms/"
+SILENT_AFTER = 3 * HEARTBEAT
+"""From then on a platform's services are not called active, though they are not moved yet."""
 
 log = logging.getLogger(__name__)
 
 
 def flaw(registration: Registration) -> str:
     """One platform's mistake must not upset the planning of all."""
-    figures = [registration.capacity, registration.load]
+    figures = [registration.capacity, registration.load, registration.stated_load]
     try:
         ipaddress.ip_address(registration.platform.address)
         ipaddress.ip_address(registration.service_address or registration.platform.address)
@@ -53,6 +56,10 @@ class Registry:
         self._store, self.lost_after = store, lost_after
         self.known: dict[str, Registration] = {}
         self.lost: set[str] = set()
+        self.silent: set[str] = set()
+        self.reports = Reports()
+        self.changes = 0
+        """Counts the changes to what is offered, and to who is lost."""
         self._heard_at: dict[str, float] = {}
         self._unsaved: set[str] = set()
         self._started = self._reviewed = time.monotonic()
@@ -64,23 +71,40 @@ class Registry:
             registration = msgspec.json.decode(entry.value, type=Registration)
             self.known[registration.platform.name] = registration
             self._heard_at[registration.platform.name] = self._started + HEARTBEAT
+        self.changes += 1
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether every running platform has had the time to find this broker."""
+        return time.monotonic() >= self._started + 2 * HEARTBEAT
 
     async def warm(self) -> None:
-        """Returns once every running platform has had the time to find this broker."""
-        if (left := self._started + 2 * HEARTBEAT - time.monotonic()) > 0:
-            await asyncio.sleep(left)
+        while not self.is_warm:
+            await asyncio.sleep(0.01)
 
-    def hear(self, registration: Registration) -> None:
+    def hear(self, registration: Registration, news: News | None = None) -> None:
         name = registration.platform.name
         before = self.known.get(name)
         self.known[name] = registration
         if before is None or replace(before, load=registration.load) != registration:
             log.info("%s has registered", name)
             self._unsaved.add(name)
+            self.changes += 1
         if name in self.lost:
             log.info("%s is back", name)
             self.lost.remove(name)
+            self.changes += 1
+        self.silent.discard(name)
         self._heard_at[name] = time.monotonic()
+        self.reports.hear(name, news)
+
+    def is_gone(self, name: str) -> bool:
+        return name in self.lost or name not in self.known
+
+    def holders(self, booking: str) -> dict[str, Report]:
+        """The living platforms that say that they have a share of it."""
+        found = self.reports.holders(booking)
+        return {name: report for name, report in found.items() if name not in self.lost}
 
     def silence(self, name: str) -> float:
         return max(time.monotonic() - self._heard_at[name], 0)
@@ -96,6 +120,9 @@ class Registry:
             elif now - self._heard_at[name] > self.lost_after:
                 log.warning("%s is lost: silent for %g s", name, self.lost_after)
                 self.lost.add(name)
+                self.changes += 1
+            elif now - self._heard_at[name] > SILENT_AFTER:
+                self.silent.add(name)
 
     async def save(self) -> None:
         with contextlib.suppress(StoreError):

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from flowsig.check.examiner import Examiner
 from flowsig.nslp.model import Demand, Expected
 from svcbrokerd.expecting import Violated, verify_across
-from svcbrokerd.services import segment_of
+from svcbrokerd.planning import segment_of
 from tests.providers.rig import CHAIN, heavy, in_a_loop, intent, placed, row
 
 

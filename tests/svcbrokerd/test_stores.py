@@ -21,7 +21,7 @@ from svcbrokerd import daemon, registry
 from svcbrokerd.bookings import Bookings
 from svcbrokerd.domain import Infeasible, Usage
 from svcbrokerd.heads import Heads
-from svcbrokerd.services import segment_of
+from svcbrokerd.planning import segment_of
 from svcbrokerd.store import ABSENT, Notebook, StoreError, StoreRefused, check_format
 from svcbrokerd.store.etcd import EtcdStore
 from svcbrokerd.store.sqlite import SqliteStore

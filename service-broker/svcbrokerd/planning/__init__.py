@@ -4,7 +4,7 @@ from svcbrokerd.planning.completion import complete
 from svcbrokerd.planning.costs import cycles_of
 from svcbrokerd.planning.graph import minus, owns, plus, utilisation
 from svcbrokerd.planning.routes import fpr_of
-from svcbrokerd.planning.solving import solve, traffic_after, traffic_of
+from svcbrokerd.planning.solving import segment_of, solve, solve_in_place, traffic_after, traffic_of
 
 __all__ = [
     "complete",
@@ -13,7 +13,9 @@ __all__ = [
     "minus",
     "owns",
     "plus",
+    "segment_of",
     "solve",
+    "solve_in_place",
     "traffic_after",
     "traffic_of",
     "utilisation",

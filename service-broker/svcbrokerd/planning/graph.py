@@ -41,10 +41,21 @@ class Graph:
         self.names = sorted(view.platforms)
         self.positions = positions = {name: at for at, name in enumerate(self.names)}
         platforms = [view.platforms[name] for name in self.names]
-        cycles, bandwidth = view.booked.cycles, view.booked.bandwidth
+        cycles = view.booked.cycles
         self.free = [
             each.capacity - each.load - cycles.get(each.platform.name, 0.0) for each in platforms
         ]
+        for name, granted in view.granted.cycles.items():
+            if name in positions:
+                self.free[positions[name]] = max(self.free[positions[name]], granted)
+        self.widths = {
+            _border(name, nic, each.name): each.bandwidth
+            for name, platform in view.platforms.items()
+            for nic in platform.attachments
+            for each in nic.providers
+        }
+        """The bandwidth of each link and border, by its name."""
+        self._gates: dict[End, list[Gate]] = {}
         self.links: list[list[Link]] = [[] for _ in platforms]
         # A link counts once both of its ends have named each other.
         named: dict[tuple[int, int], list[tuple[Attachment, float, float]]] = {}
@@ -59,12 +70,22 @@ class Graph:
                         far, delay, width = offers.pop(0)
                         if (":" in near.address) == (":" in far.address):
                             name = f"{neighbour.name}/{far.nic}|{self.names[here]}/{near.nic}"
-                            free = min(width, neighbour.bandwidth) - bandwidth.get(name, 0.0)
+                            self.widths[name] = min(width, neighbour.bandwidth)
+                            free = self._free(name)
                             delay = max(delay, neighbour.delay)
                             self.links[here].append(Link(there, delay, free, name, near, far))
                             self.links[there].append(Link(here, delay, free, name, far, near))
 
+    def _free(self, link: str) -> float:
+        free = self.widths[link] - self.view.booked.bandwidth.get(link, 0.0)
+        return max(free, self.view.granted.bandwidth.get(link, free))
+
     def gates(self, end: End) -> list[Gate]:
+        if end not in self._gates:
+            self._gates[end] = self._find_gates(end)
+        return self._gates[end]
+
+    def _find_gates(self, end: End) -> list[Gate]:
         view = self.view
         if not end.provider:
             return [Gate(self.positions[name], nic) for name, nic in _nearest(view, end.prefix)]
@@ -73,10 +94,13 @@ class Graph:
             for nic in view.platforms[name].attachments:
                 for each in nic.providers:
                     if each.name == end.provider:
-                        link = f"{name}/{nic.nic}|{each.name}"
-                        free = each.bandwidth - view.booked.bandwidth.get(link, 0.0)
-                        found.append(Gate(position, nic, each.delay, free, link))
+                        link = _border(name, nic, each.name)
+                        found.append(Gate(position, nic, each.delay, self._free(link), link))
         return found
+
+
+def _border(platform: str, nic: Attachment, provider: str) -> str:
+    return f"{platform}/{nic.nic}|{provider}"
 
 
 @lru_cache(1 << 14)

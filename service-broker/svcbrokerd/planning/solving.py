@@ -12,12 +12,9 @@ from flowsig.click import catalogue
 from flowsig.nslp import pattern, traffic
 from flowsig.nslp.broker import Intent, Part, Placed, WantedPm
 from svcbrokerd.domain import End, Infeasible, Segment, Solution, Usage, View
-from svcbrokerd.planning import search
+from svcbrokerd.planning import offers, search
 from svcbrokerd.planning.graph import Gate, Graph
 from svcbrokerd.planning.problem import Problem, Walk
-
-NAT_PORTS = 2048
-"""How many of the egress's ports a NAT gets that names no address."""
 
 _FAR = float("inf")
 
@@ -34,6 +31,22 @@ def traffic_of(intent: Intent) -> tuple[str, ...]:
     if not narrowed:
         raise Infeasible("end-point", "the filter leaves no traffic between the end points")
     return traffic.texts_of(narrowed)
+
+
+def segment_of(intent: Intent) -> Segment:
+    """The whole service, from its source to its destination."""
+    return Segment(
+        End(prefix=intent.source),
+        End(prefix=intent.destination),
+        traffic_of(intent),
+        intent.chain,
+        intent.bandwidth,
+        intent.packet_size,
+        intent.most_delay,
+        intent.objective,
+        keeps=intent.keeps,
+        expectations=intent.expectations or (),
+    )
 
 
 def traffic_after(filters: tuple[str, ...], chain: Sequence[WantedPm]) -> tuple[str, ...]:
@@ -54,7 +67,7 @@ def solve(view: View, segment: Segment, keep: Solution | None = None) -> Solutio
         problem = replace(problem, entries=entries, exits=exits)
     for gates, end in ((problem.entries, segment.entry), (problem.exits, segment.exit)):
         if not gates:
-            raise Infeasible("end-point", f"no platform that is up has {_named(end)}")
+            raise Infeasible("end-point", f"no platform that is up has {offers.named(end)}")
     if needing := [each for each in segment.chain if each.needs_address]:
         if segment.exit.provider:
             cause = f"the NAT {needing[0].name} needs the address of the service's last egress"
@@ -62,9 +75,11 @@ def solve(view: View, segment: Segment, keep: Solution | None = None) -> Solutio
         exits = [g for g in problem.exits if len(_blocks(problem, g, keep)) >= len(needing)]
         if not exits:
             where = " or ".join(names[each.platform] for each in problem.exits)
-            raise Infeasible("address", f"{where} has no {NAT_PORTS} free claim-ports for a NAT")
+            raise Infeasible(
+                "address", f"{where} has no {offers.NAT_PORTS} free claim-ports for a NAT"
+            )
         problem = replace(problem, exits=exits)
-    free, barred = problem.graph.free, _barred(view, segment)
+    free, barred = problem.graph.free, offers.barred(view, segment)
     problem.graph.free = [-1.0 if name in barred else free[at] for at, name in enumerate(names)]
     walk = search.best_walk(problem)
     problem.graph.free = free
@@ -77,36 +92,38 @@ def solve(view: View, segment: Segment, keep: Solution | None = None) -> Solutio
     raise _obstacle(problem, segment)
 
 
-def _barred(view: View, segment: Segment) -> dict[str, str]:
-    """The platforms whose standing middleboxes would harm the traffic, each with the cause."""
-    found, boxes = {}, traffic.boxes_of(segment.traffic)
-    for name, platform in view.platforms.items():
-        if changed := [each for each in platform.changes if each in segment.keeps]:
-            found[name] = f"the middlebox at {name} changes {changed[0]}"
-        elif platform.passes and not pattern.contains(pattern.parse_filter(platform.passes), boxes):
-            found[name] = f"the middlebox at {name} blocks some of the traffic"
-    return found
+def solve_in_place(view: View, segment: Segment, keep: Solution) -> Solution:
+    """On the route of `keep`, where its PMs stay. A new PM joins the one ahead of it."""
+    problem = Problem.of(Graph(view), segment)
+    walk = offers.walk_of(problem.graph, segment, keep)
+    earlier = {name: at for at, placed in enumerate(keep.part.route) for name in placed.pms}
+    places = [0]
+    for pm in segment.chain:
+        new = len(walk.links) if pm.near == "destination" else places[-1]
+        places.append(earlier.get(pm.name, new))
+    walk = walk._replace(places=tuple(places[1:]))
+    needing = sum(each.needs_address for each in segment.chain)
+    if needing and (segment.exit.provider or needing > len(_blocks(problem, walk.exit, keep))):
+        raise Infeasible("address", "its last egress has no claim-ports for a NAT")
+    if not problem.allows(walk):
+        raise Infeasible("capacity", "it does not fit where it runs")
+    found = _solution(problem, segment, walk, keep)
+    ends, _, *others = found.reasons
+    route = " -> ".join(each.platform for each in found.part.route)
+    stays = f"the route {route} stays, so that PMs keep their state: {walk.delay:g} ms"
+    return msgspec.structs.replace(found, reasons=(ends, stays, *others))
 
 
 def _is(names: list[str], gate: Gate, platform: str, nic: str) -> bool:
     return (names[gate.platform], gate.attachment.nic) == (platform, nic)
 
 
-def _named(end: End) -> str:
-    return f"a border to {end.provider}" if end.provider else f"{end.prefix} behind it"
-
-
 def _blocks(problem: Problem, gate: Gate, keep: Solution | None) -> list[str]:
     """The configurations that a NAT could get at an exit, those that `keep` has first."""
-    view = problem.graph.view
-    kept = keep.usage.blocks if keep else {}
-    made = (
-        f"{gate.attachment.address}, PORTS {low}-{low + NAT_PORTS - 1}"
-        for first, last in view.platforms[problem.graph.names[gate.platform]].claim_ports
-        for low in range(first, last - NAT_PORTS + 2, NAT_PORTS)
-        if ":" not in gate.attachment.address
-    )
-    return [*kept, *(each for each in made if each not in view.booked.blocks and each not in kept)]
+    made = offers.blocks(problem.graph, gate)
+    kept = [each for each in keep.usage.blocks if each in made] if keep else []
+    booked = problem.graph.view.booked.blocks
+    return [*kept, *(each for each in made if each not in booked and each not in kept)]
 
 
 def _solution(problem: Problem, segment: Segment, walk: Walk, keep: Solution | None) -> Solution:
@@ -152,13 +169,13 @@ def _reasons(
 ) -> Iterator[str]:
     names, free, platforms = problem.graph.names, problem.graph.free, walk.platforms
     route = [names[each] for each in platforms]
-    yield f"{route[0]} has {_named(segment.entry)}, and {route[-1]} has {_named(segment.exit)}"
+    yield f"{route[0]} has {offers.named(segment.entry)}, and {route[-1]} has {offers.named(segment.exit)}"
     aim = "the least delay" if segment.objective == "delay" else "the least of what is still free"
     bound = "" if segment.most_delay is None else f", of at most {segment.most_delay:g}"
     yield f"the route {' -> '.join(route)} takes {aim}: {walk.delay:g} ms{bound}"
     yield from (
         f"{each}, so the route avoids it"
-        for each in list(_barred(problem.graph.view, segment).values())[:5]
+        for each in list(offers.barred(problem.graph.view, segment).values())[:5]
     )
     for wanted, pm, place, demand in zip(
         segment.chain, chain, walk.places, problem.demands, strict=True
@@ -184,7 +201,9 @@ def _obstacle(problem: Problem, segment: Segment) -> Infeasible:
             (found[g.platform] for g in problem.entries if relaxed.has_room(g)), default=_FAR
         )
 
-    between = f"from {_named(segment.entry)} to {_named(segment.exit)}".replace(" behind it", "")
+    between = f"from {offers.named(segment.entry)} to {offers.named(segment.exit)}".replace(
+        " behind it", ""
+    )
     if least_delay(-_FAR) == _FAR:
         return Infeasible("path", f"no links lead {between}")
     if (delay := least_delay(problem.bandwidth)) == _FAR:

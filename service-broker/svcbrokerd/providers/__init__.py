@@ -10,21 +10,25 @@ from msgspec.structs import replace
 from flowsig.nslp.broker import Intent, Plan
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.settings import Settings
-from svcbrokerd import planning
-from svcbrokerd.domain import Domain, Infeasible, Notes, Segment
-from svcbrokerd.providers import distnse, midas
+from svcbrokerd import planning, records
+from svcbrokerd.bookings import Bookings
+from svcbrokerd.domain import Infeasible, Segment, Undecided
+from svcbrokerd.providers import distnse, midas, watching
 from svcbrokerd.providers import messages as m
+from svcbrokerd.providers.amending import Amender
 from svcbrokerd.providers.commitment import Leader, Outbid, part_of, segments_of
 from svcbrokerd.providers.comparison import Comparisons
 from svcbrokerd.providers.discovery import Discovery
 from svcbrokerd.providers.hosting import Host
 from svcbrokerd.providers.links import Links
 from svcbrokerd.providers.survey import Embedding, Survey
-from svcbrokerd.services import segment_of
+from svcbrokerd.records import Booking, Service
+from svcbrokerd.store import Notebook
 
 __all__ = ["Providers"]
 
 SWEEP_SECONDS = 1.0
+CATCHING_UP_SECONDS = 3.0
 TRIES = 4
 """For a request whose bids other requests keep taking."""
 
@@ -32,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 class Providers:
-    def __init__(self, settings: Settings, domain: Domain, notes: Notes) -> None:
+    def __init__(self, settings: Settings, domain: Bookings, notes: Notebook) -> None:
         self._domain, self._address = domain, settings.svcbrokerd.inter_as_address
         if domain.provider in settings.peers:
             raise StartError(f"{settings.path}: [peer {domain.provider}] names this provider")
@@ -41,21 +45,28 @@ class Providers:
         self._discovery = Discovery(domain.provider, settings.peers, links, host)
         self._comparisons = Comparisons(domain.provider, self._address, links, self._utilisation)
         self._leader = Leader(settings, domain, notes, links, host)
+        self._amender = amender = Amender(settings, domain, links, host)
+        self.verify, self.change = amender.verify, amender.change
+        self._peers, self._feeds = settings.peers, watching.Feeds()
+        domain.observer.on_booking = self._feeds.note
 
     async def serve(self) -> None:
         """Listens on the Inter-AS NNI until it is cancelled."""
         if self._address:
             self.links.start(self._keep_up())
+            self.links.start(self.host.follow())
+            for peer in self._peers:
+                self.links.start(watching.watch(peer, self.links, self._domain.registry.reports))
             try:
                 await self.links.listen()
             finally:
                 self.host.policy.close()
 
-    async def plan(self, intent: Intent) -> Plan:
-        """Books nothing."""
-        whole, embedding, reasons = await self._choose(intent)
+    async def plan(self, intent: Intent, instead_of: str = "") -> Plan:
+        """Books nothing. What the attempt `instead_of` holds is counted as free."""
+        whole, embedding, reasons = await self._choose(intent, instead_of)
         segments = segments_of(whole, embedding)
-        own = planning.solve(await self._domain.view(), segments[0])
+        own = planning.solve(await self._domain.view(instead_of), segments[0])
         others = (
             part_of(award.hop.provider, segment, award.bid)
             for award, segment in zip(embedding[1:], segments[1:], strict=True)
@@ -76,18 +87,34 @@ class Providers:
             else:
                 return Plan(tuple(parts), (*reasons, *own.reasons))
 
-    async def remove(self, attempt: str) -> None:
-        """Repeats until every provider has let go."""
-        await self._leader.remove(attempt)
+    async def plan_change(self, intent: Intent, record: Service) -> Plan:
+        """What `change` would do. It books nothing."""
+        return await self._amender.prepare(intent, record, None)
 
-    async def _choose(self, intent: Intent) -> tuple[Segment, Embedding, list[str]]:
-        whole = replace(segment_of(intent), expectations=())
+    async def remove(self, attempt: str) -> list[str]:
+        """Asks the peers to let go. Returns those that have yet to say that they have."""
+        return await self._leader.remove(attempt)
+
+    async def take_back(self, booking_id: str, booking: Booking) -> None:
+        """Notes again what was agreed with other providers about a booking."""
+        if records.peer_of(booking_id):
+            await self.host.take_back(booking_id, booking)
+        else:
+            await self._leader.take_back(booking_id, booking.layout.purpose)
+
+    async def _choose(
+        self, intent: Intent, instead_of: str = ""
+    ) -> tuple[Segment, Embedding, list[str]]:
+        whole = replace(planning.segment_of(intent), expectations=())
         paths, peers = await self._discovery.paths(intent.destination)
         wholes = [whole]
         if whole.most_delay is not None and whole.objective != "delay":
             # Each provider's best balance may keep the bound, though their sum does not.
             wholes.append(replace(whole, objective="delay"))
-        surveys = [Survey(self._domain.provider, each, self.host, self.links) for each in wholes]
+        surveys = [
+            Survey(self._domain.provider, each, self.host, self.links, instead_of)
+            for each in wholes
+        ]
         failure: Infeasible | None = None
         remarks: list[str] = []
         for method in ("midas", "distnse") if intent.method == "auto" else (intent.method,):
@@ -111,12 +138,21 @@ class Providers:
         return planning.utilisation(await self._domain.view())
 
     async def _answer(self, peer: str, request: m.Request) -> m.Reply:
+        try:
+            if not isinstance(request, m.Shares):
+                await self._domain.observer.caught_up(CATCHING_UP_SECONDS)
+            return await self._carry_out(peer, request)
+        except Undecided as error:
+            raise Infeasible("provider", str(error)) from None
+
+    async def _carry_out(self, peer: str, request: m.Request) -> m.Reply:
         host = self.host
         match request:
             case m.Locate():
                 return await host.reach(request.destination)
             case m.Ask():
-                bids = await host.bids(peer, request.segment, request.ranges)
+                instead_of = f"{request.instead_of}@{peer}" if request.instead_of else ""
+                bids = await host.bids(peer, request.segment, request.ranges, instead_of)
                 if refusals := [each for each in bids if isinstance(each, Infeasible)]:
                     log.info("%s gets no bid for a sub-chain: %r", peer, str(refusals[0]))
                 return m.Bids(tuple(b.constraint if isinstance(b, Infeasible) else b for b in bids))
@@ -132,6 +168,14 @@ class Providers:
                 await host.confirm(peer, request)
             case m.Release():
                 await host.release(peer, request)
+            case m.Amend():
+                return await host.amend(peer, request)
+            case m.Apply():
+                await host.apply(peer, request)
+            case m.Conclude():
+                return await host.conclude(peer, request)
+            case m.Watch():
+                return await self._feeds.answer(peer, request)
             case m.Inquire():
                 return await host.standing(request)
         return m.Done()
@@ -143,6 +187,7 @@ class Providers:
             self.links.refresh()
             try:
                 await self.host.sweep()
+                await self._leader.release_strays()
             except Exception as error:
                 if repr(error) != trouble:
                     log.error("cannot look after the parts held for peers: %r", error)

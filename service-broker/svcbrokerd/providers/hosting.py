@@ -15,11 +15,14 @@ import msgspec
 from msgspec.structs import replace
 
 from flowsig.runtime.settings import Settings
-from svcbrokerd import planning
-from svcbrokerd.domain import Domain, Infeasible, Notes, Segment, Solution
+from svcbrokerd import conditions, planning
+from svcbrokerd.bookings import Bookings
+from svcbrokerd.domain import Infeasible, Segment, Solution, Undecided
 from svcbrokerd.providers import chains, guards, policy
 from svcbrokerd.providers import messages as m
 from svcbrokerd.providers.links import Links
+from svcbrokerd.records import Booking, Purpose
+from svcbrokerd.store import Notebook
 
 HELD = "providers/1/held/"
 GRACE = 1.0
@@ -41,16 +44,35 @@ class Holding(msgspec.Struct, frozen=True):
     is_confirmed: bool = False
     witness: str = ""
     """Whom to ask after the lease whether all were confirmed; empty once that is known."""
+    fallback: str | None = None
+    """During a change: the revision to go back to when the lease ends."""
+
+    @classmethod
+    def of(cls, segment: Segment, expires: float) -> Holding:
+        sizes = segment.bandwidth, sum(policy.demands(segment))
+        return cls(*sizes, segment.entry.provider, segment.exit.provider, expires)
 
 
 class Host:
-    def __init__(self, own: Settings, domain: Domain, notes: Notes, links: Links) -> None:
+    def __init__(self, own: Settings, domain: Bookings, notes: Notebook, links: Links) -> None:
         self._peers, self._lease = own.peers, own.svcbrokerd.lease
         self._domain, self._notes, self._links = domain, notes, links
         self.policy = policy.Policy(own)
         self._quotas: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._planning: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._known: dict[str, Holding] = {}
+        """A copy of the holdings, so that a sweep reads nothing. It may lag."""
+
+    async def follow(self) -> None:
+        """Keeps the copy up to date, until it is cancelled."""
+        async for entries, is_whole in self._notes.watch(HELD):
+            if is_whole:
+                self._known.clear()
+            for key, entry in entries.items():
+                self._known.pop(key.removeprefix(HELD), None)
+                if entry is not None:
+                    self._known[key.removeprefix(HELD)] = _decode(entry.value)
 
     async def reach(self, destination: str) -> m.Reach:
         try:
@@ -68,12 +90,16 @@ class Host:
         return m.Reach(max(lengths, default=None), tuple(sorted(borders)))
 
     async def bids(
-        self, asker: str, whole: Segment, ranges: Sequence[m.Range]
+        self, asker: str, whole: Segment, ranges: Sequence[m.Range], instead_of: str = ""
     ) -> list[m.Bid | Infeasible]:
-        """It books nothing. The asker is a peer, or this provider itself."""
+        """It books nothing. The asker is a peer, or this provider itself.
+
+        What the booking `instead_of` holds is counted as free.
+        """
         peer = None if asker == self._domain.provider else self._peers[asker]
         whole = guards.readable(peer, guards.checked(whole)) if peer else whole
-        view, held = await self._domain.view(), await self._held_for(asker) if peer else []
+        view = await self._domain.view(instead_of)
+        held = await self._held_for(asker, instead_of) if peer else []
         found: dict[int, m.Bid | Infeasible] = {}
         solved: dict[int, tuple[Segment, Solution]] = {}
         for at, (start, end) in enumerate(ranges):
@@ -93,20 +119,31 @@ class Host:
             found[at] = _declined() if price is None else m.Bid(price, solution.part.delay)
         return [found[at] for at in range(len(ranges))]
 
-    async def _held_for(self, peer: str) -> list[Holding]:
-        notes = (await self._notes.items(HELD)).items()
-        return [_decode(note) for key, note in notes if key.partition("@")[2] == peer]
+    async def _held_for(self, peer: str, without: str = "") -> list[Holding]:
+        return [
+            _decode(note)
+            for key, note in (await self._notes.items(HELD)).items()
+            if key.partition("@")[2] == peer and key != HELD + without
+        ]
 
-    def _check_quota(self, name: str, held: list[Holding], segment: Segment) -> None:
-        peer = self._peers[name]
-        bandwidth = segment.bandwidth + sum(each.bandwidth for each in held)
-        cycles = sum(policy.demands(segment)) + sum(each.cycles for each in held)
-        for key, wanted, most in (
-            ("max-services", len(held) + 1, peer.max_services),
-            ("max-bandwidth", bandwidth, peer.max_bandwidth),
-            ("max-cycles", cycles, peer.max_cycles),
+    def _check_quota(
+        self, name: str, others: list[Holding], segment: Segment, own: Holding | None = None
+    ) -> None:
+        """A part that runs may keep what it has, though the quota has been lowered since."""
+        peer, new = self._peers[name], Holding.of(segment, 0)
+        bandwidth = new.bandwidth + sum(each.bandwidth for each in others)
+        cycles = new.cycles + sum(each.cycles for each in others)
+        for key, grows, wanted, most in (
+            ("max-services", not own, len(others) + 1, peer.max_services),
+            (
+                "max-bandwidth",
+                not own or new.bandwidth > own.bandwidth,
+                bandwidth,
+                peer.max_bandwidth,
+            ),
+            ("max-cycles", not own or new.cycles > own.cycles, cycles, peer.max_cycles),
         ):
-            if wanted > most:
+            if grows and wanted > most:
                 raise Infeasible("quota", f"it would exceed its {key}, {most:g}")
 
     def _turn(self, booking: str) -> asyncio.Lock:
@@ -118,6 +155,7 @@ class Host:
 
     async def _note(self, booking: str, holding: Holding) -> None:
         await self._notes.put(HELD + booking, msgspec.json.encode(holding))
+        self._known[booking] = holding
 
     async def _leased(self, booking: str) -> Holding:
         holding = await self._holding(booking)
@@ -134,15 +172,13 @@ class Host:
                 raise Infeasible("lease", "the id is in use")
             async with self._quotas[peer]:
                 self._check_quota(peer, await self._held_for(peer), segment)
-                sizes = segment.bandwidth, sum(policy.demands(segment))
-                ends = segment.entry.provider, segment.exit.provider
-                await self._note(booking, Holding(*sizes, *ends, time.time() + lease))
+                await self._note(booking, Holding.of(segment, time.time() + lease))
             try:
                 # A tenant of its own, so that a peer can pose as none of ours.
                 solution = await self._domain.reserve(
                     booking, f"provider-{peer}", segment, lease, request.booking[:12]
                 )
-                price = await self.price(peer, segment, solution)
+                price = await self.price(peer, segment, solution, booking)
                 if price > request.price * (1 + 1e-9):
                     raise Infeasible("price", f"it costs {price:g} now, not {request.price:g}")
             except Infeasible:
@@ -151,10 +187,9 @@ class Host:
         exit = solution.exit_address if segment.exit.provider else ""
         return m.Reserved(m.Bid(price, solution.part.delay), solution.entry_address, exit)
 
-    async def price(self, asker: str, segment: Segment, solution: Solution) -> float:
-        """Of what is booked. The policy sees the domain as it was without it, as for the bid."""
-        view = await self._domain.view()
-        view = view._replace(booked=planning.minus(view.booked, solution.usage))
+    async def price(self, asker: str, segment: Segment, solution: Solution, booking: str) -> float:
+        """The policy sees the domain as it is without the booking, as it did for the bid."""
+        view = await self._domain.view(booking)
         (price,) = await self.policy.prices(asker, view, [(segment, solution)])
         if price is None:
             raise _declined()
@@ -178,14 +213,76 @@ class Host:
             witness = request.witness if can_ask else ""
             await self._note(booking, replace(holding, is_confirmed=True, witness=witness))
 
+    async def amend(self, peer: str, request: m.Amend) -> m.Reserved:
+        booking, segment = f"{request.booking}@{peer}", guards.checked(request.segment)
+        guards.allow(self._peers[peer], segment)
+        async with self._turn(booking):
+            holding, running = await self._leased(booking), await self._domain.get(booking)
+            if running is None or not holding.is_confirmed:
+                raise Infeasible("lease", "there is no such part")
+            layout = running.layout
+            if (segment.entry, segment.exit) != (layout.segment.entry, layout.segment.exit):
+                raise Infeasible("end-point", "a part keeps its ends")
+            if not request.is_dry and request.revision == layout.purpose.revision:
+                raise Infeasible("lease", "the revision is in use")
+            solution = await self._domain.plan_update(running, segment)
+            price = await self.price(peer, segment, solution, booking)
+            async with self._quotas[peer]:
+                self._check_quota(peer, await self._held_for(peer, booking), segment, holding)
+                if request.is_dry:
+                    return m.Reserved(m.Bid(price, solution.part.delay), "", "")
+                new = Holding.of(segment, time.time() + min(request.lease, self._lease))
+                either = replace(
+                    new,
+                    bandwidth=max(new.bandwidth, holding.bandwidth),
+                    cycles=max(new.cycles, holding.cycles),
+                    is_confirmed=True,
+                    fallback=layout.purpose.revision,
+                )
+                await self._note(booking, either)
+            solution = await self._domain.prepare(
+                booking, segment, Purpose(revision=request.revision)
+            )
+        return m.Reserved(m.Bid(price, solution.part.delay), "", "")
+
+    async def apply(self, peer: str, request: m.Apply) -> None:
+        async with self._turn(booking := f"{request.booking}@{peer}"):
+            holding = await self._leased(booking)
+            if holding.fallback is None or holding.expires <= time.time():
+                raise Infeasible("lease", "no change is prepared")
+            await self._domain.apply(booking, request.revision)
+
+    async def conclude(self, peer: str, request: m.Conclude) -> m.Concluded:
+        async with self._turn(booking := f"{request.booking}@{peer}"):
+            holding = await self._holding(booking)
+            if holding is None or not holding.is_confirmed:
+                return m.Concluded(conditions.ABSENT, False)
+            return await self._conclude(booking, holding, request.revision)
+
+    async def _conclude(self, booking: str, holding: Holding, revision: str) -> m.Concluded:
+        running, has_changed = await self._domain.conclude(booking, revision)
+        if running is None:
+            await self._let_go(booking)
+        elif holding.fallback is not None:
+            await self.take_back(booking, running)
+        condition = self._domain.observer.of_booking(booking, running)
+        return m.Concluded(conditions.state_of_part(running, condition), has_changed)
+
+    async def take_back(self, booking: str, running: Booking) -> None:
+        """Counts a part that runs against its peer's quota."""
+        await self._note(booking, replace(Holding.of(running.layout.segment, 0), is_confirmed=True))
+
     async def release(self, peer: str, request: m.Release) -> None:
         async with self._turn(booking := f"{request.booking}@{peer}"):
-            if await self._holding(booking):
+            if await self._holding(booking) or await self._domain.get(booking):
                 await self._let_go(booking)
 
     async def _let_go(self, booking: str) -> None:
-        await self._domain.release(booking)
+        # If a platform has yet to let go, the reconciler goes on.
+        with contextlib.suppress(Undecided):
+            await self._domain.release(booking)
         await self._notes.delete(HELD + booking)
+        self._known.pop(booking, None)
 
     async def standing(self, request: m.Inquire) -> m.Standing:
         """Only the providers of a service know its id."""
@@ -194,16 +291,28 @@ class Host:
 
     async def sweep(self) -> None:
         """Lets go of what a peer has left half done, and of all that an evicted one holds."""
-        due = []
-        for key, note in (await self._notes.items(HELD)).items():
-            booking, holding = key.removeprefix(HELD), _decode(note)
-            peer = self._peers.get(booking.partition("@")[2])
-            is_open = not holding.is_confirmed or holding.witness
-            if peer is not None and not peer.max_services:
+        due, now, observer = [], time.time(), self._domain.observer
+        evicted = {name for name, peer in self._peers.items() if not peer.max_services}
+        for booking, holding in self._known.items():
+            is_over = holding.expires + GRACE < now
+            if evicted and booking.partition("@")[2] in evicted:
                 due.append(self._settle(booking, holding, is_evicted=True))
-            elif is_open and holding.expires + GRACE < time.time():
+            elif is_over and (not holding.is_confirmed or holding.witness):
                 due.append(self._settle(booking, holding, is_evicted=False))
+            elif is_over and (holding.fallback is not None or observer.lacks(booking)):
+                due.append(self._go_back(booking, holding))
         await asyncio.gather(*due)
+
+    async def _go_back(self, booking: str, holding: Holding) -> None:
+        """After a change that was never concluded, or if the part itself has gone."""
+        async with self._turn(booking):
+            if await self._holding(booking) != holding:
+                return
+            if holding.fallback is not None:
+                log.warning("the change to the part %s was not concluded: it is undone", booking)
+                await self._conclude(booking, holding, holding.fallback)
+            elif not await self._domain.get(booking):
+                await self._let_go(booking)
 
     async def _settle(self, booking: str, holding: Holding, *, is_evicted: bool) -> None:
         number, _, origin = booking.partition("@")

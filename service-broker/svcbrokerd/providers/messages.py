@@ -11,12 +11,14 @@ import msgspec
 from msgspec import Meta, Struct
 
 from flowsig.nslp.broker_api import LARGEST_FIGURE, LONGEST_CHAIN
-from svcbrokerd.domain import Border, Segment
+from svcbrokerd.domain import Border, PartState, Revision, Segment
 
 VERSION = 1
 LARGEST = 4 << 20
 MOST_RANGES = 128
 MOST_PARTIES = 9
+MOST_PARTS = 10_000
+"""In one message."""
 
 Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Name = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f]{1,64}\Z")]
@@ -47,6 +49,8 @@ class Ask(_Body, frozen=True):
     segment: Segment
     """With the whole chain, and the traffic as it is ahead of it."""
     ranges: Annotated[tuple[Range, ...], Meta(max_length=MOST_RANGES)]
+    instead_of: Id | None = None
+    """A part of the asker's that would go first, and so is not counted."""
 
 
 class Bid(Struct, frozen=True):
@@ -113,6 +117,51 @@ class Standing(_Body, frozen=True):
     """None while it still may be."""
 
 
+class Amend(_Body, frozen=True):
+    """Books room for another revision of a part, between the same ends. Answered by Reserved."""
+
+    booking: Id
+    segment: Segment
+    revision: Revision
+    lease: Figure
+    """Unless it is concluded by then, the part goes back to the revision that runs now."""
+    is_dry: bool = False
+    """Only says whether it fits, and at what price."""
+
+
+class Apply(_Body, frozen=True):
+    booking: Id
+    revision: Revision
+
+
+class Conclude(_Body, frozen=True):
+    """Makes the part run this revision, if it has it, and gives any other up."""
+
+    booking: Id
+    revision: Revision
+
+
+class Concluded(_Body, frozen=True):
+    state: PartState
+    has_changed: bool
+
+
+class Watch(_Body, frozen=True):
+    """Answered by Parts as soon as one of the asker's parts changes, or after a while."""
+
+    feed: Id | None = None
+    position: Annotated[int, Meta(ge=0)] = 0
+    """These two are from the last answer."""
+
+
+class Parts(_Body, frozen=True):
+    feed: Id
+    """If it is not the one that was asked for, earlier answers count no longer."""
+    position: Annotated[int, Meta(ge=0)]
+    parts: Annotated[dict[Id, PartState], Meta(max_length=MOST_PARTS)]
+    has_more: bool = False
+
+
 class Done(_Body, frozen=True):
     pass
 
@@ -121,8 +170,22 @@ class Refused(_Body, frozen=True):
     constraint: Word
 
 
-Request = Locate | Ask | Compare | Shares | Reserve | Build | Confirm | Release | Inquire
-Reply = Reach | Bids | Shares | Reserved | Standing | Done | Refused
+Request = (
+    Locate
+    | Ask
+    | Compare
+    | Shares
+    | Reserve
+    | Build
+    | Confirm
+    | Release
+    | Inquire
+    | Amend
+    | Apply
+    | Conclude
+    | Watch
+)
+Reply = Reach | Bids | Shares | Reserved | Standing | Concluded | Parts | Done | Refused
 
 
 class Envelope(Struct, frozen=True):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from svcbrokerd import records
 from svcbrokerd.domain import End, Infeasible, Segment
 from svcbrokerd.providers import chains
 from svcbrokerd.providers.discovery import Path
@@ -44,9 +45,15 @@ def delay_of(embedding: Embedding) -> float:
 
 
 class Survey:
-    """`whole` is the service as one segment, from its source to its destination."""
+    """`whole` is the service as one segment, from its source to its destination.
 
-    def __init__(self, provider: str, whole: Segment, host: Host, links: Links) -> None:
+    What the attempt `instead_of` holds is counted as free.
+    """
+
+    def __init__(
+        self, provider: str, whole: Segment, host: Host, links: Links, instead_of: str = ""
+    ) -> None:
+        self._instead_of = instead_of
         self._provider, self.whole, self._host, self._links = provider, whole, host, links
         self.length = len(whole.chain)
         self.head, self.tail = chains.pinned(whole.chain)
@@ -78,8 +85,9 @@ class Survey:
     async def _fetch(self, hop: Hop, ranges: list[Range]) -> Sequence[Bid | Infeasible]:
         name, segment = hop.provider, replace(self.whole, entry=hop.entry, exit=hop.exit)
         if name == self._provider:
-            return await self._host.bids(name, segment, ranges)
-        request = Ask(replace(segment, chain=self._veiled), tuple(ranges))
+            return await self._host.bids(name, segment, ranges, self._instead_of)
+        instead_of = records.part_id(self._instead_of) if self._instead_of else None
+        request = Ask(replace(segment, chain=self._veiled), tuple(ranges), instead_of)
         bids = (await self._links.call(name, request, Bids, 2 * PATIENCE)).bids
         if len(bids) != len(ranges):
             raise Unreachable(name, "its answer does not fit the question")

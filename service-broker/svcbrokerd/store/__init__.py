@@ -108,7 +108,7 @@ async def check_format(store: Store, provider: str) -> None:
 
 
 class Notebook:
-    """The Notes of domain.py, in a corner of the store."""
+    """What is agreed with other providers, in a corner of the store."""
 
     _CORNER = "notes/"
 
@@ -128,3 +128,9 @@ class Notebook:
     async def items(self, prefix: str) -> dict[str, bytes]:
         found = await self._store.items(self._CORNER + prefix)
         return {key.removeprefix(self._CORNER): entry.value for key, entry in found.items()}
+
+    async def watch(self, prefix: str) -> AsyncGenerator[Change, None]:
+        async for entries, is_whole in self._store.watch(self._CORNER + prefix):
+            yield Change(
+                {key.removeprefix(self._CORNER): entries[key] for key in entries}, is_whole
+            )

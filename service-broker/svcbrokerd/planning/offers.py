@@ -1,0 +1,93 @@
+"""Holds a running service against what the platforms offer now."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+from flowsig.nslp import pattern, traffic
+from flowsig.nslp.broker import Placed
+from svcbrokerd.domain import End, Infeasible, Segment, Solution, Usage, View
+from svcbrokerd.planning.graph import Gate, Graph, Link
+from svcbrokerd.planning.problem import Walk
+
+NAT_PORTS = 2048
+"""How many of the egress's ports a NAT gets that names no address."""
+
+_ROUNDING = 1 + 1e-9
+
+
+def named(end: End) -> str:
+    return f"a border to {end.provider}" if end.provider else f"{end.prefix} behind it"
+
+
+def barred(view: View, segment: Segment) -> dict[str, str]:
+    """The platforms whose standing middleboxes would harm the traffic, each with the cause."""
+    found = {}
+    for name, platform in view.platforms.items():
+        if changed := [each for each in platform.changes if each in segment.keeps]:
+            found[name] = f"the middlebox at {name} changes {changed[0]}"
+        elif platform.passes and not pattern.contains(
+            pattern.parse_filter(platform.passes), traffic.boxes_of(segment.traffic)
+        ):
+            found[name] = f"the middlebox at {name} blocks some of the traffic"
+    return found
+
+
+def blocks(graph: Graph, exit: Gate) -> list[str]:
+    """All the configurations that a NAT could get at an exit, booked or not."""
+    return [
+        f"{exit.attachment.address}, PORTS {low}-{low + NAT_PORTS - 1}"
+        for first, last in graph.view.platforms[graph.names[exit.platform]].claim_ports
+        for low in range(first, last - NAT_PORTS + 2, NAT_PORTS)
+        if ":" not in exit.attachment.address
+    ]
+
+
+def walk_of(graph: Graph, segment: Segment, solution: Solution) -> Walk:
+    """The solution's route in this graph, with no PMs. Raises Infeasible if it will not do.
+
+    The constraint is `end-point` if no other route between the same ends would do either.
+    """
+    route = solution.part.route
+    first, last = route[0], route[-1]
+    entry = _gate(graph, segment.entry, first.platform, first.ingress, solution.entry_address)
+    exit = _gate(graph, segment.exit, last.platform, last.egress, solution.exit_address)
+    walk = Walk(entry, tuple(_link(graph, *pair) for pair in pairwise(route)), exit, ())
+    own = {each.platform: graph.view.platforms[each.platform] for each in route}
+    for cause in barred(graph.view._replace(platforms=own), segment).values():
+        raise Infeasible("invariant", cause)
+    most = segment.most_delay
+    if most is not None and walk.delay > most + 1e-9:
+        raise Infeasible("delay", f"its route takes {walk.delay:g} ms, more than {most:g}")
+    return walk
+
+
+def _gate(graph: Graph, end: End, platform: str, nic: str, address: str) -> Gate:
+    for gate in graph.gates(end):
+        if (graph.names[gate.platform], gate.attachment.nic) == (platform, nic):
+            # The other provider's tunnel still leads to the earlier address.
+            if end.provider and gate.attachment.address != address:
+                raise Infeasible("end-point", f"the border at {platform} has another address")
+            return gate
+    raise Infeasible("end-point", f"{nic} of {platform} no longer has {named(end)}")
+
+
+def _link(graph: Graph, near: Placed, far: Placed) -> Link:
+    wanted = graph.positions.get(far.platform), near.egress, far.ingress
+    for link in graph.links[graph.positions[near.platform]]:
+        if (link.target, link.egress.nic, link.ingress.nic) == wanted:
+            return link
+    raise Infeasible("path", f"the link from {near.platform} to {far.platform} is withdrawn")
+
+
+def overbooked(graph: Graph, booked: Usage) -> dict[str, str]:
+    """The platforms and links that offer less than is booked, each with the cause."""
+    found = {}
+    for name, cycles in booked.cycles.items():
+        platform = graph.view.platforms.get(name)
+        if platform and cycles > (platform.capacity - platform.stated_load) * _ROUNDING:
+            found[name] = f"{name} offers less capacity than is booked"
+    for name, bandwidth in booked.bandwidth.items():
+        if bandwidth > graph.widths.get(name, bandwidth) * _ROUNDING:
+            found[name] = f"the link {name} offers less bandwidth than is booked"
+    return found

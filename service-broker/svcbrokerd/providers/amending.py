@@ -1,0 +1,174 @@
+"""Changes a running service in all of its providers, or in none. The path stays.
+
+1. Each provider books room for the new revision beside the old. No packet notices.
+2. One after the other, each runs it by a hitless update.
+3. Each gives the old revision up. One that does not hear of this in time goes back to it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from bisect import bisect_left
+from itertools import accumulate, pairwise
+
+from msgspec.structs import replace
+
+from flowsig.nslp.broker import Intent, Part, Plan
+from flowsig.runtime.settings import Settings
+from svcbrokerd import ownership, planning, records
+from svcbrokerd.bookings import Bookings
+from svcbrokerd.domain import Infeasible, PartState, Undecided
+from svcbrokerd.providers import distnse, watching
+from svcbrokerd.providers import messages as m
+from svcbrokerd.providers.commitment import part_of, segments_of, together
+from svcbrokerd.providers.hosting import Host
+from svcbrokerd.providers.links import PATIENCE, Links
+from svcbrokerd.providers.survey import Award, Embedding, Survey
+from svcbrokerd.records import Service
+
+_LACKS = ("capacity", "proximity", "policy", "quota", "delay")
+"""The refusals that another share-out of the PMs may get round."""
+
+
+def _as_it_runs(survey: Survey, parts: tuple[Part, ...]) -> Embedding:
+    """Each PM stays with its provider, where its state is. A new one joins the one ahead of it."""
+    earlier = {name: at for at, part in enumerate(parts) for name in part.pms}
+    places = list(accumulate((earlier.get(pm.name, 0) for pm in survey.whole.chain), max))
+    inner = (bisect_left(places, at) for at in range(1, len(parts)))
+    cuts = [0, *(min(max(cut, survey.head), survey.tail) for cut in inner), survey.length]
+    hops = survey.hops(tuple(each.provider for each in parts))
+    bids = (m.Bid(each.price, each.delay) for each in parts)
+    return survey.in_time(tuple(map(Award, hops, pairwise(cuts), bids)))
+
+
+class Amender:
+    def __init__(self, own: Settings, domain: Bookings, links: Links, host: Host) -> None:
+        self._lease = own.svcbrokerd.lease
+        self._domain, self._links, self._host = domain, links, host
+
+    async def verify(self, record: Service) -> tuple[dict[str, PartState], bool]:
+        """Has each peer run the acknowledged revision. Returns their word, and if any had not."""
+        request = m.Conclude(records.part_id(record.attempt), record.revision)
+
+        async def ask(peer: str) -> m.Concluded:
+            try:
+                return await self._links.call(peer, request, m.Concluded, self._lease)
+            except Infeasible as error:
+                if not watching.is_unknown_request(error):
+                    raise
+                return m.Concluded(PartState("active"), False)
+
+        replies: list[m.Concluded] = await together(map(ask, record.peers))
+        states = {peer: each.state for peer, each in zip(record.peers, replies, strict=True)}
+        return states, any(each.has_changed for each in replies)
+
+    async def change(self, intent: Intent, record: Service, revision: str) -> Plan:
+        """Raises Infeasible if nothing has changed."""
+        try:
+            plan = await self.prepare(intent, record, revision)
+        except Infeasible:
+            # A peer that cannot be told gives the room back when its lease ends.
+            with contextlib.suppress(Infeasible):
+                await self._conclude(record, record.revision)
+            raise
+        try:
+            await self._apply(record, plan, revision)
+        except (Infeasible, Undecided) as error:
+            try:
+                await self._conclude(record, record.revision)
+            except Infeasible:
+                raise Undecided(f"{error}; the broker goes back to the earlier intent") from None
+            raise
+        try:
+            await self._conclude(record, revision)
+        except Infeasible as error:
+            raise Undecided(f"{error}; the broker goes back to the earlier intent") from None
+        return plan
+
+    async def prepare(self, intent: Intent, record: Service, revision: str | None) -> Plan:
+        """Without a revision it books nothing."""
+        assert record.plan is not None
+        parts = record.plan.parts
+        whole = replace(planning.segment_of(intent), expectations=())
+        survey = Survey(self._domain.provider, whole, self._host, self._links, record.attempt)
+        path = tuple(each.provider for each in parts)
+        reasons = [f"the path {' -> '.join(path)} stays, so that no packet is lost"]
+        try:
+            try:
+                embedding = _as_it_runs(survey, parts)
+                return await self._book(intent, record, revision, survey, embedding, reasons)
+            except Infeasible as error:
+                if error.constraint not in _LACKS:
+                    raise
+                reasons.append(f"the PMs are shared out anew: {error}")
+                try:
+                    embedding, _ = await distnse.choose(survey, [path])
+                except Infeasible:
+                    raise error from None
+            return await self._book(intent, record, revision, survey, embedding, reasons)
+        except Infeasible as error:
+            if error.constraint not in (*_LACKS, "bandwidth"):
+                raise
+            hint = "a change keeps the service's path, so for another, delete it and send it again"
+            raise Infeasible(error.constraint, f"{error}; {hint}") from None
+
+    async def _book(
+        self,
+        intent: Intent,
+        record: Service,
+        revision: str | None,
+        survey: Survey,
+        embedding: Embedding,
+        reasons: list[str],
+    ) -> Plan:
+        domain, attempt = self._domain, record.attempt
+        first, *others = segments_of(survey.whole, embedding)
+
+        async def ask(peer: str, request: m.Amend) -> Part:
+            try:
+                reply = await self._links.call(peer, request, m.Reserved, 2 * PATIENCE)
+            except Infeasible as error:
+                if not watching.is_unknown_request(error):
+                    raise
+                cause = f"the broker of {peer} must be upgraded to change a running service"
+                raise Infeasible("version", f"{cause}; or delete it and send it again") from None
+            return part_of(peer, request.segment, reply.bid)
+
+        booking = await domain.get(attempt)
+        if booking is None:
+            raise Infeasible("lease", "the service has no booking")
+        own = await domain.plan_update(booking, first)
+        price = await self._host.price(domain.provider, first, own, attempt)
+        requests = (
+            m.Amend(records.part_id(attempt), each, revision or "", self._lease, revision is None)
+            for each in others
+        )
+        parts = replace(own.part, price=price), *await together(map(ask, record.peers, requests))
+        if revision is not None:
+            purpose = ownership.purpose_of(intent, first, parts, revision)
+            own = await domain.prepare(attempt, first, purpose)
+        return Plan((replace(own.part, price=price), *parts[1:]), (*reasons, *own.reasons))
+
+    async def _apply(self, record: Service, plan: Plan, revision: str) -> None:
+        """Those that gain a PM go first, so that no packet gets past it. Then the last does."""
+        assert record.plan is not None
+        pairs = zip(record.plan.parts[::-1], plan.parts[::-1], strict=True)
+        for _, part in sorted(pairs, key=lambda pair: set(pair[1].pms) <= set(pair[0].pms)):
+            if part.provider == self._domain.provider:
+                await self._domain.apply(record.attempt, revision)
+            else:
+                request = m.Apply(records.part_id(record.attempt), revision)
+                await self._links.call(part.provider, request, m.Done, self._lease)
+
+    async def _conclude(self, record: Service, revision: str) -> None:
+        async def conclude_own() -> None:
+            booking, _ = await self._domain.conclude(record.attempt, revision)
+            if booking is None or booking.layout.purpose.revision != revision:
+                raise Infeasible("platform", "our own part runs another revision")
+
+        _, (states, _) = await together(
+            [conclude_own(), self.verify(replace(record, revision=revision))]
+        )
+        for peer, state in states.items():
+            if state.revision != revision:
+                raise Infeasible("provider", f"{peer} runs another revision")

@@ -1,0 +1,66 @@
+"""What platforms and peers say that they run. It is kept in memory: they say it again."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+
+from flowsig.nslp.broker import News, Report
+from svcbrokerd.domain import PartState
+
+
+@dataclass
+class PlatformReports:
+    by_booking: dict[str, Report] = field(default_factory=dict)
+    is_complete: bool = False
+    heard_at: float = float("-inf")
+    as_of: float = float("-inf")
+    """They show all that happened before this: the last news were put together after it."""
+
+
+@dataclass
+class PeerReports:
+    parts: dict[str, PartState] = field(default_factory=dict)
+    is_complete: bool = False
+    silence: str = ""
+    """Why nothing is heard from it."""
+
+
+class Reports:
+    """Platforms and peers whose release makes no reports have no entry here."""
+
+    def __init__(self) -> None:
+        self.platforms: dict[str, PlatformReports] = {}
+        self.peers: dict[str, PeerReports] = {}
+        self.changed_bookings: set[str] = set()
+        self.changed_parts: set[str] = set()
+        self.connections = 0
+        """Counts each time that a platform or a peer has begun, or ceased, to report."""
+
+    def hear(self, platform: str, news: News | None) -> None:
+        if news is None:
+            self.connections += self.platforms.pop(platform, None) is not None
+            return
+        if news.is_first or platform not in self.platforms:
+            self.platforms[platform] = PlatformReports()
+        known = self.platforms[platform]
+        known.by_booking |= {each.booking: each for each in news.reports}
+        for booking in news.gone:
+            known.by_booking.pop(booking, None)
+        self.changed_bookings.update(news.gone, (each.booking for each in news.reports))
+        if not news.has_more:
+            now = time.monotonic()
+            self.connections += not known.is_complete
+            known.is_complete, known.as_of, known.heard_at = True, known.heard_at, now
+
+    def of(self, platform: str, booking: str) -> Report | None:
+        known = self.platforms.get(platform)
+        return known.by_booking.get(booking) if known else None
+
+    def holders(self, booking: str) -> dict[str, Report]:
+        """By platform."""
+        found = ((name, each.by_booking.get(booking)) for name, each in self.platforms.items())
+        return {name: report for name, report in found if report}
+
+    def bookings(self) -> set[str]:
+        return {booking for each in self.platforms.values() for booking in each.by_booking}
