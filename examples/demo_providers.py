@@ -129,7 +129,8 @@ def show_service(method: str, host: str) -> None:
 
     (held,) = succeed(f"{host}-broker", "broker-show")[0]["services"]
     head, service = held["plan"]["parts"][0]["route"][0]["platform"], held["service"]
-    succeed(head, f'pm-write {service} ids add drop probe "attack"')
+    *asking, send = request(method)
+    succeed("operator", *asking, 'intent-config web ids drop probe "attack"', send)
     heard = answers(5) or answers(20)
     require(heard == [f"first from {NAT}", f"last from {NAT}"], f"the server answered {heard}")
     with tempfile.TemporaryDirectory() as folder:
@@ -138,7 +139,7 @@ def show_service(method: str, host: str) -> None:
         caught = run("tcpdump", "-ntqr", f"{folder}/ids.pcap").splitlines()
     is_in_order = len(caught) == 1 and f"IP {CLIENT}." in caught[0] and f"{SERVER}.7:" in caught[0]
     require(is_in_order, f"the IDS caught {caught}")
-    print(f'   {host} gives the IDS a rule against "attack". Then:')
+    print(f'   a changed intent gives the IDS in {host} a rule against "attack". Then:')
     print("   firewall  stops all for port 69, so the IDS never sees the attack there")
     print(f"   IDS       drops the attack on port 7, still from {CLIENT}")
     print(f"   NAT       the server answers the rest, and sees it come from {NAT}")

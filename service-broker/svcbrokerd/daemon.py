@@ -84,6 +84,7 @@ async def serve(process: daemon.Daemon) -> None:
         services.proposals.examiner.close()
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(others, timeout=1)
+        await registry.save()
         with contextlib.suppress(StoreError):
             await store.close()
 

@@ -106,7 +106,8 @@ class Reconciler:
             self._running[key] = asyncio.create_task(self._try(key, is_claimed))
 
     async def _try(self, key: str, is_claimed: bool) -> None:
-        observer, failure = self._observer, None
+        observer = self._observer
+        failure: Exception | None = None
         earlier = observer.failures.get(key)
         try:
             async with self._places:

@@ -31,7 +31,7 @@ class Ledger(Struct, frozen=True):
 
 
 class Purpose(Struct, frozen=True, omit_defaults=True):
-    """What a booking is a part of. Of a part that is held for a peer, only the revision is known."""
+    """What a booking is a part of. Of one that is held for a peer, only the revision is known."""
 
     intent: Intent | None = None
     """Without the configurations that the booking's segment has."""

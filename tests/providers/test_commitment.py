@@ -61,7 +61,8 @@ async def test_the_first_provider_builds_last_and_the_tunnels_meet(tmp_path):
         await alpha.stop()
         await alpha.start()
         for attempt in ("1", "1", "unknown"):
-            await alpha.providers.remove(attempt)
+            await alpha.domain.release(attempt)
+            assert await alpha.providers.remove(attempt) == []
         assert not await leftovers(*brokers.values())
 
 
@@ -90,9 +91,10 @@ async def test_a_peer_that_dies_midway_leaves_nothing(tmp_path, step):
         with pytest.raises(Infeasible, match="cannot reach the broker of gamma"):
             await alpha.providers.set_up(intent(), "1")
         assert not await leftovers(beta) and not await alpha.domain.all()
-        removal = asyncio.create_task(alpha.providers.remove("1"))
+        assert await alpha.providers.remove("1") == ["gamma"]
         await gamma.start()
-        await removal
+        while await alpha.providers.remove("1"):
+            await asyncio.sleep(0.05)
         assert not await leftovers(*brokers.values())
 
 

@@ -85,7 +85,7 @@ def test_a_platform_logs_that_its_broker_is_silent(tmp_path, monkeypatch, caplog
     with socket.create_server(("127.0.0.1", 0)) as silent:
         broker = f"[broker]\naddresses = 127.0.0.1\nport = {silent.getsockname()[1]}\n"
         (tmp_path / "conf").write_text(broker + "[sigmgr]\nrun-dir = .")
-        asyncio.run(registration.Registrar(settings.read(tmp_path / "conf"), None).start())
+        asyncio.run(registration.Registrar(settings.read(tmp_path / "conf"), None, None).start())
     assert "the broker at 127.0.0.1: no answer in time" in caplog.text
 
 

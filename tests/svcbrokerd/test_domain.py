@@ -231,11 +231,9 @@ def test_a_change_that_fails_leaves_the_service(lab):
 
 
 def test_draining_loses_no_packet(lab):
-    lab.do(api.Send(OFFICE))
-    assert lab.running() == [("office", ["a1", "a2", "a4"])]
     rules = "udp dst port 69 or tcp dst port 23"
-    write = uni.WriteRequest(service="office", pm="wall", handler="config", value=rules)
-    assert lab.at_head(write).ok
+    lab.do(api.Send(replace(OFFICE, chain=(replace(WALL, config=rules),))))
+    assert lab.running() == [("office", ["a1", "a2", "a4"])]
     with Steady(lab, tcp_port=80) as traffic:
         for drained, other in (("a2", "a3"), ("a3", "a2")):
             lab.do(api.Drain(drained))

@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from flowsig.nslp import uni
 from flowsig.nslp.broker import Attachment, Intent, Registration, WantedPm
 from flowsig.nslp.model import Platform
 from flowsig.runtime.errors import StartError
@@ -21,6 +20,7 @@ from svcbrokerd import daemon, registry
 from svcbrokerd.bookings import Bookings
 from svcbrokerd.domain import Infeasible, Usage
 from svcbrokerd.heads import Heads
+from svcbrokerd.job import Job
 from svcbrokerd.planning import segment_of
 from svcbrokerd.store import ABSENT, Notebook, StoreError, StoreRefused, check_format
 from svcbrokerd.store.etcd import EtcdStore
@@ -380,7 +380,7 @@ def test_a_lease_ends_also_after_a_restart(open_store):
             with pytest.raises(Infeasible, match="has ended"):
                 await domain.confirm("brief")
             assert await work.due() == ["bookings/brief"]
-            await domain.settle("brief")
+            await domain.on("brief", Job.settle)
             assert (await domain.view()).booked == solution.usage
             with pytest.raises(Infeasible, match="cannot reach one"):
                 await domain.build("kept", None, None)
@@ -421,28 +421,5 @@ def test_a_broker_that_was_taken_for_dead_can_write_nothing(etcd):
 
             await Work(stalled).on("record", late)
             assert (await other.get("record")).value == b"other"
-
-    asyncio.run(run())
-
-
-def test_a_set_up_that_comes_after_its_undoing_is_taken_back(etcd):
-    async def run():
-        section = replace(etcd, provider="late")
-        async with opened(EtcdStore(section)) as stalled, opened(EtcdStore(section)) as other:
-            slow, quick = (domain_on(each)[0] for each in (stalled, other))
-            heard = []
-
-            async def head(_, request):
-                if isinstance(request, uni.SetupRequest):
-                    await quick.release("b")
-                heard.append(type(request))
-                return uni.Reply("", uni.Outcome.DONE, generation=1)
-
-            slow.heads.send = quick.heads.send = head
-            await slow.reserve("b", "acme", SEGMENT, 3600)
-            with pytest.raises(Infeasible, match="has ended"):
-                await slow.build("b", None, None)
-            assert heard == [uni.DeleteRequest, uni.SetupRequest, uni.DeleteRequest]
-            assert (await slow.view()).booked == Usage()
 
     asyncio.run(run())

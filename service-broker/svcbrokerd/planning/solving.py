@@ -169,7 +169,8 @@ def _reasons(
 ) -> Iterator[str]:
     names, free, platforms = problem.graph.names, problem.graph.free, walk.platforms
     route = [names[each] for each in platforms]
-    yield f"{route[0]} has {offers.named(segment.entry)}, and {route[-1]} has {offers.named(segment.exit)}"
+    entry, exit = offers.named(segment.entry), offers.named(segment.exit)
+    yield f"{route[0]} has {entry}, and {route[-1]} has {exit}"
     aim = "the least delay" if segment.objective == "delay" else "the least of what is still free"
     bound = "" if segment.most_delay is None else f", of at most {segment.most_delay:g}"
     yield f"the route {' -> '.join(route)} takes {aim}: {walk.delay:g} ms{bound}"
