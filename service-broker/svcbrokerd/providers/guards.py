@@ -65,7 +65,9 @@ def allow(peer: PeerSection, segment: Segment) -> None:
 
 
 def _is_within(filters: tuple[str, ...], side: str, prefixes: Iterable[str]) -> bool:
-    outer = [box for each in prefixes for box in pattern.parse_filter(f"{side} net {each}")]
+    # An end point may be given as a bare address.
+    nets = (f"{side} net {ip_network(each)}" for each in prefixes)
+    outer = [box for each in nets for box in pattern.parse_filter(each)]
     return pattern.contains(outer, traffic.boxes_of(filters))
 
 
