@@ -6,6 +6,7 @@ from itertools import product
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from flowsig.nslp.broker import WantedPm
 from flowsig.nslp.model import ActionKind
@@ -227,3 +228,13 @@ async def test_the_asker_opens_nothing_but_the_winner():
         winner = levels.index(min(levels))
         assert one.pop(winner) == other.pop(winner) == 0
         assert len({0, *one, *other}) == 2 * len(levels) - 1
+
+
+@in_a_loop
+async def test_an_end_point_may_be_a_lone_address(tmp_path):
+    async with row(tmp_path) as brokers:
+        alpha = brokers["alpha"]
+        peers = alpha.settings.peers
+        peers["gamma"] = replace(peers["gamma"], prefixes=("198.19.0.2",))
+        lone = replace(intent(), source="198.18.0.2", destination="198.19.0.2")
+        assert (await alpha.providers.plan(lone)).parts[-1].provider == "gamma"

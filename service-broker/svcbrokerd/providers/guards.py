@@ -48,7 +48,7 @@ def readable(peer: PeerSection, whole: Segment) -> Segment:
 
 
 def may_have(peer: PeerSection, destination: str) -> bool:
-    return not peer.prefixes or _is_within((f"dst net {destination}",), "dst", peer.prefixes)
+    return not peer.prefixes or _is_within((_filter("dst", destination),), "dst", peer.prefixes)
 
 
 def allow(peer: PeerSection, segment: Segment) -> None:
@@ -64,10 +64,13 @@ def allow(peer: PeerSection, segment: Segment) -> None:
             raise Infeasible("end-point", f"some of the traffic is not for {prefix}")
 
 
+def _filter(side: str, prefix: str) -> str:
+    """A lone address is a prefix too, but a filter wants its length."""
+    return f"{side} net {ip_network(prefix)}"
+
+
 def _is_within(filters: tuple[str, ...], side: str, prefixes: Iterable[str]) -> bool:
-    # An end point may be given as a bare address.
-    nets = (f"{side} net {ip_network(each)}" for each in prefixes)
-    outer = [box for each in nets for box in pattern.parse_filter(each)]
+    outer = [box for each in prefixes for box in pattern.parse_filter(_filter(side, each))]
     return pattern.contains(outer, traffic.boxes_of(filters))
 
 
