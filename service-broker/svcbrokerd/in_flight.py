@@ -16,8 +16,8 @@ from flowsig.runtime.errors import StartError
 from svcbrokerd import planning, work
 from svcbrokerd.domain import Usage
 from svcbrokerd.records import BOOKINGS, LEDGER, SERVICES
+from svcbrokerd.store import BROKERS
 
-_BROKERS = "brokers/"
 _HELD = "notes/providers/1/held/"
 _ASKED = "notes/providers/1/asked/"
 
@@ -25,7 +25,7 @@ _Records = dict[str, dict[str, Any]]
 
 
 def dropped_from(values: Mapping[str, bytes]) -> dict[str, bytes]:
-    left = {k: v for k, v in values.items() if not k.startswith((work.PREFIX, _BROKERS))}
+    left = {k: v for k, v in values.items() if not k.startswith((work.PREFIX, BROKERS))}
     try:
         services, bookings, holdings = (_take(left, each) for each in (SERVICES, BOOKINGS, _HELD))
         doomed = {each for record in services.values() for each in record.pop("doomed", ())}
@@ -34,9 +34,16 @@ def dropped_from(values: Mapping[str, bytes]) -> dict[str, bytes]:
         services = {key: each for key, each in services.items() if each.get("intent")}
         unconfirmed = {key for key, each in holdings.items() if not each.get("is_confirmed")}
         holdings = {key: each for key, each in holdings.items() if key not in unconfirmed}
-        bookings = _settled(bookings, doomed | unconfirmed)
-        for holding in holdings.values():
+        changing = {
+            record.get("attempt", "")
+            for key, record in services.items()
+            if work.PREFIX + SERVICES + key in values
+        }
+        for key, holding in holdings.items():
             holding["witness"] = ""
+            if holding.pop("fallback", None) is not None:
+                changing.add(key)
+        bookings = _settled(bookings, doomed | unconfirmed, changing)
         booked = Usage()
         for booking in bookings.values():
             booked = planning.plus(booked, msgspec.convert(booking["held"], Usage))
@@ -57,7 +64,7 @@ def _take(values: dict[str, bytes], prefix: str) -> _Records:
     }
 
 
-def _settled(bookings: _Records, unowned: set[str]) -> _Records:
+def _settled(bookings: _Records, unowned: set[str], changing: set[str]) -> _Records:
     kept = {}
     for key, booking in bookings.items():
         # A release is never taken back, so the broker may finish it.
@@ -65,7 +72,11 @@ def _settled(bookings: _Records, unowned: set[str]) -> _Records:
             if key in unowned or booking["expires"] is not None:
                 continue
             booking["held"] = booking["layout"]["solution"]["usage"]
-        for field in ("coming", "spare", "spare_until"):
-            booking.pop(field, None)
+            booking.pop("coming", None)
+            is_changing = booking.pop("spare", None) is not None or key in changing
+            # It may run a change that its intent or its holding does not show yet. Only its head
+            # knows how that ended, and a head has no word on a layout without a version.
+            if is_changing and booking["layout"].get("version"):
+                booking["is_unverified"] = True
         kept[key] = booking
     return kept

@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator, Mapping
 import msgspec
 
 from flowsig.nslp.broker_api import HEARTBEAT
-from svcbrokerd import conditions, records
+from svcbrokerd import conditions, records, work
 from svcbrokerd.conditions import Condition, Facts, Need
 from svcbrokerd.domain import NOTHING, Undecided, View
 from svcbrokerd.planning import offers
 from svcbrokerd.planning.graph import Graph
 from svcbrokerd.records import BOOKINGS, LEDGER, SERVICES, Booking, Ledger, Service
 from svcbrokerd.registry import Registry
-from svcbrokerd.store import Entry, Store
+from svcbrokerd.store import BROKERS, Entry, Store
 
 LONGEST_REVIEW = 0.05
 """Seconds of judging at a time, in which the broker hears nobody."""
@@ -45,6 +45,9 @@ class Observer:
         """The keys of what is to be taken back, and has not been tried yet."""
         self.on_booking: Callable[[str, Booking | None, Condition], None] = lambda *_: None
         self.ledger, self._ledger_revision = Ledger(), 0
+        self.claims: set[str] = set()
+        self.brokers: set[str] = set()
+        """The keys of these two are followed, so that an idle broker need not ask the store."""
         self.freed = 0
         """Counts the times that capacity was given back."""
         self._is_loading = False
@@ -70,6 +73,7 @@ class Observer:
                 self._unread = dict.fromkeys(self._keys())
                 self._is_loading, self._is_behind = False, True
                 self.ledger, self._ledger_revision = Ledger(), 0
+                self.claims, self.brokers = set(), set()
             now = time.monotonic()
             for key, entry in change.entries.items():
                 if key == LEDGER or key.startswith((BOOKINGS, SERVICES)):
@@ -77,6 +81,9 @@ class Observer:
                     if not change.is_whole:
                         self._changed_at[key] = now
                         self._changed_at.move_to_end(key)
+                elif key.startswith((work.PREFIX, BROKERS)):
+                    keys = self.brokers if key.startswith(BROKERS) else self.claims
+                    (keys.add if entry else keys.discard)(key)
 
     def _keys(self) -> Iterator[str]:
         yield from (BOOKINGS + each for each in self.bookings)

@@ -17,7 +17,7 @@ from svcbrokerd.records import BOOKINGS, Booking
 from svcbrokerd.recovery import Recovery
 from svcbrokerd.replanning import replan
 from svcbrokerd.services import Services
-from svcbrokerd.store import Store, StoreError, StoreRefused
+from svcbrokerd.store import BROKERS, Store, StoreError, StoreRefused
 
 MOST_AT_ONCE = 64
 """So that a head's queue stays short."""
@@ -48,13 +48,13 @@ class Reconciler:
         self._faulty: OrderedDict[str, float] = OrderedDict()
         """These two have been tried, at these times. Many of the first hold no other up."""
         self._places, self._relief = asyncio.Semaphore(MOST_AT_ONCE), asyncio.Lock()
-        self._rank = 0
         self._world: tuple[object, ...] = ()
         self._freed, self._freed_at, self._retried_at = 0, 0.0, 0.0
 
-    async def find_rank(self) -> None:
+    @property
+    def _rank(self) -> int:
         """All brokers see the same needs. They take turns in the order of their names."""
-        self._rank = sum(each < self._store.me for each in await self._store.brokers())
+        return sum(each < BROKERS + self._store.me for each in self._observer.brokers)
 
     def step(self) -> None:
         """Call it many times a second."""

@@ -75,7 +75,7 @@ class Booking(Struct, frozen=True, omit_defaults=True):
     awaited: tuple[str, ...] = ()
     """Of one that is released and holds nothing: the lost platforms that may still have a share."""
     is_unverified: bool = False
-    """It was taken back from a platform after its head, which may have been out of date."""
+    """It may be out of date: it is from a platform after its head, or a backup taken mid-change."""
 
     @property
     def is_standing(self) -> bool:

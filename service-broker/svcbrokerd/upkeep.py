@@ -38,8 +38,8 @@ class Upkeep:
                     stored_at = now
                     self._start("stay alive", self._store.keep_alive)
                     self._start("save the registrations", registry.save)
-                    self._start("look for work", self._take_up_work)
-                    self._start("find the other brokers", self._reconciler.find_rank)
+                    if self._bookings.observer.claims:
+                        self._start("look for work", self._take_up_work)
                 await asyncio.sleep(LOOK_SECONDS)
             following.result()
         finally:

@@ -236,7 +236,7 @@ def test_work_in_flight_is_not_restored(tmp_path):
         return {"cycles": {"one": cycles}, "bandwidth": {}, "blocks": {}}
 
     def booking(cycles, **fields):
-        layout = {"solution": {"usage": usage(cycles)}}
+        layout = {"solution": {"usage": usage(cycles)}, "version": 1}
         return {"layout": layout, "held": usage(cycles), "expires": None} | fields
 
     held, asked, intent = "notes/providers/1/held/", "notes/providers/1/asked/", {"service": "s"}
@@ -245,9 +245,13 @@ def test_work_in_flight_is_not_restored(tmp_path):
         "services/t/settled": {"intent": intent, "attempt": "own-1"},
         "bookings/own-1": booking(1, later_field=7),
         "services/t/changing": {"intent": intent, "attempt": "2"},
-        "bookings/2": booking(2),
+        "bookings/2": booking(2, is_unverified=True),
         asked + "2": ["beta"],
-        "bookings/own-3": booking(100, held=usage(4), is_released=True),
+        "bookings/own-3": booking(100, held=usage(4), is_released=True, spare={}),
+        "bookings/own-8": booking(100, held={}, is_released=True, awaited=["two"]),
+        "bookings/own-9": booking(16, is_unverified=True),
+        "bookings/10@beta": booking(32, is_unverified=True),
+        held + "10@beta": {"is_confirmed": True, "witness": ""},
         "bookings/4@beta": booking(8),
         held + "4@beta": {"is_confirmed": True, "witness": ""},
     }
@@ -256,7 +260,7 @@ def test_work_in_flight_is_not_restored(tmp_path):
         "work/bookings/2": {"broker": "b"},
         "brokers/b": {},
         "services/t/changing": kept["services/t/changing"] | {"doomed": ["5"]},
-        "bookings/2": booking(2, held=usage(50), coming={}, spare={}, spare_until=1.0),
+        "bookings/2": booking(2, held=usage(50), coming={}, spare={}),
         "bookings/5": booking(100),
         asked + "5": ["beta"],
         "services/t/deleted": {"doomed": ["own-3"]},
@@ -264,13 +268,15 @@ def test_work_in_flight_is_not_restored(tmp_path):
         held + "4@beta": {"is_confirmed": True, "witness": "gamma"},
         held + "7@beta": {"is_confirmed": False},
         "bookings/7@beta": booking(100),
+        "bookings/10@beta": booking(32),
+        held + "10@beta": {"is_confirmed": True, "witness": "", "fallback": ""},
     }
     values = {key: msgspec.json.encode(each) for key, each in (kept | in_flight).items()}
     snapshot.write(tmp_path / "copy", values | {"format": b"2 alpha"})
     broker = Broker(tmp_path)
     backup.restore(broker.settings, tmp_path / "copy")
     found = {key: json.loads(each) for key, each in broker.values().items() if key != "format"}
-    assert found == kept | {"ledger": {"booked": usage(15), "drained": ["two"]}}
+    assert found == kept | {"ledger": {"booked": usage(63), "drained": ["two"]}}
 
 
 def test_an_intent_of_3_mb_is_refused_and_leaves_nothing(tmp_path, member):

@@ -12,6 +12,8 @@ FORMAT = 2
 """It adds optional fields to format 1, which a broker of that format would drop."""
 RESTORING = "restoring"
 """Stands in the place of the format's number until a restore is complete."""
+BROKERS = "brokers/"
+"""Where a store of several brokers has a key for each that is alive."""
 ABSENT = 0
 """The revision of a key that does not exist."""
 

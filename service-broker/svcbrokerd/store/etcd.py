@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, Mapping
 from urllib.parse import quote
 
 from flowsig.runtime.settings import SvcbrokerdSection
-from svcbrokerd.store import Change, Entry, StoreError, StoreRefused
+from svcbrokerd.store import BROKERS, Change, Entry, StoreError, StoreRefused
 from svcbrokerd.store.compaction import Compactor
 from svcbrokerd.store.gateway import PATIENCE, Gateway, Json, NoSpace, RevisionGone
 
@@ -152,7 +152,7 @@ class EtcdStore:
             raise
 
     async def brokers(self) -> set[str]:
-        return {key.removeprefix("brokers/") for key in await self.items("brokers/")}
+        return {key.removeprefix(BROKERS) for key in await self.items(BROKERS)}
 
     async def keep_alive(self) -> None:
         lease = {"ID": str(self._lease)}
@@ -163,7 +163,7 @@ class EtcdStore:
         self._is_announced, self._lease = False, secrets.randbits(62) + 1
         lease = {"ID": str(self._lease)}
         await self._write("lease/grant", lease | {"TTL": str(LEASE_SECONDS)})
-        request = {"key": self._key(f"brokers/{self.me}"), "lease": lease["ID"]}
+        request = {"key": self._key(BROKERS + self.me), "lease": lease["ID"]}
         await self._write("kv/put", request)
         self._is_announced = True
 
