@@ -57,6 +57,9 @@ class Site:
     def attach(self, at, prefix):
         self._add(at, f"10.{self.number}.2", prefixes=(prefix,))
 
+    def prefixes(self):
+        return tuple(prefix for nics in self.nics for nic in nics for prefix in nic.prefixes)
+
     def registrations(self):
         return [
             Registration(
@@ -89,9 +92,10 @@ class StandIns:
 
 
 class _Registry(Registry):
-    """All have registered already."""
+    """All have registered already, and are of this release."""
 
     is_warm = True
+    outdated = frozenset()
 
 
 class Broker:
@@ -133,17 +137,20 @@ class Federation(dict):
                 inter_as_port=ports[site.name],
                 **(own or {}).get(site.name, {}),
             )
-            peer = partial(
-                PeerSection, addresses=("127.0.0.1",), **(peers or {}).get(site.name, {})
-            )
+            peer = partial(PeerSection, addresses=("127.0.0.1",))
+            keys = (peers or {}).get(site.name, {})
             settings = Settings(
                 is_broker=True,
                 svcbrokerd=section,
                 signald=SignaldSection(authority=home / "authority.pem"),
                 peers={
-                    name: peer(port=port, authority=folder / name / "authority.pem")
-                    for name, port in ports.items()
-                    if name != site.name
+                    other.name: peer(
+                        port=ports[other.name],
+                        authority=folder / other.name / "authority.pem",
+                        **{"prefixes": other.prefixes()} | keys,
+                    )
+                    for other in sites
+                    if other is not site
                 },
             )
             self[site.name] = Broker(site, settings, home / "state")

@@ -120,6 +120,9 @@ def main() -> None:
         parser.error("network namespaces need root")
     winner = f"p{options.providers // 2}"
     loads = ["broker.capacity=3e9", "broker.load=1e9", f"{winner}b:broker.load=0"]
+    # Each round compares twice, and the first plans may have to be tried again.
+    ration = f"peer p0.max-comparisons={2 * (WARM_UP + options.rounds) + 100}"
+    loads += (f"p{number}-broker:{ration}" for number in range(1, options.providers))
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "midas.toml"
         file.write_text(topology(options.providers))

@@ -38,7 +38,6 @@ if TYPE_CHECKING:
     from signald.node import Node
 
 MOST_TRIES = 4
-MOST_PASSWORDS = 4096
 LONGEST_CAUSE = 2000
 LONGEST_INLINE = 4096
 """Characters of rules that are read in the event loop."""
@@ -131,9 +130,8 @@ def _flaw(node: Node, fpr: Fpr) -> str:
 def _offer(node: Node, service: Service, fpr: Fpr) -> Phase:
     if service.jobs[0].is_own or not (count := passwords.in_clear(fpr)):
         return take_hashed(node, service, Hashed(fpr))
-    if count > MOST_PASSWORDS:
-        cause = f"{count} passwords are too many to hash; the limit is {MOST_PASSWORDS}"
-        return refuse(node, service, f"{cause}, but `svcmgrd apply` sends hashes")
+    if cause := passwords.surplus(count):
+        return refuse(node, service, cause)
     work = partial(passwords.hashed, fpr, service.key.tenant, service.key.service)
     service.job_deadline = NEVER
     node.world.compute(service.key.tenant, work, lambda done: node.post(service, Hashed(done)))

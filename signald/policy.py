@@ -113,8 +113,9 @@ class Policy:
         return cause and f"tenant {key.tenant} may not use {cause}"
 
     def confine(self, share: Share) -> Share:
+        """A tenant is held to its section here. A broker names the prefixes in the FPR."""
         if share.by_admin:
-            return share
+            return share if share.prefixes is None else replace(share, by_admin=False)
         tenant = self.settings.tenants.get(share.key.tenant)
         return replace(share, prefixes=tenant.prefixes if tenant else ())
 

@@ -158,7 +158,9 @@ def _parts(service: Service, hosts: Mapping[str, _Host]) -> Iterator[_Part]:
     for position, fpro in enumerate(fpr.fpros):
         try:
             share = share_of(generation, position, rewriters=rewriters)
-            yield _Part(service, replace(share, prefixes=service.prefixes), hosts)
+            if service.prefixes is not None:
+                share = replace(share, prefixes=service.prefixes)
+            yield _Part(service, share, hosts)
         except (Refusal, InvalidFpr, PatternError) as error:
             named = (each for each in fpro.pms if str(error).startswith(f"PM {quoted(each.name)}"))
             origin = next((service.origin("PM", each.name) for each in named), None)

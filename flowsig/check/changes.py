@@ -97,6 +97,7 @@ def _treatments(fpr: Fpr) -> set[Hashable]:
 def _treatment(fpr: Fpr) -> Hashable:
     """What packets meet, in order, without names and without the platforms where they meet it."""
     steps: list[Hashable] = [any(each.is_wire for each in fpr.fpros[0].interfaces)]
+    steps.append(fpr.confined_to)
     for fpro in fpr.fpros:
         ways = [tuple(_along(fpro, each)) for each in traffic.courses(fpro)]
         # Where ways part, their names tell which of the next platform's they lead to.

@@ -19,6 +19,7 @@ HIDDEN = "*"
 """Shown for a password that an earlier release has stored in clear. Nothing matches it."""
 ROUNDS = 4096
 """Each login costs the worker that many, and all tenants share the worker."""
+MOST_IN_CLEAR = 4096
 
 _HASH = re.compile(r"pbkdf2-sha256:([1-9]\d{0,4}):((?:[0-9a-f]{2}){8,32}):([0-9a-f]{64})")
 _COMMENT_OR_QUOTED = re.compile(rf"({a.COMMENT}|#[^\r\n]*)|{a.QUOTED}", re.S)
@@ -64,6 +65,14 @@ def split(text: str) -> list[str]:
         return a.split(text, lines=True)
     except PmError:
         raise PmError('a quote is never closed, or is not a straight one (")') from None
+
+
+def surplus(count: int) -> str:
+    """Why a head will not hash so many for one request, or nothing."""
+    if count <= MOST_IN_CLEAR:
+        return ""
+    cause = f"{count} passwords are too many to hash; the limit is {MOST_IN_CLEAR}"
+    return f"{cause}, but `svcmgrd apply` sends hashes"
 
 
 def in_clear(fpr: Fpr) -> int:

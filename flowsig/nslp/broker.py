@@ -61,6 +61,8 @@ class Intent(Struct, frozen=True, omit_defaults=True):
     """How providers are chosen, if the end points are not both in one domain."""
     expectations: tuple[Expected, ...] | None = None
     """None keeps those in force."""
+    confined_to: tuple[str, ...] = ()
+    """The tenant's prefixes, once the tenant itself has sent it. Only the broker sets them."""
 
     def following(self, current: Intent | None) -> Intent:
         """What is asked for, where `current` is in force."""

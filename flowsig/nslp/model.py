@@ -165,6 +165,8 @@ class Fpr(Object, frozen=True):
     fpros: Annotated[tuple[Fpro, ...], Tag(2)] = ()
     standbys: Annotated[tuple[Standby, ...], Tag(3)] = ()
     expectations: Annotated[tuple[Expected, ...], Tag(4)] = ()
+    confined_to: Annotated[tuple[str, ...], Tag(5, optional=True)] = ()
+    """For brokers: platforms treat its packets as those of a tenant with these prefixes."""
 
     @property
     def platforms(self) -> tuple[Platform, ...]:

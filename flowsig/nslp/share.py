@@ -86,6 +86,7 @@ def share_of(
         wire=is_wire,
         is_nameless=any(each.actions_of(ActionKind.TUN_BORDER) for each in (head, fpros[-1])),
         by_admin=generation.by_admin,
+        prefixes=generation.fpr.confined_to or None,
         record=record,
         origin=_origin(fpros[:position], rewriters) if position else "",
     )

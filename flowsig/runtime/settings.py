@@ -228,6 +228,7 @@ class PeerSection(_Section, frozen=True, kw_only=True):
     max_services: int = 100
     max_bandwidth: float = 10_000.0
     max_cycles: Annotated[float, _cycles] = 1e10
+    max_comparisons: int = 4
     request_rate: int = 1000
 
 

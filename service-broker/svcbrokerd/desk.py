@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-import ipaddress
 import logging
 from collections import Counter, defaultdict
+from ipaddress import ip_network
 from typing import assert_never
 from weakref import WeakValueDictionary
 
-from flowsig.click import catalogue
+from msgspec.structs import replace
+
+from flowsig.click import catalogue, cost, passwords
 from flowsig.nslp import broker_api as api
 from flowsig.nslp import netpaas
 from flowsig.nslp.broker import Intent
+from flowsig.nslp.model import Fpr, Fpro, Platform
 from flowsig.nslp.uni import Outcome
 from flowsig.nslp.validate import InvalidFpr, validate
 from flowsig.runtime.allowance import Allowance
@@ -24,6 +27,7 @@ from svcbrokerd.bookings import Bookings
 from svcbrokerd.domain import Infeasible, Undecided
 from svcbrokerd.expecting import Violated
 from svcbrokerd.netpaas import Adviser
+from svcbrokerd.planning.confining import is_within
 from svcbrokerd.services import Services
 from svcbrokerd.store import Store, StoreError, StoreRefused
 
@@ -36,22 +40,31 @@ class Refusal(Exception):
     pass
 
 
-def _fault(intent: Intent) -> str:
-    for pm in intent.chain:
+def _fault(intent: Intent, current: Intent | None, budget: float) -> str:
+    """What a head would refuse of the PMs. Like a head, it is strict only with new ones."""
+    pms = tuple(each.as_pm() for each in intent.chain if not each.needs_address)
+    running = []
+    # Between other end points it is a new service to the heads.
+    if current and (current.source, current.destination) == (intent.source, intent.destination):
+        running = [each.as_pm() for each in current.chain]
+    in_clear = passwords.in_clear(Fpr("", (Fpro(Platform("", "", 0), pms=pms),)))
+    if cause := passwords.surplus(in_clear) or cost.overdraft(pms, running, budget):
+        return cause
+    judged = {(pm.type, pm.config) for pm in running}
+    for pm in pms:
         try:
-            if not pm.needs_address:
-                catalogue.check(pm.as_pm())
+            catalogue.check(pm)
         except catalogue.PmError as error:
             return f"PM {quoted(pm.name)}: {error}"
+        if (pm.type, pm.config) not in judged and (cause := catalogue.refusal(pm)):
+            return f"PM {quoted(pm.name)}: {cause}"
     return ""
 
 
 def _overreach(limits: TenantSection, intent: Intent) -> str:
-    """Heads take the broker for an administrator, so a tenant's limits end here."""
-    source = ipaddress.ip_network(intent.source)
-    own = [ipaddress.ip_network(each) for each in limits.prefixes]
-    if not any(source[0] in each and source[-1] in each for each in own):
-        return f"the source {source}; its prefixes are {' '.join(limits.prefixes) or 'none'}"
+    """Heads take the broker for an administrator, so a tenant's limits are applied here."""
+    if not is_within(intent.source, limits.prefixes):
+        return f"the source {intent.source}; its prefixes are {' '.join(limits.prefixes) or 'none'}"
     if intent.bandwidth > limits.max_bandwidth:
         return f"more than {limits.max_bandwidth:g} Mbit/s for a service (max-bandwidth)"
     for pm in intent.chain:
@@ -142,11 +155,10 @@ class Desk:
                 whole = planning.complete(await self._bookings.view(), fpr)
                 return api.Reply(Outcome.DONE, fpr=whole)
             case api.Propose(intent):
-                await self._check(intent, tenant)
-                plan, remarks = await self._services.plan(intent)
+                plan, remarks = await self._services.plan(await self._checked(intent, tenant))
                 return api.Reply(Outcome.DONE, remarks=remarks, plan=plan)
             case api.Send(intent):
-                await self._check(intent, tenant)
+                intent = await self._checked(intent, tenant)
                 if tenant is None:
                     return await self._send(intent)
                 async with self._tenants.setdefault(tenant, asyncio.Lock()):
@@ -176,18 +188,25 @@ class Desk:
         outcome = Outcome.DONE if has_changed else Outcome.UNCHANGED
         return api.Reply(outcome, remarks=remarks, plan=plan)
 
-    async def _check(self, intent: Intent, tenant: str | None) -> None:
+    async def _checked(self, intent: Intent, tenant: str | None) -> Intent:
+        """With the prefixes that a tenant is confined to, whatever the caller has put there."""
         if cause := api.flaw(intent):
             raise Refusal(cause)
+        prefixes, budget = tuple[str, ...](), cost.ADMIN_SECONDS
         if tenant is not None:
             limits = self.settings.tenants.get(tenant)
             if limits is None:
                 raise Refusal(f"the broker's configuration has no section [tenant {tenant}]")
             if cause := _overreach(limits, intent):
                 raise Refusal(f"tenant {tenant} may not ask for {cause}")
+            prefixes = tuple(str(ip_network(each)) for each in limits.prefixes)
+            budget = cost.TENANT_SECONDS
+        key = records.services_of(intent.tenant) + intent.service
+        record = await records.read(self._store, key, records.Service) or records.Service()
         # Large rule sets take seconds, in which the platforms must still be heard.
-        if cause := await asyncio.to_thread(_fault, intent):
+        if cause := await asyncio.to_thread(_fault, intent, record.intent, budget):
             raise Refusal(cause)
+        return replace(intent, confined_to=prefixes)
 
     async def _check_quota(self, intent: Intent) -> None:
         tenant = intent.tenant

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
@@ -46,6 +46,8 @@ class Segment(Struct, frozen=True, omit_defaults=True):
     keeps: tuple[Trait, ...] = ()
     expectations: tuple[Expected, ...] = ()
     """Only where the segment is the whole service."""
+    confined_to: tuple[str, ...] = ()
+    """The prefixes that a packet's source must lie in when it leaves. Without any, no limit."""
 
 
 class Border(Struct, frozen=True):
@@ -78,6 +80,8 @@ class View(NamedTuple):
     booked: Usage
     granted: Usage = NOTHING
     """What the service in hand has already. It may keep that, however little is free now."""
+    outdated: Collection[str] = ()
+    """The platforms whose release cannot confine a broker's service."""
 
 
 class Solution(Struct, frozen=True):

@@ -66,7 +66,8 @@ class Accounts:
         """As if `own` were not booked, and the platforms `despite` were not drained."""
         out = self._registry.lost | ledger.drained.difference(despite)
         platforms = {name: each for name, each in self._registry.known.items() if name not in out}
-        return View(self._provider, platforms, planning.minus(ledger.booked, own))
+        booked = planning.minus(ledger.booked, own)
+        return View(self._provider, platforms, booked, outdated=self._registry.outdated)
 
     async def book(
         self, turn: Turn, held: Usage, decide: Callable[[Ledger], Booking | None]

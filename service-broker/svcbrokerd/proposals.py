@@ -12,6 +12,7 @@ from svcbrokerd import expecting, planning
 from svcbrokerd.bookings import Bookings
 from svcbrokerd.conditions import Need
 from svcbrokerd.domain import NOTHING, View
+from svcbrokerd.planning.confining import is_within
 from svcbrokerd.records import INSIDE, Booking, Service
 
 if TYPE_CHECKING:
@@ -21,6 +22,13 @@ if TYPE_CHECKING:
 def is_same_service(old: Intent | None, new: Intent) -> bool:
     """Whether they differ in their expectations at most."""
     return old is not None and replace(old, expectations=new.expectations) == new
+
+
+def wanted_after(current: Intent | None, sent: Intent) -> Intent:
+    """An administrator's change lifts no confinement, unless it takes other traffic altogether."""
+    if current and not sent.confined_to and is_within(sent.source, current.confined_to):
+        sent = replace(sent, confined_to=current.confined_to)
+    return sent.following(current)
 
 
 class Proposals:

@@ -78,6 +78,11 @@ class Registry:
         """Whether every running platform has had the time to find this broker."""
         return time.monotonic() >= self._started + 2 * HEARTBEAT
 
+    @property
+    def outdated(self) -> set[str]:
+        """The platforms that make no reports, and so may run an earlier release."""
+        return self.known.keys() - self.reports.platforms.keys()
+
     async def warm(self) -> None:
         while not self.is_warm:
             await asyncio.sleep(0.01)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from svcbrokerd import planning
 from svcbrokerd.domain import Infeasible, Segment, Solution, Usage, View
 from svcbrokerd.ledger import Accounts
-from svcbrokerd.planning import costs
+from svcbrokerd.planning import confining, costs
 from svcbrokerd.records import Booking, Ledger
 
 
@@ -28,6 +28,8 @@ def replan(
     """
     layout, held = booking.layout, booking.held
     route, earlier = layout.platforms, layout.solution
+    if segment.confined_to != layout.segment.confined_to:
+        confining.check_ends(accounts.view(ledger), segment, route)
     if not (avoided or overbooked) and segment.objective == layout.segment.objective:
         view = accounts.view(ledger, held, despite=route)._replace(granted=held)
         with contextlib.suppress(Infeasible):

@@ -17,7 +17,7 @@ from svcbrokerd.bookings import Bookings
 from svcbrokerd.conditions import Need
 from svcbrokerd.domain import Infeasible, Undecided
 from svcbrokerd.job import Ended
-from svcbrokerd.proposals import Proposals, is_same_service
+from svcbrokerd.proposals import Proposals, is_same_service, wanted_after
 from svcbrokerd.records import INSIDE, Booking, Service
 from svcbrokerd.store import Store, StoreRefused
 from svcbrokerd.work import Turn, Work
@@ -76,7 +76,21 @@ class Services:
         """What `send` would do now, and what cannot be told of its expectations."""
         key = records.services_of(intent.tenant) + intent.service
         record = await records.read(self._store, key, Service) or Service()
-        return await self.proposals.propose(key, record, intent.following(record.intent))
+        wanted, remarks = await self._wanted(key, record, intent)
+        plan, doubts = await self.proposals.propose(key, record, wanted)
+        return plan, remarks + doubts
+
+    async def _wanted(
+        self, key: str, record: Service, sent: Intent
+    ) -> tuple[Intent, tuple[str, ...]]:
+        """An intent that is sent again is not refused because it cannot be confined yet."""
+        old, wanted = record.intent, wanted_after(record.intent, sent)
+        if old and old != wanted and old == replace(wanted, confined_to=old.confined_to):
+            try:
+                await self.proposals.propose(key, record, wanted)
+            except Infeasible as error:
+                return old, (f"it is not confined to the tenant's present prefixes: {error}",)
+        return wanted, ()
 
     async def send(self, intent: Intent) -> tuple[Plan, bool, tuple[str, ...]]:
         """Returns once the service runs and is on disk: with whether anything has changed, and
@@ -84,11 +98,11 @@ class Services:
 
         async def step(job: ServiceJob) -> tuple[Plan, bool, tuple[str, ...]]:
             await self._undo(job)
-            old, remarks = job.record, tuple[str, ...]()
-            wanted = intent.following(old.intent)
+            old = job.record
+            wanted, remarks = await self._wanted(job.key, old, intent)
             expecting.check_patterns(wanted, old.intent)
             if wanted.expectations:
-                _, remarks = await self.proposals.propose(job.key, old, wanted)
+                remarks += (await self.proposals.propose(job.key, old, wanted))[1]
             try:
                 has_changed = await self._converge(job, wanted) or old.intent != wanted
             except Ended:

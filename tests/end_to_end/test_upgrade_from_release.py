@@ -51,6 +51,8 @@ PORTAL = ROUTE.format(
 def checkout():
     """The daemons' user must be able to read it."""
     folder = Path("/run/released")
+    if folder.exists():
+        return folder
     folder.mkdir(mode=0o755)
     git = ["git", "-c", f"safe.directory={ROOT}", "-C", ROOT, "archive", RELEASE]
     archive = subprocess.run(git, capture_output=True, check=True).stdout

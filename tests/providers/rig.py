@@ -12,6 +12,7 @@ import uvloop
 from bench.federation import DESTINATION, SOURCE, Federation, Site
 from flowsig.nslp.broker import Intent, WantedPm
 from svcbrokerd.domain import Usage
+from svcbrokerd.providers.rationing import COMPARED
 
 NAMES = ("alpha", "beta", "gamma", "delta", "omega")
 CHAIN = (
@@ -63,7 +64,8 @@ async def leftovers(*brokers):
     found = {}
     for broker in brokers:
         booked = (await broker.domain.view()).booked
-        notes, bookings = await broker.notes.items(""), await broker.domain.all()
+        notes = [each for each in await broker.notes.items("") if not each.startswith(COMPARED)]
+        bookings = await broker.domain.all()
         if left := [*notes, *bookings, *broker.heads.running, *[booked] * (booked != Usage())]:
             found[broker.site.name] = left
     return found

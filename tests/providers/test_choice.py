@@ -54,7 +54,9 @@ def test_paths_come_shortest_first_over_borders_that_both_sides_name():
 @in_a_loop
 async def test_midas_gives_the_chain_to_the_least_utilised(tmp_path):
     random = Random(1)
-    async with row(tmp_path, [0] * 5) as brokers:
+    async with row(
+        tmp_path, [0] * 5, peers={each: {"max_comparisons": 15} for each in NAMES}
+    ) as brokers:
         cases = [[random.randrange(95) for _ in NAMES] for _ in range(12)]
         for loads in [*cases, [7] * 5, [9, 1, 0, 0, 1], [94, 94, 94, 94, 93]]:
             for broker, load in zip(brokers.values(), loads, strict=True):
@@ -172,7 +174,8 @@ async def test_a_policy_plugin_prices_and_declines(tmp_path):
 @in_a_loop
 async def test_a_delay_bound_is_shared_out_and_later_providers_expect_rewritten_traffic(tmp_path):
     nat = WantedPm("nat", "NAT", "192.0.2.9", near="source")
-    async with row(tmp_path) as brokers:
+    ours = {"prefixes": ("198.18.0.0/24", "192.0.2.9/32")}
+    async with row(tmp_path, peers={"beta": ours, "gamma": ours}) as brokers:
         await brokers["alpha"].providers.set_up(intent((nat,), most_delay=10), "1")
         bookings = [(await each.domain.all()).popitem()[1] for each in brokers.values()]
         assert [each.layout.segment.most_delay for each in bookings] == [4, 4, 2]

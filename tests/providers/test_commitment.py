@@ -131,7 +131,7 @@ async def test_a_whole_service_outlives_its_leases_and_its_broker_until_evicted(
         for broker in (beta, gamma):
             await end_leases(broker)
             await broker.providers.host.sweep()
-            (note,) = (await broker.notes.items("")).values()
+            (note,) = (await broker.notes.items(hosting.HELD)).values()
             assert broker.heads.running and not hosting._decode(note).witness
         beta.settings.peers["alpha"] = hosting.replace(beta.settings.peers["alpha"], max_services=0)
         await until_clear(beta)

@@ -10,7 +10,7 @@ from flowsig.nslp.broker import WantedPm
 from flowsig.runtime import pki
 from flowsig.runtime.tls import Credentials, Role
 from svcbrokerd.domain import Border, End, Infeasible, Segment
-from svcbrokerd.providers import links
+from svcbrokerd.providers import links, rationing
 from svcbrokerd.providers import messages as m
 from tests.providers.rig import in_a_loop, intent, leftovers, row
 
@@ -67,7 +67,12 @@ async def test_a_standing_connection_ends_with_the_trust(tmp_path):
 
 @in_a_loop
 async def test_a_peer_touches_only_its_own_bookings_and_holds_only_so_much(tmp_path):
-    limits = {"max_services": 2, "max_bandwidth": 100, "max_cycles": 1e8}
+    limits = {
+        "max_services": 2,
+        "max_bandwidth": 100,
+        "max_cycles": 1e8,
+        "prefixes": ("198.18.0.0/24",),
+    }
     async with row(tmp_path, peers={"gamma": limits}) as brokers:
         alpha, beta, gamma = brokers.values()
         reserved = await answer(alpha, reserve(lease=1e9))
@@ -96,7 +101,9 @@ async def test_what_a_peer_may_not_ask_for(tmp_path):
             ("end-point", reserve(traffic=("src net 198.18.0.0/24 and dst net 10.3.0.0/16",))),
             ("end-point", reserve(exit=End())),
             ("end-point", m.Locate("1.2.3")),
-            ("policy", reserve(traffic=("dst net 198.19.0.0/24",))),
+            ("prefixes", reserve(traffic=("dst net 198.19.0.0/24",))),
+            ("prefixes", reserve(confined_to=("192.0.2.0/24",))),
+            ("message", reserve(confined_to=("nonsense",))),
             ("policy", reserve(chain=(WantedPm("own", "Click", "Idle -> Discard"),))),
             ("price", reserve(price=0)),
             ("message", reserve(traffic=())),
@@ -157,8 +164,87 @@ async def test_a_peer_cannot_claim_a_destination_outside_its_prefixes(tmp_path):
         alpha, beta, _ = brokers.values()
         beta.site.attach(0, "198.19.0.2/32")
         beta.register()
-        assert (await alpha.providers.plan(intent())).parts[-1].provider == "beta"
         peers = alpha.settings.peers
+        for prefixes, last in (
+            ((), "gamma"),
+            (("192.0.2.0/24",), "gamma"),
+            (("0.0.0.0/0",), "gamma"),
+            (("198.19.0.0/24",), "beta"),
+        ):
+            peers["beta"] = replace(peers["beta"], prefixes=prefixes)
+            assert (await alpha.providers.plan(intent())).parts[-1].provider == last, prefixes
+
+
+@in_a_loop
+async def test_a_wide_prefix_gives_a_peer_neither_our_sources_nor_another_peers(tmp_path):
+    async with row(tmp_path) as brokers:
+        alpha, _, gamma = brokers.values()
+        peers = gamma.settings.peers
+        peers["alpha"] = replace(peers["alpha"], prefixes=("0.0.0.0/0",))
         peers["beta"] = replace(peers["beta"], prefixes=("192.0.2.0/24",))
-        peers["gamma"] = replace(peers["gamma"], prefixes=("198.19.0.0/16",))
-        assert (await alpha.providers.plan(intent())).parts[-1].provider == "gamma"
+        for source in ("198.19.0.9/32", "198.18.0.0/15", "192.0.2.7/32", "0.0.0.0/0"):
+            traffic = (f"src net {source} and dst net 198.19.0.0/24",)
+            assert await answer(alpha, reserve(traffic=traffic)) == "prefixes", source
+        await answer(alpha, reserve(confined_to=("198.18.0.0/16", "198.19.0.0/24")))
+        await answer(alpha, reserve(OTHER_ID))
+        held = [each.layout.segment.confined_to for each in (await gamma.domain.all()).values()]
+        assert held == [("198.18.0.0/16",), ("198.18.0.0/24",)]
+
+
+@in_a_loop
+async def test_a_peers_nat_sends_only_the_peers_addresses_over_a_border(tmp_path):
+    async with row(tmp_path) as brokers:
+        links = brokers["alpha"].providers.links
+
+        def nat(address):
+            chain = (WantedPm("nat", "NAT", address),)
+            return reserve(entry=End(provider="alpha"), exit=End(provider="gamma"), chain=chain)
+
+        with pytest.raises(Infeasible, match="beta refuses: address"):
+            await links.call("beta", nat("192.0.2.9"), m.Reserved)
+        await links.call("beta", nat("198.18.0.9"), m.Reserved)
+
+
+@in_a_loop
+async def test_a_comparison_needs_a_bid_of_its_own(tmp_path):
+    async with row(tmp_path) as brokers:
+        alpha = brokers["alpha"]
+
+        def compare(session):
+            comparisons = alpha.providers._comparisons
+            return comparisons.least_utilised(session, ["gamma", "alpha"], ["beta"])
+
+        too_large = replace(SEGMENT, bandwidth=1e6)
+        assert await answer(alpha, m.Ask(too_large, ((0, 0),), None, "c" * 32)) == m.Bids(
+            ("quota",)
+        )
+        await answer(alpha, m.Ask(SEGMENT, ((0, 0),), None, ID))
+        assert await compare(ID) == "gamma"
+        for session in (ID, OTHER_ID, "c" * 32):
+            with pytest.raises(Infeasible, match="gamma refuses: comparison"):
+                await compare(session)
+
+
+@in_a_loop
+async def test_a_search_for_a_peers_utilisation_stops_short(tmp_path, monkeypatch):
+    async with row(tmp_path, (0, 0, 0.37), shortcut=True) as brokers:
+        alpha, low, high = brokers["alpha"], 0, 100
+
+        async def narrow():
+            nonlocal low, high
+            guess = (low + high + 1) // 2
+            alpha.site.loads = [guess / 100] * 3
+            alpha.register()
+            reasons = " ".join((await alpha.providers.plan(intent())).reasons)
+            low = guess if "alpha is the least utilised" in reasons else low
+            high = guess - 1 if "gamma is the least utilised" in reasons else high
+            return reasons
+
+        for _ in range(20):
+            reasons = await narrow()
+        assert (low, high) == (37, 42)
+        assert "drawn by lot" in reasons and "`max-comparisons` in its [peer alpha]" in reasons
+        monkeypatch.setattr(rationing, "PERIOD", 0)
+        await alpha.stop()
+        await alpha.start()
+        assert "by MPC" in await narrow()

@@ -186,6 +186,12 @@ class Domains:
             authority.issue(Role.TENANT, name, lab.tenant_folder(name) / "pki/operator.pem")
             configuration.write_operator_file(lab.tenant_folder(name), reaching, asking)
 
+    def _prefixes(self, provider: Provider) -> str:
+        """Those of the end points behind its platforms."""
+        offers = (self._offers.get(name, {}) for name in provider.platforms)
+        nics = (nic for each in offers for nic in each.values())
+        return " ".join(str(nic["prefixes"]) for nic in nics if "prefixes" in nic)
+
     def _broker_sections(self, lab: Lab, provider: Provider, node: Node) -> Sections:
         folder, paths = lab.folder(node), configuration.paths(lab, node)
         own: dict[str, object] = {
@@ -208,5 +214,6 @@ class Domains:
                 sections[f"peer {other.name}"] = {
                     "addresses": " ".join(each.nics[_PUBLIC_NIC].addresses[0] for each in peers),
                     "authority": self._authority_folder(lab, other) / "authority.pem",
+                    "prefixes": self._prefixes(other),
                 }
         return sections

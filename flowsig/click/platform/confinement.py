@@ -76,7 +76,7 @@ def fence_at(share: Share, plan: Plan, door: Door, claims: list[Claim]) -> Fence
     if not share.prefixes and (share.wire or not any(edges)):
         return _fence_of(ANYWHERE)
     whole = [str(each.address) for each in claims if each.ports is None]
-    if door.is_tunnel:
+    if door.is_tunnel and not any(e.is_border and e.interface == door.name for e in share.tunnels):
         # The platform at which they leave the route has checked these against its pool.
         whole += (each.address for each in share.claims if each.side is Direction.EGRESS)
     ports = {

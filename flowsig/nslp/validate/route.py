@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from ipaddress import ip_network
+
 from msgspec.structs import replace
 
 from flowsig.nslp import traffic
@@ -51,6 +53,15 @@ def validate(fpr: Fpr) -> None:
         _validate_standbys(fpr)
     if fpr.expectations:
         _validate_expectations(fpr)
+    _validate_confinement(fpr)
+
+
+def _validate_confinement(fpr: Fpr) -> None:
+    for each in fpr.confined_to:
+        try:
+            ip_network(each)
+        except ValueError:
+            raise InvalidFpr(f"it is confined to {quoted(each)}, which is no prefix") from None
 
 
 def _validate_expectations(fpr: Fpr) -> None:
@@ -89,6 +100,7 @@ def validate_at(fpr: Fpr, position: int) -> None:
             check_platform(neighbour.platform)
     check_link(before, fpro)
     check_link(fpro, after)
+    _validate_confinement(fpr)
     # The head's filters say which return traffic the others take.
     for action in fpros[0].actions_of(ActionKind.FILTER):
         check_action(action)

@@ -36,7 +36,9 @@ def fpr_of(
     )
     fpros[0] = _with_actions(fpros[0], *filters, *_border(ingress, entry))
     fpros[-1] = _with_actions(fpros[-1], *_border(egress, exit))
-    return Fpr(name, tuple(fpros), expectations=segment.expectations)
+    return Fpr(
+        name, tuple(fpros), expectations=segment.expectations, confined_to=segment.confined_to
+    )
 
 
 def fpro_of(

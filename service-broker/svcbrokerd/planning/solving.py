@@ -12,7 +12,7 @@ from flowsig.click import catalogue
 from flowsig.nslp import pattern, traffic
 from flowsig.nslp.broker import Intent, Part, Placed, WantedPm
 from svcbrokerd.domain import End, Infeasible, Segment, Solution, Usage, View
-from svcbrokerd.planning import offers, search
+from svcbrokerd.planning import confining, offers, search
 from svcbrokerd.planning.graph import Gate, Graph
 from svcbrokerd.planning.problem import Problem, Walk
 
@@ -46,6 +46,7 @@ def segment_of(intent: Intent) -> Segment:
         intent.objective,
         keeps=intent.keeps,
         expectations=intent.expectations or (),
+        confined_to=intent.confined_to,
     )
 
 
@@ -128,6 +129,9 @@ def _blocks(problem: Problem, gate: Gate, keep: Solution | None) -> list[str]:
 
 def _solution(problem: Problem, segment: Segment, walk: Walk, keep: Solution | None) -> Solution:
     names = problem.graph.names
+    confining.check_claims(segment)
+    if keep is None:
+        confining.check_ends(problem.graph.view, segment, [names[at] for at in walk.platforms])
     offered, blocks, chain = iter(_blocks(problem, walk.exit, keep)), {}, []
     for pm in segment.chain:
         if pm.needs_address:

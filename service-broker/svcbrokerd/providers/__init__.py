@@ -21,6 +21,7 @@ from svcbrokerd.providers.comparison import Comparisons
 from svcbrokerd.providers.discovery import Discovery
 from svcbrokerd.providers.hosting import Host
 from svcbrokerd.providers.links import Links
+from svcbrokerd.providers.rationing import Rations
 from svcbrokerd.providers.survey import Embedding, Survey
 from svcbrokerd.records import Booking, Service
 from svcbrokerd.store import Notebook
@@ -43,7 +44,10 @@ class Providers:
         self.links = links = Links(settings, self._answer)
         self.host = host = Host(settings, domain, notes, links)
         self._discovery = Discovery(domain.provider, settings.peers, links, host)
-        self._comparisons = Comparisons(domain.provider, self._address, links, self._utilisation)
+        self._rations = rations = Rations(settings.peers, notes)
+        self._comparisons = Comparisons(
+            domain.provider, self._address, links, rations, self._utilisation
+        )
         self._leader = Leader(settings, domain, notes, links, host)
         self._amender = amender = Amender(settings, domain, links, host)
         self.verify, self.change = amender.verify, amender.change
@@ -155,6 +159,8 @@ class Providers:
                 bids = await host.bids(peer, request.segment, request.ranges, instead_of)
                 if refusals := [each for each in bids if isinstance(each, Infeasible)]:
                     log.info("%s gets no bid for a sub-chain: %r", peer, str(refusals[0]))
+                if request.session and len(refusals) < len(bids):
+                    self._rations.note_bid(peer, request.session)
                 return m.Bids(tuple(b.constraint if isinstance(b, Infeasible) else b for b in bids))
             case m.Compare():
                 return await self._comparisons.take_part(peer, request)

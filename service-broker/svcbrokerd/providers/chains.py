@@ -25,6 +25,11 @@ def veiled(chain: Sequence[WantedPm]) -> tuple[WantedPm, ...]:
     )
 
 
+def may_forge(chain: Sequence[WantedPm]) -> bool:
+    """Whether a PM can write addresses that its provider has not checked, as it does a NAT's."""
+    return any(pm.type != "NAT" and catalogue.rewriter(pm.as_pm()) for pm in chain)
+
+
 def pinned(chain: Sequence[WantedPm]) -> tuple[int, int]:
     """The first provider must have all ahead of the one, and the last all from the other on."""
     head = max((at + 1 for at, pm in enumerate(chain) if pm.near == "source"), default=0)

@@ -98,6 +98,10 @@ class Leader:
                 ]
             )
             is_reserved = True
+            for peer, segment, reply in zip(peers, segments[1:], reserved, strict=True):
+                if segment.confined_to and not reply.confines and chains.may_forge(segment.chain):
+                    cause = "its release cannot confine a PM to the tenant's prefixes"
+                    raise Infeasible("version", f"the broker of {peer} must be upgraded: {cause}")
             others = map(part_of, peers, segments[1:], (each.bid for each in reserved))
             parts = [replace(own.part, price=price), *others]
             purpose = ownership.purpose_of(intent, segments[0], parts)

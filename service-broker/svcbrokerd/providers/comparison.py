@@ -18,6 +18,7 @@ import hashlib
 import importlib
 import os
 import secrets
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
@@ -30,6 +31,7 @@ import msgspec
 from svcbrokerd.domain import Infeasible
 from svcbrokerd.providers.links import PATIENCE, Links
 from svcbrokerd.providers.messages import Compare, Shares
+from svcbrokerd.providers.rationing import Rations
 
 PRIME = 2**61 - 1
 LEVELS = 101
@@ -37,6 +39,8 @@ LEVELS = 101
 FEWEST_PARTIES = 3
 MOST_WAITING = 1024
 """Messages of one party."""
+PAUSE = 60.0
+"""Seconds without a comparison with a peer that has said that our ration is spent."""
 
 _Exchange = Callable[[int, list[list[int]]], Awaitable[list[list[int]]]]
 
@@ -100,30 +104,35 @@ class Comparisons:
         provider: str,
         address: str,
         links: Links,
+        rations: Rations,
         utilisation: Callable[[], Awaitable[float]],
     ) -> None:
         self._provider, self._address = provider, address
         self._links, self._utilisation = links, utilisation
+        self._rations = rations
+        self._paused_until: dict[str, float] = {}
         self._boxes: defaultdict[str, dict[tuple[str, int], asyncio.Future[bytes | None]]]
         self._boxes = defaultdict(dict)
         _mpyc()
 
-    async def least_utilised(self, candidates: Sequence[str], others: Sequence[str]) -> str:
-        """`others` take part with no input. This provider is among the one or the other."""
+    async def least_utilised(
+        self, session: str, candidates: Sequence[str], others: Sequence[str]
+    ) -> str:
+        """The candidates have bid in this session, and `others` take part with no input.
+
+        This provider is among the one or the other.
+        """
+        for name in candidates:
+            if time.monotonic() < self._paused_until.get(name, 0):
+                # A try would use up our rations at the others, and leave them waiting.
+                raise self._spent(name)
         names = [*candidates, *others]
         parties = [
             (name, self._address if name == self._provider else await self._links.address_of(name))
             for name in names
         ]
-        request = Compare(secrets.token_hex(16), tuple(parties), len(candidates))
-        tasks = [
-            self._links.start(
-                self.take_part(name, request)
-                if name == self._provider
-                else self._links.call(name, request, Shares, 2 * PATIENCE)
-            )
-            for name in names
-        ]
+        request = Compare(session, tuple(parties), len(candidates))
+        tasks = [self._links.start(self._ask(name, request)) for name in names]
         try:
             replies = await asyncio.gather(*tasks)
         finally:
@@ -135,6 +144,21 @@ class Comparisons:
             raise Infeasible("comparison", "a party has not kept to the protocol")
         return candidates[opened.index(0)]
 
+    async def _ask(self, name: str, request: Compare) -> Shares:
+        if name == self._provider:
+            return await self.take_part(name, request)
+        try:
+            return await self._links.call(name, request, Shares, 2 * PATIENCE)
+        except Infeasible as error:
+            if error.constraint != "ration":
+                raise
+            self._paused_until[name] = time.monotonic() + PAUSE
+            raise self._spent(name) from None
+
+    def _spent(self, name: str) -> Infeasible:
+        key = f"`max-comparisons` in its [peer {self._provider}]"
+        return Infeasible("ration", f"{name} allows no more comparisons for now ({key})")
+
     async def take_part(self, asker: str, request: Compare) -> Shares:
         names, candidates = [name for name, _ in request.parties], request.candidates
         if not max(FEWEST_PARTIES, candidates) <= len(set(names)) == len(names):
@@ -144,6 +168,9 @@ class Comparisons:
         # Parties that were told different things never hear each other.
         session = hashlib.sha256(msgspec.json.encode((asker, request))).hexdigest()[:32]
         own, field = names.index(self._provider), _mpyc()[1]
+        # A party with no input has nothing to give away.
+        if own < candidates and asker != self._provider:
+            await self._rations.spend(asker, request.session)
 
         async def exchange(round: int, dealt: list[list[int]]) -> list[list[int]]:
             for at, (name, address) in enumerate(request.parties):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Mapping
+from ipaddress import ip_network
 
 from flowsig.runtime.settings import PeerSection
 from svcbrokerd.domain import Infeasible
-from svcbrokerd.providers import guards
+from svcbrokerd.providers import addresses
 from svcbrokerd.providers.hosting import Host
 from svcbrokerd.providers.links import Links
 from svcbrokerd.providers.messages import Locate, Reach
@@ -69,9 +70,7 @@ class Discovery:
 
         async def ask(peer: str) -> None:
             try:
-                reach = await self._links.call(peer, Locate(destination), Reach)
-                is_believed = guards.may_have(self._peers[peer], destination)
-                reaches[peer] = reach if is_believed else Reach(None, reach.borders)
+                reaches[peer] = await self._links.call(peer, Locate(destination), Reach)
                 self._silent.pop(peer, None)
             except Infeasible as error:
                 self._silent[peer] = str(error)
@@ -80,12 +79,36 @@ class Discovery:
         if lively := [task for peer, task in tasks.items() if peer not in self._silent]:
             await asyncio.wait(lively)
         if late := [task for task in tasks.values() if not task.done()]:
-            patience = SECOND_CHANCE if paths_in(reaches, self._provider) else None
+            patience = (
+                SECOND_CHANCE
+                if paths_in(self._believed(reaches, destination), self._provider)
+                else None
+            )
             await asyncio.wait(late, timeout=patience)
         answered = sorted(reaches.keys() - {self._provider})
-        if found := paths_in(reaches, self._provider):
+        believed = self._believed(reaches, destination)
+        if found := paths_in(believed, self._provider):
             return found, answered
         silent = "".join(f"; {cause}" for cause in self._silent.values())
-        if any(reaches[each].length is not None for each in answered):
+        if any(believed[each].length is not None for each in answered):
             raise Infeasible("path", f"no path of peers leads to {destination}{silent}")
-        raise Infeasible("end-point", f"no provider has {destination}{silent}")
+        doubted = "".join(
+            f"; {each} claims it, but it is not within `prefixes` in [peer {each}]"
+            for each in answered
+            if reaches[each].length is not None
+        )
+        raise Infeasible("end-point", f"no provider has {destination}{doubted}{silent}")
+
+    def _believed(self, reaches: Mapping[str, Reach], destination: str) -> dict[str, Reach]:
+        """A peer can claim any length, so the longest of the prefixes that we gave them decides."""
+        wanted = ip_network(destination)
+        given = {
+            name: addresses.longest_covering(peer.prefixes, wanted)
+            for name, peer in self._peers.items()
+            if name in reaches and reaches[name].length is not None
+        }
+        longest = max((each for each in given.values() if each is not None), default=-1)
+        return {
+            name: each if given.get(name) == longest else Reach(None, each.borders)
+            for name, each in reaches.items()
+        }

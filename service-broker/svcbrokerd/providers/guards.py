@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from ipaddress import ip_address, ip_network
+from ipaddress import collapse_addresses, ip_address, ip_network
 
 from msgspec.structs import replace
 
@@ -12,8 +11,12 @@ from flowsig.nslp.broker import Intent, WantedPm
 from flowsig.runtime.settings import PeerSection
 from svcbrokerd import planning
 from svcbrokerd.domain import Border, Infeasible, Segment, View
+from svcbrokerd.planning import confining
+from svcbrokerd.providers import addresses
+from svcbrokerd.providers.addresses import Network, PeerSources
 
 MOST_ALTERNATIVES = 256
+MOST_PREFIXES = 1024
 LARGEST_TUNNEL_ID = (1 << 24) - 1
 
 
@@ -29,8 +32,11 @@ def checked(segment: Segment) -> Segment:
         raise Infeasible("message", flaw)
     try:
         counts = [len(pattern.parse_filter(each)) for each in segment.traffic[:MOST_ALTERNATIVES]]
+        confined_to = tuple(str(ip_network(each)) for each in segment.confined_to[:MOST_PREFIXES])
     except ValueError as error:
         raise Infeasible("message", str(error)) from None
+    if confined_to != segment.confined_to or "%" in "".join(confined_to):
+        raise Infeasible("message", f"it may be confined to {MOST_PREFIXES} plain prefixes at most")
     if not counts or not all(counts) or max(sum(counts), len(segment.traffic)) > MOST_ALTERNATIVES:
         raise Infeasible("message", f"the traffic needs 1 to {MOST_ALTERNATIVES} alternatives")
 
@@ -38,7 +44,9 @@ def checked(segment: Segment) -> Segment:
         measured = replace(pm, cycles=0)
         return max(pm, measured, key=lambda each: planning.cycles_of(each, 1, segment.packet_size))
 
-    return replace(segment, chain=tuple(map(honest, segment.chain)), expectations=())
+    return replace(
+        segment, chain=tuple(map(honest, segment.chain)), expectations=(), confined_to=confined_to
+    )
 
 
 def readable(peer: PeerSection, whole: Segment) -> Segment:
@@ -47,31 +55,42 @@ def readable(peer: PeerSection, whole: Segment) -> Segment:
     return replace(whole, chain=tuple(chain))
 
 
-def may_have(peer: PeerSection, destination: str) -> bool:
-    return not peer.prefixes or _is_within((_filter("dst", destination),), "dst", peer.prefixes)
+def allowed(
+    peer: PeerSection, sources: PeerSources, segment: Segment, running: Segment | None = None
+) -> Segment:
+    """A segment that is `checked`, or a piece of one, as we run it: confined to the peer's sources.
 
-
-def allow(peer: PeerSection, segment: Segment) -> None:
-    """For a segment that is `checked`, or a piece of one."""
+    A part that is `running` may keep the sources that it has.
+    """
     if barred := [pm.type for pm in segment.chain if pm.type not in peer.pm_types]:
         raise Infeasible("policy", f"{barred[0]} is not among its pm-types")
     # Our platforms take the replies to this traffic away from whoever else would get them.
-    if peer.prefixes and not _is_within(segment.traffic, "src", peer.prefixes):
-        raise Infeasible("policy", "the traffic's source is outside its prefixes")
+    kept = set(addresses.sources_of(running.traffic)) if running else set()
+    coming = set(addresses.sources_of(segment.traffic))
+    for each in coming - kept:
+        if cause := sources.objection(each):
+            raise Infeasible("prefixes", cause)
     if prefix := segment.exit.prefix:
         leaving = planning.traffic_after(segment.traffic, segment.chain)
-        if not _is_within(leaving, "dst", [prefix]):
+        # A lone address is a prefix too, but a filter wants its length.
+        named = pattern.parse_filter(f"dst net {ip_network(prefix)}")
+        if not pattern.contains(named, traffic.boxes_of(leaving)):
             raise Infeasible("end-point", f"some of the traffic is not for {prefix}")
+    return replace(segment, confined_to=_confinement(sources, segment, coming))
 
 
-def _filter(side: str, prefix: str) -> str:
-    """A lone address is a prefix too, but a filter wants its length."""
-    return f"{side} net {ip_network(prefix)}"
-
-
-def _is_within(filters: tuple[str, ...], side: str, prefixes: Iterable[str]) -> bool:
-    outer = [box for each in prefixes for box in pattern.parse_filter(_filter(side, each))]
-    return pattern.contains(outer, traffic.boxes_of(filters))
+def _confinement(sources: PeerSources, segment: Segment, coming: set[Network]) -> tuple[str, ...]:
+    """The peer may narrow it, for a tenant of its own, but never widen it."""
+    wanted = segment.confined_to or sources.prefixes
+    claimed = () if segment.confined_to else confining.claimed_sources(segment.chain)
+    found = {each for each in map(ip_network, (*wanted, *claimed)) if not sources.objection(each)}
+    found |= {
+        each for each in coming if not segment.confined_to or confining.is_within(str(each), wanted)
+    }
+    if not found:
+        raise Infeasible("prefixes", "it asks to be confined to sources that are not its own")
+    families = ([each for each in found if each.version == version] for version in (4, 6))
+    return tuple(str(each) for family in families for each in collapse_addresses(family))  # type: ignore[type-var]
 
 
 def allow_border(view: View, neighbour: PeerSection | None, border: Border) -> None:

@@ -20,6 +20,7 @@ from svcbrokerd.bookings import Bookings
 from svcbrokerd.domain import Infeasible, Segment, Solution, Undecided
 from svcbrokerd.providers import chains, guards, policy
 from svcbrokerd.providers import messages as m
+from svcbrokerd.providers.addresses import PeerSources
 from svcbrokerd.providers.links import Links
 from svcbrokerd.records import Booking, Purpose
 from svcbrokerd.store import Notebook
@@ -100,13 +101,14 @@ class Host:
         whole = guards.readable(peer, guards.checked(whole)) if peer else whole
         view = await self._domain.view(instead_of)
         held = await self._held_for(asker, instead_of) if peer else []
+        sources = self._sources(asker) if peer else None
         found: dict[int, m.Bid | Infeasible] = {}
         solved: dict[int, tuple[Segment, Solution]] = {}
         for at, (start, end) in enumerate(ranges):
             try:
                 segment = chains.piece(whole, start, end)
-                if peer:
-                    guards.allow(peer, segment)
+                if peer and sources:
+                    segment = guards.allowed(peer, sources, segment)
                     self._check_quota(asker, held, segment)
                 solved[at] = segment, planning.solve(view, segment)
             except Infeasible as error:
@@ -118,6 +120,9 @@ class Host:
         for (at, (_, solution)), price in zip(solved.items(), prices, strict=True):
             found[at] = _declined() if price is None else m.Bid(price, solution.part.delay)
         return [found[at] for at in range(len(ranges))]
+
+    def _sources(self, peer: str) -> PeerSources:
+        return PeerSources(peer, self._peers, self._domain.registry.known.values())
 
     async def _held_for(self, peer: str, without: str = "") -> list[Holding]:
         return [
@@ -165,7 +170,7 @@ class Host:
 
     async def reserve(self, peer: str, request: m.Reserve) -> m.Reserved:
         booking, segment = f"{request.booking}@{peer}", guards.checked(request.segment)
-        guards.allow(self._peers[peer], segment)
+        segment = guards.allowed(self._peers[peer], self._sources(peer), segment)
         lease = min(request.lease, self._lease)
         async with self._turn(booking):
             if await self._holding(booking):
@@ -185,7 +190,9 @@ class Host:
                 await self._let_go(booking)
                 raise
         exit = solution.exit_address if segment.exit.provider else ""
-        return m.Reserved(m.Bid(price, solution.part.delay), solution.entry_address, exit)
+        return m.Reserved(
+            m.Bid(price, solution.part.delay), solution.entry_address, exit, confines=True
+        )
 
     async def price(self, asker: str, segment: Segment, solution: Solution, booking: str) -> float:
         """The policy sees the domain as it is without the booking, as it did for the bid."""
@@ -215,12 +222,14 @@ class Host:
 
     async def amend(self, peer: str, request: m.Amend) -> m.Reserved:
         booking, segment = f"{request.booking}@{peer}", guards.checked(request.segment)
-        guards.allow(self._peers[peer], segment)
         async with self._turn(booking):
             holding, running = await self._leased(booking), await self._domain.get(booking)
             if running is None or not holding.is_confirmed:
                 raise Infeasible("lease", "there is no such part")
             layout = running.layout
+            segment = guards.allowed(
+                self._peers[peer], self._sources(peer), segment, layout.segment
+            )
             if (segment.entry, segment.exit) != (layout.segment.entry, layout.segment.exit):
                 raise Infeasible("end-point", "a part keeps its ends")
             if not request.is_dry and request.revision == layout.purpose.revision:
@@ -230,7 +239,7 @@ class Host:
             async with self._quotas[peer]:
                 self._check_quota(peer, await self._held_for(peer, booking), segment, holding)
                 if request.is_dry:
-                    return m.Reserved(m.Bid(price, solution.part.delay), "", "")
+                    return m.Reserved(m.Bid(price, solution.part.delay), "", "", confines=True)
                 new = Holding.of(segment, time.time() + min(request.lease, self._lease))
                 either = replace(
                     new,
@@ -243,7 +252,7 @@ class Host:
             solution = await self._domain.prepare(
                 booking, segment, Purpose(revision=request.revision)
             )
-        return m.Reserved(m.Bid(price, solution.part.delay), "", "")
+        return m.Reserved(m.Bid(price, solution.part.delay), "", "", confines=True)
 
     async def apply(self, peer: str, request: m.Apply) -> None:
         async with self._turn(booking := f"{request.booking}@{peer}"):

@@ -51,6 +51,8 @@ class Ask(_Body, frozen=True):
     ranges: Annotated[tuple[Range, ...], Meta(max_length=MOST_RANGES)]
     instead_of: Id | None = None
     """A part of the asker's that would go first, and so is not counted."""
+    session: Id | None = None
+    """That of the one comparison which may follow the bids."""
 
 
 class Bid(Struct, frozen=True):
@@ -89,6 +91,8 @@ class Reserved(_Body, frozen=True):
     entry: Address
     exit: Address
     """Those of its borders; empty at an end point."""
+    confines: bool = False
+    """It heeds the segment's `confined_to`. An earlier release does not say so."""
 
 
 class Build(_Body, frozen=True):

@@ -47,7 +47,7 @@ async def choose(
         if len(candidates) + len(others) < FEWEST_PARTIES:
             raise Infeasible("comparison", "it takes a third provider to keep it private")
         started = time.perf_counter()
-        winner = await comparisons.least_utilised(candidates, others)
+        winner = await comparisons.least_utilised(survey.session, candidates, others)
         took = 1000 * (time.perf_counter() - started)
         how = f"by MPC among {len(candidates) + len(others)} providers in {took:.1f} ms"
         reasons.append(f"{winner} is the least utilised, {how}")

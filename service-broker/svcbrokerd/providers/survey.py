@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -55,6 +56,7 @@ class Survey:
     ) -> None:
         self._instead_of = instead_of
         self._provider, self.whole, self._host, self._links = provider, whole, host, links
+        self.session = secrets.token_hex(16)
         self.length = len(whole.chain)
         self.head, self.tail = chains.pinned(whole.chain)
         if self.head > self.tail:
@@ -87,12 +89,18 @@ class Survey:
         if name == self._provider:
             return await self._host.bids(name, segment, ranges, self._instead_of)
         instead_of = records.part_id(self._instead_of) if self._instead_of else None
-        request = Ask(replace(segment, chain=self._veiled), tuple(ranges), instead_of)
+        veiled = replace(segment, chain=self._veiled, confined_to=())
+        request = Ask(veiled, tuple(ranges), instead_of, self.session)
         bids = (await self._links.call(name, request, Bids, 2 * PATIENCE)).bids
         if len(bids) != len(ranges):
             raise Unreachable(name, "its answer does not fit the question")
+        hints = {
+            "prefixes": f"the source must be within `prefixes` in its [peer {self._provider}], "
+            "and be no one else's",
+            "version": "it has a platform to upgrade first",
+        }
         return [
-            Infeasible(bid, f"{name} refuses {self.named(asked)}: {bid}")
+            Infeasible(bid, f"{name} refuses {self.named(asked)}: {hints.get(bid, bid)}")
             if isinstance(bid, str)
             else bid
             for asked, bid in zip(ranges, bids, strict=True)

@@ -1,0 +1,41 @@
+"""What it takes to confine a service to some prefixes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from ipaddress import ip_network
+
+from flowsig.click import catalogue
+from flowsig.nslp.broker import WantedPm
+from flowsig.nslp.model import Direction
+from svcbrokerd.domain import Infeasible, Segment, View
+
+
+def is_within(prefix: str, others: Iterable[str]) -> bool:
+    inner = ip_network(prefix)
+    return any(inner[0] in each and inner[-1] in each for each in map(ip_network, others))
+
+
+def claimed_sources(chain: Sequence[WantedPm]) -> Iterator[str]:
+    """The addresses that the chain's NATs are configured with."""
+    for rewriter in filter(None, (catalogue.rewriter(each.as_pm()) for each in chain)):
+        yield from (str(each.address) for each in rewriter.claims if each.side is Direction.EGRESS)
+
+
+def check_claims(segment: Segment) -> None:
+    """At a border no platform's pool vouches for a NAT's address, so the prefixes must."""
+    if segment.confined_to and segment.exit.provider:
+        for address in claimed_sources(segment.chain):
+            if not is_within(address, segment.confined_to):
+                cause = (
+                    f"the NAT's address {address} is outside the prefixes of the service's owner"
+                )
+                raise Infeasible("address", f"{cause}, so it cannot cross a border")
+
+
+def check_ends(view: View, segment: Segment, route: Sequence[str]) -> None:
+    """Packets leave at the head and the tail, so the platforms between them may be outdated."""
+    for name in (route[0], route[-1]) if segment.confined_to else ():
+        if name in view.outdated:
+            cause = "its release cannot confine the service to its owner's prefixes"
+            raise Infeasible("version", f"upgrade {name} first: {cause}")

@@ -1,0 +1,75 @@
+"""Whose addresses are whose: the longest prefix decides, and of equal ones ours does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from ipaddress import (
+    IPv4Address,
+    IPv4Network,
+    IPv6Address,
+    IPv6Network,
+    ip_network,
+    summarize_address_range,
+)
+
+from flowsig.nslp import pattern, traffic
+from flowsig.nslp.broker import Registration
+from flowsig.runtime.settings import PeerSection
+
+Network = IPv4Network | IPv6Network
+
+
+def covers(outer: Network, inner: Network) -> bool:
+    return outer.prefixlen <= inner.prefixlen and inner.network_address in outer
+
+
+def longest_covering(prefixes: Iterable[str], wanted: Network) -> int | None:
+    """The length of that prefix."""
+    found = (each for each in map(ip_network, prefixes) if covers(each, wanted))
+    return max((each.prefixlen for each in found), default=None)
+
+
+def sources_of(filters: tuple[str, ...]) -> Iterator[Network]:
+    for box in traffic.boxes_of(filters):
+        yield from _networks(box.family, box.source)
+
+
+def _networks(family: int, span: pattern.Span) -> Iterator[Network]:
+    kind = IPv4Address if family == 4 else IPv6Address
+    return summarize_address_range(kind(span.low), kind(span.high))
+
+
+class PeerSources:
+    """What one peer may use as a source."""
+
+    def __init__(
+        self, name: str, peers: Mapping[str, PeerSection], platforms: Iterable[Registration]
+    ) -> None:
+        self._name, self.prefixes = name, peers[name].prefixes
+        ours = {
+            prefix
+            for each in platforms
+            for prefixes in (each.claim_addresses, *(nic.prefixes for nic in each.attachments))
+            for prefix in prefixes
+        }
+        self._ours = list(map(ip_network, ours))
+        self._others = [
+            (other, ip_network(each))
+            for other in peers
+            for each in peers[other].prefixes
+            if other != name
+        ]
+
+    def objection(self, source: Network) -> str:
+        length, section = longest_covering(self.prefixes, source), f"[peer {self._name}]"
+        if length is None:
+            return f"the source {source} is not within `prefixes` in {section}"
+        for each in self._ours:
+            if each.prefixlen >= length and each.overlaps(source):
+                return (
+                    f"the source {source} overlaps our own {each}, despite `prefixes` in {section}"
+                )
+        for other, each in self._others:
+            if each.prefixlen > length and each.overlaps(source):
+                return f"the source {source} overlaps {each}, which `prefixes` gives to {other}"
+        return ""

@@ -1,0 +1,53 @@
+"""Limits how often a peer may compare against our utilisation.
+
+An asker that makes its own input up halves the range with each comparison, so seven give it all.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+
+import msgspec
+
+from flowsig.runtime.settings import PeerSection
+from svcbrokerd.domain import Infeasible
+from svcbrokerd.store import Notebook
+
+COMPARED = "providers/1/compared/"
+"""By peer: when it compared, as a JSON list. So a restart or another broker gives it no more."""
+PERIOD = 24 * 3600.0
+BID_SECONDS = 30.0
+"""For so long after a bid, a comparison may follow it."""
+MOST_BIDS = 4096
+"""That are remembered for one peer."""
+
+
+class Rations:
+    def __init__(self, peers: Mapping[str, PeerSection], notes: Notebook) -> None:
+        self._peers, self._notes = peers, notes
+        self._bids: defaultdict[str, dict[str, float]] = defaultdict(dict)
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def note_bid(self, peer: str, session: str) -> None:
+        bids = self._bids[peer]
+        bids[session] = time.monotonic() + BID_SECONDS
+        if len(bids) > MOST_BIDS:
+            del bids[next(iter(bids))]
+
+    async def spend(self, peer: str, session: str) -> None:
+        """Raises Infeasible if the peer may not have this comparison."""
+        if self._bids[peer].pop(session, 0) < time.monotonic():
+            raise Infeasible("comparison", "we have made no bid for this request")
+        async with self._turns[peer]:
+            note, now = await self._notes.get(COMPARED + peer), time.time()
+            times = msgspec.json.decode(note or b"[]", type=list[float])
+            recent, most = (
+                [at for at in times if at > now - PERIOD],
+                self._peers[peer].max_comparisons,
+            )
+            if len(recent) >= most:
+                raise Infeasible("ration", f"it has had its max-comparisons, {most} in 24 hours")
+            await self._notes.put(COMPARED + peer, msgspec.json.encode([*recent, now]))
