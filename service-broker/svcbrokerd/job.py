@@ -110,12 +110,26 @@ class Job:
         reply = await self._ask_head(
             uni.SetupRequest, fpr=layout.fpr, drops_expectations=True, owner=owner
         )
+        await self._end_if_released(reply)
+        return reply
+
+    async def _end_if_released(self, reply: uni.Reply) -> None:
         if reply.cause == uni.RELEASED:
+            assert self.booking is not None
             log.warning("%s was deleted after this store was saved", _named(self.booking))
             with contextlib.suppress(Undecided):
                 await self.release()
             raise Ended
-        return reply
+
+    async def check_not_deleted(self) -> None:
+        """Raises Ended if the head knows of a deletion that the store does not."""
+        booking = self.standing()
+        head = self._registry.known[booking.layout.platforms[0]]
+        request = uni.ShowRequest(service=booking.service, owned_flow=booking.flow)
+        reply = await self._heads.send(head, request)
+        await self._end_if_released(reply)
+        if not reply.ok and head.platform.name in self._registry.reports.platforms:
+            raise Undecided(words_of(reply))
 
     async def build(self, **then: Any) -> None:
         """Sets a new booking up, and stores `then` with the head's answer."""

@@ -16,7 +16,7 @@ from svcbrokerd import conditions, expecting, ownership, planning, records
 from svcbrokerd.bookings import Bookings
 from svcbrokerd.conditions import Need
 from svcbrokerd.domain import Infeasible, Undecided
-from svcbrokerd.job import Ended
+from svcbrokerd.job import Ended, Job
 from svcbrokerd.proposals import Proposals, is_same_service, wanted_after
 from svcbrokerd.records import INSIDE, Booking, Service
 from svcbrokerd.store import Store, StoreRefused
@@ -236,8 +236,8 @@ class Services:
             need = self._bookings.observer.of_service(key, record, booking).need
             if intent is not None and need in (Need.SETTLE, Need.REPLACE):
                 try:
-                    if record.attempt and (booking is None or booking.is_released):
-                        raise Ended
+                    if record.attempt:
+                        await self._bookings.on(record.attempt, Job.check_not_deleted)
                     await self._converge(job, intent)
                 except Ended:
                     if not job.record.attempt:

@@ -7,8 +7,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from bisect import bisect_left
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from msgspec.structs import replace
@@ -26,6 +28,9 @@ from svcbrokerd.providers.links import PATIENCE, Links
 from svcbrokerd.providers.survey import Award, Embedding, Survey
 from svcbrokerd.records import Service
 
+DRAIN_SECONDS = 0.25
+"""For the packets that are past a PM's new place, and have yet to reach its old one."""
+
 _LACKS = ("capacity", "proximity", "policy", "quota", "delay")
 """The refusals that another share-out of the PMs may get round."""
 
@@ -39,6 +44,32 @@ def _as_it_runs(survey: Survey, parts: tuple[Part, ...]) -> Embedding:
     hops = survey.hops(tuple(each.provider for each in parts))
     bids = (m.Bid(each.price, each.delay) for each in parts)
     return survey.in_time(tuple(map(Award, hops, pairwise(cuts), bids)))
+
+
+def _in_order(old: Sequence[Part], new: Sequence[Part]) -> list[tuple[str, bool]]:
+    """The providers in the order of their updates, each with whether it hands a PM over.
+
+    A PM starts in its new provider before it ends in its old one, so that no packet gets past it.
+    Apart from that, those that lose a PM go last, and later providers before earlier ones.
+    """
+    heirs = {name: each.provider for each in new for name in each.pms}
+    waiting = {
+        each.provider: {heirs[name] for name in each.pms if name in heirs} - {each.provider}
+        for each in reversed(old)
+    }
+    ranks = {
+        was.provider: (not set(was.pms) <= set(now.pms), set(now.pms) <= set(was.pms))
+        for was, now in zip(old, new, strict=True)
+    }
+    order = []
+    while waiting:
+        ready = [name for name, firsts in waiting.items() if firsts.isdisjoint(waiting)]
+        if not ready:
+            cause = f"{' and '.join(sorted(waiting))} would swap PMs, and packets could miss one"
+            raise Infeasible("order", f"{cause}; move one PM at a time")
+        chosen = min(ready, key=ranks.__getitem__)
+        order.append((chosen, bool(waiting.pop(chosen))))
+    return order
 
 
 class Amender:
@@ -144,21 +175,23 @@ class Amender:
             for each in others
         )
         parts = replace(own.part, price=price), *await together(map(ask, record.peers, requests))
+        assert record.plan is not None
+        _in_order(record.plan.parts, parts)
         if revision is not None:
             purpose = ownership.purpose_of(intent, first, parts, revision)
             own = await domain.prepare(attempt, first, purpose)
         return Plan((replace(own.part, price=price), *parts[1:]), (*reasons, *own.reasons))
 
     async def _apply(self, record: Service, plan: Plan, revision: str) -> None:
-        """Those that gain a PM go first, so that no packet gets past it. Then the last does."""
         assert record.plan is not None
-        pairs = zip(record.plan.parts[::-1], plan.parts[::-1], strict=True)
-        for _, part in sorted(pairs, key=lambda pair: set(pair[1].pms) <= set(pair[0].pms)):
-            if part.provider == self._domain.provider:
+        for provider, hands_over in _in_order(record.plan.parts, plan.parts):
+            if hands_over:
+                await asyncio.sleep(DRAIN_SECONDS + sum(each.delay for each in plan.parts) / 1000)
+            if provider == self._domain.provider:
                 await self._domain.apply(record.attempt, revision)
             else:
                 request = m.Apply(records.part_id(record.attempt), revision)
-                await self._links.call(part.provider, request, m.Done, self._lease)
+                await self._links.call(provider, request, m.Done, self._lease)
 
     async def _conclude(self, record: Service, revision: str) -> None:
         async def conclude_own() -> None:
