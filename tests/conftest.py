@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWNET = 0x40000000
+RELEASE = "2b4f961"
 SLOWEST = ("kernels", "end_to_end", "svcbrokerd", "providers", "build", "flowlab", "flowstream")
 
 settings.register_profile(
@@ -59,4 +60,15 @@ def shared_inputs():
     folder = Path(__file__).resolve().parents[2] / "shared" / "inputs"
     if not folder.is_dir():
         pytest.skip("../shared/inputs is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def checkout():
+    """The last release, as git has it. The daemons' user must be able to read it."""
+    folder, root = Path("/run/released"), Path(__file__).parents[1]
+    folder.mkdir(mode=0o755)
+    git = ["git", "-c", f"safe.directory={root}", "-C", root, "archive", RELEASE]
+    archive = subprocess.run(git, capture_output=True, check=True).stdout
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     return folder

@@ -61,12 +61,26 @@ class Lab:
         shown = self.show()
         self.nodes, self._switch = shown["nodes"], shown["switch"]
         if self._checkout:
-            nodes = record.load(self.name).nodes
-            for name in (name for name, node in nodes.items() if node.is_broker):
-                self.exec(name, *from_checkout(self._checkout), "svcbrokerd", "start")
-            for name in (name for name, node in nodes.items() if node.is_platform):
-                self.exec(name, *from_checkout(self._checkout), "sigmgr", "start")
+            try:
+                self._start_from(from_checkout(self._checkout))
+            except BaseException:
+                self.__exit__()
+                raise
         return self
+
+    def _start_from(self, release):
+        nodes = record.load(self.name).nodes
+        for name, node in nodes.items():
+            if node.etcd:
+                data = f"--data-dir={self.folder(name) / 'etcd'}"
+                self.popen(name, "etcd", data, *node.etcd, stderr=subprocess.DEVNULL)
+        brokers = [name for name, node in nodes.items() if node.is_broker]
+        platforms = [name for name, node in nodes.items() if node.is_platform]
+        for program, names in (("svcbrokerd", brokers), ("sigmgr", platforms)):
+            with ThreadPoolExecutor() as pool:
+                starts = [pool.submit(self.exec, e, *release, program, "start") for e in names]
+            for each in starts:
+                each.result()
 
     def __exit__(self, *_):
         for each in self._sockets:

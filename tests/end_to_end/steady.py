@@ -52,11 +52,12 @@ class Steady:
         port=7000,
         forbidden_port=69,
         tcp_port=0,
+        rate=RATE,
     ):
         """Both ends use the same ports. With `tcp_port`, one connection stands throughout."""
         self._lab = lab
-        ports = (port, forbidden_port, tcp_port)
-        self._arguments = {"server": (server, client, *ports), "client": (client, server, *ports)}
+        rest = (port, forbidden_port, tcp_port, rate)
+        self._arguments = {"server": (server, client, *rest), "client": (client, server, *rest)}
 
     def __enter__(self):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -104,12 +105,12 @@ class Steady:
 
 
 class _End:
-    def __init__(self, own, other, port, forbidden_port, tcp_port):
+    def __init__(self, own, other, port, forbidden_port, tcp_port, rate):
         self.family = socket.AF_INET6 if ":" in own else socket.AF_INET
-        self.own, self.other, self.tcp_port = own, other, tcp_port
+        self.own, self.other, self.tcp_port, self.rate = own, other, tcp_port, rate
         self.allowed, self.forbidden = self._bind(port), self._bind(forbidden_port)
         self.port, self.forbidden_port = port, forbidden_port
-        self.seen = bytearray(RATE * LONGEST_RUN)
+        self.seen = bytearray(rate * LONGEST_RUN)
         self.sent = self.arrived = self.duplicated = self.trespassed = 0
         self.stream, self.tcp_fault, self.tcp_sent, self.tcp_arrived = None, "", 0, 0
 
@@ -123,7 +124,7 @@ class _End:
     def send_until_told(self):
         started, told = time.monotonic(), False
         while not told and self.sent < len(self.seen) - LONGEST_BURST:
-            behind = int((time.monotonic() - started) * RATE) - self.sent
+            behind = int((time.monotonic() - started) * self.rate) - self.sent
             for _ in range(min(behind, LONGEST_BURST)):
                 self._send_next()
             self.receive()
@@ -195,7 +196,7 @@ def _drops(receiver):
     return memoryview(figures).cast("I")[SK_MEMINFO_DROPS]
 
 
-def _main(node, own, other, *ports):
+def _main(node, own, other, *numbers):
     def hear():
         return json.loads(sys.stdin.readline())
 
@@ -206,7 +207,7 @@ def _main(node, own, other, *ports):
         os.nice(-5)  # keeps the rate up on a busy machine, and starves no other test
     socket.setdefaulttimeout(10)
     hear()
-    end = _End(own, other, *map(int, ports))
+    end = _End(own, other, *map(int, numbers))
     if end.tcp_port and node == "server":
         listener = socket.create_server((own, end.tcp_port), family=end.family)
     say()

@@ -3,18 +3,13 @@
 import contextlib
 import os
 import socket
-import subprocess
 import threading
 import time
 from pathlib import Path
 
-import pytest
-
 from tests.end_to_end.probes import arrives_intact, listen, setting, svcmgrd
 from tests.lab import CLIENT, SERVER, Lab, from_checkout
 
-RELEASE = "2b4f961"
-ROOT = Path(__file__).parents[2]
 PLATFORMS = ("edge", "core", "dc")
 VIRTUAL, ELSEWHERE, OUTSIDE = "203.0.113.10", "198.19.7.7", "203.0.113.1"
 SECOND_CLIENT = "198.18.1.2"
@@ -45,19 +40,6 @@ nat   = {{ on = "dc", type = "NAT", config = "{OUTSIDE}" }}
 PORTAL = ROUTE.format(
     service="portal", more=f'filter = "src {SECOND_CLIENT}", redirect = "{SERVER}:83"'
 )
-
-
-@pytest.fixture(scope="module")
-def checkout():
-    """The daemons' user must be able to read it."""
-    folder = Path("/run/released")
-    if folder.exists():
-        return folder
-    folder.mkdir(mode=0o755)
-    git = ["git", "-c", f"safe.directory={ROOT}", "-C", ROOT, "archive", RELEASE]
-    archive = subprocess.run(git, capture_output=True, check=True).stdout
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return folder
 
 
 class Echoes:
