@@ -22,7 +22,6 @@ from flowsig.nslp.model import Demand, Expected
 from flowsig.runtime import settings
 from tests.end_to_end.probes import eventually, svcmgrd
 from tests.end_to_end.steady import Steady
-from tests.end_to_end.test_upgrade_from_release import checkout  # noqa: F401
 from tests.lab import CLIENT, SERVER, Lab, from_checkout
 from tests.providers.test_lab import tap
 
@@ -210,7 +209,7 @@ def test_a_plan_refuses_the_new_pms_that_a_head_would(row):
 
 
 @pytest.mark.long
-def test_a_provider_that_cannot_confine_gets_no_pm_that_writes_addresses(checkout):  # noqa: F811
+def test_a_provider_that_cannot_confine_gets_no_pm_that_writes_addresses(checkout):
     shop = replace(SHOP, method="distnse")
     with started(ROW, GAMMA_RUNS_CLICK, release=checkout) as lab:
         lab.exec("a1", "sigmgr", "restart")
@@ -242,7 +241,7 @@ def test_a_tenants_service_stays_confined():
         assert lab.ask(api.Propose(denied), "acme").constraint == "expectation"
 
 
-def test_a_stored_service_is_confined_without_loss_once_its_ends_are_upgraded(checkout):  # noqa: F811
+def test_a_stored_service_is_confined_without_loss_once_its_ends_are_upgraded(checkout):
     shop = replace(SHOP, chain=(WantedPm("empty", "Firewall"), *SHOP.chain))
     with started(DIAMOND, release=checkout) as lab:
         lab.do(api.Send(shop), "acme")

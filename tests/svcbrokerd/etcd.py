@@ -11,6 +11,7 @@ from flowsig.runtime.settings import SvcbrokerdSection
 from tests.end_to_end.probes import eventually
 
 QUICK = ("--heartbeat-interval=20", "--election-timeout=200")
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Member:
@@ -34,9 +35,12 @@ class Member:
         self.process.wait()
 
     def ask(self, method, **request):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"{self.url}/v3/{method}", json.dumps(request).encode(), 10) as reply:
+        with _OPENER.open(f"{self.url}/v3/{method}", json.dumps(request).encode(), 10) as reply:
             return json.load(reply)
+
+    def metrics(self):
+        with _OPENER.open(f"{self.url}/metrics", timeout=10) as reply:
+            return reply.read().decode()
 
     def wait(self):
         def answers():

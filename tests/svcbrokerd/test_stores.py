@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from urllib.error import HTTPError
 
 import pytest
 from msgspec.structs import replace
@@ -235,27 +236,49 @@ def test_a_watch_begins_anew_when_its_history_is_gone(tmp_path):
 
 
 def test_pages_are_read_at_one_revision(etcd):
+    keys = [f"a/{number:04}" for number in range(5000)]
+
     async def run():
         section = replace(etcd, provider="pages")
         async with opened(EtcdStore(section)) as store, opened(EtcdStore(section)) as other:
-            for start in range(0, 40_000, 125):
-                await store.commit({}, {f"a/{start + n:05}": bytes(100) for n in range(125)})
+            for start in range(0, len(keys), 125):
+                await store.commit({}, dict.fromkeys(keys[start : start + 125], bytes(100)))
 
             async def write():
                 while True:
                     await other.commit({}, ends)
 
-            await other.commit({}, ends := {"a/00000": b"", "a/39999": b""})
+            await other.commit({}, ends := {keys[0]: b"", keys[-1]: b""})
             writing = asyncio.create_task(write())
             try:
                 async with contextlib.aclosing(store.watch("a/")) as changes:
                     for found in (await store.items("a/"), (await next_of(changes)).entries):
-                        assert list(found) == [f"a/{n:05}" for n in range(40_000)]
-                        assert found["a/00000"] == found["a/39999"]
+                        assert list(found) == keys
+                        assert found[keys[0]] == found[keys[-1]]
             finally:
                 writing.cancel()
 
     asyncio.run(run())
+
+
+def test_a_large_read_takes_many_small_replies(tmp_path):
+    def counts(member):
+        """The bytes that etcd has sent, and its replies to reads."""
+        wanted = "etcd_network_client_grpc_sent_bytes_total ", "etcd_mvcc_range_total "
+        lines = member.metrics().splitlines()
+        return [float(next(e for e in lines if e.startswith(name)).split()[1]) for name in wanted]
+
+    async def run(member):
+        async with opened(EtcdStore(section_of(member))) as store:
+            for start in range(0, 2500, 125):
+                await store.commit({}, {f"a/{start + n}": bytes(5000) for n in range(125)})
+            before = counts(member)
+            assert len(await store.items("a/")) == 2500
+            size, replies = (new - old for new, old in zip(counts(member), before, strict=True))
+            assert size / replies < 3 << 20
+
+    with cluster(tmp_path) as (member,):
+        asyncio.run(run(member))
 
 
 @pytest.mark.long
@@ -273,6 +296,22 @@ def test_a_store_of_40_000_bookings_is_read(tmp_path):
 QUOTA = 12 << 20
 
 
+def test_a_store_that_is_written_to_compacts_etcd(tmp_path):
+    async def run(member):
+        async with opened(EtcdStore(section_of(member))) as store:
+            first = await store.commit({}, {"a": b""})
+            for _ in range(50):
+                await store.commit({}, {"a": bytes(100_000)})
+        with pytest.raises(HTTPError) as refusal:
+            member.ask("kv/range", key="AA==", revision=first)
+        with refusal.value as reply:
+            assert b"has been compacted" in reply.read()
+
+    with cluster(tmp_path) as (member,):
+        asyncio.run(run(member))
+
+
+@pytest.mark.long
 def test_brokers_keep_etcd_within_a_small_quota(tmp_path):
     async def churn(section, name):
         async with opened(EtcdStore(section)) as store:
