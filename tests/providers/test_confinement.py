@@ -241,6 +241,7 @@ def test_a_tenants_service_stays_confined():
         assert lab.ask(api.Propose(denied), "acme").constraint == "expectation"
 
 
+@pytest.mark.long
 def test_a_stored_service_is_confined_without_loss_once_its_ends_are_upgraded(checkout):
     shop = replace(SHOP, chain=(WantedPm("empty", "Firewall"), *SHOP.chain))
     with started(DIAMOND, release=checkout) as lab:
