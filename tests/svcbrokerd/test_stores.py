@@ -281,6 +281,24 @@ def test_a_large_read_takes_many_small_replies(tmp_path):
         asyncio.run(run(member))
 
 
+def test_large_records_are_read_and_watched(tmp_path):
+    """etcd's gateway may refuse a reply above 4 MiB."""
+    large = {f"a/large{number}": bytes(800_000) for number in range(6)}
+
+    async def run(member):
+        store = EtcdStore(replace(section_of(member), etcd_compaction=False))
+        async with opened(store), contextlib.aclosing(store.watch("a/")) as changes:
+            # The watch begins only when it is asked again, and then hears of all at once.
+            assert await next_of(changes) == ({}, True)
+            for key, value in large.items():
+                await store.commit({}, {key: value})
+            for found in (await store.items("a/"), (await next_of(changes)).entries):
+                assert {key: entry.value for key, entry in found.items()} == large
+
+    with cluster(tmp_path) as (member,):
+        asyncio.run(run(member))
+
+
 @pytest.mark.long
 def test_a_store_of_40_000_bookings_is_read(tmp_path):
     async def run(member):

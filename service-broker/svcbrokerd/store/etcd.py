@@ -13,7 +13,7 @@ from urllib.parse import quote
 from flowsig.runtime.settings import SvcbrokerdSection
 from svcbrokerd.store import BROKERS, Change, Entry, StoreError, StoreRefused
 from svcbrokerd.store.compaction import Compactor
-from svcbrokerd.store.gateway import PATIENCE, Gateway, Json, NoSpace, RevisionGone
+from svcbrokerd.store.gateway import PATIENCE, Gateway, Json, NoSpace, RevisionGone, TooLarge
 
 LEASE_SECONDS = 3
 """A broker that has been silent for so long is dead to the others."""
@@ -60,7 +60,13 @@ class EtcdStore:
         """Reads page by page at one revision, and returns that too."""
         request, found = self._under(prefix) | {"limit": FIRST_PAGE}, dict[str, Entry]()
         while True:
-            reply = await self._gateway.call("kv/range", request)
+            try:
+                reply = await self._gateway.call("kv/range", request)
+            except TooLarge:
+                if request["limit"] == 1:
+                    raise
+                request["limit"] = max(request["limit"] // 4, 1)
+                continue
             revision = request.setdefault("revision", _revision(reply))
             page = {self._name(each): _entry(each) for each in reply.get("kvs", ())}
             found |= page
@@ -85,6 +91,9 @@ class EtcdStore:
             except RevisionGone:
                 revision = 0
             except (StoreError, StoreRefused) as error:
+                if isinstance(error, TooLarge):
+                    # The commits that were missed do not fit into a reply, but pages do.
+                    revision = 0
                 if not is_failing:
                     log.warning("the watch of the store is interrupted: %s", error)
                 is_failing = True

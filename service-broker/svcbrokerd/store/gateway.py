@@ -45,6 +45,10 @@ class NoSpace(StoreRefused):
     """etcd also says this of the write that fills its quota, although it has made that one."""
 
 
+class TooLarge(StoreRefused):
+    """A request or its reply exceeds what gRPC carries. For a reply, that may be 4 MiB."""
+
+
 class Gateway:
     def __init__(self, section: SvcbrokerdSection) -> None:
         self.urls = section.etcd
@@ -221,6 +225,7 @@ def _decode(status: int, content: bytes | bytearray) -> Json:
     # A member that is only behind with its work also says that a resource is exhausted.
     if is_definite and "too many requests" not in cause:
         kind = NoSpace if "database space exceeded" in cause else StoreRefused
+        kind = TooLarge if "larger than max" in cause else kind
         raise kind(f"etcd refuses it: {cause.removeprefix('etcdserver: ')}")
     raise ConnectionError(cause)
 
