@@ -93,7 +93,8 @@ def show_troubles(lab, count):
 
     old = setting(lab, "a2", "nic net1", "address")
     new = f"{old.rpartition('.')[0]}.99"
-    lab.call("a2", kernel.ip, [f"address add {new}/24 dev net1"])
+    lab.call("a2", kernel.ip, [f"address add {new} dev net1"])
+    lab.call("a1", kernel.ip, [f"route add {new} dev net1"])
     reload_with(lab, "a2", "nic net1", "address", new)
     show_delay(lab, "a renumbered NIC is shown", "another address")
     common.show("  and then all are mended", f"{common.timed(await_active, lab, count):8.2f} s")

@@ -15,14 +15,17 @@ import pytest
 
 from flowsig.client.broker import BrokerClient
 from flowsig.nslp import broker_api as api
+from flowsig.nslp import uni
 from flowsig.nslp.broker import Intent, WantedPm
 from flowsig.runtime import settings
 from flowsig.runtime.errors import StartError
 from svcbrokerd import backup, snapshot
-from svcbrokerd.store import StoreError, open_store
+from svcbrokerd.store import StoreError, open_store, sqlite
 from svcbrokerd.store.etcd import EtcdStore
 from tests.end_to_end.probes import eventually
+from tests.lab import CLIENT, SERVER
 from tests.svcbrokerd.etcd import cluster
+from tests.svcbrokerd.test_domain import Provider
 from tests.svcbrokerd.test_stores import PLATFORM, opened
 
 CONFIGURATION = """
@@ -277,6 +280,31 @@ def test_work_in_flight_is_not_restored(tmp_path):
     backup.restore(broker.settings, tmp_path / "copy")
     found = {key: json.loads(each) for key, each in broker.values().items() if key != "format"}
     assert found == kept | {"ledger": {"booked": usage(63), "drained": ["two"]}}
+
+
+def test_a_change_that_was_acknowledged_after_the_backup_stays(tmp_path):
+    file, key = tmp_path / "alpha.toml", "services/t/s"
+    file.write_text(
+        'version = 1\nclient = "a1"\nserver = "a1"\npeerings = []\n'
+        '[provider.alpha]\nplatforms = ["a1"]\n'
+    )
+    old, new = (
+        Intent("s", "t", CLIENT, SERVER, (WantedPm("wall", "Firewall", rule),))
+        for rule in ("udp", "tcp")
+    )
+    with Provider(file) as lab:
+        stores = []
+        for intent in (old, new):
+            eventually(lambda: lab.ask(api.Send(intent)).ok, 60)  # noqa: B023
+            stores.append(sqlite.read(lab.folder("alpha-broker") / "state"))
+        # At this moment the booking has the change, and the service's record is about to.
+        halfway = {key: stores[0][key], f"work/{key}": b'{"broker": "b"}'}
+        snapshot.write(tmp_path / "copy", stores[1] | halfway)
+        for words in (["stop"], ["restore", tmp_path / "copy"], ["start"]):
+            lab.exec("alpha-broker", "svcbrokerd", *words)
+        eventually(lambda: [each.intent for each in lab.do(api.Show()).services] == [new], 60)
+        read = uni.ReadRequest(service="s", pm="wall", handler="config")
+        assert lab.at_head(read).text.strip() == "tcp"
 
 
 def test_an_intent_of_3_mb_is_refused_and_leaves_nothing(tmp_path, member):
