@@ -180,7 +180,7 @@ class Chaos:
         )
         routes = {each.service: [at.platform for at in each.plan.parts[0].route] for each in parts}
         used = {name for route in routes.values() for name in route}
-        assert {each.name for each in books.platforms if each.booked} == used, books
+        assert all(bool(each.booked) == (each.name in used) for each in books.platforms), books
         if provider == "alpha":
             # A border is booked like a link.
             links = {
