@@ -126,7 +126,7 @@ class Internet(Lab):
             return self.call(node, client.send, request)
 
     def shares(self, platform):
-        reply = self.at(platform, uni.ListRequest(with_routes=True))
+        reply = self.at(platform, uni.ListRequest())
         assert reply.ok, reply
         return [each for each in reply.services if each.state is not uni.State.DELETING]
 
