@@ -17,7 +17,7 @@ from bench.federation import Federation, Site
 from flowsig.nslp.broker import Intent, WantedPm
 from svcbrokerd.domain import Infeasible
 from svcbrokerd.planning import segment_of
-from svcbrokerd.providers.survey import Survey, price_of
+from svcbrokerd.providers.bids import Survey, price_of
 
 PAPER_SAVING = 40
 PROVIDERS, PLATFORMS = 6, 8

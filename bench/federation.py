@@ -15,15 +15,15 @@ from pathlib import Path
 from flowsig.nslp import uni
 from flowsig.nslp.broker import Adjacency, Attachment, Registration
 from flowsig.nslp.model import Platform
-from flowsig.runtime import pki
+from flowsig.runtime.security import pki
+from flowsig.runtime.security.tls import Role
 from flowsig.runtime.settings import PeerSection, Settings, SignaldSection, SvcbrokerdSection
-from flowsig.runtime.tls import Role
-from svcbrokerd.bookings import Bookings
+from svcbrokerd.booking.bookings import Bookings
+from svcbrokerd.observing.registry import Registry
 from svcbrokerd.providers import Providers
-from svcbrokerd.registry import Registry
 from svcbrokerd.store import Notebook
+from svcbrokerd.store.locks import Work
 from svcbrokerd.store.sqlite import SqliteStore
-from svcbrokerd.work import Work
 
 SOURCE, DESTINATION = "198.18.0.2/32", "198.19.0.2/32"
 CAPACITY = 3e9

@@ -23,7 +23,7 @@ from flowbench.tester import GENERATORS, Tester
 
 PARTS = ("packets", "loading", "many")
 _WARM_UP = 20_000
-_MOST_LOSS = 0.01
+_MAX_LOSS = 0.01
 
 
 def _all_cores():
@@ -51,7 +51,7 @@ def _trial(ports, hook, traffic, running, options):
         started = clock()
         trial = tester.trial(traffic, max(int(rate * options.seconds), traffic.flows))
         spent = clock() - started
-    if trial.loss > _MOST_LOSS:
+    if trial.loss > _MAX_LOSS:
         print(f"  {trial.loss:.1%} were lost on {running.hook}", file=sys.stderr)
     seconds = spent if options.busy else trial.seconds
     return {"pps": trial.received / seconds, "ns": 1e9 * spent / trial.received, "loss": trial.loss}

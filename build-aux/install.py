@@ -24,7 +24,7 @@ from pathlib import Path
 SOURCE = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((SOURCE / "pyproject.toml").read_text())
 WHEELS = Path("build/wheels")
-LONGEST_SHEBANG = 127
+MAX_SHEBANG_BYTES = 127
 
 LAUNCHER = """\
 {shebang}
@@ -145,7 +145,7 @@ class Installation:
 
     def _shebang(self) -> str:
         python = str(self.options.libdir / "bin/python")
-        if len(f"#!{python}") <= LONGEST_SHEBANG and " " not in python:
+        if len(f"#!{python}") <= MAX_SHEBANG_BYTES and " " not in python:
             return f"#!{python}"
         return f"#!/bin/sh\n'''exec' {shlex.quote(python)} \"$0\" \"$@\"\n' '''"
 

@@ -1,7 +1,7 @@
 -- Wireshark dissectors for Flowsig: GIST (RFC 5971) and NSLP. See docs/monitoring.md.
 -- Use:  wireshark -X lua_script:flowsig.lua
 
--- The tables from here on are written by `python -m tests.watching.reference`.
+-- The tables from here on are written by `python -m tests.monitoring.reference`.
 local UNI_PORT, NNI_PORT = 50001, 50002
 local NSLP_ID, GIST_MAGIC = 32704, 0x4e04bda5
 local GIST_MESSAGES = {

@@ -17,8 +17,8 @@ _MARKS = (
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
 # Both bound the work that a hostile message can cause.
-_LONGEST_SHOWN = 60
-_MOST_CANDIDATES = 2000
+_MAX_SHOWN_LENGTH = 60
+_MAX_CANDIDATES = 2000
 
 
 class NotText(ValueError):
@@ -63,15 +63,15 @@ def comma_hint(text: str) -> str:
 
 def quoted(word: str) -> str:
     """The word in quotes, shortened, with control characters escaped."""
-    return repr(word if len(word) <= _LONGEST_SHOWN else word[:_LONGEST_SHOWN] + "...")
+    return repr(word if len(word) <= _MAX_SHOWN_LENGTH else word[:_MAX_SHOWN_LENGTH] + "...")
 
 
 def suggestion(word: str, candidates: Iterable[str]) -> str:
     """`; did you mean 'x'?`, or nothing if no candidate is close."""
     import difflib
 
-    if len(word) > _LONGEST_SHOWN:
+    if len(word) > _MAX_SHOWN_LENGTH:
         return ""
-    by_lower = {each.lower(): each for each in islice(candidates, _MOST_CANDIDATES)}
+    by_lower = {each.lower(): each for each in islice(candidates, _MAX_CANDIDATES)}
     close = difflib.get_close_matches(word.lower(), by_lower, n=1)
     return f"; did you mean {quoted(by_lower[close[0]])}?" if close else ""

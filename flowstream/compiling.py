@@ -16,13 +16,13 @@ import msgspec
 
 from flowsig.bpf.asm import BudgetError
 from flowsig.bpf.programs import Hook
-from flowsig.click import xdp
-from flowsig.click.platform.errors import Refusal
-from flowsig.click.platform.plan import Plan, plan_of
+from flowsig.compiler.ebpf import xdp
 from flowsig.nslp import platform_api as api
+from flowsig.pipeline.errors import Refusal
+from flowsig.pipeline.plan import Plan, plan_of
 from flowsig.runtime.background import Background
-from flowstream import chains
 from flowstream.controller import Controller
+from flowstream.shares import loader
 
 _FIRST_WAIT = 0.01
 """Most shares are done by then, or were in the caches, and need not be sent twice."""
@@ -74,11 +74,11 @@ class Compiler:
 
     def _compile(self, share: api.Share) -> Plan:
         plan = plan_of(share.fpro, () if share.is_head else share.admitted, share.wire)
-        chains.compiled(plan.chain, Hook.TC)
+        loader.compiled(plan.chain, Hook.TC)
         needs_tc = any(each.changes_frames or each.captures for each in plan.modules)
         if not needs_tc and all(door.nic in self._xdp_nics for door in plan.doors):
             with contextlib.suppress(xdp.Unsupported, BudgetError):
-                chains.compiled(plan.chain, Hook.XDP)
+                loader.compiled(plan.chain, Hook.XDP)
         return plan
 
     def _forget_abandoned(self) -> None:

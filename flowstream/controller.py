@@ -10,24 +10,26 @@ from ipaddress import ip_network
 import msgspec
 
 from flowsig.bpf.maps import possible_cpus
-from flowsig.click.ir.types import Table
-from flowsig.click.platform.errors import Refusal
+from flowsig.compiler.ir.types import Table
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.platform_api import Reply
+from flowsig.pipeline.errors import Refusal
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.privileges import DEFAULT_USER
 from flowsig.runtime.settings import FlowstreamSection, SignaldSection
 from flowsig.text import quoted
-from flowstream import fences, guard, inspection, premises, readings
-from flowstream.claims import Pool
+from flowstream import guard, inspection
 from flowstream.dataplane import DataPlane, flush
-from flowstream.host import groups, protection, vxlan
+from flowstream.host import multicast, protection, vxlan
 from flowstream.host.network import Anchor, Network
 from flowstream.host.nftables import NftError
-from flowstream.installed import Installed
-from flowstream.kernel import tables
-from flowstream.pins import PinFolder
+from flowstream.maps import antispoof, counters
+from flowstream.maps.pins import PinFolder
+from flowstream.programs import layout
+from flowstream.shares import premises
+from flowstream.shares.claims import Pool
+from flowstream.shares.share import Installed
 
 _CANNOT_CAPTURE = "cannot capture: the platform's memory for captures is full"
 
@@ -65,7 +67,7 @@ class Controller:
         settings = self._settings
         protect(self.network, settings.protect)
         plane = DataPlane(settings, self._folder, self.network, self._user)
-        fences.guard_ports(plane.pins[tables.GUARDED], settings.vxlan_port, self._control_ports)
+        antispoof.guard_ports(plane.pins[layout.GUARDED], settings.vxlan_port, self._control_ports)
         return plane
 
     def answer(self, message: bytes) -> bytes:
@@ -236,7 +238,7 @@ class Controller:
         for anchor, shares in plane.shares.by_anchor.items():
             if cause := self._fault(plane, anchor):
                 causes = dict.fromkeys(shares, cause) | causes
-        if failed := readings.failed_captures(plane.pins):
+        if failed := counters.failed_captures(plane.pins):
             for share in plane.shares:
                 for module, slot in zip(share.plan.modules, share.pm_slots, strict=True):
                     if slot in failed:
@@ -267,7 +269,7 @@ def protect(network: Network, nics: Collection[str]) -> None:
 def remove_all(folder: PinFolder, network: Network) -> None:
     flush(folder, network)
     for link in network.links.values():
-        groups.listen_for(network.netlink, link, ())
+        multicast.listen_for(network.netlink, link, ())
     protect(network, ())
     guard.remove_tables()
 

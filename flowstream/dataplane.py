@@ -11,22 +11,23 @@ from functools import partial
 
 from flowsig.bpf.maps import Map
 from flowsig.bpf.programs import Program
-from flowsig.click import ebpf
-from flowsig.click.platform.errors import Refusal
+from flowsig.compiler.ebpf import tc
+from flowsig.pipeline.errors import Refusal
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.settings import FlowstreamSection
-from flowstream import layouts, readings, version1
-from flowstream.chains import Chains
 from flowstream.host import vxlan
 from flowstream.host.hooks import Hooks
 from flowstream.host.network import PROMISCUOUS, Link, Network
-from flowstream.kernel import tables
-from flowstream.nics import Nics, pinned_nics
-from flowstream.own_tables import OwnTables
-from flowstream.pins import PinFolder, Pins
-from flowstream.shares import Shares
-from flowstream.slow_path import SlowPath
-from flowstream.zones import Zones
+from flowstream.maps import counters, upgrade
+from flowstream.maps.nics import Nics, pinned_nics
+from flowstream.maps.pins import PinFolder, Pins
+from flowstream.maps.pm_tables import OwnTables
+from flowstream.programs import layout as tables
+from flowstream.shares import version1
+from flowstream.shares.installer import Shares
+from flowstream.shares.loader import Chains
+from flowstream.shares.slow_path import SlowPath
+from flowstream.shares.zones import Zones
 
 _GRACE_SECONDS = 0.1
 
@@ -74,12 +75,12 @@ class DataPlane:
         whole = replace(tables.COUNTERS, capacity=tables.MAX_SLOTS)
         for layout in folder.other_layouts():
             path = layout / whole.name
-            if layouts.noted_form(layout, whole) == layouts.form(whole) and path.exists():
+            if upgrade.noted_form(layout, whole) == upgrade.form(whole) and path.exists():
                 slots = (
                     slot for each in self.shares for slot in (each.service_slot, *each.pm_slots)
                 )
-                with contextlib.closing(Map.pinned(ebpf.map_spec(whole), path)) as earlier:
-                    readings.carry_counters(self.pins, earlier, {tables.PLATFORM_SLOT, *slots})
+                with contextlib.closing(Map.pinned(tc.map_spec(whole), path)) as earlier:
+                    counters.carry_counters(self.pins, earlier, {tables.PLATFORM_SLOT, *slots})
 
     def _adopt(
         self,

@@ -11,7 +11,7 @@ from pathlib import Path
 import zmq
 
 from flowsig.nslp import platform_api as api
-from flowsig.runtime import program, settings
+from flowsig.runtime import cli, settings
 from flowsig.runtime.errors import StartError
 
 TIMEOUT_SECONDS = 30
@@ -43,14 +43,14 @@ def parser() -> argparse.ArgumentParser:
         "The platform plugin for flowstream.\n"
         "It reads one JSON request from standard input, and prints one reply."
     )
-    result = program.parser("flowstream_exec.py", description, _EXAMPLE)
+    result = cli.parser("flowstream_exec.py", description, _EXAMPLE)
     result.add_argument(
         "-c", "--config", metavar="FILE", help="default: $SIGMGR_CONF or /etc/sigmgr.conf"
     )
     return result
 
 
-@program.entry
+@cli.entry
 def main() -> int:
     options = parser().parse_args()
     status = 0

@@ -12,9 +12,9 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from flowsig.click.platform.taken import taken_by
-from flowsig.nslp.pattern import Box
 from flowsig.nslp.platform_api import Awaited
+from flowsig.pattern import Box
+from flowsig.pipeline.traffic_match import taken_by
 from flowstream.dataplane import DataPlane
 from flowstream.host import nftables, vxlan
 from flowstream.host.network import SHARING_KINDS, Network

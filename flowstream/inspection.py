@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from flowsig.click import handlers
-from flowsig.click.platform.errors import Refusal
 from flowsig.nslp import platform_api as api
+from flowsig.pipeline.errors import Refusal
+from flowsig.pm import handlers
 from flowsig.text import quoted, suggestion
-from flowstream import readings
 from flowstream.dataplane import DataPlane
-from flowstream.installed import Installed
-from flowstream.kernel import tables
+from flowstream.maps import counters as readings
+from flowstream.programs import layout
+from flowstream.shares.share import Installed
 
-LONGEST_TEXT = 4 << 20
+MAX_TEXT_LENGTH = 4 << 20
 
 
 def hook(plane: DataPlane, share: Installed) -> str:
@@ -30,12 +30,12 @@ def hindrances_to_xdp(plane: DataPlane, share: Installed) -> list[str]:
 
 
 def counters(plane: DataPlane, share: Installed) -> dict[str, int]:
-    found = readings.counters(plane.pins, share.service_slot, tables.SERVICE_COUNTERS)
+    found = readings.counters(plane.pins, share.service_slot, layout.SERVICE_COUNTERS)
     found |= readings.rare_counters(plane.pins, share.service_slot)
     for module, slot in zip(share.plan.modules, share.pm_slots, strict=True):
         counted = readings.counters(plane.pins, slot, module.counters)
         found |= {f"{module.pm.name}.{name}": count for name, count in counted.items()}
-    ownerless = readings.counters(plane.pins, tables.PLATFORM_SLOT, tables.PLATFORM_COUNTERS)
+    ownerless = readings.counters(plane.pins, layout.PLATFORM_SLOT, layout.PLATFORM_COUNTERS)
     return found | {f"platform-{name}": count for name, count in ownerless.items()}
 
 
@@ -59,8 +59,8 @@ def use_handler(
             return api.Reply(True)
         counted = readings.counters(plane.pins, share.pm_slots[position], module.counters)
         text = handlers.read(module, request.handler, own, counted)
-    if len(text) > LONGEST_TEXT:
-        kept = text[:LONGEST_TEXT].rpartition("\n")[0]
+    if len(text) > MAX_TEXT_LENGTH:
+        kept = text[:MAX_TEXT_LENGTH].rpartition("\n")[0]
         text = f"{kept}\n... and {len(text) - len(kept)} characters more"
     return api.Reply(True, text=text)
 

@@ -13,20 +13,21 @@ import msgspec
 import zmq
 
 from flowsig.bpf.programs import VerifierError
-from flowsig.click import catalogue
+from flowsig.fpr.traffic import PLAIN_PMS
+from flowsig.middleboxes import catalogue
 from flowsig.nslp import platform_api as api
-from flowsig.nslp.traffic import PLAIN_PMS
-from flowsig.runtime import daemon, program, settings, zmqio
+from flowsig.runtime import cli, settings, zmqio
 from flowsig.runtime.errors import StartError
+from flowsig.runtime.process import daemon
 from flowstream import guard, metrics
 from flowstream.compiling import Compiler
 from flowstream.controller import Controller, protect, remove_all
 from flowstream.flowstream_exec import ask
 from flowstream.host.network import Network
 from flowstream.host.nftables import NftError
-from flowstream.pins import InUse, PinFolder
+from flowstream.maps.pins import InUse, PinFolder
 
-_LONGEST_PAUSE = 0.1
+_MAX_PAUSE = 0.1
 
 
 async def serve(this: daemon.Daemon) -> None:
@@ -57,7 +58,7 @@ async def serve(this: daemon.Daemon) -> None:
             asked.clear()
             pause = controller.probe()
             # With no appliance to probe, only a request can bring one.
-            await (asked.wait() if pause is None else asyncio.sleep(min(pause, _LONGEST_PAUSE)))
+            await (asked.wait() if pause is None else asyncio.sleep(min(pause, _MAX_PAUSE)))
 
     me, most_services = this.settings.platform_id, this.settings.metrics.max_services
     this.metrics.append(partial(metrics.samples, controller, me, most_services))
@@ -101,7 +102,7 @@ def _protect(config: str | None) -> None:
 def _stored(platform: settings.Settings) -> tuple[api.Awaited, ...]:
     if not any(platform.sigmgr.state_dir.glob("*")):
         return ()
-    command = [sys.executable, "-P", "-m", "signald.guarding", str(platform.path)]
+    command = [sys.executable, "-P", "-m", "signald.adapters.guard", str(platform.path)]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
     if done.returncode:
         raise StartError("the stored services are unknown, so their traffic is not held back")
@@ -122,7 +123,7 @@ def parser() -> argparse.ArgumentParser:
     return result
 
 
-@program.entry
+@cli.entry
 def main() -> int:
     options = parser().parse_args()
     if not (options.flush or options.protect):

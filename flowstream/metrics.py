@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import islice
 
-from flowsig.nslp import counters
+from flowsig.fpr import counters
 from flowsig.runtime import metrics
 from flowsig.runtime.metrics import Sample
-from flowstream import inspection, readings
+from flowstream import inspection
 from flowstream.controller import Controller
 from flowstream.dataplane import DataPlane
-from flowstream.installed import Installed
-from flowstream.kernel import tables
+from flowstream.maps import counters as readings
+from flowstream.programs import layout
+from flowstream.shares.share import Installed
 
 
 def samples(controller: Controller, me: str, most_services: int) -> Iterator[Sample]:
@@ -21,7 +22,7 @@ def samples(controller: Controller, me: str, most_services: int) -> Iterator[Sam
         return
     by_key = plane.shares.by_key
     keys = list(islice(by_key, most_services))
-    ownerless = readings.counters(plane.pins, tables.PLATFORM_SLOT, tables.PLATFORM_COUNTERS)
+    ownerless = readings.counters(plane.pins, layout.PLATFORM_SLOT, layout.PLATFORM_COUNTERS)
     yield from [
         metrics.SHARES.of(len(by_key), me),
         metrics.SHARES_LEFT_OUT.of(len(by_key) - len(keys), me),

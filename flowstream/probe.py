@@ -15,18 +15,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from flowsig.bpf import programs, syscall
-from flowsig.click.platform.errors import Refusal
 from flowsig.nslp.platform_api import Awaited
-from flowsig.runtime import daemon, settings
+from flowsig.pipeline.errors import Refusal
+from flowsig.runtime import settings
 from flowsig.runtime.errors import StartError
+from flowsig.runtime.process import daemon
 from flowsig.runtime.settings import FlowstreamSection
 from flowstream import guard
 from flowstream.host import protection, vxlan
 from flowstream.host.hooks import Hooks
 from flowstream.host.network import Network
 from flowstream.host.nftables import NftError
-from flowstream.kernel import tables
-from flowstream.pins import PinFolder, Pins
+from flowstream.maps.pins import PinFolder, Pins
+from flowstream.programs import layout
 
 _NEW_NETWORK_AND_MOUNTS = 0x40000000 | 0x20000
 _ALL_PRIVATE = 0x4000 | 0x40000
@@ -51,7 +52,7 @@ def _trials(section: FlowstreamSection, forwards: bool) -> Iterator[str]:
     network = Network()
     link = vxlan.make(network, section.vxlan_port)
     yield "tcx" if section.hook != "tc" and programs.has_tcx() else "tc"
-    hooks = Hooks(network.netlink, pins[tables.QDISCS], section.hook != "tc")
+    hooks = Hooks(network.netlink, pins[layout.QDISCS], section.hook != "tc")
     hooks.attach(link, pins.tunnel_dispatcher)
     yield "packet-sockets"
     socket.socket(socket.AF_PACKET, socket.SOCK_RAW).close()

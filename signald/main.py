@@ -12,19 +12,21 @@ from pathlib import Path
 
 from flowsig.nslp import messages
 from flowsig.nslp.model import Platform
-from flowsig.runtime import daemon, program, tls
-from signald import extensions, metrics
-from signald.gate import Gate
-from signald.host import Host
-from signald.node import Node
-from signald.policy import Policy
+from flowsig.runtime import cli
+from flowsig.runtime.process import daemon
+from flowsig.runtime.security import tls
+from signald.adapters import extensions, metrics
+from signald.adapters.environment import Host
+from signald.adapters.store import Store
+from signald.adapters.store_writer import Writer
+from signald.protocol.node import Node
+from signald.protocol.policy import Policy
 from signald.resourced import Resourced
 from signald.service import ServiceMachine
-from signald.store import Store
-from signald.uni_server import UniServer
-from signald.writer import Writer
+from signald.uni.audit import Gate
+from signald.uni.server import UniServer
 
-LONGEST_WARM_UP = 20.0
+MAX_WARM_UP = 20.0
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +76,8 @@ async def serve(process: daemon.Daemon) -> None:
         server.listen(settings.admin_socket)
         upkeep = asyncio.ensure_future(_keep_up(server, credentials))
         if settings.broker.addresses:
-            from signald.registration import Registrar
-            from signald.reporting import Reporter
+            from signald.adapters.broker import Registrar
+            from signald.adapters.broker_reports import Reporter
 
             registrar = Registrar(settings, credentials, Reporter(node, gate.events))
             process.on_reload.append(registrar.configure)
@@ -87,7 +89,7 @@ async def serve(process: daemon.Daemon) -> None:
 async def _warm_up(node: Node, host: Host, resourced: Resourced, is_starting: bool) -> None:
     """Waits for the other two daemons, or a request just after `sigmgr start` would be refused."""
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(LONGEST_WARM_UP):
+        async with asyncio.timeout(MAX_WARM_UP):
             await host.link.registered.wait()
             # A plugin refuses for as long as the flowstream behind it is still starting.
             while node.shares.trouble and (is_starting or not resourced.has_refused):
@@ -109,7 +111,7 @@ def parser() -> argparse.ArgumentParser:
     return daemon.parser("signald", description)
 
 
-@program.entry
+@cli.entry
 def main() -> int:
     return daemon.main("signald", serve, parser())
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowsig.nslp.nni import Abort, Decision, Offer, Prepare, Report, Vote
-from signald import announce, head, member
-from signald.state import (
+from signald.protocol import commit, coordinator, participant
+from signald.protocol.state import (
     Asked,
     Checked,
     Event,
@@ -26,7 +26,7 @@ from signald.state import (
 )
 
 if TYPE_CHECKING:
-    from signald.node import Node
+    from signald.protocol.node import Node
 
 __all__ = ["Asked", "Event", "Heard", "Phase", "Refusal", "Service", "ServiceMachine"]
 
@@ -46,8 +46,8 @@ def _nothing(node: Node, service: Service, event: Event) -> None:
 IGNORE = Transition(_nothing)
 
 _AT_HEAD: dict[type, Transition] = {
-    Report: Transition(announce.take_report),
-    Repair: Transition(announce.tell_pending),
+    Report: Transition(commit.take_report),
+    Repair: Transition(commit.tell_pending),
     Vote: IGNORE,
     Routed: IGNORE,
     Checked: IGNORE,
@@ -56,59 +56,60 @@ _AT_HEAD: dict[type, Transition] = {
     Tick: IGNORE,
 }
 _AFTER_HEAD: dict[type, Transition] = {
-    Prepare: Transition(member.prepare, (VOTING,)),
-    Decision: Transition(member.follow_decision, (FOLLOWING,)),
-    Abort: Transition(member.abort, (FOLLOWING,)),
-    Offer: Transition(member.take_offer),
-    Repair: Transition(member.ask_head),
+    Prepare: Transition(participant.prepare, (VOTING,)),
+    Decision: Transition(participant.follow_decision, (FOLLOWING,)),
+    Abort: Transition(participant.abort, (FOLLOWING,)),
+    Offer: Transition(participant.take_offer),
+    Repair: Transition(participant.ask_head),
 }
 
 TRANSITIONS: dict[Phase, dict[type, Transition]] = {
-    IDLE: _AT_HEAD | {Asked: Transition(head.begin, (ROUTING, CHECKING, PREPARING, WRITING))},
+    IDLE: _AT_HEAD
+    | {Asked: Transition(coordinator.begin, (ROUTING, CHECKING, PREPARING, WRITING))},
     ROUTING: _AT_HEAD
     | {
-        Routed: Transition(head.take_route, (CHECKING, PREPARING, IDLE)),
-        Tick: Transition(head.stop_routing, (IDLE,)),
+        Routed: Transition(coordinator.take_route, (CHECKING, PREPARING, IDLE)),
+        Tick: Transition(coordinator.stop_routing, (IDLE,)),
     },
     CHECKING: _AT_HEAD
     | {
-        Hashed: Transition(head.take_hashed, (PREPARING, IDLE)),
-        Reviewed: Transition(head.take_review, (PREPARING, IDLE)),
-        Checked: Transition(head.take_ruling, (PREPARING, IDLE)),
+        Hashed: Transition(coordinator.take_hashed, (PREPARING, IDLE)),
+        Reviewed: Transition(coordinator.take_review, (PREPARING, IDLE)),
+        Checked: Transition(coordinator.take_ruling, (PREPARING, IDLE)),
     },
     PREPARING: _AT_HEAD
     | {
-        Vote: Transition(head.count_votes, (WRITING, UNDOING)),
-        Lost: Transition(head.count_votes, (WRITING, UNDOING)),
-        Progress: Transition(head.count_votes, (WRITING, UNDOING)),
-        Tick: Transition(head.count_votes, (WRITING, UNDOING)),
+        Vote: Transition(coordinator.count_votes, (WRITING, UNDOING)),
+        Lost: Transition(coordinator.count_votes, (WRITING, UNDOING)),
+        Progress: Transition(coordinator.count_votes, (WRITING, UNDOING)),
+        Tick: Transition(coordinator.count_votes, (WRITING, UNDOING)),
     },
     UNDOING: _AT_HEAD
     | {
-        Progress: Transition(head.finish_undoing, (IDLE, PREPARING)),
-        Tick: Transition(head.finish_undoing, (IDLE, PREPARING)),
-        Lost: Transition(head.stop_awaiting),
+        Progress: Transition(coordinator.finish_undoing, (IDLE, PREPARING)),
+        Tick: Transition(coordinator.finish_undoing, (IDLE, PREPARING)),
+        Lost: Transition(coordinator.stop_awaiting),
     },
     # While the next decision is being written, the last one is not spoken of.
     WRITING: _AT_HEAD
     | {
-        Written: Transition(head.commit, (ANNOUNCING, UNDOING, IDLE)),
+        Written: Transition(coordinator.commit, (ANNOUNCING, UNDOING, IDLE)),
         Report: IGNORE,
         Repair: IGNORE,
     },
     ANNOUNCING: _AT_HEAD
     | {
-        Progress: Transition(head.finish, (IDLE,)),
-        Tick: Transition(head.finish, (IDLE,)),
-        Lost: Transition(head.stop_awaiting),
+        Progress: Transition(coordinator.finish, (IDLE,)),
+        Tick: Transition(coordinator.finish, (IDLE,)),
+        Lost: Transition(coordinator.stop_awaiting),
     },
     FOLLOWING: _AFTER_HEAD | {Vote: IGNORE, Lost: IGNORE, Progress: IGNORE, Tick: IGNORE},
     VOTING: _AFTER_HEAD
     | {
-        Vote: Transition(member.vote, (FOLLOWING,)),
-        Lost: Transition(member.vote, (FOLLOWING,)),
-        Progress: Transition(member.vote, (FOLLOWING,)),
-        Tick: Transition(member.vote, (FOLLOWING,)),
+        Vote: Transition(participant.vote, (FOLLOWING,)),
+        Lost: Transition(participant.vote, (FOLLOWING,)),
+        Progress: Transition(participant.vote, (FOLLOWING,)),
+        Tick: Transition(participant.vote, (FOLLOWING,)),
     },
 }
 
@@ -136,10 +137,10 @@ class ServiceMachine:
             return
         refusal = node.run_hook(self.before, service, event)
         if refusal and isinstance(event, Asked):
-            head.refuse(node, service, refusal)
+            coordinator.refuse(node, service, refusal)
             return
         if refusal and isinstance(event, Heard) and kind is Prepare:
-            member.refuse(node, event, refusal)
+            participant.refuse(node, event, refusal)
             return
         phase = transition.action(node, service, event) or previous
         if phase is not previous and phase not in transition.leads_to:

@@ -5,7 +5,8 @@ import asyncio
 import resource
 import sys
 
-from flowsig.runtime import daemon, program
+from flowsig.runtime import cli
+from flowsig.runtime.process import daemon
 from transportd.service import Service
 
 CHECK_INTERVAL = 0.5
@@ -42,7 +43,7 @@ def parser() -> argparse.ArgumentParser:
     return daemon.parser("transportd", description)
 
 
-@program.entry
+@cli.entry
 def main() -> int:
     return daemon.main("transportd", serve, parser())
 

@@ -13,9 +13,9 @@ from flowsig.gist.api import MAX_PAYLOAD, NetworkNotification, Peer, RecvMessage
 from flowsig.gist.association import Certificate
 from flowsig.gist.config import Config
 from flowsig.gist.node import Node
-from flowsig.runtime import tls
 from flowsig.runtime.errors import StartError
-from flowsig.runtime.listening import family_of
+from flowsig.runtime.security import tls
+from flowsig.runtime.server import family_of
 from transportd.datagrams import DatagramPort
 from transportd.sockets import Endpoint, explain
 from transportd.stream import MAX_UNSENT, Stream

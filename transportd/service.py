@@ -9,7 +9,8 @@ from time import monotonic
 import zmq
 
 from flowsig.gist import api
-from flowsig.runtime import metrics, tls, zmqio
+from flowsig.runtime import metrics, zmqio
+from flowsig.runtime.security import tls
 from flowsig.runtime.settings import Settings
 from transportd.network import Network
 from transportd.sockets import Endpoint

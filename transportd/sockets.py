@@ -6,7 +6,7 @@ import socket
 
 from flowsig.gist.objects import canonical_address
 from flowsig.runtime.errors import StartError
-from flowsig.runtime.listening import family_of
+from flowsig.runtime.server import family_of
 
 _ANY_IPV4, _ANY = "0.0.0.0", "::"
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import ClassVar, Protocol, cast
 
 from flowsig.gist.api import MAX_PAYLOAD
-from flowsig.runtime import tls
+from flowsig.runtime.security import tls
 from transportd.sockets import explain
 
 MAX_UNSENT = 4 * MAX_PAYLOAD

@@ -11,11 +11,12 @@ from bench.boxes import testbed
 from bench.boxes.rules import BLOCKED_SOURCE, Rules
 from flowsig.bpf.maps import Map
 from flowsig.bpf.programs import Program
-from flowsig.click import ebpf, lone_site, parts
-from flowsig.click.conntrack import tables as conntrack
-from flowsig.click.pms.firewall import Firewall
-from flowsig.click.stores import KernelTables
+from flowsig.compiler.ebpf import partition, tc
+from flowsig.middleboxes.firewall import Firewall
 from flowsig.nslp.model import Direction, Interface, Pm
+from flowsig.pm.conntrack import tables as conntrack
+from flowsig.pm.standalone import context
+from flowsig.pm.tables import KernelTables
 
 _PORTS = (Interface("a", "in", Direction.INGRESS), Interface("z", "out", Direction.EGRESS))
 
@@ -24,11 +25,11 @@ def _compile_and_load(module, shared):
     """The seconds of each step. Nothing is reused but the maps that a platform has."""
     with contextlib.ExitStack() as stack:
         marks = [time.perf_counter()]
-        (part,) = parts.cut(lone_site.LoneSite(module).whole)
+        (part,) = partition.cut(context.LoneSite(module).whole)
         rows = module.rows()
         marks.append(time.perf_counter())
         maps = {
-            each.name: stack.enter_context(contextlib.closing(Map.create(ebpf.map_spec(each))))
+            each.name: stack.enter_context(contextlib.closing(Map.create(tc.map_spec(each))))
             for each in module.tables
         }
         tables = KernelTables(lambda table: maps[table.name], time.monotonic_ns)
@@ -45,7 +46,7 @@ def load_times(count, is_stateful, rounds=15):
     """Medians, in milliseconds. Each round has other rules."""
     samples = []
     with contextlib.ExitStack() as stack:
-        made = (Map.create(ebpf.map_spec(each)) for each in (lone_site.STATE, *conntrack.ALL))
+        made = (Map.create(tc.map_spec(each)) for each in (context.STATE, *conntrack.ALL))
         shared = [stack.enter_context(contextlib.closing(each)) for each in made]
         for seed in range(rounds):
             pm = Pm("wall", "Firewall", _PORTS, Rules(count, 100 + seed).config(is_stateful))

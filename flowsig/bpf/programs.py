@@ -21,7 +21,7 @@ _MAX_TCX_PROGRAMS = 64
 _LICENCE = buffer(b"Dual MIT/GPL")
 _LOG_BYTES = 16 << 20
 _FUNCTION_TYPE = 3
-_MOST_GROWTH = 16 << 10
+_MAX_GROWTH = 16 << 10
 
 
 class Hook(IntEnum):
@@ -86,7 +86,7 @@ class Program:
 
     def run(self, frame: bytes) -> tuple[int, bytes]:
         """The verdict on one frame, and what became of the frame. Nothing is sent."""
-        given, taken = buffer(frame), buffer(len(frame) + _MOST_GROWTH)
+        given, taken = buffer(frame), buffer(len(frame) + _MAX_GROWTH)
         pointers = (addressof(given), addressof(taken))
         attributes = buffer(
             struct.pack("4IQQ48x", self.descriptor, 0, len(frame), len(taken), *pointers)

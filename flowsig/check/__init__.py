@@ -16,10 +16,11 @@ if TYPE_CHECKING:
 
 def examine(fpr: Fpr, *checks: str) -> list[Finding]:
     """As `fpr-check`: runs those checks, or all."""
-    from flowsig.check import asking, building, findings
+    from flowsig.check import findings, run
+    from flowsig.check.model import from_fpr
 
     wanted = set(map(findings.Check, checks or findings.Check))
-    return asking.examine([building.Service(fpr, fpr.name)], wanted)
+    return run.examine([from_fpr.Service(fpr, fpr.name)], wanted)
 
 
 def explain(fpr: Fpr, packet: str) -> list[Answer]:
@@ -31,7 +32,9 @@ def explain(fpr: Fpr, packet: str) -> list[Answer]:
 
 def follow(fpr: Fpr, packet: str, interface: str = "") -> list[str]:
     """As `fpr-trace`: the packet's way, in lines for people."""
-    from flowsig.check import asking, building, report
+    from flowsig.check import report
+    from flowsig.check import run as asking
+    from flowsig.check.model import from_fpr as building
 
     traces = asking.traces(building.network_of([building.Service(fpr)]), [(interface, packet)])
     return [line for each in traces for line in report.trace_lines(each)]

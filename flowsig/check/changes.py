@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from ipaddress import ip_address
 
-from flowsig.click import catalogue
-from flowsig.nslp import pattern, traffic
+from flowsig import pattern
+from flowsig.fpr import traffic
+from flowsig.fpr.standby import switched
+from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import Action, ActionKind, Direction, Expected, Fpr, Fpro, Pm
-from flowsig.nslp.pattern.pitfalls import pitfall
 from flowsig.nslp.premise import Premise, PremiseKind
-from flowsig.nslp.validate import switched
+from flowsig.pattern.pitfalls import pitfall
 from flowsig.text import quoted
 
 _TUNNELS = (ActionKind.TUN_DOWNSTREAM, ActionKind.TUN_UPSTREAM)

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from flowsig.check import ends
-from flowsig.check.ends import MOST_VISITS, End, Fate
-from flowsig.check.network import Box, Edge, Link
-from flowsig.click.checked_site import Code
-from flowsig.click.ir.statements import Listing, Point
-from flowsig.click.symbolic.logic import Truth
-from flowsig.click.symbolic.machine import Machine, Outcome, Packets
-from flowsig.click.symbolic.tables import Contents, Log
-from flowsig.click.symbolic.terms import Number
+from flowsig.check.model import outcomes
+from flowsig.check.model.network import Box, Edge, Link
+from flowsig.check.model.outcomes import MAX_VISITS, End, Fate
+from flowsig.compiler.ir.statements import Listing, Point
+from flowsig.symbolic.bdd import Truth
+from flowsig.symbolic.context import Code
+from flowsig.symbolic.machine import Machine, Outcome, Packets
+from flowsig.symbolic.tables import Contents, Log
+from flowsig.symbolic.terms import Number
 
 Logs = Mapping[Box, Log]
 """What a flow has left in each box. It travels with the flow."""
@@ -103,7 +103,7 @@ class Explorer:
         """`guard` says which of the packets are sent."""
         found, any_packet = Explored(), packets.guard
         if edge.entry is None:
-            return Explored([Arrived(ends.NO_ENTRY, packets, logs, guard)])
+            return Explored([Arrived(outcomes.NO_ENTRY, packets, logs, guard)])
         flows = [_Flow(edge.entry, None, packets, guard & any_packet, logs, {})]
         while flows and (most_hops := most_hops - 1) >= 0:
             # Held packets catch up first, so that they go on as one flow with the others.
@@ -120,11 +120,11 @@ class Explorer:
         machine.spend(_STEPS_A_HOP)
         place, length = (box, flow.point or port), flow.packets.frame.length
         earlier = flow.visits.get(place, ())
-        end = ends.refusal(box, port)
+        end = outcomes.refusal(box, port)
         if (
             earlier
             and sum(not self._is_shorter(length, each, flow.guard) for each in earlier)
-            >= MOST_VISITS
+            >= MAX_VISITS
         ):
             end = End(Fate.LOOPS, box)
         found.entered.append((box, flow.guard))
@@ -141,7 +141,7 @@ class Explorer:
         for where, listing, number in outcome.explained:
             found.met.append(Met(box, listing, number, flow.guard, where))
         for ending, packets in outcome.endings:
-            following = ends.after(box, ending)
+            following = outcomes.after(box, ending)
             if isinstance(following, End):
                 if following.fate is Fate.DELIVERED and box.module.changes_frames:
                     packets = self._parsed(packets, any_packet)._replace(guard=packets.guard)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
-from flowsig.check.network import Edge, Origin
+from flowsig.check.model.network import Edge, Origin
 from flowsig.check.trace import Trace
 from flowsig.nslp.model import Demand as Demand
 from flowsig.nslp.model import Expected

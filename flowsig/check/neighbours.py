@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from flowsig.check.building import Service
-from flowsig.check.fields import headers_of, values_of
+from flowsig.check.model.from_fpr import Service
+from flowsig.check.packets.fields import headers_of, values_of
 from flowsig.check.trace import Trace
-from flowsig.nslp import traffic
+from flowsig.fpr import traffic
 from flowsig.nslp.model import ActionKind, Fpr
-from flowsig.nslp.pattern import Box, Span
+from flowsig.pattern import Box, Span
 
 
 def concerned(services: Sequence[Service], traces: Iterable[Trace]) -> list[Service]:

@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from flowsig.check.findings import Finding, Verdict, verdict_of
-from flowsig.check.network import Origin
-from flowsig.check.packets import changes, describe
+from flowsig.check.model.network import Origin
+from flowsig.check.packets.text import changes, describe
 from flowsig.check.trace import Step, Trace, Way
 
 JSON_VERSION = 1
-MOST_STEPS = 12
-MOST_DECISIONS = 6
-MOST_WAYS = 4
+MAX_STEPS = 12
+MAX_DECISIONS = 6
+MAX_WAYS = 4
 """Of a finding's text. Its JSON, and a trace that was asked for, leave nothing out."""
 
 _ENDS_KEPT = 3
-_LONGEST_RULE = 160
+_MAX_RULE_LENGTH = 160
 _LABELS = {
     Verdict.HOLDS: "holds",
     Verdict.VIOLATED: "VIOLATED",
@@ -76,7 +76,7 @@ def sentence(finding: Finding) -> str:
 
 def trace_lines(trace: Trace, *, is_short: bool = False) -> Iterator[str]:
     yield f"{describe(trace.frame)} comes in at {trace.edge.title}"
-    ways = trace.ways[:MOST_WAYS] if is_short else trace.ways
+    ways = trace.ways[:MAX_WAYS] if is_short else trace.ways
     for number, way in enumerate(ways):
         shared = max((_shared(way, other) for other in ways[:number]), default=0)
         if number:
@@ -105,11 +105,11 @@ def _way_lines(steps: Sequence[Step], is_short: bool) -> Iterator[str]:
 def _telling(steps: Sequence[Step]) -> Sequence[int]:
     """Both ends of a long way, and the first steps between that change more than the TTL."""
     places = range(len(steps))
-    if len(steps) <= MOST_STEPS:
+    if len(steps) <= MAX_STEPS:
         return places
     between: list[int] = []
     for at in places[_ENDS_KEPT:-_ENDS_KEPT]:
-        if len(between) < MOST_STEPS - 2 * _ENDS_KEPT and set(_changes(steps[at])) - {"ttl"}:
+        if len(between) < MAX_STEPS - 2 * _ENDS_KEPT and set(_changes(steps[at])) - {"ttl"}:
             between.append(at)
     return [*places[:_ENDS_KEPT], *between, *places[-_ENDS_KEPT:]]
 
@@ -121,12 +121,12 @@ def _changes(step: Step) -> dict[str, tuple[str, str]]:
 
 def _step_lines(step: Step, is_short: bool) -> Iterator[str]:
     yield _placed(step.box.title + ", backwards" * step.is_return, step.box.origin)
-    decisions = step.decisions[-MOST_DECISIONS:] if is_short else step.decisions
+    decisions = step.decisions[-MAX_DECISIONS:] if is_short else step.decisions
     if len(decisions) < len(step.decisions):
         yield f"  ... {len(step.decisions) - len(decisions)} more"
     for each in decisions:
         text = " ".join(": ".join(filter(None, (each.owner, each.text))).split())
-        yield "  " + _placed(_cut(text, _LONGEST_RULE), each.origin)
+        yield "  " + _placed(_cut(text, _MAX_RULE_LENGTH), each.origin)
     changed = [f"{name} {_cut(a)} -> {_cut(b)}" for name, (a, b) in _changes(step).items()]
     if changed:
         yield f"  changes {', '.join(changed)}"

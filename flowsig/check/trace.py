@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from flowsig.check import ends
-from flowsig.check.ends import MOST_VISITS, End, Fate
-from flowsig.check.network import Box, Edge, Link, Origin
-from flowsig.click.ir.statements import Point
-from flowsig.click.stepper import Held, Met, Stepper, parsed
+from flowsig.check.model import outcomes
+from flowsig.check.model.network import Box, Edge, Link, Origin
+from flowsig.check.model.outcomes import MAX_VISITS, End, Fate
+from flowsig.compiler.ir.statements import Point
+from flowsig.symbolic.concrete import Held, Met, Stepper, parsed
 
-MOST_WAYS = 256
+MAX_WAYS = 256
 """Of a packet and its copies. Those beyond are left out."""
 
 
@@ -74,10 +74,10 @@ class Tracer:
 
     def send(self, edge: Edge, frame: bytes) -> Trace:
         if edge.entry is None:
-            return Trace(edge, frame, (Way((), ends.NO_ENTRY, frame),))
+            return Trace(edge, frame, (Way((), outcomes.NO_ENTRY, frame),))
         ways: list[Way] = []
         waiting = deque([_Place(edge.entry, parsed(Held(frame)).handed_on())])
-        while waiting and len(ways) < MOST_WAYS:
+        while waiting and len(ways) < MAX_WAYS:
             # Depth first, so that a loop which multiplies packets is seen to be one.
             for each in reversed(list(self._advance(waiting.popleft()))):
                 if isinstance(each, Way):
@@ -95,8 +95,8 @@ class Tracer:
             steps, step = place.steps, Step(box, is_return, (), frame, frame)
         here = (box, place.point or port)
         visited = (*place.visited, (here, len(frame)))
-        end = ends.refusal(box, port)
-        if sum(at == here and size <= len(frame) for at, size in visited) > MOST_VISITS:
+        end = outcomes.refusal(box, port)
+        if sum(at == here and size <= len(frame) for at, size in visited) > MAX_VISITS:
             end = End(Fate.LOOPS, box)
         if end:
             yield Way((*steps, step), end, frame)
@@ -110,7 +110,7 @@ class Tracer:
             self._steppers[box] = Stepper(box.module, self._seed + len(self._steppers))
         start = place.point or box.code.starts[port]
         ending, packet, met, forks = self._steppers[box].step(box.code, start, place.packet)
-        following = ends.after(box, ending)
+        following = outcomes.after(box, ending)
         if isinstance(following, End):
             yield Way(so_far(met, packet), following, packet.frame)
         elif following:

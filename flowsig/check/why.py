@@ -7,17 +7,18 @@ from enum import StrEnum
 from itertools import chain
 from typing import NamedTuple
 
-from flowsig.check import asking, frames, neighbours
-from flowsig.check.building import Service, network_of
-from flowsig.check.ends import End, Fate
-from flowsig.check.fields import values_of
+from flowsig import pattern
+from flowsig.check import neighbours, run
+from flowsig.check.analysis import crosses
 from flowsig.check.findings import Budget, Check, Demand, Expectation, Verdict
-from flowsig.check.inquiry import crosses
-from flowsig.check.network import Edge, Network
-from flowsig.check.packets import parse_packet
-from flowsig.check.questions import handshake
+from flowsig.check.model.from_fpr import Service, network_of
+from flowsig.check.model.network import Edge, Network
+from flowsig.check.model.outcomes import End, Fate
+from flowsig.check.packets import build
+from flowsig.check.packets.fields import values_of
+from flowsig.check.packets.text import parse_packet
+from flowsig.check.properties import handshake
 from flowsig.check.trace import Decision, Trace, Tracer, Way
-from flowsig.nslp import pattern
 from flowsig.nslp.model import ActionKind, Fpr
 
 _FIRST_CLIENT_PORT = 32768
@@ -71,7 +72,7 @@ def explain(
 
 def _answers(network: Network, fpr: Fpr, packet: str, interface: str) -> list[Answer]:
     own, answers = Network([], [each for each in network.edges if not each.service]), []
-    for edge in asking.edges_named(own, interface):
+    for edge in run.edges_named(own, interface):
         frame = parse_packet(packet, edge.takes, not edge.is_ingress)
         answer = _judged(fpr, _played(network, edge, frame))
         answers.append(answer._replace(others=_otherwise(fpr, network, edge, packet, answer)))
@@ -90,9 +91,9 @@ def _played(network: Network, edge: Edge, frame: bytes) -> tuple[Trace, ...]:
     """The packet, and what the hosts would send in answer, for as long as each arrives."""
     tracer = Tracer()
     traces = [_sent(network, tracer, edge, frame)]
-    while len(traces) < (3 if frames.is_syn(frame) else 2):
+    while len(traces) < (3 if build.is_syn(frame) else 2):
         way = _across(traces[-1])
-        if not (way and way.end.edge and (reply := frames.answer(way.frame))):
+        if not (way and way.end.edge and (reply := build.answer(way.frame))):
             break
         if len(traces) > 1 and _misfit(traces[-2], traces[-1]):
             break
@@ -212,13 +213,13 @@ def _witnesses(
     network: Network, edge: Edge, text: str, found: Answer
 ) -> Iterator[tuple[Trace, ...]]:
     demands = {
-        Outcome.THROUGH: Demand.CONNECT if frames.is_syn(found.traces[0].frame) else Demand.ALLOW,
+        Outcome.THROUGH: Demand.CONNECT if build.is_syn(found.traces[0].frame) else Demand.ALLOW,
         Outcome.DROPPED: Demand.DENY,
     }
     if found.outcome in demands:
         expectation = Expectation(demands[found.outcome], text, edge=edge.name)
         near = Network(network.boxes, [each for each in network.edges if not each.service])
-        findings = asking.ask(near, [expectation], {Check.EXPECT}, _BUDGET)
+        findings = run.ask(near, [expectation], {Check.EXPECT}, _BUDGET)
         yield from (each.traces for each in findings if each.verdict is Verdict.VIOLATED)
 
 

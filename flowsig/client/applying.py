@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from flowsig.client.errors import checked
+from flowsig.fpr.describe import values
+from flowsig.fpr.describe.diff import Detail, Difference, between
+from flowsig.fpr.standby import switched
+from flowsig.fpr.validate import InvalidFpr, incompleteness
 from flowsig.nslp import broker_api, uni
 from flowsig.nslp.broker import Intent
 from flowsig.nslp.model import ActionKind, Fpr
-from flowsig.nslp.outline import describing
-from flowsig.nslp.outline.differences import Detail, Difference, between
-from flowsig.nslp.validate import InvalidFpr, incompleteness, switched
 
 if TYPE_CHECKING:
     from flowsig.client.blocking import Client, Target
@@ -76,8 +77,8 @@ def plan_intent(client: Client, wanted: Intent, timeout: float) -> list[Differen
     key = wanted.service, wanted.tenant
     own = (e.intent for e in services if (e.service, e.tenant) == key and e.state != "deleting")
     running = next(filter(None, own), None)
-    old = describing.of_intent(running) if running else {}
-    return between(old, describing.of_intent(wanted.following(running)))
+    old = values.of_intent(running) if running else {}
+    return between(old, values.of_intent(wanted.following(running)))
 
 
 def _with_standbys_in_place(fpr: Fpr, running: Fpr, notes: list[str]) -> Fpr:
@@ -101,11 +102,11 @@ def _differences(running: Fpr | None, wanted: Fpr) -> list[Difference]:
         stated = (e for e in running.fpros if e.pms or wanted.position(e.platform.name) is not None)
         running, wanted = _unjoined(replace(running, fpros=tuple(stated))), _unjoined(wanted)
     try:
-        old = describing.of_route(running) if running else {}
+        old = values.of_route(running) if running else {}
     except InvalidFpr as error:
         whole = Detail(" ", f"what runs cannot be compared, and is replaced: {error}")
         return [Difference("~", "service", "", (whole,))]
-    return between(old, describing.of_route(wanted))
+    return between(old, values.of_route(wanted))
 
 
 def _unjoined(fpr: Fpr) -> Fpr:

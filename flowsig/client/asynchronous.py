@@ -19,7 +19,7 @@ from flowsig.runtime.settings import Settings
 P = ParamSpec("P")
 T = TypeVar("T")
 
-MOST_AT_ONCE = 8
+MAX_AT_ONCE = 8
 
 
 def _awaited(
@@ -43,7 +43,7 @@ class AsyncClient:
     ) -> None:
         self._first = Client(address, port, settings)
         self._clients, self._own = [self._first], threading.local()
-        self._threads = ThreadPoolExecutor(MOST_AT_ONCE, "flowsig")
+        self._threads = ThreadPoolExecutor(MAX_AT_ONCE, "flowsig")
 
     async def __aenter__(self) -> Self:
         return self

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 from flowsig.client import captures, finding, watching
 from flowsig.client.connection import Connection
 from flowsig.client.errors import checked
+from flowsig.fpr.counters import Tally, of_service
 from flowsig.nslp import broker_api, uni
 from flowsig.nslp.broker import Intent
-from flowsig.nslp.counters import Tally, of_service
-from flowsig.runtime import tls
+from flowsig.runtime.security import tls
 from flowsig.runtime.settings import Settings, for_operator
 
 if TYPE_CHECKING:
     from flowsig.client.broker import BrokerClient
-    from flowsig.nslp.definition import Definition
-    from flowsig.nslp.outline.differences import Difference
+    from flowsig.fpr.definition import Definition
+    from flowsig.fpr.describe.diff import Difference
 
 Target = tuple[str, int]
 T = TypeVar("T")
@@ -208,7 +208,7 @@ class Client:
 
     def graph(self, service: str, *, svg: bool = False, tenant: str = "", flow: str = "") -> str:
         """The route as text, or as SVG."""
-        from flowsig.nslp.graph import as_svg, as_text
+        from flowsig.fpr.draw import as_svg, as_text
 
         fpr = self.service(service, tenant=tenant, flow=flow).fpr
         assert fpr

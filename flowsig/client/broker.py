@@ -8,10 +8,10 @@ from typing import Self
 
 from flowsig.nslp import broker_api as api
 from flowsig.nslp.codec import DecodeError
-from flowsig.nslp.messages import LARGEST_REPLY
+from flowsig.nslp.messages import MAX_REPLY_BYTES
 from flowsig.nslp.uni import Outcome
-from flowsig.runtime import tls
 from flowsig.runtime.errors import StartError
+from flowsig.runtime.security import tls
 from flowsig.runtime.settings import Settings
 
 SILENT_AFTER = 3.0
@@ -101,8 +101,8 @@ class BrokerClient:
             if not more:
                 raise ConnectionError("it closed the connection; is our certificate valid there?")
             line += more if line else more.lstrip(b"\n")
-            if len(line) > LARGEST_REPLY:
-                raise DecodeError(f"the reply has more than {LARGEST_REPLY} bytes")
+            if len(line) > MAX_REPLY_BYTES:
+                raise DecodeError(f"the reply has more than {MAX_REPLY_BYTES} bytes")
         return api.decode_reply(bytes(line))
 
 

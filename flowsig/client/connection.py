@@ -13,8 +13,8 @@ import msgspec
 
 from flowsig.nslp import messages
 from flowsig.nslp.codec import DecodeError
-from flowsig.nslp.uni import LONGEST_TIMEOUT_MS, Outcome, Reply, Request, SetupRequest
-from flowsig.runtime import tls
+from flowsig.nslp.uni import MAX_TIMEOUT_MS, Outcome, Reply, Request, SetupRequest
+from flowsig.runtime.security import tls
 
 
 class Connection:
@@ -70,7 +70,7 @@ class Connection:
         waiting: dict[str, float],
         replies: dict[str, Reply],
     ) -> None:
-        stream = messages.Stream(messages.LARGEST_REPLY)
+        stream = messages.Stream(messages.MAX_REPLY_BYTES)
         unsent = requests[::-1]
         while unsent or waiting:
             while unsent and len(waiting) < in_flight:
@@ -86,7 +86,7 @@ class Connection:
     def _write(
         self, request: Request, waiting: dict[str, float], replies: dict[str, Reply]
     ) -> None:
-        deadline = time.monotonic() + min(request.timeout_ms, LONGEST_TIMEOUT_MS) / 1000
+        deadline = time.monotonic() + min(request.timeout_ms, MAX_TIMEOUT_MS) / 1000
         if not waiting and not self._is_open():
             self._connect(deadline)
         assert self._socket is not None
@@ -98,8 +98,8 @@ class Connection:
                 return
         left = _time_left(deadline)
         data = messages.encode(msgspec.structs.replace(request, timeout_ms=int(left * 1000)))
-        if len(data) > messages.LARGEST_REQUEST:
-            cause = f"the request has {len(data)} bytes; the limit is {messages.LARGEST_REQUEST}"
+        if len(data) > messages.MAX_REQUEST_BYTES:
+            cause = f"the request has {len(data)} bytes; the limit is {messages.MAX_REQUEST_BYTES}"
             replies[request.id] = Reply(request.id, Outcome.REFUSED, cause=cause)
             return
         self._socket.settimeout(left)
@@ -139,7 +139,7 @@ class Connection:
     def _await_greeting(self, deadline: float) -> None:
         # Under TLS 1.3 our handshake ends before the platform has judged our certificate. Its
         # greeting says that it has, so a refusal is never mistaken for an unknown outcome.
-        stream = messages.Stream(messages.LARGEST_REPLY)
+        stream = messages.Stream(messages.MAX_REPLY_BYTES)
         greetings: list[Reply] = []
         try:
             while not greetings:

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from flowsig.client.errors import checked
-from flowsig.nslp import counters, uni
-from flowsig.nslp.counters import Tally
+from flowsig.fpr import counters
+from flowsig.fpr.counters import Tally
+from flowsig.nslp import uni
 from flowsig.nslp.model import ServiceKey
 
 if TYPE_CHECKING:
     from flowsig.client.blocking import Client, Target
 
-MOST_WATCHED = 50
+MAX_WATCHED = 50
 """Service ids: each costs every platform of its route a question a second."""
 LIST_EVERY = 3.0
 POLL_EVERY = 0.25
@@ -52,7 +53,7 @@ class Meter:
             self._list(client)
         now = time.monotonic()
         requests = [uni.ShowRequest(service=each) for each in self._names]
-        replies = client.send_all(requests, MOST_WATCHED, self._target)
+        replies = client.send_all(requests, MAX_WATCHED, self._target)
         # One that was listed may be gone by now. A reply that names no platform came from none.
         replies = [checked(r) if self._service or not r.platform else r for r in replies]
         services = tuple(each for reply in replies for each in reply.services)
@@ -73,7 +74,7 @@ class Meter:
     def _list(self, client: Client) -> None:
         listed = checked(client.send(uni.ListRequest(), self._target)).services
         ranked = sorted(listed, key=lambda s: (s.state is uni.State.ACTIVE, s.key.service))
-        self._names = list(dict.fromkeys(each.key.service for each in ranked))[:MOST_WATCHED]
+        self._names = list(dict.fromkeys(each.key.service for each in ranked))[:MAX_WATCHED]
         self._left_out = sum(each.key.service not in self._names for each in listed)
         self._listed_at = time.monotonic()
 

@@ -9,18 +9,18 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from flowsig.fpr.errors import InvalidFpr
+from flowsig.fpr.validate.objects import (
+    MAX_NAME_LENGTH,
+    MAX_PORT_NUMBER,
+    MAX_TTL,
+    canonical_address,
+)
 from flowsig.lang.datamodel import DataModel, Kind
 from flowsig.lang.errors import CommandError
 from flowsig.lang.reading import STANDARD_INPUT
 from flowsig.nslp.model import Direction
-from flowsig.nslp.uni import LONGEST_TIMEOUT_MS
-from flowsig.nslp.validate.objects import (
-    LARGEST_PORT_NUMBER,
-    LONGEST_NAME,
-    LONGEST_TTL,
-    InvalidFpr,
-    canonical_address,
-)
+from flowsig.nslp.uni import MAX_TIMEOUT_MS
 from flowsig.text import quoted, suggestion
 
 
@@ -33,8 +33,8 @@ class Argument(Struct, frozen=True):
 
 
 def _name(_: DataModel, word: str) -> str:
-    if not 0 < len(word) <= LONGEST_NAME:
-        raise CommandError(f"a name has 1 to {LONGEST_NAME} characters, unlike {quoted(word)}")
+    if not 0 < len(word) <= MAX_NAME_LENGTH:
+        raise CommandError(f"a name has 1 to {MAX_NAME_LENGTH} characters, unlike {quoted(word)}")
     return word
 
 
@@ -110,8 +110,8 @@ def _destination(model: DataModel, word: str) -> tuple[str, int]:
 def _milliseconds(_: DataModel, word: str) -> int:
     is_number = re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,9}", word)
     milliseconds = round(float(word) * 1000) if is_number else 0
-    if not 0 < milliseconds <= LONGEST_TIMEOUT_MS:
-        most = LONGEST_TIMEOUT_MS // 1000
+    if not 0 < milliseconds <= MAX_TIMEOUT_MS:
+        most = MAX_TIMEOUT_MS // 1000
         raise CommandError(
             f"{quoted(word)} is not a timeout (0.001 to {most} seconds){_comma_hint(word)}"
         )
@@ -186,8 +186,8 @@ ARGUMENTS = {
     "TUNNEL-ID": _number("a VXLAN id", 1, (1 << 24) - 1),
     "ADDRESS[:PORT]": Argument(_destination),
     "PORT": _number("a port", 1, 65535),
-    "PORT-NUMBER": _number("a port number", 0, LARGEST_PORT_NUMBER),
-    "TTL": _number("a TTL in seconds", 0, LONGEST_TTL),
+    "PORT-NUMBER": _number("a port number", 0, MAX_PORT_NUMBER),
+    "TTL": _number("a TTL in seconds", 0, MAX_TTL),
     "TIMEOUT-SECONDS": Argument(_milliseconds),
     "FILE": Argument(_path, is_path=True),
     "PCAP-FILE": Argument(lambda _, word: os.path.expanduser(word), is_path=True),

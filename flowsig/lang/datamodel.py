@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from flowsig.fpr.validate import InvalidFpr, validate
 from flowsig.lang.errors import CommandError, Place
 from flowsig.lang.reading import check_size
 from flowsig.lang.steps import Origins, Target
@@ -27,7 +28,6 @@ from flowsig.nslp.model import (
     Pm,
     Standby,
 )
-from flowsig.nslp.validate import InvalidFpr, validate
 from flowsig.text import quoted, suggestion
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from flowsig.fpr.definition import Definition
 from flowsig.lang import service_file
 from flowsig.lang.errors import CommandError
 from flowsig.lang.interpreter import Interpreter
 from flowsig.lang.steps import Ask, Send, Step, Wanted
 from flowsig.nslp import broker_api, uni
 from flowsig.nslp.broker import Intent
-from flowsig.nslp.definition import Definition
 
 
 def load(path: str | Path) -> Definition:

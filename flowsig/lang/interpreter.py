@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from flowsig.fpr.validate import InvalidFpr
 from flowsig.lang import table
 from flowsig.lang.commands import service_files  # importing `commands` fills the table
 from flowsig.lang.datamodel import Catalogue, DataModel
@@ -15,7 +16,6 @@ from flowsig.lang.errors import CommandError, Place
 from flowsig.lang.reading import STANDARD_INPUT, is_service_file, read_text
 from flowsig.lang.steps import Quit, Step
 from flowsig.lang.syntax import words
-from flowsig.nslp.validate import InvalidFpr
 
 MAX_NESTING = 16
 MAX_FILES = 10_000

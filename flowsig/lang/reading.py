@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from flowsig.lang.errors import CommandError, Place
-from flowsig.nslp.messages import LARGEST_REQUEST
+from flowsig.nslp.messages import MAX_REQUEST_BYTES
 from flowsig.text import NotText, decoded
 
-LARGEST_FILE = 64 << 20
+MAX_FILE_BYTES = 64 << 20
 STANDARD_INPUT = "<stdin>"
 
 
@@ -20,11 +20,11 @@ def read_text(path: Path | None) -> str:
     name = STANDARD_INPUT if path is None else str(path)
     try:
         with open(sys.stdin.fileno() if path is None else path, "rb", closefd=bool(path)) as file:
-            data = file.read(LARGEST_FILE + 1)
+            data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise CommandError(f"cannot read {name}: {error.strerror}") from None
-    if len(data) > LARGEST_FILE:
-        raise CommandError(f"cannot read {name}: it is larger than {LARGEST_FILE >> 20} MiB")
+    if len(data) > MAX_FILE_BYTES:
+        raise CommandError(f"cannot read {name}: it is larger than {MAX_FILE_BYTES >> 20} MiB")
     try:
         return decoded(data)
     except NotText as error:
@@ -55,5 +55,7 @@ def read_configuration(path: Path) -> str:
 
 def check_size(subject: str, texts: Iterable[str], place: Place | None = None) -> None:
     """Refuses what no request can carry. To read it as rules first would take many seconds."""
-    if (size := sum(len(each.encode(errors="replace")) for each in texts)) > LARGEST_REQUEST:
-        raise CommandError(f"{subject} {size} bytes; a request's limit is {LARGEST_REQUEST}", place)
+    if (size := sum(len(each.encode(errors="replace")) for each in texts)) > MAX_REQUEST_BYTES:
+        raise CommandError(
+            f"{subject} {size} bytes; a request's limit is {MAX_REQUEST_BYTES}", place
+        )

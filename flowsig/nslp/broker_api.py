@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from flowsig.nslp import pattern
+from flowsig import pattern
 from flowsig.nslp.broker import Intent, News, Plan, Registration
 from flowsig.nslp.codec import DecodeError
 from flowsig.nslp.model import Fpr
@@ -19,9 +19,9 @@ from flowsig.text import quoted
 VERSION = 1
 HEARTBEAT = 0.5
 """Seconds between a platform's registrations."""
-LONGEST_NAME = 128
-LONGEST_CHAIN = 64
-LARGEST_FIGURE = 1e15
+MAX_NAME_LENGTH = 128
+MAX_CHAIN_LENGTH = 64
+MAX_FIGURE = 1e15
 
 
 class _Request(Struct, frozen=True, kw_only=True, tag_field="op", tag=str.lower):
@@ -151,10 +151,12 @@ def decode_reply(line: bytes) -> Reply:
 def flaw(intent: Intent) -> str:
     """What is wrong with an intent in any domain. The PMs' configurations are not looked at."""
     names = [pm.name for pm in intent.chain]
-    if not all(0 < len(each) <= LONGEST_NAME for each in (intent.service, intent.tenant, *names)):
-        return f"a service id, a tenant and a PM's name have 1 to {LONGEST_NAME} characters"
-    if len(names) > LONGEST_CHAIN:
-        return f"{len(names)} PMs are too many for a chain; the limit is {LONGEST_CHAIN}"
+    if not all(
+        0 < len(each) <= MAX_NAME_LENGTH for each in (intent.service, intent.tenant, *names)
+    ):
+        return f"a service id, a tenant and a PM's name have 1 to {MAX_NAME_LENGTH} characters"
+    if len(names) > MAX_CHAIN_LENGTH:
+        return f"{len(names)} PMs are too many for a chain; the limit is {MAX_CHAIN_LENGTH}"
     if twice := [name for name in names if names.count(name) > 1]:
         return f"two PMs are named {quoted(twice[0])}"
     try:
@@ -167,13 +169,13 @@ def flaw(intent: Intent) -> str:
         return "an end point has no zone"
     if ends[0].version != ends[1].version:
         return "one end point is IPv4, and the other IPv6"
-    if not 0 < intent.bandwidth <= LARGEST_FIGURE:
+    if not 0 < intent.bandwidth <= MAX_FIGURE:
         return "the bandwidth must be above 0"
     if not 20 <= intent.packet_size <= 65_535:
         return "the packet size must be 20 to 65535 bytes"
-    if intent.most_delay is not None and not 0 <= intent.most_delay <= LARGEST_FIGURE:
+    if intent.most_delay is not None and not 0 <= intent.most_delay <= MAX_FIGURE:
         return "the delay must be 0 or more"
-    if not all(0 <= pm.cycles <= LARGEST_FIGURE for pm in intent.chain):
+    if not all(0 <= pm.cycles <= MAX_FIGURE for pm in intent.chain):
         return "a PM's cycles must be 0 or more"
     if any(each.interface for each in intent.expectations or ()):
         return "an intent's expectation cannot name an interface: the broker chooses those"

@@ -35,7 +35,7 @@ FORWARD = 0x8000
 _KEEP_BYTES = (Fpro, Generation, Platform, Pm, ServiceKey)
 # These recur from service to service or from message to message, and are decoded once.
 _SHARED = (Action, Connection, Fpro, Interface, Platform, Pm, ServiceKey)
-_LARGEST_SHARED = 4096
+_MAX_SHARED = 4096
 
 Value = TypeVar("Value", bound=Object)
 
@@ -166,7 +166,7 @@ def _reader(kind: Any) -> Callable[[bytes], Any]:
     if kind not in _SHARED:
         return read
     shared = lru_cache(maxsize=256)(read)
-    return lambda data: shared(data) if len(data) <= _LARGEST_SHARED else read(data)
+    return lambda data: shared(data) if len(data) <= _MAX_SHARED else read(data)
 
 
 def _object_reader(kind: type[Object]) -> Callable[[bytes], Object]:

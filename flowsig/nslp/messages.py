@@ -10,8 +10,8 @@ from flowsig.nslp.wire import Object
 
 VERSION = 1
 HEADER = struct.Struct("!BBxxI")
-LARGEST_REQUEST = 4 << 20
-LARGEST_REPLY = 64 << 20
+MAX_REQUEST_BYTES = 4 << 20
+MAX_REPLY_BYTES = 64 << 20
 
 TYPES: dict[int, type[Object]] = {
     1: uni.Reply,
@@ -69,7 +69,7 @@ def request_id(data: bytes) -> str:
     if len(data) < start:
         return ""
     word, length = codec.HEADER.unpack_from(data, HEADER.size)
-    if word & codec.TYPE_BITS != 1 or length > uni.LONGEST_ID:
+    if word & codec.TYPE_BITS != 1 or length > uni.MAX_ID_LENGTH:
         return ""
     return data[start : start + length].decode(errors="replace")
 

@@ -14,8 +14,8 @@ from flowsig.text import quoted
 
 Goal = Literal["delay", "hops", "load"]
 
-MOST_ADDRESSES = 1000
-MOST_SERVERS = 200
+MAX_ADDRESSES = 1000
+MAX_SERVERS = 200
 _FIGURES = (0.001, 1e12)
 
 
@@ -88,11 +88,11 @@ def flaw(question: Question) -> str:
             return _flaw_of(users, {"cycles": cycles})
     if not question.demands:
         return "there is no demand; give at least one PREFIX=MBIT"
-    if len(question.existing) > MOST_SERVERS:
-        return f"the limit is {MOST_SERVERS} existing servers"
+    if len(question.existing) > MAX_SERVERS:
+        return f"the limit is {MAX_SERVERS} existing servers"
     for name, count in (("servers", question.servers), ("locations", question.locations)):
-        if count is not None and not 1 <= count <= MOST_SERVERS:
-            return f"{name} must be 1 to {MOST_SERVERS}"
+        if count is not None and not 1 <= count <= MAX_SERVERS:
+            return f"{name} must be 1 to {MAX_SERVERS}"
     figures = {"bandwidth": question.bandwidth, "cycles": question.cycles}
     for pairs in (question.demands, question.existing):
         rates = {f"the Mbit/s of {quoted(name)}": rate for name, rate in pairs}
@@ -102,8 +102,8 @@ def flaw(question: Question) -> str:
 
 
 def _flaw_of(addresses: tuple[str, ...], figures: dict[str, float] | None = None) -> str:
-    if len(addresses) > MOST_ADDRESSES:
-        return f"{len(addresses)} addresses are too many; the limit is {MOST_ADDRESSES}"
+    if len(addresses) > MAX_ADDRESSES:
+        return f"{len(addresses)} addresses are too many; the limit is {MAX_ADDRESSES}"
     seen = set()
     for each in addresses:
         try:

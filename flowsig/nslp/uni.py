@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from flowsig.nslp.model import Fpr, Owner, Platform, ServiceKey
 from flowsig.nslp.wire import Object, Tag
 
-LONGEST_TIMEOUT_MS = 3_600_000
-LONGEST_ID = 128
+MAX_TIMEOUT_MS = 3_600_000
+MAX_ID_LENGTH = 128
 CAPTURE_END = 2**62
 """A position that no capture reaches."""
 RELEASED = "its broker has deleted this service"

@@ -18,8 +18,8 @@ from flowsig import __version__
 from flowsig.runtime.logs import printable
 from flowsig.runtime.metrics import BUILD, Metric, Sample, Source
 
-MOST_CONNECTIONS = 8
-LONGEST_REQUEST = 8192
+MAX_CONNECTIONS = 8
+MAX_REQUEST_BYTES = 8192
 REQUEST_SECONDS = 5.0
 SCRAPE_SECONDS = 60.0
 SLICE_SECONDS = 0.0005
@@ -48,7 +48,7 @@ class Exporter:
     async def listen(self, address: str, port: int) -> asyncio.Server | None:
         """Services matter more than their metrics, so a port that is taken stops no daemon."""
         try:
-            return await asyncio.start_server(self._serve, address, port, limit=LONGEST_REQUEST)
+            return await asyncio.start_server(self._serve, address, port, limit=MAX_REQUEST_BYTES)
         except OSError as error:
             cause = os.strerror(error.errno or 0)
             log.error("no metrics: cannot listen on %s port %d: %s", address, port, cause)
@@ -58,7 +58,7 @@ class Exporter:
         self._connections += 1
         try:
             with contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError):
-                if self._connections <= MOST_CONNECTIONS:
+                if self._connections <= MAX_CONNECTIONS:
                     await self._answer(reader, writer)
         finally:
             self._connections -= 1

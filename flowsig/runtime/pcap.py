@@ -10,7 +10,7 @@ _SECOND = 10**9
 _UNITS = {0xA1B2C3D4: 1000, 0xA1B23C4D: 1}
 _PCAPNG = b"\n\r\r\n"
 _ETHERNET, _RAW_IP = 1, (12, 101, 228, 229)
-_LONGEST = 2**18
+_MAX_FRAME_BYTES = 2**18
 _HEADER = "IHHiIII"
 
 
@@ -40,7 +40,7 @@ def _records(
     while header := file.read(16):
         number += 1
         seconds, fraction, size, _ = struct.unpack(order + "4I", header.ljust(16, b"\0"))
-        frame = file.read(min(size, _LONGEST))
+        frame = file.read(min(size, _MAX_FRAME_BYTES))
         if len(header) < 16 or len(frame) < size:
             raise PcapError(f"{name} is damaged or cut short at packet {number}")
         if is_raw:
@@ -53,7 +53,7 @@ def _records(
 class Writer:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        file.write(struct.pack("<" + _HEADER, 0xA1B23C4D, 2, 4, 0, 0, _LONGEST, _ETHERNET))
+        file.write(struct.pack("<" + _HEADER, 0xA1B23C4D, 2, 4, 0, 0, _MAX_FRAME_BYTES, _ETHERNET))
 
     def write(self, time: int, frame: bytes) -> None:
         seconds, rest = divmod(time, _SECOND)

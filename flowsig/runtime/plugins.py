@@ -13,8 +13,8 @@ import msgspec
 
 from flowsig.runtime.errors import StartError
 
-LARGEST_REPLY = 16 << 20
-MOST_AT_ONCE = 8
+MAX_REPLY_BYTES = 16 << 20
+MAX_AT_ONCE = 8
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class Plugin:
         self._environment = os.environ | {"SIGMGR_CONF": str(config)}
         self.is_persistent = False
         self._standing: _Process | None = None
-        self._places = asyncio.Semaphore(MOST_AT_ONCE)
+        self._places = asyncio.Semaphore(MAX_AT_ONCE)
         self._turn = asyncio.Lock()
 
     async def call(self, request: bytes) -> bytes:
@@ -100,7 +100,7 @@ class Plugin:
             shown = reply[:80].decode(errors="replace").strip()
             raise self._failure(f"printed no JSON object but {shown!r}") from None
         except ValueError:
-            raise self._failure(f"printed more than {LARGEST_REPLY} bytes") from None
+            raise self._failure(f"printed more than {MAX_REPLY_BYTES} bytes") from None
         else:
             if keep:
                 self._standing = process
@@ -122,7 +122,7 @@ class Plugin:
         output = bytearray()
         while data := await process.stdout.read(1 << 16):
             output += data
-            if len(output) > LARGEST_REPLY:
+            if len(output) > MAX_REPLY_BYTES:
                 raise ValueError
         ending = await process.ending()
         # A refusal may well come with a status other than 0: the reply says more than that.
@@ -139,7 +139,7 @@ class Plugin:
                 stdout=pipe,
                 stderr=pipe,
                 env=self._environment,
-                limit=LARGEST_REPLY,
+                limit=MAX_REPLY_BYTES,
                 start_new_session=True,
             )
         except OSError as error:

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TextIO
 
+from flowsig.runtime.cli import discard as discard
+from flowsig.runtime.cli import has_colour
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.logs import printable
-from flowsig.runtime.program import discard as discard
-from flowsig.runtime.program import has_colour
 
 BOLD, RED, GREEN, YELLOW = "1", "31", "32", "33"
 VERDICT_COLOURS = {"holds": GREEN, "violated": RED, "cannot-tell": YELLOW}

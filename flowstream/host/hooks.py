@@ -11,7 +11,7 @@ from typing import NamedTuple
 from flowsig.bpf import programs
 from flowsig.bpf.maps import Map
 from flowsig.bpf.programs import Program
-from flowsig.click.platform.errors import Refusal
+from flowsig.pipeline.errors import Refusal
 from flowstream.host import netlink as nl
 from flowstream.host import xdp
 from flowstream.host.network import Link

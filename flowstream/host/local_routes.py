@@ -12,7 +12,7 @@ from ipaddress import ip_address
 from socket import AF_INET, AF_INET6
 from typing import NamedTuple
 
-from flowsig.click.platform.plan import IpAddress
+from flowsig.pipeline.plan import IpAddress
 from flowstream.host import netlink as nl
 
 LOCAL_TABLE = 255

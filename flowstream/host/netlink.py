@@ -33,8 +33,8 @@ _SOL_NETLINK, _ADD_MEMBERSHIP, _CAP_ACK, _EXT_ACK, _STRICT = 270, 1, 10, 11, 12
 _ERROR_TEXT = 1
 _ATTACH_FILTER = 26
 _LOAD_BYTE, _JUMP_IF_EQUAL, _RETURN = 0x30, 0x15, 0x06
-_LARGEST_READ = 1 << 16
-_MOST_READS_AT_ONCE = 4096
+_MAX_READ_BYTES = 1 << 16
+_MAX_READS_AT_ONCE = 4096
 
 
 def attribute(kind: int, *parts: bytes) -> bytes:
@@ -105,9 +105,9 @@ class Netlink:
         """Those that have come. None if some were lost."""
         found: list[tuple[int, bytes]] = []
         lost = False
-        for _ in range(_MOST_READS_AT_ONCE):
+        for _ in range(_MAX_READS_AT_ONCE):
             try:
-                found += _messages(self.socket.recv(_LARGEST_READ, socket.MSG_DONTWAIT))
+                found += _messages(self.socket.recv(_MAX_READ_BYTES, socket.MSG_DONTWAIT))
             except BlockingIOError:
                 break
             except OSError as error:
@@ -125,7 +125,7 @@ class Netlink:
         )
         answers = []
         while True:
-            for answer_kind, answer in _messages(self.socket.recv(_LARGEST_READ)):
+            for answer_kind, answer in _messages(self.socket.recv(_MAX_READ_BYTES)):
                 if answer_kind not in (_ERROR, _DONE):
                     answers.append(answer)
                     continue

@@ -13,7 +13,7 @@ from ipaddress import ip_address
 from socket import AF_INET, AF_INET6
 from typing import NamedTuple
 
-from flowsig.click.platform.plan import IpAddress as IpAddress
+from flowsig.pipeline.plan import IpAddress as IpAddress
 from flowsig.text import quoted, suggestion
 from flowstream.host import netlink as nl
 from flowstream.host.local_routes import LOCAL_TABLE, LocalRoutes

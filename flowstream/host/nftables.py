@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from ipaddress import IPv4Address, IPv6Address
 from typing import Any, NamedTuple
 
-from flowsig.nslp.pattern import Box, Span
+from flowsig.pattern import Box, Span
 from flowsig.runtime import linux
 from flowstream.host import netlink as nl
 from flowstream.host.network import SHARING_KINDS, TAP_KINDS
@@ -27,7 +27,7 @@ _NETFILTER, _GET_TABLE, _INET, _TABLE_NAME = 12, 10 << 8 | 1, 1, 1
 _PRIORITY = -300
 """Ahead of the host's own rules, which could hand a flow to a flowtable."""
 _PATIENCE = 60
-_MOST_RULES = 256
+_MAX_RULES = 256
 """Of one kind on one NIC. More would delay the boot, so one rule with all values stands in."""
 
 
@@ -133,7 +133,7 @@ def _rules(boxes: Collection[Box], family: int, view: _View) -> Iterator[list[Js
         [_joined(spans) if at == varied else [span] for at, span in enumerate(row)]
         for row, spans in groups.items()
     ]
-    if len(rules) > _MOST_RULES:
+    if len(rules) > _MAX_RULES:
         rules = [[_joined(spans) for spans in zip(*rows, strict=True)]]
     for choices in rules:
         tests = (

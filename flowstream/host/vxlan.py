@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import socket
 
-from flowsig.click.platform.errors import Refusal
+from flowsig.pipeline.errors import Refusal
 from flowstream.host import ethtool
 from flowstream.host import netlink as nl
 from flowstream.host.network import (

@@ -9,20 +9,22 @@ import sys
 import time
 from functools import partial
 
-from flowsig.runtime import daemon, settings, tls
+from flowsig.runtime import settings
 from flowsig.runtime.errors import StartError
+from flowsig.runtime.process import daemon
+from flowsig.runtime.security import tls
 from svcbrokerd import metrics
-from svcbrokerd.bookings import Bookings
-from svcbrokerd.desk import Desk
-from svcbrokerd.heads import Heads
-from svcbrokerd.reconciler import Reconciler
-from svcbrokerd.recovery import Recovery
-from svcbrokerd.registry import Registry
-from svcbrokerd.server import Server
-from svcbrokerd.services import Services
+from svcbrokerd.api.requests import Desk
+from svcbrokerd.api.server import Server
+from svcbrokerd.booking.bookings import Bookings
+from svcbrokerd.booking.uni_client import Heads
+from svcbrokerd.intents import Services
+from svcbrokerd.observing.registry import Registry
+from svcbrokerd.reconciling.loop import Upkeep
+from svcbrokerd.reconciling.reconciler import Reconciler
+from svcbrokerd.reconciling.recovery import Recovery
 from svcbrokerd.store import Notebook, Store, StoreError, StoreRefused, check_format, open_store
-from svcbrokerd.upkeep import Upkeep
-from svcbrokerd.work import Work
+from svcbrokerd.store.locks import Work
 
 STORE_WAIT = 30.0
 """Seconds for an etcd that starts at the same time."""

@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from flowsig.runtime import control, program, settings, tls
+from flowsig.runtime import cli, settings
+from flowsig.runtime.process import control
+from flowsig.runtime.process.supervisor import Family
+from flowsig.runtime.security import tls
 from flowsig.runtime.settings import Settings
-from flowsig.runtime.supervisor import Family
 
 _EXAMPLES = """example:
   sigmgr init broker provider0 192.0.2.5
@@ -49,9 +51,9 @@ def _run(options: argparse.Namespace) -> int:
     own = settings.for_broker(getattr(options, "config", None))
     if options.command in ("backup", "restore"):
         # The supervisor stays in this process, and has no use for all that this imports.
-        from svcbrokerd import backup
+        from svcbrokerd.backup import commands
 
-        return int(getattr(backup, options.command)(own, options.file))
+        return int(getattr(commands, options.command)(own, options.file))
     family = Family(
         f"the broker of {own.svcbrokerd.provider}",
         "supervisor",
@@ -65,6 +67,6 @@ def _run(options: argparse.Namespace) -> int:
     return int(getattr(control, options.command)(family, own))
 
 
-@program.entry
+@cli.entry
 def main() -> int:
     return control.carry_out("svcbrokerd", parser().parse_args(), _run)

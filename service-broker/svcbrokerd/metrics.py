@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from flowsig.runtime import metrics
-from svcbrokerd.desk import Desk
-from svcbrokerd.registry import Registry
+from svcbrokerd.api.requests import Desk
+from svcbrokerd.observing.registry import Registry
 
 
 def samples(provider: str, registry: Registry, desk: Desk) -> Iterator[metrics.Sample]:

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from flowsig.nslp import broker_api, uni
 from flowsig.nslp.broker import Intent, Part, Plan, WantedPm
 from flowsig.nslp.model import Fpr, Owner
-from svcbrokerd import records
 from svcbrokerd.domain import Border, Infeasible, Segment, Solution
-from svcbrokerd.records import Booking, Layout, Purpose
+from svcbrokerd.store import records
+from svcbrokerd.store.records import Booking, Layout, Purpose
 
 NOTE_FORMAT = 1
-LARGEST_NOTE = 32 << 20
+MAX_NOTE_BYTES = 32 << 20
 
 
 class _Note(msgspec.Struct, omit_defaults=True):
@@ -73,7 +73,7 @@ def booking_of(shown: uni.ServiceInfo) -> Booking:
     owner, key = shown.owner, shown.key
     assert owner is not None
     try:
-        text = zlib.decompressobj().decompress(owner.note, LARGEST_NOTE)
+        text = zlib.decompressobj().decompress(owner.note, MAX_NOTE_BYTES)
         note = msgspec.json.decode(text, type=_Note)
     except (zlib.error, msgspec.DecodeError) as error:
         raise Infeasible("platform", f"its note cannot be read: {error}") from None

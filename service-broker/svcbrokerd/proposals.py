@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from flowsig.check.examiner import Examiner
+from flowsig.check.worker.pool import Examiner
 from flowsig.nslp.broker import Intent, Plan
-from svcbrokerd import expecting, planning
-from svcbrokerd.bookings import Bookings
-from svcbrokerd.conditions import Need
+from svcbrokerd import planning, verify
+from svcbrokerd.booking.bookings import Bookings
 from svcbrokerd.domain import NOTHING, View
+from svcbrokerd.observing.conditions import Need
 from svcbrokerd.planning.confining import is_within
-from svcbrokerd.records import INSIDE, Booking, Service
+from svcbrokerd.store.records import INSIDE, Booking, Service
 
 if TYPE_CHECKING:
     from svcbrokerd.providers import Providers
@@ -62,7 +62,7 @@ class Proposals:
         self, key: str, record: Service, intent: Intent
     ) -> tuple[Plan, tuple[str, ...]]:
         """With what cannot be told of its expectations."""
-        expecting.check_patterns(intent, record.intent)
+        verify.check_patterns(intent, record.intent)
         booking, segment = await self.kept(key, record, intent), planning.segment_of(intent)
         old = record.intent
         unaffected = old.expectations or () if old and is_same_service(old, intent) else ()
@@ -77,10 +77,10 @@ class Proposals:
                 plan = await providers.plan_change(intent, record)
             if not intent.expectations:
                 return plan, ()
-            return plan, await expecting.verify_across(*case, plan, unaffected)
+            return plan, await verify.verify_across(*case, plan, unaffected)
         if booking is None:
             solution = planning.solve(await self._bookings.view(record.attempt), segment)
         else:
             solution = await self._bookings.plan_update(booking, segment)
-        remarks = await expecting.verify(*case, solution, unaffected) if intent.expectations else ()
+        remarks = await verify.verify(*case, solution, unaffected) if intent.expectations else ()
         return Plan((solution.part,), solution.reasons), remarks

@@ -6,7 +6,7 @@ import argparse
 import os
 import sys
 
-from flowsig.runtime import program
+from flowsig.runtime import cli
 
 _EPILOG = """\
 examples:
@@ -21,7 +21,7 @@ exit status: 0 done, 1 a request failed, 2 bad input (nothing was sent)"""
 
 def parser() -> argparse.ArgumentParser:
     description = "The Service Manager: define service chains, and ask platforms to run them."
-    result = program.parser("svcmgrd", description, _EPILOG, allow_abbrev=False)
+    result = cli.parser("svcmgrd", description, _EPILOG, allow_abbrev=False)
     add = result.add_argument
     add("command", nargs="*", metavar="COMMAND", help="one command and its arguments")
     add(
@@ -79,7 +79,7 @@ def _run(arguments: argparse.Namespace) -> int:
         return Status.BAD_INPUT
 
 
-@program.entry
+@cli.entry
 def main(argv: list[str] | None = None) -> int:
     return int(_run(_arguments(argv)))
 

@@ -18,8 +18,9 @@ from flowsig.nslp import uni
 from flowsig.runtime import settings
 from flowsig.runtime.terminal import Terminal, complain
 from flowsig.text import quoted
-from svcmgrd import capture, facts, json_output, text_output
+from svcmgrd import capture
 from svcmgrd.exchange import Exchange
+from svcmgrd.output import catalogue, json, text
 
 if TYPE_CHECKING:
     from flowsig.client import Client
@@ -32,14 +33,14 @@ class Status(IntEnum):
 
 
 def new_interpreter() -> Interpreter:
-    return Interpreter(facts.CATALOGUE)
+    return Interpreter(catalogue.CATALOGUE)
 
 
 class Session:
     def __init__(self, config: str | None, *, as_json: bool) -> None:
         self.settings = settings.for_operator(config)
         self.has_quit = False
-        output = json_output if as_json else text_output
+        output = json if as_json else text
         self._print_step, self._print_exchange = output.print_step, output.print_exchange
         self._as_json = as_json
 
@@ -79,20 +80,20 @@ class Session:
                 if not self.ask(out, planned, step):
                     return Status.FAILED
             elif isinstance(step, Filing):
-                from svcmgrd import filing
+                from svcmgrd import apply
 
-                if not filing.carry_out(out, planned, self, self._as_json):
+                if not apply.carry_out(out, planned, self, self._as_json):
                     return Status.FAILED
             elif isinstance(step, CheckFpr | TraceFpr):
-                from svcmgrd import checking
+                from svcmgrd import check
 
-                if cause := checking.carry_out(out, planned.command, step, self._as_json):
+                if cause := check.carry_out(out, planned.command, step, self._as_json):
                     complain(planned.failure(cause))
                     return Status.FAILED
             elif isinstance(step, Watch):
-                from svcmgrd import watching
+                from svcmgrd import monitor
 
-                if cause := watching.carry_out(out, planned.command, step, self, self._as_json):
+                if cause := monitor.carry_out(out, planned.command, step, self, self._as_json):
                     complain(planned.failure(cause))
                     return Status.FAILED
             elif not isinstance(step, Send):
@@ -102,7 +103,7 @@ class Session:
         return Status.DONE
 
     def ask(self, out: Terminal, planned: Planned, ask: Ask) -> bool:
-        from svcmgrd.broker_output import Answer, print_json, print_text
+        from svcmgrd.output.broker import Answer, print_json, print_text
 
         started = time.perf_counter()
         reply = self.client.ask(ask.request, ask.timeout_ms / 1000)

@@ -8,17 +8,18 @@ from functools import partial
 from typing import Any
 
 from flowsig.check import report
-from flowsig.check.building import Service
-from flowsig.check.network import BuildError
-from flowsig.check.packets import PacketError, describe
+from flowsig.check.model.from_fpr import Service
+from flowsig.check.model.network import BuildError
+from flowsig.check.packets.text import PacketError, describe
 from flowsig.check.why import Answer, Outcome, explain
 from flowsig.client import Client, finding, watching
+from flowsig.fpr import counters
 from flowsig.lang.steps import Why
-from flowsig.nslp import counters, uni
+from flowsig.nslp import uni
 from flowsig.nslp.model import Fpr
 from flowsig.runtime.terminal import BOLD, GREEN, RED, YELLOW, Terminal
-from svcmgrd import json_output
-from svcmgrd.text_output import counts
+from svcmgrd.output import json
+from svcmgrd.output.text import counts
 
 _COLOURS = {Outcome.THROUGH: GREEN, Outcome.UNKNOWN: YELLOW}
 
@@ -41,7 +42,7 @@ def answer(out: Terminal, client: Client, step: Why, json_as: str) -> str:
         named[""] = service
         hits = partial(_hits, client, step, named)
         if json_as:
-            whose = json_output.plain(service.key) | {"generation": service.generation}
+            whose = json.plain(service.key) | {"generation": service.generation}
             whose |= {"state": service.state, "cause": service.cause}
             listed += (
                 _json(each, hits(each), named) | whose | {"unasked": unasked} for each in answers
@@ -54,7 +55,7 @@ def answer(out: Terminal, client: Client, step: Why, json_as: str) -> str:
         for name in unasked:
             out.lines(f"  {name} did not list its services, and one of them may take it")
     if json_as:
-        json_output.print_watched(out, json_as, answers=listed)
+        json.print_watched(out, json_as, answers=listed)
     return ""
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from flowsig.runtime import settings
 from flowsig.runtime.errors import StartError
+from flowsig.runtime.security.tls import Role
 from flowsig.runtime.terminal import say
-from flowsig.runtime.tls import Role
 
 
 def _add_holder(parser: argparse.ArgumentParser) -> None:
@@ -69,13 +69,13 @@ def add_pki(parser: argparse.ArgumentParser, config: argparse.ArgumentParser) ->
 
 
 def run(options: argparse.Namespace) -> int:
-    from flowsig.runtime import pki
-    from signald.sigmgr import joining
+    from flowsig.runtime.security import pki
+    from signald.sigmgr import enrol
 
     config = getattr(options, "config", None)
     if options.command == "init":
         role = Role(options.role)
-        return joining.init(role, options.name, options.address, config, force=options.force)
+        return enrol.init(role, options.name, options.address, config, force=options.force)
     if options.step in ("sign", "issue") and not options.days > 0:
         raise StartError("--days must be above 0")
     match options.step:
@@ -84,9 +84,9 @@ def run(options: argparse.Namespace) -> int:
         case "sign":
             _sign(options, config)
         case "request":
-            sys.stdout.buffer.write(joining.request(Role(options.role), config))
+            sys.stdout.buffer.write(enrol.request(Role(options.role), config))
         case "accept":
-            say(*joining.accept(_read(options.file), config, force=options.force))
+            say(*enrol.accept(_read(options.file), config, force=options.force))
         case "revoke":
             path = pki.Authority(_folder(options)).revoke(options.certificate)
             say(f"revoked; copy {path} to every platform, beside its authority.pem")
@@ -104,15 +104,15 @@ def _folder(options: argparse.Namespace) -> Path:
 
 
 def _read(file: str) -> bytes:
-    from flowsig.runtime.signing import LONGEST
+    from flowsig.runtime.security.csr import MAX_FILE_BYTES
 
     with open(0 if file == "-" else file, "rb", closefd=file != "-") as stream:
-        return stream.read(LONGEST)
+        return stream.read(MAX_FILE_BYTES)
 
 
 def _sign(options: argparse.Namespace, config: str | None) -> None:
-    from flowsig.runtime import pki, signing
-    from signald.sigmgr import joining
+    from flowsig.runtime.security import csr, pki
+    from signald.sigmgr import enrol as joining
 
     authority, role = pki.Authority(_folder(options)), Role(options.role)
     if options.via is not None and config:
@@ -121,7 +121,7 @@ def _sign(options: argparse.Namespace, config: str | None) -> None:
         data = _there(options.via, "request", role)
     else:
         data = _read(options.request) if options.request else joining.request(role, config)
-    request = signing.Request.read(data)
+    request = csr.Request.read(data)
     if (request.role, request.name) != (role, options.name):
         raise StartError(
             f"the request is for {request.role} {request.name}, not {role} {options.name}; "

@@ -6,10 +6,12 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from flowsig.runtime import control, program, settings
+from flowsig.runtime import cli, settings
+from flowsig.runtime.process import control
+from flowsig.runtime.process.supervisor import Family
 from flowsig.runtime.settings import Settings
-from flowsig.runtime.supervisor import Family
-from signald.sigmgr import certificates, family
+from signald.sigmgr import certificates
+from signald.sigmgr import daemons as family
 
 _EXAMPLES = """examples:
   sigmgr init platform edge 192.0.2.10                       on a new host
@@ -76,18 +78,18 @@ def _run(options: argparse.Namespace) -> int:
         case "start" | "restart" | "run" | "reload":
             step: Callable[[Family, Settings], int] = getattr(control, options.command)
             return step(daemons, platform)
-    from signald.sigmgr import records
+    from signald.sigmgr import backup
 
     match options.command:
         case "backup":
-            return records.backup(platform, options.file)
+            return backup.backup(platform, options.file)
         case "restore":
-            return records.restore(platform, options.file)
+            return backup.restore(platform, options.file)
         case "recover":
-            return records.recover(platform, options.platforms)
-    return records.forget(platform, options.platform, as_head=options.head)
+            return backup.recover(platform, options.platforms)
+    return backup.forget(platform, options.platform, as_head=options.head)
 
 
-@program.entry
+@cli.entry
 def main() -> int:
     return control.carry_out("sigmgr", parser().parse_args(), _run)

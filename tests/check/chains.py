@@ -6,10 +6,10 @@ from pathlib import Path
 from random import Random
 
 from flowsig.check.findings import Demand, Expectation
-from flowsig.check.packets import parse_packet
-from flowsig.check.samples import sample
+from flowsig.check.packets.samples import sample
+from flowsig.check.packets.text import parse_packet
 from flowsig.nslp.model import Action, ActionKind, Direction, Interface
-from flowsig.nslp.pattern import parse
+from flowsig.pattern import parse
 from tests.check.routes import design
 from tests.flowstream.rig import address, with_fpro
 

@@ -6,10 +6,10 @@ import socket
 
 from msgspec.structs import replace
 
-from flowsig.check.fields import headers_of, values_of
-from flowsig.click import catalogue
+from flowsig.check.packets.fields import headers_of, values_of
+from flowsig.fpr.share import share_of
+from flowsig.middleboxes import catalogue
 from flowsig.nslp.platform_api import Prepare
-from flowsig.nslp.share import share_of
 from tests.check.chains import CLAIMABLE, SIDE_LINK
 from tests.flowstream.rig import Rig, address, mac, wait_until
 

@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from flowsig.check.building import Service, network_of
-from flowsig.check.packets import describe, parse_packet
+from flowsig.check.model.from_fpr import Service, network_of
+from flowsig.check.packets.text import describe, parse_packet
 from flowsig.check.trace import Tracer
 from tests.flowstream.rig import Rig
 

@@ -1,11 +1,11 @@
 import msgspec
 import pytest
 
-from flowsig.check.building import Service, network_of
-from flowsig.check.ends import Fate
-from flowsig.check.frames import answer
-from flowsig.check.network import BuildError, Origin
-from flowsig.check.rows import network_of_configurations
+from flowsig.check.model.from_click import network_of_configurations
+from flowsig.check.model.from_fpr import Service, network_of
+from flowsig.check.model.network import BuildError, Origin
+from flowsig.check.model.outcomes import Fate
+from flowsig.check.packets.build import answer
 from flowsig.nslp.model import Action, ActionKind, Connection, Direction, Interface
 from tests.check.routes import Sender, design
 from tests.flowstream.rig import wall, with_fpro, with_interface

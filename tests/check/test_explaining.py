@@ -2,8 +2,8 @@
 
 import pytest
 
-from flowsig.check.ends import Fate
-from flowsig.check.rows import network_of_configurations
+from flowsig.check.model.from_click import network_of_configurations
+from flowsig.check.model.outcomes import Fate
 from tests.check.routes import Sender, design
 
 DNS = "udp 9.0.0.1:999 > 8.0.0.1:53"

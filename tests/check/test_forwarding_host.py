@@ -8,18 +8,19 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from flowsig.check import asking, frames, why
-from flowsig.check.building import Service
-from flowsig.check.fields import values_of
+from flowsig.check import run, why
 from flowsig.check.findings import Check, Verdict
-from flowsig.check.packets import describe, parse_packet
-from flowsig.check.samples import matches
-from flowsig.click import catalogue
-from flowsig.nslp.counters import is_of_platform
+from flowsig.check.model.from_fpr import Service
+from flowsig.check.packets import build
+from flowsig.check.packets.fields import values_of
+from flowsig.check.packets.samples import matches
+from flowsig.check.packets.text import describe, parse_packet
+from flowsig.fpr.counters import is_of_platform
+from flowsig.fpr.share import share_of
+from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import Action, ActionKind, Demand, Direction, Expected
-from flowsig.nslp.pattern import parse
 from flowsig.nslp.platform_api import Prepare
-from flowsig.nslp.share import share_of
+from flowsig.pattern import parse
 from tests.check.kernel import data_plane
 from tests.flowstream.rig import address, in_a_row, with_fpro
 
@@ -170,11 +171,11 @@ def check_why(host, tally):
             assert takers == {trace.edge.service or asked.name}, told
             wanted = [(way.end.edge.nic, flow(way.frame))] if way.end.edge else []
             assert [(nic, flow(each)) for nic, each in heard] == wanted, told
-            frame = heard and frames.answer(heard[0][1])
+            frame = heard and build.answer(heard[0][1])
 
 
 def check_flowcheck(host, tally):
-    findings = asking.examine(host.services, {Check.EXPECT})
+    findings = run.examine(host.services, {Check.EXPECT})
     for finding in (each for each in findings if each.verdict is Verdict.VIOLATED):
         told = f"{finding.service}: {finding.summary}\n{host}"
         for trace in finding.traces:

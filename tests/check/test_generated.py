@@ -5,15 +5,15 @@ from collections import Counter
 
 import pytest
 
-from flowsig.check.building import Service, network_of
-from flowsig.check.fields import fields_in, headers_of, values_of
 from flowsig.check.findings import Check, Demand, Expectation, Verdict
-from flowsig.check.frames import answer, with_checksums
-from flowsig.check.packets import changes, describe
-from flowsig.check.questions import check
-from flowsig.check.samples import matches
+from flowsig.check.model.from_fpr import Service, network_of
+from flowsig.check.packets.build import answer, with_checksums
+from flowsig.check.packets.fields import fields_in, headers_of, values_of
+from flowsig.check.packets.samples import matches
+from flowsig.check.packets.text import changes, describe
+from flowsig.check.properties import check
 from flowsig.check.trace import Tracer
-from flowsig.nslp.pattern import parse
+from flowsig.pattern import parse
 from tests.check.chains import Chain
 from tests.check.kernel import data_plane
 

@@ -3,11 +3,11 @@ from scapy.layers.inet import ICMP, IP, TCP, UDP
 from scapy.layers.inet6 import ICMPv6EchoReply, ICMPv6EchoRequest, IPv6
 from scapy.layers.l2 import Ether
 
-from flowsig.check.fields import values_of
-from flowsig.check.frames import answer
-from flowsig.check.packets import PacketError, changes, describe, parse_packet
-from flowsig.check.samples import matches
-from flowsig.nslp.pattern import parse
+from flowsig.check.packets.build import answer
+from flowsig.check.packets.fields import values_of
+from flowsig.check.packets.samples import matches
+from flowsig.check.packets.text import PacketError, changes, describe, parse_packet
+from flowsig.pattern import parse
 
 ETHER = Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02")
 V4, V6 = {"src": "10.0.0.1", "dst": "10.0.0.2", "id": 0}, {"src": "fd00::1", "dst": "fd00::2"}

@@ -4,17 +4,17 @@ from random import Random
 import pytest
 
 from bench.boxes.rules import Rules
-from flowsig.check import frames
-from flowsig.check.building import Service, network_of
-from flowsig.check.fields import headers_of, values_of
+from flowsig.check.analysis import Inquiry
 from flowsig.check.findings import Budget, Check, Demand, Expectation, Verdict
-from flowsig.check.inquiry import Inquiry
-from flowsig.check.packets import describe
-from flowsig.check.questions import check
-from flowsig.check.rows import network_of_configurations
-from flowsig.check.shapes import ODD, PLAIN, fields_of
+from flowsig.check.model.from_click import network_of_configurations
+from flowsig.check.model.from_fpr import Service, network_of
+from flowsig.check.packets import build
+from flowsig.check.packets.fields import headers_of, values_of
+from flowsig.check.packets.templates import ODD, PLAIN, fields_of
+from flowsig.check.packets.text import describe
+from flowsig.check.packets.witnesses import witnesses
+from flowsig.check.properties import check
 from flowsig.check.trace import Tracer
-from flowsig.check.witnesses import witnesses
 from tests.check.routes import design
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -259,7 +259,7 @@ def test_the_interpreter_does_what_was_predicted_for_each_set(name):
                 sent = read(frame)
                 known = {name: sent[name] for name in shape.fields}
                 this = algebra.all_equal(shape.fields.values(), known.values(), by_chance=True)
-                for way in Tracer().send(edge, frames.with_checksums(frame)).ways:
+                for way in Tracer().send(edge, build.with_checksums(frame)).ways:
                     fitting = []
                     for each in (each for each in arrivals if each.end == way.end):
                         where, seen = (

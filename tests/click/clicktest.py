@@ -8,13 +8,13 @@ from ipaddress import IPv4Address
 from scapy.layers.inet import ICMP, IP, TCP, UDP, IPOption_SSRR
 
 from clickc import running
-from flowsig.click import arguments as a
-from flowsig.click.ir.types import U8
-from flowsig.click.library.element import Element
-from flowsig.click.library.hop import ANNOTATIONS, BARE_IP
-from flowsig.click.library.printing import Printer
-from flowsig.click.library.sources import Source
-from tests.click.engines import both_of
+from flowsig.click.context import ANNOTATIONS, BARE_IP
+from flowsig.click.element import Element
+from flowsig.click.elements.printing import Printer
+from flowsig.click.elements.sources import Source
+from flowsig.compiler.ir.types import U8
+from flowsig.pm import arguments as a
+from tests.pm.engines import both_of
 
 _NAMES = {
     "ip_src": "src",

@@ -9,8 +9,8 @@ from scapy.layers.inet import ICMP, IP, TCP, UDP
 from scapy.layers.l2 import ARP, Ether
 
 from clickc import running
-from flowsig.click.standalone import HOST
-from tests.click.engines import both_of
+from flowsig.pm.standalone.runner import HOST
+from tests.pm.engines import both_of
 
 NEAR, FAR = "02:00:00:00:00:01", "02:00:00:00:00:02"
 ETHER = Ether(src=NEAR, dst=FAR)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from flowsig.click.library.configuration import classes
+from flowsig.click.router import classes
 from tests.click import clicktest
 from tests.click.configurations import click_source
 

@@ -16,10 +16,10 @@ from scapy.layers.inet6 import (
 )
 from scapy.layers.l2 import ARP, Dot1Q, Ether
 
-from flowsig.click import catalogue
-from flowsig.click.library.configuration import classes
-from flowsig.click.pm import PmError
-from flowsig.nslp.pattern import parse_filter
+from flowsig.click.router import classes
+from flowsig.middleboxes import catalogue
+from flowsig.pattern import parse_filter
+from flowsig.pm.module import PmError
 from tests.click.configurations import (
     ETHER,
     FAR,
@@ -35,7 +35,7 @@ from tests.click.configurations import (
     through,
     udp,
 )
-from tests.click.engines import both, pm_of
+from tests.pm.engines import both, pm_of
 
 ROOT = Path(__file__).parents[2]
 FRAMED = f"EtherEncap(0x0800, {NEAR}, {FAR})"
@@ -160,7 +160,7 @@ def test_a_loop_ends():
 
 
 def test_a_loop_through_a_tee_ends(monkeypatch):
-    monkeypatch.setattr("flowsig.click.library.hop.MAX_DOUBLINGS", 3)
+    monkeypatch.setattr("flowsig.click.context.MAX_DOUBLINGS", 3)
     with click("FromDevice(a) -> t :: Tee => ToDevice(b), t") as box:
         assert box.ways(udp()) == ["b"] * 4
 

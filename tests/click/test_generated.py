@@ -7,10 +7,10 @@ import os
 import random
 
 from clickc import running
-from flowsig.click import parts
-from flowsig.click.pm import PmError
+from flowsig.pm.module import PmError
+from flowsig.pm.standalone.context import check_size
 from tests.click import generated
-from tests.click.engines import both_of
+from tests.pm.engines import both_of
 
 ROUNDS = int(os.environ.get("FLOWSIG_CLICK_ROUNDS", "25"))
 
@@ -25,7 +25,7 @@ def test_kernel_and_interpreter_agree():
         except PmError as error:
             assert "headers in more than" in str(error), text
             continue
-        parts.check(module)
+        check_size(module)
         checked += 1
         try:
             with both_of(module) as box:

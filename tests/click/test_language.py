@@ -5,10 +5,10 @@ import random
 import pytest
 
 from clickc import running
-from flowsig.click import arguments as a
 from flowsig.click import language
 from flowsig.click.language import ClickError
-from flowsig.click.pm import PmError
+from flowsig.pm import arguments as a
+from flowsig.pm.module import PmError
 from tests.click.generated import configuration
 
 

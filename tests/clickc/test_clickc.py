@@ -104,7 +104,7 @@ def test_bad_input(clickc, config, arguments, message):
 
 
 def test_check_refuses_past_the_budgets(clickc, monkeypatch):
-    monkeypatch.setattr("flowsig.click.parts.MAX_PARTS", 1)
+    monkeypatch.setattr("flowsig.compiler.ebpf.partition.MAX_PARTS", 1)
     status, _, told = clickc(f"FromDevice(a) {'-> DecIPTTL ' * 150} -> Discard", "check")
     assert status == 2 and "parts, and may have 1" in told
 

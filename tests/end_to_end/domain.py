@@ -170,7 +170,7 @@ class Domain(Lab):
 
     def ask_as_root(self, node, request):
         """Over the local socket, which needs no certificate."""
-        stream = messages.Stream(messages.LARGEST_REPLY)
+        stream = messages.Stream(messages.MAX_REPLY_BYTES)
         request = replace(request, id=os.urandom(8).hex())
         with socket.socket(socket.AF_UNIX) as link:
             link.settimeout(LONG)

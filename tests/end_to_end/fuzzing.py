@@ -22,7 +22,8 @@ from flowsig.gist.config import Config
 from flowsig.gist.node import Node
 from flowsig.nslp import messages, nni, uni
 from flowsig.nslp.model import Generation, ServiceKey, Standby
-from flowsig.runtime import settings, tls, zmqio
+from flowsig.runtime import settings, zmqio
+from flowsig.runtime.security import tls
 from tests.end_to_end.domain import (
     LONG,
     PLATFORMS,
@@ -48,7 +49,7 @@ PER_CONNECTION = 4
 BATCHES_PER_ROUND = 50
 """Then all is deleted: with the quota used up, no message would get beyond that check."""
 WAYS = 4 * ("Service-UNI",) + 3 * ("Internal-NNI",) + 2 * ("GIST datagrams",) + ("GIST streams",)
-LONGEST_TIMEOUT_MS = 300
+MAX_TIMEOUT_MS = 300
 _LAST_KEY = ServiceKey(SENDER.name, chr(0x10FFFF), "", "")
 """No record comes after it, so the answer stays short."""
 _UNENCODABLE = (OverflowError, TypeError, ValueError, struct.error, OSError)
@@ -77,7 +78,7 @@ class Fuzzer:
         plain.connect((PLATFORMS["edge"].address, UNI_PORT))
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._uni = tls.Credentials(tenant, platform=False).client_context.wrap_socket(plain)
-        self._replies = messages.Stream(messages.LARGEST_REPLY)
+        self._replies = messages.Stream(messages.MAX_REPLY_BYTES)
         self._read_replies(1)
         self._udp = lab.socket("operator", kind=socket.SOCK_DGRAM)
         return self
@@ -126,7 +127,7 @@ class Fuzzer:
         for _ in range(random.choice((0, 1, 1, 1, 2, 2, 4))):
             other = changed(random, message)
             # The batch would wait for as long as a request says.
-            if getattr(other, "timeout_ms", 0) <= LONGEST_TIMEOUT_MS:
+            if getattr(other, "timeout_ms", 0) <= MAX_TIMEOUT_MS:
                 with contextlib.suppress(*_UNENCODABLE):
                     encode(other)
                     message = other
@@ -174,7 +175,7 @@ class Fuzzer:
             while time.monotonic() < again_at and self._dealer.poll(500):
                 heard = api.decode(self._dealer.recv())
                 if isinstance(heard, api.RecvMessage):
-                    whole = messages.Stream(messages.LARGEST_REPLY).feed(heard.data)
+                    whole = messages.Stream(messages.MAX_REPLY_BYTES).feed(heard.data)
                     for answer in map(messages.decode, whole):
                         if isinstance(answer, nni.Recollection) and answer.id == number:
                             return
@@ -199,14 +200,14 @@ class Fuzzer:
             nni.Report(key, stamp, stamp, stamp, (nni.Holding(stamp, 1),), True, True),
             nni.Digest(1, random.randbytes(512)),
             nni.Offer(generation),
-            nni.Notify(stamp, key, "spare", LONGEST_TIMEOUT_MS, text="hello"),
+            nni.Notify(stamp, key, "spare", MAX_TIMEOUT_MS, text="hello"),
             nni.Notified(stamp),
             nni.Inspect(stamp, key, stamp),
             nni.Inspection(stamp),
             nni.Recall(stamp, key),
             nni.Recollection(stamp, (record,)),
         ]
-        return [nni.Prepare(generation, LONGEST_TIMEOUT_MS), *random.sample(others, 9)]
+        return [nni.Prepare(generation, MAX_TIMEOUT_MS), *random.sample(others, 9)]
 
     def _gist_bytes(self, message):
         data = self._variant(message, gist.encode)
@@ -250,7 +251,7 @@ class Fuzzer:
 
 
 def _requests(number):
-    names = {"tenant": TENANT, "timeout_ms": LONGEST_TIMEOUT_MS}
+    names = {"tenant": TENANT, "timeout_ms": MAX_TIMEOUT_MS}
     fpr = route(number, pms={"edge": [("Mirror", "udp")], "dc": [("Firewall", "tcp port 23")]})
     spare = replace(route(names=("edge", "spare", "dc")).fpros[1], actions=())
     requests = [
@@ -265,4 +266,4 @@ def _requests(number):
         uni.RecoverRequest(platforms=(SENDER,)),
         uni.ForgetRequest(platform="core"),
     ]
-    return [replace(each, timeout_ms=LONGEST_TIMEOUT_MS) for each in requests]
+    return [replace(each, timeout_ms=MAX_TIMEOUT_MS) for each in requests]

@@ -20,8 +20,8 @@ from typing import NamedTuple
 
 RATE = 10_000
 FORBIDDEN_EVERY = 10
-LONGEST_RUN = 900
-LONGEST_BURST = 100
+MAX_RUN = 900
+MAX_BURST = 100
 QUIET = 1.0
 """Seconds without an arrival after which the packets that are still missing count as lost."""
 SO_RCVBUFFORCE, SO_MEMINFO, SK_MEMINFO_DROPS = 33, 55, 8
@@ -110,7 +110,7 @@ class _End:
         self.own, self.other, self.tcp_port, self.rate = own, other, tcp_port, rate
         self.allowed, self.forbidden = self._bind(port), self._bind(forbidden_port)
         self.port, self.forbidden_port = port, forbidden_port
-        self.seen = bytearray(rate * LONGEST_RUN)
+        self.seen = bytearray(rate * MAX_RUN)
         self.sent = self.arrived = self.duplicated = self.trespassed = 0
         self.stream, self.tcp_fault, self.tcp_sent, self.tcp_arrived = None, "", 0, 0
 
@@ -123,12 +123,12 @@ class _End:
 
     def send_until_told(self):
         started, told = time.monotonic(), False
-        while not told and self.sent < len(self.seen) - LONGEST_BURST:
+        while not told and self.sent < len(self.seen) - MAX_BURST:
             behind = int((time.monotonic() - started) * self.rate) - self.sent
-            for _ in range(min(behind, LONGEST_BURST)):
+            for _ in range(min(behind, MAX_BURST)):
                 self._send_next()
             self.receive()
-            told = select.select([sys.stdin], [], [], 0.002 * (behind <= LONGEST_BURST))[0]
+            told = select.select([sys.stdin], [], [], 0.002 * (behind <= MAX_BURST))[0]
 
     def _send_next(self):
         number = self.sent

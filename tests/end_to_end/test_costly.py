@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from flowsig.click import cost
+from flowsig.middleboxes import cost
 from flowsig.nslp import uni
 from flowsig.nslp.model import Pm
 from tests.end_to_end.domain import Domain, deletion, route, setup, tenant_options

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from flowsig.runtime import pki, settings
-from flowsig.runtime.tls import Role
+from flowsig.runtime import settings
+from flowsig.runtime.security import pki
+from flowsig.runtime.security.tls import Role
 from signald.sigmgr.doctor import firewall, local, mtu, neighbours
 from signald.sigmgr.doctor.findings import Host
 from tests.lab import Lab

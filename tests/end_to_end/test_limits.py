@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from flowsig.nslp import messages, uni
 from flowsig.nslp.model import Platform, Standby
-from flowsig.runtime import settings, tls
-from signald import policy, requests, uni_server
+from flowsig.runtime import settings
+from flowsig.runtime.security import tls
+from signald.protocol import policy
+from signald.uni import requests, server
 from tests import routes
 from tests.end_to_end import fuzzing
 from tests.end_to_end.domain import (
@@ -43,30 +45,30 @@ def lab(shared):
 
 
 def too_large():
-    others = [Platform(f"p{n}", f"192.0.2.{100 + n}", 50002) for n in range(policy.MOST_PLATFORMS)]
+    others = [Platform(f"p{n}", f"192.0.2.{100 + n}", 50002) for n in range(policy.MAX_PLATFORMS)]
     fpr = route()
     middle = fpr.fpros[1]
 
     def with_middle(**fields):
         return setup(fpr=fpr.with_fpro(1, replace(middle, **fields)))
 
-    pms = (policy.MOST_PMS + 1) * [("Firewall", "tcp")]
-    standbys = (policy.MOST_STANDBYS + 1) * (Standby("core", middle),)
+    pms = (policy.MAX_PMS + 1) * [("Firewall", "tcp")]
+    standbys = (policy.MAX_STANDBYS + 1) * (Standby("core", middle),)
     return {
         "platforms on a route": setup(fpr=routes.chain([HEAD, *others])),
         "PMs on a platform": setup(fpr=route(pms={"core": pms})),
         "standbys": setup(fpr=replace(fpr, standbys=standbys)),
-        "external interfaces": with_middle(interfaces=policy.MOST_INTERFACES * middle.interfaces),
-        "actions on a platform": with_middle(actions=policy.MOST_ACTIONS * middle.actions),
-        "the service id": setup(service="s" * (policy.LONGEST_NAME + 1)),
-        "a Notify's text": notify(text="x" * (requests.LONGEST_NOTIFY + 1)),
+        "external interfaces": with_middle(interfaces=policy.MAX_INTERFACES * middle.interfaces),
+        "actions on a platform": with_middle(actions=policy.MAX_ACTIONS * middle.actions),
+        "the service id": setup(service="s" * (policy.MAX_NAME_LENGTH + 1)),
+        "a Notify's text": notify(text="x" * (requests.MAX_NOTIFY_LENGTH + 1)),
     }
 
 
 def test_requests_that_are_too_large(lab):
     for what, request in too_large().items():
         assert what in lab.refusal(request)
-    lab.do(setup(fpr=route(pms={"core": policy.MOST_PMS * [("Firewall", "tcp")]})))
+    lab.do(setup(fpr=route(pms={"core": policy.MAX_PMS * [("Firewall", "tcp")]})))
     assert lab.carried([0], 5) == {0}, "the limit itself is within reach"
 
 
@@ -85,8 +87,10 @@ def secured(lab):
 
 def test_a_message_that_is_too_large_is_refused_by_its_header(lab):
     with secured(lab) as link:
-        link.sendall(messages.HEADER.pack(messages.VERSION, 2, messages.LARGEST_REQUEST))
-        assert f"the limit is {messages.LARGEST_REQUEST}" in messages.decode(link.recv(1000)).cause
+        link.sendall(messages.HEADER.pack(messages.VERSION, 2, messages.MAX_REQUEST_BYTES))
+        assert (
+            f"the limit is {messages.MAX_REQUEST_BYTES}" in messages.decode(link.recv(1000)).cause
+        )
 
 
 def test_the_request_rate(lab):
@@ -100,7 +104,7 @@ def test_the_request_rate(lab):
 
 def test_too_many_connections_from_one_address(lab):
     with contextlib.ExitStack() as stack:
-        for _ in range(uni_server.MOST_FROM_ONE_ADDRESS):
+        for _ in range(server.MAX_FROM_ONE_ADDRESS):
             stack.enter_context(secured(lab))
         assert "too many connections" in lab.refusal(uni.ListRequest())
         with lab.client() as client:

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from flowsig.fpr.validate import incompleteness
 from flowsig.nslp import uni
-from flowsig.nslp.validate import incompleteness
 from tests.end_to_end.domain import LONG, ROUTE, Domain, deletion, notify, route, setup
 from tests.end_to_end.probes import PATIENCE, connects, eventually, kernel_entries
 from tests.lab import SERVER

@@ -10,8 +10,9 @@ import pytest
 
 from flowsig.client import Client
 from flowsig.nslp import uni
-from flowsig.runtime import pki, settings
-from flowsig.runtime.tls import Role
+from flowsig.runtime import settings
+from flowsig.runtime.security import pki
+from flowsig.runtime.security.tls import Role
 from tests.end_to_end.domain import (
     LONG,
     PLATFORMS,

@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 import flowstream
-from flowstream import layouts
-from flowstream.kernel.tables import LAYOUT_VERSION
+from flowstream.maps import upgrade
+from flowstream.programs.layout import LAYOUT_VERSION
 from tests.end_to_end.probes import EXAMPLES, setting, svcmgrd
 from tests.end_to_end.steady import Steady
 from tests.lab import Lab
@@ -16,7 +16,7 @@ PLATFORMS = ("edge", "core", "dc")
 def later_version(folder):
     """A copy in which the fields of three records have moved."""
     shutil.copytree(Path(flowstream.__file__).parent, folder / "flowstream")
-    path = folder / "flowstream/kernel/tables.py"
+    path = folder / "flowstream/programs/layout.py"
     text = path.read_text()
     changes = {f"LAYOUT_VERSION = {LAYOUT_VERSION}": f"LAYOUT_VERSION = {LAYOUT_VERSION + 1}"}
     for record in ("DOOR", "TUNNEL", "STATE_ROW"):
@@ -48,7 +48,7 @@ def test_no_packet_is_lost_and_the_counters_are_kept(tmp_path):
 
 
 def test_the_tables_that_every_layout_needs_are_as_released():
-    assert {each.name: layouts.form(each) for each in layouts.IN_EVERY_LAYOUT} == {
+    assert {each.name: upgrade.form(each) for each in upgrade.IN_EVERY_LAYOUT} == {
         "fs_documents": "991664d68c0bc363",
         "fs_nics": "892e8a137a30bf7a",
         "fs_qdiscs": "cb8f4ebffe3bf92d",

@@ -13,7 +13,7 @@ from tests.lab import CLIENT, SERVER, Lab, from_checkout
 PLATFORMS = ("edge", "core", "dc")
 VIRTUAL, ELSEWHERE, OUTSIDE = "203.0.113.10", "198.19.7.7", "203.0.113.1"
 SECOND_CLIENT = "198.18.1.2"
-LONGEST_RUN = 600
+MAX_RUN = 600
 
 ROUTE = """
 service = "{service}"
@@ -65,7 +65,7 @@ class Echoes:
         self._thread.join()
 
     def _run(self):
-        while not self._stop.wait(0.001) and self.sent < 1000 * LONGEST_RUN:
+        while not self._stop.wait(0.001) and self.sent < 1000 * MAX_RUN:
             self._client.send(b"%d" % self.sent)
             self.sent += 1
             self._drain()

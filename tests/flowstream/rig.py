@@ -18,8 +18,8 @@ from scapy.layers.l2 import Ether
 from scapy.utils import PcapReader
 
 from flowlab import kernel
-from flowsig.click import catalogue
-from flowsig.click.conntrack import tables as conntrack
+from flowsig.fpr.share import share_of
+from flowsig.middleboxes import catalogue
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import (
     Action,
@@ -34,35 +34,35 @@ from flowsig.nslp.model import (
     Pm,
     ServiceKey,
 )
-from flowsig.nslp.share import share_of
+from flowsig.pm.conntrack import tables as conntrack
 from flowsig.runtime.settings import FlowstreamSection
-from flowstream.conntrack_maps import PIN_PREFIX
 from flowstream.controller import Controller
-from flowstream.kernel import tables
+from flowstream.maps.conntrack import PIN_PREFIX
+from flowstream.programs import layout
 
 FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
 SERVICE_TABLES = (
-    tables.ENTRIES,
-    tables.TUNNELS,
-    tables.DOORS,
-    tables.PMS,
-    tables.LISTENERS,
-    tables.CAPTURES,
-    tables.CHUNKS,
-    tables.DATAGRAMS,
-    tables.DATAGRAM_TURNS,
-    tables.EARLY_PIECES,
-    tables.EARLY_TURNS,
-    tables.MORE_COUNTERS,
-    tables.CARRIED,
-    tables.DOCUMENTS,
-    tables.CLAIMS,
-    tables.FENCES,
-    tables.REDIRECTS,
-    tables.RARE,
-    tables.FAILED,
-    tables.APPLIANCES,
-    tables.REPLY_ENTRIES,
+    layout.ENTRIES,
+    layout.TUNNELS,
+    layout.DOORS,
+    layout.PMS,
+    layout.LISTENERS,
+    layout.CAPTURES,
+    layout.CHUNKS,
+    layout.DATAGRAMS,
+    layout.DATAGRAM_TURNS,
+    layout.EARLY_PIECES,
+    layout.EARLY_TURNS,
+    layout.MORE_COUNTERS,
+    layout.CARRIED,
+    layout.DOCUMENTS,
+    layout.CLAIMS,
+    layout.FENCES,
+    layout.REDIRECTS,
+    layout.RARE,
+    layout.FAILED,
+    layout.APPLIANCES,
+    layout.REPLY_ENTRIES,
 )
 _TRACKED = (conntrack.CONNECTIONS, conntrack.SLOTS, conntrack.ZONES, conntrack.FULL)
 _SOL_PACKET, _AUXDATA, _IGNORE_OUTGOING, _HAS_TAG = 263, 8, 23, 0x10

@@ -9,7 +9,7 @@ from scapy.layers.l2 import ARP, Dot1AD, Dot1Q, Ether
 from scapy.layers.vxlan import VXLAN
 from scapy.packet import Raw
 
-from flowstream.kernel import tables
+from flowstream.programs import layout
 from tests.flowstream.rig import Rig, address, mac, wait_until, wall, with_interface
 
 MARK = b"marked for this test"
@@ -72,10 +72,10 @@ def test_later_fragments_follow_the_first(three, family):
 def test_removing_a_service_forgets_its_unfinished_datagrams(one):
     stays, goes = (one.set_up(only=f"udp dst port {port}", service=str(port)) for port in (7, 8))
     one.client.tap("eth1").send(pieces(one, 4, 7, 1)[0], pieces(one, 4, 8, 2)[0])
-    datagrams = one.head.controller._plane.pins[tables.DATAGRAMS]
+    datagrams = one.head.controller._plane.pins[layout.DATAGRAMS]
     assert len(datagrams.items()) == 2
     one.remove(goes)
-    assert [tables.DATAGRAM_KEY.unpack(key)["id"] for key in datagrams] == [1]
+    assert [layout.DATAGRAM_KEY.unpack(key)["id"] for key in datagrams] == [1]
     one.remove(stays)
     assert not datagrams
 
@@ -245,8 +245,8 @@ def test_a_tag_that_a_vlan_device_waits_for_is_left_to_it(one):
     # Not every kernel has 8021q, so the row that such a device would give is written here.
     one.set_up()
     with one.head.inside():
-        key = tables.VLANS.key.pack(ifindex=socket.if_nametoindex("eth0"), id=5)
-    vlans, server = one.head.controller._plane.pins[tables.VLANS], one.server.tap("eth0")
+        key = layout.VLANS.key.pack(ifindex=socket.if_nametoindex("eth0"), id=5)
+    vlans, server = one.head.controller._plane.pins[layout.VLANS], one.server.tap("eth0")
     vlans[key] = b"\1"
     for vlan in (5, 6):
         tagged = Dot1Q(vlan=vlan, prio=3) / ip_to_server(one) / UDP(dport=vlan) / MARK

@@ -5,10 +5,10 @@ from msgspec.structs import replace
 from scapy.layers.inet import IP, TCP, UDP
 from scapy.layers.inet6 import IPv6
 
+from flowsig.fpr.share import share_of
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Action, ActionKind
-from flowsig.nslp.share import share_of
-from flowstream.kernel import tables
+from flowstream.programs import layout
 from tests.flowstream.rig import Rig, address, wait_until, wall, with_interface
 from tests.flowstream.test_redirect import answered_by, bound, redirects
 
@@ -167,9 +167,9 @@ def test_a_mirror_that_cannot_capture_is_a_fault_until_it_can(one):
     generation = one.set_up([wall("tcp"), ("tap", "Mirror", "udp")])
     assert one.echoes(7)
     assert one.head.do(api.Health()).faults == ()
-    chunks, blank = one.head.controller._plane.pins[tables.CHUNKS], bytes(tables.CHUNK.size)
+    chunks, blank = one.head.controller._plane.pins[layout.CHUNKS], bytes(layout.CHUNK.size)
     others = [
-        tables.CHUNK_KEY.pack(pm=2**20, index=each) for each in range(chunks.spec.capacity - 2)
+        layout.CHUNK_KEY.pack(pm=2**20, index=each) for each in range(chunks.spec.capacity - 2)
     ]
     for key in others:
         chunks[key] = blank

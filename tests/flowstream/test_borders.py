@@ -5,9 +5,9 @@ from msgspec.structs import replace
 from scapy.layers.inet import ICMP, IP, UDP
 from scapy.layers.inet6 import ICMPv6TimeExceeded, IPv6
 
+from flowsig.fpr.share import share_of
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Action, ActionKind
-from flowsig.nslp.share import share_of
 from tests.flowstream.rig import Rig, address, wall, with_fpro
 
 

@@ -10,8 +10,8 @@ import sys
 import pytest
 import zmq
 
+from flowsig.fpr.share import share_of
 from flowsig.nslp import platform_api as api
-from flowsig.nslp.share import share_of
 from tests.flowstream.rig import Rig
 
 

@@ -6,9 +6,9 @@ from ipaddress import ip_address
 from scapy.layers.inet import IP, TCP, UDP
 from scapy.layers.inet6 import IPv6
 
+from flowsig.fpr.share import share_of
 from flowsig.nslp import platform_api as api
-from flowsig.nslp.pattern import contains, overlaps, parse_filter
-from flowsig.nslp.share import share_of
+from flowsig.pattern import contains, overlaps, parse_filter
 
 NETS = {
     4: ("198.18.0.0/15", "198.18.0.0/24", "198.18.0.64/26", "198.18.0.65/32", "198.19.0.0/16"),

@@ -4,8 +4,8 @@ import pytest
 from scapy.layers.inet import ICMP, IP, TCP, UDP
 from scapy.layers.l2 import Ether
 
+from flowsig.fpr.share import share_of
 from flowsig.nslp import platform_api as api
-from flowsig.nslp.share import share_of
 from flowstream.host import netlink
 from tests.flowstream.rig import Rig, address, mac, wait_until
 

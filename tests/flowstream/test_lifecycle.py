@@ -12,9 +12,9 @@ import msgspec
 import pytest
 
 from flowsig.bpf.maps import Map
+from flowsig.fpr.share import share_of
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Action, ActionKind, Direction, Interface
-from flowsig.nslp.share import share_of
 from flowsig.runtime.errors import StartError
 from tests.flowstream.rig import Rig, in_a_row, wait_until, wall, with_fpro, with_interface
 

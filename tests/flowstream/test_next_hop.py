@@ -4,7 +4,7 @@ import pytest
 from scapy.layers.inet import IP, UDP
 
 from flowsig.nslp.model import Action, ActionKind
-from flowstream.kernel import tables
+from flowstream.programs import layout
 from tests.flowstream.rig import Rig, address, mac, wait_until
 
 OTHER_MAC = "02:00:00:00:77:77"
@@ -18,7 +18,7 @@ def test_frames_follow_the_neighbour_while_the_daemon_is_down(xdp_nics):
         return [(each.src, each.dst) for each in heard] == [(source, destination)] * 20
 
     def is_kept():
-        rows = (row for _, row in rig.head.controller._plane.pins[tables.HOPS].items())
+        rows = (row for _, row in rig.head.controller._plane.pins[layout.HOPS].items())
         return any(bytes.fromhex((mac(1, 2) + mac(1, 1)).replace(":", "")) in row for row in rows)
 
     with Rig(1, start=False) as rig:

@@ -9,13 +9,13 @@ import pytest
 from msgspec.structs import replace
 from scapy.layers.inet import ICMP, IP, UDP, fragment
 
-from flowsig.click import catalogue
-from flowsig.click.ir.types import U8
-from flowsig.click.pm import Module
+from flowsig.compiler.ir.types import U8
+from flowsig.fpr.share import share_of
+from flowsig.middleboxes import catalogue
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Connection, Direction, Interface
-from flowsig.nslp.pattern import Box
-from flowsig.nslp.share import share_of
+from flowsig.pattern import Box
+from flowsig.pm.module import Module
 from tests.end_to_end.probes import arrives_intact
 from tests.flowstream.rig import Rig, address, wait_until, wall, with_fpro
 

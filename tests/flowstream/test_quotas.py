@@ -7,7 +7,7 @@ import signal
 from scapy.layers.inet import IP, UDP
 
 from flowsig.nslp import platform_api as api
-from flowstream.kernel import tables
+from flowstream.programs import layout
 from tests.flowstream.rig import Rig, wait_until, wall
 from tests.flowstream.test_fragments import listener
 
@@ -61,7 +61,7 @@ def test_one_tenants_copies_take_no_ticket_from_another(one):
     server.settimeout(10)
     assert [server.recv(99) for _ in range(100)] == [bytes(10)] * 100
     wait_until(lambda: one.head.counters(loud)["forwarded"] == 80_000)
-    assert not one.head.controller.plane.pins[tables.TICKETS]
+    assert not one.head.controller.plane.pins[layout.TICKETS]
 
 
 def test_what_the_worker_has_no_room_for_is_counted():
@@ -72,15 +72,15 @@ def test_what_the_worker_has_no_room_for_is_counted():
         pins = rig.head.controller.plane.pins
         for _ in range(3):
             send(rig, 7, 500, 60_000)
-            wait_until(lambda: not pins[tables.TICKETS], 20)
-        held = -(-(64 << 20) // (60_000 + 42 + 14 + tables.TICKET.size))
+            wait_until(lambda: not pins[layout.TICKETS], 20)
+        held = -(-(64 << 20) // (60_000 + 42 + 14 + layout.TICKET.size))
         wait_until(lambda: rig.head.counters(generation)["unsent"] == 1500 - held)
 
 
 def test_counters_take_little_memory_and_count_for_every_pm(one):
     """A platform with thousands of PMs has their rows in a second table."""
     pins = one.head.controller.plane.pins
-    spec = pins[tables.COUNTERS].spec
+    spec = pins[layout.COUNTERS].spec
     assert spec.capacity * spec.value_size <= 1 << 19
     wires = [(f"w{each}", "Wire", "") for each in range(127)]
     for port in range(100, 133):

@@ -7,8 +7,8 @@ import pytest
 from scapy.layers.inet import ICMP, IP, TCP, UDP
 from scapy.layers.inet6 import ICMPv6DestUnreach, ICMPv6TimeExceeded, IPv6
 
+from flowsig.fpr.share import share_of
 from flowsig.nslp.model import Action, ActionKind, Direction, Interface
-from flowsig.nslp.share import share_of
 from tests.end_to_end.probes import arrives_intact
 from tests.flowstream.rig import Rig, address, mac, wall, with_fpro
 

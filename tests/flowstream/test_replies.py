@@ -8,8 +8,8 @@ from scapy.layers.inet import ICMP, IP, TCP, UDP
 
 from flowsig.nslp.model import Direction
 from flowsig.nslp.platform_api import Health
-from flowstream import entries
-from flowstream.kernel import tables
+from flowstream.maps import classifier
+from flowstream.programs import layout
 from tests.flowstream.rig import Rig, address, in_a_row, wait_until, wall, with_fpro
 
 LAN, WAN, OWN = address(0, 1), address(1, 2), address(1, 1)
@@ -88,13 +88,13 @@ def test_a_published_server_leaves_the_lan_behind_its_firewall(order):
 def test_standing_flows_come_on_record_at_an_upgrade(monkeypatch):
     with Rig(1, claim_ports=((80, 80),)) as rig:
         with monkeypatch.context() as first_release:
-            first_release.setattr(entries.Entry, "yields_to", lambda *_: False)
+            first_release.setattr(classifier.Entry, "yields_to", lambda *_: False)
             web = inbound(rig, BALANCER, only=f"tcp dst port 80 and dst host {OWN}")
             start(rig, rig.design([NO_TELNET], service="guard"), web)
             ends = connection(rig, OWN, 80, 8080)
             assert leaves_lan(rig, TCP(sport=5000, dport=23))
             rig.head.stop()
-        monkeypatch.setattr(entries, "LEARNING_SECONDS", 0.1)
+        monkeypatch.setattr(classifier, "LEARNING_SECONDS", 0.1)
         rig.head.start()
         assert talks(*ends)
         wait_until(lambda: rig.head.do(Health()) and not leaves_lan(rig, TCP(dport=23)))
@@ -188,7 +188,7 @@ def test_full_quotas_leave_room_for_the_next_tenant_and_go_with_their_own(one):
     def rows():
         one.head.do(Health())
         pins = one.head.controller.plane.pins
-        return [len(pins[each].items()) for each in (tables.SENT_FLOWS, tables.FLOW_TURNS)]
+        return [len(pins[each].items()) for each in (layout.SENT_FLOWS, layout.FLOW_TURNS)]
 
     wait_until(lambda: rows() == [0, 0], 30)
     tenants = []

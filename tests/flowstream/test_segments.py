@@ -6,10 +6,10 @@ import threading
 import pytest
 from scapy.layers.inet import IP
 
-from flowsig.click import catalogue
+from flowsig.middleboxes import catalogue
 from flowsig.nslp import platform_api as api
-from tests.click.engines import pm_of
 from tests.flowstream.rig import Rig, wait_until
+from tests.pm.engines import pm_of
 
 _UDP_SEGMENT = 103
 SEGMENTS = [bytes([number]) * size for number, size in enumerate([1000] * 5 + [300])]

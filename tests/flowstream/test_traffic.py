@@ -14,8 +14,8 @@ from scapy.layers.inet6 import ICMPv6PacketTooBig, ICMPv6TimeExceeded, IPv6
 from scapy.packet import Raw
 
 from flowsig.nslp.model import Action, ActionKind
-from flowstream.kernel.answer import ANSWERS_PER_SECOND, BURST
-from flowstream.kernel.tables import CAPTURE_CHUNKS
+from flowstream.programs.icmp_error import ANSWERS_PER_SECOND, BURST
+from flowstream.programs.layout import CAPTURE_CHUNKS
 from tests.flowstream.rig import Rig, address, mac, wall
 
 EXAMPLE = (

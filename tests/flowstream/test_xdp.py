@@ -9,8 +9,8 @@ from scapy.layers.inet import ICMP, IP, TCP, UDP, fragment
 from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Dot1Q
 
+from flowsig.fpr.share import share_of
 from flowsig.nslp import platform_api as api
-from flowsig.nslp.share import share_of
 from tests.end_to_end.probes import arrives_intact
 from tests.flowstream.rig import Rig, address, wait_until, wall
 

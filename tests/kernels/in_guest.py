@@ -9,8 +9,8 @@ import pytest
 from scapy.layers.inet import IP
 from scapy.layers.inet6 import IPv6
 
+from flowsig.fpr.share import share_of
 from flowsig.nslp import platform_api as api
-from flowsig.nslp.share import share_of
 from tests.flowstream.rig import Rig, address, wait_until, with_interface
 
 KEY = "0x" + "5a" * 20

@@ -13,7 +13,7 @@ from flowsig.bpf import syscall
 from flowsig.bpf.programs import Hook, Program, VerifierError
 
 _LOADS_A_MAP = 0x18, 1
-_MOST_ROWS = 64
+_MAX_ROWS = 64
 """The verifier does not ask how many rows a table has, and small ones are made faster."""
 
 
@@ -27,7 +27,7 @@ def recorded():
         for at, descriptor in _map_loads(instructions):
             struct.pack_into("i", code, at, descriptors.setdefault(descriptor, len(descriptors)))
         forms = (struct.unpack("I4x4I", syscall.information(each, 24)) for each in descriptors)
-        maps = tuple((*each[:3], min(each[3], _MOST_ROWS), each[4]) for each in forms)
+        maps = tuple((*each[:3], min(each[3], _MAX_ROWS), each[4]) for each in forms)
         programs.append((name, int(kind), bytes(code), tuple(callbacks), maps))
         return load(name, instructions, callbacks, kind)
 

@@ -12,12 +12,12 @@ import msgspec
 import pytest
 
 from flowsig.bpf.programs import Hook
-from flowsig.click import catalogue
-from flowsig.click.conntrack import keeper
+from flowsig.fpr.share import share_of
 from flowsig.lang import survey
+from flowsig.middleboxes import catalogue
 from flowsig.nslp import platform_api as api
-from flowsig.nslp.share import share_of
-from flowstream.kernel.stages import STAGES
+from flowsig.pm.conntrack import maintenance
+from flowstream.programs.shared import STAGES
 from tests.flowstream.rig import Rig, with_fpro
 from tests.kernels import guest
 from tests.kernels.recording import recorded
@@ -101,7 +101,7 @@ def programs():
             claim_ports=((1024, 4000), (5000, 50000), (50003, 65535)),
         )
         head.controller.plane.pins.need(STAGES)
-        head.controller.plane.shares.zones._run(keeper.sweeping(0, 0, 1, 0))
+        head.controller.plane.shares.zones._run(maintenance.sweeping(0, 0, 1, 0))
         titles |= dict.fromkeys(loaded, "shared")
         for rules in (LONG_LIST[1], f"{WALL[1]}, allow tcp and syn and ip ttl > 9"):
             rig.set_up([("wall", "Firewall", rules)], service="adopting")

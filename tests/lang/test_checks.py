@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from flowsig.check.words import misread
-from flowsig.click.catalogue import TYPES
+from flowsig.check.validate_input import misread
 from flowsig.lang import CommandError, Interpreter
 from flowsig.lang.datamodel import Catalogue
 from flowsig.lang.offline import history
+from flowsig.middleboxes.catalogue import TYPES
 from flowsig.nslp import codec
 from flowsig.nslp.model import Demand, Expected, Fpr
 

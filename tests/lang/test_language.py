@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flowsig.fpr.validate import incompleteness
 from flowsig.lang import CommandError, Interpreter, survey
 from flowsig.lang.completion import completions
 from flowsig.lang.reference import markdown
 from flowsig.lang.table import FORMS
 from flowsig.nslp import uni
 from flowsig.nslp.model import ActionKind
-from flowsig.nslp.validate import incompleteness
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLE = ROOT / "examples" / "three-platforms.svc"

@@ -14,14 +14,14 @@ import pytest
 from msgspec.structs import replace
 
 from flowsig.client.applying import change, plan_intent
+from flowsig.fpr.describe.toml import inline
+from flowsig.fpr.standby import switched
 from flowsig.lang import CommandError, Interpreter, service_file
 from flowsig.lang.offline import history
 from flowsig.lang.service_file import document, keys, reference, shapes
 from flowsig.nslp import broker_api, uni
 from flowsig.nslp.model import ActionKind, Connection, Direction, Interface, Pm, ServiceKey
-from flowsig.nslp.outline.spelling import inline
-from flowsig.nslp.validate import switched
-from svcmgrd.facts import CATALOGUE
+from svcmgrd.output.catalogue import CATALOGUE
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"

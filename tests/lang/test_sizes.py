@@ -5,7 +5,7 @@ import pytest
 from flowsig.lang import CommandError
 from flowsig.lang.datamodel import Catalogue
 from flowsig.lang.interpreter import Interpreter
-from flowsig.nslp.messages import LARGEST_REQUEST
+from flowsig.nslp.messages import MAX_REQUEST_BYTES
 
 RULE = "deny src 10.0.0.1 and tcp dst port 23\n"
 HEAD = """service = "s"
@@ -25,8 +25,8 @@ def never(pm):
 @pytest.mark.parametrize("start", [HEAD, INTENT], ids=["route", "intent"])
 @pytest.mark.parametrize("files", [1, 5])
 def test_a_service_file(tmp_path, start, files):
-    (tmp_path / "big.rules").write_text(RULE * (4 * LARGEST_REQUEST // files // len(RULE)))
+    (tmp_path / "big.rules").write_text(RULE * (4 * MAX_REQUEST_BYTES // files // len(RULE)))
     pms = (f'[pm.wall{n}]\ntype = "Firewall"\nfile = "big.rules"\n' for n in range(files))
     (tmp_path / "a.toml").write_text(start + "".join(pms))
-    with pytest.raises(CommandError, match=f"bytes; a request's limit is {LARGEST_REQUEST}"):
+    with pytest.raises(CommandError, match=f"bytes; a request's limit is {MAX_REQUEST_BYTES}"):
         Interpreter(Catalogue(["Firewall"], never)).run_line(f"apply {tmp_path}/a.toml")

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from flowsig.click import catalogue
 from flowsig.lang import CommandError, survey
 from flowsig.lang.offline import history
+from flowsig.middleboxes import catalogue
 from flowsig.runtime import settings
 from flowsig.runtime.errors import StartError
-from svcmgrd.facts import CATALOGUE
+from svcmgrd.output.catalogue import CATALOGUE
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ONE_PM = """service = "s"

@@ -17,7 +17,7 @@ from tests.signald.simulation import REFUSED_RULE, Domain
 
 ROUTES = {"a": ("abc", "adc", "ac", "abdc", "abd", "a"), "c": ("cba", "cda", "cb")}
 STORM_SECONDS = 1.5
-LONGEST_CALM = 120
+MAX_CALM = 120
 
 route_with = cache(chain)
 
@@ -194,14 +194,14 @@ class Schedule(Domain):
             reply = self.ask(self.must_recover.name, RecoverRequest(id="r", platforms=everyone))
             if reply and reply.ok:
                 break
-            assert self.network.now < LONGEST_CALM, f"recover fails: {reply}"
+            assert self.network.now < MAX_CALM, f"recover fails: {reply}"
             self.run(1)
         # A message that was held up may still stir things briefly, so the peace must last.
         quiet_checks = 0
         while quiet_checks < 4:
             flaws = [flaw for key in self.history for flaw in self.flaws(key)]
             quiet_checks = 0 if flaws else quiet_checks + 1
-            assert self.network.now < LONGEST_CALM, f"it never settles: {flaws}"
+            assert self.network.now < MAX_CALM, f"it never settles: {flaws}"
             self.run(0.5)
 
     def flaws(self, key):

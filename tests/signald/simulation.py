@@ -9,8 +9,8 @@ from flowsig.gist import api as gist
 from flowsig.nslp import messages
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Platform
-from signald import requests
-from signald.node import Node
+from signald.protocol.node import Node
+from signald.uni import requests
 from tests.gist.simulation import Network
 
 REFUSED_RULE = "refused by "

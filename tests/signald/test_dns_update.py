@@ -9,7 +9,7 @@ import pytest
 
 from flowsig.nslp.nni import DnsName
 from flowsig.runtime.settings import DnsSection
-from signald.dns_update import DnsUpdater
+from signald.adapters.dns_update import DnsUpdater
 
 SECRET = "c2VjcmV0IG9mIHRoZSB0ZXN0"
 KEY = dns.tsig.Key("flowsig", SECRET)

@@ -11,8 +11,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from flowsig.runtime import pki, settings, tls
+from flowsig.runtime import settings
 from flowsig.runtime.errors import StartError
+from flowsig.runtime.security import pki, tls
 from signald.sigmgr.main import main
 
 ETC = Path(__file__).parents[2] / "etc"

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from flowsig.nslp.uni import Outcome
-from signald import announce, member, shares
+from signald.protocol import commit, participant, reconciler
 from tests.signald import schedules
 
 
@@ -63,15 +63,17 @@ def newest_generation(self, service, wanted):
 @pytest.mark.parametrize(
     ("place", "name", "fault", "finding"),
     [
-        (shares.Shares, "_entry", newest_generation, "before the commit"),
-        (announce, "_abort_strays", lambda *_: None, "never settles"),
-        pytest.param(member, "_release", lambda *_: None, "never settles", marks=pytest.mark.long),
+        (reconciler.Shares, "_entry", newest_generation, "before the commit"),
+        (commit, "_abort_strays", lambda *_: None, "never settles"),
+        pytest.param(
+            participant, "_release", lambda *_: None, "never settles", marks=pytest.mark.long
+        ),
     ],
     ids=["opens before the commit", "never answers a doubt", "ignores an abort"],
 )
 def test_a_fault_put_in_on_purpose_is_caught(monkeypatch, place, name, fault, finding):
     monkeypatch.setattr(place, name, fault)
-    monkeypatch.setattr(schedules, "LONGEST_CALM", 15)
+    monkeypatch.setattr(schedules, "MAX_CALM", 15)
     with pytest.raises(AssertionError, match=finding):
         for seed in range(200):
             schedules.run(seed)

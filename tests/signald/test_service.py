@@ -10,10 +10,10 @@ from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Action, ActionKind, Platform, ServiceKey, Standby
 from flowsig.nslp.uni import Outcome, State
 from flowsig.runtime.settings import DnsSection, Settings
-from signald.events import Events
-from signald.policy import Policy
+from signald.protocol.policy import Policy
+from signald.protocol.state import Asked, Heard, Phase
 from signald.service import Refusal, ServiceMachine
-from signald.state import Asked, Heard, Phase
+from signald.uni.event_log import Events
 from tests.routes import chain
 from tests.signald.simulation import REFUSED_RULE, Domain
 

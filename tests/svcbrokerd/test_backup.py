@@ -19,7 +19,7 @@ from flowsig.nslp import uni
 from flowsig.nslp.broker import Intent, WantedPm
 from flowsig.runtime import settings
 from flowsig.runtime.errors import StartError
-from svcbrokerd import backup, snapshot
+from svcbrokerd.backup import commands, snapshot
 from svcbrokerd.store import StoreError, open_store, sqlite
 from svcbrokerd.store.etcd import EtcdStore
 from tests.end_to_end.probes import eventually
@@ -132,7 +132,7 @@ def test_what_a_killed_broker_acknowledged_is_in_the_backup(tmp_path):
         pids = json.loads(broker.do("status", "--json"))["pids"]
         for name in ("supervisor", "svcbrokerd"):
             os.kill(pids[name], signal.SIGKILL)
-    backup.backup(broker.settings, tmp_path / "copy")
+    commands.backup(broker.settings, tmp_path / "copy")
     assert json.loads(snapshot.read(tmp_path / "copy")["ledger"])["drained"] == ["one"]
 
 
@@ -152,7 +152,7 @@ def test_a_backup_is_of_one_moment(tmp_path, request, kind):
     try:
         assert has_begun.wait(60)
         for number in range(10):
-            backup.backup(broker.settings, tmp_path / f"copy{number}")
+            commands.backup(broker.settings, tmp_path / f"copy{number}")
             values = snapshot.read(tmp_path / f"copy{number}")
             assert len({values[key] for key in keys}) == 1
     finally:
@@ -179,18 +179,18 @@ def test_a_bad_file_changes_nothing(tmp_path, mark, spoil, cause):
     snapshot.write(file, {"format": mark, "ledger": b"{}"})
     file.write_bytes(spoil(file.read_bytes()))
     with pytest.raises(StartError, match=cause):
-        backup.restore(broker.settings, file)
+        commands.restore(broker.settings, file)
     assert broker.values() == before
 
 
 def test_a_damaged_store_is_not_copied_but_can_be_replaced(tmp_path):
     broker, store = Broker(tmp_path), tmp_path / "state/broker.db"
     broker.put({"format": b"1 alpha", "a": bytes(50_000)})
-    backup.backup(broker.settings, tmp_path / "copy")
+    commands.backup(broker.settings, tmp_path / "copy")
     store.write_bytes(damaged := store.read_bytes()[:20_000])
     with pytest.raises(StartError, match="is damaged"):
-        backup.backup(broker.settings, tmp_path / "other")
-    backup.restore(broker.settings, tmp_path / "copy")
+        commands.backup(broker.settings, tmp_path / "other")
+    commands.restore(broker.settings, tmp_path / "copy")
     assert broker.values().items() >= {"format": b"1 alpha", "a": bytes(50_000)}.items()
     assert damaged in [each.read_bytes() for each in store.parent.glob("broker.db.damaged-*")]
 
@@ -200,9 +200,9 @@ def test_etcd_is_left_alone_while_it_is_used_or_a_record_is_too_large(
 ):
     one, other = (Broker(tmp_path / each, member) for each in ("one", "other"))
     snapshot.write(tmp_path / "copy", {"format": b"2 alpha", "large": bytes(2_000_000)})
-    monkeypatch.setattr(backup, "ABSENCE_SECONDS", 0.2)
+    monkeypatch.setattr(commands, "ABSENCE_SECONDS", 0.2)
     with one.running(), pytest.raises(StartError, match="a broker uses this etcd"):
-        backup.restore(other.settings, tmp_path / "copy")
+        commands.restore(other.settings, tmp_path / "copy")
     before = one.values()
     assert "large, of 2000000 bytes" in one.refusal("restore", tmp_path / "copy")
     assert one.values() == before
@@ -223,7 +223,7 @@ def test_an_interrupted_restore_is_no_store(tmp_path, member, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(StoreError):
         patch.setattr(EtcdStore, "commit", failing)
-        asyncio.run(backup._replace(broker.settings, snapshot.read(tmp_path / "copy")))
+        asyncio.run(commands._replace(broker.settings, snapshot.read(tmp_path / "copy")))
     member.start()
     member.wait()
     assert "only partly restored" in broker.refusal("start")
@@ -277,7 +277,7 @@ def test_work_in_flight_is_not_restored(tmp_path):
     values = {key: msgspec.json.encode(each) for key, each in (kept | in_flight).items()}
     snapshot.write(tmp_path / "copy", values | {"format": b"2 alpha"})
     broker = Broker(tmp_path)
-    backup.restore(broker.settings, tmp_path / "copy")
+    commands.restore(broker.settings, tmp_path / "copy")
     found = {key: json.loads(each) for key, each in broker.values().items() if key != "format"}
     assert found == kept | {"ledger": {"booked": usage(63), "drained": ["two"]}}
 

@@ -17,7 +17,8 @@ from flowsig.nslp.broker import Attachment, Intent, Registration, WantedPm
 from flowsig.nslp.model import Platform
 from flowsig.runtime import privileges, settings
 from flowsig.runtime.errors import StartError
-from signald import offering, registration
+from signald.adapters import broker as registration
+from signald.adapters import capacity
 from svcmgrd.session import new_interpreter
 
 CONFIGURATION = """
@@ -93,10 +94,10 @@ def test_a_measured_load(tmp_path):
     (tmp_path / "conf").write_text("[broker]\ncapacity = 4e9\nload = measured")
     stat = tmp_path / "stat"
     stat.write_text("cpu 100 0 100 800 0 0 0 0 0 0")
-    meter = offering.Meter(stat)
+    meter = capacity.Meter(stat)
     # A quarter in programs, and another in softirqs.
     stat.write_text("cpu 200100 0 50100 500800 0 0 250000 0 0 0")
-    told = offering.describe(settings.read(tmp_path / "conf"), 1.0, meter, "127.0.0.1")
+    told = capacity.describe(settings.read(tmp_path / "conf"), 1.0, meter, "127.0.0.1")
     assert (told.capacity, told.load) == (4e9, 1e9)
 
 

@@ -17,16 +17,17 @@ from flowsig.nslp.broker import Attachment, Intent, Registration, WantedPm
 from flowsig.nslp.model import Platform
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.settings import SvcbrokerdSection
-from svcbrokerd import daemon, registry
-from svcbrokerd.bookings import Bookings
+from svcbrokerd import daemon
+from svcbrokerd.booking.bookings import Bookings
+from svcbrokerd.booking.steps import Job
+from svcbrokerd.booking.uni_client import Heads
 from svcbrokerd.domain import Infeasible, Usage
-from svcbrokerd.heads import Heads
-from svcbrokerd.job import Job
+from svcbrokerd.observing import registry
 from svcbrokerd.planning import segment_of
 from svcbrokerd.store import ABSENT, Notebook, StoreError, StoreRefused, check_format
 from svcbrokerd.store.etcd import EtcdStore
+from svcbrokerd.store.locks import Work
 from svcbrokerd.store.sqlite import SqliteStore
-from svcbrokerd.work import Work
 from tests.end_to_end.probes import eventually
 from tests.svcbrokerd.etcd import cluster, section_of
 

@@ -20,7 +20,7 @@ class Conversation(socketserver.BaseRequestHandler):
     def handle(self):
         head = self.server
         self.request.sendall(messages.encode(Reply("", Outcome.DONE)))
-        stream = messages.Stream(messages.LARGEST_REQUEST)
+        stream = messages.Stream(messages.MAX_REQUEST_BYTES)
         while data := self.request.recv(1 << 16):
             for request in map(messages.decode, stream.feed(data)):
                 head.requests.append(request)

@@ -48,4 +48,8 @@ def test_programs_that_check_nothing_do_not_load_the_checker():
         "print(*sorted(m for m in sys.modules if m.startswith(('flowsig.check.', 'oxidd'))))"
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert loaded == ["flowsig.check.changes", "flowsig.check.examiner", "flowsig.check.words"]
+    assert loaded == [
+        "flowsig.check.changes",
+        "flowsig.check.worker.pool",
+        "flowsig.check.validate_input",
+    ]

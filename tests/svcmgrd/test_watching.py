@@ -7,7 +7,7 @@ import pytest
 from flowsig import lang
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.uni import Outcome, Reply, ServiceInfo, State
-from svcmgrd import watching
+from svcmgrd import monitor
 from svcmgrd.session import Session, new_interpreter
 from tests.svcmgrd.conftest import EXAMPLES
 
@@ -38,7 +38,7 @@ def running(tenant, state=State.ACTIVE, **fields):
 
 
 def test_top_tells_of_a_service_that_has_no_counters(svcmgrd, head, monkeypatch, capsys):
-    monkeypatch.setattr(watching, "INTERVAL", 0)
+    monkeypatch.setattr(monitor, "INTERVAL", 0)
     ailing = running("acme", State.DEGRADED, cause="edge: flowstream is not running")
     head.reply = Reply("", Outcome.DONE, services=(ailing,))
     with Session(svcmgrd.env["SVCMGRD_CONF"], as_json=False) as session:

@@ -10,8 +10,9 @@ import pytest
 import zmq
 
 from flowsig.gist import api
-from flowsig.runtime import pki, zmqio
-from flowsig.runtime.tls import Role
+from flowsig.runtime import zmqio
+from flowsig.runtime.security import pki
+from flowsig.runtime.security.tls import Role
 
 _ports = itertools.count(20000)
 

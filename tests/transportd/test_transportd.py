@@ -11,8 +11,8 @@ import zmq
 
 from flowsig.gist import api
 from flowsig.gist.messages import MAGIC
-from flowsig.runtime import pki
-from flowsig.runtime.tls import Role
+from flowsig.runtime.security import pki
+from flowsig.runtime.security.tls import Role
 
 
 def exchange(first, second):

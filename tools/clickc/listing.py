@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowsig.click.library.configuration import Configuration, classes
+from flowsig.click.router import Configuration, classes
 
 
 def graph(whole: Configuration) -> list[str]:

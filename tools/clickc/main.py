@@ -17,12 +17,13 @@ from typing import BinaryIO, Literal
 from clickc import listing, running
 from clickc.running import Frame
 from flowsig.bpf.asm import BudgetError
-from flowsig.click import handlers, parts
 from flowsig.click.language import ClickError
-from flowsig.click.pm import PmError
-from flowsig.click.pms.click import Click
-from flowsig.click.standalone import Standalone
-from flowsig.runtime import pcap, program
+from flowsig.middleboxes.click import Click
+from flowsig.pm import handlers
+from flowsig.pm.module import PmError
+from flowsig.pm.standalone.context import check_size
+from flowsig.pm.standalone.runner import Standalone
+from flowsig.runtime import cli, pcap
 from flowsig.runtime.logs import printable
 from flowsig.text import NotText, decoded, quoted, suggestion
 
@@ -30,7 +31,7 @@ _EXAMPLE = """examples:
   clickc check router.click
   clickc run router.click --in eth0=in.pcap --out eth1=out.pcap --handler rt.table
   clickc graph router.click | dot -Tsvg > router.svg"""
-_LONGEST_FILE = 2**24
+_MAX_FILE_BYTES = 2**24
 _TOLD_EVERY = 1000
 
 
@@ -46,9 +47,9 @@ def _opened(path: str, mode: Literal["rb", "wb"], stack: contextlib.ExitStack) -
 
 def _module(options: argparse.Namespace) -> Click:
     with contextlib.ExitStack() as stack:
-        data = _opened(options.file, "rb", stack).read(_LONGEST_FILE + 1)
-    if len(data) > _LONGEST_FILE:
-        raise _BadInput(f"{options.file} has more than {_LONGEST_FILE} bytes")
+        data = _opened(options.file, "rb", stack).read(_MAX_FILE_BYTES + 1)
+    if len(data) > _MAX_FILE_BYTES:
+        raise _BadInput(f"{options.file} has more than {_MAX_FILE_BYTES} bytes")
     try:
         text = decoded(data, errors="replace")  # old configurations have Latin-1 in comments
     except NotText as error:
@@ -64,7 +65,7 @@ def _module(options: argparse.Namespace) -> Click:
 
 def _check(options: argparse.Namespace) -> None:
     module = _module(options)
-    parts.check(module)
+    check_size(module)
     graph = module.whole.graph
     _say(f"{options.file}: {len(graph.nodes)} elements, {len(graph.edges)} connections")
 
@@ -187,7 +188,7 @@ def _count(text: str) -> int:
 
 def parser() -> argparse.ArgumentParser:
     description = "Compiles Click configurations to eBPF, and runs them on pcap files."
-    result = program.parser("clickc", description, _EXAMPLE)
+    result = cli.parser("clickc", description, _EXAMPLE)
     commands = result.add_subparsers(required=True, metavar="COMMAND")
     for name, action, summary in (
         ("check", _check, "compile a configuration, without asking the kernel"),
@@ -232,7 +233,7 @@ def parser() -> argparse.ArgumentParser:
     return result
 
 
-@program.entry
+@cli.entry
 def main(arguments: list[str] | None = None) -> int:
     options = parser().parse_args(arguments)
     try:

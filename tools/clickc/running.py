@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
 
-from flowsig.click.library.configuration import Configuration
-from flowsig.click.library.devices import Device
-from flowsig.click.library.sources import Source
-from flowsig.click.pms.click import Click
-from flowsig.click.standalone import HOST, Output, Standalone
+from flowsig.click.elements.devices import Device
+from flowsig.click.elements.sources import Source
+from flowsig.click.router import Configuration
+from flowsig.middleboxes.click import Click
 from flowsig.nslp.model import Direction, Interface, Pm
+from flowsig.pm.standalone.runner import HOST, Output, Standalone
 
 TO_HOST, TO_SNIFFERS = "host", "sniffers"
 ENDLESS_LIMIT = 1000
 """How many packets a source without a LIMIT makes."""
-_MOST_ROUNDS_AT_THE_END = 10**6
+_MAX_ROUNDS_AT_THE_END = 10**6
 
 
 class Frame(NamedTuple):
@@ -86,7 +86,7 @@ def run(
         box.captured = []
 
     def until(end: int) -> Iterator[Frame]:
-        for _ in range(_MOST_ROUNDS_AT_THE_END):
+        for _ in range(_MAX_ROUNDS_AT_THE_END):
             if (due := box.next_due) is None or due > end:
                 return
             yield from left(box.advance(max(due, box.clock)))

@@ -9,9 +9,9 @@ from typing import Any
 from flowbench.traffic import Traffic
 from flowsig.bpf.asm import R0, R1, Alu, Assembler
 from flowsig.bpf.programs import Program
-from flowsig.click import catalogue
-from flowsig.click.standalone import Standalone
+from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import Direction, Interface, Pm
+from flowsig.pm.standalone.runner import Standalone
 
 _RUNS = 5
 

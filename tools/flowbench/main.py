@@ -24,15 +24,15 @@ from flowbench.tester import GENERATORS, Tester
 from flowbench.traffic import SMALLEST, Traffic
 from flowsig.bpf.asm import BudgetError
 from flowsig.bpf.programs import VerifierError
-from flowsig.click import arguments as a
-from flowsig.click.pm import PmError
-from flowsig.runtime import program
+from flowsig.pm import arguments as a
+from flowsig.pm.module import PmError
+from flowsig.runtime import cli
 from flowsig.runtime.logs import printable
 from flowsig.text import NotText, decoded
 
 T = TypeVar("T")
 
-_LARGEST = 9216
+_MAX_SIZE = 9216
 _FACTORS = {"": 1, "k": 10**3, "m": 10**6}
 _EXAMPLE = """examples:
   flowbench run eth1 eth2 --to-mac 02:00:00:00:00:07 --flows 1,100k --plot box.png
@@ -59,7 +59,7 @@ def _run(options: argparse.Namespace) -> None:
         raise _BadInput(f"cannot write to {options.plot.parent}")
     plan = Plan(options.seconds, options.loss / 100, options.steps, options.rates)
     cases = [base._replace(size=s, flows=f) for s in options.sizes for f in options.flows]
-    console = Console(stderr=True, color_system="auto" if program.has_colour(sys.stderr) else None)
+    console = Console(stderr=True, color_system="auto" if cli.has_colour(sys.stderr) else None)
     columns = ("{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     with Tester(sending, receiving, GENERATORS.get(options.sink)) as tester, bar:
@@ -134,13 +134,13 @@ def _rate(text: str) -> Rate:
 
 def parser() -> argparse.ArgumentParser:
     description = "Measures a middlebox from outside, or what a PM costs for each packet."
-    result = program.parser("flowbench", description, _EXAMPLE)
+    result = cli.parser("flowbench", description, _EXAMPLE)
     commands = result.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, function: object, text: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=text, description=text)
         command.set_defaults(run=function)
-        option(command, "--sizes", "N,...", _list(_whole(SMALLEST, _LARGEST)), "64,512,1518",
+        option(command, "--sizes", "N,...", _list(_whole(SMALLEST, _MAX_SIZE)), "64,512,1518",
                "bytes in a frame, with its CRC")  # fmt: skip
         for end, default in (("sources", "198.18.0.0/24"), ("destinations", "198.19.0.2")):
             option(command, f"--{end}", "PREFIX", a.prefix4, default, f"the packets' {end}")
@@ -190,7 +190,7 @@ def parser() -> argparse.ArgumentParser:
     return result
 
 
-@program.entry
+@cli.entry
 def main(arguments: list[str] | None = None) -> int:
     options = parser().parse_args(arguments)
     try:

@@ -24,7 +24,7 @@ _TOKEN, _RECEIVED, _HISTOGRAM = range(0, 24, 8)
 _FINE_BITS = 5
 _TIME_BITS = 8
 """Due times have so many bits below a nanosecond, or a high rate would be rounded."""
-_MOST_BEHIND = 32
+_MAX_BEHIND = 32
 _POINTERS = {Hook.TC: (76, 80), Hook.XDP: (0, 4)}
 _DROP, _PASS = {Hook.TC: 2, Hook.XDP: 1}, {Hook.TC: -1, Hook.XDP: 2}
 _PULL_DATA = cast(Helper, 39)
@@ -162,7 +162,7 @@ def _wait_turn(asm: Assembler, gap: int) -> None:
     asm.alu_immediate(Alu.LSH, R0, _TIME_BITS)
     asm.load(8, R1, R7, _DUE)
     asm.jump(Jump.LT, R0, R1, "idle")
-    asm.constant(R2, _MOST_BEHIND * gap)
+    asm.constant(R2, _MAX_BEHIND * gap)
     asm.alu(Alu.ADD, R2, R1)
     asm.jump(Jump.LE, R0, R2, "in time")
     asm.alu(Alu.MOV, R1, R0)

@@ -26,7 +26,7 @@ PERCENTILES = {"p25": 0.25, "p50": 0.5, "p75": 0.75, "p90": 0.9, "p99": 0.99, "p
 _ROW = bytes(4)
 _BATCH = 64
 _RATE_A_BATCHED_FRAME = 200_000
-_MOST_ROUNDS = 2**31
+_MAX_ROUNDS = 2**31
 _QUIET = 0.2
 """Seconds without a packet after which the rest count as lost."""
 
@@ -115,7 +115,7 @@ class Tester:
                 rounds = (count - sent) * (1 + (10**9 / rate / idle_ns if rate else 0))
                 if rate is None and hook is Hook.TC:
                     rounds = rounds / programs.BURST + 1
-                self._run(program, frame, min(int(rounds), _MOST_ROUNDS), batch)
+                self._run(program, frame, min(int(rounds), _MAX_ROUNDS), batch)
                 sent, _, _, first, last = SENDER.unpack(self._sender.get(_ROW) or b"")
             seconds = time.perf_counter() - started
         if rate is not None:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from flowsig.runtime import program
+from flowsig.runtime import cli
 
 _EPILOG = """\
 checks:
@@ -25,7 +25,7 @@ examples:
 
 exit status: 0 all holds, 1 something is violated, 2 bad input, 3 cannot tell"""
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
-_MOST = {"steps": 10**12, "nodes": 10**9}
+_MAX_BUDGET = {"steps": 10**12, "nodes": 10**9}
 
 
 class Asked(NamedTuple):
@@ -63,8 +63,8 @@ def _budget(text: str) -> dict[str, int]:
             raise argparse.ArgumentTypeError(
                 f"{what} is given twice; write whole numbers, as 1500k"
             )
-        if not 0 < count <= _MOST[what]:
-            raise argparse.ArgumentTypeError(f"{what} must be 1 to {_MOST[what]:,}")
+        if not 0 < count <= _MAX_BUDGET[what]:
+            raise argparse.ArgumentTypeError(f"{what} must be 1 to {_MAX_BUDGET[what]:,}")
         limits[what] = count
     return limits
 
@@ -74,7 +74,7 @@ def parser() -> argparse.ArgumentParser:
         "Works out what a service does to every packet, from the code that would run.\n"
         "It sends nothing, and needs no root."
     )
-    result = program.parser("flowcheck", description, _EPILOG, allow_abbrev=False)
+    result = cli.parser("flowcheck", description, _EPILOG, allow_abbrev=False)
     result.set_defaults(asked=[], unused=None)
     add = result.add_argument
     add("files", nargs="+", metavar="FILE", help="service or command files, or Click files")

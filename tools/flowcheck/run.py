@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 
 from flowcheck.output import Result, print_json, print_text, write_pcaps
 from flowcheck.subjects import CATALOGUE, Subject, subjects_of
-from flowsig.check import asking
-from flowsig.check.building import network_of
+from flowsig import pattern
+from flowsig.check import run as asking
 from flowsig.check.findings import Budget, Check, Expectation, Finding, Verdict, verdict_of
-from flowsig.check.network import Network
-from flowsig.check.words import misread
+from flowsig.check.model.from_fpr import network_of
+from flowsig.check.model.network import Network
+from flowsig.check.validate_input import misread
+from flowsig.fpr.validate import incompleteness
 from flowsig.lang import CommandError
 from flowsig.lang.commands.checks import expected
 from flowsig.lang.datamodel import DataModel
-from flowsig.nslp import pattern
-from flowsig.nslp.validate import incompleteness
 
 _STATUS = {Verdict.HOLDS: 0, Verdict.VIOLATED: 1, Verdict.UNKNOWN: 3}
 

@@ -8,17 +8,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from flowsig.check.building import Service, network_of
-from flowsig.check.network import Network
-from flowsig.check.words import misread
-from flowsig.click import catalogue
-from flowsig.click.pm import Module
+from flowsig.check.model.from_fpr import Service, network_of
+from flowsig.check.model.network import Network
+from flowsig.check.validate_input import misread
 from flowsig.lang import CommandError
 from flowsig.lang.datamodel import Catalogue
 from flowsig.lang.offline import Change, History, history
 from flowsig.lang.reading import STANDARD_INPUT, read_text
+from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import Pm
 from flowsig.nslp.uni import SetupRequest
+from flowsig.pm.module import Module
 
 _compiled: list[Module] = []
 """Held, so that the catalogue gives the same ones when the network is built."""
@@ -49,7 +49,7 @@ class Subject(NamedTuple):
 
     def network(self) -> Network:
         if self.configurations:
-            from flowsig.check.rows import network_of_configurations
+            from flowsig.check.model.from_click import network_of_configurations
 
             return network_of_configurations(self.configurations)
         return network_of(self.services)

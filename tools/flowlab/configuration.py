@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from flowlab.plan import CONTROL_NIC
 from flowlab.record import BadInput, Lab, Node
-from flowsig.runtime import pki, settings
+from flowsig.runtime import settings
 from flowsig.runtime.errors import StartError
-from flowsig.runtime.tls import Role
+from flowsig.runtime.security import pki
+from flowsig.runtime.security.tls import Role
 
 _USUAL_UNI_PORT, _USUAL_API_PORT = 50001, 50000
 _SETTING = re.compile(r"(?:([^=]+):)?([^=:\[\]]+)\.([\w-]+)\s*=(.*)")

@@ -11,8 +11,8 @@ from flowlab.configuration import Sections, Setting
 from flowlab.plan import CONTROL_NIC, HostAddress
 from flowlab.record import Lab, Nic, Node, Route
 from flowlab.topology import Link, Provider, Topology
-from flowsig.runtime import pki
-from flowsig.runtime.tls import Role
+from flowsig.runtime.security import pki
+from flowsig.runtime.security.tls import Role
 
 NAT_PORTS = "10000-29999"
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from flowlab import lifecycle, programs, record, show
 from flowlab.record import BadInput, Lab, LabError
-from flowsig.runtime import program
+from flowsig.runtime import cli
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.logs import printable
 
@@ -101,7 +101,7 @@ def _down(options: argparse.Namespace) -> None:
 
 def parser() -> argparse.ArgumentParser:
     description = "Builds, in network namespaces, the network that a service's file speaks of."
-    result = program.parser("flowlab", description, _EXAMPLE)
+    result = cli.parser("flowlab", description, _EXAMPLE)
     commands = result.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, run: object, text: str, *, of_lab: bool = True) -> argparse.ArgumentParser:
@@ -163,7 +163,7 @@ def _interrupt(number: int, _: object) -> None:
     raise _Interrupted(number)
 
 
-@program.entry
+@cli.entry
 def main() -> int:
     options = parser().parse_args()
     try:

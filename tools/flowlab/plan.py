@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from flowlab import variants
 from flowlab.record import BadInput, Nic, Node, Route
-from flowsig.click import catalogue
-from flowsig.click.pm import Module, PmError
+from flowsig.fpr.traffic import PLAIN_PMS
+from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Interface, Platform
-from flowsig.nslp.traffic import PLAIN_PMS
+from flowsig.pm.module import Module, PmError
 
 CONTROL_NIC = "ctl0"
 CLIENT = ("198.18.0.2/16", "fd00:18::2/64")

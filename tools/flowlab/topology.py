@@ -17,7 +17,7 @@ from flowsig.lang import CommandError
 from flowsig.lang.reading import describes_providers, read_text
 from flowsig.text import decoded, quoted, suggestion
 
-MOST_PROVIDERS, MOST_PLATFORMS, MOST_PEERINGS = 30, 100, 250
+MAX_PROVIDERS, MAX_PLATFORMS, MAX_PEERINGS = 30, 100, 250
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,10}")
 _OWN_NAMES = re.compile(r"client|server|operator|exchange|router[0-9]+")
@@ -91,9 +91,9 @@ def _checked(file: _File) -> Topology:
         if platforms.count(name) > 1 or _OWN_NAMES.fullmatch(name):
             raise ValueError(f"the name {quoted(name)} is taken")
     counts = (
-        ("providers", len(providers), MOST_PROVIDERS),
-        ("platforms", len(platforms), MOST_PLATFORMS),
-        ("peerings", len(file.peerings), MOST_PEERINGS),
+        ("providers", len(providers), MAX_PROVIDERS),
+        ("platforms", len(platforms), MAX_PLATFORMS),
+        ("peerings", len(file.peerings), MAX_PEERINGS),
     )
     for what, count, most in counts:
         if count > most:

@@ -8,8 +8,9 @@ from itertools import combinations
 
 from msgspec.structs import replace
 
+from flowsig.fpr.standby import switched
+from flowsig.fpr.validate import InvalidFpr, incompleteness
 from flowsig.nslp.model import ActionKind, Fpr, Standby
-from flowsig.nslp.validate import InvalidFpr, incompleteness, switched
 
 
 def of(fpr: Fpr) -> Iterator[Fpr]:

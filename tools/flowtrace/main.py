@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 
-from flowsig.runtime import pcap, program
+from flowsig.runtime import cli, pcap
 from flowsig.runtime.logs import printable
 from flowsig.text import quoted
 from flowtrace import probes, report, scripts
@@ -126,7 +126,7 @@ def _up_to(most: int) -> Callable[[str], int]:
 
 def parser() -> argparse.ArgumentParser:
     description = "Shows which hop on the way to a host changes which field of a packet."
-    result = program.parser(
+    result = cli.parser(
         "flowtrace", description, _EXAMPLE, "-V", usage="%(prog)s [OPTION...] HOST [ARGUMENT...]"
     )
     add = result.add_argument
@@ -164,7 +164,7 @@ def parser() -> argparse.ArgumentParser:
     return result
 
 
-@program.entry
+@cli.entry
 def main(arguments: list[str] | None = None) -> int:
     options = parser().parse_intermixed_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):

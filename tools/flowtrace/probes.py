@@ -11,8 +11,8 @@ from flowtrace.errors import BadInput
 from flowtrace.packet import ACK, HEADERS, OPTION_KINDS, RST, SYN
 from flowtrace.syntax import Part, Value, parts_of
 
-_MOST_OPTION_BYTES = 40
-_LONGEST_PAYLOAD = 65_400
+_MAX_OPTION_BYTES = 40
+_MAX_PAYLOAD_BYTES = 65_400
 _IP_KEYS = {"dscp": 6, "ecn": 2, "tc": 8, "id": 16, "flags": 3, "flowlabel": 20}
 _COMPUTED = ("hlen", "length", "checksum")
 _SET_ELSEWHERE = {"dst": "HOST", "ttl": "-M and -m", "hoplimit": "-M and -m"}
@@ -57,9 +57,9 @@ def parse(text: str, payload: bytes | None = None) -> Probe:
             raise BadInput(f"the payload must be bytes, not {type(payload).__name__}")
         probe.payload = (probe.payload or b"") + payload
     for what, data, most in (
-        ("the IP options have", probe.ip_options, _MOST_OPTION_BYTES),
-        ("the TCP options have", probe.options, _MOST_OPTION_BYTES),
-        ("the payload has", probe.payload or b"", _LONGEST_PAYLOAD),
+        ("the IP options have", probe.ip_options, _MAX_OPTION_BYTES),
+        ("the TCP options have", probe.options, _MAX_OPTION_BYTES),
+        ("the payload has", probe.payload or b"", _MAX_PAYLOAD_BYTES),
     ):
         if len(data) > most:
             raise BadInput(f"probe: {what} {len(data)} bytes, and {most} fit")
@@ -140,8 +140,8 @@ def _data(part: Part, bits: int = 8) -> bytes:
 
 
 def _option(kind: str | int, body: bytes) -> bytes:
-    if len(body) > _MOST_OPTION_BYTES:
-        raise BadInput(f"probe: an option has {len(body) + 2} bytes, and {_MOST_OPTION_BYTES} fit")
+    if len(body) > _MAX_OPTION_BYTES:
+        raise BadInput(f"probe: an option has {len(body) + 2} bytes, and {_MAX_OPTION_BYTES} fit")
     return bytes([OPTION_KINDS[kind] if isinstance(kind, str) else kind, len(body) + 2]) + body
 
 

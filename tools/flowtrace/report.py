@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
+from flowsig.runtime.cli import has_colour
 from flowsig.runtime.logs import printable
-from flowsig.runtime.program import has_colour
 from flowtrace import packet as p
 from flowtrace.changes import ROUTINE, Locator
 from flowtrace.packet import Packet
@@ -22,7 +22,7 @@ JSON_VERSION = 1
 Namer = Callable[[str], str | None]
 
 _BOLD, _DIM, _YELLOW = "1", "2", "1;33"
-_LONGEST_VALUE = 48
+_MAX_VALUE_LENGTH = 48
 _BOXES = {
     ("nat", "ip.src"): "a NAT rewrites ip.src, perhaps with the port",
     ("nat", "ip.dst"): "a NAT rewrites ip.dst, perhaps with the port",
@@ -140,7 +140,7 @@ def _value(field: str, value: object, is_whole: bool = False) -> str:
         return str(value)
     is_text = field == "payload" and all(32 <= each < 127 or each in b"\r\n\t" for each in value)
     text = repr(value)[1:] if is_text or not value else "0x" + value.hex()
-    return text if is_whole or len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "..."
+    return text if is_whole or len(text) <= _MAX_VALUE_LENGTH else text[:_MAX_VALUE_LENGTH] + "..."
 
 
 def _with_value(field: str, value: object, is_whole: bool = False) -> str:

@@ -19,7 +19,7 @@ Recorder = Callable[[int, Packet], None]
 
 _HEAD_START = 0.025
 """Seconds after which the next hop is probed without waiting for this one."""
-_LONGEST_SILENCE = 5
+_MAX_SILENCE = 5
 """Hops in a row, when they are probed one at a time."""
 
 
@@ -61,7 +61,7 @@ class Sweep:
             self._open.popleft()
             yield hop
             silence = 0 if hop.address else silence + 1
-            if hop.is_last or (self._is_one_at_a_time and silence >= _LONGEST_SILENCE):
+            if hop.is_last or (self._is_one_at_a_time and silence >= _MAX_SILENCE):
                 return
 
     def _settled(self, ttl: int) -> Hop | None:

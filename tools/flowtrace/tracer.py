@@ -14,7 +14,7 @@ from flowtrace.results import Hop, Trace
 from flowtrace.sockets import Route, Wire
 from flowtrace.sweep import Sweep
 
-_LONGEST_TIMEOUT = 3600
+_MAX_TIMEOUT = 3600
 _FAR = 64
 
 
@@ -45,8 +45,8 @@ class Tracer:
         timeout: float = 1.0,
         tries: int = 2,
     ) -> None:
-        if not 0 < timeout <= _LONGEST_TIMEOUT:
-            raise BadInput(f"the timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds")
+        if not 0 < timeout <= _MAX_TIMEOUT:
+            raise BadInput(f"the timeout must be above 0 and at most {_MAX_TIMEOUT} seconds")
         self._ttls, self._timeout, self._tries = _checked(ttls), timeout, tries
         self._route = Route(host, version, interface)
         self._held: set[int] = set()

@@ -6,12 +6,12 @@ from collections import ChainMap, Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from flowsig.click import arguments as a
 from flowsig.click.language.parser import MAX_DEPTH, parse
 from flowsig.click.language.scanner import ClickError, Where
 from flowsig.click.language.tree import INPUT, OUTPUT, REST, Body, Declaration, Edge, Port
-from flowsig.click.language.variables import LONGEST, expand
-from flowsig.click.pm import PmError
+from flowsig.click.language.variables import MAX_LENGTH, expand
+from flowsig.pm import arguments as a
+from flowsig.pm.module import PmError
 from flowsig.text import quoted, suggestion
 
 MAX_ELEMENTS = 4096
@@ -120,7 +120,7 @@ class _Flattener:
 
     def _expand(self, text: str, values: Mapping[str, str], where: Where) -> str:
         expanded = expand(text, values)
-        self._spend("characters of arguments", len(expanded), LONGEST, where)
+        self._spend("characters of arguments", len(expanded), MAX_LENGTH, where)
         return expanded
 
     def _spend(self, what: str, amount: int, most: int, where: Where) -> None:

@@ -14,7 +14,6 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from flowsig.click import arguments as a
 from flowsig.click.language.scanner import ClickError, Scanner, Where, is_name
 from flowsig.click.language.tree import (
     INPUT,
@@ -27,6 +26,7 @@ from flowsig.click.language.tree import (
     Parameter,
     Port,
 )
+from flowsig.pm import arguments as a
 from flowsig.text import comma_hint, quoted, suggestion
 
 MAX_DEPTH = 32

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from flowsig.click.arguments import COMMENT, QUOTED
-from flowsig.click.pm import PmError
+from flowsig.pm.arguments import COMMENT, QUOTED
+from flowsig.pm.module import PmError
 from flowsig.text import CURLY_QUOTES, quoted
 
 _SPACE = re.compile(r"(?:[\s\ufeff]+|//[^\r\n]*|/\*.*?\*/|(?<![^\r\n])#[^\r\n]*)*", re.S)

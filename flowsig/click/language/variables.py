@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from flowsig.click import arguments as a
-from flowsig.click.pm import PmError
+from flowsig.pm import arguments as a
+from flowsig.pm.module import PmError
 
-LONGEST = 2**24
+MAX_LENGTH = 2**24
 
 _VARIABLE = r"\$(?:(\w+)|\{(\w+)(?:\[([^\]]{0,99})\])?(?:-([^}]{0,999}))?\})"
 _OUTSIDE_QUOTES = re.compile(rf"{_VARIABLE}|{a.COMMENT}|'[^']*'|\"(?:[^\"\\]|\\.)*\"", re.S | re.A)
@@ -29,8 +29,8 @@ def expand(text: str, values: Mapping[str, str]) -> str:
         if found[3] is not None:
             index = a.integer()(expand(found[3], values))
             value = "".join(a.words(value)[index : index + 1])
-        if (size := size + len(value)) > LONGEST:
-            raise PmError(f"its variables make the arguments longer than {LONGEST} characters")
+        if (size := size + len(value)) > MAX_LENGTH:
+            raise PmError(f"its variables make the arguments longer than {MAX_LENGTH} characters")
         if found.re is _INSIDE_QUOTES:
             return re.sub(r'["\\]', r"\\\g<0>", a.string(value))
         return value

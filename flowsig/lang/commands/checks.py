@@ -6,15 +6,15 @@ import re
 
 from msgspec.structs import replace
 
+from flowsig import pattern
+from flowsig.fpr.validate import incompleteness
 from flowsig.lang.arguments import ARGUMENTS, Argument
 from flowsig.lang.datamodel import DataModel
 from flowsig.lang.errors import CommandError
 from flowsig.lang.steps import CheckFpr, TraceFpr
 from flowsig.lang.syntax import words
 from flowsig.lang.table import Group
-from flowsig.nslp import pattern
 from flowsig.nslp.model import BEST_EFFORT, Demand, Expected, Fpr
-from flowsig.nslp.validate import incompleteness
 from flowsig.text import quoted, suggestion
 
 DEMANDS = "allow|deny|connect|keep|none"

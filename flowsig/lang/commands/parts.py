@@ -7,6 +7,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from flowsig.fpr.validate.objects import check_external
+from flowsig.fpr.validate.wiring import check_connection
 from flowsig.lang.commands.common import declare_deletion, distinct
 from flowsig.lang.datamodel import DataModel, Kind
 from flowsig.lang.errors import CommandError, Place
@@ -14,8 +16,6 @@ from flowsig.lang.reading import read_configuration
 from flowsig.lang.steps import ShowInterfaces, ShowPms
 from flowsig.lang.table import Group
 from flowsig.nslp.model import Connection, Direction, Interface, Pm
-from flowsig.nslp.validate.objects import check_external
-from flowsig.nslp.validate.wiring import check_connection
 from flowsig.text import quoted, suggestion
 
 interfaces = Group("Interfaces")

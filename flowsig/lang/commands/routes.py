@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from flowsig.fpr.validate.objects import check_action, check_platform
 from flowsig.lang.commands.common import declare_deletion, distinct
 from flowsig.lang.datamodel import PLATFORM_PARTS, DataModel, FprEntry, Kind, PlatformEntry
 from flowsig.lang.errors import CommandError
 from flowsig.lang.steps import ShowFprs, ShowPlatforms
 from flowsig.lang.table import Group
 from flowsig.nslp.model import DEFAULT_DNS_TTL, Action, ActionKind, Platform
-from flowsig.nslp.validate.objects import check_action, check_platform
 from flowsig.text import quoted, suggestion
 
 platforms = Group("Platforms")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from flowsig import pattern
 from flowsig.lang.arguments import ARGUMENTS
 from flowsig.lang.commands import checks
 from flowsig.lang.datamodel import DataModel
@@ -9,7 +10,6 @@ from flowsig.lang.errors import CommandError
 from flowsig.lang.steps import DrawFpr, DrawService, Events, Top, Why
 from flowsig.lang.syntax import words
 from flowsig.lang.table import Group
-from flowsig.nslp import pattern
 
 ARGUMENTS["SVG-FILE"] = ARGUMENTS["PCAP-FILE"]
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from flowsig.fpr.validate import InvalidFpr
 from flowsig.lang.errors import CommandError, Place
-from flowsig.nslp.validate import InvalidFpr
 from flowsig.text import CURLY_QUOTES
 
 _STRING = r"""(?s:"{3}(?:\\.|[^\\])*?"{3,5}|'{3}.*?'{3,5})|"(?:\\.|[^"\\\n])*"|'[^'\n]*'"""

@@ -8,6 +8,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from flowsig.fpr.describe import values
+from flowsig.fpr.validate import InvalidFpr
 from flowsig.lang.datamodel import Catalogue
 from flowsig.lang.errors import CommandError
 from flowsig.lang.offline import history
@@ -17,8 +19,6 @@ from flowsig.nslp import broker_api as api
 from flowsig.nslp import uni
 from flowsig.nslp.broker import Intent
 from flowsig.nslp.model import Fpr
-from flowsig.nslp.outline import describing
-from flowsig.nslp.validate import InvalidFpr
 from flowsig.text import quoted, suggestion
 
 
@@ -78,17 +78,17 @@ def _setup(
     return uni.SetupRequest(service=service, tenant=tenant, flow=flow, head=head, fpr=fpr)
 
 
-def _described(step: Send | Ask) -> describing.Values:
+def _described(step: Send | Ask) -> values.Values:
     if isinstance(step, Ask):
         assert isinstance(step.request, api.Send)
-        return describing.of_intent(step.request.intent)
+        return values.of_intent(step.request.intent)
     assert isinstance(step.request, uni.SetupRequest)
     request, named = step.request, {}
     if request.flow != keys.FLOW:
         named["flow"] = request.flow
     if step.target and step.target != (request.fpr.fpros[0].platform.address, keys.API_PORT):
-        named["api"] = describing.address_and_port(*step.target)
-    route = describing.of_route(request.fpr)
+        named["api"] = values.address_and_port(*step.target)
+    route = values.of_route(request.fpr)
     return {"service": request.service, "tenant": request.tenant, **named, **route}
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from flowsig.fpr.describe.defaults import PLATFORM_DEFAULTS, PM_DEFAULTS
 from flowsig.lang.service_file.shapes import Either, Key, Many, Named, Table
 from flowsig.nslp.model import DEFAULT_DNS_TTL
-from flowsig.nslp.outline.deriving import PLATFORM_DEFAULTS, PM_DEFAULTS
 
 VERSION = 1
 API_PORT = 50001

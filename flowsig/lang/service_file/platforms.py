@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
+from flowsig.fpr.describe import defaults
+from flowsig.fpr.validate.objects import check_action, check_external, check_platform
+from flowsig.fpr.validate.wiring import check_connection
 from flowsig.lang.datamodel import DataModel
 from flowsig.lang.errors import Place
 from flowsig.lang.service_file import values
@@ -21,9 +24,6 @@ from flowsig.nslp.model import (
     Platform,
     Pm,
 )
-from flowsig.nslp.outline import deriving
-from flowsig.nslp.validate.objects import check_action, check_external, check_platform
-from flowsig.nslp.validate.wiring import check_connection
 from flowsig.text import quoted, suggestion
 
 
@@ -43,28 +43,28 @@ class PlatformReader:
         self.actions: list[Action] = []
         self.tables: dict[Interface, Node] = {}
         """Of each external interface."""
-        for side in deriving.SIDES:
+        for side in defaults.SIDES:
             if not table.each(side):
                 raise table.value[side].error(f"{side} needs an interface")
             for index, node in enumerate(table.each(side)):
-                self._add_interface(deriving.numbered(f"{name}-{side}", index), side, node)
+                self._add_interface(defaults.numbered(f"{name}-{side}", index), side, node)
         for interface, node in self.tables.items():
             self._add_actions(interface, node)
 
     def facing(self, side: str) -> list[Interface]:
-        return deriving.facing(list(self.tables), side)
+        return defaults.facing(list(self.tables), side)
 
     def named(self, side: str, node: Node) -> Interface:
         known = {each.name: each for each in self.facing(side)}
         if node.value not in known:
             hint = suggestion(str(node.value), known) or f"; it has {', '.join(known)}"
-            what = f"{deriving.SIDES[side]} {quoted(str(node.value))}"
+            what = f"{defaults.SIDES[side]} {quoted(str(node.value))}"
             raise node.error(f"platform {quoted(self.platform.name)} has no {what}{hint}")
         return known[node.value]
 
     def add_action(self, node: Node, kind: ActionKind, at: Interface, **fields: Any) -> None:
         count = sum((each.kind, each.interface) == (kind, at.name) for each in self.actions)
-        action = Action(deriving.numbered(f"{at.name}:{kind}", count), kind, at.name, **fields)
+        action = Action(defaults.numbered(f"{at.name}:{kind}", count), kind, at.name, **fields)
         with node.blamed():
             check_action(action)
         self.actions.append(action)
@@ -75,8 +75,8 @@ class PlatformReader:
         if "links" in self.table.value:
             links = list(self._links(pms))
         else:
-            links = list(deriving.chain(interfaces, pms))
-        inner = {(a, b): pm.name for pm in pms for a, b in deriving.through(pm)}
+            links = list(defaults.chain(interfaces, pms))
+        inner = {(a, b): pm.name for pm in pms for a, b in defaults.through(pm)}
         led_through = {inner[each] for each in links if each in inner}
         if links:
             links += [link for link, pm in inner.items() if pm not in led_through]
@@ -99,7 +99,7 @@ class PlatformReader:
         address = "0.0.0.0"
         if "address" in node.value:
             address = argument(self._model, "ADDRESS", node.value["address"])
-        interface = Interface(name, node.get("nic"), deriving.SIDES[side], address, config=config)
+        interface = Interface(name, node.get("nic"), defaults.SIDES[side], address, config=config)
         if "address" not in node.value and not interface.is_wire:
             raise node.error(f"{side} needs 'address'")
         if any(each.name == name for each in self.tables):
@@ -130,17 +130,17 @@ class PlatformReader:
             peer = argument(model, "PEER-ADDRESS", node.value["peer"])
             add(node, ActionKind.TUN_BORDER, at, address=peer, tunnel_id=node.get("id"))
 
-    def _links(self, pms: Sequence[Pm]) -> Iterator[deriving.Link]:
+    def _links(self, pms: Sequence[Pm]) -> Iterator[defaults.Link]:
         owners = {port.name: pm.name for pm in pms for port in pm.ports}
         ends = {each.name: each for pm in pms for each in pm.ports}
         ends |= {each.name: each for each in self.tables}
-        inner = {link: pm.name for pm in pms for link in deriving.through(pm)}
+        inner = {link: pm.name for pm in pms for link in defaults.through(pm)}
 
         def end(node: Node, side: str) -> Interface:
             if node.value in ends:
                 return ends[node.value]
             for pm in pms:
-                if pm.name == node.value and (ports := deriving.facing(pm.ports, side)):
+                if pm.name == node.value and (ports := defaults.facing(pm.ports, side)):
                     return ports[0]
             known = [*ends, *(pm.name for pm in pms)]
             hint = suggestion(node.value, known) or f"; there are {', '.join(known)}"

@@ -10,9 +10,9 @@ import re
 import sys
 from collections.abc import Iterator
 
+from flowsig.fpr.describe.toml import inline
 from flowsig.lang.service_file import keys, shapes
 from flowsig.lang.service_file.shapes import Either, Key, Many, Named, Shape, Table
-from flowsig.nslp.outline.spelling import inline
 
 
 def json_schema() -> str:

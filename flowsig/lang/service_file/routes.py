@@ -5,6 +5,9 @@ from __future__ import annotations
 from itertools import pairwise
 from typing import Any
 
+from flowsig.fpr.describe import defaults
+from flowsig.fpr.validate import InvalidFpr, validate, validate_fpro
+from flowsig.fpr.validate.objects import check_pm
 from flowsig.lang.datamodel import DataModel
 from flowsig.lang.errors import CommandError, Place
 from flowsig.lang.service_file import keys, values
@@ -13,9 +16,6 @@ from flowsig.lang.service_file.platforms import PlatformReader, identity
 from flowsig.lang.steps import Send, Target, Wanted
 from flowsig.nslp import uni
 from flowsig.nslp.model import Action, ActionKind, Fpr, Fpro, Interface, Pm, Standby
-from flowsig.nslp.outline import deriving
-from flowsig.nslp.validate import InvalidFpr, validate, validate_fpro
-from flowsig.nslp.validate.objects import check_pm
 from flowsig.text import quoted, suggestion
 
 USUAL_WAIT_MS = 10_000
@@ -115,11 +115,11 @@ class _RouteReader:
         values.argument(model, "NAME", table, name)
         brokers = [(key, keys.PM.keys[key]) for key in ("near", "cycles")]
         values.refuse(table, brokers, "is for a broker, but this file names platforms")
-        ins, outs = ([values.name(model, e) for e in table.each(side)] for side in deriving.SIDES)
+        ins, outs = ([values.name(model, e) for e in table.each(side)] for side in defaults.SIDES)
         pm = Pm(
             name,
             values.pm_type(model, table.value["type"], is_required=table.get("required")),
-            deriving.ports(name, ins, outs),
+            defaults.ports(name, ins, outs),
             config.text,
             table.get("image"),
             table.get("required"),

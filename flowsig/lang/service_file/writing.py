@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from flowsig.nslp.outline.describing import Values
-from flowsig.nslp.outline.spelling import as_key, escaped, inline
+from flowsig.fpr.describe.toml import as_key, escaped, inline
+from flowsig.fpr.describe.values import Values
 
 WIDTH = 100
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from flowsig.nslp.netpaas import MOST_SERVERS, Allocate, Answer, Site
+from flowsig.nslp.netpaas import MAX_SERVERS, Allocate, Answer, Site
 from svcbrokerd.domain import Infeasible
 from svcbrokerd.netpaas.assignment import IDLE
-from svcbrokerd.netpaas.atlas import Atlas, Place
+from svcbrokerd.netpaas.network_map import Atlas, Place
 from svcbrokerd.netpaas.search import Problem, Search
 
 _KBITS = 1000
@@ -31,7 +31,7 @@ def problem_of(atlas: Atlas, question: Allocate) -> Problem:
     capacity, slots = round(question.bandwidth * _KBITS), atlas.slots(question.cycles)
     needed = max(-((existing.total() - users.total()) // capacity), 0)
     need = f"the demand needs {needed} new servers of {question.bandwidth:g} Mbit/s"
-    if needed > (most := question.servers or MOST_SERVERS):
+    if needed > (most := question.servers or MAX_SERVERS):
         raise Infeasible("servers", f"{need}, and the limit is {most}")
     if needed > sum(slots):
         raise Infeasible("capacity", f"{need}, and the platforms have room for {sum(slots)}")

@@ -6,7 +6,7 @@ import math
 
 from flowsig.nslp.netpaas import Answer, Discover, Rank, Site
 from svcbrokerd.domain import Infeasible
-from svcbrokerd.netpaas.atlas import Atlas
+from svcbrokerd.netpaas.network_map import Atlas
 
 
 def rank(atlas: Atlas, question: Rank) -> Answer:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from ipaddress import ip_network
 
-from flowsig.click import catalogue
+from flowsig.middleboxes import catalogue
 from flowsig.nslp.broker import WantedPm
 from flowsig.nslp.model import Direction
 from svcbrokerd.domain import Infeasible, Segment, View

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from flowsig.nslp import pattern, traffic
+from flowsig import pattern
+from flowsig.fpr import traffic
 from flowsig.nslp.broker import Placed
 from svcbrokerd.domain import End, Infeasible, Segment, Solution, Usage, View
 from svcbrokerd.planning.graph import Gate, Graph, Link

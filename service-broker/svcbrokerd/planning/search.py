@@ -18,14 +18,14 @@ from svcbrokerd.planning.problem import Problem, Walk
 _FAR = float("inf")
 _EFFORT = 1200
 """Platforms, times the ways that each state keeps."""
-_MOST_WAYS = 64
+_MAX_WAYS = 64
 
 _Trail = tuple[Any, ...]
 """The trail before it, and one step: a Gate, a Link, or None for placing a PM."""
 
 
 def best_walk(problem: Problem) -> Walk | None:
-    ways = max(1, min(_EFFORT // max(len(problem.graph.names), 1), _MOST_WAYS))
+    ways = max(1, min(_EFFORT // max(len(problem.graph.names), 1), _MAX_WAYS))
     walk = _search(problem, ways)
     if walk is None and problem.most_delay < _FAR:
         # Cheap ways may have crowded out the only one that is quick enough.

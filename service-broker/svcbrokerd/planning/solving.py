@@ -8,8 +8,9 @@ from ipaddress import ip_network
 
 import msgspec
 
-from flowsig.click import catalogue
-from flowsig.nslp import pattern, traffic
+from flowsig import pattern
+from flowsig.fpr import traffic
+from flowsig.middleboxes import catalogue
 from flowsig.nslp.broker import Intent, Part, Placed, WantedPm
 from svcbrokerd.domain import End, Infeasible, Segment, Solution, Usage, View
 from svcbrokerd.planning import confining, offers, search

@@ -10,21 +10,21 @@ from msgspec.structs import replace
 from flowsig.nslp.broker import Intent, Plan
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.settings import Settings
-from svcbrokerd import planning, records
-from svcbrokerd.bookings import Bookings
+from svcbrokerd import planning
+from svcbrokerd.booking.bookings import Bookings
 from svcbrokerd.domain import Infeasible, Segment, Undecided
 from svcbrokerd.providers import distnse, midas, watching
 from svcbrokerd.providers import messages as m
 from svcbrokerd.providers.amending import Amender
-from svcbrokerd.providers.commitment import Leader, Outbid, part_of, segments_of
-from svcbrokerd.providers.comparison import Comparisons
+from svcbrokerd.providers.bids import Embedding, Survey
 from svcbrokerd.providers.discovery import Discovery
 from svcbrokerd.providers.hosting import Host
 from svcbrokerd.providers.links import Links
+from svcbrokerd.providers.mpc import Comparisons
 from svcbrokerd.providers.rationing import Rations
-from svcbrokerd.providers.survey import Embedding, Survey
-from svcbrokerd.records import Booking, Service
-from svcbrokerd.store import Notebook
+from svcbrokerd.providers.two_phase import Leader, Outbid, part_of, segments_of
+from svcbrokerd.store import Notebook, records
+from svcbrokerd.store.records import Booking, Service
 
 __all__ = ["Providers"]
 

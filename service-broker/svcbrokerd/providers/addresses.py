@@ -12,7 +12,8 @@ from ipaddress import (
     summarize_address_range,
 )
 
-from flowsig.nslp import pattern, traffic
+from flowsig import pattern
+from flowsig.fpr import traffic
 from flowsig.nslp.broker import Registration
 from flowsig.runtime.settings import PeerSection
 

@@ -17,16 +17,17 @@ from msgspec.structs import replace
 
 from flowsig.nslp.broker import Intent, Part, Plan
 from flowsig.runtime.settings import Settings
-from svcbrokerd import ownership, planning, records
-from svcbrokerd.bookings import Bookings
+from svcbrokerd import ownership, planning
+from svcbrokerd.booking.bookings import Bookings
 from svcbrokerd.domain import Infeasible, PartState, Undecided
 from svcbrokerd.providers import distnse, watching
 from svcbrokerd.providers import messages as m
-from svcbrokerd.providers.commitment import part_of, segments_of, together
+from svcbrokerd.providers.bids import Award, Embedding, Survey
 from svcbrokerd.providers.hosting import Host
 from svcbrokerd.providers.links import PATIENCE, Links
-from svcbrokerd.providers.survey import Award, Embedding, Survey
-from svcbrokerd.records import Service
+from svcbrokerd.providers.two_phase import part_of, segments_of, together
+from svcbrokerd.store import records
+from svcbrokerd.store.records import Service
 
 DRAIN_SECONDS = 0.25
 """For the packets that are past a PM's new place, and have yet to reach its old one."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from flowsig.click import catalogue
+from flowsig.middleboxes import catalogue
 from flowsig.nslp.broker import WantedPm
 from svcbrokerd import planning
 from svcbrokerd.domain import Segment

@@ -14,12 +14,12 @@ from svcbrokerd.providers.hosting import Host
 from svcbrokerd.providers.links import Links
 from svcbrokerd.providers.messages import Locate, Reach
 
-LONGEST_PATH = 8
-MOST_PATHS = 16
+MAX_PATH_LENGTH = 8
+MAX_PATHS = 16
 SECOND_CHANCE = 0.25
 """Seconds to wait for a peer that was silent the last time, if there is a path without it."""
 
-_MOST_STEPS = 10_000
+_MAX_STEPS = 10_000
 
 Path = tuple[str, ...]
 
@@ -45,9 +45,9 @@ def paths_in(reaches: Mapping[str, Reach], origin: str) -> list[Path]:
         return []
     found: list[Path] = []
     steps = 0
-    for length in range(hops[origin] + 1, LONGEST_PATH + 1):
+    for length in range(hops[origin] + 1, MAX_PATH_LENGTH + 1):
         stack: list[Path] = [(origin,)]
-        while stack and len(found) < MOST_PATHS and (steps := steps + 1) < _MOST_STEPS:
+        while stack and len(found) < MAX_PATHS and (steps := steps + 1) < _MAX_STEPS:
             path = stack.pop()
             if path[-1] not in owners:
                 fitting = (each for each in onward[path[-1]] if len(path) + hops[each] < length)

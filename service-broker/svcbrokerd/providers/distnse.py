@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from itertools import combinations_with_replacement
 
 from svcbrokerd.domain import Infeasible
+from svcbrokerd.providers.bids import Award, Embedding, Hop, Survey, delay_of, price_of
 from svcbrokerd.providers.discovery import Path
 from svcbrokerd.providers.messages import Bid, Range
-from svcbrokerd.providers.survey import Award, Embedding, Hop, Survey, delay_of, price_of
 
 SHORT_CHAIN = 4
 """With so few PMs to place, there are bids for every sub-chain."""
 
-_MOST_KEPT = 64
+_MAX_KEPT = 64
 
 
 async def choose(survey: Survey, paths: Sequence[Path]) -> tuple[Embedding, list[str]]:
@@ -70,4 +70,4 @@ def _unbeaten(embeddings: list[Embedding]) -> list[Embedding]:
     for each in sorted(embeddings, key=lambda each: (price_of(each), delay_of(each))):
         if not kept or delay_of(each) < delay_of(kept[-1]):
             kept.append(each)
-    return kept if len(kept) <= _MOST_KEPT else [*kept[: _MOST_KEPT - 1], kept[-1]]
+    return kept if len(kept) <= _MAX_KEPT else [*kept[: _MAX_KEPT - 1], kept[-1]]

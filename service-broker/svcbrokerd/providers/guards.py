@@ -6,7 +6,9 @@ from ipaddress import collapse_addresses, ip_address, ip_network
 
 from msgspec.structs import replace
 
-from flowsig.nslp import broker_api, pattern, traffic
+from flowsig import pattern
+from flowsig.fpr import traffic
+from flowsig.nslp import broker_api
 from flowsig.nslp.broker import Intent, WantedPm
 from flowsig.runtime.settings import PeerSection
 from svcbrokerd import planning
@@ -15,9 +17,9 @@ from svcbrokerd.planning import confining
 from svcbrokerd.providers import addresses
 from svcbrokerd.providers.addresses import Network, PeerSources
 
-MOST_ALTERNATIVES = 256
-MOST_PREFIXES = 1024
-LARGEST_TUNNEL_ID = (1 << 24) - 1
+MAX_ALTERNATIVES = 256
+MAX_PREFIXES = 1024
+MAX_TUNNEL_ID = (1 << 24) - 1
 
 
 def checked(segment: Segment) -> Segment:
@@ -31,14 +33,14 @@ def checked(segment: Segment) -> Segment:
     if flaw := broker_api.flaw(Intent("-", "-", prefix, prefix, segment.chain, "", *figures)):
         raise Infeasible("message", flaw)
     try:
-        counts = [len(pattern.parse_filter(each)) for each in segment.traffic[:MOST_ALTERNATIVES]]
-        confined_to = tuple(str(ip_network(each)) for each in segment.confined_to[:MOST_PREFIXES])
+        counts = [len(pattern.parse_filter(each)) for each in segment.traffic[:MAX_ALTERNATIVES]]
+        confined_to = tuple(str(ip_network(each)) for each in segment.confined_to[:MAX_PREFIXES])
     except ValueError as error:
         raise Infeasible("message", str(error)) from None
     if confined_to != segment.confined_to or "%" in "".join(confined_to):
-        raise Infeasible("message", f"it may be confined to {MOST_PREFIXES} plain prefixes at most")
-    if not counts or not all(counts) or max(sum(counts), len(segment.traffic)) > MOST_ALTERNATIVES:
-        raise Infeasible("message", f"the traffic needs 1 to {MOST_ALTERNATIVES} alternatives")
+        raise Infeasible("message", f"it may be confined to {MAX_PREFIXES} plain prefixes at most")
+    if not counts or not all(counts) or max(sum(counts), len(segment.traffic)) > MAX_ALTERNATIVES:
+        raise Infeasible("message", f"the traffic needs 1 to {MAX_ALTERNATIVES} alternatives")
 
     def honest(pm: WantedPm) -> WantedPm:
         measured = replace(pm, cycles=0)
@@ -110,5 +112,5 @@ def allow_border(view: View, neighbour: PeerSection | None, border: Border) -> N
     is_odd = address.is_loopback or address.is_multicast or address.is_unspecified
     if not is_fit or is_odd or address.is_link_local or "%" in border.address:
         raise Infeasible("address", f"{border.address} will not do as another provider's border")
-    if not 0 < border.tunnel_id <= LARGEST_TUNNEL_ID:
-        raise Infeasible("message", f"a tunnel's id is 1 to {LARGEST_TUNNEL_ID}")
+    if not 0 < border.tunnel_id <= MAX_TUNNEL_ID:
+        raise Infeasible("message", f"a tunnel's id is 1 to {MAX_TUNNEL_ID}")

@@ -15,15 +15,16 @@ import msgspec
 from msgspec.structs import replace
 
 from flowsig.runtime.settings import Settings
-from svcbrokerd import conditions, planning
-from svcbrokerd.bookings import Bookings
+from svcbrokerd import planning
+from svcbrokerd.booking.bookings import Bookings
 from svcbrokerd.domain import Infeasible, Segment, Solution, Undecided
+from svcbrokerd.observing import conditions
 from svcbrokerd.providers import chains, guards, policy
 from svcbrokerd.providers import messages as m
 from svcbrokerd.providers.addresses import PeerSources
 from svcbrokerd.providers.links import Links
-from svcbrokerd.records import Booking, Purpose
 from svcbrokerd.store import Notebook
+from svcbrokerd.store.records import Booking, Purpose
 
 HELD = "providers/1/held/"
 GRACE = 1.0

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from flowsig.runtime import tls
-from flowsig.runtime.allowance import Allowance
 from flowsig.runtime.errors import StartError
-from flowsig.runtime.listening import family_of
+from flowsig.runtime.rate_limit import Allowance
+from flowsig.runtime.security import tls
+from flowsig.runtime.server import family_of
 from flowsig.runtime.settings import PeerSection, Settings
 from svcbrokerd.domain import Infeasible
 from svcbrokerd.providers import messages
@@ -25,11 +25,11 @@ from svcbrokerd.providers.messages import Refused, Reply, Request
 MAGIC = b"FSAS\x01"
 """Ahead of TLS, with the caller's name: it says which one authority to check the caller by."""
 PATIENCE = 5.0
-MOST_HANDSHAKES = 8
+MAX_HANDSHAKES = 8
 """From one address."""
-MOST_STRANGERS = 512
-MOST_LINKS = 32
-MOST_REQUESTS = 256
+MAX_STRANGERS = 512
+MAX_LINKS = 32
+MAX_REQUESTS = 256
 """These two are for each peer, at a time."""
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class _Link(asyncio.Protocol):
         self.is_open = True
         self.peer.links.add(self)
         self.check()
-        if len(self.peer.links) > MOST_LINKS and not self.address:
+        if len(self.peer.links) > MAX_LINKS and not self.address:
             self.close("it has too many connections")
 
     def check(self) -> None:
@@ -102,7 +102,7 @@ class _Link(asyncio.Protocol):
         buffer += data
         while self.is_open and len(buffer) >= 4:
             end = 4 + int.from_bytes(buffer[:4])
-            if end > 4 + messages.LARGEST:
+            if end > 4 + messages.MAX_MESSAGE_BYTES:
                 return self.close("it sent too large a message")
             if len(buffer) < end:
                 return None
@@ -132,12 +132,12 @@ class _Link(asyncio.Protocol):
         if not self.is_open or not (number or self.address):
             return
         data = messages.encode(number, body)
-        if len(data) > messages.LARGEST:
+        if len(data) > messages.MAX_MESSAGE_BYTES:
             raise Infeasible("message", f"a message to {self.peer.name} would be too large")
         if self._links.is_traced:
             log.info("to %s: %s", self.peer.name, data.decode())
         self._transport.write(len(data).to_bytes(4) + data)
-        if self._transport.get_write_buffer_size() > 4 * messages.LARGEST:
+        if self._transport.get_write_buffer_size() > 4 * messages.MAX_MESSAGE_BYTES:
             self.close("it does not read")
 
     async def ask(self, request: Request) -> Reply | None:
@@ -254,7 +254,7 @@ class Links:
                     await asyncio.sleep(0.1)
                     continue
                 strangers = self._strangers
-                if len(strangers) >= MOST_STRANGERS or strangers.count(caller) >= MOST_HANDSHAKES:
+                if len(strangers) >= MAX_STRANGERS or strangers.count(caller) >= MAX_HANDSHAKES:
                     connection.close()
                 else:
                     strangers.append(caller)
@@ -295,7 +295,7 @@ class Links:
 
     def take(self, link: _Link, number: int, request: Request) -> None:
         peer = link.peer
-        if peer.at_work >= MOST_REQUESTS or not peer.allowance.take(peer.section.request_rate):
+        if peer.at_work >= MAX_REQUESTS or not peer.allowance.take(peer.section.request_rate):
             link.send(number, Refused("busy"))
         else:
             peer.at_work += 1

@@ -10,22 +10,22 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from flowsig.nslp.broker_api import LARGEST_FIGURE, LONGEST_CHAIN
+from flowsig.nslp.broker_api import MAX_CHAIN_LENGTH, MAX_FIGURE
 from svcbrokerd.domain import Border, PartState, Revision, Segment
 
 VERSION = 1
-LARGEST = 4 << 20
-MOST_RANGES = 128
-MOST_PARTIES = 9
-MOST_PARTS = 10_000
+MAX_MESSAGE_BYTES = 4 << 20
+MAX_RANGES = 128
+MAX_PARTIES = 9
+MAX_PARTS = 10_000
 """In one message."""
 
 Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Name = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f]{1,64}\Z")]
 Word = Annotated[str, Meta(pattern=r"\A[a-z-]{1,20}\Z")]
 Address = Annotated[str, Meta(pattern=r"\A[0-9a-fA-F:./]{0,49}\Z")]
-Figure = Annotated[float, Meta(ge=0, le=LARGEST_FIGURE)]
-Position = Annotated[int, Meta(ge=0, le=LONGEST_CHAIN)]
+Figure = Annotated[float, Meta(ge=0, le=MAX_FIGURE)]
+Position = Annotated[int, Meta(ge=0, le=MAX_CHAIN_LENGTH)]
 Range = tuple[Position, Position]
 """A sub-chain, as a slice of the chain. With an empty one a provider just forwards."""
 
@@ -48,7 +48,7 @@ class Reach(_Body, frozen=True):
 class Ask(_Body, frozen=True):
     segment: Segment
     """With the whole chain, and the traffic as it is ahead of it."""
-    ranges: Annotated[tuple[Range, ...], Meta(max_length=MOST_RANGES)]
+    ranges: Annotated[tuple[Range, ...], Meta(max_length=MAX_RANGES)]
     instead_of: Id | None = None
     """A part of the asker's that would go first, and so is not counted."""
     session: Id | None = None
@@ -67,9 +67,9 @@ class Bids(_Body, frozen=True):
 
 class Compare(_Body, frozen=True):
     session: Id
-    parties: Annotated[tuple[tuple[Name, Address], ...], Meta(max_length=MOST_PARTIES)]
+    parties: Annotated[tuple[tuple[Name, Address], ...], Meta(max_length=MAX_PARTIES)]
     """Each provider with the broker that takes part. The candidates come first."""
-    candidates: Annotated[int, Meta(ge=2, le=MOST_PARTIES)]
+    candidates: Annotated[int, Meta(ge=2, le=MAX_PARTIES)]
 
 
 class Shares(_Body, frozen=True):
@@ -162,7 +162,7 @@ class Parts(_Body, frozen=True):
     feed: Id
     """If it is not the one that was asked for, earlier answers count no longer."""
     position: Annotated[int, Meta(ge=0)]
-    parts: Annotated[dict[Id, PartState], Meta(max_length=MOST_PARTS)]
+    parts: Annotated[dict[Id, PartState], Meta(max_length=MAX_PARTS)]
     has_more: bool = False
 
 

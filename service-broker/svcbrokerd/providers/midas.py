@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from svcbrokerd.domain import Infeasible
-from svcbrokerd.providers.comparison import FEWEST_PARTIES, Comparisons
+from svcbrokerd.providers.bids import Embedding, Survey
 from svcbrokerd.providers.discovery import Path
-from svcbrokerd.providers.survey import Embedding, Survey
+from svcbrokerd.providers.mpc import FEWEST_PARTIES, Comparisons
 
 
 async def choose(

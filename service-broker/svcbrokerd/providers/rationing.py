@@ -21,7 +21,7 @@ COMPARED = "providers/1/compared/"
 PERIOD = 24 * 3600.0
 BID_SECONDS = 30.0
 """For so long after a bid, a comparison may follow it."""
-MOST_BIDS = 4096
+MAX_BIDS = 4096
 """That are remembered for one peer."""
 
 
@@ -34,7 +34,7 @@ class Rations:
     def note_bid(self, peer: str, session: str) -> None:
         bids = self._bids[peer]
         bids[session] = time.monotonic() + BID_SECONDS
-        if len(bids) > MOST_BIDS:
+        if len(bids) > MAX_BIDS:
             del bids[next(iter(bids))]
 
     async def spend(self, peer: str, session: str) -> None:

@@ -9,22 +9,22 @@ import secrets
 from collections import OrderedDict, defaultdict
 from itertools import takewhile
 
-from svcbrokerd import conditions
-from svcbrokerd.conditions import ABSENT, Condition
 from svcbrokerd.domain import Infeasible, PartState
+from svcbrokerd.observing import conditions
+from svcbrokerd.observing.conditions import ABSENT, Condition
+from svcbrokerd.observing.reports import PeerReports, Reports
 from svcbrokerd.providers import messages as m
 from svcbrokerd.providers.links import PATIENCE, Links
-from svcbrokerd.records import Booking
-from svcbrokerd.reports import PeerReports, Reports
+from svcbrokerd.store.records import Booking
 
 HOLD_SECONDS = 2.0
 """An answer comes at least this often, so that silence means something."""
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 4.0
+FIRST_PAUSE, MAX_PAUSE = 0.25, 4.0
 """Seconds before a peer that has failed is asked again."""
 SHORTEST_PAUSE = 0.05
-MOST_KNOWN = 1_000_000
+MAX_KNOWN = 1_000_000
 """Parts at one peer."""
-MOST_ABSENT = 10_000
+MAX_ABSENT = 10_000
 """Of parts that are gone, so many are remembered for a peer that has not heard of it."""
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class _Feed:
         self.parts[part] = self.position, state
         self.parts.move_to_end(part)
         self.absent += state == ABSENT
-        if self.absent > MOST_ABSENT:
+        if self.absent > MAX_ABSENT:
             self.parts = OrderedDict(
                 (k, each) for k, each in self.parts.items() if each[1] != ABSENT
             )
@@ -75,7 +75,7 @@ class Feeds:
                     await feed.changed.wait()
         since = request.position if request.feed == feed.id else 0
         new = list(takewhile(lambda each: each[1][0] > since, reversed(feed.parts.items())))
-        page, has_more = new[::-1][: m.MOST_PARTS], len(new) > m.MOST_PARTS
+        page, has_more = new[::-1][: m.MAX_PARTS], len(new) > m.MAX_PARTS
         position = page[-1][1][0] if has_more else feed.position
         return m.Parts(feed.id, position, {part: state for part, (_, state) in page}, has_more)
 
@@ -94,7 +94,7 @@ async def watch(peer: str, links: Links, reports: Reports) -> None:
                 reports.peers[peer] = PeerReports(silence=str(error))
             request = m.Watch()
             await asyncio.sleep(pause)
-            pause = min(2 * pause, LONGEST_PAUSE)
+            pause = min(2 * pause, MAX_PAUSE)
             continue
         if news.feed != request.feed:
             reports.changed_parts.update(reports.peers.get(peer, PeerReports()).parts)
@@ -104,11 +104,11 @@ async def watch(peer: str, links: Links, reports: Reports) -> None:
             known.parts[part] = state
             if state == ABSENT:
                 del known.parts[part]
-        if len(known.parts) > MOST_KNOWN:
-            log.warning("%s reports more than %d parts", peer, MOST_KNOWN)
+        if len(known.parts) > MAX_KNOWN:
+            log.warning("%s reports more than %d parts", peer, MAX_KNOWN)
             reports.peers[peer] = PeerReports(silence="it reports too many parts")
             news = m.Parts(secrets.token_hex(16), 0, {})
-            await asyncio.sleep(LONGEST_PAUSE)
+            await asyncio.sleep(MAX_PAUSE)
         known.is_complete |= not news.has_more
         reports.changed_parts.update(news.parts)
         request, pause = m.Watch(news.feed, news.position), FIRST_PAUSE

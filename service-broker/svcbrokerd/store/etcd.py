@@ -17,10 +17,10 @@ from svcbrokerd.store.gateway import PATIENCE, Gateway, Json, NoSpace, RevisionG
 
 LEASE_SECONDS = 3
 """A broker that has been silent for so long is dead to the others."""
-FIRST_PAGE, LONGEST_PAGE = 32, 2048
+FIRST_PAGE, MAX_PAGE = 32, 2048
 """Keys in one reply. Between these, a page is as long as makes about PAGE_BYTES."""
 PAGE_BYTES = 2 << 20
-MOST_READS = 3
+MAX_READS = 3
 KEY_OVERHEAD = 100
 """About the bytes that etcd keeps beside each value."""
 RECONNECT_SECONDS = 0.1
@@ -51,7 +51,7 @@ class EtcdStore:
         return _entry(pairs[0]) if pairs else None
 
     async def items(self, prefix: str) -> dict[str, Entry]:
-        for _ in range(MOST_READS - 1):
+        for _ in range(MAX_READS - 1):
             with contextlib.suppress(RevisionGone):
                 return (await self._read(prefix))[0]
         return (await self._read(prefix))[0]
@@ -73,7 +73,7 @@ class EtcdStore:
             if not reply.get("more"):
                 return found, revision
             size = sum(len(key) + len(entry.value) for key, entry in page.items())
-            request["limit"] = min(1 + len(page) * PAGE_BYTES // size, LONGEST_PAGE)
+            request["limit"] = min(1 + len(page) * PAGE_BYTES // size, MAX_PAGE)
             request["key"] = self._key(next(reversed(page)), b"\0")
 
     async def watch(self, prefix: str) -> AsyncGenerator[Change, None]:

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from flowsig.runtime import tls
 from flowsig.runtime.errors import StartError
+from flowsig.runtime.security import tls
 from flowsig.runtime.settings import SvcbrokerdSection
 from svcbrokerd.store import StoreError, StoreRefused
 
@@ -24,7 +24,7 @@ ELECTION_SECONDS = 8.0
 BYTES_A_SECOND = 4 << 20
 """A large request gets more time, so that its refusal is heard."""
 PROBE_SECONDS = 1.0
-MOST_CONNECTIONS = 16
+MAX_CONNECTIONS = 16
 
 # These are gRPC's status codes. The definite ones are for an invalid argument, a lack of
 # permission, an exhausted resource, a corrupt cluster and a lack of credentials.
@@ -56,7 +56,7 @@ class Gateway:
         """The cluster had reached it by its last reply."""
         self._urls = list(section.etcd)
         self._idle: dict[str, list[_Streams]] = {url: [] for url in self._urls}
-        self._places = asyncio.Semaphore(MOST_CONNECTIONS)
+        self._places = asyncio.Semaphore(MAX_CONNECTIONS)
         self._context = _context(section) if section.etcd_authority else None
 
     def close(self) -> None:

@@ -13,8 +13,9 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import NamedTuple
 
-from flowsig.runtime import pki, privileges, tls
+from flowsig.runtime import privileges
 from flowsig.runtime.errors import StartError
+from flowsig.runtime.security import pki, tls
 from flowsig.runtime.settings import Settings
 from signald.sigmgr.doctor.findings import Finding, Host, Status, family_of
 

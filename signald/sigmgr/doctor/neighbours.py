@@ -14,11 +14,11 @@ from flowsig.gist.api import Peer
 from flowsig.gist.config import Config
 from flowsig.gist.handshake import Handshaker
 from flowsig.nslp.model import Fpr, Platform
-from flowsig.runtime import tls
 from flowsig.runtime.errors import StartError
+from flowsig.runtime.security import tls
+from flowsig.runtime.security.tls import Role
 from flowsig.runtime.settings import Settings
-from flowsig.runtime.tls import Role
-from signald import store
+from signald.adapters import store
 from signald.sigmgr.doctor.findings import Finding, Status, family_of
 from signald.sigmgr.doctor.local import SET_THE_CLOCK
 

@@ -13,11 +13,13 @@ from ipaddress import ip_address
 import msgspec
 
 from flowsig.nslp.model import Platform
-from flowsig.runtime import pidfile, terminal, tls
+from flowsig.runtime import terminal
 from flowsig.runtime.errors import StartError
+from flowsig.runtime.process import pidfile
+from flowsig.runtime.security import tls
+from flowsig.runtime.security.tls import Role
 from flowsig.runtime.settings import Settings
-from flowsig.runtime.tls import Role
-from signald.sigmgr import records
+from signald.sigmgr import backup
 from signald.sigmgr.doctor import firewall, local, mtu, neighbours
 from signald.sigmgr.doctor.findings import Finding, Host, Probed, Status
 from signald.sigmgr.doctor.firewall import Packet
@@ -95,7 +97,7 @@ def _firewall(host: Host, known: Known) -> Iterator[Finding]:
 
 
 def examine(settings: Settings, hints: list[str]) -> Iterator[Finding]:
-    named = [records.platform_of(each, settings.signald.sigmgr_api_port) for each in hints]
+    named = [backup.platform_of(each, settings.signald.sigmgr_api_port) for each in hints]
     host = Host(settings, _probe(settings), pidfile.living(settings.sigmgr.run_dir))
     for check in (local.kernel, local.rights, local.ports, local.certificates, local.clock):
         yield from check(host)

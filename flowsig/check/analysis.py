@@ -1,0 +1,192 @@
+"""What the questions share: the shapes, their ways, and the proof of a fault by a real packet."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from ipaddress import ip_network
+from typing import NamedTuple
+
+from flowsig import pattern
+from flowsig.check.explore import NO_LOGS, Arrived, Explored, Explorer, Logs
+from flowsig.check.findings import Budget
+from flowsig.check.model.network import NOT_TRANSIT, Edge, Network
+from flowsig.check.model.outcomes import End, Fate
+from flowsig.check.packets.matching import Matcher
+from flowsig.check.packets.templates import Form, Shape
+from flowsig.check.packets.witnesses import witnesses
+from flowsig.check.trace import Trace, Tracer
+from flowsig.nslp.model import Direction
+from flowsig.symbolic.bdd import Truth
+from flowsig.symbolic.machine import Machine
+from flowsig.symbolic.terms import Number
+
+OVERLOADS = ("full", "over-limit", "queue-full", "limited")
+"""Drops for which others' traffic is to blame."""
+UNPROVEN = "it depends on a hash, on chance or on state, and no packet that was tried showed it"
+
+_ATTEMPTS, _REPEATS = 12, 8
+_NOT_UNICAST = "0.0.0.0/8 127.0.0.0/8 169.254.0.0/16 224.0.0.0/3 ::/127 fe80::/10 ff00::/8"
+
+
+class Played(NamedTuple):
+    traces: tuple[Trace, ...]
+    shows: bool
+
+
+Play = Callable[[Tracer, list[bytes]], Played]
+"""Sends a witness's frames, and says whether what was predicted happened."""
+
+
+class _Remembering(Tracer):
+    """Several questions mostly want the way of the same first packet."""
+
+    def __init__(self, seed: int, firsts: dict[tuple[Edge, bytes, int], Trace]) -> None:
+        super().__init__(seed)
+        self._firsts, self._is_used = firsts, False
+        self._skipped: Trace | None = None
+
+    def send(self, edge: Edge, frame: bytes) -> Trace:
+        if self._skipped:
+            super().send(self._skipped.edge, self._skipped.frame)
+            self._skipped = None
+        if self._is_used:
+            return super().send(edge, frame)
+        self._is_used, key = True, (edge, frame, self._seed)
+        self._skipped = self._firsts.get(key)
+        if not self._skipped:
+            self._firsts[key] = super().send(edge, frame)
+        return self._firsts[key]
+
+
+class Inquiry:
+    def __init__(self, network: Network, budget: Budget) -> None:
+        self.network, self.machine = network, Machine(*budget)
+        self.algebra, self.logic = self.machine.algebra, self.machine.algebra.logic
+        self.explorer = Explorer(self.machine)
+        self._shapes: dict[object, Shape] = {}
+        self._explored: dict[tuple[Edge, Shape], Explored] = {}
+        self._firsts: dict[tuple[Edge, bytes, int], Trace] = {}
+        self.logs, self.given = NO_LOGS, self.logic.true
+        """What an earlier connection has left in the boxes, and which connections do that."""
+        self._matchers: dict[str, Matcher] = {}
+        self._matching: dict[tuple[str, Shape], Truth] = {}
+
+    def shape(self, form: Form, given: Mapping[str, Number] | None = None, name: str = "") -> Shape:
+        key = (form, name, *(given or {}).items())
+        if key not in self._shapes:
+            self._shapes[key] = Shape(self.machine, form, given, name)
+        return self._shapes[key]
+
+    def explored(self, edge: Edge, shape: Shape) -> Explored:
+        """As the first packet of its flow."""
+        if (edge, shape) not in self._explored:
+            self._explored[edge, shape] = self.explorer.explore(
+                edge, shape.packets, shape.guard & self.given, self.logs
+            )
+        return self._explored[edge, shape]
+
+    def left_alone(self, edge: Edge, shape: Shape) -> Truth:
+        """The transit packets that the edge does not take. No PM's code is run for this."""
+        explored = self.explorer.explore(edge, shape.packets, shape.guard, most_hops=1)
+        return self.union(each for each in explored.untaken(edge) if not each.end.cause)
+
+    def after(self, logs: Logs, given: Truth) -> Inquiry:
+        later = copy.copy(self)
+        later.logs, later.given, later._explored = logs, given, {}
+        return later
+
+    def matching(self, text: str, shape: Shape) -> Truth:
+        if (text, shape) not in self._matching:
+            if text not in self._matchers:
+                self._matchers[text] = Matcher([pattern.parse(text)])
+            self._matching[text, shape] = shape.guard & self._matchers[text].matches(
+                self.machine, shape.packets
+            )
+        return self._matching[text, shape]
+
+    def union(self, arrivals: Iterable[Arrived]) -> Truth:
+        return self.logic.union(each.guard for each in arrivals)
+
+    def overloaded(self, explored: Explored) -> Truth:
+        """Not those that are dropped so whatever the load is, as by a queue with no room."""
+        dropped = self.union(each for each in explored.arrivals if each.end.cause in OVERLOADS)
+        if not dropped.satisfiable():
+            return dropped
+        inputs = {each.term for shape in self._shapes.values() for each in shape.inputs}
+        bits = (bit for t in inputs for bit in self.algebra.bits(t, 0, t.high.bit_length()))
+        return dropped & ~dropped.forall(self.logic.all_but(bits))
+
+    def for_platforms(self, explored: Explored) -> Truth:
+        return self.union(each for each in explored.arrivals if each.end.cause == NOT_TRANSIT)
+
+    def excused(self, explored: Explored) -> Truth:
+        return self.overloaded(explored) | self.for_platforms(explored)
+
+    def ordinary(self, edge: Edge, shape: Shape) -> Iterator[Truth]:
+        """What is true of the packets that an operator has in mind, unless it says otherwise."""
+        within, fields = self.algebra.within, shape.fields
+        for end in ("src", "dst"):
+            yield ~self.logic.union(
+                within(fields[end], *each) for each in _SPECIAL[shape.form.family]
+            )
+        for mac in shape.macs.values():
+            yield within(self.algebra.slice(mac, 40, 1), 0, 0) & ~within(mac, 0, 0)
+        yield within(fields["ttl"], 32, 255)
+        is_echo = self.matching("icmp type echo or icmp6 type echo", shape)
+        yield is_echo if "icmp-type" in fields else self.logic.true
+        claimed = (
+            self.algebra.equal(fields[end], int(each.address))
+            for box in self.network.boxes
+            for each in box.module.claims
+            for end in (("src", "dst") if each.side is Direction.EGRESS else ("src",))
+            if edge.is_ingress and each.address.version == shape.form.family
+        )
+        yield ~self.logic.union(claimed)
+
+    def all_ordinary(self, edge: Edge, shape: Shape) -> Truth:
+        return shape.guard & ~self.logic.union(~each for each in self.ordinary(edge, shape))
+
+    def shown(self, shapes: Sequence[Shape], among: Truth, play: Play) -> tuple[Trace, ...]:
+        """Nothing, if no packet that was tried did as predicted."""
+        for attempt, frames in enumerate(witnesses(shapes, among, _ATTEMPTS)):
+            tracer, traces = _Remembering(attempt, self._firsts), list[Trace]()
+            # What takes turns, or counts, shows its other side only to later packets.
+            for _ in range(_REPEATS if attempt == _ATTEMPTS - 1 else 1):
+                played = play(tracer, frames)
+                traces += played.traces
+                self.machine.spend(
+                    sum(50 * len(way.steps) for t in played.traces for way in t.ways)
+                )
+                if played.shows:
+                    return tuple(traces)
+        return ()
+
+
+def sending(edge: Edge, shows: Callable[[Trace], object]) -> Play:
+    """All frames go in at the edge, and the last is the one that counts."""
+
+    def play(tracer: Tracer, frames: list[bytes]) -> Played:
+        traces = tuple(tracer.send(edge, each) for each in frames)
+        return Played(traces, bool(shows(traces[-1])))
+
+    return play
+
+
+def crosses(edge: Edge, end: End) -> bool:
+    """Whether it leaves on the other side."""
+    return end.edge is not None and end.edge.is_ingress != edge.is_ingress
+
+
+def across(edge: Edge, explored: Explored) -> list[Arrived]:
+    return [each for each in explored.of(Fate.DELIVERED) if crosses(edge, each.end)]
+
+
+_SPECIAL = {
+    family: [
+        (int(each[0]), int(each[-1]))
+        for each in map(ip_network, _NOT_UNICAST.split())
+        if each.version == family
+    ]
+    for family in (4, 6)
+}

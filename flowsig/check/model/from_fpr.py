@@ -1,0 +1,338 @@
+"""The network of one or more services, from the plans that their platforms would make."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from ipaddress import ip_address
+from itertools import pairwise
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from flowsig.bpf.asm import BudgetError
+from flowsig.check.model import platform
+from flowsig.check.model.network import Box, BuildError, Edge, Link, Network, Origin
+from flowsig.check.model.platform import INSIDE, OUTSIDE, Duties, Entry, Listener
+from flowsig.compiler.ir.builder import Builder
+from flowsig.compiler.ir.statements import Listing
+from flowsig.fpr import traffic
+from flowsig.fpr.share import share_of, tunnel_count
+from flowsig.fpr.validate import InvalidFpr, incompleteness, validate
+from flowsig.middleboxes import catalogue
+from flowsig.middleboxes.external import External
+from flowsig.nslp.model import Action, ActionKind, Direction, Fpr, Generation, Pm, ServiceKey
+from flowsig.nslp.platform_api import Share
+from flowsig.pattern import PatternError, overlaps
+from flowsig.pipeline import antispoof, replies
+from flowsig.pipeline.branches import Junctions
+from flowsig.pipeline.errors import Refusal
+from flowsig.pipeline.graph import DOOR, Node, Step
+from flowsig.pipeline.ingress import Claim, Intake, addressed_to
+from flowsig.pipeline.plan import Door, IpAddress, plan_of
+from flowsig.pipeline.traffic_match import Taken
+from flowsig.pm.module import Module, PmError
+from flowsig.symbolic.context import WORK, Passage
+from flowsig.text import quoted
+
+
+class Service(NamedTuple):
+    fpr: Fpr
+    name: str = ""
+    tenant: str = ""
+    origins: Mapping[tuple[str, str], tuple[str, int]] = {}
+    """File and line by kind and name. The kinds are those of a Box, and `config`: where the
+    configuration of the PM of that name begins."""
+    prefixes: tuple[str, ...] | None = None
+    """The tenant's. None for an administrator, whose traffic is not confined."""
+    vxlan_port: int = 4789
+    control_ports: tuple[int, ...] = (50001, 50002)
+
+    def origin(self, kind: str, name: str) -> Origin | None:
+        found = self.origins.get((kind, name))
+        return Origin(*found) if found else None
+
+
+class _Taker(NamedTuple):
+    """One of the matches on a NIC."""
+
+    part: _Part
+    door: int
+    is_claimed: bool
+    taken: Taken
+
+    @property
+    def is_return(self) -> bool:
+        return self.part.plan.doors[self.door].is_egress
+
+    def rank(self) -> tuple[int, bool]:
+        return self.taken.volume(), self.is_return
+
+    def rivals(self) -> Iterator[_Taker]:
+        """Another tenant's overlap would be refused, so it takes nothing away here."""
+        part = self.part
+        for each in part.host.takers[part.plan.doors[self.door].nic]:
+            if (
+                (each.part, each.door) != (part, self.door)
+                and (each.part.service.tenant, each.is_claimed)
+                == (part.service.tenant, self.is_claimed)
+                and overlaps(each.taken.boxes, self.taken.boxes)
+            ):
+                yield each
+
+    def narrower(self) -> Iterator[_Taker]:
+        """Those that win against it, whatever flows there have been."""
+        return (e for e in self.rivals() if e.rank() < self.rank() and not e.is_contested())
+
+    def is_contested(self) -> bool:
+        return (
+            self.is_return
+            and not self.is_claimed
+            and any(
+                each.part is not self.part
+                and self.taken.volume() < each.taken.volume()
+                and not (
+                    each.is_return and replies.are_mirrored(self.part.origin, each.part.origin)
+                )
+                for each in self.rivals()
+            )
+        )
+
+
+class _Host:
+    """What all the services together say of one platform."""
+
+    def __init__(self) -> None:
+        self.addresses: set[IpAddress] = set()
+        self.claimed: defaultdict[str, set[IpAddress]] = defaultdict(set)
+        self.takers: defaultdict[str, list[_Taker]] = defaultdict(list)
+
+    def listener(self, nic: str, is_wire: bool, entries: Sequence[Entry]) -> Listener:
+        local = addressed_to(Claim("", each, None) for each in self.addresses | self.claimed[nic])
+        return Listener(is_wire, () if is_wire else tuple(local), tuple(entries))
+
+
+def network_of(services: Sequence[Service]) -> Network:
+    """Raises BuildError."""
+    hosts: defaultdict[str, _Host] = defaultdict(_Host)
+    for service in services:
+        _note_addresses(service, hosts)
+    routes = [list(_parts(service, hosts)) for service in services]
+    parts = [part for route in routes for part in route]
+    network = Network([], [])
+    for part in parts:
+        part.build(network)
+    for part in parts:
+        part.note_narrower()
+    for route in routes:
+        for before, after in pairwise(route):
+            for action in before.share.fpro.actions_of(ActionKind.TUN_DOWNSTREAM):
+                ends = before.interfaces[action.interface], after.interfaces[action.other_interface]
+                for one, other in (ends, ends[::-1]):
+                    one.join(OUTSIDE, Link(other, OUTSIDE))
+    for part in parts:
+        for action in part.share.fpro.actions_of(ActionKind.FORWARD):
+            _hand_on(part, action, parts)
+    return network
+
+
+def _note_addresses(service: Service, hosts: Mapping[str, _Host]) -> None:
+    try:
+        validate(service.fpr)
+    except InvalidFpr as error:
+        raise BuildError(str(error)) from None
+    if lack := incompleteness(service.fpr):
+        raise BuildError(f"the FPR {quoted(service.fpr.name)} is incomplete: {lack}")
+    for fpro in service.fpr.fpros:
+        claiming = {each.interface for each in fpro.actions_of(ActionKind.ATTRACT_DNS)}
+        own = [each.address for each in fpro.interfaces if each.name not in claiming]
+        hosts[fpro.platform.name].addresses |= set(map(ip_address, [*own, fpro.platform.address]))
+
+
+def _parts(service: Service, hosts: Mapping[str, _Host]) -> Iterator[_Part]:
+    fpr = service.fpr
+    key = ServiceKey(fpr.platforms[0].name, service.tenant, service.name, "")
+    generation = Generation(key, 1, 1, 1, fpr, (1,) * tunnel_count(fpr))
+    rewriters = cache(catalogue.rewriter)
+    for position, fpro in enumerate(fpr.fpros):
+        try:
+            share = share_of(generation, position, rewriters=rewriters)
+            if service.prefixes is not None:
+                share = replace(share, prefixes=service.prefixes)
+            yield _Part(service, share, hosts)
+        except (Refusal, InvalidFpr, PatternError) as error:
+            named = (each for each in fpro.pms if str(error).startswith(f"PM {quoted(each.name)}"))
+            origin = next((service.origin("PM", each.name) for each in named), None)
+            raise BuildError(f"platform {quoted(fpro.platform.name)}: {error}", origin) from None
+
+
+def _both_ways(forward: int, back: int) -> tuple[Passage, ...]:
+    return Passage(forward, False, (back,)), Passage(back, True, (forward,))
+
+
+class _Part:
+    """A share."""
+
+    def __init__(self, service: Service, share: Share, hosts: Mapping[str, _Host]) -> None:
+        self.service, self.share, self.platform = service, share, share.fpro.platform.name
+        self.host = host = hosts[self.platform]
+        self.plan = plan_of(share.fpro, () if share.is_head else share.admitted, share.wire)
+        self._intake = Intake(share, self.plan, lambda _, address: address not in host.addresses)
+        for claim in (*self._intake.claims, *self._intake.hairpins):
+            host.claimed[claim.nic].add(claim.address)
+        for door, matches in enumerate(self._intake.matches):
+            takers = host.takers[self.plan.doors[door].nic]
+            takers += (_Taker(self, door, *each) for each in matches.items())
+        self._junctions = Junctions(self.plan.chain)
+        self.origin = replies.origin_of(share, self.plan)
+        self.interfaces: dict[str, Box] = {}
+        self.edges: dict[int, Edge] = {}
+
+    def build(self, network: Network) -> None:
+        self._network = network
+        doors = self.plan.doors[: len(self.share.fpro.interfaces)]
+        sides = {at: self._door(at, door) for at, door in enumerate(doors) if not door.is_egress}
+        steps = self.plan.chain.steps
+        pms = {at: self._pm(steps[at]) for at in self.plan.chain.order}
+        sides |= {at: self._door(at, door) for at, door in enumerate(doors) if door.is_egress}
+        links = {Node(DOOR, at): Link(box, INSIDE) for at, box in sides.items()}
+        for at, box in pms.items():
+            links |= {Node(at, each.port): Link(box, each.port) for each in box.passages}
+        for node, (box, port) in links.items():
+            is_return = not any(each.is_return for each in box.passages if each.port == port)
+            box.join(port, self._after(node, is_return, links))
+
+    def box(self, kind: str, name: str, module: Module, passages: tuple[Passage, ...]) -> Box:
+        service = self.service
+        origin = service.origin(kind, name)
+        box = Box(name, module, passages, kind, self.platform, service.name, service.tenant, origin)
+        self._network.boxes.append(box)
+        return box
+
+    def _pm(self, step: Step) -> Box:
+        module, name = step.module, step.module.pm.name
+        if isinstance(module, External) and module.likeness:
+            module = self._likeness(module.likeness)
+        box = self.box("PM", name, module, tuple(Passage(*each) for each in step.passages()))
+        box.configured_at, box.queue_ahead = self.service.origin("config", name), step.queue_ahead
+        box.line_origins = lambda line: self.service.origin(f"config line {line}", name)
+        if type(module).slow_path is not Module.slow_path:
+            box.unknown = "what it does rests on sessions that its slow path sets up"
+        return box
+
+    def _likeness(self, pm: Pm) -> Module:
+        try:
+            return catalogue.configure(pm)
+        except (PmError, BudgetError) as error:
+            cause = f"PM {quoted(pm.name)}: ACTS_AS: {error}"
+            raise BuildError(cause, self.service.origin("PM", pm.name)) from None
+
+    def _door(self, at: int, door: Door) -> Box:
+        """Gives the box that faces the PMs."""
+        share, service = self.share, self.service
+        guarded = antispoof.guarded_keys(service.vxlan_port, service.control_ports)
+        duties = Duties(
+            door.is_egress,
+            share.wire,
+            None if door.is_tunnel else self._listener(at, door),
+            tuple(
+                addressed_to(
+                    e for e in self._intake.claims if e.ports is None and e.nic == door.nic
+                )
+            ),
+            dict(self.plan.chain.guards).get(at),
+            door.address.version * door.is_tunnel,
+            antispoof.fence_at(share, self.plan, door, self._intake.claims),
+            frozenset(guarded),
+        )
+        passages = _both_ways(INSIDE, OUTSIDE) if door.is_egress else _both_ways(OUTSIDE, INSIDE)
+        box = self.box("interface", door.name, platform.Interface(duties), passages)
+        if door.claims_address:
+            box.module.claims = (traffic.Claim(Direction.INGRESS, door.address),)
+        self.interfaces[door.name] = box
+        if not door.is_tunnel or self._actions(ActionKind.TUN_BORDER, door):
+            edge = Edge(door.name, not door.is_egress, Link(box, OUTSIDE), self.platform, door.nic)
+            edge.service, edge.tenant = service.name, service.tenant
+            boxes = [box for each in self._intake.matches[at].values() for box in each.boxes]
+            texts = traffic.texts_of(each for each in boxes if each.family)
+            edge.takes = " or ".join(f"({each})" for each in texts if texts != ("ip4", "ip6"))
+            box.join(OUTSIDE, edge)
+            self._network.edges.append(edge)
+            self.edges[at] = edge
+        if not door.redirects:
+            return box
+        name = self._actions(ActionKind.REDIRECT, door)[0].name
+        inner = self.box("action", name, platform.Redirect(door), passages)
+        box.join(INSIDE, Link(inner, OUTSIDE))
+        inner.join(OUTSIDE, Link(box, INSIDE))
+        return inner
+
+    def _listener(self, at: int, door: Door) -> Listener:
+        entries: list[Entry] = []
+        for taker in self._takers_at(at, door):
+            entries += (Entry(each.is_claimed, each.taken.boxes, None) for each in taker.narrower())
+            entries.append(Entry(taker.is_claimed, taker.taken.boxes, INSIDE, taker.is_contested()))
+        return self.host.listener(door.nic, self.share.wire, entries)
+
+    def _takers_at(self, at: int, door: Door) -> list[_Taker]:
+        return [each for each in self.host.takers[door.nic] if (each.part, each.door) == (self, at)]
+
+    def note_narrower(self) -> None:
+        """Once every part is built."""
+        for at, edge in self.edges.items():
+            for taker in self._takers_at(at, self.plan.doors[at]):
+                others = (each for each in taker.narrower() if each.part is not self)
+                edge.narrower += (each.part.edges[each.door] for each in others)
+
+    def _actions(self, kind: ActionKind, door: Door) -> list[Action]:
+        return traffic.actions_at(self.share.fpro, kind, door.name)
+
+    def _after(self, node: Node, is_return: bool, links: Mapping[Node, Link]) -> Link:
+        found: list[Node] = []
+        self._junctions.after(Builder(), WORK.packet.flow, node, lambda to, _: found.append(to))
+        targets = list(dict.fromkeys(found))
+        if len(targets) == 1:
+            return links[targets[0]]
+        kind, name, listing = "junction", links[node].box.name, None
+        if not is_return:
+            actions = self._actions(ActionKind.REROUTE, self.plan.doors[found[-1].port])
+            origins = (self.service.origin("action", each.name) for each in actions)
+            texts = [f"reroute {each.pattern} to {each.other_interface}" for each in actions]
+            kind, name = "action", actions[0].name
+            listing = Listing("", texts, [each.line if each else 0 for each in origins])
+        module = platform.Junction(self._junctions, node, targets, listing)
+        box = self.box(kind, name, module, (Passage(0, is_return, (1,)),))
+        box.configured_at = box.origin and box.origin._replace(line=1)
+        for port, target in enumerate(targets, 1):
+            box.join(port, links[target])
+        return Link(box, 0)
+
+
+def _hand_on(part: _Part, action: Action, parts: Sequence[_Part]) -> None:
+    """Joins an egress to the services that listen at its next hop."""
+    hop, egress = ip_address(action.address), part.interfaces[action.interface]
+    for other in parts:
+        nics = [door.nic for door in other.plan.doors if door.address == hop and door.match]
+        if nics:
+            break
+    else:
+        return
+    listening = (each for each in other.host.takers[nics[0]] if not each.is_contested())
+    takers = sorted(listening, key=_Taker.rank)
+    doors = [each.part.interfaces[each.part.plan.doors[each.door].name] for each in takers]
+    ports = {box: 2 + 2 * index for index, box in enumerate(dict.fromkeys(doors))}
+    entries = [
+        Entry(each.is_claimed, each.taken.boxes, ports[door])
+        for each, door in zip(takers, doors, strict=True)
+    ]
+    # The kernel sends IPv4 to a next hop of IPv6 if it has none of its own.
+    hops = next(door.next_hops for door in part.plan.doors if door.name == action.interface)
+    families = (4, 6) if {each.version for each in hops} == {6} else (hop.version,)
+    module = platform.NextHop(families, other.host.listener(nics[0], other.share.wire, entries))
+    returns = (Passage(port, True, (port + 1,)) for port in ports.values())
+    box = part.box("action", action.name, module, (Passage(0, False, (1,)), *returns))
+    for port, door in {0: egress, **{port: door for door, port in ports.items()}}.items():
+        box.join(port, Link(door, OUTSIDE))
+        box.join(port + 1, door.links[OUTSIDE])
+        door.join(OUTSIDE, Link(box, port))

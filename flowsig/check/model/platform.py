@@ -1,0 +1,276 @@
+"""A platform's interfaces and actions as modules. They call the code of `click.platform`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from flowsig.check.model.network import NOT_TRANSIT, UNTAKEN
+from flowsig.compiler import headers as h
+from flowsig.compiler.ir.statements import Label, Listing, Read
+from flowsig.compiler.ir.types import U8, U32, U64, Layout, Table, TableKind
+from flowsig.compiler.ir.values import ALWAYS, Condition, Place, all_of, any_of
+from flowsig.nslp.model import Pm
+from flowsig.pattern import Box, Pattern, Span
+from flowsig.pipeline import antispoof, redirect, replies, routing
+from flowsig.pipeline.antispoof import FENCES, GUARDED, Fence
+from flowsig.pipeline.branches import Junctions
+from flowsig.pipeline.graph import Node
+from flowsig.pipeline.plan import Door
+from flowsig.pm.module import Arrival, Module, Rows, Site
+from flowsig.pm.packet.parse import ADDRESS
+from flowsig.pm.packet.rewrite import Side, port_of
+
+OUTSIDE, INSIDE = 0, 1
+"""The ports of an Interface and of a Redirect."""
+MTU = 1500
+"""Of the links that tunnels run over. It is unknown offline."""
+
+_FENCED_DOOR = Layout(fence=U64, is_egress=U8)
+_TARGETS = Table("targets", TableKind.ARRAY, U32, redirect.ROW, 2)
+_FLOW = Layout(
+    client=ADDRESS, server=ADDRESS, client_port=U32, server_port=U32, family=U32, protocol=U32
+)
+_HANDED_ON = Table("handed_on", TableKind.RECENT, _FLOW, U32, 2**16)
+_SENT = Table("sent", TableKind.RECENT, replies.FLOW_KEY, U32, 2**16)
+
+
+class Entry(NamedTuple):
+    is_claimed: bool
+    boxes: tuple[Box, ...]
+    port: int | None
+    """By which the module lets out what this takes. None if it is another's."""
+    is_contested: bool = False
+    """It takes only the replies to flows that left by its interface."""
+
+
+class Listener(NamedTuple):
+    """A NIC on which services take traffic."""
+
+    is_wire: bool
+    local: tuple[Box, ...]
+    """What is addressed to the host, or to an address that a service has claimed on it."""
+    entries: tuple[Entry, ...]
+    """The first that matches wins."""
+
+    def sort(self, site: Site, untaken: Label) -> Iterator[int]:
+        """The body of a loop over this is written for each port, and must leave its block."""
+        b, flow = site.b, site.packet.flow
+        if not self.is_wire:
+            b.goto(untaken, routing.is_never_forwarded(site.packet))
+        is_local = _is_addressed(flow, self.local)
+        for entry in self.entries:
+            with b.block():
+                ports = flow.transport.view(h.PORTS)
+                if entry.is_claimed:
+                    ports = routing.ports_for_claims(b, site.packet, ALWAYS)
+                matches = any_of(_lies_in(flow, ports, box) for box in entry.boxes)
+                with b.when(matches if entry.is_claimed else matches & ~is_local) as missed:
+                    if entry.is_contested:
+                        b.goto(missed, replies.opens_flow(site.packet))
+                        b.lookup(_SENT, replies.flow_key(b, flow, 0, is_return=True), missed)
+                    if entry.port is None:
+                        b.goto(untaken)
+                    else:
+                        yield entry.port
+        b.goto(untaken)
+
+
+def _is_addressed(flow: Place, boxes: Sequence[Box]) -> Condition:
+    return any_of(_lies_in(flow, flow.transport.view(h.PORTS), box) for box in boxes)
+
+
+def _lies_in(flow: Place, ports: Place, box: Box) -> Condition:
+    whole, tests = Box.everything(box.family), [flow.family == box.family]
+    for name in ("source", "destination"):
+        address, span = getattr(flow, name), getattr(box, name)
+        if span != getattr(whole, name):
+            tests.append(_within(address.low, span) if box.family == 4 else _wide(address, span))
+        if (span := getattr(box, f"{name}_ports")) != whole.source_ports:
+            tests.append(_within(getattr(ports, name), span))
+    if box.protocol != whole.protocol:
+        tests.append(_within(flow.protocol, box.protocol))
+    return all_of(tests)
+
+
+def _within(value: Place, span: Span) -> Condition:
+    if span.low == span.high:
+        return value == span.low
+    return (value >= span.low) & (value <= span.high)
+
+
+def _wide(address: Place, span: Span) -> Condition:
+    (first, low), (last, high) = (divmod(each, 2**64) for each in span)
+    above = (address.high > first) | ((address.high == first) & (address.low >= low))
+    return above & ((address.high < last) | ((address.high == last) & (address.low <= high)))
+
+
+class _Plumbing(Module):
+    def __init__(self, shape: Hashable) -> None:
+        super().__init__(Pm("", type(self).__name__))
+        self._shape = shape
+
+    @property
+    def shape(self) -> Hashable:
+        return self._shape
+
+
+class Duties(NamedTuple):
+    """What a platform does at one interface."""
+
+    is_egress: bool
+    is_wire: bool
+    listener: Listener | None
+    """None at a tunnel."""
+    claimed: tuple[Box, ...]
+    guard: Pattern | None
+    tunnel_family: int
+    fence: Fence | None
+    guarded: frozenset[bytes]
+
+
+class Interface(_Plumbing):
+    def __init__(self, duties: Duties) -> None:
+        super().__init__(duties)
+        self._duties = duties
+        self.tables = (FENCES, GUARDED) if duties.fence else ()
+        entries = duties.listener.entries if duties.listener else ()
+        self.tables += (_SENT,) * any(each.is_contested for each in entries)
+
+    def rows(self) -> Mapping[Table, Rows]:
+        fence = self._duties.fence
+        keys = {FENCES: fence.keys, GUARDED: self._duties.guarded} if fence else {}
+        return {table: Rows.of((key, b"\1") for key in sorted(keys[table])) for table in keys}
+
+    def emit(self, site: Site, arrival: Arrival) -> None:
+        (self._take if arrival.port == OUTSIDE else self._send)(site)
+
+    def _take(self, site: Site) -> None:
+        b, duties, flow = site.b, self._duties, site.packet.flow
+        antispoof.drop_unreadable(b, site.packet, site.drop)
+        if duties.listener:
+            with b.block() as taken:
+                with b.block() as untaken:
+                    for _ in duties.listener.sort(site, untaken):
+                        b.goto(taken)
+                if not duties.is_wire:
+                    is_hosts = _is_addressed(flow, duties.listener.local)
+                    is_hosts &= ~_is_addressed(flow, duties.claimed)
+                    with b.when(routing.is_never_forwarded(site.packet) | is_hosts):
+                        site.drop(NOT_TRANSIT)
+                site.drop(UNTAKEN)
+        if duties.guard is not None:
+            antispoof.guard_border(b, flow, duties.guard, duties.is_egress, site.drop)
+
+    def _send(self, site: Site) -> None:
+        b, duties, packet, flow = site.b, self._duties, site.packet, site.packet.flow
+        if duties.fence:
+            door = b.record(_FENCED_DOOR, fence=duties.fence.number, is_egress=duties.is_egress)
+            antispoof.confine(b, packet, door, site.drop)
+        if _SENT in self.tables:
+            with b.block() as noted:
+                key = replies.flow_key(b, flow, 0, is_return=False)
+                b.update(_SENT, key, b.variable(U32, 1), noted)
+        if duties.is_wire:
+            return
+        with b.block() as sent:
+            with b.block() as failed:
+                b.goto(failed, flow.family == 0)
+                at = packet.network_at
+                routing.route(b, flow, at, lambda: site.drop("ttl-expired"), lambda _: None, failed)
+                # Another platform would parse it again. The flow of an ICMP error is its quote.
+                with b.when(flow.network_at == at):
+                    b.set(flow.ttl, flow.ttl - 1)
+                    b.emit(Read(flow.network, at, h.IP4.size, failed))
+                if duties.tunnel_family:
+                    mtu = b.variable(U64, MTU - routing.TUNNEL_OVERHEAD[duties.tunnel_family])
+                    routing.clamp_mss(b, packet, mtu, site.room)
+                b.goto(sent)
+            site.drop("unsent")
+
+
+class Redirect(_Plumbing):
+    tables = (_TARGETS,)
+
+    def __init__(self, door: Door) -> None:
+        self._rows = {each.address.version: redirect.row_of(door, each) for each in door.redirects}
+        super().__init__(tuple(self._rows.items()))
+
+    def rows(self) -> Mapping[Table, Rows]:
+        rows = self._rows.items()
+        return {
+            _TARGETS: Rows.of(((family // 6).to_bytes(4, "little"), row) for family, row in rows)
+        }
+
+    def emit(self, site: Site, arrival: Arrival) -> None:
+        b, new = site.b, site.room.view(redirect.ENDPOINT)
+        side: Side = "source" if arrival.is_return else "destination"
+        with b.block() as done:
+            for family in self._rows:
+                with b.when(site.packet.flow.family == family):
+                    with b.block() as failed:
+                        row = b.lookup(_TARGETS, family // 6, done)
+                        redirect.choose(site, row, side, new, done)
+                        redirect.apply(site, side, new, family, failed)
+                        b.goto(done)
+                    site.drop("not-redirected")
+
+
+class Junction(_Plumbing):
+    """Packets come in by port 0, and leave for each of `targets` by the ports from 1 on."""
+
+    def __init__(
+        self, junctions: Junctions, node: Node, targets: Sequence[Node], listing: Listing | None
+    ) -> None:
+        super().__init__(object())
+        self._junctions, self._node, self._targets = junctions, node, targets
+        self._listing = listing
+
+    def write(self, site: Site) -> None:
+        b, listing = site.b, self._listing
+        numbers = iter(range(len(listing.texts)) if listing else ())
+
+        def go(node: Node, condition: Condition) -> None:
+            with b.when(condition):
+                if listing and (number := next(numbers, None)) is not None:
+                    b.explain(lambda: listing, number)
+                site.leave(1 + self._targets.index(node))
+
+        b.enter(site.arrivals[0].point)
+        self._junctions.after(b, site.packet.flow, self._node, go)
+
+
+class NextHop(_Plumbing):
+    """An action-forward to a NIC on which services listen. Replies go back the way they came.
+
+    What no service takes goes from port 0 to port 1. Each even port from 2 on leads to a service,
+    and the next port to where that service's other traffic goes.
+    """
+
+    tables = (_HANDED_ON,)
+
+    def __init__(self, families: tuple[int, ...], listener: Listener) -> None:
+        super().__init__((families, listener))
+        self._families, self._listener = families, listener
+
+    def emit(self, site: Site, arrival: Arrival) -> None:
+        b, flow = site.b, site.packet.flow
+        with b.block() as onward:
+            if arrival.port:
+                b.lookup(_HANDED_ON, _flow_key(site, "destination", "source"), onward)
+                site.leave(0)
+                return
+            b.goto(onward, ~flow.family.among(*self._families))
+            for port in self._listener.sort(site, onward):
+                with b.block() as noted:
+                    key = _flow_key(site, "source", "destination")
+                    b.update(_HANDED_ON, key, b.variable(U32, 1), noted)
+                site.leave(port)
+
+
+def _flow_key(site: Site, client: Side, server: Side) -> Place:
+    b, flow = site.b, site.packet.flow
+    key = b.record(_FLOW, family=flow.family, protocol=flow.protocol)
+    b.fill(key, client=getattr(flow, client), client_port=port_of(b, flow, client))
+    b.fill(key, server=getattr(flow, server), server_port=port_of(b, flow, server))
+    return key

@@ -1,0 +1,38 @@
+"""Which packets match patterns, by the code that matches them in a PM."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from flowsig.compiler.ir.statements import Listing
+from flowsig.pattern import Pattern
+from flowsig.pm.classify.ruleset import RuleSet
+from flowsig.pm.module import Arrival, Module, Site
+from flowsig.symbolic.bdd import Truth
+from flowsig.symbolic.context import Exit, Passage, code_of
+from flowsig.symbolic.machine import Machine, Packets
+
+
+class Matcher(Module):
+    def __init__(self, patterns: Sequence[Pattern]) -> None:
+        self._rules = RuleSet("patterns", patterns, [*[1] * len(patterns), 0])
+        self._code = code_of(self, [Passage(0, False, (1,))])
+
+    def emit(self, site: Site, arrival: Arrival) -> None:
+        found = self._rules.first_match(site)
+        site.b.explain(lambda: Listing("", (), ()), found.rule)
+        with site.b.when(found.outcome == 0):
+            site.drop("unmatched")
+
+    def first_matches(
+        self, machine: Machine, packets: Packets, numbers: Collection[int]
+    ) -> set[int]:
+        """Those of the numbers whose patterns are the first that some packet matches."""
+        ((guard, _, number),) = machine.run(self._code, self._code.starts[0], packets).explained
+        return machine.explained(number, guard, numbers)
+
+    def matches(self, machine: Machine, packets: Packets) -> Truth:
+        """Any of the patterns."""
+        outcome = machine.run(self._code, self._code.starts[0], packets)
+        leaving = (each.guard for ending, each in outcome.endings if ending.exit is Exit.LEFT)
+        return machine.algebra.logic.union(leaving)

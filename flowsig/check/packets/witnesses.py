@@ -1,0 +1,69 @@
+"""Picks real packets out of a set, the plainest first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from random import Random
+
+from flowsig.check.packets import build
+from flowsig.check.packets.templates import Input, Shape
+from flowsig.symbolic.bdd import Truth
+from flowsig.symbolic.terms import Atom, Bits, Number, Sum, Term, ones
+
+_VARIED = ("src", "dst", "sport", "icmp-id")
+"""What hashes are made of."""
+
+
+def witnesses(shapes: Sequence[Shape], among: Truth, count: int) -> Iterator[list[bytes]]:
+    """Each is a frame for each of the shapes, which together meet the condition, or may."""
+    algebra = shapes[0].machine.algebra
+    inputs = list({each.term: each for shape in shapes[::-1] for each in shape.inputs}.values())
+    for shape in shapes:
+        among &= shape.guard
+        payload = algebra.atoms_named(shape.frame.tail)
+        inputs += (Input("payload", each, 0) for each in payload if algebra.is_tested(each))
+    bits = {each.term: algebra.bits(each.term, 0, each.term.high.bit_length()) for each in inputs}
+    if not among.satisfiable():
+        return
+    # Best are those that meet it whatever hashes, chance and shared state do.
+    certain = among.forall(algebra.logic.all_but(bit for each in bits.values() for bit in each))
+    for attempt in range(count):
+        left, chance = certain if certain.satisfiable() and attempt < 2 else among, Random(attempt)
+        values: dict[Term, int] = {}
+        for name, term, usual in inputs:
+            if attempt and name in _VARIED:
+                usual ^= chance.getrandbits(min(4 + attempt, 16))
+            left, values[term] = _nearest(
+                left, bits[term], usual, algebra.logic.exactly(bits[term], usual)
+            )
+        yield [_frame(shape, values) for shape in shapes]
+
+
+def _nearest(among: Truth, bits: list[Truth], usual: int, is_usual: Truth) -> tuple[Truth, int]:
+    if (found := among & is_usual).satisfiable():
+        return found, usual
+    for at in reversed(range(len(bits))):
+        wanted = bits[at] if usual >> at & 1 else ~bits[at]
+        if (found := among & wanted).satisfiable():
+            among = found
+        else:
+            usual ^= 1 << at
+    return among, usual
+
+
+def _frame(shape: Shape, values: dict[Term, int]) -> bytes:
+    def value(number: Number) -> int:
+        if isinstance(number, Bits):
+            pieces = number.pieces
+            return number.constant | sum((value(t) >> s & ones(w)) << at for at, t, s, w in pieces)
+        if isinstance(number, Sum):
+            return number.constant + sum(value(term) * factor for term, factor in number.items)
+        return number if isinstance(number, int) else values.get(number, 0)
+
+    made = bytearray(map(value, shape.frame.head)).ljust(value(shape.frame.length), b"\0")
+    for term, byte in values.items():
+        if isinstance(term, Atom) and term.name == shape.frame.tail:
+            at = value(term.arguments[0])
+            if len(shape.frame.head) <= at < len(made):
+                made[at] = byte
+    return build.with_checksums(bytes(made))

@@ -1,0 +1,68 @@
+"""The questions that can be put to a network. Each module answers one kind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+
+from flowsig.check.analysis import Inquiry
+from flowsig.check.findings import Budget, Check, Expectation, Finding, Verdict
+from flowsig.check.model.network import Network, Origin
+from flowsig.check.properties import expectations as expecting
+from flowsig.check.properties import handshake, isolation, reach, rules, update
+from flowsig.nslp.model import Expected
+from flowsig.symbolic.bdd import Undecided
+
+ALL = tuple(Check)
+
+_AT_EACH_INGRESS = {
+    Check.REACH: reach.reach,
+    Check.LOOPS: reach.loops,
+    Check.FIELDS: reach.fields,
+    Check.TCP: handshake.connections,
+}
+
+
+def check(
+    network: Network,
+    expectations: Sequence[Expectation] = (),
+    checks: Collection[Check] = ALL,
+    budget: Budget = Budget(),  # noqa: B008
+    before: Network | None = None,
+) -> list[Finding]:
+    """`before` is what `network` would replace. Raises ValueError for a faulty expectation."""
+    inquiry, found = Inquiry(network, budget), list[Finding]()
+
+    def ask(
+        kind: Check,
+        about: str,
+        question: Callable[[], Iterable[Finding]],
+        service: str = "",
+        origin: Origin | None = None,
+        stated: Expected | None = None,
+    ) -> None:
+        try:
+            if kind in checks:
+                found.extend(question())
+            return
+        except Undecided as error:
+            cause = str(error)
+        except MemoryError:
+            cause = f"it needs more than the budget of {budget.nodes:,} nodes"
+        except RecursionError:
+            cause = "a field's value has too long a history"
+        found.append(
+            Finding(kind, Verdict.UNKNOWN, f"{about}: {cause}", service, origin, (), stated)
+        )
+
+    for each in expectations:
+        question = partial(expecting.judge, inquiry, each)
+        ask(Check.EXPECT, expecting.title(each), question, each.service, each.origin, each.stated)
+    for kind, function in _AT_EACH_INGRESS.items():
+        for edge in network.ingresses:
+            ask(kind, f"from {edge.title}", partial(function, inquiry, edge), edge.service)
+    ask(Check.ISOLATION, "tenants", partial(isolation.tenants, inquiry))
+    ask(Check.RULES, "rules", partial(rules.dead_rules, inquiry))
+    if before:
+        ask(Check.UPDATE, "the update", partial(update.differences, inquiry, before))
+    return found

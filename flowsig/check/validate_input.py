@@ -1,0 +1,33 @@
+"""Whether what a user typed is a check, a field or a packet. It loads no more than it must."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from flowsig.text import quoted, suggestion
+
+
+def misread(label: str, text: str) -> str | None:
+    """The label is CHECK, FIELD or PACKET."""
+    if label == "CHECK":
+        from flowsig.check.findings import Check
+
+        return _unknown("check", text, [each.value for each in Check])
+    if label == "FIELD":
+        from flowsig.check.packets.fields import FIELDS
+
+        return _unknown("field", text, FIELDS)
+    from flowsig.check.packets.text import PacketError, parse_packet
+
+    try:
+        parse_packet(text)
+    except PacketError as error:
+        return str(error)
+    return None
+
+
+def _unknown(what: str, word: str, known: Collection[str]) -> str | None:
+    if word in known:
+        return None
+    hint = suggestion(word, known) or f"; there are {', '.join(known)}"
+    return f"unknown {what} {quoted(word)}{hint}"

@@ -1,0 +1,80 @@
+"""Reads addresses and ports that may be names from AddressInfo and PortInfo."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from ipaddress import IPv4Network, IPv6Network
+from typing import TypeVar
+
+from flowsig.pattern.names import PORTS
+from flowsig.pm import arguments as a
+from flowsig.pm.module import PmError
+
+T = TypeVar("T")
+
+Named = dict[tuple[str, str], str]
+"""From a name, with its compound's, and a kind such as `ipnet`, to the text that it stands for."""
+
+_KINDS = {"ip4": "ip", "ip4net": "ipnet", "ethernet": "eth"}
+
+
+def attempt(reader: Callable[[str], T], text: str) -> T | None:
+    with contextlib.suppress(PmError):
+        return reader(text)
+    return None
+
+
+class Names:
+    """As one element sees them: those of its compound hide those further out."""
+
+    def __init__(self, named: Named, element: str) -> None:
+        self._named = named
+        self._scope = element.split("/")[:-1]
+
+    def scoped(self, name: str) -> Iterator[str]:
+        for depth in range(len(self._scope), -1, -1):
+            yield "/".join([*self._scope[:depth], name])
+
+    def define(self, name: str, kind: str, text: str) -> None:
+        self._named[next(self.scoped(name)), kind] = text
+
+    def find(self, text: str, *kinds: str) -> str:
+        """What it stands for as the first of these kinds that it has, or the text itself."""
+        name, _, suffix = text.partition(":")
+        suffix = _KINDS.get(suffix, suffix)
+        for each in self.scoped(name):
+            for kind in kinds:
+                is_wanted = suffix == kind or (not suffix and kind != "bcast")
+                if is_wanted and (each, kind) in self._named:
+                    return self._named[each, kind]
+        return text
+
+    def ip(self, text: str) -> int:
+        return int(a.address4(self.find(text, "ip", "bcast")))
+
+    def ips(self, text: str) -> list[int]:
+        return [self.ip(each) for each in a.words(text)]
+
+    def ip6(self, text: str) -> bytes:
+        return a.address6(self.find(text, "ip6")).packed
+
+    def prefix(self, text: str) -> IPv4Network:
+        """A bare name is its address, if it has one."""
+        return a.prefix4(self.find(text, "ip", "ipnet", "bcast"))
+
+    def prefix6(self, text: str) -> IPv6Network:
+        return a.prefix6(self.find(text, "ip6", "ip6net"))
+
+    def interface(self, text: str) -> tuple[int, int]:
+        """An address, and the broadcast address of its prefix."""
+        network = a.prefix4(self.find(text, "ipnet", "ip"))
+        address = attempt(self.ip, text.partition("/")[0].removesuffix(":ipnet"))
+        return address or int(network.network_address), int(network.broadcast_address)
+
+    def ethernet(self, text: str) -> bytes:
+        return a.ethernet(self.find(text, "eth"))
+
+    def port(self, text: str, protocol: str = "udp") -> int:
+        text = self.find(text, protocol)
+        return PORTS[text] if text in PORTS else a.integer(0, 0xFFFF)(text)

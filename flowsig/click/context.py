@@ -1,0 +1,308 @@
+"""A packet on its way into one element: what the element's code is written with.
+
+Click's packet is the end of the real frame, from `start` on. Where it starts, and where its IP
+header is, are known while compiling: an element is written once for each View that reaches it. So
+Strip costs nothing, and the frame changes its size only to grow, or when it leaves.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+from flowsig.compiler import headers as h
+from flowsig.compiler.ir.builder import Builder
+from flowsig.compiler.ir.statements import Label, Point, Read, Write
+from flowsig.compiler.ir.types import BE16, BE32, U8, U32, U64, Array, Layout, Type
+from flowsig.compiler.ir.values import (
+    ALWAYS,
+    PACKET_LENGTH,
+    Condition,
+    Operand,
+    Place,
+    Value,
+    words,
+)
+from flowsig.pm.module import PmError
+from flowsig.pm.packet import gso
+
+if TYPE_CHECKING:
+    from flowsig.click.codegen import Program
+    from flowsig.click.element import Element
+
+ANNOTATION_BYTES = 48
+NOTES = Layout(
+    annotations=Array(U64, ANNOTATION_BYTES // 8),
+    timestamp=U64,
+    due=U64,
+    waited=U32,
+    is_to_group=U8,
+    doublings=U8,
+)
+"""`due` is when the shapers so far let it go; `waited` counts its waits for a neighbour."""
+ANNOTATIONS = {
+    "DST_IP": 0,
+    "DST_IP6": 0,
+    "PAINT": 16,
+    "ICMP_PARAMPROB": 17,
+    "FIX_IP_SRC": 19,
+    "VLAN_TCI": 20,
+    "AGGREGATE": 20,
+    "MISC_IP": 20,
+}
+MAC = Array(BE16, 3)
+ETHERNET = Layout(destination=MAC, source=MAC, type=BE16)
+
+MAX_DOUBLINGS = 16
+"""Of one packet into copies, so that a loop through a Tee comes to an end."""
+_MOVED_AT_ONCE = Array(U64, 128)
+
+
+class View(NamedTuple):
+    start: int
+    network: int | None
+
+
+FRAME = View(0, h.ETHERNET_SIZE)
+BARE_IP = View(h.ETHERNET_SIZE, h.ETHERNET_SIZE)
+
+
+class Hop:
+    def __init__(self, program: Program, element: Element, view: View) -> None:
+        self.program, self.element, self.view = program, element, view
+        self.site = program.site
+        self.b = self.site.b
+        self.notes = self.site.notes.view(NOTES)
+
+    @property
+    def start(self) -> int:
+        return self.view.start
+
+    @property
+    def length(self) -> Value:
+        return PACKET_LENGTH - self.start
+
+    @property
+    def segments(self) -> Operand:
+        """How many packets it stands for. Like the next three, it writes code."""
+        return gso.count(self.b, self.site.packet)
+
+    @property
+    def total_length(self) -> Value:
+        return gso.total(self.b, self.site.packet, self.length)
+
+    @property
+    def longest(self) -> Value:
+        return gso.longest(self.b, self.site.packet, self.length)
+
+    @property
+    def shortest(self) -> Value:
+        return gso.shortest(self.b, self.site.packet, self.length)
+
+    def cut(self, condition: Condition = ALWAYS) -> None:
+        """Has a joined packet cut, so this must come before all that the element changes.
+
+        A program cannot do that. The kernel does so on the way to the worker, from which each
+        segment comes back to the start of this piece of code.
+        """
+        if not self.b.explains and not self.program.leads_to_host(self.element):
+            self.program.whole.cuts_packets = True
+            with self.b.when(gso.IS_JOINED & condition):
+                self.site.hold(self.program.current, 0)
+
+    @property
+    def network(self) -> int:
+        if self.view.network is None:
+            raise PmError("it needs an IP header: put CheckIPHeader or MarkIPHeader before it")
+        return self.view.network
+
+    @property
+    def malformed(self) -> Point:
+        return self.program.dropping("malformed")
+
+    @property
+    def destination(self) -> Place:
+        return self.annotation("DST_IP", BE32)
+
+    @property
+    def destination6(self) -> Place:
+        return self.annotation("DST_IP6", h.ADDRESS6)
+
+    def annotation(self, which: str | int, kind: Type = U8) -> Place:
+        offset = ANNOTATIONS[which] if isinstance(which, str) else which
+        return self.notes.annotations.view(kind, offset)
+
+    def output(self, port: int, otherwise: str = "discarded") -> Point:
+        """Where the packet, as it is now, goes by that output. If there is none, it is dropped."""
+        if not 0 <= port < len(self.element.targets):
+            return self.program.dropping(otherwise)
+        target, entry = self.element.targets[port]
+        return self.program.entry(target, entry, self.view)
+
+    def send(self, port: int, condition: Condition = ALWAYS) -> None:
+        self.b.go(self.output(port), condition)
+
+    def send_copies(self, ports: Iterable[int]) -> None:
+        b, targets, doublings = self.b, self.element.targets, self.notes.doublings
+        if wanted := [each for each in ports if not targets[each][0].ignores]:
+            with b.when(doublings + len(wanted).bit_length() <= MAX_DOUBLINGS):
+                b.set(doublings, doublings + len(wanted).bit_length())
+                for each in wanted:
+                    self.site.copy(self.output(each))
+
+    def send_by(self, port: Value, among: list[int] | None = None) -> None:
+        """A number that is not among the outputs drops the packet."""
+        ports = list(range(len(self.element.targets))) if among is None else among
+        if len(ports) > 4:
+            half = len(ports) // 2
+            with self.b.when(port < ports[half]):
+                self.send_by(port, ports[:half])
+            self.send_by(port, ports[half:])
+            return
+        for each in ports:
+            self.send(each, port == each)
+        self.send(-1)
+
+    def step(self, write: Callable[..., None], *arguments: int) -> Point:
+        """More of this element's code, which `write(hop, *arguments)` writes once for each View."""
+        return self.program.step(self.element, self.view, write, *arguments)
+
+    def state(self, kind: Type) -> Place:
+        """The element's own row, which all CPUs share."""
+        return self.b.lookup(self.program.states, self.element.index, self.malformed).view(kind)
+
+    def count(self, **amounts: Operand) -> None:
+        with self.b.block() as done:
+            row = self.b.lookup(self.program.counts, self.element.index, done)
+            for name, amount in amounts.items():
+                place = row[self.element.counted.index(name)]
+                self.b.set(place, place + amount)
+
+    def read(self, kind: Type, offset: Operand, short: Label | None = None) -> Place:
+        return self.b.read(kind, offset, short or self.malformed)
+
+    def write(self, source: Place, offset: Operand, balanced: bool = False) -> None:
+        self.b.write(source, offset, self.malformed, balanced)
+
+    def mark_network(self, offset: int) -> None:
+        self.view = self.view._replace(network=self.start + offset)
+
+    def strip(self, count: int) -> None:
+        self.view = self.view._replace(start=self.start + count)
+        if self.start > h.ETHERNET_SIZE:
+            with self.b.when(self.start > PACKET_LENGTH):
+                self.b.set_length(self.start, self.malformed)
+
+    def unstrip(self, count: int) -> None:
+        if count > self.start:
+            self.shift(count - self.start)
+        self.view = self.view._replace(start=self.start - count)
+
+    def push(self, count: int) -> None:
+        """Makes room for a header that is no Ethernet header, and keeps the place of one."""
+        missing = count + h.ETHERNET_SIZE - self.start
+        if missing > 0:
+            self.shift(missing, keeps_head=self.start >= h.ETHERNET_SIZE)
+        self.unstrip(count)
+
+    def shift(self, count: int, keeps_head: bool = False) -> None:
+        """Moves the packet within the frame. With `keeps_head` the frame's first 14 bytes stay."""
+        b, (start, network) = self.b, self.view
+        with b.block():
+            head = None if keeps_head or not count else self.read(ETHERNET, max(-count, 0))
+            b.resize(count, self.malformed)
+            if head is not None:
+                self.write(head, max(count, 0))
+        is_kept = network is not None and network + count >= 0
+        self.view = View(start + count, (network or 0) + count if is_kept else None)
+
+    def make_frame(self) -> None:
+        """The frame becomes the packet alone."""
+        self.shift(-self.start)
+
+    def make_bare_ip(self) -> None:
+        """The packet comes to stand right after the frame's Ethernet header."""
+        self.shift(h.ETHERNET_SIZE - self.start, keeps_head=self.start >= h.ETHERNET_SIZE)
+
+    def set_length(self, length: Operand) -> None:
+        if self.start < h.ETHERNET_SIZE and not (
+            isinstance(length, int) and self.start + length >= h.ETHERNET_SIZE
+        ):
+            self.make_bare_ip()
+        self.b.set_length(length + self.start, self.malformed)
+
+    def replace(self, length: int) -> None:
+        """Makes it a new frame without annotations, all of whose bytes are yet to be written."""
+        self.b.set_length(length, self.malformed)
+        self.b.clear(self.notes.annotations)
+        self.b.set(self.notes.is_to_group, 0)
+        self.view = FRAME
+
+    def move_down(self, target: Operand, source: Operand, count: Operand) -> None:
+        b, piece = self.b, self.site.room.view(_MOVED_AT_ONCE)
+        size = piece.type_.size
+        with b.block():
+            total = b.variable(U64, count)
+            with b.iterate((total + (size - 1)) // size, 2**16 // size) as (index, stop):
+                b.emit(Read(piece, index * size + source, total - index * size, stop))
+                b.emit(Write(piece, index * size + target, total - index * size, stop))
+
+    def ip(self, short: Label | None = None) -> Place:
+        return self.read(h.IP4, self.network, short)
+
+    def transport_at(self, ip: Place) -> Value:
+        return header_length(ip) + self.network
+
+    @contextmanager
+    def changing(self, ip: Place) -> Iterator[None]:
+        """Writes the header back, with its checksum mended for what the body has changed."""
+        b = self.b
+        with b.block():
+            before = b.sum_of(ip)
+            yield
+            mend(b, ip.checksum, before, b.sum_of(ip))
+            self.write(ip, self.network, balanced=True)
+
+
+def header_length(ip: Place) -> Value:
+    return (ip.version_and_words & 15) * 4
+
+
+def folded(b: Builder, total: Operand) -> Place:
+    """Adds the carries of a sum of 16-bit words back in."""
+    result = b.variable(U64, total)
+    for _ in range(2):
+        b.set(result, (result & 0xFFFF) + (result >> 16))
+    return result
+
+
+def mend(b: Builder, checksum: Place, old: Value, new: Operand) -> None:
+    """RFC 1624, for a sum that went from `old` to `new`."""
+    with b.block():
+        b.set(checksum, folded(b, (checksum ^ 0xFFFF) + (old ^ 0xFFFF) + new) ^ 0xFFFF)
+
+
+def store(b: Builder, target: Place, data: bytes) -> None:
+    for word, offset in words(len(data), target):
+        b.set(target.view(word, offset), int.from_bytes(data[offset:][: word.size], "little"))
+
+
+def constant(b: Builder, kind: Type, data: bytes) -> Place:
+    """A variable that starts with these bytes, and is zero after them."""
+    place = b.variable(kind)
+    store(b, place, data.ljust(kind.size, b"\0"))
+    return place
+
+
+def equal(place: Place, data: bytes, mask: bytes = b"") -> Condition:
+    found = ALWAYS
+    for word, offset in words(len(data), place):
+        value, bits = (
+            int.from_bytes(each[offset:][: word.size], "little")
+            for each in (data, mask or b"\xff" * len(data))
+        )
+        if bits:
+            seen = place.view(word, offset)
+            found &= (seen if bits == 256**word.size - 1 else seen & bits) == value & bits
+    return found

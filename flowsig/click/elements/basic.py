@@ -1,0 +1,270 @@
+"""Elements that copy, mark, cut and drop packets without reading a header."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from flowsig.click import segments
+from flowsig.click.context import ANNOTATIONS, Hop, constant, header_length
+from flowsig.click.element import Element, annotation, byte, size
+from flowsig.click.elements.devices import ToHostSniffers
+from flowsig.compiler import headers as h
+from flowsig.compiler.ir.statements import Write
+from flowsig.compiler.ir.types import U8, U64, Array
+from flowsig.compiler.ir.values import PACKET_LENGTH
+from flowsig.pm import arguments as a
+from flowsig.pm.module import PmError
+
+_STORED_AT_ONCE = 64
+MAX_COPIES = 32
+
+
+class Idle(Element):
+    """Emits nothing, and drops what it gets."""
+
+    ports = "-/-"
+    ignores = pulls = True
+
+
+class Discard(Element):
+    """Drops all packets."""
+
+    aliases = "DiscardNoFree"
+    ports = "1/0"
+    ignored = "BURST"
+    counted = ("count",)
+    pulls = True
+
+    def push(self, hop: Hop, port: int) -> None:
+        hop.count(count=hop.segments)
+        hop.send(-1)
+
+
+class Null(Element):
+    """Passes packets on."""
+
+    aliases = "PushNull PullNull"
+
+
+class Align(Element):
+    """Passes packets on: eBPF needs no alignment."""
+
+    positional = "MODULUS OFFSET"
+
+
+class Tee(Element):
+    """Sends a copy to every output."""
+
+    aliases = "PullTee"
+    ports = f"1/1-{MAX_COPIES}"
+    positional = "N"
+
+    def configure(self, args: a.Arguments) -> None:
+        count = args.get("N", a.integer(1), len(self.targets))
+        if count != len(self.targets):
+            raise PmError(f"it has {count} outputs, of which {len(self.targets)} are connected")
+
+    def push(self, hop: Hop, port: int) -> None:
+        # A capture is a copy already.
+        others = range(1, len(self.targets))
+        captured = [at for at in others if isinstance(self.targets[at][0], ToHostSniffers)]
+        captured = [] if hop.start else captured[:1]
+        hop.send_copies(each for each in others if each not in captured)
+        if captured:
+            hop.b.go(hop.program.capturing(partial(hop.output, 0), (self, hop.view)))
+        else:
+            hop.send(0)
+
+
+class Hub(Element):
+    """Sends a copy to every output but the one with the input's number."""
+
+    ports = f"1-/1-{MAX_COPIES}"
+
+    def push(self, hop: Hop, port: int) -> None:
+        first, *others = [each for each in range(len(self.targets)) if each != port] or [-1]
+        hop.send_copies(others)
+        hop.send(first)
+
+
+class Paint(Element):
+    """Sets the paint annotation."""
+
+    positional = "COLOR ANNO"
+
+    def configure(self, args: a.Arguments) -> None:
+        self.color = args.need("COLOR", byte)
+        self.at = args.get("ANNO", annotation(1), ANNOTATIONS["PAINT"])
+
+    def act(self, hop: Hop) -> None:
+        hop.b.set(hop.annotation(self.at), self.color)
+
+
+class SetAnnoByte(Paint):
+    """Sets one byte of the annotations."""
+
+    positional = "ANNO VALUE"
+
+    def configure(self, args: a.Arguments) -> None:
+        self.at, self.color = args.need("ANNO", annotation(1)), args.need("VALUE", byte)
+
+
+class PaintTee(Paint):
+    """Copies packets of that paint to output 1."""
+
+    ports = "1/2"
+
+    def act(self, hop: Hop) -> None:
+        with hop.b.when(hop.annotation(self.at) == self.color):
+            hop.send_copies([1])
+
+
+class CheckPaint(Paint):
+    """Passes packets of that paint; others go to output 1."""
+
+    ports = "1/1-2"
+
+    def act(self, hop: Hop) -> None:
+        hop.send(1, hop.annotation(self.at) != self.color)
+
+
+class SetTimestamp(Element):
+    """Sets the timestamp annotation to the present time."""
+
+    def act(self, hop: Hop) -> None:
+        hop.b.set(hop.notes.timestamp, hop.site.now())
+
+
+class DropBroadcasts(Element):
+    """Sends what came in for an Ethernet broadcast or multicast address to output 1."""
+
+    ports = "1/1-2"
+    counted = ("drops",)
+    reads_cast = True
+
+    def act(self, hop: Hop) -> None:
+        with hop.b.when(hop.notes.is_to_group != 0):
+            hop.count(drops=hop.segments)
+            hop.send(1)
+
+
+class _WithLength(Element):
+    positional = "LENGTH"
+
+    def configure(self, args: a.Arguments) -> None:
+        self.length = args.need("LENGTH", size)
+
+
+class Strip(_WithLength):
+    """Removes bytes from the front."""
+
+    def act(self, hop: Hop) -> None:
+        # What is left of a joined packet without its IP header can no longer be cut.
+        if hop.view.network is None or hop.start + self.length > hop.view.network:
+            hop.cut(PACKET_LENGTH - hop.site.packet.length < hop.start + self.length)
+        hop.strip(self.length)
+
+
+class Unstrip(_WithLength):
+    """Puts stripped bytes back."""
+
+    def act(self, hop: Hop) -> None:
+        if self.length > hop.start:
+            hop.cut()
+        hop.unstrip(self.length)
+
+
+class StripToNetworkHeader(Element):
+    """Strips or unstrips, so that the packet starts with its IP header."""
+
+    aliases = "UnstripIPHeader"
+
+    def act(self, hop: Hop) -> None:
+        if hop.network > hop.start:
+            hop.strip(hop.network - hop.start)
+        else:
+            hop.unstrip(hop.start - hop.network)
+
+
+class StripIPHeader(Element):
+    """Removes the IPv4 header and all before it. The header loses its options."""
+
+    def act(self, hop: Hop) -> None:
+        hop.cut()
+        b, ip, end = hop.b, hop.ip(), hop.network + h.IP4.size
+        with b.when(header_length(ip) > h.IP4.size):
+            options = b.variable(U64, header_length(ip) - h.IP4.size)
+            b.goto(hop.malformed, options + end > PACKET_LENGTH)
+            hop.move_down(end, options + end, PACKET_LENGTH - end - options)
+            b.set_length(PACKET_LENGTH - options, hop.malformed)
+            b.fill(ip, version_and_words=0x45, length=ip.length - options, checksum=0)
+            b.set(ip.checksum, b.sum_of(ip) ^ 0xFFFF)
+            hop.write(ip, hop.network)
+        hop.view = hop.view._replace(start=end)
+
+
+class CheckLength(Element):
+    """Passes packets of up to LENGTH bytes; others go to output 1."""
+
+    ports = "1/1-2"
+    positional = "LENGTH"
+
+    def configure(self, args: a.Arguments) -> None:
+        self.length = args.need("LENGTH", a.integer())
+
+    def act(self, hop: Hop) -> None:
+        hop.send(0, hop.longest <= self.length)
+        hop.cut(hop.shortest <= self.length)
+        hop.send(1)
+
+
+class Truncate(CheckLength):
+    """Cuts packets to LENGTH bytes."""
+
+    ports = "1/1"
+    ignored = "EXTRA_LENGTH"
+
+    def act(self, hop: Hop) -> None:
+        hop.send(0, hop.longest <= self.length)
+        hop.cut()
+        hop.set_length(self.length)
+
+
+class Pad(Element):
+    """Adds zeros up to LENGTH bytes, or without one, up to the length in the IP header."""
+
+    positional = "LENGTH"
+    ignored = "ZERO"
+
+    def configure(self, args: a.Arguments) -> None:
+        self.length = args.get("LENGTH", a.integer(0, 15000), 0)
+
+    def act(self, hop: Hop) -> None:
+        b = hop.b
+        if self.length:
+            hop.cut(hop.shortest < self.length)
+        end = b.variable(
+            U64, self.length + hop.start if self.length else hop.ip().length + hop.network
+        )
+        with b.when(end > PACKET_LENGTH):
+            b.set_length(end, hop.malformed)
+
+
+class StoreData(Element):
+    """Writes DATA at OFFSET, as far as the packet goes."""
+
+    positional = "OFFSET DATA"
+
+    def configure(self, args: a.Arguments) -> None:
+        self.offset, self.data = args.need("OFFSET", size), args.need("DATA", a.data)
+        if len(self.data) > 1500:
+            raise PmError("DATA has more than 1500 bytes")
+
+    def act(self, hop: Hop) -> None:
+        b = hop.b
+        segments.cut_for_span(hop, self.offset, len(self.data))
+        for at in range(0, len(self.data), _STORED_AT_ONCE):
+            piece, offset = self.data[at:][:_STORED_AT_ONCE], hop.start + self.offset + at
+            with b.when(offset < PACKET_LENGTH) as done:
+                source = constant(b, Array(U8, len(piece)), piece)
+                b.emit(Write(source, offset, PACKET_LENGTH - offset, done))

@@ -1,0 +1,137 @@
+"""Where packets come in and leave."""
+
+from __future__ import annotations
+
+from flowsig.click.context import BARE_IP, FRAME, Hop
+from flowsig.click.element import Element
+from flowsig.compiler import headers as h
+from flowsig.compiler.ir.types import BE16, U8
+from flowsig.pm import arguments as a
+
+
+class Device(Element):
+    device = ""
+    """The NIC field, or the name, of the PM's port."""
+    is_optional = False
+    """The PM need not have that port."""
+    is_ip = False
+    """Its packets have no Ethernet header."""
+    pulls = True
+    counted = ("count",)
+
+    def configure(self, args: a.Arguments) -> None:
+        name = args.need("DEVNAME", a.string)
+        self.device = name.removesuffix(":eth").removesuffix(":ethernet")
+
+    def receive(self, hop: Hop) -> None:
+        b, notes = hop.b, hop.notes
+        elements = self.whole.elements.values()
+        b.clear(notes)
+        if any(each.reads_time for each in elements):
+            b.set(notes.timestamp, hop.site.now())
+        if self.is_ip:
+            ethertype = hop.read(BE16, h.ETHERTYPE_AT)
+            hop.send(-1, ~ethertype.among(h.ETHERTYPE_IP4, h.ETHERTYPE_IP6))
+        elif any(each.reads_cast for each in elements):
+            b.set(notes.is_to_group, hop.read(U8, 0) & 1)
+        hop.view = BARE_IP if self.is_ip else FRAME
+        hop.count(count=hop.segments)
+        hop.send(0)
+
+    def push(self, hop: Hop, port: int) -> None:
+        self.frame(hop)
+        hop.site.leave(hop.program.exits[self.name])
+
+    def frame(self, hop: Hop) -> None:
+        b = hop.b
+        if self.is_ip:
+            hop.make_bare_ip()
+            ethertype = b.variable(BE16, h.ETHERTYPE_IP4)
+            with b.when(hop.read(U8, hop.start) >> 4 == 6):
+                b.set(ethertype, h.ETHERTYPE_IP6)
+            hop.write(ethertype, h.ETHERTYPE_AT)
+        else:
+            hop.make_frame()
+        hop.count(count=hop.segments)
+
+
+class FromDevice(Device):
+    """Emits the frames that come in by the port with that NIC field."""
+
+    aliases = "PollDevice"
+    ports = "0/1"
+    positional = "DEVNAME PROMISC BURST"
+    ignored = "SNAPLEN SNIFFER METHOD CAPTURE HEADROOM ALIGNMENT TIMESTAMP QUIET ALLOW_NONEXISTENT"
+
+
+class ToDevice(Device):
+    """Sends frames out by the port with that NIC field."""
+
+    ports = "1/0"
+    positional = "DEVNAME BURST"
+    ignored = "METHOD DEBUG NO_PAD QUEUE QUIET ALLOW_NONEXISTENT"
+
+
+class FromHost(Device):
+    """Like FromDevice, but emits nothing if the PM has no such port."""
+
+    ports = "0/1"
+    positional = "DEVNAME PREFIX"
+    keywords = "TYPE"
+    ignored = "DST GATEWAY ETHER MTU HEADROOM CAPACITY BURST CLEAR_ANNO"
+    is_optional = True
+
+    def configure(self, args: a.Arguments) -> None:
+        super().configure(args)
+        self.is_ip = args.get("TYPE", a.choice("ETHER", "IP"), "") == "IP"
+
+
+class ToHost(Device):
+    """Gives packets to the platform's own network stack."""
+
+    gives_to_host = True
+    ports = "1/0"
+    positional = "DEVNAME"
+    keywords = "TYPE"
+    ignored = "QUIET ALLOW_NONEXISTENT"
+
+    def configure(self, args: a.Arguments) -> None:
+        self.is_ip = args.get("TYPE", a.choice("ETHER", "IP"), "") == "IP"
+
+    def push(self, hop: Hop, port: int) -> None:
+        self.frame(hop)
+        hop.site.to_host()
+
+
+class ToHostSniffers(Element):
+    """Copies frames to the PM's capture, which `pm-capture` reads, and drops them."""
+
+    ports = "1/0"
+    positional = "DEVNAME"
+    pulls = True
+
+    def push(self, hop: Hop, port: int) -> None:
+        hop.make_frame()
+        program = hop.program
+        hop.b.go(program.capturing(lambda: program.dropping("discarded"), self))
+
+
+class KernelTun(Device):
+    """Both ways of the port `tun0`, or DEVNAME, for IP packets without an Ethernet header."""
+
+    ports = "0-1/1"
+    positional = "ADDR GATEWAY"
+    keywords = "DEVNAME DEV_NAME"
+    ignored = "HEADROOM BURST ETHER MTU IGNORE_QUEUE_OVERFLOWS"
+    is_ip = True
+
+    def configure(self, args: a.Arguments) -> None:
+        args.need("ADDR", self.names.interface)
+        default = args.get("DEV_NAME", a.string, "tun0" if self.is_ip else "tap0")
+        self.device = args.get("DEVNAME", a.string, default)
+
+
+class KernelTap(KernelTun):
+    """Both ways of the port `tap0`, or DEVNAME."""
+
+    is_ip = False

@@ -1,0 +1,207 @@
+"""Ethernet headers and VLAN tags."""
+
+from __future__ import annotations
+
+from flowsig.click import segments
+from flowsig.click.context import ETHERNET, MAC, Hop, constant, equal, store
+from flowsig.click.element import Element, size
+from flowsig.compiler import headers as h
+from flowsig.compiler.ir.types import BE16, U8, Layout
+from flowsig.compiler.ir.values import Operand, Place
+from flowsig.pm import arguments as a
+
+_TAGGED = Layout(destination=MAC, source=MAC, type=BE16, tag=BE16, inner_type=BE16)
+_VLAN_ID = 0xFFF
+_ethertype = a.integer(0, 0xFFFF)
+
+
+def put_header(hop: Hop, header: Place) -> None:
+    hop.unstrip(header.type_.size)
+    hop.write(header, hop.start)
+
+
+class EtherEncap(Element):
+    """Adds an Ethernet header."""
+
+    positional = "ETHERTYPE SRC DST"
+
+    def configure(self, args: a.Arguments) -> None:
+        addresses = args.need("DST", self.names.ethernet) + args.need("SRC", self.names.ethernet)
+        self.header = addresses + args.need("ETHERTYPE", _ethertype).to_bytes(2)
+
+    def act(self, hop: Hop) -> None:
+        # The kernel cuts only what it finds right behind an Ethernet header for IP.
+        is_for_ip = int.from_bytes(self.header[-2:]) in (h.ETHERTYPE_IP4, h.ETHERTYPE_IP6)
+        if not is_for_ip or hop.start < h.ETHERNET_SIZE:
+            hop.cut()
+        put_header(hop, constant(hop.b, ETHERNET, self.header))
+
+
+class EtherMirror(Element):
+    """Swaps the Ethernet addresses."""
+
+    def act(self, hop: Hop) -> None:
+        header = hop.read(ETHERNET, hop.start)
+        hop.b.swap(header.source, header.destination)
+        hop.write(header, hop.start, balanced=True)
+
+
+class EtherRewrite(Element):
+    """Sets both Ethernet addresses."""
+
+    positional = "SRC DST"
+
+    def configure(self, args: a.Arguments) -> None:
+        self.data = args.need("DST", self.names.ethernet) + args.need("SRC", self.names.ethernet)
+
+    def act(self, hop: Hop) -> None:
+        header = hop.read(ETHERNET, hop.start)
+        store(hop.b, header, self.data)
+        hop.write(header, hop.start)
+
+
+class StoreEtherAddress(Element):
+    """Writes an Ethernet address at OFFSET, or at `src` or `dst`. Short packets go to output 1."""
+
+    ports = "1/1-2"
+    positional = "ADDR OFFSET"
+
+    def configure(self, args: a.Arguments) -> None:
+        self.address = args.need("ADDR", self.names.ethernet)
+        self.offset = args.need(
+            "OFFSET", lambda text: size({"dst": "0", "src": "6"}.get(text, text))
+        )
+
+    def act(self, hop: Hop) -> None:
+        segments.cut_for_span(hop, self.offset, MAC.size)
+        address = constant(hop.b, MAC, self.address)
+        hop.b.write(address, hop.start + self.offset, hop.output(1, "malformed"))
+
+
+class HostEtherFilter(Element):
+    """Sends frames for other hosts to output 1, as a NIC would drop them."""
+
+    ports = "1/1-2"
+    positional = "ETHER DROP_OWN DROP_OTHER"
+    keywords = "OFFSET"
+
+    def configure(self, args: a.Arguments) -> None:
+        self.address = args.need("ETHER", self.names.ethernet)
+        self.drops_own = args.get("DROP_OWN", a.boolean, False)
+        self.drops_other = args.get("DROP_OTHER", a.boolean, True)
+        self.offset = args.get("OFFSET", size, 0)
+
+    def act(self, hop: Hop) -> None:
+        header, is_to_group = hop.read(ETHERNET, hop.start + self.offset), hop.notes.is_to_group
+        if self.drops_own:
+            hop.send(1, equal(header.source, self.address))
+        hop.b.set(is_to_group, header.view(U8) & 1)
+        if self.drops_other:
+            hop.send(1, (is_to_group == 0) & ~equal(header.destination, self.address))
+
+
+class SetVLANAnno(Element):
+    """Sets the VLAN annotation."""
+
+    positional = "VLAN_TCI VLAN_PCP"
+    keywords = "VLAN_ID"
+
+    def configure(self, args: a.Arguments) -> None:
+        self._tag = None
+        if args.get("VLAN_TCI", str, "") != "ANNO":
+            number = args.get("VLAN_ID", a.integer(0, _VLAN_ID), 0)
+            priority = args.get("VLAN_PCP", a.integer(0, 7), 0)
+            self._tag = args.get("VLAN_TCI", _ethertype, number) | priority << 13
+        self.native = args.get("NATIVE_VLAN", a.integer(-1, _VLAN_ID), 0)
+
+    def tag(self, hop: Hop) -> Operand:
+        return hop.annotation("VLAN_TCI", BE16) if self._tag is None else self._tag
+
+    def act(self, hop: Hop) -> None:
+        hop.b.set(hop.annotation("VLAN_TCI", BE16), self.tag(hop))
+
+
+class VLANEncap(SetVLANAnno):
+    """Adds a VLAN tag to a frame, unless it is that of NATIVE_VLAN."""
+
+    keywords = "VLAN_ID NATIVE_VLAN ETHERTYPE"
+
+    def configure(self, args: a.Arguments) -> None:
+        super().configure(args)
+        self.type = args.get("ETHERTYPE", _ethertype, h.ETHERTYPES_VLAN[0])
+
+    def act(self, hop: Hop) -> None:
+        b = hop.b
+        tagged, header = b.variable(_TAGGED), hop.read(ETHERNET, hop.start)
+        b.set(tagged.view(ETHERNET), header)
+        b.fill(tagged, type=self.type, tag=self.tag(hop), inner_type=header.type)
+        hop.send(0, tagged.tag & _VLAN_ID == self.native)
+        hop.strip(h.ETHERNET_SIZE)
+        put_header(hop, tagged)
+
+
+class EtherVLANEncap(VLANEncap):
+    """Adds an Ethernet header with a VLAN tag."""
+
+    positional = "ETHERTYPE SRC DST VLAN_TCI VLAN_PCP"
+    keywords = "VLAN_ID NATIVE_VLAN"
+
+    def configure(self, args: a.Arguments) -> None:
+        super().configure(args)
+        addresses = args.need("DST", self.names.ethernet) + args.need("SRC", self.names.ethernet)
+        self.header = addresses + args.need("ETHERTYPE", _ethertype).to_bytes(2)
+        self.type = h.ETHERTYPES_VLAN[0]
+
+    def act(self, hop: Hop) -> None:
+        # The kernel cuts only what it finds right behind an Ethernet header for IP.
+        is_for_ip = int.from_bytes(self.header[-2:]) in (h.ETHERTYPE_IP4, h.ETHERTYPE_IP6)
+        if not is_for_ip or hop.start < h.ETHERNET_SIZE:
+            hop.cut()
+        put_header(hop, constant(hop.b, ETHERNET, self.header))
+        super().act(hop)
+
+
+class VLANDecap(Element):
+    """Removes a frame's VLAN tag, if it has one, and keeps it in the annotation."""
+
+    positional = "ANNO"
+    keywords = "ETHERTYPE"
+
+    def configure(self, args: a.Arguments) -> None:
+        self.keeps = args.get("ANNO", a.boolean, True)
+        self.type = args.get("ETHERTYPE", _ethertype, h.ETHERTYPES_VLAN[0])
+
+    def act(self, hop: Hop) -> None:
+        b = hop.b
+        kept = hop.annotation("VLAN_TCI", BE16) if self.keeps else b.variable(BE16)
+        b.set(kept, 0)
+        tagged = hop.read(_TAGGED, hop.start, hop.output(0))
+        hop.send(0, tagged.type != self.type)
+        b.set(kept, tagged.tag)
+        b.set(tagged.type, tagged.inner_type)
+        if hop.view.network == hop.start + h.ETHERNET_SIZE:
+            hop.mark_network(_TAGGED.size)
+        hop.strip(h.VLAN_TAG_SIZE)
+        hop.write(tagged.view(ETHERNET), hop.start)
+
+
+class StripEtherVLANHeader(Element):
+    """Removes the Ethernet header and any VLAN tag, which it keeps in the annotation."""
+
+    ports = "1/1-2"
+    positional = "NATIVE_VLAN"
+
+    def configure(self, args: a.Arguments) -> None:
+        self.native = args.get("NATIVE_VLAN", a.integer(-1, _VLAN_ID), 0)
+
+    def push(self, hop: Hop, port: int) -> None:
+        b, view, kept = hop.b, hop.view, hop.annotation("VLAN_TCI", BE16)
+        with b.when(hop.read(ETHERNET, hop.start).type == h.ETHERTYPES_VLAN[0]):
+            b.set(kept, hop.read(_TAGGED, hop.start).tag)
+            hop.strip(_TAGGED.size)
+            hop.send(0)
+        hop.view = view
+        if self.native >= 0:
+            b.set(kept, self.native)
+            hop.strip(h.ETHERNET_SIZE)
+        hop.send(int(self.native < 0))

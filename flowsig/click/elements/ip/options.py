@@ -1,0 +1,47 @@
+"""Walks through the options of an IPv4 header."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from flowsig.click.context import Hop, header_length
+from flowsig.compiler import headers as h
+from flowsig.compiler.ir.statements import Label, Read
+from flowsig.compiler.ir.types import U8, U32, Array, Layout
+from flowsig.compiler.ir.values import Place
+
+MAX_BYTES = 40
+END, NOTHING, RECORD_ROUTE, TIMESTAMP, LOOSE_ROUTE, STRICT_ROUTE = 0, 1, 7, 68, 131, 137
+
+_BYTES = Array(U8, 64)
+_WALK = Layout(
+    size=U32, at=U32, next=U32, kind=U32, length=U32, fault=U32, made=U32, old=_BYTES, new=_BYTES
+)
+"""`old` is the header, `size` its length, and `at` where the option starts. `fault` is the offset
+of a byte that is wrong, or 0. `new` and `made` are for options that the caller builds."""
+_PAST_MOVES = 1024
+
+
+def state(hop: Hop) -> Place:
+    """In the site's room, where the verifier does not follow each value that it could have."""
+    return hop.site.room.view(_WALK, _PAST_MOVES)
+
+
+@contextmanager
+def walk(hop: Hop, ip: Place) -> Iterator[tuple[Place, Label]]:
+    """Runs the body for each option that has a length. Gives the state, and the loop's end."""
+    b, now = hop.b, state(hop)
+    b.clear(now)
+    b.fill(now, size=header_length(ip), next=h.IP4.size)
+    b.emit(Read(now.old, hop.network, now.size, hop.malformed))
+    with b.iterate(MAX_BYTES, MAX_BYTES) as (_, stop):
+        b.set(now.at, now.next)
+        b.fill(now, kind=now.old[now.at], length=now.old[now.at + 1], next=now.at + 1)
+        b.goto(stop, (now.at >= now.size) | (now.kind == END))
+        with b.when(now.kind != NOTHING):
+            b.set(now.next, now.at + now.length)
+            with b.when((now.length < 2) | (now.next > now.size)):
+                b.set(now.fault, now.at + 1)
+                b.goto(stop)
+            yield now, stop

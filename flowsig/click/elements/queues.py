@@ -1,0 +1,213 @@
+"""Queues, schedulers and shapers.
+
+Every connection pushes, so a queue is empty unless a shaper follows it. Each shaper puts the
+packet's `due` off, and the last one before the element that would pull holds the packet till then.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from flowsig.click.context import Hop
+from flowsig.click.element import Element
+from flowsig.click.elements.counters import Rated
+from flowsig.click.elements.sources import Source
+from flowsig.compiler.ir.types import U64
+from flowsig.compiler.ir.values import Place
+from flowsig.pm import arguments as a
+from flowsig.pm import pacing
+from flowsig.pm.module import Handler, PmError, Tables
+
+_MAX_DELAY = 3600 * a.SECOND
+
+
+class _Pacer(Element):
+    uses_worker = True
+    keeps = 0
+    """How many packets Click's element keeps, beside those in the queue."""
+
+    def link(self) -> None:
+        self._is_last = self.pulls or not any(_pacers(self))
+
+    def push(self, hop: Hop, port: int) -> None:
+        b, line, now = hop.b, hop.state(pacing.LINE), hop.site.now()
+        due = b.variable(U64, hop.notes.due)
+        pacing.at_least(b, due, now)
+        self.put_off(hop, line, due)
+        b.set(hop.notes.due, due)
+        if self._is_last:
+            pacing.wait(hop.site, line, due, now, hop.step(self._resume))
+        self.go_on(hop)
+
+    def put_off(self, hop: Hop, line: Place, due: Place) -> None:
+        raise NotImplementedError
+
+    def go_on(self, hop: Hop) -> None:
+        hop.send(0)
+
+    def _resume(self, hop: Hop) -> None:
+        pacing.release(hop.b, hop.state(pacing.LINE))
+        self.go_on(hop)
+
+
+def _pulled_by(start: Element) -> Iterator[Element]:
+    """Those that follow, up to the element that pulls."""
+    seen, element = {start}, start
+    while element.targets and (element := element.targets[0][0]) not in seen:
+        seen.add(element)
+        yield element
+        if element.pulls:
+            return
+
+
+def _pacers(start: Element) -> Iterator[_Pacer]:
+    return (each for each in _pulled_by(start) if isinstance(each, _Pacer))
+
+
+def _delay(text: str) -> int:
+    if (delay := a.time(text)) > _MAX_DELAY:
+        raise a.expected("at most an hour", text)
+    return delay
+
+
+class Queue(Element):
+    """Keeps up to CAPACITY packets for the shapers behind it; the rest go to output 1."""
+
+    aliases = "SimpleQueue NotifierQueue FullNoteQueue ThreadSafeQueue QuickNoteQueue"
+    ports = "1/1-2"
+    positional = "CAPACITY"
+    counted = ("drops",)
+    pulls = True
+
+    def configure(self, args: a.Arguments) -> None:
+        self.capacity = args.get("CAPACITY", a.integer(0, 10**7), 1000)
+
+    def link(self) -> None:
+        self._pacers = list(_pacers(self))
+        self._kept = sum(each.keeps for each in self._pacers)
+
+    def act(self, hop: Hop) -> None:
+        if not self._pacers:
+            return
+        b = hop.b
+        line = b.lookup(hop.program.states, self._pacers[-1].index, hop.malformed).view(pacing.LINE)
+        pacing.forget_lost(b, line, hop.site.now())
+        with b.when(line.waiting >= self.capacity + self._kept):
+            hop.count(drops=hop.segments)
+            b.go(hop.output(1, "queue-full"))
+        hop.cut(line.waiting + hop.segments > self.capacity + self._kept)
+
+    def handlers(self) -> dict[str, Handler]:
+        def length(tables: Tables) -> str:
+            return str(
+                max(self._pacers[-1].state(tables)[1] - self._kept, 0) if self._pacers else 0
+            )
+
+        return super().handlers() | {
+            "length": Handler("the packets that wait", length),
+            "capacity": Handler("the most", lambda _: str(self.capacity), self.with_config),
+        }
+
+
+class Unqueue(Element):
+    """Passes packets on from a queue."""
+
+    positional = "BURST"
+    counted = ("count",)
+    pulls = True
+
+    def act(self, hop: Hop) -> None:
+        hop.count(count=hop.segments)
+
+
+class RoundRobinSched(Element):
+    """Joins queues. No shaper may follow it, so they are empty and their order is moot."""
+
+    aliases = "SimpleRoundRobinSched PrioSched SimplePrioSched DRRSched StrideSched"
+    ports = "1-/1"
+    takes_rest = True
+
+    def link(self) -> None:
+        if self.inputs > 1 and (shaper := next(_pacers(self), None)):
+            raise PmError(
+                f"a scheduler before a shaper ({shaper.name}) is not supported: packets that are "
+                "held cannot be put in another order"
+            )
+        for each in self.whole.elements.values():
+            if isinstance(each, Source) and self in _pulled_by(each):
+                raise PmError(
+                    f"a scheduler that pulls from a source ({each.name}) is not supported"
+                )
+
+
+class Shaper(_Pacer, Rated):
+    """Lets RATE packets a second leave the queue."""
+
+    keywords = ""
+
+    def put_off(self, hop: Hop, line: Place, due: Place) -> None:
+        pacing.take_turn(hop.b, line, due, self.cost(hop), self.burst if self.pulls else 0)
+
+
+class BandwidthShaper(Shaper):
+    """Lets RATE bytes a second leave the queue."""
+
+    in_bytes = True
+
+
+class RatedUnqueue(Shaper):
+    """Takes RATE packets a second from the queue, with bursts."""
+
+    keywords = Rated.keywords
+    pulls = True
+
+
+class BandwidthRatedUnqueue(RatedUnqueue):
+    """Takes RATE bytes a second from the queue, with bursts."""
+
+    in_bytes = True
+
+
+class DelayShaper(_Pacer):
+    """Lets a packet leave the queue DELAY after its timestamp."""
+
+    positional = "DELAY"
+    reads_time = True
+    keeps = 1
+
+    def configure(self, args: a.Arguments) -> None:
+        self.delay = args.need("DELAY", _delay)
+
+    def put_off(self, hop: Hop, line: Place, due: Place) -> None:
+        pacing.at_least(hop.b, due, hop.notes.timestamp + self.delay)
+        hop.b.set(hop.notes.timestamp, due)
+
+    def handlers(self) -> dict[str, Handler]:
+        return {"delay": Handler("seconds", lambda _: f"{self.delay / 1e9:g}", self.with_config)}
+
+
+class DelayUnqueue(DelayShaper):
+    """Takes a packet from the queue DELAY after its timestamp."""
+
+    pulls = True
+
+
+class LinkUnqueue(_Pacer):
+    """Takes packets from the queue as a link of that LATENCY and BANDWIDTH would."""
+
+    positional = "LATENCY BANDWIDTH"
+    pulls = True
+
+    def configure(self, args: a.Arguments) -> None:
+        self.latency, self.rate = args.need("LATENCY", _delay), args.need("BANDWIDTH", a.bandwidth)
+        if self.rate < 100:
+            raise PmError("BANDWIDTH must be at least 100 bytes a second")
+
+    def put_off(self, hop: Hop, line: Place, due: Place) -> None:
+        pacing.take_turn(hop.b, line, due, hop.total_length * a.SECOND // self.rate)
+
+    def go_on(self, hop: Hop) -> None:
+        due = hop.notes.due
+        hop.b.set(due, hop.total_length * a.SECOND // self.rate + due + self.latency)
+        hop.b.set(hop.notes.timestamp, due)
+        hop.site.hold(hop.output(0), due)

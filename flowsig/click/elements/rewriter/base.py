@@ -1,0 +1,241 @@
+"""What all rewriters share: their inputs' specifications, and a packet's way through them."""
+
+from __future__ import annotations
+
+import zlib
+from ipaddress import IPv4Address
+
+from flowsig.click.context import Hop
+from flowsig.click.element import Element, annotation
+from flowsig.click.elements.rewriter.mappings import FLOW, MAPPING, WORK, Mappings
+from flowsig.click.elements.rewriter.patterns import Pattern, Recipe, read_pattern
+from flowsig.compiler.ir.statements import FetchAdd, Label
+from flowsig.compiler.ir.types import U64
+from flowsig.compiler.ir.values import Operand, Place
+from flowsig.pm import arguments as a
+from flowsig.pm.module import Handler, PmError, Tables
+from flowsig.pm.pacing import at_least
+from flowsig.text import quoted, suggestion
+
+DEFAULT_CAPACITY = 32768
+FOR_EVER = 2**62
+_PASS = ("pass", "passthrough", "nochange")
+_DROP = ("drop", "discard")
+SPECIFICATIONS = ("pattern", "keep", *_PASS, *_DROP)
+
+
+class IPRewriterPatterns(Element):
+    """Gives names to the patterns of rewriters, which then share them."""
+
+    ports = "0/0"
+    takes_rest = True
+    rank = 0
+
+    def configure(self, args: a.Arguments) -> None:
+        lines = map(a.words, args.rest)
+        self.patterns = {name: read_pattern(self, words) for name, *words in lines}
+
+
+class RoundRobinIPMapper(Element):
+    """Gives new flows its patterns in turn. A rewriter's input names it."""
+
+    ports = "0/0"
+    takes_rest = True
+
+    def configure(self, args: a.Arguments) -> None:
+        if not 1 <= len(args.rest) <= 64:
+            raise PmError("it takes 1 to 64 patterns")
+        self.lines = args.rest
+
+
+class Rewriter(Element):
+    ports = "1-/1-"
+    keywords = "MAPPING_CAPACITY CAPACITY TIMEOUT GUARANTEE REAP_INTERVAL DST_ANNO REPLY_ANNO"
+    takes_rest = True
+    counted = ("mapping_failures",)
+    rank = 2
+    is_echo = False
+    default_timeout = 300 * a.SECOND
+
+    def configure(self, args: a.Arguments) -> None:
+        self.timeout = args.get("TIMEOUT", a.time, self.default_timeout)
+        self.annotates = args.get("DST_ANNO", a.boolean, True)
+        self.kept_at = args.get("REPLY_ANNO", annotation(1), None)
+        self.guarantee = args.get("GUARANTEE", a.time, 5 * a.SECOND)
+        self._reaping = args.get("REAP_INTERVAL", a.time, 900 * a.SECOND) or FOR_EVER
+        self._keeper, self._capacity = self, DEFAULT_CAPACITY
+        for name in ("CAPACITY", "MAPPING_CAPACITY"):
+            if args.get(name, str, "0")[:1].isdigit():
+                self._capacity = args.get(name, a.integer(1, 2**22), self._capacity)
+            else:
+                self._keeper = args.need(name, self.other(Rewriter, "a rewriter"))
+        self.recipes: list[Recipe] = []
+        self.choices: list[range] = []
+        """For each input, the recipes that it uses in turn."""
+        self._passes: list[int] = []
+        self._mappers: dict[int, Element] = {}
+        for each in args.rest:
+            try:
+                self.specify(a.words(each))
+            except PmError as error:
+                raise PmError(f"{quoted(each)}: {error}") from None
+        if len(args.rest) != self.inputs:
+            raise PmError(f"it has {self.inputs} inputs, but {len(args.rest)} specifications")
+        self.rewrites = tuple(each.pattern.rewrite for each in self.recipes)
+
+    def link(self) -> None:
+        keeper = self._keeper
+        if keeper._keeper is not keeper:
+            raise PmError(f"{keeper.name} has no MAPPING_CAPACITY of its own to share")
+        # By these the flows outlast a change to the rest of the configuration.
+        name = f"{keeper.name} {keeper.node.kind} {keeper.node.config}".encode(errors="replace")
+        sharing = [each for each in self.whole.elements.values() if isinstance(each, Rewriter)]
+        self.owner = [each for each in sharing if each._keeper is keeper].index(self)
+        self.mappings = Mappings(
+            f"{zlib.crc32(name):08x}", keeper._capacity, self._reaping, self.is_echo
+        )
+        self.lasting = (self.mappings.table, self.mappings.slots) if keeper is self else ()
+
+    def specify(self, words: list[str]) -> None:
+        (kind, *rest), first = words, len(self.recipes)
+        self._passes.append(self.output_number(" ".join(rest) or "0") if kind in _PASS else -1)
+        if kind == "pattern":
+            self.recipes.append(self._recipe(rest))
+        elif kind == "keep" and len(rest) == 2:
+            self.recipes.append(Recipe(Pattern(), *map(self.output_number, rest)))
+        elif kind not in SPECIFICATIONS and not rest:
+            mapper = self.other(RoundRobinIPMapper, "a mapper")(kind)
+            self._mappers[len(self.choices)] = mapper
+            self.recipes += (self._recipe(a.words(each)) for each in mapper.lines)
+        elif kind not in _PASS and (rest or kind not in _DROP):
+            hint = suggestion(kind, self.keywords.split())
+            raise PmError(
+                f"expected 'pattern ... OUT REPLY', 'keep OUT REPLY', 'pass' or 'drop'{hint}"
+            )
+        self.choices.append(range(first, len(self.recipes)))
+
+    def _recipe(self, words: list[str]) -> Recipe:
+        if len(words) < 3:
+            raise PmError("a pattern is followed by two outputs: the flow's, and its replies'")
+        outputs = map(self.output_number, words[-2:])
+        if len(words) > 3:
+            return Recipe(read_pattern(self, words[:-2]), *outputs)
+        for each in self.whole.elements.values():
+            if isinstance(each, IPRewriterPatterns) and words[0] in each.patterns:
+                return Recipe(each.patterns[words[0]], *outputs)
+        raise PmError(f"no IPRewriterPatterns has a pattern {quoted(words[0])}")
+
+    def read_flow(self, hop: Hop, flow: Place, unfit: Label) -> None:
+        raise NotImplementedError
+
+    def lifetime(self, hop: Hop, row: Place, partner: Place) -> tuple[Operand, Operand]:
+        """The time-out and the guarantee. It may note in the row what it has seen."""
+        return self.timeout, self.guarantee
+
+    def outlives(self, hop: Hop, flow: Place) -> Operand:
+        """A new flow takes the place only of one that expires within this time."""
+        return FOR_EVER if self.guarantee else self.timeout
+
+    def apply(self, hop: Hop, work: Place) -> None:
+        raise NotImplementedError
+
+    def other_flow(self, hop: Hop, flow: Place) -> Place | None:
+        """A second key under which the packet may be known."""
+        return None
+
+    def push(self, hop: Hop, port: int) -> None:
+        work = hop.site.room.view(WORK)
+        hop.b.clear(work.flow)
+        hop.b.set(work.flow.owner, self.owner)
+        self.read_flow(hop, work.flow, hop.output(self._passes[port], "unresolved"))
+        hop.b.set(work.input, port)
+        hop.b.go(hop.step(self._find))
+
+    def make(self, hop: Hop, recipe: int, failed: Label) -> None:
+        kept = None if self.kept_at is None else hop.annotation(self.kept_at)
+        outlives = self.outlives(hop, hop.site.room.view(WORK).flow)
+        self.mappings.make(hop, self.recipes[recipe], kept, outlives, failed)
+
+    def _follow(self, hop: Hop, flow: Place) -> None:
+        b, work, now = hop.b, hop.site.room.view(WORK), hop.site.now()
+        with self.mappings.found(b, flow, now) as (row, partner):
+            timeout, guarantee = self.lifetime(hop, row, partner)
+            b.fill(row, expires=now + timeout, guaranteed=now + guarantee)
+            at_least(b, row.expires, row.guaranteed)
+            b.fill(partner, expires=row.expires, guaranteed=row.guaranteed)
+            b.fill(work, mapping=row, back=partner.shift)
+            b.go(hop.step(self._rewrite))
+
+    def _find(self, hop: Hop) -> None:
+        b, work = hop.b, hop.site.room.view(WORK)
+        self._follow(hop, work.flow)
+        if (other := self.other_flow(hop, work.flow)) is not None:
+            self._follow(hop, other)
+        for port, choices in enumerate(self.choices):
+            with b.when(work.input == port):
+                passed = hop.output(self._passes[port], "unresolved")
+                b.go(passed, work.flow.way != 0)
+                if len(choices) > 1:
+                    turn, index = b.variable(), self._mappers[port].index
+                    b.emit(FetchAdd(b.lookup(hop.program.states, index, passed).view(U64), 1, turn))
+                    for at, each in enumerate(choices[1:], 1):
+                        b.go(hop.step(self._add, each), turn % len(choices) == at)
+                b.go(hop.step(self._add, choices[0]) if choices else passed)
+        hop.send(-1)
+
+    def _add(self, hop: Hop, recipe: int) -> None:
+        self.make(hop, recipe, hop.step(self._fail))
+        hop.b.go(hop.step(self._follow_new))
+
+    def _follow_new(self, hop: Hop) -> None:
+        self._follow(hop, hop.site.room.view(WORK).flow)
+        hop.b.go(hop.step(self._fail))
+
+    def _fail(self, hop: Hop) -> None:
+        hop.count(mapping_failures=hop.segments)
+        hop.site.drop("unresolved")
+
+    def _rewrite(self, hop: Hop) -> None:
+        b, work = hop.b, hop.site.room.view(WORK)
+        self.apply(hop, work)
+        if self.kept_at is not None:
+            with b.when(work.mapping.is_reply != 0):
+                b.set(hop.annotation(self.kept_at), work.mapping.kept)
+        hop.send_by(work.mapping.output)
+
+    def handlers(self) -> dict[str, Handler]:
+        def own(tables: Tables) -> list[tuple[bytes, bytes]]:
+            rows = tables.items(self.mappings.table)
+            return [each for each in rows if FLOW.unpack(each[0])["owner"] == self.owner]
+
+        def standing(tables: Tables) -> list[str]:
+            now, lines = tables.now(), []
+            for key, value in own(tables):
+                row = MAPPING.unpack(value)
+                if row["expires"] >= now - now % self._reaping and not row["is_reply"]:
+                    left = max(row["expires"] - now, 0) // a.SECOND
+                    lines.append(
+                        f"{_shown(key)} => {_shown(row['to'])} [{row['output']}] exp{left}"
+                    )
+            return sorted(lines)
+
+        def clear(tables: Tables, _: str) -> None:
+            for key, _row in own(tables):
+                tables.delete(self.mappings.table, key)
+
+        count = Handler("how many flows it has", lambda tables: str(len(standing(tables))))
+        return super().handlers() | {
+            "table": Handler("the flows", lambda tables: "\n".join(standing(tables))),
+            "table_size": count,
+            "size": count,
+            "clear": Handler("forgets all flows", act=clear),
+        }
+
+
+def _shown(packed: bytes) -> str:
+    flow = FLOW.unpack(packed)
+    ends = (
+        f"{IPv4Address(flow[side])}, {int.from_bytes(flow[f'{side}_port'])}"
+        for side in ("source", "destination")
+    )
+    return f"({', '.join(ends)})"

@@ -1,0 +1,88 @@
+"""A configuration with its elements made, connected and configured."""
+
+from __future__ import annotations
+
+import importlib
+from collections import defaultdict
+from collections.abc import Mapping
+
+from flowsig.click import language
+from flowsig.click.address_info import Named
+from flowsig.click.element import CLASSES, ROW, Element
+from flowsig.click.language import ClickError
+from flowsig.compiler.ir.types import U32, Table, TableKind
+from flowsig.pm import arguments as a
+from flowsig.pm.module import PmError
+
+_FAMILIES = (
+    "devices sources information basic switches counters printing classifiers ethernet.frames "
+    "ethernet.arp ethernet.ndp ip.checks ip.ipv4 ip.encapsulation ip.fragments ip.icmp ip.ipv6 "
+    "ip.routes rewriter.elements rewriter.ftp queues rewriter.seq_randomizer"
+)
+
+
+def classes() -> Mapping[str, type[Element]]:
+    for name in _FAMILIES.split():
+        importlib.import_module(f"{__package__}.elements.{name}")
+    return CLASSES
+
+
+class Configuration:
+    cuts_packets = False
+    """Some element has joined packets cut. It is known once the code has been written."""
+
+    def __init__(self, text: str, defined: Mapping[str, str] | None = None) -> None:
+        self.graph = language.read(text, classes(), defined)
+        self.named: Named = {}
+        self._state_rows = count = max(len(self.graph.nodes), 1)
+        self.counts = Table("counts", TableKind.PER_CPU_ARRAY, U32, ROW, count)
+        self.elements = {
+            node.name: CLASSES[node.kind](node, index, self)
+            for index, node in enumerate(self.graph.nodes)
+        }
+        self._connect()
+        for each in sorted(self.elements.values(), key=lambda each: each.rank):
+            keywords, rest = f"{each.keywords} {each.ignored}", each.takes_rest
+            with each.blamed():
+                each.configure(
+                    a.Arguments(each.node.config, each.positional, keywords, rest=rest, lines=False)
+                )
+        for each in self.elements.values():
+            with each.blamed():
+                each.link()
+        self.states = Table("states", TableKind.ARRAY, U32, ROW, self._state_rows)
+
+    def new_state(self) -> int:
+        """The index of one more row of `states`. Each element has the row of its own index."""
+        self._state_rows += 1
+        return self._state_rows - 1
+
+    def _connect(self) -> None:
+        inputs: defaultdict[str, set[int]] = defaultdict(set)
+        outputs: defaultdict[str, dict[int, tuple[Element, int]]] = defaultdict(dict)
+        for source, target, where in self.graph.edges:
+            inputs[target.element].add(target.number)
+            led = self.elements[target.element], target.number
+            first = outputs[source.element].setdefault(source.number, led)
+            if first != led and self.elements[source.element].node.kind != "Idle":
+                cause = f"output {source.number} of {source.element} already leads to "
+                raise ClickError(where, f"{cause}{first[0].name}; a Tee makes copies")
+        for name, each in self.elements.items():
+            with each.blamed():
+                allowed_inputs, allowed_outputs = each.ports.split("/")
+                each.inputs = _count("input", inputs[name], allowed_inputs)
+                count = _count("output", set(outputs[name]), allowed_outputs)
+                each.targets = [outputs[name][port] for port in range(count)]
+
+
+def _count(side: str, used: set[int], allowed: str) -> int:
+    least, dash, most = allowed.partition("-")
+    if not least:
+        return 0
+    count, most = max(used, default=-1) + 1, most if dash else least
+    if most and count > int(most):
+        raise PmError(f"it has no {side} {count - 1}")
+    for port in range(max(count, int(least))):
+        if port not in used:
+            raise PmError(f"its {side} {port} is not connected")
+    return count

@@ -1,0 +1,87 @@
+"""The eBPF back end for XDP, where a frame is bare bytes: no offloads, no tag held apart."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from flowsig.bpf.asm import R1, R2, R3, R4, Alu, Code, Helper
+from flowsig.compiler.ebpf import tc
+from flowsig.compiler.ir import statements as s
+from flowsig.compiler.ir import values as v
+from flowsig.compiler.ir.statements import Label, Statement
+from flowsig.compiler.ir.types import Int
+from flowsig.compiler.ir.values import Operand, Place
+
+_IFINDEX = 12
+_ALWAYS_ZERO = {each.offset_ for each in (v.HAS_OUTER_TAG, v.OUTER_TAG, v.SEGMENT_SIZE)}
+_DROP, _PASS = 1, 2
+_VERDICTS = {tc.DROPPED: _DROP, tc.NOT_TAKEN: _PASS}
+_HELPERS = (Helper.GET_PRANDOM_U32, Helper.REDIRECT, Helper.FIB_LOOKUP, Helper.JIFFIES64)
+_NEEDS_TC = "a PM copies packets, or gives them to the host"
+
+
+class Unsupported(ValueError):
+    """The code does something that only tc can."""
+
+
+def generate(statements: Iterable[Statement]) -> Code:
+    """The verdicts are given as those of tc."""
+    return _Generator().generate(statements)
+
+
+class _Generator(tc.Generator):
+    data, data_end = 0, 4
+    load_bytes, store_bytes = Helper.XDP_LOAD_BYTES, Helper.XDP_STORE_BYTES
+
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case s.Return(int(verdict)):
+                statement = s.Return(_VERDICTS.get(verdict, verdict))
+            case s.Write(source, offset, length, short):
+                statement = s.Write(source, offset, length, short, balanced=True)
+            case s.AdjustChecksum():
+                self._adjust_checksum(statement)
+                return
+            case s.Resize() | s.SetLength():
+                raise Unsupported("a PM changes the length of frames")
+            case s.KernelCall(helper) if helper not in _HELPERS:
+                raise Unsupported(_NEEDS_TC)
+            case s.Assign(target) if target.root_ is v.CONTEXT:
+                raise Unsupported(_NEEDS_TC)
+        super().statement(statement)
+
+    def _value(self, value: Operand, register: int) -> None:
+        asm = self.asm
+        if not (isinstance(value, Place) and value.root_ is v.CONTEXT):
+            super()._value(value, register)
+        elif value.offset_ == v.PACKET_LENGTH.offset_:
+            other = tc.next_register(register)
+            asm.load(4, register, tc.CONTEXT_REGISTER, self.data_end)
+            asm.load(4, other, tc.CONTEXT_REGISTER, self.data)
+            asm.alu(Alu.SUB, register, other)
+            asm.alu_immediate(Alu.AND, register, 0xFFFF)
+        elif value.offset_ == v.ARRIVAL_IFINDEX.offset_:
+            asm.load(4, register, tc.CONTEXT_REGISTER, _IFINDEX)
+        elif value.offset_ in _ALWAYS_ZERO:
+            asm.constant(register, 0)
+        else:
+            raise Unsupported(_NEEDS_TC)
+
+    def _adjust_checksum(self, change: s.AdjustChecksum) -> None:
+        """RFC 1624, in the machine's byte order."""
+        asm, absent, raw = self.asm, Label(), Int(change.old.type_.size)
+        self._point_at(change.offset, 2, absent)
+        # The 0xFFFF keeps the sum from being zero, as it never is in the kernel's own.
+        added = (change.old.view(raw) ^ 256**raw.size - 1) + change.new.view(raw) + 0xFFFF
+        self._value(added, R2)
+        asm.load(2, R3, R1, 0)
+        asm.alu_immediate(Alu.XOR, R3, 0xFFFF)
+        asm.alu(Alu.ADD, R2, R3)
+        for _ in range(3):
+            asm.alu(Alu.MOV, R4, R2)
+            asm.alu_immediate(Alu.RSH, R4, 16)
+            asm.alu_immediate(Alu.AND, R2, 0xFFFF)
+            asm.alu(Alu.ADD, R2, R4)
+        asm.alu_immediate(Alu.XOR, R2, 0xFFFF)
+        asm.store(2, R1, 0, R2)
+        asm.label(absent)

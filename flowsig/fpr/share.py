@@ -1,0 +1,92 @@
+"""Cuts one platform's share out of a generation."""
+
+from __future__ import annotations
+
+from flowsig.fpr import traffic
+from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Generation, Pm
+from flowsig.nslp.platform_api import MIXED_ORIGIN, Claim, Share, Tunnel
+
+_MIXING = (ActionKind.REDIRECT, ActionKind.REROUTE, ActionKind.TUN_BORDER)
+
+
+def tunnel_count(fpr: Fpr, before: int | None = None) -> int:
+    """How many tunnels the route has, or how many start ahead of a position."""
+    return sum(len(fpro.actions_of(ActionKind.TUN_DOWNSTREAM)) for fpro in fpr.fpros[:before])
+
+
+def _no_rewriters(_: Pm) -> None:
+    return None
+
+
+def _admitted(
+    fpros: tuple[Fpro, ...], position: int, rewriters: traffic.Rewriters
+) -> traffic.Filters:
+    if traffic.may_be_rewritten(fpros[:position]):
+        admitted: traffic.Filters = ()
+        for fpro in fpros[:position]:
+            admitted = traffic.tunnelled_on(fpro, admitted, rewriters)
+        return admitted
+    ingresses = (each for each in fpros[0].interfaces if each.direction is Direction.INGRESS)
+    return traffic.union([traffic.taken(fpros[0], each.name, ()) for each in ingresses])
+
+
+def _origin(earlier: tuple[Fpro, ...], rewriters: traffic.Rewriters) -> str:
+    nics = {each.nic for each in earlier[0].interfaces if each.direction is Direction.INGRESS}
+    kinds = {action.kind for fpro in earlier for action in fpro.actions}
+    is_mixed = len(nics) != 1 or not kinds.isdisjoint(_MIXING)
+    if is_mixed or any(rewriters(pm) for fpro in earlier for pm in fpro.pms):
+        return MIXED_ORIGIN
+    return nics.pop()
+
+
+def _claims(fpros: tuple[Fpro, ...], rewriters: traffic.Rewriters) -> tuple[Claim, ...]:
+    found = filter(None, (rewriters(pm) for fpro in fpros for pm in fpro.pms))
+    claims = dict.fromkeys(claim for each in found for claim in each.claims)
+    return tuple(
+        Claim(side, str(address), (ports.low, ports.high) if ports else None)
+        for side, address, ports in claims
+    )
+
+
+def share_of(
+    generation: Generation,
+    position: int,
+    record: bytes = b"",
+    rewriters: traffic.Rewriters = _no_rewriters,
+) -> Share:
+    """The FPR must have passed `validate_at` for this position."""
+    fpros = generation.fpr.fpros
+    head, fpro = fpros[0], fpros[position]
+    is_wire = any(each.is_wire for each in head.interfaces if each.direction is Direction.INGRESS)
+    if is_wire and not head.actions_of(ActionKind.FILTER):
+        # It takes every frame, whatever its PMs make of the addresses.
+        rewriters = _no_rewriters
+    first_own = tunnel_count(generation.fpr, position)
+    tunnels = []
+    if position:
+        previous = fpros[position - 1]
+        arriving = previous.actions_of(ActionKind.TUN_DOWNSTREAM)
+        for index, action in enumerate(arriving, first_own - len(arriving)):
+            peer = previous.interface(action.interface).address
+            tunnels.append(Tunnel(action.other_interface, peer, generation.tunnel_ids[index]))
+    for index, action in enumerate(fpro.actions_of(ActionKind.TUN_DOWNSTREAM), first_own):
+        peer = fpros[position + 1].interface(action.other_interface).address
+        tunnels.append(Tunnel(action.interface, peer, generation.tunnel_ids[index]))
+    for action in fpro.actions_of(ActionKind.TUN_BORDER):
+        tunnels.append(Tunnel(action.interface, action.address, action.tunnel_id, is_border=True))
+    return Share(
+        key=generation.key,
+        stamp=generation.stamp,
+        fpro=fpro,
+        is_head=position == 0,
+        is_tail=position == len(fpros) - 1,
+        tunnels=tuple(tunnels),
+        admitted=_admitted(fpros, position, rewriters),
+        claims=() if is_wire else _claims(fpros, rewriters),
+        wire=is_wire,
+        is_nameless=any(each.actions_of(ActionKind.TUN_BORDER) for each in (head, fpros[-1])),
+        by_admin=generation.by_admin,
+        prefixes=generation.fpr.confined_to or None,
+        record=record,
+        origin=_origin(fpros[:position], rewriters) if position else "",
+    )

@@ -1,0 +1,211 @@
+"""Which traffic reaches each external interface, once filters, redirects and PMs have acted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from ipaddress import IPv4Address, IPv6Address, ip_address, summarize_address_range
+from typing import NamedTuple, Protocol
+
+from flowsig.nslp.model import Action, ActionKind, Connection, Direction, Fpro, Pm
+from flowsig.pattern import Box, PatternError, Span, names, parse_filter
+
+Filters = tuple[str, ...]
+"""A packet matches any of these patterns. None at all means all traffic."""
+
+PLAIN_PMS = frozenset({"Firewall", "Mirror", "SimpleQueue"})
+"""Common types that change no address, so that a route of these needs no look at the catalogue."""
+
+_MAX_PAIRS = 4096
+_PORT_PROTOCOLS = {
+    names.TCP: "tcp",
+    names.UDP: "udp",
+    names.SCTP: "sctp",
+    names.DCCP: "dccp",
+    names.UDPLITE: "udplite",
+}
+
+
+class Claim(NamedTuple):
+    """An address that a PM stands for: at the route's first ingress, or at its last egress."""
+
+    side: Direction
+    address: IPv4Address | IPv6Address
+    ports: Span | None = None
+    """All that is claimed if the address is the host's own: TCP and UDP ports, and echo ids."""
+
+
+class Rewriter(Protocol):
+    claims: tuple[Claim, ...]
+
+    def rewritten(self, boxes: Sequence[Box]) -> Sequence[Box]: ...
+
+
+Rewriters = Callable[[Pm], Rewriter | None]
+"""Gives a PM that may change addresses."""
+
+
+class Course(NamedTuple):
+    """One way through a platform, by names."""
+
+    ingress: str
+    hops: tuple[Connection, ...]
+    egress: str
+    reroute: Action | None = None
+    """What turns traffic this way, in place of the egress that the connections lead to."""
+
+
+def courses(fpro: Fpro) -> list[Course]:
+    """Of an FPRO that is valid and complete."""
+    leaving: dict[str, list[Connection]] = {}
+    for each in fpro.connections:
+        leaving.setdefault(each.source, []).append(each)
+    ingresses = (each.name for each in fpro.interfaces if each.direction is Direction.INGRESS)
+    found, unfinished = [], [Course(name, (), name) for name in ingresses][::-1]
+    while unfinished:
+        ingress, hops, at, _ = course = unfinished.pop()
+        if at in leaving:
+            unfinished += (Course(ingress, (*hops, hop), hop.target) for hop in leaving[at][::-1])
+            continue
+        found.append(course)
+        for action in actions_at(fpro, ActionKind.REROUTE, at):
+            found.append(Course(ingress, hops, action.other_interface, action))
+    return found
+
+
+def actions_at(fpro: Fpro, kind: ActionKind, interface: str) -> list[Action]:
+    return [each for each in fpro.actions if each.kind is kind and each.interface == interface]
+
+
+def taken(fpro: Fpro, ingress: str, admitted: Filters) -> Filters:
+    """What gets in. Raises PatternError if the filters leave nothing for a claimed address."""
+    filters = tuple(each.pattern for each in actions_at(fpro, ActionKind.FILTER, ingress))
+    if not actions_at(fpro, ActionKind.ATTRACT_DNS, ingress):
+        return filters or admitted
+    address = fpro.interface(ingress).address
+    if narrowed := _common(filters, f"dst host {address}"):
+        return narrowed
+    raise PatternError(f"the filters of its ingress take nothing for {address}")
+
+
+def redirected(fpro: Fpro, interface: str, filters: Filters) -> Filters:
+    """What becomes of traffic at an interface's redirects."""
+    actions = actions_at(fpro, ActionKind.REDIRECT, interface)
+    if not actions:
+        return filters
+    boxes = boxes_of(filters)
+    for action in actions:
+        boxes = [_redirected(box, action) for box in boxes]
+    return texts_of(boxes)
+
+
+def along(fpro: Fpro, course: Course, admitted: Filters, rewriters: Rewriters) -> list[Filters]:
+    """What may come to each of a course's hops, and then to its end."""
+    found = [redirected(fpro, course.ingress, taken(fpro, course.ingress, admitted))]
+    pms = {pm.name: pm for pm in fpro.pms}
+    for hop in course.hops:
+        filters = found[-1]
+        if hop.pm and (rewriter := rewriters(pms[hop.pm])):
+            before = boxes_of(filters)
+            after = list(rewriter.rewritten(before))
+            filters = filters if after in ([], before) else texts_of(after)
+        found.append(filters)
+    return found
+
+
+def at_egress(
+    fpro: Fpro, course: Course, admitted: Filters, rewriters: Rewriters
+) -> Filters | None:
+    """What may come to a course's end, ahead of the redirects there. None if nothing does."""
+    filters = along(fpro, course, admitted, rewriters)[-1]
+    if course.reroute is None:
+        return filters
+    try:
+        return _common(filters, course.reroute.pattern) or None
+    except PatternError:
+        # The pattern is more than a filter can hold, so any of the traffic may match it.
+        return filters
+
+
+def may_be_rewritten(fpros: Sequence[Fpro]) -> bool:
+    kinds = {action.kind for fpro in fpros for action in fpro.actions}
+    types = {pm.type for fpro in fpros for pm in fpro.pms}
+    return ActionKind.REDIRECT in kinds or not types <= PLAIN_PMS
+
+
+def tunnelled_on(fpro: Fpro, admitted: Filters, rewriters: Rewriters) -> Filters:
+    """What the next platform gets."""
+    egresses = {each.interface for each in fpro.actions_of(ActionKind.TUN_DOWNSTREAM)}
+    reaching = ((each.egress, at_egress(fpro, each, admitted, rewriters)) for each in courses(fpro))
+    return union(
+        [
+            redirected(fpro, egress, filters)
+            for egress, filters in reaching
+            if egress in egresses and filters is not None
+        ]
+    )
+
+
+def union(several: Sequence[Filters]) -> Filters:
+    return tuple(dict.fromkeys(text for each in several for text in each)) if all(several) else ()
+
+
+def boxes_of(filters: Filters) -> list[Box]:
+    boxes = [box for each in filters for box in parse_filter(each)]
+    return boxes or [Box.everything(4), Box.everything(6)]
+
+
+def common_boxes(boxes: Iterable[Box], others: Sequence[Box]) -> list[Box]:
+    def meet(one: Box, other: Box) -> Box:
+        pairs = zip(one.spans, other.spans, strict=True)
+        return Box(one.family, *(Span(max(a.low, b.low), min(a.high, b.high)) for a, b in pairs))
+
+    return [meet(one, other) for one in boxes for other in others if one.overlaps(other)]
+
+
+def _common(filters: Filters, pattern: str) -> Filters:
+    boxes, others = boxes_of(filters), parse_filter(pattern)
+    if len(boxes) * len(others) > _MAX_PAIRS:
+        raise PatternError(f"the filters have more than {_MAX_PAIRS} alternatives")
+    return texts_of(common_boxes(boxes, others))
+
+
+def _redirected(box: Box, action: Action) -> Box:
+    target = ip_address(action.address)
+    if box.family != target.version:
+        return box
+    box = box._replace(destination=Span(int(target), int(target)))
+    if action.port and box.protocol.low in _PORT_PROTOCOLS:
+        return box._replace(destination_ports=Span(action.port, action.port))
+    return box
+
+
+def texts_of(boxes: Iterable[Box]) -> Filters:
+    return tuple(dict.fromkeys(_text(each) for box in boxes for each in _with_prefixes(box)))
+
+
+def _with_prefixes(box: Box) -> Iterator[Box]:
+    kind = IPv4Address if box.family == 4 else IPv6Address
+
+    def prefixes(span: Span) -> list[Span]:
+        return list(map(Span.of, summarize_address_range(kind(span.low), kind(span.high))))
+
+    for source in prefixes(box.source):
+        for destination in prefixes(box.destination):
+            yield box._replace(source=source, destination=destination)
+
+
+def _text(box: Box) -> str:
+    whole, terms = Box.everything(box.family), []
+    kind, bits = (IPv4Address, 32) if box.family == 4 else (IPv6Address, 128)
+    for side, span in (("src", box.source), ("dst", box.destination)):
+        if span != whole.source:
+            terms.append(f"{side} net {kind(span.low)}/{span.prefix_length(bits)}")
+    terms = terms or [f"ip{box.family}"]
+    ports = [
+        f"{_PORT_PROTOCOLS[box.protocol.low]} {side} port {low}" + f"-{high}" * (low != high)
+        for side, (low, high) in (("src", box.source_ports), ("dst", box.destination_ports))
+        if (low, high) != whole.source_ports and box.protocol.low in _PORT_PROTOCOLS
+    ]
+    if box.protocol != whole.protocol:
+        terms += ports or [f"proto {box.protocol.low}"]
+    return " and ".join(terms)

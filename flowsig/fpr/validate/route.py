@@ -1,0 +1,158 @@
+"""Checks of a whole FPRO and of the route."""
+
+from __future__ import annotations
+
+from ipaddress import ip_network
+
+from msgspec.structs import replace
+
+from flowsig.fpr import standby, traffic
+from flowsig.fpr.errors import InvalidFpr
+from flowsig.fpr.validate.actions import check_actions, check_link
+from flowsig.fpr.validate.objects import (
+    all_interfaces,
+    by_name,
+    check_action,
+    check_external,
+    check_platform,
+    check_pm,
+)
+from flowsig.fpr.validate.wiring import Wiring
+from flowsig.nslp.model import (
+    ActionKind,
+    Fpr,
+    Fpro,
+)
+from flowsig.text import quoted
+
+MAX_EXPECTATIONS = 256
+
+
+def validate(fpr: Fpr) -> None:
+    """The whole route. An incomplete one passes: see `incompleteness`."""
+    fpros = fpr.fpros
+    if not fpros:
+        raise InvalidFpr(f"the FPR {quoted(fpr.name)} has no platform")
+    by_name("platform", fpr.platforms)
+    listening: dict[tuple[str, int], str] = {}
+    for position, fpro in enumerate(fpros):
+        validate_fpro(fpro)
+        name, address, port = fpro.platform.name, fpro.platform.address, fpro.platform.port
+        if (other := listening.setdefault((address, port), name)) != name:
+            raise InvalidFpr(
+                f"{quoted(other)} and {quoted(name)} are both at {address} port {port}"
+            )
+        check_link(fpros[position - 1] if position else None, fpro)
+    check_link(fpros[-1], None)
+    by_name("interface", [each for fpro in fpros for each in all_interfaces(fpro)])
+    by_name("PM", [each for fpro in fpros for each in fpro.pms])
+    by_name("connection", [each for fpro in fpros for each in fpro.connections])
+    by_name("action", [each for fpro in fpros for each in fpro.actions])
+    if fpr.standbys and incompleteness(fpr) is None:
+        _validate_standbys(fpr)
+    if fpr.expectations:
+        _validate_expectations(fpr)
+    _validate_confinement(fpr)
+
+
+def _validate_confinement(fpr: Fpr) -> None:
+    for each in fpr.confined_to:
+        try:
+            ip_network(each)
+        except ValueError:
+            raise InvalidFpr(f"it is confined to {quoted(each)}, which is no prefix") from None
+
+
+def _validate_expectations(fpr: Fpr) -> None:
+    """Their patterns may be long, so they are read where they are checked."""
+    if (count := len(fpr.expectations)) > MAX_EXPECTATIONS:
+        raise InvalidFpr(f"{count} expectations are too many; the limit is {MAX_EXPECTATIONS}")
+    known = {each.name for fpro in fpr.fpros for each in fpro.interfaces}
+    for each in fpr.expectations:
+        if each.interface and each.interface not in known:
+            raise InvalidFpr(
+                f"an expectation is about {quoted(each.interface)}, "
+                "which is no external interface of the route"
+            )
+
+
+def _validate_standbys(fpr: Fpr) -> None:
+    by_name("platform", (*fpr.platforms, *(each.fpro.platform for each in fpr.standbys)))
+    for each in fpr.standbys:
+        moved = replace(standby.switched(fpr, each), standbys=())
+        validate(moved)
+        if lack := incompleteness(moved):
+            raise InvalidFpr(f"a standby must be complete: {lack}")
+
+
+def validate_at(fpr: Fpr, position: int) -> None:
+    """All that one platform relies on: its FPRO and its tunnels, which must be complete."""
+    fpros = fpr.fpros
+    if not 0 <= position < len(fpros):
+        raise InvalidFpr(f"the route has no platform number {position}")
+    fpro = fpros[position]
+    validate_fpro(fpro)
+    before = fpros[position - 1] if position else None
+    after = fpros[position + 1] if position + 1 < len(fpros) else None
+    for neighbour in (before, after):
+        if neighbour is not None:
+            check_platform(neighbour.platform)
+    check_link(before, fpro)
+    check_link(fpro, after)
+    _validate_confinement(fpr)
+    # The head's filters say which return traffic the others take.
+    for action in fpros[0].actions_of(ActionKind.FILTER):
+        check_action(action)
+    # So do its claims, and the redirects and PMs on the way.
+    if fpros[0].actions_of(ActionKind.ATTRACT_DNS) or traffic.may_be_rewritten(fpros[:position]):
+        for earlier in fpros[:position]:
+            validate_fpro(earlier)
+    if cause := _unwired(fpro) or _gap(before, fpro) or _gap(fpro, after):
+        raise InvalidFpr(cause)
+
+
+def incompleteness(fpr: Fpr) -> str | None:
+    """What a routing helper has to fill in, if anything."""
+    before = None
+    for fpro in fpr.fpros:
+        if cause := _unwired(fpro) or _gap(before, fpro):
+            return cause
+        before = fpro
+    return None
+
+
+def _unwired(fpro: Fpro) -> str | None:
+    if fpro.pms and not fpro.connections:
+        return f"platform {quoted(fpro.platform.name)} has PMs but no connections"
+    return None
+
+
+def _gap(before: Fpro | None, after: Fpro | None) -> str | None:
+    if before is None or after is None or before.actions_of(ActionKind.TUN_DOWNSTREAM):
+        return None
+    return f"no tunnel joins {quoted(before.platform.name)} to {quoted(after.platform.name)}"
+
+
+def validate_fpro(fpro: Fpro) -> None:
+    # The codec gives the same object for the same bytes, and most FPROs recur.
+    if "is_valid" not in fpro.__dict__:
+        _check_fpro(fpro)
+        fpro.__dict__["is_valid"] = True
+
+
+def _check_fpro(fpro: Fpro) -> None:
+    check_platform(fpro.platform)
+    try:
+        by_name("interface", all_interfaces(fpro))
+        by_name("PM", fpro.pms)
+        by_name("connection", fpro.connections)
+        by_name("action", fpro.actions)
+        for interface in fpro.interfaces:
+            check_external(interface)
+        for pm in fpro.pms:
+            check_pm(pm)
+        check_actions(fpro)
+        if not _unwired(fpro):
+            Wiring(fpro).check()
+    except InvalidFpr as error:
+        raise InvalidFpr(f"platform {quoted(fpro.platform.name)}: {error}") from None

@@ -1,0 +1,119 @@
+"""A learning bridge (IEEE 802.1D) among all the PM's ports, with no spanning tree."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+
+from flowsig.compiler import headers as h
+from flowsig.compiler.ir.statements import Label, Point
+from flowsig.compiler.ir.types import BE16, BE32, U32, U64, Layout, Table, TableKind
+from flowsig.compiler.ir.values import HAS_OUTER_TAG, OUTER_TAG, Place, Value
+from flowsig.nslp.model import Pm
+from flowsig.pm import arguments as a
+from flowsig.pm.conntrack import flow_key
+from flowsig.pm.module import Handler, Keywords, Module, PmError, Site, Tables
+
+MAX_PORTS = 16
+
+_ADDRESSES = Layout(
+    destination_start=BE32, destination_end=BE16, source_start=BE16, source_end=BE32
+)
+_STATION = Layout(seen=U64, port=U32)
+_GROUP_BIT = 1 << 40
+_VLAN_BITS = 0xFFF
+# The first of the block is left out: spanning tree frames pass, so that switches see a loop.
+_LINK_LOCAL = range(0x0180C2000001, 0x0180C2000010)
+
+
+class Bridge(Module):
+    counters = ("passed", "flooded", "filtered", "link-local", "bad-source")
+    forks = True
+    needs_wire = True
+    keywords = Keywords("TIMEOUT CAPACITY")
+
+    def __init__(self, pm: Pm) -> None:
+        super().__init__(pm)
+        if len(pm.ports) > MAX_PORTS:
+            raise PmError(f"a Bridge has at most {MAX_PORTS} ports")
+        args = a.Arguments.of(pm.config, self.keywords)
+        self._timeout = args.get("TIMEOUT", a.time, 300 * a.SECOND)
+        # The key is the VLAN, above the address.
+        self._stations = Table(
+            "stations", TableKind.RECENT, U64, _STATION, flow_key.capacity(args, 4096)
+        )
+        self.tables = (self._stations,)
+
+    def describe(self) -> list[str]:
+        seconds, most = self._timeout / a.SECOND, self._stations.capacity
+        return [f"learn up to {most} stations, each for {seconds:g} s", "flood all else"]
+
+    def handlers(self) -> Mapping[str, Handler]:
+        return {
+            "stations": Handler("address, VLAN, port and idle seconds of each", self._list),
+            "flush": flow_key.flusher(self._stations, "forgets every station"),
+        }
+
+    def _list(self, tables: Tables) -> str:
+        rows, lines = tables.items(self._stations), []
+        now = tables.now()
+        for key, value in rows:
+            (number,), row = struct.unpack("Q", key), _STATION.unpack(value)
+            if now <= row["seen"] + self._timeout:
+                address, port = number.to_bytes(8)[2:].hex(":"), self.pm.ports[row["port"]].name
+                lines.append(f"{address} {number >> 48} {port} {(now - row['seen']) // a.SECOND}")
+        return flow_key.listing(lines)
+
+    def write(self, site: Site) -> None:
+        b = site.b
+        exits = {each.port: b.point() for each in site.arrivals}
+        for arrival in site.arrivals:
+            b.enter(arrival.point)
+            others = {port: point for port, point in exits.items() if port != arrival.port}
+            with b.block() as unknown:
+                self._switch(site, arrival.port, others, unknown)
+            site.count("flooded")
+            *copied, last = others.values()
+            for point in copied:
+                site.copy(point)
+            b.go(last)
+        for port, point in exits.items():
+            b.enter(point)
+            site.leave(port)
+
+    def _switch(self, site: Site, port: int, others: Mapping[int, Point], unknown: Label) -> None:
+        b = site.b
+        header = b.read(_ADDRESSES, 0, unknown)
+        vlan = self._vlan(site)
+        source = b.variable(U64, header.source_start << 32 | header.source_end)
+        with b.when((source & _GROUP_BIT != 0) | (source == 0)):
+            site.drop("bad-source")
+        now = site.now(coarse=True)
+        self._learn(site, vlan << 48 | source, port, now)
+        destination = b.variable(U64, header.destination_start << 16 | header.destination_end)
+        with b.when(destination & _GROUP_BIT != 0):
+            b.goto(unknown, (destination < _LINK_LOCAL.start) | (destination >= _LINK_LOCAL.stop))
+            site.drop("link-local")
+        station = b.lookup(self._stations, vlan << 48 | destination, unknown)
+        b.goto(unknown, station.seen + self._timeout < now)
+        for other, point in others.items():
+            b.go(point, station.port == other)
+        site.drop("filtered")
+
+    def _vlan(self, site: Site) -> Place:
+        b = site.b
+        vlan = b.variable(U64, OUTER_TAG & _VLAN_BITS)
+        with b.when(HAS_OUTER_TAG == 0) as untagged:
+            b.set(vlan, 0)
+            tag = b.read(BE32, _ADDRESSES.size, untagged)
+            with b.when((tag >> 16).among(*h.ETHERTYPES_VLAN)):
+                b.set(vlan, tag & _VLAN_BITS)
+        return vlan
+
+    def _learn(self, site: Site, key: Value, port: int, now: Place) -> None:
+        b = site.b
+        with b.block() as learnt:
+            with b.block() as new:
+                b.fill(b.lookup(self._stations, key, new), seen=now, port=port)
+                b.goto(learnt)
+            b.update(self._stations, key, b.record(_STATION, seen=now, port=port), learnt)

@@ -1,0 +1,165 @@
+"""A NAT's mappings: one slot for each outside address, protocol and port.
+
+The slots are also the hash table in which an inside end is found, so one entry serves both ways.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator, Sequence
+from ipaddress import IPv4Address, IPv4Network
+from typing import NamedTuple
+
+from flowsig.compiler.ir.statements import Label
+from flowsig.compiler.ir.types import U8, U16, U32, U64, Layout, Table, TableKind
+from flowsig.compiler.ir.values import Condition, Place, Value, any_of
+from flowsig.middleboxes.nat import states
+from flowsig.pattern import Span
+from flowsig.pattern.names import ICMP, TCP, UDP
+from flowsig.pm.arguments import SECOND
+from flowsig.pm.conntrack.hash_table import WALK, Slots
+from flowsig.pm.conntrack.tracker import note_full
+from flowsig.pm.module import Site, Tables
+
+PROTOCOLS = {"udp": UDP, "tcp": TCP, "icmp": ICMP}
+
+_MAX_STEPS = 1024
+_SLOT = Layout(address=U32, port=U16, peer=U16, expires=U32, state=U8, reach=U16)
+_INSIDE_END = 2**48 - 1
+_MAX_SPARSE_ADDRESSES = 4
+"""A larger pool is meant to be used, and an array is quicker to read."""
+_SUBSCRIBER = Layout(address=U32, protocol=U32)
+_ACCOUNT = Layout(ports=U32, counted=U32)
+"""`ports` is never too low. It is set right, at most once a second, when it meets the limit."""
+_WORK = Layout(walk=WALK, end=U64, at=U64, count=U64)
+_GOLDEN = 0x9E3779B1
+
+
+class Standing(NamedTuple):
+    protocol: str
+    inside: int
+    inside_port: int
+    outside: IPv4Address
+    port: int
+    seconds_left: int
+
+
+class Mappings:
+    def __init__(
+        self, pool: Sequence[IPv4Network], ports: Span, limit: int, hold_down: int
+    ) -> None:
+        self._pool, self._limit, self._hold_down = pool, limit, hold_down
+        self._first_port, self._size = ports.low, ports.high - ports.low + 1
+        self._addresses = sum(each.num_addresses for each in pool)
+        count = self._addresses * len(PROTOCOLS) * self._size
+        # Another pool gives the slots another meaning, so it must not inherit them.
+        digest = f"{zlib.crc32(repr((pool, ports)).encode()):08x}"
+        is_sparse = self._addresses <= _MAX_SPARSE_ADDRESSES
+        self._slots = Slots(f"slots_{digest}", _SLOT, count, self._size, _MAX_STEPS, is_sparse)
+        self.tables = self._slots.tables
+        if limit:
+            room = max(4096, 1024 * self._addresses)
+            self._accounts = Table("accounts", TableKind.RECENT, _SUBSCRIBER, _ACCOUNT, room)
+            self.tables += (self._accounts,)
+
+    def has_address(self, address: Place) -> Condition:
+        return any_of(address - int(each[0]) < each.num_addresses for each in self._pool)
+
+    def inward(self, site: Site, kind: Place, port: Place, now: Place, unmapped: Label) -> Place:
+        """The slot of the flow's destination."""
+        b, address = site.b, site.packet.flow.destination.low
+        number, before = b.variable(), 0
+        with b.block() as known:
+            for each in self._pool:
+                b.set(number, address + before - int(each[0]))
+                b.goto(known, number - before < each.num_addresses)
+                before += each.num_addresses
+            b.goto(unmapped)
+        b.goto(unmapped, port - self._first_port >= self._size)
+        first = (number * len(PROTOCOLS) + kind) * self._size
+        slot = self._slots.slot(b, first + port - self._first_port, unmapped)
+        b.goto(unmapped, slot.expires <= now)
+        return slot
+
+    def outward(
+        self, site: Site, kind: Place, port: Place, now: Place, may_open: Condition, unmapped: Label
+    ) -> tuple[Place, Place, Value]:
+        """The slot of the flow's source, with its outside address and port."""
+        b, work, inside = site.b, site.room.view(_WORK), site.packet.flow.source.low
+        walk = work.walk
+        # Paired pooling: the address follows from the subscriber alone (RFC 6888, REQ-2).
+        number = b.variable(U64, (inside * _GOLDEN & 0xFFFFFFFF) * self._addresses >> 32)
+        b.set(work.end, port << 32 | inside)
+        b.fill(walk, now=now, first=(number * len(PROTOCOLS) + kind) * self._size)
+
+        def holds(slot: Place) -> Condition:
+            return slot.view(U64) & _INSIDE_END == work.end
+
+        with b.block() as found:
+            self._slots.find(site, walk, [kind << 48 | work.end], holds, found, unmapped)
+            b.goto(unmapped, ~may_open)
+            self._open(site, work, kind, unmapped)
+        address, before = b.variable(), 0
+        with b.block() as known:
+            for each in self._pool:
+                b.set(address, number + int(each[0]) - before)
+                before += each.num_addresses
+                b.goto(known, number < before)
+        slot = self._slots.slot(b, walk.first + walk.at, unmapped)
+        return slot, address, walk.at + self._first_port
+
+    def standing(self, tables: Tables) -> Iterator[Standing]:
+        now, names = tables.now() // SECOND, list(PROTOCOLS)
+        addresses = [address for each in self._pool for address in each]
+        for number, entry in self._slots.standing(tables, now):
+            slot = _SLOT.unpack(entry)
+            part, at = divmod(number, self._size)
+            address, kind = divmod(part, len(names))
+            ends = (slot["address"], slot["port"], addresses[address], at + self._first_port)
+            yield Standing(names[kind], *ends, slot["expires"] - now - 1)
+
+    def _open(self, site: Site, work: Place, kind: Place, failed: Label) -> None:
+        b, walk = site.b, work.walk
+
+        def is_free(slot: Place, expires: Place) -> Condition:
+            # Late packets for its last user must not reach another (RFC 6888, REQ-8).
+            has_rested = (expires == 0) | (expires + self._hold_down <= walk.now)
+            return (expires <= walk.now) & (has_rested | (slot.address == work.end.view(U32)))
+
+        if self._limit:
+            account = self._admit(site, work, kind, failed)
+        with b.block() as taken:
+            self._slots.take(b, walk, is_free, taken)
+            with b.assumed():
+                note_full(site, walk.now)
+                self._slots.take(b, walk, lambda slot, _: states.is_expendable(slot), taken)
+            site.drop("full")
+        slot = self._slots.slot(b, walk.first + walk.at, failed)
+        b.set(slot.state, states.TENTATIVE)
+        is_unrested = (walk.expires != 0) & (walk.expires + self._hold_down > walk.now)
+        with b.assumed(), b.when(is_unrested & (slot.address != work.end.view(U32))):
+            b.set(slot.state, states.TENTATIVE | states.RESTRICTED)
+        b.set(slot.view(U64), work.end)
+        if self._limit:
+            b.add(account.ports, 1)
+        site.count("mapped")
+
+    def _admit(self, site: Site, work: Place, kind: Place, failed: Label) -> Place:
+        b, inside, now = site.b, work.end.view(U32), work.walk.now
+        key = b.record(_SUBSCRIBER, address=inside, protocol=kind)
+        with b.block() as exists:
+            b.insert(self._accounts, key, b.record(_ACCOUNT), exists)
+        account = b.lookup(self._accounts, key, failed)
+        with b.when((account.ports >= self._limit) & (account.counted != now)):
+            b.set(account.counted, now)
+            b.fill(work, count=0, at=work.walk.first)
+            with b.iterate(self._size, self._size):
+                with b.block() as unused:
+                    slot = self._slots.slot(b, work.at, unused)
+                    b.goto(unused, (slot.address != inside) | (slot.expires <= now))
+                    b.set(work.count, work.count + 1)
+                b.set(work.at, work.at + 1)
+            b.set(account.ports, work.count)
+        with b.when(account.ports >= self._limit):
+            site.drop("over-limit")
+        return account

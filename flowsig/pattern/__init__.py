@@ -1,0 +1,48 @@
+"""Packet patterns: Click's IPFilter syntax, for IPv4 and IPv6. See docs/patterns.md."""
+
+from flowsig.pattern.boxes import Box, Span, contains, overlaps, parse_filter
+from flowsig.pattern.parser import parse, with_port
+from flowsig.pattern.pitfalls import first_pitfall, pitfall
+from flowsig.pattern.rules import Rule, RuleList, parse_rules, rule_pitfalls
+from flowsig.pattern.tree import (
+    And,
+    Bytes,
+    Compare,
+    Const,
+    Field,
+    Header,
+    Not,
+    Operator,
+    Or,
+    Pattern,
+    PatternError,
+    swapped,
+)
+
+__all__ = [
+    "And",
+    "Box",
+    "Bytes",
+    "Compare",
+    "Const",
+    "Field",
+    "Header",
+    "Not",
+    "Operator",
+    "Or",
+    "Pattern",
+    "PatternError",
+    "Rule",
+    "RuleList",
+    "Span",
+    "contains",
+    "first_pitfall",
+    "overlaps",
+    "parse",
+    "parse_filter",
+    "parse_rules",
+    "pitfall",
+    "rule_pitfalls",
+    "swapped",
+    "with_port",
+]

@@ -1,0 +1,115 @@
+"""A Firewall's configuration: a list of rules."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from flowsig.pattern.parser import cached, parse_uncached, without_comments
+from flowsig.pattern.pitfalls import first_pitfall
+from flowsig.pattern.tree import Const, Pattern, PatternError
+from flowsig.text import quoted, suggestion
+
+_VERDICTS = {"allow": True, "deny": False, "drop": False}
+_OTHER_FIREWALLS = {"accept": "allow", "permit": "allow", "pass": "allow", "block": "deny"}
+_VERDICT = re.compile(r"([a-z]+)(?![\w./:-])", re.IGNORECASE)
+_COMMA = re.compile(r",(?![\w ]{1,12}\])")  # not the one in ip[0,3]
+_CONTINUES = frozenset({"and", "or", "&&", "||", "?", ":"})
+_DOTS_AS_COMMAS = re.compile(r"(?<![\d.])\d{1,3}(?=[\d.]{0,9},\d)(?:[.,]\d{1,3}){3}")
+
+
+class Rule(Struct, frozen=True):
+    allow: bool
+    pattern: Pattern
+    text: str
+    """The pattern as typed, on one line."""
+    line: int = 1
+
+    def __str__(self) -> str:
+        return f"{'allow' if self.allow else 'deny'} {self.text}"
+
+
+class RuleList(Struct, frozen=True):
+    """The first rule that matches decides; if none does, `allow_by_default`."""
+
+    rules: tuple[Rule, ...]
+    allow_by_default: bool
+
+
+@cached
+def parse_rules(text: str) -> RuleList:
+    """Bare patterns name what is blocked. After `allow` and `deny` rules, the rest is dropped."""
+    rules: list[Rule] = []
+    has_verdicts = False
+    for line, source in _split(text):
+        first, body = _parted(source)
+        has_verdict = first in _VERDICTS
+        try:
+            pattern = Const(True) if body == "all" else parse_uncached(body)
+            if rules and has_verdict != has_verdicts:
+                raise PatternError("start every rule with 'allow' or 'deny', or none of them")
+        except PatternError as error:
+            place = f"line {line}" if "\n" in text.strip() else f"rule {len(rules) + 1}"
+            cause = _cause(error, first, text)
+            raise PatternError(f"{place} ({quoted(source)}): {cause}") from None
+        has_verdicts = has_verdict
+        rules.append(Rule(_VERDICTS.get(first, False), pattern, body, line))
+    return RuleList(tuple(rules), allow_by_default=not has_verdicts)
+
+
+def rule_pitfalls(text: str) -> Iterator[str]:
+    """The first rule that does not mean what it seems to, if there is one."""
+    has_lines = "\n" in text.strip()
+    return first_pitfall(
+        (f"line {line}" if has_lines else f"rule {number}", _parted(source)[1])
+        for number, (line, source) in enumerate(_split(text), 1)
+    )
+
+
+def _parted(source: str) -> tuple[str, str]:
+    """A rule's first word, and its pattern."""
+    found = _VERDICT.match(source)
+    first = found[1].lower() if found else ""
+    return first, (source[len(first) :].lstrip() or "all") if first in _VERDICTS else source
+
+
+def _cause(error: PatternError, first_word: str, text: str) -> str:
+    if str(error).startswith(f"unknown word {quoted(first_word)}"):
+        hint = suggestion(_OTHER_FIREWALLS.get(first_word, first_word), _VERDICTS)
+        if hint:
+            return f"unknown word {quoted(first_word)}{hint}"
+    if typo := _DOTS_AS_COMMAS.search(text):
+        return f"{error}; a comma ends a rule, so check {quoted(typo[0])}"
+    return str(error)
+
+
+def _split(text: str) -> Iterator[tuple[int, str]]:
+    """Each rule with its first line. A line break inside an unfinished pattern ends nothing."""
+    words: list[str] = []
+    start = open_parentheses = 0
+    for number, line in enumerate(without_comments(text).split("\n"), 1):
+        for index, piece in enumerate(_COMMA.split(line)):
+            more = piece.split()
+            if words and (index or (more and open_parentheses <= 0 and _ends(words, more))):
+                yield start, " ".join(words)
+                words, open_parentheses = [], 0
+            if not words:
+                start = number
+            words += more
+            open_parentheses += piece.count("(") - piece.count(")")
+    if words:
+        yield start, " ".join(words)
+
+
+def _ends(words: list[str], more: list[str]) -> bool:
+    last, following = words[-1].lower(), more[0].lower()
+    return not (
+        last in _CONTINUES
+        or last in ("not", "!")
+        or following in _CONTINUES
+        or following.startswith(("&&", "||"))
+        # A verdict alone means "all": never assume that of one whose pattern is on the next line.
+        or (len(words) == 1 and last in _VERDICTS and following not in _VERDICTS)
+    )

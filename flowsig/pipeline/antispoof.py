@@ -1,0 +1,131 @@
+"""What keeps a service's traffic within bounds: a tenant's fence, and the guard at a border."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from ipaddress import ip_network
+from typing import NamedTuple
+
+from flowsig.compiler import headers as h
+from flowsig.compiler.ir.builder import Builder
+from flowsig.compiler.ir.types import BE16, BE64, U8, U16, U32, U64, Layout, Table, TableKind
+from flowsig.compiler.ir.values import Place
+from flowsig.nslp.model import Direction
+from flowsig.nslp.platform_api import Share
+from flowsig.pattern import Pattern, Span, swapped
+from flowsig.pattern.names import ICMP, ICMP6, TCP, UDP
+from flowsig.pipeline.ingress import Claim
+from flowsig.pipeline.plan import Door, IpAddress, Plan
+from flowsig.pipeline.traffic_match import blocks_of
+from flowsig.pm.classify import inline
+from flowsig.pm.packet.parse import Unknown
+
+Drop = Callable[[str], None]
+"""Writes the end of a packet, under a counter's name."""
+
+EARLY_FRAGMENTS = "early-fragments"
+ANYWHERE = ("0.0.0.0/0", "::/0")
+GUARDED_KEY = Layout(protocol=U16, port=U16)
+FENCES = Table(
+    "fs_fences",
+    TableKind.PREFIX,
+    Layout(bits=U32, family=U32, fence=U64, high=BE64, low=BE64, port=BE16),
+    U8,
+    2**20,
+)
+"""The sources that a door with that `fence` lets out."""
+GUARDED = Table("fs_guarded", TableKind.EXACT, GUARDED_KEY, U8, 64)
+"""The ports of tunnels and of control."""
+
+_FIRST_EPHEMERAL_PORT = 32768
+
+
+class Fence(NamedTuple):
+    number: int
+    """Follows from the prefixes, so it is the same after a restart."""
+    keys: frozenset[bytes]
+
+
+@lru_cache(1024)
+def _fence_of(prefixes: tuple[str, ...], ports: tuple[tuple[IpAddress, Span], ...] = ()) -> Fence:
+    """`ports` are those of the host's own addresses that may be a source."""
+    digest = hashlib.blake2b(repr((prefixes, ports)).encode(), digest_size=8).digest()
+    number = int.from_bytes(digest) | 1
+
+    def key(address: IpAddress, bits: int, port: int = 0) -> bytes:
+        head = struct.pack("IIQ", 96 + 128 - address.max_prefixlen + bits, address.version, number)
+        whole = head + int(address).to_bytes(16) + port.to_bytes(2)
+        return whole.ljust(FENCES.key.size, b"\0")
+
+    keys = {key(each.network_address, each.prefixlen) for each in map(ip_network, prefixes)}
+    for address, span in ports:
+        keys |= {
+            key(address, address.max_prefixlen + 16 - free, low) for free, low in blocks_of(span)
+        }
+    return Fence(number, frozenset(keys))
+
+
+def fence_at(share: Share, plan: Plan, door: Door, claims: list[Claim]) -> Fence | None:
+    if share.prefixes is None or door.comeback is not None:
+        return None
+    # A tenant needs no prefixes for a wire, nor where its traffic only goes from tunnel to tunnel.
+    edges = (each for each in plan.doors if not (each.is_tunnel or each.comeback))
+    if not share.prefixes and (share.wire or not any(edges)):
+        return _fence_of(ANYWHERE)
+    whole = [str(each.address) for each in claims if each.ports is None]
+    if door.is_tunnel and not any(e.is_border and e.interface == door.name for e in share.tunnels):
+        # The platform at which they leave the route has checked these against its pool.
+        whole += (each.address for each in share.claims if each.side is Direction.EGRESS)
+    ports = {
+        (each.address, span): None
+        for each in claims
+        if each.is_source and door.is_egress
+        for _, span in sorted(each.ports or ())
+    }
+    return _fence_of((*share.prefixes, *whole), tuple(ports))
+
+
+def guarded_keys(vxlan_port: int, control_ports: Iterable[int]) -> set[bytes]:
+    ports = [(UDP, vxlan_port), *((each, port) for port in control_ports for each in (TCP, UDP))]
+    return {GUARDED_KEY.pack(protocol=each, port=port) for each, port in ports}
+
+
+def confine(b: Builder, packet: Place, door: Place, drop: Drop) -> None:
+    """A tenant's limits. `door` has `fence` and `is_egress`."""
+    flow = packet.flow
+    with b.when((door.fence != 0) & (flow.family != 0) & (packet.finds_neighbour == 0)) as done:
+        key, header = b.record(FENCES.key), flow.transport.view(h.TCP_HEADER)
+        b.fill(key, bits=8 * (key.type_.size - 4), family=flow.family, fence=door.fence)
+        b.fill(key, high=flow.source.high, low=flow.source.low)
+        with b.when(flow.protocol.among(TCP, UDP)):
+            b.set(key.port, header.ports.source)
+        with b.when(flow.protocol.among(ICMP, ICMP6)):
+            b.set(key.port, flow.transport.view(h.ICMP_HEADER).rest >> 16)
+        with b.when(door.is_egress == 0):
+            b.fill(key, high=flow.destination.high, low=flow.destination.low)
+        with b.block() as inside:
+            with b.block() as foreign:
+                b.lookup(FENCES, key, foreign)
+                b.goto(inside)
+            drop("foreign-source")
+        port = header.ports.destination
+        b.lookup(GUARDED, b.record(GUARDED_KEY, protocol=flow.protocol, port=port), done)
+        # A client may have drawn a control port's number as its own, and must get its replies.
+        opens = (flow.protocol == TCP) & (header.flags & (h.TCP_SYN | h.TCP_ACK) == h.TCP_SYN)
+        b.goto(done, (door.is_egress == 0) & (port >= _FIRST_EPHEMERAL_PORT) & ~opens)
+        drop("guarded-port")
+
+
+def drop_unreadable(b: Builder, packet: Place, drop: Drop) -> None:
+    with b.when(packet.unknown != Unknown.NOTHING):
+        with b.when(packet.fragment_offset != 0):
+            drop(EARLY_FRAGMENTS)
+        drop("malformed")
+
+
+def guard_border(b: Builder, flow: Place, allowed: Pattern, is_return: bool, drop: Drop) -> None:
+    with b.block(), b.when(~inline.condition(b, flow, swapped(allowed) if is_return else allowed)):
+        drop("foreign-source")

@@ -1,0 +1,59 @@
+"""Where a packet goes next: along a connection, by a reroute, or back where several meet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from flowsig.compiler.ir.builder import Builder
+from flowsig.compiler.ir.values import ALWAYS, Condition, Place
+from flowsig.nslp.model import Direction
+from flowsig.pattern import swapped
+from flowsig.pipeline.graph import DOOR, Chain, Node
+from flowsig.pm.classify import inline
+
+Go = Callable[[Node, Condition], None]
+"""Writes the jump into a PM's port, or out by a door."""
+
+
+class Junctions:
+    def __init__(self, chain: Chain) -> None:
+        self._chain = chain
+        self._wires, self._sources = dict(chain.wires), dict(chain.sources)
+
+    def after(self, b: Builder, flow: Place, node: Node, go: Go) -> None:
+        """For a packet that has come in by a door, or out of a PM's port."""
+        if node.pm == DOOR:
+            (self._on if node in self._wires else self._back)(b, flow, node, go)
+            return
+        step = self._chain.steps[node.pm]
+        if step.module.pm.ports[node.port].direction is Direction.EGRESS:
+            self._on(b, flow, node, go)
+        elif step.module.forks:
+            self._back(b, flow, node, go)
+        else:
+            # The PM cannot know which of the ports that lead to one egress the reply belongs to.
+            self._back(b, flow, Node(node.pm, dict(step.through)[node.port]), go)
+
+    def _on(self, b: Builder, flow: Place, source: Node, go: Go) -> None:
+        target = self._wires[source]
+        for reroute in self._chain.reroutes:
+            if Node(DOOR, reroute.egress) == target:
+                with b.block():
+                    go(Node(DOOR, reroute.other), inline.condition(b, flow, reroute.pattern))
+        go(target, ALWAYS)
+
+    def _back(self, b: Builder, flow: Place, target: Node, go: Go) -> None:
+        *filtered, rest = sorted(self._sources[target], key=lambda each: each.admitted is None)
+        for choice in filtered:
+            if choice.admitted is None:
+                rest = choice
+                break
+            with b.block(), b.when(inline.condition(b, flow, swapped(choice.admitted))):
+                self._back_to(b, flow, choice.source, go)
+        self._back_to(b, flow, rest.source, go)
+
+    def _back_to(self, b: Builder, flow: Place, source: Node, go: Go) -> None:
+        if source.pm == DOOR or source in self._wires:
+            go(source, ALWAYS)
+        else:
+            self._back(b, flow, source, go)

@@ -1,0 +1,81 @@
+"""How a share's doors and PMs are joined. It holds no number of any one service."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from flowsig.bpf.asm import MAX_TAIL_CALLS
+from flowsig.pattern import Pattern
+from flowsig.pm.module import Module
+
+DOOR = -1
+MAX_PMS = 128
+# Three tail calls lead into the chain, out of it and to an ICMP error. A capture takes two, and
+# so does parsing a frame again, and a redirect at either end; undoing those takes one.
+MAX_ERRANDS = (MAX_TAIL_CALLS - 3) // 2
+MAX_ERRANDS_WITH_REDIRECT = (MAX_TAIL_CALLS - 3 - 5) // 2
+
+
+class Node(NamedTuple):
+    """A PM's port, or a DOOR, by their positions."""
+
+    pm: int
+    port: int
+
+
+class Choice(NamedTuple):
+    source: Node
+    admitted: Pattern | None = None
+    """Where several connections meet: the traffic whose replies go back by this one."""
+
+
+class Reroute(NamedTuple):
+    egress: int
+    other: int
+    pattern: Pattern
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A PM in its place. Steps that are equal have the same code."""
+
+    module: Module = field(compare=False)
+    shape: Hashable
+    through: tuple[tuple[int, int], ...]
+    """Each ingress port with an egress port that it leads to."""
+    queue_ahead: int
+    appliance_door: int
+    """The first of its two, if it has an appliance."""
+
+    def passages(self) -> list[tuple[int, bool, tuple[int, ...]]]:
+        """Each Arrival, but for its point."""
+        onward: dict[tuple[int, bool], list[int]] = {}
+        for ingress, egress in sorted(self.through):
+            onward.setdefault((ingress, False), []).append(egress)
+            onward.setdefault((egress, True), []).append(ingress)
+        return [(*way, tuple(ports)) for way, ports in sorted(onward.items())]
+
+
+class Chain(NamedTuple):
+    steps: tuple[Step, ...]
+    order: tuple[int, ...]
+    """Of the steps, as forward traffic meets them."""
+    wires: tuple[tuple[Node, Node], ...]
+    sources: tuple[tuple[Node, tuple[Choice, ...]], ...]
+    """What leads to each node, by a wire or through a PM."""
+    reroutes: tuple[Reroute, ...]
+    redirecting: frozenset[int]
+    """The doors that have a redirect."""
+    guards: tuple[tuple[int, Pattern], ...] = ()
+    """Each border, with the forward traffic that may cross it. Another domain is not trusted."""
+
+    @property
+    def modules(self) -> list[Module]:
+        return [step.module for step in self.steps]
+
+
+def start_after(pm: int, port: int) -> int:
+    """Where a chain starts for a frame that an appliance or the worker lets out of a PM's port."""
+    return (pm + 1) << 20 | port

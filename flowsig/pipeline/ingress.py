@@ -1,0 +1,140 @@
+"""What each door of a share takes, and what it claims, given the addresses that the host has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from ipaddress import ip_address, ip_network
+from typing import NamedTuple
+
+from flowsig.fpr.traffic import common_boxes
+from flowsig.nslp import platform_api as api
+from flowsig.nslp.model import Direction
+from flowsig.pattern import Box, Span
+from flowsig.pattern.names import ICMP, ICMP6, TCP, UDP, WITH_PORTS
+from flowsig.pipeline.errors import Refusal
+from flowsig.pipeline.plan import Door, IpAddress, Plan
+from flowsig.pipeline.traffic_match import Taken
+
+IsWhole = Callable[[str, IpAddress], bool]
+"""Of a claim on a NIC: whether it is of an address that the host does not have."""
+
+
+class Claim(NamedTuple):
+    nic: str
+    address: IpAddress
+    ports: frozenset[tuple[int, Span]] | None
+    """Each range with its protocol. None claims the address whole."""
+    is_source: bool = False
+    """Traffic leaves the route from it."""
+
+
+def _ports_of(boxes: Collection[Box], address: IpAddress) -> frozenset[tuple[int, Span]]:
+    if any(box.protocol.low not in WITH_PORTS for box in boxes):
+        raise Refusal(
+            f"{address} is the host's own, so only ports of it can be claimed: "
+            "name them in an action-filter"
+        )
+    return frozenset((box.protocol.low, box.destination_ports) for box in boxes)
+
+
+class Intake:
+    def __init__(self, share: api.Share, plan: Plan, is_whole: IsWhole) -> None:
+        self._share, self._is_whole = share, is_whole
+        self._may_be_rewritten = plan.rewrites or bool(share.admitted)
+        self.claims: list[Claim] = []
+        self.hairpins: list[Claim] = []
+        self.notes: list[str] = []
+        matches = {}
+        # Egresses first: an ingress also takes what is addressed to their claims.
+        for position, door in sorted(enumerate(plan.doors), key=lambda each: not each[1].is_egress):
+            try:
+                matches[position] = self._matches(door, door.match) if door.match else {}
+            except Refusal as error:
+                raise Refusal(f"{door.title}: {error}") from None
+        self.matches = tuple(matches[position] for position in range(len(plan.doors)))
+
+    def _matches(self, door: Door, match: Taken) -> dict[bool, Taken]:
+        if door.claims_address:
+            is_whole = self._is_whole(door.nic, door.address)
+            ports = None if is_whole else _ports_of(match.boxes, door.address)
+            self.claims.append(Claim(door.nic, door.address, ports))
+            return {True: match}
+        share, transit = self._share, list(match.boxes)
+        is_confined = door.is_egress and self._may_be_rewritten and not share.wire
+        if not (share.claims or self.claims or (is_confined and share.prefixes)):
+            return {False: match}
+        claims = self._claims_at(door, match)
+        claimed = common_boxes(transit, addressed_to(claims))
+        addresses = addressed_to(each._replace(ports=None) for each in claims)
+        transit = [box for box in transit if not any(each.contains(box) for each in addresses)]
+        if is_confined and share.prefixes:
+            # A PM may say that anything could leave it. Only the tenant's own is let out.
+            own = [_prefix_box(each) for each in share.prefixes]
+            if not all(any(each.contains(box) for each in own) for box in transit):
+                transit = common_boxes(transit, own)
+        if tuple(transit) == match.boxes and not claimed:
+            return {False: match}
+        found = {False: transit, True: claimed}
+        return {
+            kind: Taken(match.text, tuple(dict.fromkeys(boxes)))
+            for kind, boxes in found.items()
+            if boxes
+        }
+
+    def _claims_at(self, door: Door, match: Taken) -> list[Claim]:
+        def is_met(claim: Claim) -> bool:
+            return bool(common_boxes(match.boxes, addressed_to([claim])))
+
+        side = Direction.EGRESS if door.is_egress else Direction.INGRESS
+        wanted = [self._claim(door, each) for each in self._share.claims if each.side is side]
+        made = list(filter(is_met, wanted))
+        self.claims += made
+        if door.is_egress:
+            return made
+        self.notes += (
+            f"{door.title} takes nothing for {each.address}, which a PM stands for"
+            for each in wanted
+            if each not in made
+        )
+        others = (each for each in self.claims if each.is_source and each.nic != door.nic)
+        hairpins = [each._replace(nic=door.nic) for each in others if is_met(each)]
+        self.hairpins += hairpins
+        return made + hairpins
+
+    def _claim(self, door: Door, wanted: api.Claim) -> Claim:
+        address = ip_address(wanted.address)
+        if self._is_whole(door.nic, address):
+            return Claim(door.nic, address, None, door.is_egress)
+        if wanted.ports is None:
+            raise Refusal(
+                f"{address} is the host's own, so only ports of it can be claimed: "
+                "name them in the PM's configuration"
+            )
+        protocols = (TCP, UDP, ICMP if address.version == 4 else ICMP6)[: 2 + door.is_egress]
+        ports = frozenset((protocol, Span(*wanted.ports)) for protocol in protocols)
+        return Claim(door.nic, address, ports, door.is_egress)
+
+
+def addressed_to(claims: Iterable[Claim]) -> Sequence[Box]:
+    """What is addressed to them. Neighbouring addresses, as of a NAT's pool, make one box."""
+    boxes: list[Box] = []
+    for claim in sorted(claims, key=lambda each: (each.address.version, int(each.address))):
+        number = int(claim.address)
+        box = Box.everything(claim.address.version)._replace(destination=Span(number, number))
+        if claim.ports is not None:
+            boxes += (
+                box._replace(protocol=Span(protocol, protocol), destination_ports=span)
+                for protocol, span in sorted(claim.ports)
+            )
+            continue
+        low, high = boxes[-1].destination if boxes else (0, -2)
+        if high + 1 == number and boxes[-1] == box._replace(destination=Span(low, high)):
+            boxes[-1] = box._replace(destination=Span(low, number))
+        else:
+            boxes.append(box)
+    return boxes
+
+
+def _prefix_box(prefix: str) -> Box:
+    network = ip_network(prefix)
+    return Box.everything(network.version)._replace(destination=Span.of(network))

@@ -1,0 +1,210 @@
+"""What an FPRO asks of the data plane, worked out without a look at the host."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from flowsig import pattern
+from flowsig.fpr import traffic
+from flowsig.fpr.traffic import Course, Filters
+from flowsig.fpr.validate import validate_fpro
+from flowsig.nslp.model import Action, ActionKind, Direction, Fpro, Interface, Pm
+from flowsig.pipeline import wiring
+from flowsig.pipeline.errors import Refusal
+from flowsig.pipeline.graph import Chain, start_after
+from flowsig.pipeline.traffic_match import Taken, taken_by
+from flowsig.pm.module import Module
+from flowsig.text import quoted
+
+IpAddress = IPv4Address | IPv6Address
+
+_TUNNELS = (ActionKind.TUN_DOWNSTREAM, ActionKind.TUN_UPSTREAM, ActionKind.TUN_BORDER)
+_NOT_IN_A_WIRE = {
+    ActionKind.FORWARD: "a wire has no next hop",
+    ActionKind.REDIRECT: "a wire changes no frame",
+    ActionKind.ATTRACT_DNS: "a wire has no address",
+}
+
+
+class Redirect(NamedTuple):
+    address: IpAddress
+    port: int
+    origin: tuple[int, int] | None
+    """The address and port that it replaces, if the filters leave only one."""
+
+
+class Comeback(NamedTuple):
+    """How the frames that come out of an appliance go on."""
+
+    door: int
+    """By which they came into the share."""
+    start: int
+
+
+class Door(NamedTuple):
+    """An external interface, or one of the NICs of an appliance."""
+
+    name: str
+    nic: str
+    address: IpAddress
+    is_egress: bool
+    is_tunnel: bool
+    next_hops: tuple[IpAddress, ...]
+    claims_address: bool
+    usual_exit: int
+    comeback: Comeback | None = None
+    match: Taken | None = None
+    """What it takes that is in no tunnel."""
+    redirects: tuple[Redirect, ...] = ()
+
+    @property
+    def title(self) -> str:
+        return f"{'PM' if self.comeback else 'interface'} {quoted(self.name)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    doors: tuple[Door, ...]
+    modules: tuple[Module, ...]
+    chain: Chain
+    notes: tuple[str, ...]
+    rewrites: bool
+
+
+def plan_of(fpro: Fpro, admitted: Filters, is_wire: bool) -> Plan:
+    """`admitted` is the traffic that earlier platforms send on."""
+    blanked = tuple(
+        replace(each, pattern="all") if each.kind is ActionKind.FILTER else each
+        for each in fpro.actions
+    )
+    bare, courses = _unfiltered(replace(fpro, actions=blanked), is_wire)
+    try:
+        return _filtered(bare, courses, fpro, admitted, is_wire)
+    except pattern.PatternError:
+        validate_fpro(fpro)  # names the action
+        raise
+
+
+@lru_cache(256)
+def _unfiltered(fpro: Fpro, is_wire: bool) -> tuple[Plan, list[Course]]:
+    """Most of the work, and the same for the many services that differ only in their filters."""
+    validate_fpro(fpro)
+    _check_wire(fpro, is_wire)
+    courses = traffic.courses(fpro)
+    if not all(each.hops for each in courses):
+        raise Refusal("the FPRO has no connections")
+    notes: list[str] = []
+    chain = wiring.chain_of(fpro, courses, is_wire, notes)
+    positions = {interface.name: position for position, interface in enumerate(fpro.interfaces)}
+    exits: dict[str, int] = {}
+    for course in reversed(courses):
+        exits |= {
+            course.ingress: positions[course.egress],
+            course.egress: positions[course.ingress],
+        }
+    doors = [_door(fpro, each, exits[each.name]) for each in fpro.interfaces]
+    modules = tuple(chain.modules)
+    for position, module in enumerate(modules):
+        if module.appliance:
+            course = next(c for c in courses if any(hop.pm == module.pm.name for hop in c.hops))
+            doors += _appliance_doors(
+                position, module, positions[course.ingress], positions[course.egress]
+            )
+    rewrites = any(each.rewrites for each in modules)
+    return Plan(tuple(doors), modules, chain, tuple(notes), rewrites), courses
+
+
+def _appliance_doors(position: int, module: Module, ingress: int, egress: int) -> list[Door]:
+    """Return traffic comes out where forward traffic goes in."""
+    ports = {port.direction: at for at, port in enumerate(module.pm.ports)}
+    ends = ((egress, Direction.INGRESS), (ingress, Direction.EGRESS))
+    return [
+        Door(module.pm.name, nic, IPv4Address(0), False, False, (), False, door)._replace(
+            comeback=Comeback(door, start_after(position, ports[side]))
+        )
+        for nic, (door, side) in zip(module.appliance, ends, strict=True)
+    ]
+
+
+def _door(fpro: Fpro, interface: Interface, usual_exit: int) -> Door:
+    actions = [each for each in fpro.actions if each.interface == interface.name]
+    return Door(
+        interface.name,
+        interface.nic,
+        ip_address(interface.address),
+        interface.direction is Direction.EGRESS,
+        any(each.kind in _TUNNELS for each in actions),
+        tuple(ip_address(each.address) for each in actions if each.kind is ActionKind.FORWARD),
+        any(each.kind is ActionKind.ATTRACT_DNS for each in actions),
+        usual_exit,
+    )
+
+
+def _filtered(
+    bare: Plan, courses: list[Course], fpro: Fpro, admitted: Filters, is_wire: bool
+) -> Plan:
+    doors, chain = list(bare.doors), bare.chain
+    rewriting = {each.pm.name: each for each in bare.modules if bare.rewrites and each.rewrites}
+
+    def rewriters(pm: Pm) -> Module | None:
+        # A wire without a filter takes every frame, whatever its PMs make of the addresses.
+        takes_all = is_wire and not (admitted or fpro.actions_of(ActionKind.FILTER))
+        return None if takes_all else rewriting.get(pm.name)
+
+    for position, door in enumerate(doors[: len(fpro.interfaces)]):
+        feeding = [
+            filters
+            for each in courses
+            if each.egress == door.name
+            and (filters := traffic.at_egress(fpro, each, admitted, rewriters)) is not None
+        ]
+        if door.is_egress and not feeding:
+            continue
+        if door.is_egress:
+            arriving = traffic.union(feeding)
+            taken = traffic.redirected(fpro, door.name, arriving)
+        else:
+            taken = arriving = traffic.taken(fpro, door.name, admitted)
+        if not door.is_tunnel:
+            doors[position] = door._replace(match=taken_by(taken, door.is_egress, is_wire))
+        elif taken and traffic.actions_at(fpro, ActionKind.TUN_BORDER, door.name):
+            allowed = pattern.Or(tuple(map(pattern.parse, taken)))
+            chain = chain._replace(guards=(*chain.guards, (position, allowed)))
+        if position in chain.redirecting:
+            actions = traffic.actions_at(fpro, ActionKind.REDIRECT, door.name)
+            redirects = tuple(_redirect(each, arriving) for each in actions)
+            doors[position] = doors[position]._replace(redirects=redirects)
+    chain, notes = wiring.told_apart(chain, fpro, courses, admitted, rewriters)
+    return Plan(tuple(doors), bare.modules, chain, bare.notes + notes, bare.rewrites)
+
+
+def _redirect(action: Action, arriving: Filters) -> Redirect:
+    address = ip_address(action.address)
+    origins = {
+        (box.destination, box.destination_ports if action.port else pattern.Span(0, 0))
+        for box in traffic.boxes_of(arriving)
+        if box.family == address.version
+    }
+    origin = None
+    if len(origins) == 1:
+        addresses, ports = origins.pop()
+        if addresses.low == addresses.high and ports.low == ports.high:
+            origin = (addresses.low, ports.low)
+    return Redirect(address, action.port, origin)
+
+
+def _check_wire(fpro: Fpro, is_wire: bool) -> None:
+    for action in fpro.actions:
+        if is_wire and action.kind in _NOT_IN_A_WIRE:
+            raise Refusal(f"action {quoted(action.name)}: {_NOT_IN_A_WIRE[action.kind]}")
+    for interface in fpro.interfaces:
+        if interface.is_wire and not is_wire:
+            raise Refusal(
+                f"interface {quoted(interface.name)} is a WIRE, but the service is routed: "
+                "the head's ingress must be a WIRE too"
+            )

@@ -1,0 +1,67 @@
+"""A reply match that lies inside another service's match takes only the answers to its own flows.
+
+Else it would take that service's traffic, and lead it round that service's PMs.
+"""
+
+from __future__ import annotations
+
+from flowsig.compiler import headers as h
+from flowsig.compiler.ir.builder import Builder
+from flowsig.compiler.ir.types import U8, U16, Layout
+from flowsig.compiler.ir.values import Condition, Operand, Place, any_of
+from flowsig.nslp.platform_api import MIXED_ORIGIN, Share
+from flowsig.pattern.names import ICMP, ICMP6, TCP
+from flowsig.pipeline.plan import Plan
+from flowsig.pm.packet.parse import ADDRESS
+from flowsig.pm.packet.rewrite import Side, port_of
+
+FLOW_KEY = Layout(
+    client=ADDRESS,
+    server=ADDRESS,
+    client_port=U16,
+    server_port=U16,
+    nic=U16,
+    family=U8,
+    protocol=U8,
+)
+_PINGS = {ICMP: 8, ICMP6: 128}
+
+
+def flow_key(b: Builder, flow: Place, nic: Operand, is_return: bool) -> Place:
+    client: Side = "destination" if is_return else "source"
+    server: Side = "source" if is_return else "destination"
+    key = b.record(FLOW_KEY, nic=nic, family=flow.family, protocol=flow.protocol)
+    b.fill(key, client=getattr(flow, client), client_port=port_of(b, flow, client))
+    b.fill(key, server=getattr(flow, server), server_port=port_of(b, flow, server))
+    return key
+
+
+def opens_flow(packet: Place) -> Condition:
+    """A SYN without ACK and an echo request answer nothing, whatever went before."""
+    flow = packet.flow
+    flags = flow.transport.view(h.TCP_HEADER).flags & (h.TCP_SYN | h.TCP_ACK)
+    kind = flow.transport.view(h.ICMP_HEADER).type
+    is_ping = any_of((flow.protocol == each) & (kind == ping) for each, ping in _PINGS.items())
+    is_syn = (flow.protocol == TCP) & (flags == h.TCP_SYN)
+    return (is_syn | is_ping) & (packet.is_icmp_error == 0)
+
+
+Origin = tuple[str, str] | None
+"""The head and its NIC, if a share's reply match is just the mirror of what it takes there."""
+
+
+def origin_of(share: Share, plan: Plan) -> Origin:
+    """The NIC is empty if the share does not say which it is."""
+    nics = {door.nic for door in plan.doors if not door.is_egress and not door.comeback}
+    if share.origin == MIXED_ORIGIN or plan.rewrites or plan.chain.redirecting:
+        return None
+    if plan.chain.reroutes or len(nics) > 1:
+        return None
+    return share.key.head, nics.pop() if share.is_head else share.origin
+
+
+def are_mirrored(one: Origin, other: Origin) -> bool:
+    """Whether two services' replies are told apart by the filters that tell their traffic apart."""
+    if one is None or other is None or one[0] != other[0]:
+        return False
+    return one[1] == other[1] or not (one[1] and other[1])

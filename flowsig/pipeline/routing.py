@@ -1,0 +1,119 @@
+"""What a routed service owes a packet: which ones it forwards, their TTL and their MSS."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from flowsig.compiler import headers as h
+from flowsig.compiler.ir.builder import Builder
+from flowsig.compiler.ir.statements import AdjustChecksum, Label
+from flowsig.compiler.ir.types import BE16, BE32, U8, U64, Array, Layout
+from flowsig.compiler.ir.values import Condition, Operand, Place, Value
+from flowsig.pattern.names import ICMP, ICMP6, TCP
+
+TUNNEL_OVERHEAD = {4: 50, 6: 70}
+"""Outer IP, UDP, VXLAN and inner Ethernet headers."""
+
+_OPTION = Layout(kind=U8, length=U8)
+_END_OF_OPTIONS, _NO_OPERATION, _MSS = 0, 1, 2
+_MAX_OPTION_BYTES = 40
+_ECHO_REPLIES = (0, 129)
+
+
+def is_never_forwarded(packet: Place) -> Condition:
+    return (packet.flow.family == 0) | (packet.finds_neighbour != 0) | stays_on_link(packet.flow)
+
+
+def stays_on_link(flow: Place) -> Condition:
+    """Only what Linux never forwards, or it would be a way round a service."""
+    return _is_of_link(flow, flow.source) | _is_of_link(flow, flow.destination)
+
+
+def _is_of_link(flow: Place, address: Place) -> Condition:
+    low, high = address.low, address.high
+    ip4 = low.among(0, 2**32 - 1) | (low >> 24 == 127) | (low >> 28 == 0xE)
+    ip6 = (high >> 56 == 0xFF) | (high >> 54 == 0xFE80 >> 6) | ((high == 0) & (low <= 1))
+    return ((flow.family == 4) & ip4) | ((flow.family == 6) & ip6)
+
+
+def ports_for_claims(b: Builder, packet: Place, is_claimed: Condition) -> Place:
+    """A port of the host's address stands for an echo's id too, but a ping is the host's."""
+    flow = packet.flow
+    ports = b.variable(h.PORTS, flow.transport.view(h.PORTS))
+    with b.when(is_claimed & flow.protocol.among(ICMP, ICMP6)):
+        icmp = flow.transport.view(h.ICMP_HEADER)
+        b.set(ports.destination, 0)
+        with b.when(icmp.type.among(*_ECHO_REPLIES) | (packet.is_icmp_error != 0)):
+            b.set(ports.destination, icmp.rest >> 16)
+    return ports
+
+
+def route(
+    b: Builder,
+    flow: Place,
+    ip_at: Operand,
+    expire: Callable[[], None],
+    check_size: Callable[[Place | None], None],
+    failed: Label,
+) -> None:
+    """`check_size` gets the header, if that is IPv4's."""
+    # The flow may be that of a quote or a first fragment, so the header is read again.
+    with b.block() as routed:
+        with b.when(flow.family == 4):
+            ip = b.read(h.IP4, ip_at, failed)
+            with b.when(ip.ttl <= 1):
+                expire()
+            check_size(ip)
+            lower_ttl(b, ip, ip_at, failed)
+            b.goto(routed)
+        at = ip_at + h.IP6.offset("hop_limit")
+        hop_limit = b.read(U8, at, failed)
+        with b.when(hop_limit <= 1):
+            expire()
+        check_size(None)
+        b.set(hop_limit, hop_limit - 1)
+        b.write(hop_limit, at, failed)
+
+
+def lower_ttl(b: Builder, ip: Place, ip_at: Operand, failed: Label) -> None:
+    total = b.variable(U64, ip.checksum + 0x0101)
+    # One more before the carry is folded in, so that the result is never 0xFFFF (RFC 1624).
+    b.fill(ip, ttl=ip.ttl - 1, checksum=(total & 0xFFFF) + (total >> 16) - 1)
+    changed = h.IP4.offset("ttl")
+    b.write(ip.view(BE32, changed), ip_at + changed, failed, balanced=True)
+
+
+def clamp_mss(b: Builder, packet: Place, mtu: Value, room: Place) -> None:
+    flow = packet.flow
+    is_syn = flow.transport.view(h.TCP_HEADER).flags & h.TCP_SYN != 0
+    with b.when((packet.protocol == TCP) & is_syn) as done:
+        b.goto(done, (packet.fragment_offset != 0) | (packet.is_authenticated != 0))
+        most = b.variable(U64, mtu - h.TCP_HEADER.size - flow.network_size)
+        # Kept in a row, where the verifier does not follow each value that it could have.
+        at = room[0]
+        b.set(at, packet.transport_at + h.TCP_HEADER.size)
+        with b.loop(_MAX_OPTION_BYTES), b.block() as next_option:
+            b.goto(done, at + 4 > packet.payload_at)
+            option = b.read(_OPTION, at, done)
+            b.goto(done, option.kind == _END_OF_OPTIONS)
+            with b.when(option.kind == _NO_OPERATION):
+                b.set(at, at + 1)
+                b.goto(next_option)
+            b.goto(done, option.length < _OPTION.size)
+            with b.when((option.kind == _MSS) & (option.length == 4)):
+                _lower_mss(b, packet, at, most, done)
+            b.set(at, at + option.length)
+
+
+def _lower_mss(b: Builder, packet: Place, at: Place, most: Place, done: Label) -> None:
+    old = b.read(BE16, at + _OPTION.size, done)
+    b.goto(done, old <= most)
+    new = b.variable(BE16, most)
+    b.write(new, at + _OPTION.size, done, balanced=True)
+    with b.when(at & 1 != 0):
+        # At an odd offset the two bytes count the other way round (RFC 1071).
+        for pair in (old.view(Array(U8, 2)), new.view(Array(U8, 2))):
+            b.swap(pair[0], pair[1])
+    checksum_at = packet.transport_at + h.TCP_HEADER.offset("checksum")
+    b.emit(AdjustChecksum(checksum_at, old, new, in_pseudo_header=False))
+    b.goto(done)

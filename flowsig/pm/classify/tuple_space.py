@@ -1,0 +1,190 @@
+"""A long list of patterns as tables. The program holds no rule, so other rules are only other rows.
+
+This is tuple-space search with merged tuples. Terms with like masks form a group, whose mask has
+only bits that they all have. A packet costs one hash for each group, and a comparison with the few
+terms in that bucket.
+"""
+
+from __future__ import annotations
+
+import struct
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+from flowsig.compiler.ir.types import U16, U32, U64, Array, Layout, Table, TableKind
+from flowsig.pattern import Field, Pattern
+from flowsig.pm.classify import terms as t
+from flowsig.pm.module import PmError, Rows
+
+MAX_TERMS = 2**16 - 1
+MAX_GROUPS = 64
+MULTIPLIERS = (
+    0x9E3779B97F4A7C15,
+    0xBF58476D1CE4E5B9,
+    0x94D049BB133111EB,
+    0xD6E8FEB86659FD93,
+    0xC2B2AE3D27D4EB4F,
+    0xFF51AFD7ED558CCD,
+)
+
+_FULL_BUCKET = 4
+_SAMPLE = 32
+_BUCKETS_A_TERM = 4
+_TEST = Layout(mask=U64, low=U64, span=U64, word=U32, yes=U32, no=U32)
+_PORTS = Layout(low=U16, high=U16)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+class RuleIndex:
+    """`results` grow with the rules' numbers. The last is for a packet that matches none."""
+
+    def __init__(self, name: str, patterns: Sequence[Pattern], results: Sequence[int]) -> None:
+        self.unmatched = results[-1]
+        self.graph = t.Graph()
+        terms = [
+            (term, result, self.graph.start(term.rest))
+            for pattern, result in zip(patterns, results, strict=False)
+            for term in t.terms(pattern)
+        ]
+        if len(terms) > MAX_TERMS:
+            raise PmError(f"the rules have more than {MAX_TERMS} alternatives in all")
+        widest = max((term.mask for term, _, _ in terms), default=0)
+        is_wide = self.graph.is_wide or widest >> 64 * t.NARROW_KEY
+        self.width = t.WIDE_KEY if is_wide else t.NARROW_KEY
+        self.room = _power_of_two(max(len(terms) + 1, 64))
+        self.most_tests = _power_of_two(max(len(self.graph.tests) + 2, 64))
+        self._buckets = self.room * _BUCKETS_A_TERM
+        self.shift = 65 - self._buckets.bit_length()
+        key = Array(U64, self.width)
+        self._group = Layout(mask=key, best=U64)
+        self._term = Layout(
+            mask=key, value=key, result=U64, source=_PORTS, destination=_PORTS, next=U32, test=U32
+        )
+        groups, buckets = Array(self._group, MAX_GROUPS), Array(U16, self._buckets)
+        values: dict[str, Layout | Array] = {
+            "index": Layout(unmatched=U64, count=U64, groups=groups, buckets=buckets),
+            "terms": Array(self._term, self.room),
+        }
+        if self.graph.tests:
+            values["tests"] = Array(_TEST, self.most_tests)
+        self.tables = tuple(
+            Table(f"{name}_{part}", TableKind.ARRAY, U32, value, 1)
+            for part, value in values.items()
+        )
+        sizes = tuple((each.name, each.value.size) for each in self.tables)
+        self.shape = sizes, tuple(self.graph.fields)
+        self._keep(terms)
+
+    def _keep(self, terms: list[tuple[t.Term, int, int]]) -> None:
+        """As bytes, numbered from 1, and apart from that their values by their masks."""
+        size = 8 * self.width
+        self._entry = struct.Struct(f"<{size}s{size}sQ4H4xI")
+        pack = self._entry.pack
+        entries = [bytes(self._term.size)]
+        self._values: dict[int, list[int]] = defaultdict(list)
+        self._best: dict[int, int] = {}
+        self._masks = [term.mask for term, _, _ in terms]
+        for (mask, value, ports, _), result, test in terms:
+            key = mask.to_bytes(size, "little"), value.to_bytes(size, "little")
+            entries.append(pack(*key, result, *ports, test))
+            self._values[mask].append(value)
+            self._best.setdefault(mask, result)
+        self._entries = b"".join(entries)
+
+    def listed(self) -> Iterator[tuple[t.Term, int, int]]:
+        """The terms as the table has them, in order, each with its result and its first test."""
+        entries = self._entry.iter_unpack(self._entries[self._term.size :])
+        for mask, value, result, *ports, test in entries:
+            key = int.from_bytes(mask, "little"), int.from_bytes(value, "little")
+            yield t.Term(*key, tuple(ports), ()), result, test
+
+    def rows(self) -> dict[Table, Rows]:
+        groups = _grouped(self._values)
+        next_home = {
+            mask: self._homes(shared, self._values[mask]).pop
+            for shared, masks in groups.items()
+            for mask in masks
+        }
+        # Backwards, so that a bucket lists its terms in the order of the rules.
+        buckets, links = array("H", bytes(2 * self._buckets)), [0] * (len(self._masks) + 1)
+        for number in range(len(self._masks), 0, -1):
+            home = next_home[self._masks[number - 1]]()
+            links[number], buckets[home] = buckets[home], number
+        entries = array("I", self._entries)
+        entries[self._term.offset("next") // 4 :: self._term.size // 4] = array("I", links)
+        ranked = sorted((min(self._best[m] for m in masks), each) for each, masks in groups.items())
+        listed = b"".join(
+            self._group.pack(mask=mask.to_bytes(8 * self.width, "little"), best=first)
+            for first, mask in ranked
+        )
+        index = struct.pack("<QQ", self.unmatched, len(groups))
+        index += listed.ljust(MAX_GROUPS * self._group.size, b"\0") + buckets.tobytes()
+        tests = b"".join(_TEST.pack(**each._asdict()) for each in self.graph.tests)
+        contents = (index, entries.tobytes(), bytes(2 * _TEST.size) + tests)
+        return {
+            table: Rows(bytes(U32.size), content.ljust(table.value.size, b"\0"))
+            for table, content in zip(self.tables, contents, strict=False)
+        }
+
+    def _homes(self, mask: int, values: list[int]) -> list[int]:
+        sums: list[int] = []
+        for word, factor in enumerate(MULTIPLIERS):
+            at = 64 * word
+            if bits := mask >> at & t.WORD:
+                more = [(each >> at & bits) * factor for each in values]
+                sums = list(map(int.__add__, sums, more)) if sums else more
+        shift, last = self.shift, self._buckets - 1
+        return [each >> shift & last for each in sums] or [0] * len(values)
+
+
+def _grouped(values: dict[int, list[int]]) -> dict[int, list[int]]:
+    """From the values that each mask has, to the masks that each group serves."""
+    groups: dict[int, list[int]] = {}
+    loads: dict[int, Counter[int]] = {}
+    for mask in sorted(values, key=lambda mask: -len(values[mask])):
+        options = [each for each in groups if not each & ~mask]
+        options.sort(key=int.bit_count, reverse=True)
+        # The last place is kept for the empty mask, which serves any term.
+        more = _looser(mask) if len(groups) < MAX_GROUPS - 1 else [*options[:1], 0][:1]
+        for shared in chain(options, more):
+            if keys := _fitting(values[mask], shared, loads.get(shared, Counter())):
+                break
+        else:
+            keys = Counter([value & shared for value in values[mask]])
+        groups.setdefault(shared, []).append(mask)
+        if (load := loads.setdefault(shared, keys)) is not keys:
+            # Counter's own update is a loop in Python, and few keys are in both.
+            for key in keys.keys() & load.keys():
+                keys[key] += load[key]
+            dict.update(load, keys)
+    return groups
+
+
+def _fitting(values: list[int], shared: int, load: Counter[int]) -> Counter[int] | None:
+    """Their keys in that group, unless one would have too many terms."""
+    # The first few mostly show a mask that tells too little apart.
+    for some in (values[:_SAMPLE], values)[: 1 + (len(values) > _SAMPLE)]:
+        keys = Counter([value & shared for value in some])
+        if max(keys.values()) > _FULL_BUCKET:
+            return None
+    is_crowded = any(keys[key] + load[key] > _FULL_BUCKET for key in keys.keys() & load.keys())
+    return None if is_crowded else keys
+
+
+def _looser(mask: int) -> Iterator[int]:
+    """Masks for a new group, from the one that most other terms could share to the mask itself."""
+
+    def whole_bytes(*fields: Field) -> int:
+        bytes_ = (0xFF << t.KEY_SHIFTS[f] + at for f in fields for at in range(0, f.bits, 8))
+        return sum(each for each in bytes_ if each & mask == each)
+
+    source, destination = whole_bytes(Field.SRC4, Field.SRC6), whole_bytes(Field.DST4, Field.DST6)
+    port = whole_bytes(Field.DST_PORT)
+    singles = sorted((source, destination, port), key=int.bit_count, reverse=True)
+    found = [*singles, source | destination, source | destination | port]
+    yield from (*dict.fromkeys(each for each in found if each), mask)

@@ -1,0 +1,176 @@
+"""A flow's key, in the kernel and in text; and what tables of flows have in common."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable
+from ipaddress import IPv4Address, IPv6Address
+
+from flowsig.compiler import headers as h
+from flowsig.compiler.ir.builder import Builder
+from flowsig.compiler.ir.statements import Label, Lookup
+from flowsig.compiler.ir.types import U8, U16, U32, U64, Layout, Table, TableKind
+from flowsig.compiler.ir.values import SEGMENT_SIZE, Condition, Operand, Place, Row, Value
+from flowsig.pattern.names import ICMP, ICMP6, TCP, UDP, WITH_PORTS
+from flowsig.pm import arguments as a
+from flowsig.pm.module import Handler, Tables
+from flowsig.pm.packet.parse import ADDRESS, Unknown
+
+DEFAULT_CAPACITY = 65536
+MAX_FLOWS = 1 << 22
+MAX_LISTED = 10_000
+
+KEY = Layout(
+    client=ADDRESS, server=ADDRESS, client_port=U16, server_port=U16, protocol=U8, family=U8
+)
+"""The client is on the ingress's side. Both ports of an ICMP echo are its identifier."""
+
+SWEEP = Table("sweep", TableKind.ARRAY, U32, U64, 1)
+"""When a chore may next read its whole table."""
+FIRST = bytes(U32.size)
+"""The key of an array's first row."""
+
+Address = IPv4Address | IPv6Address
+
+_NAMES = {TCP: "tcp", UDP: "udp", ICMP: "icmp", ICMP6: "icmp6"}
+_HALVES = struct.Struct("QQ")
+_ODD = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9)
+SWEEP_PAUSE_NS_A_ROW = 50_000
+
+
+def capacity(args: a.Arguments, default: int = DEFAULT_CAPACITY) -> int:
+    return args.get("CAPACITY", a.integer(1, MAX_FLOWS), default)
+
+
+def has_ports(packet: Place) -> Condition:
+    protocols = (UDP, TCP, *sorted(WITH_PORTS - {TCP, UDP}))
+    return packet.flow.protocol.among(*protocols) & (packet.unknown == Unknown.NOTHING)
+
+
+def opens(packet: Place) -> Condition:
+    """It is a TCP connection's first segment."""
+    flags = packet.flow.transport.view(h.TCP_HEADER).flags
+    is_own = (packet.protocol == TCP) & (packet.fragment_offset == 0)
+    return is_own & (flags & (h.TCP_SYN | h.TCP_ACK) == h.TCP_SYN)
+
+
+def set_ports(b: Builder, packet: Place, source: Place, destination: Place) -> None:
+    """Leaves them as they are if the flow has none."""
+    flow = packet.flow
+    ports, icmp = flow.transport.view(h.PORTS), flow.transport.view(h.ICMP_HEADER)
+    with b.block() as done:
+        with b.when(has_ports(packet)):
+            b.set(source, ports.source)
+            b.set(destination, ports.destination)
+            b.goto(done)
+        b.goto(done, packet.unknown != Unknown.NOTHING)
+        for protocol, kinds in h.ECHOES.items():
+            with b.when((flow.protocol == protocol) & icmp.type.among(*kinds)):
+                b.set(source, icmp.rest >> 16)
+                b.set(destination, icmp.rest >> 16)
+
+
+def set_key(b: Builder, key: Place, packet: Place, is_return: bool) -> None:
+    flow, ports = packet.flow, (key.client_port, key.server_port)
+    b.set(key.view(U64, KEY.offset("client_port")), 0)
+    b.set(key.server if is_return else key.client, flow.source)
+    b.set(key.client if is_return else key.server, flow.destination)
+    b.fill(key, protocol=flow.protocol, family=flow.family)
+    set_ports(b, packet, ports[is_return], ports[not is_return])
+
+
+def row_of(b: Builder, table: Table, key: Place, make: Callable[[], None], absent: Label) -> Place:
+    """Looks the row up. If it is missing, `make` writes the code that may put it there."""
+    new, found = Label(), Label()
+    row = b.lookup(table, key, new)
+    b.goto(found)
+    b.mark(new)
+    with b.block():
+        make()
+    assert isinstance(row.root_, Row)
+    b.emit(Lookup(b.aliases.get(table, table), key, row.root_, absent))
+    b.mark(found)
+    return row
+
+
+def hashed(b: Builder, words: Iterable[Operand], seed: int = 0) -> Value:
+    """32 bits that are the same on every platform. It spreads flows, and is no secret."""
+    mixed = b.variable(U64, seed)
+    for word in words:
+        b.set(mixed, (mixed >> 32 ^ mixed ^ word) * _ODD[0])
+    b.set(mixed, (mixed >> 32 ^ mixed) * _ODD[1])
+    return mixed >> 32
+
+
+def count(b: Builder, counts: Place, packet: Place) -> None:
+    """Adds to `packets` and to `bytes` of IP. Joined segments count as they will be sent."""
+    with b.block():
+        packets, size = b.variable(U64, 1), b.variable(U64, packet.length)
+        with b.when((SEGMENT_SIZE != 0) & (packet.payload_at > packet.network_at)):
+            headers = packet.payload_at - packet.network_at
+            with b.when(size > headers):
+                b.set(packets, (size - headers - 1) // SEGMENT_SIZE + 1)
+                b.set(size, (packets - 1) * headers + size)
+        b.add(counts.packets, packets)
+        b.add(counts.bytes, size)
+
+
+def is_at(place: Place, address: Address) -> Condition:
+    """The caller has checked the family."""
+    high, low = divmod(int(address), 2**64)
+    return place.low == low if address.version == 4 else (place.low == low) & (place.high == high)
+
+
+def packed(address: Address) -> bytes:
+    return _HALVES.pack(*divmod(int(address), 2**64))
+
+
+def unpacked(data: bytes, family: int) -> Address:
+    high, low = _HALVES.unpack(data)
+    return IPv4Address(low) if family == 4 else IPv6Address(high << 64 | low)
+
+
+def endpoint(address: Address, port: int) -> str:
+    if not port:
+        return str(address)
+    return f"{address}:{port}" if address.version == 4 else f"[{address}]:{port}"
+
+
+def protocol_name(number: int) -> str:
+    return _NAMES.get(number, str(number))
+
+
+def text(key: bytes) -> str:
+    found = KEY.unpack(key)
+    ends = (
+        endpoint(unpacked(found[side], found["family"]), found[f"{side}_port"])
+        for side in ("client", "server")
+    )
+    return " ".join((protocol_name(found["protocol"]), *ends))
+
+
+def listing(lines: Iterable[str]) -> str:
+    kept: list[str] = []
+    for line in lines:
+        if len(kept) == MAX_LISTED:
+            return "\n".join([*sorted(kept), f"(only {MAX_LISTED} are listed)"])
+        kept.append(line)
+    return "\n".join(sorted(kept))
+
+
+def flusher(table: Table, summary: str = "forgets every flow") -> Handler:
+    def flush(tables: Tables, _: str) -> None:
+        for key, _row in tables.items(table):
+            tables.delete(table, key)
+
+    return Handler(summary, act=flush)
+
+
+def swept(tables: Tables, table: Table) -> list[tuple[bytes, bytes]]:
+    """Its rows, or none if it is too soon: a large table must not keep the worker busy."""
+    now = tables.now()
+    if now < int.from_bytes(tables.get(SWEEP, FIRST) or b"", "little"):
+        return []
+    rows = tables.items(table)
+    tables.put(SWEEP, FIRST, (now + len(rows) * SWEEP_PAUSE_NS_A_ROW).to_bytes(8, "little"))
+    return rows

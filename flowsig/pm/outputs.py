@@ -1,0 +1,61 @@
+"""Outputs are a PM's egress ports, numbered from 0 in the order of `pm-add`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from flowsig.compiler.ir.values import Place
+from flowsig.nslp.model import Direction, Pm
+from flowsig.pm import arguments as a
+from flowsig.pm.module import Arrival, PmError, Site
+
+DROP, HOST = 0xFFFE, 0xFFFF
+
+_WORDS = {"drop": DROP, "host": HOST}
+
+
+def ports(pm: Pm) -> list[int]:
+    return [at for at, port in enumerate(pm.ports) if port.direction is Direction.EGRESS]
+
+
+def read(pm: Pm, text: str) -> int:
+    """The position of the output's port, or DROP or HOST."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if not (text.isascii() and text.isdecimal() and len(text) < 6):
+        raise a.expected("an output's number, drop or host", text)
+    found = ports(pm)
+    if int(text) >= len(found):
+        raise PmError(f"there is no output {text}: the PM has {len(found)}, numbered from 0")
+    return found[int(text)]
+
+
+def describe(pm: Pm, target: int) -> str:
+    if target in (DROP, HOST):
+        return "drop" if target == DROP else "to the host"
+    return f"output {ports(pm).index(target)} ({pm.ports[target].name})"
+
+
+def send(site: Site, arrival: Arrival, target: Place, possible: Iterable[int]) -> None:
+    """Comes to its end for DROP alone. It needs the counter `unconnected`."""
+    b = site.b
+    for each in sorted(set(possible) - {DROP}):
+        with b.when(target == each):
+            if each == HOST:
+                site.to_host()
+            elif each in arrival.onward:
+                site.leave(each)
+            else:
+                site.drop("unconnected")
+
+
+def send_all(site: Site, arrival: Place, target: Place, possible: Sequence[int]) -> None:
+    """For code that all arrivals share. Return traffic goes back, unless the target is DROP."""
+    b = site.b
+    for each in site.arrivals:
+        with b.when((arrival == each.port) & (target != DROP)):
+            if each.is_return:
+                site.leave(each.onward[0])
+            else:
+                send(site, each, target, possible)
+    site.drop("dropped")

@@ -1,0 +1,53 @@
+"""Rates and delays. eBPF keeps no packet: a clock says when it may go, and the site holds it."""
+
+from __future__ import annotations
+
+from flowsig.compiler.ir.builder import Builder
+from flowsig.compiler.ir.statements import FetchAdd, Point
+from flowsig.compiler.ir.types import U64, Layout
+from flowsig.compiler.ir.values import Operand, Place
+from flowsig.pm.arguments import SECOND
+from flowsig.pm.module import Site
+from flowsig.pm.packet import gso
+
+LINE = Layout(free=U64, waiting=U64, last=U64)
+"""When the next packet's turn comes, how many are held, and when the last of those is due."""
+
+
+def at_least(b: Builder, target: Place, least: Operand) -> None:
+    with b.when(target < least):
+        b.set(target, least)
+
+
+def take_turn(b: Builder, line: Place, due: Place, cost: Operand, burst: int = 0) -> None:
+    """Puts `due` off until the line is free, and takes it for `cost`. All are nanoseconds."""
+    with b.block():
+        turn = b.variable(U64, line.free)
+        with b.when(turn < due):
+            b.exchange(line.free, turn, due)
+        b.emit(FetchAdd(line.free, cost, turn))
+        with b.when(turn > due + burst):
+            b.set(due, turn - burst)
+
+
+def forget_lost(b: Builder, line: Place, now: Place) -> None:
+    """Packets that are long overdue were lost with the worker that held them."""
+    with b.when((line.waiting != 0) & (line.last + SECOND < now)):
+        b.set(line.waiting, 0)
+
+
+def wait(site: Site, line: Place, due: Place, now: Place, resumed: Point) -> None:
+    """Holds a packet that is early, or would overtake. The code at `resumed` calls `release`."""
+    b = site.b
+    forget_lost(b, line, now)
+    with b.when((due > now) | (line.waiting != 0)):
+        at_least(b, due, line.last)
+        b.set(line.last, due)
+        # Each segment of a joined packet comes back by itself.
+        b.add(line.waiting, gso.count(b, site.packet))
+        site.hold(resumed, due)
+
+
+def release(b: Builder, line: Place) -> None:
+    with b.when(line.waiting != 0):
+        b.add(line.waiting, -1)

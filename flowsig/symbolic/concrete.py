@@ -1,0 +1,82 @@
+"""The interpreter for code that is checked: it tells what a packet met on its way."""
+
+from __future__ import annotations
+
+from random import Random
+from typing import NamedTuple
+
+from flowsig.compiler.interpreter import Interpreter
+from flowsig.compiler.ir import statements as s
+from flowsig.compiler.ir.statements import Label, Listing, Point, Statement
+from flowsig.pm.module import Module
+from flowsig.pm.tables import InterpretedTables
+from flowsig.symbolic.context import NOW, WORK, Code, Ending, parser
+
+Met = tuple[tuple[Listing, int], ...]
+
+
+class Held(NamedTuple):
+    """A packet between two runs of code."""
+
+    frame: bytes
+    work: bytes = b""
+    """The start of WORK."""
+
+    def handed_on(self) -> Held:
+        return Held(self.frame, self.work[: WORK.packet.type_.size])
+
+
+class Forked(NamedTuple):
+    point: Point
+    packet: Held
+    met: Met
+
+
+class Stepped(NamedTuple):
+    ending: Ending
+    packet: Held
+    met: Met
+    forks: list[Forked]
+
+
+class Stepper(Interpreter):
+    """Holds one PM's tables."""
+
+    def __init__(self, module: Module | None = None, seed: int = 0) -> None:
+        super().__init__()
+        self.clock = NOW
+        self._random = Random(seed)
+        self._met: list[tuple[Listing, int]] = []
+        self._forks: list[Forked] = []
+        for table, rows in module.rows().items() if module else ():
+            InterpretedTables(self, lambda: NOW).fill(table, rows)
+
+    def step(self, code: Code, start: Point, packet: Held) -> Stepped:
+        self._begin(packet.frame)
+        self._memory[WORK.root_] = bytearray(packet.work.ljust(WORK.type_.size, b"\0"))
+        self._marks[id(code.statements)] = code.statements, code.positions
+        self._met, self._forks = [], []
+        ending = code.endings[self._run(code.statements, 0, code.positions[start])]
+        return Stepped(ending, self._held(), tuple(self._met), self._forks)
+
+    def _held(self) -> Held:
+        return Held(bytes(self._packet), bytes(self._memory[WORK.root_]))
+
+    def _execute(self, statement: Statement) -> Label | None:
+        match statement:
+            case s.Explain(listing, number):
+                self._met.append((listing, self._value(number)))
+            case s.Draw(target):
+                self._store(target, self._random.getrandbits(32))
+            case s.Fork(point, parses):
+                packet = parsed(self._held()) if parses else self._held()
+                self._forks.append(Forked(point, packet, tuple(self._met)))
+            case s.FirstMatch() | s.Assume():
+                pass
+            case _:
+                return super()._execute(statement)
+        return None
+
+
+def parsed(packet: Held) -> Held:
+    return Stepper().step(parser(), parser().starts[0], packet).packet

@@ -1,0 +1,162 @@
+"""The site of a PM that is checked: its code says how each packet ends, and sends nothing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from flowsig.bpf.asm import STACK_BYTES
+from flowsig.compiler.ebpf import partition
+from flowsig.compiler.ir import statements as s
+from flowsig.compiler.ir.builder import Builder
+from flowsig.compiler.ir.statements import Label, Point
+from flowsig.compiler.ir.types import U64, Array, Layout
+from flowsig.compiler.ir.values import Operand, Place, Row
+from flowsig.pm.module import NOTES_BYTES, ROOM_BYTES, Arrival, Module
+from flowsig.pm.packet import parse as packets
+
+WORK = Place(
+    Row(-1, 0),
+    0,
+    Layout(
+        packet=packets.PACKET,
+        notes=Array(U64, NOTES_BYTES // 8),
+        spare=packets.PACKET,
+        room=Array(U64, ROOM_BYTES // 8),
+    ),
+)
+"""A row that is there from the start. `packet` goes on to the next PM, and the rest does not."""
+NOW = 10**15
+"""No time passes, so nothing expires."""
+
+
+class Exit(Enum):
+    LEFT = auto()
+    DROPPED = auto()
+    TO_HOST = auto()
+    PUNTED = auto()
+    DIVERTED = auto()
+    FORKED = auto()
+    """The packet goes on as its last Fork."""
+
+
+class Ending(NamedTuple):
+    exit: Exit
+    port: int = 0
+    counter: str = ""
+
+
+class Passage(NamedTuple):
+    """An Arrival without its point."""
+
+    port: int
+    is_return: bool
+    onward: tuple[int, ...]
+
+
+class Code:
+    """Jumps lead forward, but in bounded loops. A verdict is a position in `endings`."""
+
+    def __init__(self, b: Builder, starts: dict[int, Point], endings: Sequence[Ending]) -> None:
+        statements, self._used = b.statements, b.used_at
+        self.statements, self.starts, self.endings = statements, starts, endings
+        self.positions = {
+            each.label: at for at, each in enumerate(statements) if isinstance(each, s.Mark)
+        }
+
+    def unused_at(self, position: int) -> int:
+        """So many of the stack's first bytes hold no variable at that Mark."""
+        mark = self.statements[position]
+        assert isinstance(mark, s.Mark)
+        return STACK_BYTES - self._used[mark.label]
+
+
+def code_of(module: Module, passages: Sequence[Passage], queue_ahead: int = 0) -> Code:
+    site = _CheckedSite(passages, queue_ahead)
+    module.write(site)
+    site.fork_backward_jumps()
+    starts = {each.port: each.point for each in site.arrivals}
+    return Code(site.b, starts, list(site.endings))
+
+
+@functools.cache
+def parser() -> Code:
+    """Fills in `WORK.packet`, from port 0."""
+    b, start = Builder(explains=True), Point()
+    b.enter(start)
+    packets.parse(b, WORK.packet, WORK.spare)
+    b.finish(0)
+    return Code(b, {0: start}, [Ending(Exit.LEFT)])
+
+
+class _CheckedSite:
+    def __init__(self, passages: Sequence[Passage], queue_ahead: int) -> None:
+        self.b = Builder(explains=True)
+        self.packet, self.spare = WORK.packet, WORK.spare
+        self.room, self.notes = WORK.room, WORK.notes
+        self.arrivals: Sequence[Arrival] = [Arrival(*each, Point()) for each in passages]
+        self.queue_ahead = queue_ahead
+        self.endings: dict[Ending, int] = {}
+
+    def now(self, coarse: bool = False) -> Place:
+        return self.b.variable(U64, NOW)
+
+    def random(self) -> Place:
+        drawn = self.b.variable()
+        self.b.emit(s.Draw(drawn))
+        return drawn
+
+    def slot(self, missing: Label) -> Operand:
+        return 0
+
+    def count(self, counter: str) -> None:
+        pass
+
+    def drop(self, counter: str) -> None:
+        self._end(Ending(Exit.DROPPED, counter=counter))
+
+    def leave(self, port: int) -> None:
+        self._end(Ending(Exit.LEFT, port))
+
+    def to_host(self) -> None:
+        self._end(Ending(Exit.TO_HOST))
+
+    def copy(self, point: Point) -> None:
+        self.b.emit(s.Fork(point, parses=True))
+
+    def hold(self, point: Point, until: Operand) -> None:
+        self.copy(point)
+        self._end(Ending(Exit.FORKED))
+
+    def punt(self, port: int) -> None:
+        self._end(Ending(Exit.PUNTED, port))
+
+    def divert(self, port: int) -> None:
+        self._end(Ending(Exit.DIVERTED, port))
+
+    def capture(self) -> None:
+        self.b.enter(Point())
+
+    def fork_backward_jumps(self) -> None:
+        """So whoever runs the code can count the rounds of a loop between elements."""
+        statements = self.b.statements
+        behind: set[Label] = set()
+        detours: dict[Point, Label] = {}
+        for at, each in enumerate(statements):
+            if isinstance(each, s.Mark):
+                behind.add(each.label)
+            elif (field := partition.LABEL_FIELDS.get(type(each))) and getattr(
+                each, field
+            ) in behind:
+                detour = detours.setdefault(getattr(each, field), Label())
+                statements[at] = partition.redirected(each, field, detour)
+        self.drop("stranded")
+        for point, detour in detours.items():
+            self.b.mark(detour)
+            self.b.emit(s.Fork(point, parses=False))
+            self._end(Ending(Exit.FORKED))
+
+    def _end(self, ending: Ending) -> None:
+        self.b.finish(self.endings.setdefault(ending, len(self.endings)))

@@ -1,0 +1,77 @@
+"""The ways of a run. They part at a condition, and are merged again where they meet."""
+
+from __future__ import annotations
+
+import heapq
+from functools import partial
+from typing import TYPE_CHECKING
+
+from flowsig.compiler.ir.statements import Label
+from flowsig.symbolic.bdd import Truth
+from flowsig.symbolic.context import Code
+from flowsig.symbolic.state import Evaluator, State
+from flowsig.symbolic.tables import Contents, Log
+from flowsig.symbolic.terms import Number, bounds
+
+if TYPE_CHECKING:
+    from flowsig.symbolic.machine import Machine
+
+_MAX_NODES_A_CASE, _NODES_A_STEP = 600, 20
+
+
+class Ways(Evaluator):
+    """`_jump` returns True if the state goes no further from where it is."""
+
+    def __init__(self, machine: Machine, code: Code, contents: Contents | None, log: Log) -> None:
+        super().__init__(machine.algebra, machine.memory, contents, list(log))
+        self._machine, self._code = machine, code
+        self._waiting: dict[int, list[State]] = {}
+        self._positions: list[int] = []
+        self._most_nodes = _MAX_NODES_A_CASE
+
+    def _send(self, state: State, label: Label) -> None:
+        self._wait(state, self._code.positions[label])
+
+    def _wait(self, state: State, position: int) -> None:
+        if position not in self._waiting:
+            self._waiting[position] = [state]
+            heapq.heappush(self._positions, position)
+        else:
+            self._join(self._waiting[position], state, range(self._code.unused_at(position) // 8))
+
+    def _join(self, states: list[State], state: State, dead: range) -> None:
+        frame = state.frame
+        for other in states:
+            if (other.frame.tail, other.frame.shift) == (frame.tail, frame.shift):
+                choose = partial(self._either, other.guard, state.guard)
+                self.memory.merge(other.words, state.words, choose, dead)
+                other.frame = self.memory.merged(other.frame, frame, choose)
+                other.guard |= state.guard
+                if other.rows is not state.rows:
+                    other.rows = {k: v for k, v in other.rows.items() if state.rows.get(k) == v}
+                return
+        states.append(state)
+
+    def _either(self, where: Truth, there: Truth, one: Number, other: Number) -> Number:
+        """Where the ways have become too intricate to tell apart, only the range is kept."""
+        nodes = self._machine.nodes_in(there)
+        if nodes > _NODES_A_STEP:
+            self._machine.spend(nodes // _NODES_A_STEP)
+        if nodes <= self._most_nodes:
+            return self.algebra.either((there, other), (where, one))
+        lows, highs = zip(bounds(one), bounds(other), strict=True)
+        return self.algebra.unknown(max(highs), min(lows))
+
+    def _jump(self, state: State, condition: Truth | bool, label: Label) -> bool:
+        if condition is False:
+            return False
+        if condition is not True:
+            taken = state.guard & condition
+            if not taken.satisfiable():
+                return False
+            if taken != state.guard:
+                self._send(state.copy(taken), label)
+                state.guard = condition.imp_strict(state.guard)
+                return False
+        self._send(state, label)
+        return True

@@ -1,0 +1,38 @@
+"""A fence is a tenant's prefixes in the kernel. All shares with the same ones use one fence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from flowsig.bpf.maps import Map
+from flowsig.pipeline.antispoof import Fence, guarded_keys
+
+
+class Fences:
+    def __init__(self, table: Map) -> None:
+        self._table = table
+        self._holders: dict[int, set[int]] = {}
+
+    def take(self, fence: Fence, holder: int) -> None:
+        holders = self._holders.setdefault(fence.number, set())
+        holders.add(holder)
+        if len(holders) == 1:
+            for key in fence.keys:
+                self._table[key] = b"\1"
+
+    def release(self, fence: Fence, holder: int) -> None:
+        holders = self._holders.get(fence.number, set())
+        holders.discard(holder)
+        if not holders:
+            self._holders.pop(fence.number, None)
+            for key in fence.keys:
+                self._table.discard(key)
+
+
+def guard_ports(table: Map, vxlan_port: int, control_ports: Iterable[int]) -> None:
+    """Those to which no tenant's traffic may be addressed."""
+    wanted = guarded_keys(vxlan_port, control_ports)
+    for key in wanted:
+        table[key] = b"\1"
+    for key in set(table) - wanted:
+        table.discard(key)

@@ -1,0 +1,404 @@
+"""Keeps the kernel's tables of NICs, addresses and VLANs, and the hooks, in step with the host.
+
+Shares know a NIC by a number of Flowsig's own, so one that is deleted and made again costs two
+rows, however many services use it.
+"""
+
+from __future__ import annotations
+
+import errno
+import logging
+import struct
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from flowsig.bpf.maps import Map
+from flowsig.compiler.ir.types import Table
+from flowsig.pipeline.errors import Refusal
+from flowstream.host import ethtool, multicast, vxlan, xdp
+from flowstream.host.hooks import Hooks
+from flowstream.host.netlink import number, text, u32
+from flowstream.host.network import PROMISCUOUS, SHARING_KINDS, UP, IpAddress, Link, Network
+from flowstream.maps.array_cache import Fronted
+from flowstream.maps.pins import Pins
+from flowstream.programs import layout
+from flowstream.programs.layout import Listening, XdpEgress
+
+_WITHOUT_HARDWARE = ("veth", "tun")
+"""These pass unfinished checksums and whole GSO packets on, which an appliance cannot use."""
+_USES = {
+    Listening.ROUTED: "carries routed services or tunnels",
+    Listening.WIRE: "is a WIRE",
+    Listening.APPLIANCE: "leads to an appliance",
+}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Nic:
+    name: str
+    number: int
+    listening: Listening = Listening.ROUTED
+    users: set[int] = field(default_factory=set)
+    listeners: set[int] = field(default_factory=set)
+    """The users that take traffic from it that is in no tunnel."""
+    made_promiscuous: bool = False
+    fault: str = ""
+    listener_key: bytes = b""
+    claimed: dict[IpAddress, dict[int, bool]] = field(default_factory=dict)
+    """For each user, whether it claims the address whole."""
+
+    def whole_addresses(self) -> list[IpAddress]:
+        return [address for address, users in self.claimed.items() if any(users.values())]
+
+
+class Nics:
+    def __init__(
+        self, network: Network, pins: Pins, hooks: Hooks, vxlan_port: int, xdp_nics: Collection[str]
+    ) -> None:
+        self._network, self._pins, self._hooks = network, pins, hooks
+        self._vxlan_port = vxlan_port
+        self._listeners = Fronted(pins[layout.LISTENERS], pins[layout.NEAR_LISTENERS])
+        self.by_name = {nic.name: nic for nic in pinned_nics(pins[layout.NICS])}
+        self.tunnel_fault = ""
+        self.without_xdp = dict.fromkeys(xdp_nics, "")
+        """For each of the xdp-nics, why it has no XDP, or nothing."""
+        self._mute: set[str] = set()
+        """Those of them whose drivers cannot send what XDP redirects to them."""
+        self._warnings: dict[int, str] = {}
+        """By ifindex, for each device that has this process's dispatcher."""
+        self._upper_keys: set[bytes] = set()
+        """The rows of LISTENERS for devices that have only another NIC's shares."""
+        self.passed_over: dict[str, str] = {}
+        """The NICs that are too far down the line of a device's heirs, each with its fault."""
+        self._rows = {each: dict(pins[each].items()) for each in (layout.LOCALS, layout.VLANS)}
+        self._pinned_claims = dict(pins[layout.CLAIMS].items())
+        for link in network.links.values():
+            if link.name != vxlan.DEVICE and hooks.replace(link, pins.nic_dispatcher):
+                self._warnings[link.index] = ""
+                # At once, since the two dispatchers of one layout hand packets to each other.
+                self._follow_xdp(link)
+        self.follow_drivers()
+
+    def take(self, name: str, user: int, listens: bool, listening: Listening) -> Nic:
+        """The kernel hears of it with `write_if_new`."""
+        nic = self.by_name.get(name)
+        if nic is None:
+            free = set(range(1, layout.MAX_NICS)) - {each.number for each in self.by_name.values()}
+            if not free:
+                raise Refusal(f"the platform is full: it uses {layout.MAX_NICS - 1} NICs")
+            nic = self.by_name[name] = Nic(name, min(free))
+        if nic.users and nic.listening != listening:
+            raise Refusal(f"{name} {_USES[nic.listening]} already, and a NIC cannot do both")
+        nic.listening = listening
+        nic.users.add(user)
+        if listens:
+            nic.listeners.add(user)
+        return nic
+
+    def release(self, name: str, user: int) -> None:
+        if nic := self.by_name.get(name):
+            was_last = len(nic.listeners) == 1 or len(nic.users) <= 1
+            nic.users.discard(user)
+            nic.listeners.discard(user)
+            if was_last:
+                self._write(nic)
+
+    def is_whole(self, name: str, address: IpAddress, is_adopted: bool) -> bool:
+        """Whether a claim is of an address that the host does not have."""
+        nic = self.by_name.get(name)
+        row = self._pinned_claims.get(_claim(nic, address)) if nic and is_adopted else None
+        if row is not None:
+            return row == b"\1"
+        return not any(address in each.addresses for each in self._network.links.values())
+
+    def claim(self, name: str, address: IpAddress, user: int, is_whole: bool) -> None:
+        """The kernel hears of it with `write_claim`, and then `follow_claims`."""
+        users = self.by_name[name].claimed.setdefault(address, {})
+        users[user] = is_whole or users.get(user, False)
+
+    def unclaim(self, name: str, address: IpAddress, user: int) -> None:
+        nic = self.by_name.get(name)
+        if nic and nic.claimed.get(address, {}).pop(user, None) is not None:
+            if not nic.claimed[address]:
+                del nic.claimed[address]
+            self.write_claim(name, address)
+            self.follow_claims(name)
+
+    def write_claim(self, name: str, address: IpAddress) -> None:
+        nic = self.by_name[name]
+        if users := nic.claimed.get(address):
+            self._pins[layout.CLAIMS][_claim(nic, address)] = bytes([any(users.values())])
+        else:
+            self._pins[layout.CLAIMS].discard(_claim(nic, address))
+
+    def follow_claims(self, name: str) -> None:
+        self._write_locals()
+        self._write(self.by_name[name])
+
+    def _write_locals(self) -> None:
+        claimed = (each for nic in self.by_name.values() for each in nic.whole_addresses())
+        kinds: dict[tuple[IpAddress, int], int]
+        kinds = {(each, each.max_prefixlen): layout.CLAIMED_LOCAL for each in claimed}
+        kinds |= dict.fromkeys(self._network.own_prefixes, layout.OWN_LOCAL)
+        prefixes = set(kinds)
+        self._set_rows(layout.LOCALS, {_local(*each): bytes([kinds[each]]) for each in kinds})
+        self._pins[layout.MAYBE_LOCAL][u32(0)] = _sixteens(prefixes)
+
+    def write_if_new(self, nic: Nic) -> str:
+        """Returns a warning, or nothing."""
+        if len(nic.users) == 1 or len(nic.listeners) == 1 or nic.fault:
+            self._write(nic)
+        return self._warnings.get(number(nic.listener_key), "")
+
+    def _write(self, nic: Nic) -> None:
+        """The dispatcher stays on a NIC that has no user left: attaching takes long."""
+        self._write_nic(nic)
+        self._write_uppers()
+
+    def _write_nic(self, nic: Nic) -> None:
+        link = self._network.links.get(nic.name)
+        key = u32(link.index) if link and nic.listeners else b""
+        if nic.listener_key and nic.listener_key != key:
+            self._listeners.discard(nic.listener_key)
+        nic.listener_key = key
+        wants_all_frames = nic.listening != Listening.ROUTED and bool(nic.listeners)
+        if link and nic.made_promiscuous and not wants_all_frames:
+            self._network.set_flag(link, PROMISCUOUS, False)
+        lacks_flag = link is not None and not link.flags & PROMISCUOUS
+        nic.made_promiscuous = wants_all_frames and (nic.made_promiscuous or lacks_flag)
+        self._pins[layout.NICS][u32(nic.number)] = self._row(nic, link)
+        if not nic.users:
+            del self.by_name[nic.name]
+        if link is not None:
+            multicast.listen_for(self._network.netlink, link, nic.whole_addresses())
+        if link is None or not key:
+            return
+        if wants_all_frames and lacks_flag:
+            self._network.set_flag(link, PROMISCUOUS, True)
+        if nic.listening == Listening.APPLIANCE and link.kind in _WITHOUT_HARDWARE:
+            ethtool.switch(link.name, ethtool.TX_CHECKSUMS, False)
+        self._listen(link, nic, self._heir(link))
+        self._stop_lro(link)
+
+    def _stop_lro(self, link: Link) -> None:
+        """The kernel does so for a NIC that it forwards from, but Flowsig needs no forwarding."""
+        by_index = {each.index: each for each in self._network.links.values()} if link.lower else {}
+        stack = [link]
+        while stack[-1].lower in by_index:
+            stack.append(by_index[stack[-1].lower])
+        for each in reversed(stack):
+            try:
+                ethtool.stop_lro(each.name)
+            except OSError as error:
+                if error.errno != errno.ENODEV:
+                    log.warning("cannot switch LRO off on %s: %s", each.name, error.strerror)
+
+    def _listen(self, link: Link, nic: Nic, heir: Nic | None) -> None:
+        if heir is not None:
+            self._pins.need([layout.Stage.FROM_LOWER_NIC])
+        self._listeners[u32(link.index)] = layout.LISTENER.pack(
+            nic=nic.number,
+            listening=nic.listening,
+            has_xdp=self.has_xdp(link.name),
+            lower=number(heir.listener_key) if heir else 0,
+        )
+        if link.index not in self._warnings:
+            self._warnings[link.index] = self._hooks.attach(link, self._pins.nic_dispatcher)
+
+    def _heir(self, link: Link) -> Nic | None:
+        return next(iter(self._heirs(link)), None)
+
+    def _heirs(self, link: Link) -> list[Nic]:
+        """The NICs whose routed services should also get this device's frames. Only the first does.
+
+        A macvlan takes frames that its NIC's dispatcher let pass, for their MAC address. An ipvlan
+        takes only those for its own addresses, so transit traffic never gets there.
+        """
+        related: list[Link] = []
+        for upper, lowers in self._network.uppers:
+            if upper is link and link.kind in SHARING_KINDS:
+                related = lowers + related
+            elif upper.kind == "ipvlan" and lowers and lowers[0] is link:
+                related.append(upper)
+        nics = filter(None, (self.by_name.get(each.name) for each in related))
+        return [each for each in nics if each.listener_key and each.listening == Listening.ROUTED]
+
+    def _write_uppers(self) -> None:
+        earlier, self._upper_keys = self._upper_keys, set()
+        stacked = {e.index: e for upper, lowers in self._network.uppers for e in (upper, *lowers)}
+        self.passed_over = {}
+        for link in stacked.values():
+            own, heirs = self.by_name.get(link.name), self._heirs(link)
+            try:
+                if own and own.listener_key:
+                    self._listen(link, own, heirs.pop(0) if heirs else None)
+                elif heirs:
+                    self._upper_keys.add(u32(link.index))
+                    self._listen(link, heirs.pop(0), heirs.pop(0) if heirs else None)
+            except (OSError, Refusal) as error:
+                log.warning("cannot attach to %s: %s", link.name, error)
+            self.passed_over |= {
+                each.name: f"{each.name} gets no transit traffic: other services share {link.name}"
+                for each in heirs
+            }
+        for key in (
+            earlier - self._upper_keys - {each.listener_key for each in self.by_name.values()}
+        ):
+            self._listeners.discard(key)
+
+    def is_watched(self, link: Link) -> bool:
+        """Whether it has a dispatcher that knows its services."""
+        is_listener = self._pins[layout.LISTENERS].get(u32(link.index)) is not None
+        return is_listener and link.index in self._warnings
+
+    def follow_host(self) -> None:
+        links = self._network.links.values()
+        indexes = {link.index for link in links}
+        self._warnings = {index: each for index, each in self._warnings.items() if index in indexes}
+        self._write_locals()
+        for link in links:
+            self._follow_xdp(link)
+        self.follow_drivers()
+        tags = (struct.pack("II", *each.vlan) for each in links if each.vlan)
+        self._set_rows(layout.VLANS, dict.fromkeys(tags, b"\1"))
+        for nic in list(self.by_name.values()):
+            try:
+                self._write_nic(nic)
+                nic.fault = ""
+            except (OSError, Refusal) as error:
+                nic.fault = f"cannot attach to {nic.name}: {error}"
+                log.warning("%s", nic.fault)
+        self._write_uppers()
+        wanted = {nic.listener_key for nic in self.by_name.values()} | self._upper_keys
+        for key in set(self._pins[layout.LISTENERS]) - wanted:
+            self._listeners.discard(key)
+        self.mend_tunnel_device()
+
+    def has_xdp(self, name: str) -> bool:
+        return self.without_xdp.get(name) == ""
+
+    def hindrance_to_xdp(self, name: str, asks_routes: bool) -> str:
+        """Why tc does the work of one of the xdp-nics, or nothing."""
+        link = self._network.links.get(name)
+        if link is None or self.without_xdp[name]:
+            return self.without_xdp[name]
+        if name in self._mute:
+            advice = ": switch GRO on at its other end" * (link.kind == "veth")
+            return f"{name} cannot send what XDP redirects to it{advice}"
+        if asks_routes and 4 not in link.forwards and self._has_rules_for(name):
+            return f"XDP can follow the routing rules for {name} only if that NIC forwards"
+        return ""
+
+    def follow_drivers(self) -> None:
+        """No event of the link tells that a driver's abilities have changed."""
+        links = filter(None, map(self._network.links.get, self.without_xdp))
+        mute = {each.name for each in links if not xdp.can_send(each)}
+        changed, self._mute = mute ^ self._mute, mute
+        for nic in filter(None, map(self.by_name.get, changed)):
+            if nic.users:
+                self._write_nic(nic)
+
+    def _has_rules_for(self, name: str) -> bool:
+        """Whether a look-up as if from the tunnel device may meet other rules than tc's does."""
+        network = self._network
+        return name in network.ruled_out or bool(network.ruled_in & {"lo", vxlan.DEVICE})
+
+    def _xdp_egress(self, link: Link) -> XdpEgress:
+        if not self.has_xdp(link.name) or link.name in self._mute:
+            return XdpEgress.NEVER
+        if 4 in link.forwards or self._has_rules_for(link.name):
+            return XdpEgress.BY_OWN_ROUTES
+        return XdpEgress.BY_ANY_ROUTE
+
+    def _follow_xdp(self, link: Link) -> None:
+        if link.name not in self.without_xdp:
+            self._hooks.put_xdp(link, None)
+            return
+        cause = self._hooks.put_xdp(link, self._pins.xdp_dispatcher)
+        if cause and cause != self.without_xdp[link.name]:
+            log.warning("%s; tc does its work", cause)
+        self.without_xdp[link.name] = cause
+
+    def mend_tunnel_device(self) -> None:
+        try:
+            link = vxlan.make(self._network, self._vxlan_port)
+            if link.index not in self._warnings:
+                self._warnings[link.index] = self._hooks.attach(link, self._pins.tunnel_dispatcher)
+            # Switching ip_forward off takes this away.
+            if self.without_xdp and 4 not in link.forwards:
+                xdp.let_forward(self._network.netlink, link)
+            if not link.flags & UP:
+                self._network.set_flag(link, UP, True)
+            fault, ifindex = "", link.index
+        except Refusal as error:
+            fault, ifindex = str(error), 0
+        except OSError as error:
+            fault, ifindex = f"cannot bring up {vxlan.DEVICE}: {error.strerror}", 0
+        self._pins[layout.NICS][u32(layout.TUNNEL_DEVICE)] = layout.NIC.pack(ifindex=ifindex)
+        if fault and fault != self.tunnel_fault:
+            log.warning("there can be no tunnels: %s", fault)
+        self.tunnel_fault = fault
+
+    def _set_rows(self, table: Table, rows: dict[bytes, bytes]) -> None:
+        for key, value in rows.items() - self._rows[table].items():
+            self._pins[table][key] = value
+        for key in self._rows[table].keys() - rows.keys():
+            self._pins[table].discard(key)
+        self._rows[table] = rows
+
+    def _row(self, nic: Nic, link: Link | None) -> bytes:
+        if not nic.users:
+            return layout.NIC.pack()
+        if link is None:
+            return layout.NIC.pack(name=nic.name.encode())
+        address4 = self._error_source(link, 4) or layout.NAMELESS[4]
+        address6 = self._error_source(link, 6) or layout.NAMELESS[6]
+        return layout.NIC.pack(
+            address6=address6.packed,
+            address4=address4.packed,
+            ifindex=link.index,
+            mtu=link.mtu,
+            made_promiscuous=nic.made_promiscuous,
+            name=nic.name.encode(),
+            mac=link.mac,
+            answers_neighbours=bool(nic.whole_addresses()),
+            has_xdp=self._xdp_egress(link),
+        )
+
+    def _error_source(self, link: Link, version: int) -> IpAddress | None:
+        for each in (link, *self._network.links.values()):
+            for address in each.addresses:
+                if address.version == version and not (
+                    address.is_link_local or address.is_loopback or address.is_multicast
+                ):
+                    return address
+        return None
+
+
+def pinned_nics(table: Map) -> list[Nic]:
+    rows = ((number(key), layout.NIC.unpack(row)) for key, row in table.items())
+    return [
+        Nic(text(row["name"]), index, made_promiscuous=bool(row["made_promiscuous"]))
+        for index, row in rows
+        if text(row["name"])
+    ]
+
+
+def _claim(nic: Nic, address: IpAddress) -> bytes:
+    return struct.pack("II", nic.number, address.version) + int(address).to_bytes(16)
+
+
+def _sixteens(prefixes: Iterable[tuple[IpAddress, int]]) -> bytes:
+    bits = 0
+    for address, length in prefixes:
+        if address.version == 4:
+            bits |= (1 << (1 << max(16 - length, 0))) - 1 << (int(address) >> 16)
+    return bits.to_bytes(layout.MAYBE_LOCAL.value.size, "little")
+
+
+def _local(address: IpAddress, length: int) -> bytes:
+    """A key of LOCALS: the family counts as 32 bits of the prefix, and IPv4 stands at the end."""
+    bits = 32 + 128 - address.max_prefixlen + length
+    return struct.pack("II", bits, address.version) + int(address).to_bytes(16)

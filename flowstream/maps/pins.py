@@ -1,0 +1,143 @@
+"""The pinned maps, and the shared programs that use them."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from flowsig.bpf import syscall
+from flowsig.bpf.asm import Code
+from flowsig.bpf.maps import Map
+from flowsig.bpf.programs import Hook, Program
+from flowsig.compiler.ebpf import tc, xdp
+from flowsig.compiler.ir.types import Table
+from flowsig.runtime.errors import StartError
+from flowstream.host.hooks import DISPATCHER
+from flowstream.host.netlink import u32
+from flowstream.host.xdp import DISPATCHER as XDP_DISPATCHER
+from flowstream.maps import upgrade
+from flowstream.maps.conntrack import ConntrackMaps
+from flowstream.programs import ingress, layout
+from flowstream.programs import xdp as express
+from flowstream.programs.shared import AT_START, STAGES
+
+_MOUNT_SOURCE = "flowsig-pins"
+
+
+class InUse(StartError):
+    """Another flowstream has the pins."""
+
+
+class PinFolder:
+    """Locked for as long as it is open."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path = path.resolve()
+        # /sys/fs/bpf is an empty folder of sysfs until someone mounts on it.
+        standard = Path("/sys/fs/bpf")
+        if path.is_relative_to(standard) and not syscall.is_on_bpffs(standard):
+            syscall.mount_bpffs(standard, "bpf")
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not syscall.is_on_bpffs(path):
+            syscall.mount_bpffs(path, _MOUNT_SOURCE)
+        self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise InUse(f"another flowstream is running, with its pins in {path}") from None
+        self.own_tables = path / "tables"
+        """Those of PMs, which outlast a change of layout."""
+        self.current = path / f"v{layout.LAYOUT_VERSION}"
+
+    def layouts(self) -> list[Path]:
+        return [each for each in self.path.iterdir() if re.fullmatch(r"v[0-9]+", each.name)]
+
+    def other_layouts(self) -> list[Path]:
+        return [each for each in self.layouts() if each != self.current]
+
+    def open(self, table: Table) -> Map:
+        noted = upgrade.noted_form(self.current, table)
+        if noted is None:
+            upgrade.note_form(self.current, table)
+        upgrade.inherit(table, self.current, self.other_layouts())
+        try:
+            if noted not in (None, upgrade.form(table)):
+                raise ValueError(f"{self.current / table.name} has other fields than it should")
+            return Map.pinned(tc.map_spec(table), self.current / table.name)
+        except ValueError as error:
+            raise StartError(f"{error}; `sigmgr stop --flush` removes it") from None
+
+    def drop_other_layouts(self) -> None:
+        for folder in self.other_layouts():
+            shutil.rmtree(folder)
+
+    def empty(self) -> None:
+        shutil.rmtree(self.own_tables, ignore_errors=True)
+        for folder in self.layouts():
+            shutil.rmtree(folder)
+
+    def close(self) -> None:
+        """If nothing is pinned, it also takes away the file system that it mounted."""
+        unused = not self.layouts()
+        os.close(self._lock)
+        mounts = [line.split()[:2] for line in Path("/proc/self/mounts").read_text().splitlines()]
+        if unused and [_MOUNT_SOURCE, str(self.path).replace(" ", r"\040")] in mounts:
+            syscall.unmount(self.path)
+
+
+class Pins:
+    """Opens the maps or makes them, and puts this version's code in place of what ran on them."""
+
+    def __init__(self, folder: PinFolder, uses_xdp: bool, connections: int = 0) -> None:
+        self.conntrack = ConntrackMaps(folder.own_tables, connections)
+        self._maps = {table.name: folder.open(table) for table in layout.ALL}
+        self._descriptors = {name: each.descriptor for name, each in self._maps.items()}
+        self._stages: set[layout.Stage] = set()
+        self.need(AT_START)
+        self.nic_dispatcher, self.tunnel_dispatcher = (
+            self.load(DISPATCHER, tc.generate(write().statements))
+            for write in (ingress.from_nic, ingress.from_tunnel)
+        )
+        self.xdp_dispatcher = self._start_xdp() if uses_xdp else None
+
+    def _start_xdp(self) -> Program:
+        self.need((layout.Stage.FROM_COPY, layout.Stage.PARSE))
+        code = xdp.generate(express.program().statements)
+        with self.load("fs_leave", code, kind=Hook.XDP) as program:
+            self[layout.XDP_PROGRAMS][u32(layout.Stage.LEAVE)] = u32(program.descriptor)
+        return self.load(
+            XDP_DISPATCHER, xdp.generate(express.dispatcher().statements), kind=Hook.XDP
+        )
+
+    def __getitem__(self, table: Table) -> Map:
+        return self._maps[table.name]
+
+    def need(self, stages: Iterable[layout.Stage]) -> None:
+        for stage in set(stages) - self._stages:
+            code = tc.generate(STAGES[stage]().statements)
+            with self.load(f"fs_{stage.name.lower()}", code) as program:
+                self[layout.PROGRAMS][u32(stage)] = u32(program.descriptor)
+            self._stages.add(stage)
+
+    def close(self) -> None:
+        self.nic_dispatcher.close()
+        self.tunnel_dispatcher.close()
+        if self.xdp_dispatcher is not None:
+            self.xdp_dispatcher.close()
+        self.conntrack.close()
+        for each in self._maps.values():
+            each.close()
+
+    def load(
+        self, name: str, code: Code, own: Mapping[str, int] | None = None, kind: Hook = Hook.TC
+    ) -> Program:
+        """`own` has the descriptors of the tables that are not the platform's."""
+        descriptors = {**self._descriptors, **self.conntrack.of(code), **(own or {})}
+        if kind is Hook.XDP:
+            descriptors[layout.PROGRAMS.name] = descriptors[layout.XDP_PROGRAMS.name]
+        return Program.load(name, code.link(descriptors), code.callbacks, kind)

@@ -1,0 +1,75 @@
+"""The PMs' own tables. Each is pinned under a name that follows from what it is for.
+
+So an update or a restart finds a table again without a record of it, and no descriptor stays open.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from flowsig.bpf import syscall
+from flowsig.bpf.maps import Map
+from flowsig.compiler.ebpf import tc
+from flowsig.compiler.ir.types import Table
+from flowsig.nslp.model import Pm, ServiceKey
+from flowsig.pm.conntrack.hash_table import Sparse
+from flowsig.pm.module import Rows
+from flowsig.pm.tables import KernelTables
+from flowstream.maps import upgrade
+from flowstream.maps.conntrack import PIN_PREFIX
+
+
+def name_for(table: Table, *purpose: object) -> str:
+    text = repr((table.name, upgrade.form(table), purpose))
+    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=16).hexdigest()
+
+
+def owner_of(key: ServiceKey, pm: Pm) -> tuple[str, ...]:
+    """What a PM must keep, to keep its lasting tables."""
+    return key.head, key.tenant, key.service, key.flow, pm.name, pm.type
+
+
+class OwnTables:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._holders: dict[str, set[int]] = {}
+
+    def name_for_lasting(self, table: Table, owner: tuple[str, ...]) -> str:
+        """A sparse table that is pinned as a dense one goes on as that, with all its rows."""
+        if isinstance(table, Sparse) and (self._folder / name_for(table.dense, owner)).exists():
+            table = table.dense
+        return name_for(table, owner)
+
+    def take(self, name: str, holder: int) -> None:
+        self._holders.setdefault(name, set()).add(holder)
+
+    def release(self, name: str, holder: int) -> None:
+        holders = self._holders.get(name, set())
+        holders.discard(holder)
+        if not holders:
+            self._holders.pop(name, None)
+            (self._folder / name).unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def opened(self, name: str, table: Table, rows: Rows | None = None) -> Iterator[Map]:
+        """Makes it if it is not there. It is pinned only once it has its rows."""
+        spec, path = tc.map_spec(table), self._folder / name
+        try:
+            found, is_new = Map(spec, syscall.open_pinned(path)), False
+        except FileNotFoundError:
+            found, is_new = Map.create(spec), True
+        with contextlib.closing(found):
+            if is_new:
+                if rows is not None:
+                    KernelTables(lambda _: found).fill(table, rows)
+                self._folder.mkdir(exist_ok=True)
+                syscall.pin(found.descriptor, path)
+            yield found
+
+    def drop_unused(self) -> None:
+        for path in self._folder.glob("*"):
+            if path.name not in self._holders and not path.name.startswith(PIN_PREFIX):
+                path.unlink()

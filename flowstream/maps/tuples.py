@@ -1,0 +1,113 @@
+"""Cuts filters into cells, each of which one exact look-up can find."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from flowsig.pattern import Box
+from flowsig.pipeline.errors import Refusal
+from flowsig.pipeline.traffic_match import Taken, blocks_of
+from flowsig.pm.packet.parse import Unknown
+from flowstream.programs import layout
+
+MAX_CELLS = 4096
+
+_WIDTHS = (128, 128, 8, 16, 16)
+_PROTOCOL, _SOURCE_PORT = 2, 3
+_HALF = 2**64 - 1
+_RANK_DIGITS = 53
+
+
+class Cell(NamedTuple):
+    """The packets of one family whose five fields, but for their `free` low bits, are `values`."""
+
+    family: int
+    free: tuple[int, ...]
+    values: tuple[int, ...]
+
+    def bits(self) -> tuple[int, int]:
+        """The mask and the value, over all fields in a row."""
+        mask, joined = 0xF, self.family
+        for width, free, value in zip(_WIDTHS, self.free, self.values, strict=True):
+            mask = mask << width | (1 << width) - (1 << free)
+            joined = joined << width | value
+        return mask, joined
+
+    def shape(self, unknown: Unknown = Unknown.NOTHING) -> bytes:
+        return _blurred(self.free, unknown)[1]
+
+    def key(self, unknown: Unknown) -> bytes:
+        """For NIC 0."""
+        (free, shape), values = _blurred(self.free, unknown), self.values
+        return layout.ENTRY_KEY.pack(
+            shape=shape,
+            source=_address(values[0], free[0]),
+            destination=_address(values[1], free[1]),
+            family=self.family,
+            protocol=values[2] >> free[2],
+            source_port=values[3] >> free[3],
+            destination_port=values[4] >> free[4],
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """What one door takes."""
+
+    text: str
+    boxes: tuple[Box, ...]
+    volume: int
+    """How many flows. A filter that lies inside another has fewer."""
+    bits: tuple[tuple[int, int], ...]
+    shapes: tuple[tuple[bool, bytes], ...]
+    """Each with whether it is one of IPv6."""
+    keys: tuple[bytes, ...]
+
+    @property
+    def rank(self) -> int:
+        """The volume as a floating-point number, which sorts as the volume does."""
+        length = self.volume.bit_length()
+        return length << _RANK_DIGITS | (self.volume << _RANK_DIGITS >> length)
+
+
+@lru_cache(256)
+def match_of(taken: Taken) -> Match:
+    boxes = taken.boxes
+    cells: dict[Cell, None] = {}
+    for box in boxes:
+        cells.update(dict.fromkeys(_cells(box)))
+        if len(cells) > MAX_CELLS:
+            raise Refusal(f"the filter needs more than {MAX_CELLS} table entries: use fewer ranges")
+    levels = (Unknown.NOTHING, Unknown.PORTS, Unknown.PROTOCOL)
+    return Match(
+        text=taken.text,
+        boxes=boxes,
+        volume=taken.volume(),
+        bits=tuple(cell.bits() for cell in cells),
+        shapes=tuple({(cell.family == 6, cell.shape()) for cell in cells}),
+        keys=tuple(dict.fromkeys(cell.key(level) for cell in cells for level in levels)),
+    )
+
+
+@lru_cache(1024)
+def _blurred(free: tuple[int, ...], unknown: Unknown) -> tuple[tuple[int, ...], bytes]:
+    """The free bits and the shape, as far as a packet that hides some of its flow can match."""
+    known = {Unknown.PORTS: _SOURCE_PORT, Unknown.PROTOCOL: _PROTOCOL}.get(unknown, len(_WIDTHS))
+    free = free[:known] + _WIDTHS[known:]
+    halves = (each for address in free[:2] for each in (address - 64, address))
+    return free, bytes((*(min(max(each, 0), 64) for each in halves), *free[2:], unknown + 1))
+
+
+def _address(value: int, free: int) -> bytes:
+    return struct.pack("QQ", value >> max(free, 64), (value & _HALF) >> free)
+
+
+def _cells(box: Box) -> Iterator[Cell]:
+    for blocks in product(*map(blocks_of, box.spans)):
+        free, values = zip(*blocks, strict=True)
+        yield Cell(box.family, free, values)

@@ -1,0 +1,157 @@
+"""What the programs have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from flowsig.bpf.asm import Helper
+from flowsig.compiler.ebpf.tc import DROPPED as DROPPED
+from flowsig.compiler.ebpf.tc import NOT_TAKEN as NOT_TAKEN
+from flowsig.compiler.ir.builder import Builder
+from flowsig.compiler.ir.statements import Advance, FetchAdd, Handover, Label, Lookup, Pointer
+from flowsig.compiler.ir.types import U8, U32, U64, Array, Int, Table
+from flowsig.compiler.ir.values import CONTEXT, Operand, Place, Row, Value
+from flowstream.programs import layout
+
+TO_INGRESS = 1
+
+_MAX_SUMMED_AT_ONCE = 512
+_AFTER_ETHERNET = 1
+
+
+class StageBuilder(Builder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tally: tuple[Table, int] | None = None
+        """A table for which the counters of the PM at that position have room."""
+        self.dropped = Label()
+        self.decided = Label()
+        """Only a chain marks it."""
+        self.state = self.lookup(layout.STATE, 0, self.dropped)
+        self.packet = self.state.packet
+
+    def end(self) -> Builder:
+        """A packet that comes this far, as after a tail call that failed, is dropped."""
+        self.mark(self.dropped)
+        self.finish(DROPPED)
+        return self
+
+    def hand_to(self, program: Operand) -> None:
+        self.emit(Handover(layout.PROGRAMS, program))
+
+    def tick(self) -> Place:
+        """The kernel's count of them, 100 to 1,000 a second. The verifier inlines the call."""
+        return self.call(Helper.JIFFIES64)
+
+    def now(self, coarse: bool = False) -> Place:
+        """The coarse clock moves only with the tick, so a CPU reads it once in each."""
+        if not coarse:
+            return super().now()
+        clock, tick = self.state.clock, self.tick()
+        with self.when(clock.tick != tick):
+            self.fill(clock, time=super().now(coarse=True), tick=tick)
+        self.set(tick, clock.time)
+        return tick
+
+    def count(self, slot: Operand, index: Operand) -> None:
+        with self.block() as no_row:
+            counter = self._counters(slot, no_row).counters[index]
+            self.set(counter, counter + 1)
+
+    def _counters(self, slot: Operand, missing: Label) -> Place:
+        far = Label()
+        found = super().lookup(layout.COUNTERS, slot, far)
+        assert isinstance(found.root_, Row)
+        with self.block() as done:
+            self.goto(done)
+            self.mark(far)
+            key = self._key(layout.MORE_COUNTERS, slot)
+            self.emit(Lookup(layout.MORE_COUNTERS, key, found.root_, missing))
+        return found
+
+    def slot_of_pm(self, position: Value) -> Place:
+        """Its row of COUNTERS."""
+        way = self.state.way
+        slot = self.variable(U64, way.pms[position])
+        with self.when(position >= layout.PMS_IN_WAY):
+            self.set(slot, self.lookup(layout.PMS, way.share, self.dropped)[position])
+        return slot
+
+    def count_for_pm(self, position: int, index: int) -> None:
+        with self.block() as no_row:
+            self.count(self.slot_at(position, no_row), index)
+
+    def lookup(self, table: Table, key: Operand, missing: Label) -> Place:
+        if self.tally is None or table != self.tally[0]:
+            return super().lookup(table, key, missing)
+        self.goto(missing, self.variable(U32, key) != 0)
+        slot = self.slot_at(self.tally[1], missing)
+        return self._counters(slot, missing).tally.view(table.value)
+
+    def lookup_near(self, table: Table, front: Table, key: Place, missing: Label) -> Place:
+        """See `fronts`."""
+        cell = self.lookup(front, key.view(U32) & front.capacity - 1, missing)
+        row = cell.root_
+        assert isinstance(row, Row)
+        with self.block() as found:
+            with self.when(cell.key == key.view(Int(key.type_.size))):
+                self.emit(Advance(row, cell.value.offset_))
+                self.goto(found)
+            self.emit(Lookup(table, self._key(table, key), row, missing))
+        return Place(row, 0, table.value)
+
+    def slot_at(self, position: int, missing: Label) -> Place:
+        way = self.state.way
+        is_near = position < layout.PMS_IN_WAY
+        return (way.pms if is_near else self.lookup(layout.PMS, way.share, missing))[position]
+
+    def count_for_service(self, name: str) -> None:
+        self.count(self.state.way.service, layout.SERVICE_COUNTERS.index(name))
+
+    def drop_as(self, name: str) -> None:
+        if name in layout.PLATFORM_COUNTERS:
+            self.count(layout.PLATFORM_SLOT, layout.PLATFORM_COUNTERS.index(name))
+        elif name in layout.RARE_COUNTERS:
+            with self.block():
+                row = self.lookup(layout.RARE, self.state.way.service, self.dropped)
+                self.emit(FetchAdd(row[layout.RARE_COUNTERS.index(name)], 1, self.variable()))
+        else:
+            self.count_for_service(name)
+        self.finish(DROPPED)
+
+    def add_to_sum(self, total: Place, summed: Place, start: int = 0) -> None:
+        """The Internet sum of `summed`, from `start` to its end."""
+        for offset in range(start, summed.type_.size, _MAX_SUMMED_AT_ONCE):
+            size = min(_MAX_SUMMED_AT_ONCE, summed.type_.size - offset)
+            piece = Pointer(summed.view(Array(U8, size), offset))
+            with self.block():
+                self.set(total, self.call(Helper.CSUM_DIFF, 0, 0, piece, size, total) & 0xFFFFFFFF)
+
+    def fold_sum(self, checksum: Place, total: Place) -> None:
+        """The checksum has the byte order of the summed bytes if it is a native integer."""
+        for _ in range(2):
+            self.set(total, (total & 0xFFFF) + (total >> 16))
+        self.set(checksum, total ^ 0xFFFF)
+
+    def checksum(self, checksum: Place, summed: Place, start: int = 0) -> None:
+        with self.block():
+            total = self.variable(U64, 0)
+            self.add_to_sum(total, summed, start)
+            self.fold_sum(checksum, total)
+
+    def resize_front(self, change: Operand, failed: Label) -> None:
+        """Adds bytes after the Ethernet header, or cuts them off there. At most 4095."""
+        with self.block():
+            result = self.call(Helper.SKB_ADJUST_ROOM, CONTEXT, change, _AFTER_ETHERNET, 0)
+            self.goto(failed, result != 0)
+
+    @contextmanager
+    def failing_as(self, name: str) -> Iterator[Label]:
+        """Gives a label at which the packet is counted and dropped."""
+        failed = Label()
+        with self.block() as passed:
+            yield failed
+            self.goto(passed)
+            self.mark(failed)
+            self.drop_as(name)

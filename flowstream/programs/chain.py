@@ -1,0 +1,206 @@
+"""A share's own program: its PMs, in both directions.
+
+A set-up waits for the verifier, which takes microseconds over each instruction. So a chain only
+decides, and leaves even the counting to the shared programs. Its PMs stand in the order of the
+forward traffic and then again in reverse, since a jump back costs a tail call.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from flowsig.bpf.asm import Helper
+from flowsig.compiler.ebpf.partition import Whole
+from flowsig.compiler.ir.builder import Builder
+from flowsig.compiler.ir.statements import Label, Point, Statement
+from flowsig.compiler.ir.types import Table
+from flowsig.compiler.ir.values import MARK, Condition, Operand, Place
+from flowsig.nslp.model import Direction
+from flowsig.pipeline import antispoof
+from flowsig.pipeline.branches import Junctions
+from flowsig.pipeline.graph import DOOR, Chain, Node, start_after
+from flowsig.pm.module import Arrival, Module
+from flowstream.programs import layout, recirculate
+from flowstream.programs.builder import StageBuilder
+from flowstream.programs.inline_table import own_tables, tally_of
+from flowstream.programs.layout import Exit, Parsing, Rewriting, Stage
+
+_FIRST_RESUMPTION = 1 << 12
+
+
+def alias(position: int, table: Table) -> str:
+    """The name under which a chain's code has a PM's table."""
+    return f"{position}.{table.name}"
+
+
+def program(chain: Chain) -> Whole:
+    return _Writer(chain).write()
+
+
+class _Writer:
+    def __init__(self, chain: Chain) -> None:
+        self.b = StageBuilder()
+        self.chain = chain
+        self.numbers: dict[Point, int] = {}
+        self.entries: defaultdict[Node, Point] = defaultdict(Point)
+        self.exits: defaultdict[Node, Point] = defaultdict(Point)
+        self._junctions = Junctions(chain)
+
+    def write(self) -> Whole:
+        b, chain = self.b, self.chain
+        opening = len(b.statements)
+        ingresses = [node for node, _ in chain.wires if node.pm == DOOR]
+        egresses = [node for node, _ in chain.sources if node.pm == DOOR]
+        for door in (*ingresses, *egresses):
+            self.numbers[self.entries[door]] = door.port
+            b.enter(self.entries[door])
+            if (allowed := dict(chain.guards).get(door.port)) is not None:
+                antispoof.guard_border(b, b.packet.flow, allowed, door in egresses, b.drop_as)
+            self._redirect(door.port, is_return=door in egresses)
+            self._junctions.after(b, b.packet.flow, door, self._go)
+        for position in chain.order:
+            is_last = position == chain.order[-1]
+            self._write_pm(position, (False, True) if is_last else (False,))
+        for position in chain.order[-2::-1]:
+            self._write_pm(position, (True,))
+        for door in (*egresses, *ingresses):
+            b.enter(self.exits[door])
+            self._redirect(door.port, is_return=door in ingresses)
+            self.decide(exit=door.port)
+        body = len(b.statements)
+        b.count_for_service("unsent")
+        b.goto(b.dropped)
+        stranded = len(b.statements)
+        closing, made = [*self._closing()], b.statements
+        pieces = made[opening:body], made[body:stranded]
+        return Whole(made[:opening], b.state.start, self.numbers, *pieces, closing)
+
+    def _closing(self) -> Sequence[Statement]:
+        b, first = self.b, len(self.b.statements)
+        b.goto(b.dropped)
+        b.mark(b.decided)
+        b.hand_to(Stage.LEAVE)
+        return b.end().statements[first:]
+
+    def decide(self, **outcome: Operand) -> None:
+        self.b.fill(self.b.state, **outcome)
+        self.b.goto(self.b.decided)
+
+    def number(self, point: Point) -> int:
+        return self.numbers.setdefault(point, _FIRST_RESUMPTION + len(self.numbers))
+
+    def errand(self, stage: Stage, **orders: Operand) -> None:
+        """A shared program does something, and the chain goes on here."""
+        b, resumption = self.b, Point()
+        b.fill(b.state, start=self.number(resumption), **orders)
+        b.hand_to(stage)
+        b.goto(b.dropped)
+        b.enter(resumption)
+
+    def _write_pm(self, position: int, directions: tuple[bool, ...]) -> None:
+        b, module = self.b, self.chain.steps[position].module
+        site = _Site(self, position, directions)
+        owned, tally = own_tables(module), tally_of(module)
+        b.tally = (tally, position) if tally else None
+        b.aliases = {each: replace(each, name=alias(position, each)) for each in owned}
+        first = len(b.statements)
+        b.enter(Point())
+        module.write(site)
+        b.goto(b.dropped)
+        written = b.statements[first:]
+        del b.statements[first:]
+        for arrival in site.arrivals:
+            if arrival.is_return in directions:
+                b.enter(self.entries[Node(position, arrival.port)])
+                if site.has_notes:
+                    b.clear(b.state.notes)
+                b.go(arrival.point)
+        b.statements += written
+        for port, interface in enumerate(module.pm.ports):
+            if (interface.direction is Direction.INGRESS) in directions:
+                self._write_exit(Node(position, port), module)
+
+    def _write_exit(self, node: Node, module: Module) -> None:
+        b = self.b
+        b.enter(self.exits[node])
+        if module.uses_worker or module.appliance:
+            self.numbers[self.exits[node]] = start_after(*node)
+        word, bit = divmod(node.pm, layout.PMS_A_WORD)
+        b.set(b.state.passed[word], b.state.passed[word] | 1 << bit)
+        if module.changes_frames:
+            self.errand(Stage.PARSE, pm=node.pm, parsing=Parsing.CHANGED)
+        self._junctions.after(b, b.packet.flow, node, self._go)
+
+    def _go(self, node: Node, condition: Condition) -> None:
+        self.b.go((self.exits if node.pm == DOOR else self.entries)[node], condition)
+
+    def _redirect(self, door: int, is_return: bool) -> None:
+        if door in self.chain.redirecting:
+            side = Rewriting.SOURCE if is_return else Rewriting.DESTINATION
+            self.errand(Stage.REDIRECT, pm=door, rewriting=side)
+
+
+class _Site:
+    def __init__(self, writer: _Writer, position: int, directions: tuple[bool, ...]) -> None:
+        self._writer, self._stage, self._position = writer, writer.b, position
+        self._step = step = writer.chain.steps[position]
+        self.b: Builder = writer.b
+        state = writer.b.state
+        self.packet, self.spare, self.room = state.packet, state.spare, state.room
+        self.queue_ahead = step.queue_ahead
+        self.has_notes = False
+        self.arrivals: Sequence[Arrival] = [
+            Arrival(port, is_return, onward, Point())
+            for port, is_return, onward in step.passages()
+            if step.module.needs_wire or is_return in directions
+        ]
+
+    @property
+    def notes(self) -> Place:
+        self.has_notes = True
+        return self._stage.state.notes
+
+    def now(self, coarse: bool = False) -> Place:
+        return self.b.now(coarse)
+
+    def random(self) -> Place:
+        drawn = self.b.call(Helper.GET_PRANDOM_U32)
+        self.b.set(drawn, drawn & 0xFFFFFFFF)
+        return drawn
+
+    def slot(self, missing: Label) -> Operand:
+        return self._stage.slot_at(self._position, missing)
+
+    def count(self, counter: str) -> None:
+        self._stage.count_for_pm(self._position, self._step.module.counters.index(counter))
+
+    def drop(self, counter: str) -> None:
+        index = self._step.module.counters.index(counter)
+        self._writer.decide(exit=Exit.NONE, pm=self._position, counter=index)
+
+    def leave(self, port: int) -> None:
+        self.b.go(self._writer.exits[Node(self._position, port)])
+
+    def to_host(self) -> None:
+        # Keeps the chain out of XDP, which has no mark: there, the host's turn comes after tc's.
+        self.b.set(MARK, MARK)
+        self._writer.decide(exit=Exit.HOST)
+
+    def copy(self, point: Point) -> None:
+        recirculate.copy(self._stage, self._writer.number(point))
+
+    def hold(self, point: Point, until: Operand) -> None:
+        start = self._writer.number(point)
+        self._writer.decide(until=until, exit=Exit.HOLD, pm=self._position, start=start)
+
+    def punt(self, port: int) -> None:
+        self._writer.decide(exit=Exit.PUNT, pm=self._position, start=port)
+
+    def divert(self, port: int) -> None:
+        is_return = self._step.module.pm.ports[port].direction is Direction.INGRESS
+        self._writer.decide(exit=self._step.appliance_door + is_return)
+
+    def capture(self) -> None:
+        self._writer.errand(Stage.CAPTURE, pm=self._position)

@@ -1,0 +1,153 @@
+"""After the chain: its counters, what a router owes a packet (TTL, MTU, MSS), and the way out."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from flowsig.bpf.asm import Helper
+from flowsig.compiler import headers as h
+from flowsig.compiler.ir.builder import Builder
+from flowsig.compiler.ir.statements import Label, Pointer
+from flowsig.compiler.ir.types import U64
+from flowsig.compiler.ir.values import CONTEXT, HAS_OUTER_TAG, SEGMENT_SIZE, Place
+from flowsig.pattern.names import TCP
+from flowsig.pipeline import routing
+from flowsig.pipeline.antispoof import confine
+from flowsig.pm.packet.parse import MAX_VLAN_TAGS
+from flowstream.programs import layout, next_hop
+from flowstream.programs.builder import NOT_TAKEN, StageBuilder
+from flowstream.programs.fragments import tracking
+from flowstream.programs.layout import MAX_PMS, PMS_A_WORD, Exit, Stage, WayFlag
+from flowstream.programs.send import count_passage, find_door, send
+
+_IP_AT = h.ETHERNET_SIZE
+
+
+def program() -> Builder:
+    b = StageBuilder()
+    count_for_pms(b)
+    with b.when(b.state.exit >= min(Exit)):
+        _leave_by_no_door(b)
+    with b.failing_as("unsent") as failed:
+        door, nic = find_door(b, b.state.exit, failed)
+        confine(b, b.packet, door, b.drop_as)
+        with b.when(
+            (b.packet.flow.is_fragment != 0) & (b.state.way.flags & WayFlag.RENUMBERS != 0)
+        ):
+            tracking.renumber(b, b.state.origin, failed)
+        with b.when(door.is_wire == 0):
+            b.goto(failed, b.packet.flow.family == 0)
+            _untag(b, failed)
+            _find_mtu(b, door, nic)
+            checks = partial(_expire, b), partial(_check_size, b, door)
+            routing.route(b, b.packet.flow, _IP_AT, *checks, failed)
+            with b.when(door.is_tunnel != 0):
+                routing.clamp_mss(b, b.packet, b.state.mtu, b.state.room)
+        count_passage(b, door)
+        _send_to_known_hop(b, door, nic)
+        _send_like_xdp(b, door, nic)
+        send(b, door, nic, failed)
+    return b.end()
+
+
+def _send_to_known_hop(b: StageBuilder, door: Place, nic: Place) -> None:
+    has_hop = (door.next_hop4.family == next_hop.AF_INET) & (b.packet.flow.family == 4)
+    with b.when(has_hop & (door.is_tunnel == 0) & (door.is_wire == 0)) as unknown:
+        # A NIC's sum of the packet leaves the Ethernet header out.
+        b.write(next_hop.of_door(b, door, nic, unknown, in_xdp=False), 0, unknown, balanced=True)
+        b.finish(b.call(Helper.REDIRECT, nic.ifindex, 0))
+
+
+def _send_like_xdp(b: StageBuilder, door: Place, nic: Place) -> None:
+    """Of a route's several gateways, tc would choose another than XDP, and so split a flow."""
+    with b.when(nic.has_xdp == layout.XdpEgress.BY_ANY_ROUTE) as as_usual:
+        b.goto(as_usual, (b.state.way.flags & WayFlag.RUNS_IN_XDP == 0) | (door.is_wire != 0))
+        b.goto(as_usual, (b.packet.flow.family != 4) | (door.next_hop4.family != 0))
+        hop = next_hop.gateway(b, b.read(h.IP4, _IP_AT, as_usual), nic, as_usual)
+        b.finish(b.call(Helper.REDIRECT_NEIGH, nic.ifindex, Pointer(hop), hop.type_.size, 0))
+
+
+def count_for_pms(b: StageBuilder) -> None:
+    state = b.state
+    for first in range(0, MAX_PMS, PMS_A_WORD):
+        passed = state.passed[first // PMS_A_WORD]
+        with b.block() as counted, b.loop(PMS_A_WORD) as position:
+            b.goto(counted, passed == 0)
+            with b.when(passed & 1 != 0):
+                b.count(b.slot_of_pm(position + first), 0)
+            b.set(passed, passed >> 1)
+
+
+def drop_for_pm(b: StageBuilder) -> None:
+    b.count(b.slot_of_pm(b.state.pm), b.state.counter)
+    b.goto(b.dropped)
+
+
+def _leave_by_no_door(b: StageBuilder) -> None:
+    state = b.state
+    with b.when(state.exit == Exit.NONE):
+        drop_for_pm(b)
+    with b.when(state.exit != Exit.HOST):
+        b.hand_to(Stage.TO_WORKER)
+        b.drop_as("unsent")
+    with b.when((state.way.flags & WayFlag.MAY_REACH_HOST != 0) & (state.came_by_nic != 0)):
+        b.finish(NOT_TAKEN)
+    b.drop_as("unsent")
+
+
+def _untag(b: StageBuilder, failed: Label) -> None:
+    packet = b.packet
+    with b.block() as bare, b.loop(MAX_VLAN_TAGS + 1):
+        b.goto(bare, HAS_OUTER_TAG == 0)
+        b.goto(failed, b.call(Helper.SKB_VLAN_POP, CONTEXT) != 0)
+    with b.when(packet.network_at != _IP_AT):
+        for place in (packet.transport_at, packet.payload_at, packet.network_at):
+            b.set(place, place + _IP_AT - packet.network_at)
+
+
+def _find_mtu(b: StageBuilder, door: Place, nic: Place) -> None:
+    mtu = b.state.mtu
+    b.set(mtu, nic.mtu)
+    with b.when(door.is_tunnel != 0):
+        with b.when(door.route_mtu != 0):
+            b.limit(mtu, door.route_mtu)
+        for family, overhead in routing.TUNNEL_OVERHEAD.items():
+            with b.when(door.family == family):
+                b.set(mtu, mtu - overhead)
+
+
+def _expire(b: StageBuilder) -> None:
+    b.set(b.state.mtu, 0)
+    _refuse(b, "ttl-expired")
+
+
+def _check_size(b: StageBuilder, door: Place, ip4: Place | None) -> None:
+    packet, mtu = b.packet, b.state.mtu
+    with b.block() as passes:
+        size = b.variable(U64, packet.length)
+        with b.when(SEGMENT_SIZE != 0):
+            b.limit(size, packet.payload_at + SEGMENT_SIZE - _IP_AT)
+        b.goto(passes, size <= mtu)
+        with b.when((door.is_tunnel != 0) & (door.family == 4)):
+            # The kernel sends it in outer fragments (over IPv6 it would not). TCP alone is told
+            # instead: it resends in smaller segments at no loss, where a datagram would be gone.
+            b.goto(passes, (packet.protocol != TCP) | (packet.flow.is_fragment != 0))
+            if ip4 is None:
+                b.goto(passes, mtu < h.IP6_MIN_MTU)
+            else:
+                b.goto(passes, ip4.fragment & h.DONT_FRAGMENT == 0)
+        if ip4 is not None:
+            # A program cannot fragment a joined packet. Its sender is told, DF or not.
+            with b.when((ip4.fragment & h.DONT_FRAGMENT == 0) & (SEGMENT_SIZE == 0)):
+                b.hand_to(Stage.SPLIT)
+        _refuse(b, "too-big")
+
+
+def _refuse(b: StageBuilder, counter: str) -> None:
+    b.count_for_service(counter)
+    with b.when((b.state.rewritten != 0) & (b.state.way.flags & WayFlag.REWRITES == 0)):
+        b.set(b.state.rewriting, layout.Rewriting.UNDO)
+        b.hand_to(Stage.REDIRECT)
+        b.goto(b.dropped)
+    b.hand_to(Stage.ANSWER)
+    b.goto(b.dropped)

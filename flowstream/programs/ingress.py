@@ -1,0 +1,269 @@
+"""The dispatchers: they read a packet's headers and find the share that takes it."""
+
+from __future__ import annotations
+
+from flowsig.bpf.asm import Helper
+from flowsig.compiler.ir.builder import Builder
+from flowsig.compiler.ir.statements import Label, Pointer
+from flowsig.compiler.ir.types import BE16, U8, U32, U64
+from flowsig.compiler.ir.values import (
+    ARRIVAL_IFINDEX,
+    CONTEXT,
+    HAS_OUTER_TAG,
+    LINK_CLASS,
+    MARK,
+    OUTER_TAG,
+    Condition,
+    Place,
+    Value,
+    any_of,
+    words,
+)
+from flowsig.pipeline import routing
+from flowsig.pm.packet import parse as packets
+from flowsig.pm.packet.parse import Unknown
+from flowstream.programs import layout, recirculate, replies
+from flowstream.programs.builder import NOT_TAKEN, StageBuilder
+from flowstream.programs.fragments import fragment, tracking
+from flowstream.programs.layout import Listening
+
+_SENT_TO_THIS_NIC = 0
+_TUNNEL_IDS = 1 << 24
+_FEW_SHAPES = 4
+
+
+def from_nic() -> Builder:
+    b = StageBuilder()
+    with b.block() as not_taken:
+        listener = b.lookup_near(
+            layout.LISTENERS, layout.NEAR_LISTENERS, ARRIVAL_IFINDEX, not_taken
+        )
+        with b.when(listener.listening == Listening.APPLIANCE):
+            b.hand_to(layout.Stage.FROM_APPLIANCE)
+            b.goto(b.dropped)
+        with b.when(listener.has_xdp != 0) as fresh:
+            b.goto(fresh, b.read(BE16, recirculate.SOURCE_AT, fresh) != recirculate.SIGN)
+            b.set(MARK, b.read(U32, recirculate.SOURCE_AT + BE16.size, fresh))
+            b.hand_to(layout.Stage.FROM_COPY)
+            b.goto(b.dropped)
+        _offer(b, listener)
+        with b.when(listener.lower != 0):
+            b.hand_to(layout.Stage.FROM_LOWER_NIC)
+            b.goto(b.dropped)
+        _answer_neighbours(b, listener, not_taken)
+    b.finish(NOT_TAKEN)
+    return b.end()
+
+
+def from_lower_nic() -> Builder:
+    """For what the shares of a macvlan device have left: those of the NIC below it may take it."""
+    b = StageBuilder()
+    with b.block() as not_taken:
+        listener = b.lookup(layout.LISTENERS, ARRIVAL_IFINDEX, not_taken)
+        with b.block() as gone:
+            _offer(b, b.lookup(layout.LISTENERS, listener.lower, gone))
+        _answer_neighbours(b, listener, not_taken)
+    b.finish(NOT_TAKEN)
+    return b.end()
+
+
+def _offer(b: StageBuilder, listener: Place) -> None:
+    """Comes to its end if no share takes the packet."""
+    packet, way = b.packet, b.state.way
+    with b.block() as passes:
+        arrival = b.variable(U64, listener.nic)
+        _read_transit(b, listener, arrival, passes)
+        with b.when(packet.unknown == Unknown.ADDRESSES):
+            b.drop_as("unreadable")
+        with b.block() as placed:
+            with b.when(packet.flow.is_fragment != 0):
+                tracking.identify(b, arrival)
+                tracking.follow_first(b, placed)
+            # It may be the host's own, and the host will forward none of these.
+            is_damaged = (packet.unknown != Unknown.NOTHING) & (packet.fragment_offset == 0)
+            b.goto(passes, (arrival >= layout.CLAIMED) & is_damaged)
+            classify(b, arrival)
+            tracking.remember_first(b)
+        with b.when(way.share == 0):
+            b.goto(passes, arrival < layout.CLAIMED)
+            # The host does not have the address, and would forward the packet past all services.
+            b.goto(passes, _local_kind(b, passes) != layout.CLAIMED_LOCAL)
+            b.drop_as("unserved")
+        enter(b, way.door, came_by_nic=True)
+
+
+def _answer_neighbours(b: StageBuilder, listener: Place, not_taken: Label) -> None:
+    with b.when(b.lookup(layout.NICS, listener.nic, not_taken).answers_neighbours != 0):
+        b.hand_to(layout.Stage.NEIGHBOUR)
+
+
+def from_tunnel() -> Builder:
+    b = StageBuilder()
+    arrival = b.variable()
+    with b.block():
+        key, is_ip6 = b.record(layout.TUNNEL_KEY), b.variable(U64, 0)
+        arguments = (CONTEXT, Pointer(key), layout.TUNNEL_KEY.size)
+        with b.failing_as("unknown-tunnel") as unknown:
+            with b.when(b.call(Helper.SKB_GET_TUNNEL_KEY, *arguments, 0) != 0):
+                b.set(is_ip6, layout.TUNNEL_IS_IP6)
+                # Only a copy that Flowsig made itself comes here through no tunnel.
+                with b.when(b.call(Helper.SKB_GET_TUNNEL_KEY, *arguments, is_ip6) != 0):
+                    with b.when(MARK & 1 != 0):
+                        b.hand_to(layout.Stage.FROM_COPY)
+                        b.goto(unknown)
+                    with b.when(MARK != 0):
+                        b.hand_to(layout.Stage.RESEND)
+                        b.goto(unknown)
+                    fragment.send_piece(b, unknown)
+            tunnel = b.lookup(layout.TUNNELS, key.id, unknown)
+            b.set(b.state.way, tunnel.way)
+            ends = ((key.remote, tunnel.key.remote), (key.local, tunnel.key.local))
+            differs = any_of(seen[word] != named[word] for seen, named in ends for word in range(4))
+            with b.when(differs | (tunnel.is_ip6 != is_ip6)):
+                b.drop_as("wrong-peer")
+        b.set(arrival, key.id + _TUNNEL_IDS)
+    packets.parse_quickly(b, b.packet, b.state.spare)
+    tracking.place(b, arrival)
+    enter(b, b.state.way.door, came_by_nic=False)
+    return b.end()
+
+
+def _read_transit(b: StageBuilder, listener: Place, arrival: Place, not_taken: Label) -> None:
+    packet = b.packet
+    with b.when(listener.listening == Listening.ROUTED):
+        b.goto(not_taken, LINK_CLASS != _SENT_TO_THIS_NIC)
+        with b.when(HAS_OUTER_TAG != 0) as no_device:
+            key = b.record(
+                layout.VLANS.key, ifindex=ARRIVAL_IFINDEX, id=OUTER_TAG & tracking.VLAN_ID
+            )
+            b.lookup(layout.VLANS, key, no_device)
+            b.goto(not_taken)
+    packets.parse_quickly(b, packet, b.state.spare)
+    with b.when(packet.unknown != Unknown.ADDRESSES):
+        find_transit(b, listener, arrival, LINK_CLASS == _SENT_TO_THIS_NIC, not_taken)
+
+
+def find_transit(
+    b: StageBuilder, listener: Place, arrival: Place, is_for_this_nic: Condition, not_taken: Label
+) -> None:
+    """Adds CLAIMED to the NIC's number in `arrival` if the packet is for a claimed address."""
+    packet, flow = b.packet, b.packet.flow
+    with b.when(listener.listening == Listening.ROUTED):
+        b.goto(not_taken, routing.is_never_forwarded(packet))
+    with b.when(is_for_this_nic) as foreign:
+        with b.when(flow.family == 4):
+            bits, low = b.lookup(layout.MAYBE_LOCAL, 0, foreign), flow.destination.low
+            b.goto(foreign, bits[low >> 19] >> (low >> 16 & 7) & 1 == 0)
+        with b.block() as claimed:
+            index = (flow.destination.low + arrival * 7) & layout.SEEN_CLAIMS.capacity - 1
+            seen, stamp = b.lookup(layout.SEEN_CLAIMS, index, not_taken), b.tick()
+            with b.block():
+                b.set(stamp, stamp + b.lookup(layout.EDITION, 0, not_taken))
+            is_same = (seen.address == flow.destination.low) & (seen.nic == arrival)
+            b.goto(claimed, (flow.family == 4) & is_same & (seen.stamp == stamp))
+            _find_claim(b, arrival, foreign, not_taken)
+            with b.when(flow.family == 4):
+                b.fill(seen, stamp=stamp, nic=arrival, address=flow.destination.low)
+        b.set(arrival, arrival + layout.CLAIMED)
+
+
+def _find_claim(b: StageBuilder, nic: Place, foreign: Label, unclaimed: Label) -> None:
+    """An address that is claimed only on other NICs is as foreign here as any."""
+    flow = b.packet.flow
+    with b.block() as claimed:
+        kind = b.variable(U64, _local_kind(b, foreign))
+        with b.block() as missing:
+            claim = b.record(layout.CLAIM_KEY, nic=nic, family=flow.family)
+            b.fill(claim, high=flow.destination.high, low=flow.destination.low)
+            b.lookup(layout.CLAIMS, claim, missing)
+            b.goto(claimed)
+        b.goto(foreign, kind == layout.CLAIMED_LOCAL)
+        b.goto(unclaimed)
+
+
+def _local_kind(b: StageBuilder, foreign: Label) -> Place:
+    flow, key = b.packet.flow, b.variable(layout.LOCALS.key)
+    b.fill(key, bits=8 * (key.type_.size - 4), family=flow.family)
+    b.fill(key, high=flow.destination.high, low=flow.destination.low)
+    return b.lookup(layout.LOCALS, key, foreign)
+
+
+def _without_low(value: Value, bits: Value) -> Value:
+    """In two steps, as one shift cannot clear all 64 bits."""
+    return value >> (bits >> 1) >> ((bits + 1) >> 1)
+
+
+def classify(b: StageBuilder, nic: Place) -> None:
+    """Tuple-space search: one exact look-up for each shape of match that the NIC has.
+
+    A packet that hides part of its flow finds the shares that might have taken it.
+    """
+    state, packet, flow = b.state, b.packet, b.packet.flow
+    b.set(state.way.share, 0)
+    b.set(state.rank, layout.NO_RANK)
+    with b.block() as done:
+        row = b.lookup(layout.SHAPES, nic * 2 + flow.family // 6, done)
+        ports = routing.ports_for_claims(b, packet, nic >= layout.CLAIMED)
+        edition = b.variable(U64)
+        with b.block():
+            b.set(edition, b.lookup(layout.EDITION, 0, done))
+        key = b.variable(layout.ENTRY_KEY)
+        b.fill(key, nic=nic, family=flow.family)
+
+        def try_shape(index: Value, missed: Label) -> None:
+            shape = key.shape
+            b.set(shape.view(U64), row.shapes[index].view(U64))
+            b.goto(missed, shape.kind == 0)
+            with b.when(packet.unknown != Unknown.NOTHING):
+                b.fill(shape, kind=packet.unknown + 1, source_port=16, destination_port=16)
+                with b.when(packet.unknown == Unknown.PROTOCOL):
+                    b.set(shape.protocol, 8 * U8.size)
+            for side in ("source", "destination"):
+                address, port = getattr(flow, side), getattr(ports, side)
+                b.fill(
+                    getattr(key, side),
+                    high=_without_low(address.high, getattr(shape, f"{side}_high")),
+                    low=_without_low(address.low, getattr(shape, f"{side}_low")),
+                )
+                b.set(getattr(key, f"{side}_port"), port >> getattr(shape, f"{side}_port"))
+            b.set(key.protocol, flow.protocol >> shape.protocol)
+            entry = _entry(b, key, edition, nic * 4 + index, missed)
+            with b.when(entry.rank < state.rank):
+                b.fill(state, rank=entry.rank, way=entry.way)
+
+        with b.loop(_FEW_SHAPES) as index, b.block() as missed:
+            b.goto(done, row.count <= index)
+            try_shape(index, missed)
+        # A round of this loop costs a call, but the verifier reads it only once.
+        others = b.iterate(row.count - _FEW_SHAPES, layout.MAX_SHAPES - _FEW_SHAPES)
+        with others as (index, _), b.block() as missed:
+            try_shape(index + _FEW_SHAPES, missed)
+    replies.take_reply(b, nic)
+
+
+def _entry(b: StageBuilder, key: Place, edition: Place, turn: Value, missed: Label) -> Place:
+    """Packets come in runs, and most filters ignore what differs between them."""
+    memo = b.lookup(layout.MEMOS, turn & layout.MEMOS.capacity - 1, missed)
+    differences: Value = memo.edition ^ edition
+    for word, at in words(key.type_.size, key):
+        differences |= memo.key.view(word, at) ^ key.view(word, at)
+    with b.when(differences != 0) as known:
+        b.fill(memo, edition=edition, key=key)
+        b.set(memo.entry.rank, layout.NO_RANK)
+        b.set(memo.entry, b.lookup(layout.ENTRIES, key, known))
+    return memo.entry
+
+
+def enter(b: StageBuilder, start: Value, came_by_nic: bool, origin: Place | None = None) -> None:
+    """A packet that comes back into the middle of its chain brings its `origin`."""
+    state = b.state
+    b.fill(state, start=start, rewritten=0, fuel=recirculate.FUEL, came_by_nic=int(came_by_nic))
+    tracking.stop_unreadable(b)
+    with b.when(state.way.flags & layout.WayFlag.RENUMBERS != 0):
+        tracking.note_origin(b)
+        if origin is not None:
+            with b.when(origin != 0):
+                b.set(state.origin, origin)
+    b.clear(state.passed)
+    b.hand_to(state.way.program)
+    b.drop_as("unsent")

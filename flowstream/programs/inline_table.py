@@ -1,0 +1,27 @@
+"""Which of a PM's tables need a map of their own."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from flowsig.compiler.ir.types import Table, TableKind
+from flowsig.pm.module import Module
+from flowstream.programs.layout import COUNTER_ROW
+
+
+@lru_cache(32)
+def tally_of(module: Module) -> Table | None:
+    """A PM's only table, if it fits beside its counters, as the hits of a few rules do.
+
+    Then its program has no table of its own, and so serves every service that has the same chain.
+    """
+    if len(module.tables) != 1 or module.lasting or module.uses_worker:
+        return None
+    (table,) = module.tables
+    is_small = table.capacity == 1 and table.value.size <= COUNTER_ROW.fields["tally"][1].size
+    fits = table.kind is TableKind.PER_CPU_ARRAY and is_small and not module.rows()
+    return table if fits else None
+
+
+def own_tables(module: Module) -> tuple[Table, ...]:
+    return (*module.tables, *module.lasting) if tally_of(module) is None else ()

@@ -1,0 +1,437 @@
+"""Every table and record that programs share with each other and with user space."""
+
+from __future__ import annotations
+
+from enum import IntEnum, IntFlag
+from ipaddress import IPv4Address, IPv6Address
+
+from flowsig.compiler.ir.types import BE64, U8, U16, U32, U64, Array, Layout, Table, TableKind
+from flowsig.pipeline import antispoof, redirect, replies
+from flowsig.pipeline.graph import MAX_PMS as MAX_PMS
+from flowsig.pm.module import MAX_COUNTERS, NOTES_BYTES, ROOM_BYTES
+from flowsig.pm.packet.parse import ADDRESS, FLOW, PACKET
+
+LAYOUT_VERSION = 2
+"""Names the folder of the pins. Any change to this file, or to PACKET, needs a new one."""
+
+MAX_NICS = 512
+PMS_A_WORD = 64
+PMS_IN_WAY = 16
+MAX_SHAPES = 256
+CAPTURE_CHUNKS = 4096
+MAX_SLOTS = 2**16
+"""A slot is a row of counters: that of a service, or of a PM."""
+DATAGRAMS_A_TENANT = 8192
+EARLY_FRAGMENTS_A_TENANT = 512
+QUEUED_FRAMES_A_TENANT = 1024
+"""On their way to the worker."""
+SENT_FLOWS_A_TENANT = 2**16
+"""It is less where many tenants have such flows; see `flow_quotas`."""
+TUNNEL_DEVICE = 0
+"""Its number among the NICs."""
+WORKER_DEVICE = 0
+"""Its place in DEVICES."""
+
+
+class Stage(IntEnum):
+    """The first places in PROGRAMS. Chains take the rest."""
+
+    LEAVE = 1
+    ANSWER = 2
+    CAPTURE = 3
+    SPLIT = 4
+    REDIRECT = 5
+    NEIGHBOUR = 6
+    KEEP_FRAGMENT = 7
+    RESEND = 8
+    PARSE = 9
+    FROM_COPY = 10
+    TO_WORKER = 11
+    FROM_APPLIANCE = 12
+    FROM_LOWER_NIC = 13
+
+
+class Exit(IntEnum):
+    """The ways out of a chain that are no door."""
+
+    HOST = 2**31 - 4
+    HOLD = 2**31 - 3
+    PUNT = 2**31 - 2
+    NONE = 2**31 - 1
+
+
+class Parsing(IntEnum):
+    CHANGED = 1
+    RESUMED = 2
+    """With its ticket in the state's room."""
+
+
+class WayFlag(IntFlag):
+    IS_WIRE = 1
+    REWRITES = 2
+    """An ICMP error has to go back through the PMs, to reach the true sender."""
+    MAY_REACH_HOST = 4
+    IS_NAMELESS = 8
+    """Its ICMP errors come from NAMELESS."""
+    RENUMBERS = 16
+    """Datagrams may leave it with other addresses, and so need other identifiers."""
+    RUNS_IN_XDP = 32
+
+
+NAMELESS: dict[int, IPv4Address | IPv6Address] = {
+    4: IPv4Address("192.0.0.8"),
+    6: IPv6Address("100:0:0:1::8"),
+}
+"""The source of ICMP errors from a host that shows no address (RFC 7600, RFC 9780)."""
+
+
+class Listening(IntEnum):
+    ROUTED = 0
+    WIRE = 1
+    APPLIANCE = 2
+
+
+class XdpEgress(IntEnum):
+    """A NIC's `has_xdp`: whether XDP may send by it, and how it then finds a route."""
+
+    NEVER = 0
+    BY_ANY_ROUTE = 1
+    """It asks for the host's best route, and takes that if it leaves by this NIC."""
+    BY_OWN_ROUTES = 2
+    """It asks for a route by this NIC, as tc does. The kernel answers only if the NIC forwards."""
+
+
+class Rewriting(IntEnum):
+    DESTINATION = 1
+    SOURCE = 2
+    UNDO = 3
+    """Back to how the packet came, for an ICMP error to quote."""
+
+
+FIRST_CHAIN = 32
+
+PLATFORM_SLOT = 0
+PLATFORM_COUNTERS = ("unknown-tunnel", "wrong-peer", "unreadable", "unserved")
+SERVICE_COUNTERS = (
+    "forwarded",
+    "returned",
+    "malformed",
+    "early-fragments",
+    "ttl-expired",
+    "too-big",
+    "unsent",
+    "fragmented",
+)
+RARE_COUNTERS = ("foreign-source", "guarded-port", "not-redirected", "no-flow")
+"""Only a service with a fence or a redirect has these."""
+
+DOOR_KEY = Layout(share=U32, door=U32)
+WAY = Layout(
+    share=U32,
+    door=U32,
+    program=U32,
+    service=U32,
+    pms=Array(U16, PMS_IN_WAY),
+    exit=U32,
+    tunnel_id=U32,
+    common_door=DOOR_KEY,
+    flags=U32,
+    tenant=U32,
+)
+"""Where a packet that was taken goes. A door is an external interface, by its position in the
+FPRO; `service` is a slot, and `tenant` a row of TENANTS. No share has the number 0.
+
+The rest saves most packets the rows that are their share's alone, and so seldom in the cache.
+`pms` is the start of the share's row of PMS. `exit` is the usual door out, and `common_door` a row
+of DOORS that equals that door's, but for the `tunnel_id`, and serves all shares that leave so."""
+
+SHAPE = Layout(
+    source_high=U8,
+    source_low=U8,
+    destination_high=U8,
+    destination_low=U8,
+    protocol=U8,
+    source_port=U8,
+    destination_port=U8,
+    kind=U8,
+)
+"""How many low bits of each field a match ignores. `kind` is 1 + Unknown, or 0 for no shape."""
+
+ENTRY_KEY = Layout(
+    shape=SHAPE,
+    source=ADDRESS,
+    destination=ADDRESS,
+    nic=U16,
+    family=U8,
+    protocol=U8,
+    source_port=U16,
+    destination_port=U16,
+)
+"""Each field is shifted right by what the shape ignores of it."""
+CLAIMED = MAX_NICS
+"""Added to a NIC's number in the entries for claimed addresses, which are not transit traffic."""
+
+ENTRY = Layout(rank=U64, way=WAY)
+"""Of the entries that match, the one of lowest rank wins."""
+
+TUNNEL_ADDRESS = Array(U32, 4)
+TUNNEL_KEY = Layout(
+    id=U32,
+    remote=TUNNEL_ADDRESS,
+    tos=U8,
+    ttl=U8,
+    flags=U16,
+    label=U32,
+    local=TUNNEL_ADDRESS,
+)
+"""struct bpf_tunnel_key. An IPv4 address is a native number in the first word."""
+TUNNEL_IS_IP6 = 1
+TUNNEL = Layout(way=WAY, is_ip6=U32, key=TUNNEL_KEY)
+
+NEXT_HOP = Layout(family=U32, address=Array(U8, 16))
+"""struct bpf_redir_neigh. Family 0 leaves the choice to the routes."""
+
+DOOR = Layout(
+    address=Array(U8, 16),
+    family=U8,
+    is_egress=U8,
+    is_tunnel=U8,
+    is_wire=U8,
+    is_appliance=U8,
+    nic=U32,
+    route_mtu=U32,
+    fence=U64,
+    tunnel=TUNNEL_KEY,
+    next_hop4=NEXT_HOP,
+    next_hop6=NEXT_HOP,
+)
+
+NIC = Layout(
+    address6=Array(U8, 16),
+    address4=Array(U8, 4),
+    ifindex=U32,
+    mtu=U32,
+    made_promiscuous=U32,
+    name=Array(U8, 16),
+    mac=Array(U8, 6),
+    answers_neighbours=U8,
+    has_xdp=U8,
+)
+"""The addresses are for ICMP errors of a family in which a door has none."""
+
+DATAGRAM_KEY = Layout(
+    source=ADDRESS,
+    destination=ADDRESS,
+    origin=U64,
+    arrival=U32,
+    id=U32,
+    vlan=U32,
+    family=U16,
+    protocol=U16,
+)
+"""Only inside a chain has it an `origin`; see `fragments.note_origin`."""
+DATAGRAM = Layout(
+    way=WAY, since=U64, owner=U64, headers_end=U32, seen=U32, total=U32, waiting=U32, flow=FLOW
+)
+"""Until the first fragment has come, `waiting` is the number of the latest that came before it.
+`owner` is for `fragments.renumber`."""
+TURN_KEY = Layout(tenant=U32, turn=U32)
+DATAGRAM_TURN = Layout(since=U64, key=DATAGRAM_KEY)
+EARLY_TURN = Layout(since=U64, number=U32, service=U32)
+PIECE_KEY = Layout(number=U32, index=U32)
+EARLY_PIECE = Layout(
+    datagram=DATAGRAM_KEY, previous=U32, ifindex=U32, start=U32, length=U32, data=Array(U8, 1920)
+)
+"""Of a fragment that waits. It has an `ifindex` only if it came by a NIC."""
+
+REDIRECT_KEY = Layout(share=U32, door=U32, family=U32)
+CLAIM_KEY = Layout(nic=U32, family=U32, high=BE64, low=BE64)
+
+CHUNK_KEY = Layout(pm=U32, index=U32)
+CHUNK = Layout(number=U64, time=U64, length=U32, offset=U32, tag=U32, data=Array(U8, 1920))
+"""A piece of a captured frame. `tag` is the VLAN tag that the kernel held apart, plus 2**16."""
+
+DOCUMENT_KEY = Layout(share=U32, page=U32)
+DOCUMENT_PAGE = Layout(opened=U64, size=U32, data=Array(U8, 948))
+
+NOTES = Array(U64, NOTES_BYTES // 8)
+TICKET = Layout(
+    number=U32,
+    start=U32,
+    fuel=U32,
+    pm=U32,
+    slot=U32,
+    is_punted=U32,
+    until=U64,
+    since=U64,
+    queued=U64,
+    origin=U64,
+    way=WAY,
+    notes=NOTES,
+    flow=FLOW,
+    source=Array(U8, 6),
+)
+"""See `detour` and `express`. A punted frame's `start` is its port. `flow` is a fragment's.
+`queued` is how many frames of its tenant had gone to the worker, with this one."""
+
+STATE_ROW = Layout(
+    packet=PACKET,
+    spare=PACKET,
+    way=WAY,
+    rank=U64,
+    passed=Array(U64, MAX_PMS // PMS_A_WORD),
+    start=U32,
+    exit=U32,
+    pm=U32,
+    counter=U32,
+    mtu=U32,
+    tunnel_id=U32,
+    rewriting=U32,
+    rewritten=U32,
+    fuel=U32,
+    came_by_nic=U16,
+    parsing=U16,
+    until=U64,
+    before=redirect.ENDPOINT,
+    answers_paid_until=U64,
+    used_neighbour_at=U64,
+    clock=Layout(tick=U64, time=U64),
+    origin=U64,
+    notes=NOTES,
+    room=Array(U64, ROOM_BYTES // 8),
+    datagram=DATAGRAM_KEY,
+    ticket=TICKET,
+)
+"""`start` is where the chain begins: at a door, or after an errand. It ends with a bit in `passed`
+for each PM that passed the packet, and with the door out in `exit`; or with Exit.NONE, the `pm`
+that dropped it and the `counter` for that. `rewritten` is the side that a redirect has
+changed, or 0, and `before` is what stood there. `room` is for what is too large for the stack."""
+
+STATE = Table("fs_state", TableKind.PER_CPU_ARRAY, U32, STATE_ROW, 1)
+COUNTER_ROW = Layout(counters=Array(U64, MAX_COUNTERS), tally=Array(U64, 8))
+"""`tally` stands for a PM's only table, if that is as small; see `tally.tally_of`."""
+COUNTERS = Table("fs_counters", TableKind.PER_CPU_ARRAY, U32, COUNTER_ROW, 2**12)
+"""By slot. The slots beyond these are in MORE_COUNTERS, whose memory follows use."""
+MORE_COUNTERS = Table("fs_more_counts", TableKind.PER_CPU_EXACT, U32, COUNTER_ROW, MAX_SLOTS)
+CARRIED = Table("fs_carried", TableKind.EXACT, U32, COUNTER_ROW, MAX_SLOTS)
+"""What user space adds to a slot. It could not write to the others without losing counts."""
+PROGRAMS = Table("fs_programs", TableKind.PROGRAMS, U32, U32, 2**15)
+XDP_PROGRAMS = Table("fs_xdp_programs", TableKind.PROGRAMS, U32, U32, PROGRAMS.capacity)
+"""Stands for PROGRAMS in XDP. Of a chain that cannot run there, it has nothing."""
+NICS = Table("fs_nics", TableKind.ARRAY, U32, NIC, MAX_NICS)
+LISTENER = Layout(nic=U32, listening=U16, has_xdp=U16, lower=U64)
+LISTENERS = Table("fs_listeners", TableKind.EXACT, U32, LISTENER, 2**16)
+"""By ifindex: the NICs on which some share takes traffic that is in no tunnel.
+
+A macvlan or ipvlan device has the row of the NIC below it. If it has shares of its own, `lower`
+is the ifindex of that NIC, whose shares get what these leave. For an ipvlan's own shares it is the
+other way round."""
+NEAR_LISTENERS = Table(
+    "fs_near_listen", TableKind.ARRAY, U32, Layout(key=U64, value=LISTENERS.value), 2**8
+)
+"""Like NEAR_DOORS, it is in front of the table of that name; see `fronts`."""
+VLANS = Table("fs_vlans", TableKind.EXACT, Layout(ifindex=U32, id=U32), U8, 2**14)
+"""The tags that a VLAN device waits for."""
+LOCALS = Table(
+    "fs_locals", TableKind.PREFIX, Layout(bits=U32, family=U32, high=BE64, low=BE64), U8, 2**20
+)
+"""The host's own addresses, and those that are claimed whole."""
+OWN_LOCAL, CLAIMED_LOCAL = 1, 2
+MAYBE_LOCAL = Table("fs_maybe_local", TableKind.ARRAY, U32, Array(U8, 2**13), 1)
+"""A bit for each IPv4 /16: whether LOCALS has any of it. It saves most packets that look-up."""
+CLAIMS = Table("fs_claims", TableKind.EXACT, CLAIM_KEY, U8, 2**16)
+"""1 if the address is claimed whole, 0 if only ports of it are."""
+SEEN_CLAIMS = Table(
+    "fs_seen_claims", TableKind.PER_CPU_ARRAY, U32, Layout(stamp=U64, nic=U32, address=U32), 2**6
+)
+"""IPv4 addresses that were in CLAIMS. A row holds until the next tick or EDITION: its stamp is
+the sum of the two."""
+FENCES, GUARDED = antispoof.FENCES, antispoof.GUARDED
+REDIRECTS = Table("fs_redirects", TableKind.EXACT, REDIRECT_KEY, redirect.ROW, 2**17)
+RARE = Table("fs_rare", TableKind.EXACT, U32, Array(U64, len(RARE_COUNTERS)), 2**16)
+"""By service."""
+FAILED = Table("fs_failed", TableKind.EXACT, U32, U8, 2**16)
+"""By PM: those that could not do their work."""
+SHAPES = Table(
+    "fs_shapes",
+    TableKind.ARRAY,
+    U32,
+    Layout(count=U64, shapes=Array(SHAPE, MAX_SHAPES)),
+    4 * MAX_NICS,
+)
+"""Two rows for each NIC, and for what is CLAIMED on it: the second is for IPv6."""
+ENTRIES = Table("fs_entries", TableKind.EXACT, ENTRY_KEY, ENTRY, 2**18)
+EDITION = Table("fs_edition", TableKind.ARRAY, U32, U64, 1)
+"""It grows with each change of ENTRIES."""
+MEMOS = Table(
+    "fs_memos", TableKind.PER_CPU_ARRAY, U32, Layout(edition=U64, key=ENTRY_KEY, entry=ENTRY), 2**6
+)
+"""The last look-up in ENTRIES for a NIC and shape. Its rank is NO_RANK if it found nothing."""
+NO_RANK = 2**64 - 1
+EGRESS_KEY = Layout(nic=U32, service=U32, door=U32)
+REPLY_ENTRIES = Table(
+    "fs_reply_entry",
+    TableKind.EXACT,
+    EGRESS_KEY,
+    Layout(owner=U64, tenant=U64, entry=ENTRY),
+    ENTRIES.capacity // 4,
+)
+"""In place of ENTRIES, for a reply match that takes only SENT_FLOWS. `owner` stands for the
+service's name, since a later service may get the same row of COUNTERS. `tenant` stands for the
+tenant's name, since its row of TENANTS may be another after a restart."""
+SENDER = Layout(owner=U64, egress=EGRESS_KEY, turn=U32)
+SENT_FLOWS = Table("fs_sent_flows", TableKind.EXACT, replies.FLOW_KEY, SENDER, 2**18)
+FLOW_TURN_KEY = Layout(tenant=U64, place=U64)
+FLOW_TURN = Layout(flow=replies.FLOW_KEY, owner=U64, turn=U64)
+FLOW_TURNS = Table("fs_sent_log", TableKind.EXACT, FLOW_TURN_KEY, FLOW_TURN, SENT_FLOWS.capacity)
+"""A ring for each tenant, of the flows that it put on record last."""
+FLOW_COUNTS = Table("fs_sent_count", TableKind.EXACT, U64, U32, REPLY_ENTRIES.capacity)
+"""By tenant: how many turns it has ever taken in its ring."""
+CONTESTED = Table("fs_contested", TableKind.ARRAY, U32, U32, MAX_NICS)
+"""By NIC: the size of the rings, or 0 if REPLY_ENTRIES has no row for it."""
+TUNNELS = Table("fs_tunnels", TableKind.EXACT, U32, TUNNEL, 2**16)
+DOORS = Table("fs_doors", TableKind.EXACT, DOOR_KEY, DOOR, 2**17)
+NEAR_DOORS = Table("fs_near_doors", TableKind.ARRAY, U32, Layout(key=U64, value=DOOR), 2**10)
+"""The common ones."""
+MACS = Array(U8, 12)
+HOPS = Table(
+    "fs_hops",
+    TableKind.PER_CPU_ARRAY,
+    U32,
+    Layout(tick=U64, address=U32, ifindex=U32, macs=MACS),
+    2**6,
+)
+"""See `next_hop`. The odd rows are XDP's."""
+PMS = Table("fs_pms", TableKind.EXACT, U32, Array(U32, MAX_PMS), 2**16)
+"""By share: each PM's row of COUNTERS, which also names its other state. Only a share with more
+PMs than a WAY holds has a row."""
+TENANT = Layout(datagrams=U32, early=U32, tickets=U64, queued=U64, queued_at=U64)
+TENANTS = Table("fs_tenants", TableKind.ARRAY, U32, TENANT, MAX_SLOTS)
+"""How many of each a tenant has ever had. Row 0 is for the traffic that no share takes."""
+DEQUEUED = Table("fs_dequeued", TableKind.ARRAY, U32, U64, TENANTS.capacity)
+"""By tenant: how many of its `queued` frames the worker has read."""
+DATAGRAMS = Table("fs_datagrams", TableKind.EXACT, DATAGRAM_KEY, DATAGRAM, 2**18)
+"""Those of which some fragments have come, and others have not."""
+DATAGRAM_TURNS = Table("fs_datagram_log", TableKind.EXACT, TURN_KEY, DATAGRAM_TURN, 2**18)
+"""A ring for each tenant, of the rows that it added last."""
+EARLY_PIECES = Table("fs_early", TableKind.EXACT, PIECE_KEY, EARLY_PIECE, 2**16)
+EARLY_TURNS = Table("fs_early_log", TableKind.EXACT, TURN_KEY, EARLY_TURN, 2**16)
+EARLY_COUNT = Table("fs_early_count", TableKind.ARRAY, U32, U32, 1)
+"""These three are for `reordering`."""
+CAPTURES = Table("fs_captures", TableKind.EXACT, U32, U64, 2**16)
+"""By PM: how many chunks it has ever captured."""
+CHUNKS = Table("fs_chunks", TableKind.EXACT, CHUNK_KEY, CHUNK, 2**16)
+TICKETS = Table("fs_tickets", TableKind.EXACT, U32, TICKET, 2**17)
+"""By number. Whoever gets the packet removes its ticket."""
+DEVICES = Table("fs_devices", TableKind.ARRAY, U32, U32, 1)
+"""The ifindex of each device of Flowsig's own that is no NIC, or 0."""
+APPLIANCES = Table("fs_appliances", TableKind.EXACT, U32, Layout(way=WAY, start=U32), MAX_NICS)
+"""By NIC: where the frames go on that come out of an appliance there."""
+PROBES = Table("fs_probes", TableKind.ARRAY, U32, U64, MAX_NICS)
+"""By NIC: how many have come out."""
+DOCUMENTS = Table("fs_documents", TableKind.EXACT, DOCUMENT_KEY, DOCUMENT_PAGE, 2**18)
+"""No program reads them. They are here to live and die with the rest."""
+QDISCS = Table("fs_qdiscs", TableKind.EXACT, U32, U8, 2**12)
+"""By ifindex: the NICs that got their clsact qdisc from Flowsig."""
+
+ALL = tuple(each for each in list(vars().values()) if isinstance(each, Table))

@@ -1,0 +1,179 @@
+"""Packets that leave their chain and come back to it: copies, and those that the worker holds.
+
+What the chain knows of such a packet waits in a row of TICKETS. A copy carries the ticket's number
+in its mark, to the ingress of the tunnel device. A frame for the worker carries it in two VLAN
+tags, which survive segmentation; the worker sends the whole ticket back, ahead of the frame.
+"""
+
+from __future__ import annotations
+
+from flowsig.bpf.asm import Helper
+from flowsig.compiler import headers as h
+from flowsig.compiler.ebpf import resize
+from flowsig.compiler.ir.builder import Builder
+from flowsig.compiler.ir.statements import FetchAdd, Label, Read
+from flowsig.compiler.ir.types import BE16, U8, U16, U32, U64, Array
+from flowsig.compiler.ir.values import (
+    CONTEXT,
+    KNOWN_ETHERTYPE,
+    MARK,
+    PACKET_LENGTH,
+    SEGMENT_SIZE,
+    Operand,
+    Place,
+)
+from flowsig.pm.packet import parse as packets
+from flowsig.pm.packet.parse import Unknown
+from flowstream.programs import layout
+from flowstream.programs.builder import TO_INGRESS, StageBuilder
+from flowstream.programs.fragments import tracking
+from flowstream.programs.layout import Exit, Parsing, Stage
+
+FUEL = 1024
+"""What a packet and all its copies may spend on detours, so that a circle in a PM ends."""
+LEAVING = 1 << 30
+"""Plus its exit, the start of a packet that has passed its chain."""
+SOURCE_AT, SIGN = 6, 0xF7F5
+"""The source of a frame from XDP: this, which has the group bit, and its ticket's number."""
+GIVEN_UP = LEAVING - 1
+"""The start of a packet for which the worker has no room. It comes back only to be counted."""
+_COST_OF_HOLDING = 16
+_SECOND = 10**9
+_IN_A_CHAIN = 1 << 31
+
+
+def copy(b: StageBuilder, start: int) -> None:
+    state = b.state
+    with b.block() as done:
+        spent = Label()
+        b.goto(spent, state.fuel == 0)
+        share = b.variable(U32, state.fuel // 4)
+        b.set(state.fuel, state.fuel - share - 1)
+        device = b.lookup(layout.NICS, layout.TUNNEL_DEVICE, spent)
+        number = issue(b, start, share, spent)
+        mark = b.variable(U32, MARK)
+        b.set(MARK, number)
+        result = b.call(Helper.CLONE_REDIRECT, CONTEXT, device.ifindex, TO_INGRESS)
+        b.set(MARK, mark)
+        b.goto(done, result == 0)
+        b.delete(layout.TICKETS, number)
+        b.mark(spent)
+        b.count_for_service("unsent")
+
+
+def issue(b: StageBuilder, start: Operand, fuel: Operand, failed: Label) -> Place:
+    """Files the state's ticket, and gives its number. Each tenant has numbers of its own."""
+    state, ticket = b.state, b.state.ticket
+    with b.block():
+        count = b.variable()
+        b.emit(FetchAdd(b.lookup(layout.TENANTS, state.way.tenant, failed).tickets, 2, count))
+        # Odd, and so never the 0 of a packet without a mark.
+        b.fill(ticket, number=state.way.tenant << 16 | count & 0xFFFF | 1, since=b.now(coarse=True))
+    b.fill(ticket, way=state.way, start=start, fuel=fuel, notes=state.notes, origin=state.origin)
+    with b.when(b.packet.fragment_offset != 0):
+        b.set(ticket.flow, b.packet.flow)
+    b.insert(layout.TICKETS, ticket.number, ticket, failed)
+    return ticket.number
+
+
+def to_worker() -> Builder:
+    b = StageBuilder()
+    state, ticket = b.state, b.state.ticket
+    with b.failing_as("unsent") as failed:
+        b.goto(failed, state.fuel < _COST_OF_HOLDING)
+        device = b.lookup(layout.DEVICES, layout.WORKER_DEVICE, failed)
+        b.goto(failed, device == 0)
+        _join_queue(b, failed)
+        b.fill(ticket, until=state.until, pm=state.pm, slot=b.slot_of_pm(state.pm), is_punted=0)
+        with b.when(state.exit == Exit.PUNT):
+            b.set(ticket.is_punted, 1)
+        number = issue(b, state.start, state.fuel - _COST_OF_HOLDING, failed)
+        tag = resize.on_the_wire(h.ETHERTYPES_VLAN[0])
+        with b.block() as untagged:
+            for half in (number & 0xFFFF, number >> 16):
+                b.goto(untagged, b.call(Helper.SKB_VLAN_PUSH, CONTEXT, tag, half) != 0)
+            b.finish(b.call(Helper.REDIRECT, device, 0))
+        b.delete(layout.TICKETS, number)
+        b.goto(failed)
+    return b.end()
+
+
+def _join_queue(b: StageBuilder, full: Label) -> None:
+    """All tenants share the queue to the worker, so each may have only so many frames in it."""
+    number, queued = b.state.way.tenant, b.state.ticket.queued
+    with b.block():
+        read = b.variable(U64, b.lookup(layout.DEQUEUED, number, full))
+        tenant, now = b.lookup(layout.TENANTS, number, full), b.now(coarse=True)
+        # One frame a second gets in all the same: those ahead may have been lost with a worker.
+        is_full = tenant.queued >= read + layout.QUEUED_FRAMES_A_TENANT
+        b.goto(full, is_full & (now < tenant.queued_at + _SECOND))
+        b.set(tenant.queued_at, now)
+        frames = b.variable(U64, PACKET_LENGTH // SEGMENT_SIZE + 1)
+        b.emit(FetchAdd(tenant.queued, frames, queued))
+        b.set(queued, queued + frames)
+
+
+def from_worker() -> Builder:
+    b = StageBuilder()
+    ticket, size = b.state.room.view(layout.TICKET), layout.TICKET.size
+    b.emit(Read(ticket, h.ETHERNET_SIZE, size, b.dropped))
+    ethernet = b.read(Array(U8, h.ETHERNET_SIZE), h.ETHERNET_SIZE + size, b.dropped)
+    b.set(b.state.way, ticket.way)
+    with b.failing_as("unsent") as failed:
+        b.goto(failed, ticket.start == GIVEN_UP)
+        b.resize(-size - h.ETHERNET_SIZE, failed)
+        b.write(ethernet, 0, failed, balanced=True)
+    _redeem(b, ticket)
+    return b.end()
+
+
+def from_copy() -> Builder:
+    b = StageBuilder()
+    ticket = b.state.room.view(layout.TICKET)
+    b.set(ticket, b.lookup(layout.TICKETS, MARK, b.dropped))
+    b.delete(layout.TICKETS, MARK)
+    b.set(MARK, 0)
+    with b.when(ticket.start >= LEAVING):
+        b.write(ticket.source, SOURCE_AT, b.dropped, balanced=True)
+    _redeem(b, ticket)
+    return b.end()
+
+
+def _redeem(b: StageBuilder, ticket: Place) -> None:
+    """The ticket stays in the state's room."""
+    state, way = b.state, ticket.way
+    b.fill(state, way=way, start=ticket.start, fuel=ticket.fuel, notes=ticket.notes)
+    with b.failing_as("unsent") as failed:
+        # Its share may be gone, and another may have the place of its program.
+        b.lookup(layout.DOORS, b.record(layout.DOOR_KEY, share=way.share, door=way.door), failed)
+    b.fill(state, origin=ticket.origin, rewritten=0, came_by_nic=0, parsing=Parsing.RESUMED)
+    b.clear(state.passed)
+    b.hand_to(Stage.PARSE)
+
+
+def parse() -> Builder:
+    """Reads the frame's headers again, and goes back to the chain."""
+    b = StageBuilder()
+    state, packet = b.state, b.packet
+    with b.block():
+        ethertype = b.read(BE16, h.ETHERTYPE_AT, b.dropped)
+        with b.when(ethertype.view(U16) != KNOWN_ETHERTYPE):
+            resize.retype(b)
+    packets.parse(b, packet, state.spare)
+    with b.block() as done:
+        with b.when(state.parsing == Parsing.RESUMED):
+            b.goto(done, packet.fragment_offset == 0)
+            b.fill(packet, flow=state.room.view(layout.TICKET).flow, unknown=Unknown.NOTHING)
+            b.goto(done)
+        arrival = b.variable(U32, state.way.share * layout.MAX_PMS + state.pm | _IN_A_CHAIN)
+        tracking.place(b, arrival, state.origin)
+        with b.when(packet.unknown != Unknown.NOTHING):
+            # If it has to wait, it comes back here and not to its NIC.
+            b.set(state.came_by_nic, 0)
+            tracking.stop_unreadable(b)
+    with b.when(state.start >= LEAVING):
+        b.set(state.exit, state.start - LEAVING)
+        b.hand_to(Stage.LEAVE)
+    b.hand_to(state.way.program)
+    b.drop_as("unsent")
+    return b.end()

@@ -1,0 +1,73 @@
+"""The flows of the egresses whose reply matches are contested; see `click.platform.replies`."""
+
+from __future__ import annotations
+
+from flowsig.compiler.ir.statements import FetchAdd, Label
+from flowsig.compiler.ir.types import U32
+from flowsig.compiler.ir.values import Condition, Place
+from flowsig.pipeline.replies import flow_key, opens_flow
+from flowsig.pm.packet.parse import Unknown
+from flowstream.programs import layout
+from flowstream.programs.builder import StageBuilder
+
+
+def note_flow(b: StageBuilder, nic: Place) -> None:
+    """For a packet that leaves by an egress on that NIC."""
+    state = b.state
+    with b.block() as done:
+        quota = b.variable(U32, b.lookup(layout.CONTESTED, nic, done))
+        b.goto(done, quota == 0)
+        sender = b.record(layout.SENDER)
+        b.fill(sender.egress, nic=nic, service=state.way.service, door=state.exit)
+        row = b.lookup(layout.REPLY_ENTRIES, sender.egress, done)
+        b.set(sender.owner, row.owner)
+        place = b.record(layout.FLOW_TURN_KEY, tenant=row.tenant)
+        key = flow_key(b, b.packet.flow, nic, is_return=False)
+        with b.block() as new:
+            known = b.lookup(layout.SENT_FLOWS, key, new)
+            b.goto(new, (known.owner != sender.owner) | (known.egress.door != state.exit))
+            b.goto(new, known.egress.service != state.way.service)
+            b.set(sender.turn, known.turn)
+            b.goto(done, _is_recent(b, sender, place, quota, done))
+        _take_turn(b, key, sender, place, quota, done)
+
+
+def take_reply(b: StageBuilder, nic: Place) -> None:
+    """The service that sent the flow out may outrank what the search of ENTRIES found."""
+    state, packet = b.state, b.packet
+    with b.block() as done:
+        quota = b.variable(U32, b.lookup(layout.CONTESTED, nic, done))
+        b.goto(done, (quota == 0) | (packet.unknown != Unknown.NOTHING) | opens_flow(packet))
+        key = flow_key(b, packet.flow, nic, is_return=True)
+        sender = b.variable(layout.SENDER, b.lookup(layout.SENT_FLOWS, key, done))
+        row = b.lookup(layout.REPLY_ENTRIES, sender.egress, done)
+        b.goto(done, (row.owner != sender.owner) | (row.entry.rank >= state.rank))
+        b.fill(state, rank=row.entry.rank, way=row.entry.way)
+        place = b.record(layout.FLOW_TURN_KEY, tenant=row.tenant)
+        b.goto(done, _is_recent(b, sender, place, quota, done))
+        _take_turn(b, key, sender, place, quota, done)
+
+
+def _is_recent(
+    b: StageBuilder, sender: Place, place: Place, quota: Place, failed: Label
+) -> Condition:
+    """A flow in use takes a new turn halfway round the ring, so only idle ones drop out."""
+    turns = b.lookup(layout.FLOW_COUNTS, place.tenant, failed)
+    return ((turns - sender.turn) & 0xFFFFFFFF) <= (quota >> 1)
+
+
+def _take_turn(
+    b: StageBuilder, key: Place, sender: Place, place: Place, quota: Place, failed: Label
+) -> None:
+    """The tenant's own oldest flow makes room, and never another tenant's."""
+    b.emit(FetchAdd(b.lookup(layout.FLOW_COUNTS, place.tenant, failed), 1, sender.turn))
+    b.set(place.place, sender.turn & (quota - 1))
+    with b.block() as free:
+        oldest = b.lookup(layout.FLOW_TURNS, place, free)
+        known = b.lookup(layout.SENT_FLOWS, oldest.flow, free)
+        with b.when((known.turn == oldest.turn) & (known.owner == oldest.owner)):
+            b.delete(layout.SENT_FLOWS, oldest.flow)
+    noted = b.variable(layout.FLOW_TURN)
+    b.fill(noted, flow=key, owner=sender.owner, turn=sender.turn)
+    b.update(layout.FLOW_TURNS, place, noted, failed)
+    b.update(layout.SENT_FLOWS, key, sender, failed)

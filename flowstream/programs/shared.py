@@ -1,0 +1,51 @@
+"""The programs that all services share, by their places in the program array."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from flowsig.compiler.ir.builder import Builder
+from flowsig.pm.module import Module
+from flowstream.programs import (
+    appliance,
+    capture,
+    egress,
+    icmp_error,
+    ingress,
+    neighbour,
+    recirculate,
+    redirect,
+    reordering,
+)
+from flowstream.programs.fragments import fragment
+from flowstream.programs.layout import Stage
+
+STAGES: dict[Stage, Callable[[], Builder]] = {
+    Stage.LEAVE: egress.program,
+    Stage.ANSWER: icmp_error.program,
+    Stage.CAPTURE: capture.program,
+    Stage.SPLIT: fragment.program,
+    Stage.REDIRECT: redirect.program,
+    Stage.NEIGHBOUR: neighbour.program,
+    Stage.KEEP_FRAGMENT: reordering.keep,
+    Stage.RESEND: reordering.resend,
+    Stage.PARSE: recirculate.parse,
+    Stage.FROM_COPY: recirculate.from_copy,
+    Stage.TO_WORKER: recirculate.to_worker,
+    Stage.FROM_APPLIANCE: appliance.program,
+    Stage.FROM_LOWER_NIC: ingress.from_lower_nic,
+}
+AT_START = tuple(stage for stage in STAGES if stage < Stage.PARSE)
+"""The others are loaded when a chain first needs them."""
+
+
+def needed_by(modules: Iterable[Module], makes_copies: bool) -> set[Stage]:
+    needed = {Stage.FROM_COPY, Stage.PARSE} if makes_copies else set()
+    for module in modules:
+        if module.changes_frames or module.rewrites:
+            needed.add(Stage.PARSE)
+        if module.uses_worker:
+            needed |= {Stage.TO_WORKER, Stage.PARSE}
+        if module.appliance:
+            needed.add(Stage.FROM_APPLIANCE)
+    return needed

@@ -1,0 +1,181 @@
+"""Which share each appliance serves, and whether probes still come through it.
+
+The verdict is in the PM's table, so it stands while the daemon is down.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import socket
+import struct
+import time
+from dataclasses import dataclass, field
+
+from flowsig.compiler import headers
+from flowsig.middleboxes import external
+from flowsig.middleboxes.external import External
+from flowsig.pipeline.errors import Refusal
+from flowsig.text import quoted
+from flowstream.host.netlink import number, u32
+from flowstream.maps.nics import Nics
+from flowstream.maps.pins import Pins
+from flowstream.programs import layout
+from flowstream.programs.appliance import PROBE_MAC
+from flowstream.shares.loader import Chains
+from flowstream.shares.share import Installed
+
+log = logging.getLogger(__name__)
+
+
+def _probe() -> bytes:
+    """UDP to the discard port, between link-local addresses: it takes the path of real traffic."""
+    payload = b"flowsig health probe"
+    udp = struct.pack(">4H", 9, 9, 8 + len(payload), 0) + payload
+    addresses = socket.inet_aton("169.254.102.1") + socket.inet_aton("169.254.102.2")
+    start = struct.pack(">BBHHHBB", 0x45, 0, 20 + len(udp), 0, 0, 64, socket.IPPROTO_UDP)
+    checksum = headers.checksum(start + addresses)
+    # No station has the destination, so a bridge floods it.
+    ethernet = PROBE_MAC[:-1] + b"\0" + PROBE_MAC + b"\x08\x00"
+    return ethernet + start + checksum.to_bytes(2) + addresses + udp
+
+
+_PROBE = _probe()
+
+
+@dataclass(slots=True, eq=False)
+class _Appliance:
+    nics: tuple[str, ...]
+    users: dict[Installed, int] = field(default_factory=dict)
+    """Generations of one service, each with the position of its PM."""
+    is_down: bool | None = None
+    due: float = 0.0
+    answers: tuple[int, ...] = ()
+    misses: tuple[int, ...] = (0, 0)
+    """These two have an item for each direction."""
+
+    def served(self) -> tuple[Installed, External]:
+        share = max(self.users, key=lambda each: each.is_active)
+        module = share.plan.modules[self.users[share]]
+        assert isinstance(module, External)
+        return share, module
+
+
+class Appliances:
+    def __init__(self, pins: Pins, nics: Nics, chains: Chains) -> None:
+        self._pins, self._nics, self._chains = pins, nics, chains
+        self._by_nics: dict[tuple[str, ...], _Appliance] = {}
+        self._socket: socket.socket | None = None
+
+    def reserve(self, share: Installed) -> None:
+        for position, module in enumerate(share.plan.modules):
+            if not module.appliance:
+                continue
+            for other in self._by_nics.values():
+                if common := set(other.nics) & set(module.appliance):
+                    _check_shared(other, share, module.appliance, min(common))
+            appliance = self._by_nics.setdefault(module.appliance, _Appliance(module.appliance))
+            appliance.users[share] = position
+
+    def write(self, share: Installed) -> None:
+        """What comes out of its appliances goes on in the service's active generation."""
+        for appliance in self._of(share):
+            if appliance.is_down is None:
+                with self._chains.tables_of(share, appliance.users[share]) as own:
+                    appliance.is_down = external.is_down(own)
+            self._write_verdict(appliance)
+            self._write_ways(appliance)
+
+    def release(self, share: Installed) -> None:
+        for appliance in self._of(share):
+            del appliance.users[share]
+            if appliance.users:
+                self._write_ways(appliance)
+                continue
+            del self._by_nics[appliance.nics]
+            for name in appliance.nics:
+                self._pins[layout.APPLIANCES].discard(self._key(name))
+
+    def probe(self) -> float | None:
+        """Misses are counted, not timed, so a daemon that was busy condemns no appliance."""
+        now = time.monotonic()
+        for appliance in self._by_nics.values():
+            if appliance.due <= now:
+                module = appliance.served()[1]
+                appliance.due = now + module.interval / 10**9
+                self._judge(appliance, module.misses)
+                for name in appliance.nics:
+                    self._send(name)
+        return min((each.due - now for each in self._by_nics.values()), default=None)
+
+    def faults(self) -> dict[Installed, str]:
+        found: dict[Installed, str] = {}
+        for appliance in self._by_nics.values():
+            if appliance.is_down:
+                module = appliance.served()[1]
+                fate = "passes it by" if module.fails_open else "is dropped"
+                cause = f"no probe comes through the appliance of PM {quoted(module.pm.name)}"
+                found |= dict.fromkeys(appliance.users, f"{cause}; traffic {fate}")
+        return found
+
+    def close(self) -> None:
+        if self._socket is not None:
+            self._socket.close()
+
+    def _of(self, share: Installed) -> list[_Appliance]:
+        found = (self._by_nics.get(each.appliance) for each in share.plan.modules if each.appliance)
+        return [each for each in dict.fromkeys(found) if each and share in each.users]
+
+    def _key(self, nic: str) -> bytes:
+        return u32(self._nics.by_name[nic].number)
+
+    def _write_ways(self, appliance: _Appliance) -> None:
+        share, _ = appliance.served()
+        for door in share.plan.doors:
+            if door.comeback is not None and door.nic in appliance.nics:
+                way, start = share.way(door.comeback.door), door.comeback.start
+                row = way + u32(start)
+                size = layout.APPLIANCES.value.size
+                self._pins[layout.APPLIANCES][self._key(door.nic)] = row.ljust(size, b"\0")
+
+    def _write_verdict(self, appliance: _Appliance) -> None:
+        for share, position in appliance.users.items():
+            with self._chains.tables_of(share, position) as own:
+                own.put(external.IS_DOWN, external.ONLY_ROW, u32(bool(appliance.is_down)))
+
+    def _judge(self, appliance: _Appliance, most_misses: int) -> None:
+        probes, before = self._pins[layout.PROBES], appliance.answers
+        appliance.answers = tuple(number(probes.get(self._key(n)) or b"") for n in appliance.nics)
+        if not before:
+            return
+        counts = zip(before, appliance.answers, appliance.misses, strict=True)
+        appliance.misses = tuple(0 if old != new else missed + 1 for old, new, missed in counts)
+        is_down = max(appliance.misses) >= (1 if appliance.is_down else most_misses)
+        if is_down != appliance.is_down:
+            appliance.is_down = is_down
+            self._write_verdict(appliance)
+            log.warning(
+                "the appliance behind %s is %s",
+                " and ".join(appliance.nics),
+                "down" if is_down else "up",
+            )
+
+    def _send(self, nic: str) -> None:
+        # A probe that cannot be sent is one that is missed.
+        with contextlib.suppress(OSError):
+            if self._socket is None:
+                self._socket = socket.socket(
+                    socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK
+                )
+            self._socket.sendto(_PROBE, (nic, 0))
+
+
+def _check_shared(other: _Appliance, share: Installed, nics: tuple[str, ...], nic: str) -> None:
+    owner = next(iter(other.users)).key
+    if owner != share.key:
+        who = owner if owner.tenant == share.key.tenant else "another tenant's service"
+        raise Refusal(f"the appliance behind {nic} serves {who}")
+    if share in other.users:
+        raise Refusal(f"two PMs have their appliance behind {nic}")
+    if other.nics != nics:
+        raise Refusal(f"{nic} is paired otherwise in the running service: take that PM out first")

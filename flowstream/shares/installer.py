@@ -1,0 +1,325 @@
+"""Installs shares in the kernel, switches between them, and takes them out again."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+from flowsig.nslp.model import ServiceKey
+from flowsig.nslp.platform_api import Share
+from flowsig.pipeline.errors import Refusal
+from flowstream.host.netlink import u32
+from flowstream.host.network import Anchor, Network
+from flowstream.maps import counters, interfaces
+from flowstream.maps.antispoof import Fences
+from flowstream.maps.array_cache import Fronted
+from flowstream.maps.classifier import Entries, Entry
+from flowstream.maps.nics import Nics
+from flowstream.maps.pins import Pins
+from flowstream.maps.sweeping import Sweeper
+from flowstream.programs import layout
+from flowstream.programs.layout import Listening
+from flowstream.shares.appliances import Appliances
+from flowstream.shares.claims import Claims
+from flowstream.shares.id_pool import Leases
+from flowstream.shares.loader import Chains
+from flowstream.shares.saved import Document, Documents
+from flowstream.shares.share import Installed, draft_of
+from flowstream.shares.slow_path import SlowPath
+from flowstream.shares.zones import Zones
+
+_TUNNEL_IDS = range(1 << 24)
+_Outer = TypeVar("_Outer")
+_Inner = TypeVar("_Inner")
+
+
+class Shares:
+    def __init__(
+        self,
+        network: Network,
+        pins: Pins,
+        nics: Nics,
+        chains: Chains,
+        slow_path: SlowPath,
+        zones: Zones,
+    ) -> None:
+        self.zones = zones
+        self._network, self._pins, self._nics = network, pins, nics
+        self.chains, self._slow_path = chains, slow_path
+        self.appliances = Appliances(pins, nics, chains)
+        self.documents = Documents(pins[layout.DOCUMENTS])
+        self.by_key: dict[ServiceKey, dict[int, Installed]] = {}
+        self.by_anchor: dict[Anchor, dict[Installed, None]] = {}
+        self._by_tunnel: dict[int, dict[Installed, None]] = {}
+        self._entries = Entries(pins)
+        self._slots = Leases(
+            "services and PMs", range(1, layout.MAX_SLOTS), layout.COUNTERS.capacity - 1
+        )
+        self._tenants = Leases("tenants", range(1, layout.TENANTS.capacity))
+        self._sweeper = Sweeper(pins)
+        self._claims = Claims()
+        self._doors = interfaces.CommonDoors(Fronted(pins[layout.DOORS], pins[layout.NEAR_DOORS]))
+        self._fences = Fences(pins[layout.FENCES])
+        self._route_mtus: dict[Anchor, int] = {}
+        found = self.documents.recover()
+        self._numbers = itertools.count(max((number for number, _ in found), default=0) + 1)
+        self._openings = itertools.count(max((opened for _, opened in found), default=0) + 1)
+        self._adopt(found)
+
+    def __iter__(self) -> Iterator[Installed]:
+        return (each for stamps in self.by_key.values() for each in stamps.values())
+
+    def find(self, key: ServiceKey, stamp: int) -> Installed | None:
+        return self.by_key.get(key, {}).get(stamp)
+
+    def draft(self, share: Share, number: int | None = None) -> Installed:
+        """Holds nothing yet."""
+        is_adopted = number is not None
+        number = number or next(self._numbers) % 2**32 or 1
+        return draft_of(share, number, partial(self._nics.is_whole, is_adopted=is_adopted))
+
+    def install(self, draft: Installed, share: Share, activate: bool) -> None:
+        """All or nothing."""
+        ids = [each for each in draft.tunnel_ids if each is not None]
+        for number in ids:
+            if number not in _TUNNEL_IDS:
+                raise Refusal(f"{number} is not a VXLAN id")
+            is_border = number in draft.borders
+            rivals = (
+                not (is_border and other.key == draft.key and number in other.borders)
+                for other in self._by_tunnel.get(number, ())
+            )
+            if any(rivals) or ids.count(number) > 1:
+                # The head can draw another id for a tunnel of its own.
+                cause = f"the tunnel id {number} is in use"
+                raise Refusal(cause, "" if is_border else "tunnel-id-taken")
+        try:
+            earlier = self.by_key.get(draft.key, {}).values()
+            self.zones.inherit(draft, max(earlier, key=_precedence, default=None))
+            self._reserve(draft, None)
+            slots = (draft.program, draft.service_slot, draft.pm_slots)
+            self.documents.write(draft.number, Document(share, *slots, draft.adopted))
+            self._write(draft)
+            for name in {claim.nic for claim in (*draft.claims, *draft.hairpins)}:
+                self._nics.follow_claims(name)
+            nics = [self._nics.by_name[name] for name in {each.nic for each in draft.anchors}]
+            warnings = (self._nics.write_if_new(nic) for nic in nics)
+            draft.notes += tuple(filter(None, warnings))
+            self._entries.commit()
+            if activate:
+                self.activate(draft)
+        except BaseException:
+            self.remove(draft)
+            raise
+
+    def activate(self, share: Installed) -> None:
+        if share.is_active:
+            return
+        earlier = [each for each in self.by_key[share.key].values() if each.is_active]
+        self.documents.set_opened(share.number, next(self._openings))
+        self._open(share.key, share)
+        try:
+            self._entries.commit()
+        except OSError:
+            self._open(share.key, next(iter(earlier), None))
+            self._entries.commit()
+            self.documents.set_opened(share.number, 0)
+            raise
+        for each in earlier:
+            self.documents.set_opened(each.number, 0)
+
+    def remove(self, share: Installed) -> None:
+        """Also of one that was installed only in part."""
+        pins, holder = self._pins, share.number
+        for entry in share.entries:
+            self._entries.release(entry)
+        share.entries.clear()
+        self._entries.commit()
+        self.appliances.release(share)
+        for claim in (*share.claims, *share.hairpins):
+            self._claims.release(claim, holder)
+            self._nics.unclaim(claim.nic, claim.address, holder)
+        for position, (anchor, number) in enumerate(
+            zip(share.anchors, share.tunnel_ids, strict=True)
+        ):
+            if number is not None and share in self._by_tunnel.get(number, ()):
+                _drop(self._by_tunnel, number, share)
+                if share.is_active or number not in self._by_tunnel:
+                    pins[layout.TUNNELS].discard(u32(number))
+            pins[layout.DOORS].discard(layout.DOOR_KEY.pack(share=holder, door=position))
+            self._doors.release(share.outlets[position], holder)
+            self._nics.release(anchor.nic, holder)
+            _drop(self.by_anchor, anchor, share)
+        pins[layout.PMS].discard(u32(holder))
+        for row_key, _ in share.redirect_rows():
+            pins[layout.REDIRECTS].discard(row_key)
+        for fence in share.fences:
+            self._fences.release(fence, holder)
+        self._slow_path.release(share)
+        self.chains.release(share)
+        self.zones.release(share)
+        for key in share.pm_keys():
+            if (slot := self._slots.release(key, holder)) is not None:
+                counters.end_capture(pins, slot)
+                self.zones.forget_slot(slot)
+                counters.end_counters(pins, slot)
+        _drop(self.by_key, share.key, share.stamp)
+        if (tenant := self._tenants.release(share.key.tenant, holder)) is not None:
+            self._sweeper.forget_tenant(tenant)
+        if (slot := self._slots.release(share.key, holder)) is not None:
+            if not self.by_key:
+                self._sweeper.forget_the_rest()
+            if counters.counters(pins, slot, layout.SERVICE_COUNTERS)["fragmented"]:
+                self._sweeper.forget(slot)
+            counters.end_counters(pins, slot)
+            pins[layout.RARE].discard(u32(slot))
+            self.zones.forget_slot(slot)
+        self.documents.delete(holder)
+
+    def sweep(self) -> None:
+        self._sweeper.sweep(self._slots)
+        self._entries.sweep()
+        self.zones.sweep()
+
+    def follow_routes(self) -> None:
+        """Gives tunnels the MTU that their routes have now."""
+        self._entries.stop_learning()
+        self._network.forget_old_footings()
+        earlier = self._route_mtus
+        self._route_mtus = {each: self._network.footing(each).route_mtu for each in self.by_anchor}
+        for anchor, mtu in self._route_mtus.items():
+            if mtu != earlier.get(anchor):
+                for share in self.by_anchor[anchor]:
+                    self._write_doors(share)
+
+    def _adopt(self, found: list[tuple[int, int]]) -> None:
+        adopted = []
+        for number, opened in found:
+            document = self.documents.read(number)
+            share = self.draft(document.share, number)
+            self.zones.resume(share, document.adopted)
+            self._reserve(share, document)
+            self._write(share)
+            for entry in share.entries:
+                self._entries.shut(entry)
+            adopted.append((opened, number, share))
+        opened_once = [share for opened, _, share in sorted(adopted) if opened]
+        for share in opened_once:
+            self._open(share.key, share)
+        self._entries.commit()
+        for share in opened_once:
+            if not share.is_active:
+                self.documents.set_opened(share.number, 0)
+
+    def _reserve(self, share: Installed, adopted: Document | None) -> None:
+        holder, plan = share.number, share.plan
+        self.by_key.setdefault(share.key, {})[share.stamp] = share
+        self.chains.reserve(share, adopted.program if adopted else None)
+        earlier = (adopted.service_slot, *adopted.pm_slots) if adopted else itertools.repeat(None)
+        service_slot, *pm_slots = (
+            self._slots.take(key, holder, slot)
+            for key, slot in zip((share.key, *share.pm_keys()), earlier, strict=False)
+        )
+        share.service_slot, share.pm_slots = service_slot, tuple(pm_slots)
+        share.tenant_number = self._tenants.take(share.key.tenant, holder)
+        for claim in share.claims:
+            if not adopted:
+                self._claims.check(claim, share.key)
+            self._claims.take(claim, share.key, holder)
+        for position, door in enumerate(plan.doors):
+            self.by_anchor.setdefault(share.anchors[position], {})[share] = None
+            if (number := share.tunnel_ids[position]) is not None:
+                self._by_tunnel.setdefault(number, {})[share] = None
+            try:
+                listens = door.match is not None or door.comeback is not None
+                listening = Listening.WIRE if listens and share.is_wire else Listening.ROUTED
+                listening = Listening.APPLIANCE if door.comeback else listening
+                nic = self._nics.take(door.nic, holder, listens, listening)
+                for is_claimed, match in share.matches[position].items():
+                    place = nic.number + layout.CLAIMED * is_claimed
+                    way = share.way(position)
+                    entry = Entry(share.key, place, match, door.is_egress, way, share.origin)
+                    if not adopted:
+                        self._entries.check(entry)
+                    self._entries.reserve(entry)
+                    share.entries.append(entry)
+            except Refusal as error:
+                raise Refusal(f"{door.title} ({door.nic}): {error}") from None
+        for claim in share.claims:
+            self._nics.claim(claim.nic, claim.address, holder, claim.ports is None)
+        for claim in share.hairpins:
+            self._nics.claim(claim.nic, claim.address, holder, is_whole=False)
+        self.appliances.reserve(share)
+
+    def _write(self, share: Installed) -> None:
+        pins, plan = self._pins, share.plan
+        for slot in (share.service_slot, *share.pm_slots):
+            counters.start_counters(pins, slot)
+        self.zones.take(share)
+        self.chains.load(share)
+        self._slow_path.take(share)
+        for module, slot in zip(plan.modules, share.pm_slots, strict=True):
+            if module.captures:
+                counters.start_capture(pins, slot)
+        if len(share.pm_slots) > layout.PMS_IN_WAY:
+            slots = struct.pack(f"{len(share.pm_slots)}I", *share.pm_slots)
+            pins[layout.PMS][u32(share.number)] = slots.ljust(layout.PMS.value.size, b"\0")
+        for claim in (*share.claims, *share.hairpins):
+            self._nics.write_claim(claim.nic, claim.address)
+        for fence in share.fences:
+            self._fences.take(fence, share.number)
+        if share.fences or plan.chain.redirecting or plan.chain.guards:
+            counters.start_rare_counters(pins, share.service_slot)
+        for key, row in share.redirect_rows():
+            pins[layout.REDIRECTS][key] = row
+        self._write_doors(share)
+        self.appliances.write(share)
+
+    def _write_doors(self, share: Installed) -> None:
+        tunnels = {}
+        for position, (outlet, number) in enumerate(
+            zip(share.outlets, share.tunnel_ids, strict=True)
+        ):
+            anchor = outlet.anchor
+            mtu = self._route_mtus.setdefault(anchor, self._network.footing(anchor).route_mtu)
+            row = self._doors.write(
+                outlet, share.number, self._nics.by_name[anchor.nic].number, mtu
+            )
+            if number is not None:
+                row = interfaces.with_tunnel_id(row, number)
+                tunnels[number] = interfaces.tunnel_row(
+                    row, share.way(position), anchor.address.version
+                )
+            self._pins[layout.DOORS][layout.DOOR_KEY.pack(share=share.number, door=position)] = row
+        for number, row in tunnels.items():
+            if share.is_active or number not in share.borders:
+                self._pins[layout.TUNNELS][u32(number)] = row
+
+    def _open(self, key: ServiceKey, wanted: Installed | None) -> None:
+        """Makes that generation the service's only active one."""
+        crossed = {number for share in self.by_key[key].values() for number in share.borders}
+        for share in self.by_key[key].values():
+            if share.is_active != (share is wanted):
+                share.is_active = share is wanted
+                for entry in share.entries:
+                    (self._entries.open if share.is_active else self._entries.shut)(entry)
+        if wanted is not None:
+            self.appliances.write(wanted)
+            if wanted.borders:
+                self._write_doors(wanted)
+        for number in crossed - (wanted.borders if wanted else frozenset()):
+            self._pins[layout.TUNNELS].discard(u32(number))
+
+
+def _precedence(share: Installed) -> tuple[bool, int]:
+    return share.is_active, share.stamp
+
+
+def _drop(index: dict[_Outer, dict[_Inner, Any]], outer: _Outer, inner: _Inner) -> None:
+    members = index.get(outer, {})
+    members.pop(inner, None)
+    if not members:
+        index.pop(outer, None)

@@ -1,0 +1,201 @@
+"""Compiles and loads each share's program, with its PMs' tables. Equal chains share a program."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import zlib
+from array import array
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from flowsig.bpf.asm import BudgetError, Code
+from flowsig.bpf.maps import Map
+from flowsig.bpf.programs import Hook
+from flowsig.compiler.ebpf import partition, tc, xdp
+from flowsig.compiler.ir.types import Table
+from flowsig.pipeline.graph import Chain
+from flowsig.pm.conntrack import tables as conntrack
+from flowsig.pm.module import Module, Rows
+from flowsig.pm.tables import KernelTables
+from flowsig.text import quoted
+from flowstream.host.netlink import u32
+from flowstream.maps import counters
+from flowstream.maps.pins import Pins
+from flowstream.maps.pm_tables import OwnTables, name_for, owner_of
+from flowstream.programs import chain, layout, shared
+from flowstream.programs.inline_table import own_tables, tally_of
+from flowstream.shares.id_pool import Leases
+from flowstream.shares.share import Installed
+
+_PROGRAMS = {Hook.TC: layout.PROGRAMS, Hook.XDP: layout.XDP_PROGRAMS}
+_GENERATORS = {Hook.TC: tc.generate, Hook.XDP: xdp.generate}
+
+
+class Compiled(NamedTuple):
+    parts: tuple[Code, ...]
+    tables: frozenset[str]
+
+
+@functools.lru_cache(128)
+def compiled(wanted: Chain, hook: Hook) -> Compiled:
+    codes = tuple(each.code for each in partition.cut(chain.program(wanted), _GENERATORS[hook]))
+    return Compiled(codes, frozenset(name for code in codes for _, name in code.maps))
+
+
+@functools.lru_cache(8)
+def _rows(module: Module) -> dict[Table, Rows]:
+    return dict(module.rows())
+
+
+class _WithTally(KernelTables):
+    """A PM's tables, of which the one row of `tally` lies in its row of COUNTERS."""
+
+    _AT = layout.COUNTER_ROW.offset("tally")
+
+    def __init__(self, pins: Pins, slot: int, tally: Table) -> None:
+        super().__init__(pins.conntrack.__getitem__, slot=slot)
+        self._pins, self._tally = pins, tally
+
+    def items(self, table: Table) -> list[tuple[bytes, bytes]]:
+        if table != self._tally:
+            return super().items(table)
+        return [(u32(0), self._row()[self._AT :][: table.value.size])]
+
+    def get(self, table: Table, key: bytes) -> bytes | None:
+        return dict(self.items(table)).get(key) if table == self._tally else super().get(table, key)
+
+    def put(self, table: Table, key: bytes, value: bytes) -> None:
+        if table == self._tally:
+            counters.set_counters(self._pins, self.slot, self._row()[: self._AT] + value)
+        else:
+            super().put(table, key, value)
+
+    def _row(self) -> bytes:
+        return array("Q", counters.counter_row(self._pins, self.slot)).tobytes()
+
+
+class Chains:
+    def __init__(self, pins: Pins, pinned: OwnTables, xdp_nics: Collection[str]) -> None:
+        self._xdp_nics = set(xdp_nics)
+        self._pins, self.tables = pins, pinned
+        places = range(layout.FIRST_CHAIN, layout.PROGRAMS.capacity)
+        self._programs = Leases("different chains", places)
+
+    def reserve(self, share: Installed, adopted: int | None) -> None:
+        names = share.own_tables
+        if self._xdp_nics & {door.nic for door in share.plan.doors}:
+            hindrance = self._hindrance_to_xdp(share)
+            share.runs_in_xdp = not hindrance
+            share.notes += (f"it runs in tc, not in XDP: {hindrance}",) * bool(hindrance)
+        for position, module in enumerate(share.plan.modules):
+            if own_tables(module):
+                names |= _names(self.tables, share, position, module)
+        for hook in _hooks(share):
+            made = compiled(share.plan.chain, hook)
+            if partition.PARTS.name in made.tables:
+                code = hashlib.sha256(b"".join(each.instructions for each in made.parts)).digest()
+                names[hook.name] = name_for(
+                    partition.PARTS, layout.LAYOUT_VERSION, code, *names.values()
+                )
+        for name in names.values():
+            self.tables.take(name, share.number)
+        share.program_key = (share.plan.chain, share.runs_in_xdp, *names.values())
+        share.program = self._programs.take(share.program_key, share.number, adopted)
+
+    def load(self, share: Installed) -> None:
+        if self._programs.is_alone(share.program_key):
+            self._load(share)
+        for position, module in enumerate(share.plan.modules):
+            if module.lasting:
+                with self.tables_of(share, position) as own:
+                    module.carry_over(own)
+
+    def _load(self, share: Installed) -> None:
+        makes_copies = layout.TICKETS.name in compiled(share.plan.chain, Hook.TC).tables
+        self._pins.need(shared.needed_by(share.plan.modules, makes_copies))
+        with contextlib.ExitStack() as stack:
+            maps = self._open_all(share, stack)
+            for hook in _hooks(share):
+                if name := share.own_tables.get(hook.name):
+                    maps[partition.PARTS.name] = stack.enter_context(
+                        self.tables.opened(name, partition.PARTS)
+                    )
+                self._load_parts(share, hook, maps)
+        if self._xdp_nics and not share.runs_in_xdp:
+            self._pins[layout.XDP_PROGRAMS].discard(u32(share.program))
+
+    def _load_parts(self, share: Installed, hook: Hook, maps: dict[str, Map]) -> None:
+        descriptors = {name: each.descriptor for name, each in maps.items()}
+        for index, code in reversed(list(enumerate(compiled(share.plan.chain, hook).parts))):
+            with self._pins.load("fs_chain", code, descriptors, hook) as program:
+                if hook.name in share.own_tables:
+                    maps[partition.PARTS.name][u32(index)] = u32(program.descriptor)
+                if index == 0:
+                    self._pins[_PROGRAMS[hook]][u32(share.program)] = u32(program.descriptor)
+
+    def _hindrance_to_xdp(self, share: Installed) -> str:
+        plan = share.plan
+        if any(door.is_tunnel or door.redirects for door in plan.doors):
+            return "it has a tunnel or a redirect here"
+        for module in plan.modules:
+            if module.captures or module.changes_frames or module.uses_worker or module.appliance:
+                return f"PM {quoted(module.pm.name)} needs tc"
+        if others := {door.nic for door in plan.doors} - self._xdp_nics:
+            return f"{min(others)} is not among xdp-nics"
+        try:
+            compiled(plan.chain, Hook.XDP)
+        except (xdp.Unsupported, BudgetError) as error:
+            return str(error)
+        return ""
+
+    def release(self, share: Installed) -> None:
+        if (program := self._programs.release(share.program_key, share.number)) is not None:
+            for hook in _hooks(share):
+                self._pins[_PROGRAMS[hook]].discard(u32(program))
+        for name in share.own_tables.values():
+            self.tables.release(name, share.number)
+
+    @contextlib.contextmanager
+    def tables_of(self, share: Installed, position: int) -> Iterator[KernelTables]:
+        slot = share.pm_slots[position]
+        if tally := tally_of(share.plan.modules[position]):
+            yield _WithTally(self._pins, slot, tally)
+            return
+        with contextlib.ExitStack() as stack:
+
+            @functools.cache
+            def open_map(table: Table) -> Map:
+                if table in conntrack.ALL:
+                    return self._pins.conntrack[table]
+                return stack.enter_context(self.opened(share, position, table))
+
+            yield KernelTables(open_map, slot=slot)
+
+    def opened(
+        self, share: Installed, position: int, table: Table, rows: Rows | None = None
+    ) -> contextlib.AbstractContextManager[Map]:
+        return self.tables.opened(share.own_tables[chain.alias(position, table)], table, rows)
+
+    def _open_all(self, share: Installed, stack: contextlib.ExitStack) -> dict[str, Map]:
+        maps = {}
+        for position, module in enumerate(share.plan.modules):
+            for table in own_tables(module):
+                opened = self.opened(share, position, table, _rows(module).get(table))
+                maps[chain.alias(position, table)] = stack.enter_context(opened)
+        return maps
+
+
+def _hooks(share: Installed) -> tuple[Hook, ...]:
+    return (Hook.TC, Hook.XDP) if share.runs_in_xdp else (Hook.TC,)
+
+
+def _names(pinned: OwnTables, share: Installed, position: int, module: Module) -> dict[str, str]:
+    pm, owner = module.pm, owner_of(share.key, module.pm)
+    # Another version may lay the same configuration out in other rows.
+    sums = [zlib.crc32(each) for rows in _rows(module).values() for each in rows]
+    version = hashlib.sha256(repr((pm.config, sums)).encode(errors="backslashreplace")).digest()
+    names = {each: pinned.name_for_lasting(each, owner) for each in module.lasting}
+    names |= {each: name_for(each, owner, version) for each in module.tables}
+    return {chain.alias(position, table): name for table, name in names.items()}

@@ -1,0 +1,240 @@
+"""The worker: what PMs need done outside the kernel, without privileges.
+
+It holds packets until they are due, answers punted frames, and does chores. flowstream starts it
+with a socket for orders, the TAP device and the tables of tickets, and it ends with flowstream.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import itertools
+import os
+import resource
+import select
+import socket
+import struct
+import sys
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from flowsig.bpf.maps import Map
+from flowsig.compiler.ebpf import tc
+from flowsig.compiler.headers import ETHERNET_SIZE
+from flowsig.compiler.ir.types import index_key
+from flowsig.middleboxes import catalogue
+from flowsig.nslp.model import Pm
+from flowsig.pipeline.graph import start_after
+from flowsig.pm.module import Module
+from flowsig.pm.tables import KernelTables
+from flowsig.runtime import privileges
+from flowstream.programs.layout import DEQUEUED, TICKET, TICKETS
+from flowstream.programs.recirculate import GIVEN_UP
+
+MAX_MESSAGE_BYTES = 4096
+MAX_TABLES = 250
+"""One message carries 253 descriptors."""
+MAX_HELD_BYTES = 64 << 20
+"""For each PM."""
+MAX_HELD_BYTES_A_TENANT = 4 * MAX_HELD_BYTES
+
+_SECOND = 10**9
+_READ_AT_ONCE = 64
+_RECENT_TICKETS = 256
+_TAGS = struct.Struct(">12xHHHH")
+_ENVELOPE = bytes(12) + b"\x08\x00"
+"""The kernel shortens only what it takes for IP."""
+
+
+class Order(msgspec.Struct):
+    slot: int
+    pm: Pm | None
+    """None if the PM is gone. The descriptors of its tables come with the order."""
+
+
+class _Running:
+    def __init__(self, pm: Pm, descriptors: list[int]) -> None:
+        self.module = module = catalogue.configure(pm)
+        owned = zip((*module.tables, *module.lasting), descriptors, strict=False)
+        self.maps = {table: Map(tc.map_spec(table), each) for table, each in owned}
+        self.tables = KernelTables(self.maps.__getitem__)
+        self.ticket: dict[str, Any] | None = None
+        """That of the last frame that was punted, which shows the way back into the chain."""
+        self._socket: socket.socket | None = None
+
+    def report(self, datagram: bytes) -> None:
+        """From one port: a collector tells its exporters apart by that."""
+        assert self.module.collector is not None
+        address, port = self.module.collector
+        if self._socket is None:
+            family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+            self._socket = socket.socket(family, socket.SOCK_DGRAM)
+            self._socket.settimeout(0.05)
+        self._socket.sendto(datagram, (str(address), port))
+
+    def close(self) -> None:
+        for each in (*self.maps.values(), self._socket):
+            if each is not None:
+                each.close()
+
+
+def _has_work(kind: type[Module]) -> bool:
+    """One that only holds packets is not compiled here, which would keep all others' waiting."""
+    return kind.slow_path is not Module.slow_path or kind.chore is not Module.chore
+
+
+class _Worker:
+    def __init__(self, channel: int, device: int, tickets: int, dequeued: int) -> None:
+        self._channel, self._device = socket.socket(fileno=channel), device
+        self._channel.setblocking(False)
+        self._tickets = Map(tc.map_spec(TICKETS), tickets)
+        self._recent: OrderedDict[int, bytes] = OrderedDict()
+        """The tickets that were taken last. All segments of a large packet have the same one."""
+        self._dequeued = Map(tc.map_spec(DEQUEUED), dequeued)
+        self._read: dict[int, int] = {}
+        """What is to be written there."""
+        self._pms: dict[int, _Running] = {}
+        self._held: list[tuple[int, int, int, int, bytes]] = []
+        self._bytes_of_pm: Counter[int] = Counter()
+        self._bytes_of_tenant: Counter[int] = Counter()
+        self._order = itertools.count()
+        self._trouble: dict[str, None] = {}
+
+    def run(self) -> None:
+        chores_due = 0
+        while True:
+            now = time.monotonic_ns()
+            if now >= chores_due:
+                chores_due = now + _SECOND
+                self._do_chores()
+            while self._held and self._held[0][0] <= now:
+                _, _, slot, tenant, message = heapq.heappop(self._held)
+                self._bytes_of_pm[slot] -= len(message)
+                self._bytes_of_tenant[tenant] -= len(message)
+                self._send(message)
+            due = min(chores_due, self._held[0][0]) if self._held else chores_due
+            waiting = max(due - time.monotonic_ns(), 0) / _SECOND
+            ready = select.select([self._channel.fileno(), self._device], [], [], waiting)[0]
+            # Orders first: a frame may be for a PM that has just come.
+            if self._channel.fileno() in ready:
+                if not self._obey():
+                    return
+            elif ready:
+                with contextlib.suppress(BlockingIOError):
+                    for _ in range(_READ_AT_ONCE):
+                        self._take(os.read(self._device, 1 << 17))
+                while self._read:
+                    tenant, count = self._read.popitem()
+                    self._dequeued[index_key(tenant)] = struct.pack("Q", count)
+
+    def _obey(self) -> bool:
+        try:
+            _, descriptors, _, _ = socket.recv_fds(self._channel, MAX_MESSAGE_BYTES, MAX_TABLES + 1)
+        except ConnectionError:
+            return False
+        if not descriptors:
+            return False
+        with open(descriptors[0], "rb") as file:
+            order = msgspec.msgpack.decode(file.read(), type=Order)
+        if earlier := self._pms.pop(order.slot, None):
+            earlier.close()
+        if order.pm is not None and _has_work(catalogue.kind(order.pm.type)):
+            self._pms[order.slot] = _Running(order.pm, descriptors[1:])
+            return True
+        for each in descriptors[1:]:
+            os.close(each)
+        return True
+
+    def _take(self, tagged: bytes) -> None:
+        if len(tagged) < _TAGS.size + 2:
+            return
+        _, high, _, low = _TAGS.unpack_from(tagged)
+        number, frame = high << 16 | low, tagged[:12] + tagged[_TAGS.size :]
+        if (row := self._redeem(number)) is None:
+            return
+        ticket = TICKET.unpack(row)
+        slot, tenant = ticket["slot"], number >> 16
+        self._read[tenant] = ticket["queued"]
+        if ticket["is_punted"]:
+            self._answer(ticket, frame)
+        elif (
+            self._bytes_of_pm[slot] < MAX_HELD_BYTES
+            and self._bytes_of_tenant[tenant] < MAX_HELD_BYTES_A_TENANT
+        ):
+            message = _ENVELOPE + row + frame
+            self._bytes_of_pm[slot] += len(message)
+            self._bytes_of_tenant[tenant] += len(message)
+            heapq.heappush(self._held, (ticket["until"], next(self._order), slot, tenant, message))
+        else:
+            self._send(
+                _ENVELOPE + TICKET.pack(**ticket | {"start": GIVEN_UP}) + frame[:ETHERNET_SIZE]
+            )
+            self._trouble["a PM or a tenant holds all the bytes that it may; more were dropped"] = (
+                None
+            )
+
+    def _redeem(self, number: int) -> bytes | None:
+        row = self._tickets.get(index_key(number))
+        if row is None:
+            return self._recent.get(number)
+        self._tickets.discard(index_key(number))
+        self._recent[number] = row
+        if len(self._recent) > _RECENT_TICKETS:
+            self._recent.popitem(last=False)
+        return row
+
+    def _answer(self, ticket: dict[str, Any], frame: bytes) -> None:
+        if running := self._pms.get(ticket["slot"]):
+            running.ticket = ticket
+            with self._guarded(running):
+                self._let_out(
+                    ticket, running.module.slow_path(running.tables, ticket["start"], frame)
+                )
+
+    def _let_out(self, ticket: dict[str, Any], frames: Iterable[tuple[int, bytes]]) -> None:
+        for port, frame in frames:
+            row = TICKET.pack(**ticket | {"start": start_after(ticket["pm"], port)})
+            self._send(_ENVELOPE + row + frame.ljust(ETHERNET_SIZE, b"\0"))
+
+    def _do_chores(self) -> None:
+        for running in self._pms.values():
+            with self._guarded(running):
+                if running.ticket is not None:
+                    self._let_out(running.ticket, running.module.overdue(running.tables))
+                for datagram in running.module.chore(running.tables):
+                    running.report(datagram)
+        # Once a second, so that a flood of bad frames is no flood in the log.
+        for text in itertools.islice(self._trouble, 10):
+            with contextlib.suppress(OSError):
+                self._channel.send(text.encode(errors="replace")[:MAX_MESSAGE_BYTES])
+        self._trouble.clear()
+
+    @contextlib.contextmanager
+    def _guarded(self, running: _Running) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._trouble[f"PM {running.module.pm.name!r} failed: {error!r}"] = None
+
+    def _send(self, message: bytes) -> None:
+        try:
+            os.write(self._device, message)
+        except OSError as error:
+            self._trouble[f"a frame could not be sent: {error.strerror}"] = None
+
+
+def main() -> None:
+    user, *descriptors = sys.argv[1:]
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    privileges.renounce_new(user)
+    privileges.drop(user)
+    _Worker(*map(int, descriptors)).run()
+
+
+if __name__ == "__main__":
+    main()

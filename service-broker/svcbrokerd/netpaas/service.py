@@ -1,0 +1,40 @@
+"""Where the daemon hands in questions. Long work stays off its loop, which hears the platforms."""
+
+from __future__ import annotations
+
+import asyncio
+
+from flowsig.nslp.netpaas import Answer, Discover, Question, Rank
+from svcbrokerd.domain import Infeasible, View
+from svcbrokerd.netpaas.allocation import allocate
+from svcbrokerd.netpaas.lookup import discover, rank
+from svcbrokerd.netpaas.network_map import Atlas
+
+SEARCH_SECONDS = 20.0
+
+
+class Adviser:
+    def __init__(self) -> None:
+        self._atlases: dict[bool, Atlas] = {}
+        self._worker = asyncio.Lock()
+        self._waiting: set[str] = set()
+
+    async def answer(self, view: View, question: Question, tenant: str | None) -> Answer:
+        """The tenant is None for an administrator. Raises Infeasible."""
+        for_tenant = tenant is not None
+        atlas = self._atlases.get(for_tenant)
+        if atlas is None or atlas.view != view:
+            atlas = self._atlases[for_tenant] = Atlas(view, for_tenant=for_tenant)
+        if isinstance(question, Rank):
+            return rank(atlas, question)
+        if tenant in self._waiting:
+            raise Infeasible("busy", f"tenant {tenant} has a discovery or an allocation under way")
+        if tenant is not None:
+            self._waiting.add(tenant)
+        try:
+            async with self._worker:
+                if isinstance(question, Discover):
+                    return await asyncio.to_thread(discover, atlas, question)
+                return await asyncio.to_thread(allocate, atlas, question, SEARCH_SECONDS)
+        finally:
+            self._waiting.discard(tenant)

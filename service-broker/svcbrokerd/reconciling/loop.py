@@ -1,0 +1,72 @@
+"""What a broker does unasked: it stays alive, takes work over, and lets the reconciler run."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from svcbrokerd.booking.bookings import Bookings
+from svcbrokerd.reconciling.reconciler import Reconciler
+from svcbrokerd.store import Store, StoreError, StoreRefused
+from svcbrokerd.store.locks import Work
+
+LOOK_SECONDS = 0.1
+STORE_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class Upkeep:
+    def __init__(
+        self, store: Store, work: Work, bookings: Bookings, reconciler: Reconciler
+    ) -> None:
+        self._store, self._work = store, work
+        self._bookings, self._reconciler = bookings, reconciler
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._trouble = ""
+
+    async def run(self) -> None:
+        registry, stored_at = self._bookings.registry, 0.0
+        following = self._bookings.observer.start()
+        try:
+            while not following.done():
+                registry.review()
+                self._reconciler.step()
+                if (now := time.monotonic()) - stored_at >= STORE_SECONDS:
+                    stored_at = now
+                    self._start("stay alive", self._store.keep_alive)
+                    self._start("save the registrations", registry.save)
+                    if self._bookings.observer.claims:
+                        self._start("look for work", self._take_up_work)
+                await asyncio.sleep(LOOK_SECONDS)
+            following.result()
+        finally:
+            self._reconciler.close()
+            for task in (following, *self._running.values()):
+                task.cancel()
+
+    def _start(self, name: str, chore: Callable[[], Awaitable[object]]) -> None:
+        """Unless it is still running."""
+
+        async def run() -> None:
+            try:
+                await chore()
+            except (StoreError, StoreRefused) as error:
+                if str(error) != self._trouble:
+                    log.error("cannot %s: %s", name, error)
+                self._trouble = str(error)
+            except Exception:
+                log.exception("cannot %s", name)
+            finally:
+                del self._running[name]
+
+        if name not in self._running:
+            self._running[name] = asyncio.create_task(run())
+
+    async def _take_up_work(self) -> None:
+        """That is what a dead broker has left, and the leases that have ended."""
+        for key in await self._work.due():
+            if self._bookings.observer.is_ready:
+                self._reconciler.start(key, is_claimed=True)

@@ -1,0 +1,68 @@
+"""Checks a plan against its intent's expectations, before anything is booked."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from flowsig.check.worker.pool import Case, Examiner, Ruling, without_answer
+from flowsig.nslp.broker import Intent, Part, Plan
+from flowsig.nslp.model import Expected, Fpr
+from flowsig.pattern import pitfall
+from svcbrokerd import planning
+from svcbrokerd.domain import Infeasible, Segment, Solution, Usage, View
+
+CHECK_SECONDS = 20.0
+
+
+class Violated(Infeasible):
+    def __init__(self, text: str, way: tuple[str, ...]) -> None:
+        super().__init__("expectation", text)
+        self.way = way
+
+
+def check_patterns(intent: Intent, current: Intent | None) -> None:
+    """A head gets the filter as prefixes and ports, and across providers no expectations."""
+    is_new = current is None or current.only != intent.only
+    if is_new and (cause := pitfall(intent.only)):
+        raise Infeasible("filter", f"its filter: {cause}")
+    known = (current and current.expectations) or ()
+    for each in intent.expectations or ():
+        if each not in known and (cause := pitfall(each.pattern)):
+            raise Infeasible("expectation", f"its expectation {each.demand}: {cause}")
+
+
+async def verify(
+    examiner: Examiner,
+    intent: Intent,
+    view: View,
+    segment: Segment,
+    solution: Solution,
+    unaffected: tuple[Expected, ...] = (),
+) -> tuple[str, ...]:
+    """Returns what could not be told."""
+    fpr = planning.fpr_of(view, segment, solution, None, None, intent.service)
+    return _told(await examiner.rule(intent.tenant, Case(fpr, None, unaffected), CHECK_SECONDS))
+
+
+def _told(ruling: Ruling) -> tuple[str, ...]:
+    remarks = tuple(": ".join(filter(None, (e.platform, e.text))) for e in ruling.remarks)
+    if ruling.refusal:
+        raise Violated(ruling.refusal, remarks)
+    return remarks
+
+
+async def verify_across(
+    examiner: Examiner,
+    intent: Intent,
+    view: View,
+    segment: Segment,
+    plan: Plan,
+    unaffected: tuple[Expected, ...] = (),
+) -> tuple[str, ...]:
+    """Other providers show no routes, so the chain is checked as if it were at the head."""
+    if any(pm.needs_address for pm in intent.chain):
+        case = Case(Fpr("", expectations=intent.expectations or ()), None, unaffected)
+        return _told(without_answer(case, "another provider chooses the NAT's address"))
+    head = replace(plan.parts[0].route[0], pms=tuple(pm.name for pm in intent.chain))
+    solution = Solution(Part(view.provider, route=(head,)), Usage(), intent.chain, "", "", ())
+    return await verify(examiner, intent, view, segment, solution, unaffected)

@@ -1,0 +1,109 @@
+"""`plan`, `apply` and `export`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from flowsig.client import applying, finding
+from flowsig.client.errors import RequestError, checked
+from flowsig.lang import service_file
+from flowsig.lang.interpreter import Planned
+from flowsig.lang.steps import Ask, ExportFile, ExportService, Send, Wanted
+from flowsig.middleboxes.bras import passwords
+from flowsig.nslp import broker_api, uni
+from flowsig.runtime.terminal import Terminal, complain
+from svcmgrd.output import catalogue
+from svcmgrd.output.json import print_object
+
+if TYPE_CHECKING:
+    from flowsig.client import Client
+    from svcmgrd.session import Session
+
+JSON_VERSION = 1
+_REMEDY = "add the tenant, or choose with service-select"
+
+
+def carry_out(out: Terminal, planned: Planned, session: Session, as_json: bool) -> bool:
+    step = planned.step
+    try:
+        if isinstance(step, Wanted):
+            if step.is_plan:
+                return _plan(out, planned, step, session.client, as_json)
+            return _apply(out, planned, step.step, session)
+        if isinstance(step, ExportFile):
+            text = service_file.export_file(step.path, step.service, catalogue.CATALOGUE)
+        else:
+            assert isinstance(step, ExportService)
+            text = _export(session.client, step)
+    except RequestError as error:
+        complain(planned.failure(error))
+        if as_json:  # nothing was changed, whether the question was answered or not
+            body = {"outcome": "refused", "platform": error.platform, "cause": error.cause}
+            _print_json(out, planned, {"ok": False, **body})
+        return False
+    if as_json:
+        _print_json(out, planned, {"ok": True, "text": text})
+    else:
+        out.lines(*text.removesuffix("\n").split("\n"))
+    return True
+
+
+def _print_json(out: Terminal, planned: Planned, body: dict[str, object]) -> None:
+    print_object(out, {"command": planned.command, "version": JSON_VERSION, **body})
+
+
+def _hashed(request: uni.SetupRequest) -> uni.SetupRequest:
+    """As the head would store it, so that it can be compared with what runs."""
+    return replace(request, fpr=passwords.hashed(request.fpr, request.tenant, request.service))
+
+
+def _apply(out: Terminal, planned: Planned, step: Send | Ask, session: Session) -> bool:
+    if isinstance(step, Ask):
+        return session.ask(out, planned, step)
+    assert isinstance(step.request, uni.SetupRequest)
+    change = applying.plan(session.client, _hashed(step.request), step.target)
+    return session.send(out, planned, replace(step, request=change.request), change.notes)
+
+
+def _plan(out: Terminal, planned: Planned, wanted: Wanted, client: Client, as_json: bool) -> bool:
+    from svcmgrd.output import plan  # it loads the checker, which `apply` does without
+
+    step = wanted.step
+    if isinstance(step, Ask):
+        assert isinstance(step.request, broker_api.Send)
+        intent, timeout = step.request.intent, step.timeout_ms / 1000
+        differences = applying.plan_intent(client, intent, timeout)
+        shown = plan.Plan(intent.service, intent.tenant, differences)
+        if shown.differences:
+            proposed = checked(client.ask(broker_api.Propose(intent), timeout))
+            shown = shown._replace(placement=proposed.plan, notes=list(proposed.remarks))
+    else:
+        assert isinstance(step.request, uni.SetupRequest)
+        shown = plan.of_change(applying.plan(client, _hashed(step.request), step.target), wanted)
+    if as_json:
+        _print_json(out, planned, plan.as_json(shown))
+    else:
+        plan.print_text(out, shown)
+    if shown.refusal:
+        complain(planned.failure(f"the head would refuse this: {shown.refusal}"))
+    elif shown.is_violated:
+        cause = "the head would refuse this, since it violates an expectation"
+        complain(planned.failure(cause))
+    return not (shown.is_violated or shown.refusal)
+
+
+def _export(client: Client, step: ExportService) -> str:
+    tenant, flow = step.selected
+    if step.target is None and client.settings.broker.addresses:
+        booked = checked(client.ask(broker_api.Show())).services
+        own = [e for e in booked if e.service == step.service and tenant in ("", e.tenant)]
+        finding.refuse_several(step.service, [each.tenant for each in own if each.intent], _REMEDY)
+        if intent := next((each.intent for each in own if each.intent), None):
+            return service_file.export_intent(intent)
+    target = step.target or client.target
+    found = finding.one(client, step.service, tenant, flow, target, remedy=_REMEDY)
+    # Only a head shows its own share first.
+    is_head = [each.platform for each in found.shares[:1]] == [found.key.head]
+    return service_file.export_service(found, target if is_head else None, catalogue.CATALOGUE)

@@ -1,0 +1,184 @@
+"""`top`, `events` and the graphs; `why` is passed on to its own module."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flowsig.client import finding, watching
+from flowsig.client.errors import RequestError
+from flowsig.fpr import draw
+from flowsig.lang.steps import DrawFpr, DrawService, Events, Top, Watch, Why
+from flowsig.nslp import uni
+from flowsig.nslp.model import Fpr
+from flowsig.runtime.terminal import BOLD, RED, YELLOW, Terminal
+from svcmgrd.output import json
+
+if TYPE_CHECKING:
+    from svcmgrd.session import Session
+
+INTERVAL = 1.0
+_HEADINGS = ("SERVICE", "PLATFORM", "PM", "PASSED/S", "DROPPED/S", "PASSED", "DROPPED", "DROPPING")
+_COLOURS = {
+    uni.EventKind.REFUSED: YELLOW,
+    uni.EventKind.MISSED: YELLOW,
+    uni.EventKind.DEGRADED: RED,
+    uni.EventKind.PLATFORM_LOST: RED,
+}
+
+
+def carry_out(out: Terminal, command: str, step: Watch, session: Session, as_json: bool) -> str:
+    """Returns why it failed, if it did."""
+    json_as = command if as_json else ""
+    try:
+        match step:
+            case Why():
+                from svcmgrd import why
+
+                return why.answer(out, session.client, step, json_as)
+            case Top():
+                meter = watching.Meter(step.service, step.target)
+                _top(out, partial(meter.more, session.client), json_as)
+            case Events():
+                found = watching.events(
+                    session.client, step.service, follow=step.follows, target=step.target
+                )
+                _events(out, found, step.follows, json_as)
+            case DrawService():
+                shown = finding.one(
+                    session.client,
+                    step.service,
+                    *step.selected,
+                    step.target,
+                    remedy="choose with service-select",
+                )
+                return _draw(out, shown.fpr or Fpr(""), step.output, json_as)
+            case DrawFpr():
+                return _draw(out, step.fpr, step.output, json_as)
+    except RequestError as error:
+        return error.cause
+    return ""
+
+
+def _draw(out: Terminal, fpr: Fpr, output: str, json_as: str) -> str:
+    lines, svg = draw.as_text(fpr), draw.as_svg(fpr)
+    if output not in ("", "-"):
+        try:
+            Path(output).write_text(svg, encoding="utf-8")
+        except OSError as error:
+            return f"cannot write {output}: {error.strerror}"
+    if json_as:
+        json.print_watched(out, json_as, lines=lines, svg=svg)
+    elif output == "-":
+        out.lines(*svg.encode("ascii", "xmlcharrefreplace").decode().splitlines())
+    else:
+        out.lines(*([f"wrote {output}"] if output else lines))
+    return ""
+
+
+def _events(out: Terminal, events: Iterator[uni.Event], follows: bool, json_as: str) -> None:
+    count = 0
+    with contextlib.suppress(*[KeyboardInterrupt] * follows):
+        for each in events:
+            count += 1
+            when = datetime.fromtimestamp(each.time / 1e6, UTC)
+            if json_as:
+                fields = json.plain(each) | {"time": when.isoformat(timespec="microseconds")}
+                json.print_watched(out, json_as, **fields)
+            else:
+                clock = f"{when.astimezone():%Y-%m-%d %H:%M:%S}"
+                line = f"{clock}  {each.kind:<13}  {_told(each)}"
+                out.lines(line, colour=_COLOURS.get(each.kind, ""))
+            if out.is_unread:
+                return
+    if not (count or json_as):
+        out.lines("No events.")
+
+
+def _told(event: uni.Event) -> str:
+    subject = event.service and f"{event.service} (tenant {event.tenant}, flow {event.flow})"
+    generation = f"generation {event.generation}" * bool(event.generation)
+    about = ", ".join(filter(None, (subject, generation, event.by and f"by {event.by}")))
+    return ": ".join(filter(None, (about, event.platform, event.text)))
+
+
+def _top(out: Terminal, look: Callable[[], watching.View], json_as: str) -> None:
+    view = look()
+    if out.can_redraw and not json_as:
+        with out.own_screen(), contextlib.suppress(KeyboardInterrupt):
+            _live(out, look, view)
+        return
+    time.sleep(INTERVAL if view.services else 0)
+    view = look()
+    if not json_as:
+        _print_view(out, view)
+        return
+    services = [
+        json.plain(service.key)
+        | {"state": service.state, "cause": service.cause}
+        | {"pms": [_rate_json(each) for each in view.rates if each.key == service.key]}
+        for service in view.services
+    ]
+    seconds = round(view.seconds, 3)
+    json.print_watched(out, json_as, seconds=seconds, services=services, left_out=view.left_out)
+
+
+def _rate_json(rate: watching.Rate) -> dict[str, object]:
+    rates = {"passed_per_second": rate.passed, "dropped_per_second": rate.dropped}
+    return json.tally(rate.tally) | {name: round(each, 1) for name, each in rates.items()}
+
+
+def _live(out: Terminal, look: Callable[[], watching.View], view: watching.View) -> None:
+    trouble = ""
+    while True:
+        with out.redrawn():
+            out.lines(f"{time.strftime('%H:%M:%S')}  Ctrl-C ends it", colour=BOLD)
+            if trouble:
+                out.lines(trouble, colour=RED)
+            else:
+                _print_view(out, view, shutil.get_terminal_size().lines - 6)
+        time.sleep(INTERVAL)
+        try:
+            view, trouble = look(), ""
+        except RequestError as error:
+            trouble = str(error)
+
+
+def _print_view(out: Terminal, view: watching.View, room: int = sys.maxsize) -> None:
+    """The services that drop most come first, and then the busiest."""
+    if not view.services:
+        out.lines("No services.")
+    ailing = [each for each in view.services if each.state is not uni.State.ACTIVE][: room // 2]
+    for service in ailing:
+        state = f"{service.key.service} is {service.state}"
+        out.lines(": ".join(filter(None, (state, service.cause))), colour=RED)
+    load = {each.key: (0.0, 0.0) for each in view.services}
+    for each in view.rates:
+        load[each.key] = load[each.key][0] - each.dropped, load[each.key][1] - each.passed
+    ids = [each.service for each in load]
+    rows = [
+        (
+            key.service + f" ({key.tenant}, {key.flow})" * (ids.count(key.service) > 1),
+            tally.platform,
+            tally.pm or "(interfaces)",
+            f"{passed:.0f}",
+            f"{dropped:.0f}",
+            tally.passed,
+            tally.dropped,
+            ", ".join(causes),
+        )
+        for key, tally, passed, dropped, causes in sorted(view.rates, key=lambda r: load[r.key])
+    ]
+    fitting = rows[: max(room - len(ailing), 1)]
+    out.table(_HEADINGS, fitting)
+    if len(fitting) < len(rows):
+        out.lines(f"... and {len(rows) - len(fitting)} more rows")
+    if view.left_out:
+        out.lines(f"{view.left_out} more services are not watched; `top SERVICE-ID` shows one")

@@ -1,0 +1,32 @@
+"""What the catalogue knows of PMs and interfaces, for the commands and for both kinds of output."""
+
+from __future__ import annotations
+
+from flowsig.check.validate_input import misread
+from flowsig.lang.datamodel import Catalogue
+from flowsig.middleboxes import catalogue
+from flowsig.nslp.model import Interface, Pm
+
+
+def fault(pm: Pm) -> str | None:
+    try:
+        catalogue.check(pm)
+    except catalogue.PmError as error:
+        return str(error)
+    return None
+
+
+CATALOGUE = Catalogue(catalogue.TYPES, fault, misread)
+
+
+def rules(pm: Pm) -> list[str]:
+    cause = fault(pm)
+    if cause is None:
+        return catalogue.describe(pm)
+    return [f"{'cannot run' if pm.required else 'bypassed'}: {cause}"]
+
+
+def arguments(interface: Interface) -> list[tuple[str, bool]]:
+    """Each argument of its configuration string, and whether it has an effect."""
+    given = filter(None, (each.strip() for each in interface.config.split(",")))
+    return [(each, each.upper() == "WIRE" and bool(interface.address)) for each in given]

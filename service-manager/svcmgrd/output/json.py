@@ -1,0 +1,111 @@
+"""`--json`: one object on one line for each reply or show command. Every key is always there."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from flowsig.fpr import counters
+from flowsig.lang import steps
+from flowsig.lang.reference import help_text
+from flowsig.nslp import uni
+from flowsig.nslp.model import Interface, Pm
+from flowsig.runtime.terminal import Terminal
+from svcmgrd.exchange import Exchange
+from svcmgrd.output import catalogue
+
+VERSION = 1
+"""Of what the commands that watch services print."""
+
+
+def print_step(out: Terminal, command: str, step: steps.Show | steps.Help) -> None:
+    body: dict[str, Any]
+    match step:
+        case steps.Help(name):
+            body = {"help": help_text(name)}
+        case steps.ShowPlatforms(fpros):
+            body = {"platforms": plain(fpros)}
+        case _:
+            body = plain(step)
+    print_object(out, {"command": command, **body})
+
+
+def print_exchange(out: Terminal, exchange: Exchange) -> None:
+    request, reply = exchange.request, exchange.reply
+    body: dict[str, Any] = {
+        "command": exchange.command,
+        "ok": reply.ok,
+        "outcome": reply.outcome,
+        "platform": reply.platform,
+        "cause": reply.cause,
+        "elapsed_ms": round(exchange.elapsed_ms, 3),
+    }
+    if isinstance(request, uni.ServiceRequest):
+        body |= {
+            "label": exchange.label,
+            "tenant": request.tenant,
+            "service": request.service,
+            "flow": request.flow,
+            "generation": reply.generation,
+            "replaced": reply.replaced,
+            "remarks": plain(reply.remarks),
+            "pending": reply.pending,
+            "follow_up": exchange.follow_up,
+        }
+    elif isinstance(request, uni.CaptureRequest):
+        body |= {"file": exchange.output, **plain(exchange.written)}
+    elif isinstance(request, uni.ReadRequest | uni.WriteRequest):
+        body |= {
+            "service": request.service,
+            "pm": request.pm,
+            "handler": request.handler,
+            "generation": reply.generation,
+        }
+        if isinstance(request, uni.ReadRequest):
+            body["text"] = reply.text
+        else:
+            body |= {
+                "replaced": reply.replaced,
+                "remarks": plain(reply.remarks),
+                "pending": reply.pending,
+                "follow_up": exchange.follow_up,
+            }
+    elif reply.ok:  # an empty list would say that there is no service
+        body["services"] = plain(reply.services)
+    print_object(out, body)
+
+
+def print_watched(out: Terminal, command: str, /, **body: object) -> None:
+    print_object(out, {"command": command, "version": VERSION, **body})
+
+
+def tally(each: counters.Tally) -> dict[str, Any]:
+    return each._asdict() | {"dropped": each.dropped}
+
+
+def print_object(out: Terminal, body: dict[str, Any]) -> None:
+    import json
+
+    out.lines(json.dumps(body))
+
+
+def plain(value: Any) -> Any:
+    """As lists and dicts, with the fields that have their defaults too."""
+    if isinstance(value, tuple):
+        return [plain(each) for each in value]
+    if not isinstance(value, msgspec.Struct):
+        return value
+    fields = {name: plain(each) for name, each in msgspec.structs.asdict(value).items()}
+    fields.pop("unknown", None)
+    match value:
+        case Pm():
+            fields["rules"] = catalogue.rules(value)
+        case Interface():
+            fields["no_effect"] = [text for text, acts in catalogue.arguments(value) if not acts]
+        case uni.ShareInfo():
+            fields["counters"] = {each.name: each.value for each in value.counters}
+        case uni.ServiceInfo():
+            fields["pms"] = [tally(each) for each in counters.of_service(value)]
+            return fields.pop("key") | fields
+    return fields

@@ -1,0 +1,121 @@
+"""What `plan` prints: the differences, and what they mean for packets."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from flowsig.check import changes, report, run
+from flowsig.check.findings import Budget, Check, Finding, Verdict, verdict_of
+from flowsig.check.model.from_fpr import Service, network_of
+from flowsig.check.model.network import BuildError
+from flowsig.client.applying import Change
+from flowsig.fpr.describe.diff import Difference
+from flowsig.fpr.validate import incompleteness
+from flowsig.lang.steps import Wanted
+from flowsig.nslp import broker
+from flowsig.nslp.model import BEST_EFFORT
+from flowsig.runtime.terminal import BOLD, GREEN, RED, VERDICT_COLOURS, YELLOW, Terminal
+from svcmgrd.output import broker as broker_output
+from svcmgrd.output import json
+
+_BUDGET = Budget(steps=Budget().steps // 5)
+"""A plan must be quick. flowcheck and the head go on where this gives up."""
+_COLOURS = {"+": GREEN, "-": RED, "~": YELLOW, " ": ""}
+
+
+class Plan(NamedTuple):
+    service: str
+    tenant: str
+    differences: Sequence[Difference]
+    flow: str | None = None
+    generation: int | None = None
+    """These two are None for a broker's service."""
+    notes: Sequence[str] = ()
+    findings: Sequence[Finding] = ()
+    placement: broker.Plan | None = None
+    refusal: str = ""
+    """Why the head would refuse a PM or a pattern."""
+
+    @property
+    def is_violated(self) -> bool:
+        return verdict_of(self.findings) is Verdict.VIOLATED
+
+
+def of_change(change: Change, wanted: Wanted) -> Plan:
+    request, notes, findings = change.request, change.notes, []
+    if change.differences and not incompleteness(request.fpr):
+        try:
+            before = (
+                network_of([Service(change.running, request.service)]) if change.running else None
+            )
+            checks = {Check.UPDATE} if before else set()
+            checks |= {Check.EXPECT} if request.fpr.expectations else set()
+            new = Service(request.fpr, request.service, origins=wanted.origins)
+            findings = run.examine([new], checks, _BUDGET, before=before) if checks else []
+            settled = changes.unaffected(request.fpr, change.running)
+            doubts = (each.stated for each in findings if each.verdict is Verdict.UNKNOWN)
+            notes = [
+                *notes,
+                *(
+                    f"the head refuses this unless it proves {each}, or it is {BEST_EFFORT}"
+                    for each in dict.fromkeys(doubts)
+                    if each and each.is_guard and not each.best_effort and each not in settled
+                ),
+            ]
+        except BuildError as error:
+            notes = [*notes, f"what it does to packets is not known: {error}"]
+    notes = [*notes, *changes.losses(request.fpr, change.running)] if change.differences else notes
+    named = request.service, request.tenant
+    plan = Plan(*named, change.differences, request.flow, change.generation, notes, findings)
+    return plan._replace(refusal=changes.refusal(request.fpr, change.running))
+
+
+def print_text(out: Terminal, plan: Plan) -> None:
+    title = f"service {plan.service} (tenant {plan.tenant}"
+    title += f", flow {plan.flow})" if plan.flow else ")"
+    title += f", at generation {plan.generation}" if plan.generation else ""
+    if plan.differences:
+        out.lines(title, "", colour=BOLD)
+    for each in plan.differences:
+        out.lines(f"{each.sign} {each.kind} {each.name}".rstrip(), colour=_COLOURS[each.sign])
+        for detail in each.details:
+            out.lines(f"    {detail.sign} {detail.text}", colour=_COLOURS[detail.sign])
+    if plan.placement:
+        out.lines("")
+        broker_output.print_plan(out, plan.placement)
+    if plan.findings:
+        out.lines("")
+    for finding in plan.findings:
+        mark = "packets" if finding.check is Check.UPDATE else f"expectation {finding.verdict}"
+        colour = VERDICT_COLOURS.get(finding.verdict, "")
+        out.lines(f"{mark}: {report.sentence(finding)}", colour=colour)
+        if finding.verdict is Verdict.VIOLATED:
+            out.lines(*(f"    {line}" for line in report.evidence(finding)))
+    if not plan.differences:
+        out.lines(f"No changes: {title}, is as the file says.", colour=GREEN)
+    else:
+        count = Counter(each.sign for each in plan.differences)
+        total = f"Plan: {count['+']} to add, {count['~']} to change, {count['-']} to remove."
+        out.lines("", total, colour=BOLD)
+    for note in plan.notes:
+        out.lines(f"  note: {note}")
+
+
+def as_json(plan: Plan) -> dict[str, Any]:
+    return {
+        "ok": not (plan.is_violated or plan.refusal),
+        "refusal": plan.refusal,
+        "service": plan.service,
+        "tenant": plan.tenant,
+        "flow": plan.flow,
+        "generation": plan.generation,
+        "differences": [
+            each._asdict() | {"details": [detail._asdict() for detail in each.details]}
+            for each in plan.differences
+        ],
+        "findings": [report.finding_json(each) for each in plan.findings],
+        "notes": list(plan.notes),
+        "plan": json.plain(plan.placement),
+    }

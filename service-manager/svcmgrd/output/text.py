@@ -1,0 +1,206 @@
+"""What a person reads: replies, and the tables of the show commands."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from flowsig.fpr import counters, draw
+from flowsig.fpr.validate import InvalidFpr, incompleteness, validate
+from flowsig.lang import steps
+from flowsig.lang.reference import help_text
+from flowsig.nslp import uni
+from flowsig.nslp.model import Direction, Expected, Fpr, Fpro, Interface, Pm
+from flowsig.runtime.terminal import BOLD, GREEN, Terminal
+from svcmgrd.exchange import Exchange
+from svcmgrd.output import catalogue
+
+
+def print_step(out: Terminal, command: str, step: steps.Show | steps.Help) -> None:
+    match step:
+        case steps.Help(name):
+            out.lines(*help_text(name).split("\n"))
+        case steps.ShowInterfaces(interfaces) if interfaces:
+            _interfaces(out, interfaces)
+        case steps.ShowPms(pms) if pms:
+            _pms(out, pms)
+        case steps.ShowPlatforms(fpros) if fpros:
+            for fpro in fpros:
+                _platform(out, fpro)
+        case steps.ShowFprs(fprs) if fprs:
+            for fpr in fprs:
+                out.lines(f"FPR {fpr.name}: {_verdict(fpr)}", colour=BOLD)
+                _route(out, fpr)
+        case _:
+            out.lines(f"{command}: none is defined")
+
+
+def print_exchange(out: Terminal, exchange: Exchange) -> None:
+    """A failure's cause goes to standard error, which is the session's job."""
+    reply = exchange.reply
+    if reply.ok and isinstance(exchange.request, uni.ListRequest):
+        _services(out, reply.services)
+    elif reply.ok and isinstance(exchange.request, uni.ShowRequest):
+        for service in reply.services:
+            _service(out, service)
+    elif reply.ok and isinstance(exchange.request, uni.ReadRequest):
+        if reply.text:
+            out.lines(*reply.text.removesuffix("\n").split("\n"))
+    elif reply.ok:
+        out.lines(exchange.summary(), colour=GREEN)
+    for remark in reply.remarks:
+        out.lines(f"  {remark.platform}: {remark.text or 'received'}")
+    if reply.pending:
+        out.lines(f"  pending: {', '.join(reply.pending)}; the head goes on trying")
+
+
+def _interfaces(out: Terminal, interfaces: Sequence[Interface]) -> None:
+    rows = [
+        (
+            each.name,
+            "external" if each.address else "internal",
+            each.nic,
+            each.direction,
+            each.address,
+            "" if each.address else each.number,
+            ", ".join(
+                text + " (no effect)" * (not acts) for text, acts in catalogue.arguments(each)
+            ),
+        )
+        for each in interfaces
+    ]
+    out.table(("INTERFACE", "KIND", "NIC", "DIRECTION", "ADDRESS", "PORT", "ARGUMENTS"), rows)
+
+
+def _pms(out: Terminal, pms: Sequence[Pm]) -> None:
+    rows = [
+        (
+            pm.name,
+            pm.type,
+            pm.image,
+            pm.required,
+            ",".join(pm.constraints),
+            " ".join(port.name for port in pm.ports),
+        )
+        for pm in pms
+    ]
+    out.table(("PM", "TYPE", "IMAGE", "REQUIRED", "CONSTRAINTS", "PORTS"), rows)
+    for pm in pms:
+        rules = (f"  {number:>3}  {rule}" for number, rule in enumerate(catalogue.rules(pm), 1))
+        out.lines("", f"Rules in force in {pm.name}", *rules)
+
+
+def _platform(out: Terminal, fpro: Fpro) -> None:
+    platform = fpro.platform
+    out.lines(f"Platform {platform.name}, at {platform.address} port {platform.port}", colour=BOLD)
+    _interfaces(out, fpro.interfaces)
+    out.lines("")
+    out.table(
+        ("CONNECTION", "FROM", "TO", "THROUGH"),
+        [(each.name, each.source, each.target, each.pm) for each in fpro.connections],
+    )
+    out.lines("", f"PMs: {_chain(fpro) or 'none'}", "")
+
+
+def _chain(fpro: Fpro) -> str:
+    return ", ".join(f"{pm.name} ({pm.type})" for pm in fpro.pms)
+
+
+def _verdict(fpr: Fpr) -> str:
+    try:
+        validate(fpr)
+    except InvalidFpr as error:
+        return f"not valid: {error}"
+    missing = incompleteness(fpr)
+    return f"incomplete: {missing}" if missing else "valid"
+
+
+def _route(out: Terminal, fpr: Fpr, proved: Sequence[int] | None = None) -> None:
+    members = [(fpro, "") for fpro in fpr.fpros]
+    members += [(each.fpro, f" (standby for {each.replaces})") for each in fpr.standbys]
+    rows = [
+        (
+            fpro.platform.name + role,
+            fpro.platform.address,
+            fpro.platform.port,
+            ", ".join(f"{each.name} ({each.nic} {each.address})" for each in fpro.interfaces),
+            _chain(fpro),
+        )
+        for fpro, role in members
+    ]
+    out.table(("PLATFORM", "ADDRESS", "PORT", "INTERFACES", "PMS"), rows)
+    actions = [
+        (each.name, fpro.platform.name, each.kind, each.interface, draw.effect(each))
+        for fpro, _ in members
+        for each in fpro.actions
+    ]
+    if actions:
+        out.lines("")
+        out.table(("ACTION", "PLATFORM", "KIND", "INTERFACE", "EFFECT"), actions)
+    if fpr.expectations:
+        out.lines("", "Expected")
+    for at, each in enumerate(fpr.expectations):
+        out.lines(
+            f"  {each}" + ("" if proved is None else f"  ({_proof(fpr, each, at in proved)})")
+        )
+
+
+def _proof(fpr: Fpr, expected: Expected, is_proved: bool) -> str:
+    ingresses = (e.name for e in fpr.fpros[0].interfaces if e.direction is Direction.INGRESS)
+    scope = expected.interface or " and ".join(ingresses)
+    return f"proved for what the service takes at {scope}" if is_proved else "not proved"
+
+
+def _services(out: Terminal, services: Sequence[uni.ServiceInfo]) -> None:
+    if not services:
+        out.lines("No services.")
+        return
+    rows = [
+        (
+            each.key.service,
+            each.key.tenant,
+            each.key.flow,
+            each.state,
+            each.generation,
+            " > ".join(platform.name for platform in each.route),
+            ", ".join(each.pending),
+            each.cause,
+        )
+        for each in services
+    ]
+    headings = ("SERVICE", "TENANT", "FLOW", "STATE", "GENERATION", "ROUTE", "PENDING", "CAUSE")
+    out.table(headings, rows)
+
+
+def _service(out: Terminal, service: uni.ServiceInfo) -> None:
+    _services(out, [service])
+    if service.shares:
+        out.lines("")
+        out.table(
+            ("PLATFORM", "STATE", "HOOK", "CAUSE"),
+            [(each.platform, each.state, each.hook, each.cause) for each in service.shares],
+        )
+    if service.fpr:
+        out.lines("")
+        _route(out, service.fpr, service.proved)
+    rows = [
+        (
+            each.platform,
+            f"{each.pm} ({each.type})" if each.pm else "(interfaces)",
+            each.passed,
+            each.dropped,
+            counts(each.drops),
+            counts(each.others),
+        )
+        for each in counters.of_service(service)
+    ]
+    if rows:
+        out.lines("")
+        out.table(("PLATFORM", "PM", "PASSED", "DROPPED", "CAUSES", "ALSO"), rows)
+    for share in service.shares:
+        own = (each for each in share.counters if counters.is_of_platform(each.name))
+        if ownerless := counts({each.name: each.value for each in own}):
+            out.lines(f"{share.platform} dropped, before any service had them: {ownerless}")
+
+
+def counts(counted: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count}" for name, count in counted.items() if count)

@@ -1,0 +1,65 @@
+"""Reports to brokers what this platform has of their services. Only changes are sent."""
+
+from __future__ import annotations
+
+from itertools import islice
+
+from flowsig.nslp.broker import News, Report
+from signald.protocol.node import Node
+from signald.uni.event_log import MAX_TEXT_LENGTH, Events
+
+MAX_REPORTS = 1000
+"""In one message, so that it stays far below the limit of a request."""
+FRESH_SECONDS = 0.05
+"""For so long one look at the services serves all brokers."""
+
+
+class Reporter:
+    def __init__(self, node: Node, events: Events) -> None:
+        self._node, self._events = node, events
+        self._reports: dict[str, Report] = {}
+        self._made_at = float("-inf")
+
+    def reports(self) -> dict[str, Report]:
+        """By booking. It returns the same dictionary for as long as nothing changes."""
+        node = self._node
+        if node.world.now() - self._made_at < FRESH_SECONDS:
+            return self._reports
+        self._events.review()
+        degraded, made = self._events.degraded, {}
+        for key, service in node.services.items():
+            current = service.record.current
+            if current is None or (owner := current.owner) is None:
+                continue
+            is_troubled = key.head == node.me.name and degraded and key in degraded
+            trouble = node.queries.trouble(service)[:MAX_TEXT_LENGTH] if is_troubled else ""
+            made[owner.booking] = Report(
+                owner.booking, key, owner.version, owner.is_edited, trouble
+            )
+        self._made_at = node.world.now()
+        if made != self._reports:
+            self._reports = made
+        return self._reports
+
+
+class Feed:
+    """What one broker has been told on one connection."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._told: dict[str, Report] | None = None
+
+    def news(self) -> News:
+        reports, told, is_first = self._reporter.reports(), self._told or {}, self._told is None
+        if reports is self._told:
+            return News()
+        differing = (each for booking, each in reports.items() if told.get(booking) != each)
+        changed = tuple(islice(differing, MAX_REPORTS))
+        gone = tuple(islice(told.keys() - reports.keys(), MAX_REPORTS))
+        has_more = MAX_REPORTS in (len(changed), len(gone))
+        self._told = reports
+        if has_more:
+            self._told = told | {each.booking: each for each in changed}
+            for booking in gone:
+                del self._told[booking]
+        return News(changed, gone, is_first, has_more)

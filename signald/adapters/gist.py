@@ -1,0 +1,103 @@
+"""signald's end of GIST's service API: NSLP messages to and from transportd."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+import zmq
+
+from flowsig.gist import api
+from flowsig.nslp import messages
+from flowsig.nslp.codec import DecodeError
+from flowsig.nslp.model import Platform
+from flowsig.nslp.wire import Object
+from flowsig.runtime import zmqio
+from flowsig.runtime.settings import Settings
+
+MAX_BATCH = 1 << 16
+REGISTER_INTERVAL = 0.5
+REGISTER_INTERVAL_WHILE_DOWN = 0.02
+
+log = logging.getLogger(__name__)
+
+
+class Link:
+    def __init__(
+        self,
+        settings: Settings,
+        receive: Callable[[Platform, Object], None],
+        lose: Callable[[Platform, str], None],
+    ) -> None:
+        self._receive, self._lose = receive, lose
+        self._loop = asyncio.get_running_loop()
+        self._not_running = f"transportd is not running on {settings.platform_id}"
+        self._batches: dict[Platform, bytearray] = {}
+        self.registered = asyncio.Event()
+        self._socket = zmqio.Socket(zmq.DEALER, self._take)
+        zmqio.secure_client(self._socket, settings.sigmgr.run_dir)
+        self._socket.connect(f"tcp://127.0.0.1:{settings.change_nslp.change_nslp_api_port}")
+        self._register()
+
+    def send(self, to: Platform, message: Object) -> None:
+        """A message leaves at once, but those that follow in this turn of the loop go together."""
+        data = messages.encode(message)
+        batch = self._batches.get(to)
+        if batch is None:
+            if not self._batches:
+                self._loop.call_soon(self._send_batches)
+            self._batches[to] = bytearray()
+            self._send(to, data)
+            return
+        if len(batch) + len(data) > MAX_BATCH:
+            self._send(to, bytes(batch))
+            batch.clear()
+        batch += data
+
+    def _send_batches(self) -> None:
+        batches, self._batches = self._batches, {}
+        for to, batch in batches.items():
+            self._send(to, bytes(batch))
+
+    def _send(self, to: Platform, data: bytes) -> None:
+        peer = api.Peer(to.name, to.address, to.port)
+        if data and not self._socket.send(api.encode(api.SendMessage(peer, data))):
+            self._loop.call_soon(self._lose, to, self._not_running)
+
+    def close(self) -> None:
+        self._timer.cancel()
+        self._socket.close()
+
+    def _register(self) -> None:
+        is_up = self._socket.send(api.encode(api.Register()))
+        delay = REGISTER_INTERVAL if is_up else REGISTER_INTERVAL_WHILE_DOWN
+        self._timer = self._loop.call_later(delay, self._register)
+
+    def _take(self, frames: list[bytes]) -> None:
+        message = api.decode(frames[-1])
+        if isinstance(message, api.RecvMessage):
+            self._take_payload(_platform(message.peer), message.data)
+        elif isinstance(message, api.NetworkNotification):
+            if not message.up:
+                self._lose(_platform(message.peer), message.cause)
+        else:
+            self.registered.set()
+
+    def _take_payload(self, sender: Platform, payload: bytes) -> None:
+        try:
+            parts = messages.Stream(api.MAX_PAYLOAD).feed(payload)
+        except DecodeError as error:
+            log.debug("a payload from %s is dropped: %s", sender.name, error)
+            return
+        for part in parts:
+            try:
+                message = messages.decode(part)
+            except DecodeError as error:
+                log.debug("a message from %s is dropped: %s", sender.name, error)
+            else:
+                self._receive(sender, message)
+
+
+def _platform(peer: api.Peer) -> Platform:
+    return Platform(peer.name, peer.address, peer.port)

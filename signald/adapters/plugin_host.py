@@ -1,0 +1,78 @@
+"""Runs the platform plugin in flowstream's place, with the privileges that signald gives up."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import sys
+import time
+
+import msgspec
+import zmq
+
+from flowsig.nslp import platform_api as api
+from flowsig.runtime import zmqio
+from flowsig.runtime.plugins import Plugin, PluginError
+from flowsig.runtime.process import daemon
+from flowsig.runtime.settings import Settings
+
+NAME = "plugin-host"
+HEALTH_LASTS = {True: 5.0, False: 1.0}
+"""Seconds, by the answer: a plugin that is started for each request is asked no more often."""
+
+
+class PlatformPlugin:
+    def __init__(self, settings: Settings) -> None:
+        section = settings.signald
+        assert section.plugin_platform is not None
+        self._plugin = Plugin(section.plugin_platform, section.plugin_timeout, settings.path)
+        self._health, self._health_until = api.Reply(True), 0.0
+
+    async def ask(self, request: api.AnyRequest) -> api.Reply:
+        if not isinstance(request, api.Health):
+            return await self._call(request)
+        if time.monotonic() >= self._health_until:
+            self._health = await self._call(request)
+            if not (self._plugin.is_persistent and self._health.ok):
+                self._health_until = time.monotonic() + HEALTH_LASTS[self._health.ok]
+        return self._health
+
+    def close(self) -> None:
+        self._plugin.close()
+
+    async def _call(self, request: api.AnyRequest) -> api.Reply:
+        try:
+            return api.decode_reply(await self._plugin.call(api.encode(request)))
+        except PluginError as error:
+            return api.Reply(False, cause=str(error))
+        except msgspec.DecodeError as error:
+            return api.Reply(False, cause=f"the platform plugin's reply is wrong: {error}")
+
+
+async def serve(process: daemon.Daemon) -> None:
+    settings = process.settings
+    queue: asyncio.Queue[tuple[bytes, api.AnyRequest]] = asyncio.Queue()
+
+    def take(frames: list[bytes]) -> None:
+        queue.put_nowait((frames[0], api.decode_request(frames[-1])))
+
+    async def work() -> None:
+        """One request at a time, so that a plugin needs no locks."""
+        while True:
+            peer, request = await queue.get()
+            reply = await plugin.ask(request)
+            router.send(peer, api.encode(msgspec.structs.replace(reply, id=request.id)))
+
+    with (
+        contextlib.closing(PlatformPlugin(settings)) as plugin,
+        contextlib.closing(zmqio.Socket(zmq.ROUTER, take)) as router,
+    ):
+        router.bind_private(settings.plugin_socket, settings.sigmgr.user)
+        async with asyncio.TaskGroup() as group:
+            worker = group.create_task(work())
+            await process.run_until_stopped()
+            worker.cancel()
+
+
+if __name__ == "__main__":
+    sys.exit(daemon.main(NAME, serve, log_section="signald"))

@@ -1,0 +1,109 @@
+"""Writes to the store on a thread of its own, many changes to one transaction."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from flowsig.nslp import codec
+from flowsig.nslp.model import ServiceKey
+from flowsig.nslp.nni import Record
+from flowsig.nslp.uni import Reply
+from signald.adapters.store import Store, row_of
+from signald.protocol.tombstones import MAX_KEPT
+
+# Long enough for a Prepare and its Decision to become one write, off the path of the reply.
+UNHURRIED = 0.05
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Batch:
+    records: dict[ServiceKey, Record | None] = field(default_factory=dict)
+    outcomes: list[tuple[str, Reply]] = field(default_factory=list)
+    callbacks: list[Callable[[str], None]] = field(default_factory=list)
+    urgent: bool = False
+
+
+class Writer:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._loop = asyncio.get_running_loop()
+        self._batch: _Batch | None = None
+        self._timer: asyncio.Handle | None = None
+        self._is_writing = False
+        self._last_cause = ""
+        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="store", daemon=True)
+        self._thread.start()
+
+    def write(self, record: Record, done: Callable[[str], None], *, urgent: bool) -> None:
+        batch = self._open_batch(urgent=urgent)
+        batch.records[record.key] = record
+        batch.callbacks.append(done)
+
+    def remember(self, tenant: str, reply: Reply) -> None:
+        self._open_batch(urgent=False).outcomes.append((tenant, reply))
+
+    def erase(self, key: ServiceKey) -> None:
+        self._open_batch(urgent=False).records[key] = None
+
+    def close(self) -> None:
+        self._is_writing = False
+        self._flush()
+        self._queue.put(None)
+        self._thread.join()
+        self._store.close()
+
+    def _open_batch(self, *, urgent: bool) -> _Batch:
+        if self._batch is None:
+            self._batch = _Batch()
+            if not urgent:
+                self._timer = self._loop.call_later(UNHURRIED, self._hurry)
+        if urgent and not self._batch.urgent:
+            self._batch.urgent = True
+            self._loop.call_soon(self._flush)
+        return self._batch
+
+    def _hurry(self) -> None:
+        if self._batch is not None:
+            self._batch.urgent = True
+            self._flush()
+
+    def _flush(self) -> None:
+        batch = self._batch
+        if batch is None or self._is_writing:
+            return
+        if self._timer is not None:
+            self._timer.cancel()
+        self._batch, self._timer, self._is_writing = None, None, True
+        records = {
+            codec.encode(key): None if record is None else row_of(record)
+            for key, record in batch.records.items()
+        }
+        outcomes = [(tenant, codec.encode(reply)) for tenant, reply in batch.outcomes]
+
+        def commit() -> None:
+            cause = self._store.commit(records, outcomes, MAX_KEPT)
+            self._loop.call_soon_threadsafe(self._written, batch, cause)
+
+        self._queue.put(commit)
+
+    def _work(self) -> None:
+        while (job := self._queue.get()) is not None:
+            job()
+
+    def _written(self, batch: _Batch, cause: str) -> None:
+        self._is_writing = False
+        if cause != self._last_cause:
+            self._last_cause = cause
+            log.error("%s", cause or "the store can be written again")
+        if self._batch is not None and self._batch.urgent:
+            self._flush()
+        for done in batch.callbacks:
+            done(cause)

@@ -1,0 +1,53 @@
+"""Which other services' expectations a request bears on, and which services bear on its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from flowsig.check import changes
+from flowsig.check.worker.pool import Nesting
+from flowsig.nslp.model import Expected, Fpr
+from signald.protocol.state import Service
+
+if TYPE_CHECKING:
+    from signald.protocol.node import Node
+
+
+def nestings(node: Node, service: Service, fpr: Fpr) -> Iterator[Nesting]:
+    """A narrower service takes traffic from a wider one, and so must keep that one's promises."""
+    current = service.running
+    for other, route in _neighbours(service, list(node.promising)):
+        if (due := _due(fpr, route, route.expectations)) and not changes.is_alike(fpr, current):
+            yield Nesting(f"it takes traffic of {other.key}, and an expectation of that", due)
+    if not any(each.is_guard for each in fpr.expectations):
+        return
+    placed = changes.in_place(fpr, current)
+    if new := tuple(each for each in fpr.expectations if each not in placed):
+        for other, route in _neighbours(service, list(node.services.values())):
+            if due := _due(route, fpr, new):
+                whose = f"{other.key} takes some of its traffic, and there an expectation"
+                yield Nesting(whose, due, route)
+
+
+def _neighbours(service: Service, among: list[Service]) -> Iterator[tuple[Service, Fpr]]:
+    """Only one tenant's matches may overlap."""
+    key = service.key
+    for other in among:
+        is_near = other is not service and (other.key.head, other.key.tenant) == (
+            key.head,
+            key.tenant,
+        )
+        if is_near:
+            yield from ((other, each) for each in other.routes)
+
+
+def _due(inner: Fpr, outer: Fpr, expectations: tuple[Expected, ...]) -> tuple[Expected, ...]:
+    return tuple(
+        replace(each, interface=own)
+        for own, other in changes.nested(inner, outer)
+        for each in expectations
+        if each.is_guard and each.interface in ("", other)
+    )

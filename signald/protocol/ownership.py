@@ -1,0 +1,46 @@
+"""At the head: what a request does to the mark of the broker that owns a service."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from flowsig.nslp.model import Fpr, Generation, Owner
+from flowsig.nslp.nni import Record
+from flowsig.nslp.uni import RELEASED, Remark, SetupRequest
+from signald.protocol.state import Service
+
+
+def objection(record: Record, request: SetupRequest) -> str:
+    """A broker that has stalled, or has an old store, must not undo what was done since."""
+    if request.owner is None:
+        return ""
+    if record.is_released:
+        return RELEASED
+    current = record.current
+    if current and current.owner and current.owner.version > request.owner.version:
+        return "a broker has made a later change to this service"
+    return ""
+
+
+def owner_after(service: Service, fpr: Fpr) -> Owner | None:
+    """The owner that the service has once the request in hand has given it this FPR."""
+    request, current = service.jobs[0].request, service.record.current
+    assert isinstance(request, SetupRequest)
+    if request.owner or current is None or current.owner is None:
+        return request.owner
+    is_edited = current.owner.is_edited or replace(current.fpr, name=fpr.name) != fpr
+    return replace(current.owner, is_edited=is_edited)
+
+
+def remarks(generation: Generation) -> tuple[Remark, ...]:
+    if generation.owner is None or not generation.owner.is_edited:
+        return ()
+    text = "a broker owns this service and will undo the change; change its intent instead"
+    return (Remark(generation.key.head, text),)
+
+
+def remarks_on_deletion(current: Generation | None) -> tuple[Remark, ...]:
+    if current is None or current.owner is None:
+        return ()
+    text = "a broker owns this service and will set it up again; use `intent-delete`"
+    return (Remark(current.key.head, text),)

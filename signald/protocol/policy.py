@@ -1,0 +1,181 @@
+"""What this platform lets a service do: its limits, and what its configuration gives a tenant."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from msgspec.structs import replace
+
+from flowsig import pattern
+from flowsig.fpr.share import share_of
+from flowsig.fpr.validate.objects import MAX_NAME_LENGTH as MAX_PLATFORM_NAME_LENGTH
+from flowsig.middleboxes import catalogue
+from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Generation, ServiceKey
+from flowsig.nslp.platform_api import Share
+from flowsig.runtime.settings import Settings, TenantSection
+
+MAX_NAME_LENGTH = 128
+MAX_PLATFORMS = 64
+MAX_STANDBYS = 16
+MAX_PMS = 128
+MAX_INTERFACES = 64
+MAX_ACTIONS = 1024
+MAX_SERVICES = 30_000
+
+
+def misnamed(key: ServiceKey) -> str:
+    names = {"service id": key.service, "tenant": key.tenant, "flow id": key.flow}
+    for what, name in names.items():
+        if not 0 < len(name) <= MAX_NAME_LENGTH:
+            return f"the {what} must have 1 to {MAX_NAME_LENGTH} characters"
+    if len(key.head) > MAX_PLATFORM_NAME_LENGTH or key.unknown:
+        return "the service's key is not one that this version of Flowsig makes"
+    return ""
+
+
+def oversize(fpr: Fpr) -> str:
+    """Checked first, since the other checks take longer the larger the FPR is."""
+    counts = [
+        ("platforms on a route", len(fpr.fpros), MAX_PLATFORMS),
+        ("standbys", len(fpr.standbys), MAX_STANDBYS),
+    ]
+    for fpro in (*fpr.fpros[:MAX_PLATFORMS], *(each.fpro for each in fpr.standbys)):
+        counts += (
+            ("PMs on a platform", len(fpro.pms), MAX_PMS),
+            ("external interfaces on a platform", len(fpro.interfaces), MAX_INTERFACES),
+            ("actions on a platform", len(fpro.actions), MAX_ACTIONS),
+        )
+    for what, count, limit in counts:
+        if count > limit:
+            return f"{count} {what} are too many; the limit is {limit}"
+    return ""
+
+
+class Policy:
+    def __init__(self, settings: Settings | None = None) -> None:
+        self.settings = settings or Settings()
+        self._pms: dict[str, dict[ServiceKey, int]] = {}
+        """By tenant, the services that hold something here."""
+        self._pm_totals: dict[str, int] = {}
+        self._total = 0
+
+    def count(self, key: ServiceKey, pms: int | None) -> None:
+        """Notes what a service uses here; None if it holds nothing."""
+        services = self._pms.get(key.tenant, {})
+        before = services.get(key)
+        if before == pms:
+            return
+        self._total += (pms is not None) - (before is not None)
+        total = self._pm_totals.pop(key.tenant, 0) + (pms or 0) - (before or 0)
+        if pms is None:
+            del services[key]
+        else:
+            services[key] = pms
+        self._pms.pop(key.tenant, None)
+        if services:
+            self._pms[key.tenant], self._pm_totals[key.tenant] = services, total
+
+    def objection(self, generation: Generation, position: int) -> str:
+        """Why a new generation may not be prepared here. It has been validated."""
+        key, fpro = generation.key, generation.fpr.fpros[position]
+        services = self._pms.get(key.tenant, {})
+        if key not in services and self._total >= MAX_SERVICES:
+            return f"it has {MAX_SERVICES} services, which is the limit"
+        if cause := self._dns_objection(fpro) or self.distrust(generation, position):
+            return cause
+        if generation.by_admin:
+            return ""
+        tenant = self.settings.tenants[key.tenant]
+        if key not in services and len(services) >= tenant.max_services:
+            return f"tenant {key.tenant} has its {tenant.max_services} services here (max-services)"
+        pms = self._pm_totals.get(key.tenant, 0) - services.get(key, 0) + len(fpro.pms)
+        if pms > tenant.max_pms:
+            return f"tenant {key.tenant} would have {pms} PMs here; max-pms is {tenant.max_pms}"
+        return ""
+
+    def distrust(self, generation: Generation, position: int) -> str:
+        """Why a generation may not be here at all, even if its head says that it is committed."""
+        key = generation.key
+        if generation.by_admin:
+            heads = self.settings.signald.admin_heads
+            if position and heads and key.head not in heads:
+                return f"{key.head} may not speak for an administrator here (admin-heads)"
+            return ""
+        tenant = self.settings.tenants.get(key.tenant)
+        if tenant is None:
+            return f"its configuration has no section [tenant {key.tenant}]"
+        if tenant.heads and key.head not in tenant.heads:
+            return f"{key.head} may not speak for tenant {key.tenant} here (heads)"
+        cause = _overreach(tenant, share_of(generation, position))
+        return cause and f"tenant {key.tenant} may not use {cause}"
+
+    def confine(self, share: Share) -> Share:
+        """A tenant is held to its section here. A broker names the prefixes in the FPR."""
+        if share.by_admin:
+            return share if share.prefixes is None else replace(share, by_admin=False)
+        tenant = self.settings.tenants.get(share.key.tenant)
+        return replace(share, prefixes=tenant.prefixes if tenant else ())
+
+    def _dns_objection(self, fpro: Fpro) -> str:
+        dns = self.settings.dns
+        for action in fpro.actions_of(ActionKind.ATTRACT_DNS):
+            if dns is None:
+                return f"action {action.name} needs a [dns] section in its configuration"
+            if not f".{_plain(action.hostname)}".endswith(f".{_plain(dns.zone)}"):
+                return f"{action.hostname} is not in its zone, {dns.zone}"
+        return ""
+
+
+def _plain(hostname: str) -> str:
+    return hostname.lower().rstrip(".")
+
+
+def _appliance_nics(fpro: Fpro) -> Iterator[str]:
+    for pm in fpro.pms:
+        if pm.type == "External":
+            # The platform refuses one that cannot be read, and says why.
+            with contextlib.suppress(catalogue.PmError):
+                yield from catalogue.configure(pm).appliance
+
+
+def _overreach(tenant: TenantSection, share: Share) -> str:
+    fpro = share.fpro
+    for nic in (*(each.nic for each in fpro.interfaces), *_appliance_nics(fpro)):
+        if nic not in tenant.nics:
+            return f"the NIC {nic}; it has {' '.join(tenant.nics) or 'none'}"
+    for action in fpro.actions_of(ActionKind.ATTRACT_DNS):
+        if not any(fnmatchcase(_plain(action.hostname), _plain(each)) for each in tenant.hostnames):
+            return f"the name {action.hostname} (hostnames)"
+    if fpro.actions_of(ActionKind.TUN_BORDER):
+        return "a tunnel to another domain: only an administrator may"
+    if share.wire:
+        # A wire takes its NIC whole, and wire-nics must give it that.
+        return ""
+    # Whatever takes traffic here, in either direction, must take the tenant's alone.
+    tunnelled = {tunnel.interface for tunnel in share.tunnels}
+    taken: list[str | None] = []
+    for interface in fpro.interfaces:
+        if interface.name in tunnelled:
+            continue
+        if interface.direction is Direction.EGRESS:
+            taken += share.admitted or (None,)
+        else:
+            filters = fpro.actions_of(ActionKind.FILTER)
+            taken += [each.pattern for each in filters if each.interface == interface.name] or [
+                None
+            ]
+    own = [_box(prefix) for prefix in tenant.prefixes]
+    for text in taken:
+        if text is None or not pattern.contains(own, pattern.parse_filter(text)):
+            asked = "all traffic" if text is None else f"the filter {text!r}"
+            has = " ".join(tenant.prefixes) or "none"
+            return f"{asked}: an action-filter must keep the source within its prefixes ({has})"
+    return ""
+
+
+def _box(prefix: str) -> pattern.Box:
+    network = ipaddress.ip_network(prefix)
+    return pattern.Box.everything(network.version)._replace(source=pattern.Span.of(network))

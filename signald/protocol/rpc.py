@@ -1,0 +1,55 @@
+"""Questions to other platforms that wait for one answer each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from flowsig.nslp.model import Platform
+from flowsig.nslp.nni import Inspection, Notified, Recollection
+from flowsig.nslp.wire import Object
+from signald.protocol.environment import Timer, World
+
+Answer = TypeVar("Answer", Inspection, Notified, Recollection)
+
+
+class _Call(NamedTuple):
+    platform: Platform
+    kind: type
+    done: Callable[[Any], None]
+    timer: Timer
+
+
+class Calls:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._open: dict[int, _Call] = {}
+
+    def ask(
+        self,
+        platform: Platform,
+        question: Callable[[int], Object],
+        kind: type[Answer],
+        wait: float,
+        done: Callable[[Answer | str], None],
+    ) -> None:
+        """`question` is given the id. `done` gets the answer, or the cause why none came."""
+        number = self._world.random_bits(62)
+        timer = self._world.call_later(wait, lambda: self._end(number, "did not answer in time"))
+        self._open[number] = _Call(platform, kind, done, timer)
+        self._world.send(platform, question(number))
+
+    def take(self, sender: Platform, answer: Inspection | Notified | Recollection) -> None:
+        call = self._open.get(answer.id)
+        if call is not None and call.platform.name == sender.name and type(answer) is call.kind:
+            self._end(answer.id, answer)
+
+    def lost(self, platform: Platform, cause: str) -> None:
+        for number in [each for each, call in self._open.items() if call.platform == platform]:
+            self._end(number, f"cannot be reached: {cause}")
+
+    def _end(self, number: int, result: object) -> None:
+        call = self._open.pop(number, None)
+        if call is not None:
+            call.timer.cancel()
+            call.done(result)

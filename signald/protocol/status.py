@@ -1,0 +1,129 @@
+"""The state of services, and questions to the platforms that carry them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from flowsig.middleboxes.bras import passwords
+from flowsig.nslp import platform_api as api
+from flowsig.nslp.model import Generation, Platform
+from flowsig.nslp.nni import Inspect, Inspection, Record
+from flowsig.nslp.uni import Counter, ServiceInfo, ShareInfo, State
+from signald.protocol.repair import DIFFERS
+from signald.protocol.state import Service
+
+if TYPE_CHECKING:
+    from signald.protocol.node import Node
+
+MAX_SHOW = 2.0
+UNVERIFIED = "its record comes from a backup; run `sigmgr recover`"
+
+
+class Queries:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def trouble(self, service: Service) -> str:
+        """Why a committed service is degraded, as far as this platform can see."""
+        current = service.record.current
+        if current is None:
+            return ""
+        causes = (self._trouble_at(service, each.name) for each in current.fpr.platforms)
+        return "; ".join(filter(None, causes))
+
+    def _trouble_at(self, service: Service, name: str) -> str:
+        node = self._node
+        if name != node.me.name:
+            fault = service.faults.get(name) or DIFFERS * (not service.agreement.get(name, True))
+            return node.peers.trouble(name) or (f"{name}: {fault}" if fault else "")
+        cause = UNVERIFIED if service.record.unverified else service.fault or node.trouble
+        return f"{name}: {cause}" if cause else ""
+
+    def summary(self, service: Service) -> ServiceInfo | None:
+        """None for a service of which only the memory is left."""
+        record = service.record
+        pending = tuple(each.name for each in record.pending)
+        generation = _told_of(record)
+        if generation is None:
+            return ServiceInfo(record.key, State.DELETING, pending=pending) if pending else None
+        cause = self.trouble(service)
+        state = State.DEGRADED if cause else State.ACTIVE if record.current else State.PREPARED
+        route = generation.fpr.platforms
+        return ServiceInfo(record.key, state, generation.number, cause, route, pending)
+
+    def show(
+        self, service: Service, info: ServiceInfo, wait: float, done: Callable[[ServiceInfo], None]
+    ) -> None:
+        """The head asks every platform; any other shows its own share."""
+        node, record = self._node, service.record
+        generation = _told_of(record)
+        if generation is None:
+            done(info)
+            return
+        asked = generation.fpr.platforms if record.key.head == node.me.name else (node.me,)
+        shares: dict[str, ShareInfo] = {}
+
+        def take(name: str, result: Inspection | str) -> None:
+            found = Inspection(0, result) if isinstance(result, str) else result
+            cause = self._trouble_at(service, name) or (found.cause and f"{name}: {found.cause}")
+            healthy = State.ACTIVE if record.current else State.PREPARED
+            state = State.DEGRADED if cause else healthy
+            shares[name] = ShareInfo(name, state, cause, found.hook, found.counters)
+            if len(shares) == len(asked):
+                ordered = tuple(shares[each.name] for each in asked)
+                fpr = passwords.hidden(generation.fpr)
+                whole = replace(info, fpr=fpr, shares=ordered, proved=generation.proved)
+                if not info.cause and (causes := [each.cause for each in ordered if each.cause]):
+                    whole = replace(whole, state=State.DEGRADED, cause="; ".join(causes))
+                done(whole)
+
+        question = Inspect(0, generation.key, generation.stamp)
+        for platform in asked:
+            self.inspect(platform, question, min(wait, MAX_SHOW), partial(take, platform.name))
+
+    def inspect(
+        self,
+        platform: Platform,
+        question: Inspect,
+        wait: float,
+        done: Callable[[Inspection | str], None],
+    ) -> None:
+        """`done` gets the answer, or the cause why none came."""
+        if platform.name == self._node.me.name:
+            self.answer(question, done)
+        else:
+            calls = self._node.calls
+            calls.ask(platform, lambda number: replace(question, id=number), Inspection, wait, done)
+
+    def answer(self, question: Inspect, done: Callable[[Inspection], None]) -> None:
+        def answered(reply: api.Reply) -> None:
+            counters = tuple(Counter(name, value % 2**63) for name, value in reply.counters.items())
+            cause = "" if reply.ok else reply.cause or "refused, with no cause"
+            position = reply.position % 2**63
+            done(
+                Inspection(
+                    question.id, cause, reply.hook, counters, reply.pcap, position, reply.text
+                )
+            )
+
+        self._node.world.ask_platform(_platform_request(question), answered)
+
+
+def _told_of(record: Record) -> Generation | None:
+    """The generation in force, or else the newest that is prepared."""
+    return record.current or (record.generations[-1] if record.generations else None)
+
+
+def _platform_request(question: Inspect) -> api.AnyRequest:
+    key, stamp, pm = question.key, question.stamp, question.pm
+    if not pm:
+        return api.Inspect(key, stamp)
+    if not question.handler:
+        return api.Capture(key, stamp, pm, question.since)
+    if question.value is None:
+        return api.ReadHandler(key, stamp, pm, question.handler)
+    return api.WriteHandler(key, stamp, pm, question.handler, question.value)

@@ -1,0 +1,161 @@
+"""What has happened lately, for `svcmgrd events`. It is kept in memory, and bounded."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter, deque
+from itertools import takewhile
+from typing import NamedTuple
+
+from flowsig.nslp import uni
+from flowsig.nslp.model import ServiceKey
+from flowsig.nslp.uni import Event, EventKind, Outcome, Reply
+from signald.protocol.node import Node
+
+MAX_KEPT = 1000
+"""Of changes, of refusals and of failures, each: a flood of one pushes no other out."""
+MAX_TEXT_LENGTH = 512
+
+_FAILURES = (EventKind.DEGRADED, EventKind.RECOVERED)
+_RINGS = {EventKind.REFUSED: 1} | dict.fromkeys(_FAILURES, 2)
+
+
+class _Kept(NamedTuple):
+    time: int
+    tenant: str | None
+    """Who may see it, beside administrators."""
+    event: Event
+
+
+class Events:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._rings = [deque[_Kept]() for _ in range(3)]
+        self._last = 0
+        self._forgotten: dict[str | None, int] = {}
+        """The time of the last event that had to go, by tenant; under None, of any."""
+        self._lost: set[str] = set()
+        self._conditions: object = None
+        self._ailing: dict[ServiceKey, object] = {}
+        self.degraded: dict[ServiceKey, str] = {}
+        self.counts = Counter[EventKind]()
+
+    def note_request(self, request: uni.Request, reply: Reply, by: str, tenant: str | None) -> None:
+        """`tenant` is the caller. A refusal is its own affair, whomever the request names."""
+        if not isinstance(request, uni.SetupRequest | uni.DeleteRequest | uni.WriteRequest):
+            return
+        key = ServiceKey(self._node.me.name, request.tenant, request.service, request.flow)
+        if reply.outcome is Outcome.REFUSED:
+            self._add(EventKind.REFUSED, tenant, key, reply.cause, reply.platform, by=by)
+        elif reply.outcome is not Outcome.DONE:
+            return
+        elif isinstance(request, uni.DeleteRequest):
+            self._add(EventKind.DELETED, key.tenant, key, by=by)
+        elif isinstance(request, uni.SetupRequest):
+            kind = EventKind.UPDATED if reply.replaced else EventKind.SET_UP
+            self._add(kind, key.tenant, key, generation=reply.generation, by=by)
+        elif reply.replaced and (written := self._written(request, tenant)):
+            text = f"{request.handler} of {request.pm} was written"
+            self._add(EventKind.UPDATED, written.tenant, written, text, "", reply.generation, by)
+
+    def _written(self, request: uni.WriteRequest, tenant: str | None) -> ServiceKey | None:
+        """A write may leave tenant and flow out, if only one such service has the PM."""
+        fitting = (
+            key
+            for key, service in self._node.services.items()
+            if key.service == request.service
+            and (current := service.record.current)
+            and tenant in (None, key.tenant)
+            and request.tenant in ("", key.tenant)
+            and request.flow in ("", key.flow)
+            and any(pm.name == request.pm for fpro in current.fpr.fpros for pm in fpro.pms)
+        )
+        return next(fitting, None)
+
+    def note_own(self, what: str, request: uni.SetupRequest, reply: Reply) -> None:
+        key = ServiceKey(self._node.me.name, request.tenant, request.service, request.flow)
+        if not reply.ok:
+            self._add(EventKind.REFUSED, None, key, reply.cause, reply.platform, by=what)
+            return
+        kind = EventKind.FAILOVER if what == "failover" else EventKind.UPDATED
+        route = " > ".join(each.name for each in request.fpr.platforms)
+        self._add(kind, key.tenant, key, f"it runs on {route}", generation=reply.generation)
+
+    def review(self) -> None:
+        """Notes what has failed or healed since the last call. Set-ups pay nothing for that."""
+        node = self._node
+        lost = {name: peer.down for name, peer in node.peers.known.items() if peer.down}
+        for name in sorted(lost.keys() - self._lost):
+            self._add(EventKind.PLATFORM_LOST, None, text=lost[name], platform=name)
+        for name in sorted((self._lost - lost.keys()) & node.peers.known.keys()):
+            self._add(EventKind.PLATFORM_BACK, None, platform=name)
+        self._lost = set(lost)
+        troubled = {name for name, peer in node.peers.known.items() if peer.trouble}
+        conditions = bool(node.trouble), self._lost, troubled
+        has_changed, self._conditions = conditions != self._conditions, conditions
+        is_calm, ailing = not any(conditions), self._ailing
+        self._ailing = {}
+        for key, service in node.services.items():
+            record = service.record
+            if service.jobs and service.jobs[0].is_own and key in self.degraded:
+                # A failover is in force before it is noted, and the recovery must not come first.
+                self._ailing[key] = None
+                continue
+            if is_calm and not (service.fault or service.faults or record.unverified):
+                continue
+            state = record.live, record.unverified, service.fault, tuple(service.faults)
+            self._ailing[key] = state
+            if has_changed or ailing.get(key) != state:
+                self._judge(key)
+        for key in [each for each in self.degraded if each not in self._ailing]:
+            self._judge(key)
+
+    def _judge(self, key: ServiceKey) -> None:
+        service = self._node.services.get(key)
+        cause = self._node.queries.trouble(service) if service else ""
+        if cause and key not in self.degraded:
+            self.degraded[key] = cause
+            self._add(EventKind.DEGRADED, key.tenant, key, cause)
+        elif not cause and self.degraded.pop(key, "") and service and service.record.current:
+            self._add(EventKind.RECOVERED, key.tenant, key)
+
+    def _add(
+        self,
+        kind: EventKind,
+        tenant: str | None,
+        key: ServiceKey | None = None,
+        text: str = "",
+        platform: str = "",
+        generation: int = 0,
+        by: str = "",
+    ) -> None:
+        # A time is a position too: it tells nothing of others' events, and outlasts a restart.
+        self._last = max(self._last + 1, self._node.world.microseconds())
+        names = (key.service, key.tenant, key.flow) if key else ("", "", "")
+        service, whose, flow, platform, text = (
+            e[:MAX_TEXT_LENGTH] for e in (*names, platform, text)
+        )
+        event = Event(self._last, kind, service, whose, flow, generation, platform, text, by)
+        ring = self._rings[_RINGS.get(kind, 0)]
+        ring.append(_Kept(self._last, tenant, event))
+        self.counts[kind] += 1
+        if len(ring) > MAX_KEPT:
+            gone = ring.popleft()
+            if len(self._forgotten) > MAX_KEPT:
+                self._forgotten.clear()
+            for reader in (None, gone.tenant):
+                self._forgotten[reader] = max(self._forgotten.get(reader, 0), gone.time)
+
+    def answer(self, request: uni.EventsRequest, tenant: str | None) -> Reply:
+        since = request.since
+        new = (takewhile(lambda each: each.time > since, reversed(ring)) for ring in self._rings)
+        events = [
+            each.event
+            for each in heapq.merge(*new, reverse=True)
+            if tenant is None or tenant == each.tenant
+            if each.event.service in (request.service or each.event.service, "")
+        ]
+        if 0 < since < self._forgotten.get(tenant, 0):
+            events.append(Event(since, EventKind.MISSED, text="more came than the platform keeps"))
+        self._last = max(self._last, self._node.world.microseconds())
+        return Reply(request.id, Outcome.DONE, events=tuple(events[::-1]), position=self._last)

@@ -1,0 +1,187 @@
+"""The Service-UNI's connections: who is calling, and how much they may ask."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from pathlib import Path
+from typing import cast
+
+from flowsig.nslp import messages
+from flowsig.nslp.codec import DecodeError
+from flowsig.nslp.uni import Outcome, Reply, Request
+from flowsig.runtime import server
+from flowsig.runtime.security import tls
+from flowsig.runtime.settings import Settings
+from signald.uni.audit import Gate
+
+MAX_CONNECTIONS = 512
+MAX_FROM_ONE_ADDRESS = 128
+MAX_IN_FLIGHT = 1024
+HANDSHAKE_SECONDS = 5.0
+MESSAGE_SECONDS = 30.0
+"""For a message that has begun to arrive whole, and for replies to be read."""
+
+LOCAL_ROOT = tls.Identity(tls.Role.ADMIN, "(local)")
+ANYONE = tls.Identity(tls.Role.ADMIN, "(unauthenticated)")
+
+
+class UniServer:
+    def __init__(self, settings: Settings, credentials: tls.Credentials | None, gate: Gate) -> None:
+        self.settings, self.credentials, self.gate = settings, credentials, gate
+        self.connections: dict[_Connection, None] = {}
+        self._loop = asyncio.get_running_loop()
+        self._listeners: list[socket.socket] = []
+        self._handshakes: set[asyncio.Future[None]] = set()
+
+    def listen(self, local_path: Path) -> None:
+        section = self.settings.signald
+        remote = server.on_port(section.service_api_addr, section.service_api_port, backlog=256)
+        self._listeners = [remote, server.on_path(local_path)]
+        for listener in self._listeners:
+            self._loop.add_reader(listener, self._accept, listener)
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            accepted, source = listener.accept()
+        except OSError:
+            return
+        accepted.setblocking(False)
+        if listener.family == socket.AF_UNIX:
+            connection = _Connection(self, "", LOCAL_ROOT)
+        else:
+            connection = _Connection(self, source[0], None if self.credentials else ANYONE)
+            same = sum(each.address == connection.address for each in self.connections)
+            if len(self.connections) >= MAX_CONNECTIONS or same >= MAX_FROM_ONE_ADDRESS:
+                self._turn_away(accepted)
+                return
+        self.connections[connection] = None
+        handshake = asyncio.ensure_future(self._open(connection, accepted))
+        self._handshakes.add(handshake)
+        handshake.add_done_callback(self._handshakes.discard)
+
+    def _turn_away(self, accepted: socket.socket) -> None:
+        # In the clear, since a handshake is what there is no room for. TLS clients see an alert.
+        busy = Reply("", Outcome.REFUSED, cause="it has too many connections")
+        with contextlib.suppress(OSError):
+            accepted.send(tls.BUSY_ALERT if self.credentials else messages.encode(busy))
+        accepted.close()
+
+    async def _open(self, connection: _Connection, accepted: socket.socket) -> None:
+        credentials = self.credentials if connection.identity is None else None
+        try:
+            await self._loop.connect_accepted_socket(
+                lambda: connection,
+                accepted,
+                ssl=credentials.server_context if credentials else None,
+                ssl_handshake_timeout=HANDSHAKE_SECONDS if credentials else None,
+            )
+        except OSError as error:
+            self.gate.complain(connection.address, tls.explain(error))
+        finally:
+            if connection.identity is None:
+                self.connections.pop(connection, None)
+
+    def sweep(self) -> None:
+        """Closes the connections that stall, and those whose certificate is no longer good."""
+        for connection in list(self.connections):
+            connection.review(self._loop.time())
+
+    def close(self) -> None:
+        for listener in self._listeners:
+            self._loop.remove_reader(listener)
+            listener.close()
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self, server: UniServer, address: str, identity: tls.Identity | None) -> None:
+        self._server, self.address, self.identity = server, address, identity
+        self._loop = asyncio.get_running_loop()
+        self._stream = messages.Stream(messages.MAX_REQUEST_BYTES)
+        self._in_flight = 0
+        self._partial_since: float | None = None
+        self._blocked_since: float | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        credentials = self._server.credentials
+        if self.identity is None and credentials is not None:
+            try:
+                identity = credentials.peer(transport.get_extra_info("peercert"))
+                if identity.role is tls.Role.PLATFORM:
+                    raise tls.Untrusted(f"the certificate is that of {identity}, not an operator's")
+            except tls.Untrusted as error:
+                self._end(str(error))
+                return
+            self.identity = identity
+        self._write(Reply("", Outcome.DONE, self._server.settings.platform_id))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.pop(self, None)
+
+    def pause_writing(self) -> None:
+        self._blocked_since = self._loop.time()
+        self.transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        self._blocked_since = None
+        self.transport.resume_reading()
+
+    def data_received(self, data: bytes) -> None:
+        if self.identity is None:
+            return
+        try:
+            whole = self._stream.feed(data)
+        except DecodeError as error:
+            self._end(str(error))
+            return
+        if not self._stream.inside_message:
+            self._partial_since = None
+        elif whole or self._partial_since is None:
+            self._partial_since = self._loop.time()
+        for each in whole:
+            self._take(each, self.identity)
+
+    def _take(self, data: bytes, identity: tls.Identity) -> None:
+        try:
+            request = messages.decode(data)
+            if not isinstance(request, Request):
+                raise DecodeError(f"a {type(request).__name__} is not a request")
+        except DecodeError as error:
+            self._refuse(messages.request_id(data), str(error))
+            return
+        if self._in_flight >= MAX_IN_FLIGHT:
+            self._refuse(request.id, f"{MAX_IN_FLIGHT} requests are under way on this connection")
+            return
+        self._in_flight += 1
+        self._server.gate.serve(request, identity, self.address, self._respond)
+
+    def _respond(self, reply: Reply) -> None:
+        self._in_flight -= 1
+        self._write(reply)
+
+    def _refuse(self, request_id: str, cause: str) -> None:
+        self._write(Reply(request_id, Outcome.REFUSED, self._server.settings.platform_id, cause))
+
+    def _write(self, reply: Reply) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(messages.encode(reply))
+
+    def _end(self, cause: str) -> None:
+        self._server.gate.complain(self.address, cause)
+        self.identity = None
+        self._refuse("", cause)
+        self.transport.close()
+
+    def review(self, now: float) -> None:
+        credentials, identity = self._server.credentials, self.identity
+        stalls = (self._partial_since, self._blocked_since)
+        if any(since is not None and now - since > MESSAGE_SECONDS for since in stalls):
+            self.transport.abort()
+        elif credentials is not None and identity not in (None, LOCAL_ROOT):
+            assert identity is not None
+            try:
+                credentials.check(identity)
+            except tls.Untrusted as error:
+                self._end(str(error))
