@@ -45,7 +45,7 @@ class Bookings:
         return await records.read(self._store, BOOKINGS + booking, Booking)
 
     async def all(self) -> dict[str, Booking]:
-        return await records.read_all(self._store, BOOKINGS, Booking)
+        return await self.observer.read_bookings()
 
     async def on(self, booking: str, step: Callable[[Job], Awaitable[_Result]]) -> _Result:
         """Runs `step` while no other task and no other broker works on the booking."""

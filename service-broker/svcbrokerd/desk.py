@@ -171,7 +171,7 @@ class Desk:
                 remarks = (left,) if left else ()
                 return api.Reply(Outcome.DONE if existed else Outcome.UNCHANGED, remarks=remarks)
             case api.Show():
-                return await overview.of(self._store, self._bookings, tenant)
+                return await overview.of(self._bookings, tenant)
             case api.Drain(platform) | api.Undrain(platform):
                 return await self._drain(platform, isinstance(request, api.Drain))
             case api.NetPaas(question):

@@ -7,6 +7,7 @@ import logging
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
 
 import msgspec
 
@@ -27,6 +28,8 @@ LONGEST_LAG = 60.0
 LONG_AGO = float("-inf")
 
 log = logging.getLogger(__name__)
+
+_Record = TypeVar("_Record", Booking, Service)
 
 
 class Observer:
@@ -53,6 +56,8 @@ class Observer:
         self._is_loading = False
         self._is_behind = False
         self._unread: dict[str, Entry | None] = {}
+        self._revisions: dict[str, int] = {}
+        """Of the copies, by key."""
         self._changed_at: OrderedDict[str, float] = OrderedDict()
         self._by_attempt: dict[str, str] = {}
         """Each service's key, by its attempt and by what peers call that."""
@@ -61,6 +66,7 @@ class Observer:
         self._facts = Facts(registry, Graph(View(provider, {}, NOTHING)), frozenset(), {})
         self._facts_of: tuple[int, Ledger | None] = -1, None
         self._judged_by: tuple[object, ...] = ()
+        self._drained = frozenset[str]()
         self._connections = 0
 
     def start(self) -> asyncio.Task[None]:
@@ -73,7 +79,7 @@ class Observer:
                 self._unread = dict.fromkeys(self._keys())
                 self._is_loading, self._is_behind = False, True
                 self.ledger, self._ledger_revision = Ledger(), 0
-                self.claims, self.brokers = set(), set()
+                self.claims, self.brokers, self._revisions = set(), set(), {}
             now = time.monotonic()
             for key, entry in change.entries.items():
                 if key == LEDGER or key.startswith((BOOKINGS, SERVICES)):
@@ -120,6 +126,26 @@ class Observer:
                 for name, each in reports.platforms.items()
             )
         )
+
+    async def read_bookings(self) -> dict[str, Booking]:
+        """As the store has them now, by id."""
+        found = await self._read_all(BOOKINGS, Booking, self.bookings, BOOKINGS)
+        return {key.removeprefix(BOOKINGS): each for key, each in found.items()}
+
+    async def read_services(self, prefix: str) -> dict[str, Service]:
+        """As the store has them now, by key."""
+        return await self._read_all(prefix, Service, self.services, "")
+
+    async def _read_all(
+        self, prefix: str, kind: type[_Record], copies: Mapping[str, _Record], left_out: str
+    ) -> dict[str, _Record]:
+        """A copy that is up to date saves decoding the record, and comparing the two later."""
+        return {
+            key: copies[key.removeprefix(left_out)]
+            if self._revisions.get(key) == entry.revision
+            else msgspec.json.decode(entry.value, type=kind)
+            for key, entry in (await self._store.items(prefix)).items()
+        }
 
     async def read_ledger(self) -> None:
         """For a caller that cannot wait for the store's own word of a change."""
@@ -205,6 +231,9 @@ class Observer:
         self._take_ledger(unread.pop(LEDGER, None))
         for key, entry in unread.items():
             self._dirty[key] = None
+            self._revisions.pop(key, None)
+            if entry is not None:
+                self._revisions[key] = entry.revision
             if key.startswith(BOOKINGS):
                 booking_id = key.removeprefix(BOOKINGS)
                 self.bookings.pop(booking_id, None)
@@ -226,7 +255,7 @@ class Observer:
         if self._connections != reports.connections:
             self._connections, self._is_behind = reports.connections, True
         state = (
-            (facts.graph, facts.drained, facts.overbooked),
+            (facts.graph, facts.overbooked),
             (frozenset(registry.silent), reports.connections),
             [(name, each.is_complete, each.silence) for name, each in reports.peers.items()],
         )
@@ -234,6 +263,18 @@ class Observer:
             self._judged_by = state
             self._dirty |= dict.fromkeys((*self._keys(), *self.needs))
             reports.changed_bookings |= reports.bookings()
+        if toggled := facts.drained ^ self._drained:
+            self._drained = facts.drained
+            reports.changed_bookings.update(
+                booking_id
+                for booking_id, booking in self.bookings.items()
+                if not toggled.isdisjoint(booking.layout.platforms)
+            )
+        for booking_id in reports.changed_shares:
+            # One that stands is judged by its head's word alone.
+            if not (booking := self.bookings.get(booking_id)) or not booking.is_standing:
+                reports.changed_bookings.add(booking_id)
+        reports.changed_shares.clear()
         self._dirty |= dict.fromkeys(BOOKINGS + each for each in reports.changed_bookings)
         self._dirty |= dict.fromkeys(filter(None, map(self._by_attempt.get, reports.changed_parts)))
         reports.changed_bookings.clear()

@@ -10,18 +10,16 @@ from svcbrokerd.bookings import Bookings
 from svcbrokerd.conditions import Condition
 from svcbrokerd.observer import Observer
 from svcbrokerd.records import BOOKINGS, Booking, Service
-from svcbrokerd.store import Store
 
 
-async def of(store: Store, bookings: Bookings, tenant: str | None) -> api.Reply:
+async def of(bookings: Bookings, tenant: str | None) -> api.Reply:
     """A tenant sees its own services alone."""
     prefix = records.SERVICES if tenant is None else records.services_of(tenant)
     observer, registry = bookings.observer, bookings.registry
-    services, held = await records.read_all(store, prefix, Service), await bookings.all()
+    services, held = await observer.read_services(prefix), await bookings.all()
     await observer.read_ledger()
     shown = []
-    for name, service in services.items():
-        key = prefix + name
+    for key, service in services.items():
         if service.intent is not None:
             shown.append(_service(observer, key, service, held.pop(service.attempt, None)))
         elif not any(each in held and not held[each].awaited for each in service.doomed):

@@ -8,7 +8,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Collection
 
-from svcbrokerd import conditions
+from svcbrokerd import conditions, work
 from svcbrokerd.bookings import Bookings
 from svcbrokerd.conditions import Need
 from svcbrokerd.domain import Infeasible, Undecided
@@ -50,6 +50,10 @@ class Reconciler:
         self._places, self._relief = asyncio.Semaphore(MOST_AT_ONCE), asyncio.Lock()
         self._world: tuple[object, ...] = ()
         self._freed, self._freed_at, self._retried_at = 0, 0.0, 0.0
+        self._to_drain: set[str] = set()
+        """Those that wait to leave a drained platform."""
+        self._drained_at = 0.0
+        """When a request, or another broker, last took one of them up."""
 
     @property
     def _rank(self) -> int:
@@ -60,16 +64,29 @@ class Reconciler:
         """Call it many times a second."""
         observer, now = self._observer, time.monotonic()
         for key in observer.review():
+            if key in self._to_drain:
+                self._drained_at = now
             self._forget(key)
             if need := observer.needs.get(key):
                 turns = 0 if need is Need.TAKE_BACK else self._rank + (need in _REQUESTED)
                 self._waiting[key] = now + turns * HEAD_START
+                if need is Need.DRAIN:
+                    self._to_drain.add(key)
         self._retry(now)
         if observer.is_ready:
             for key in [key for key, due in self._waiting.items() if due <= now]:
-                self.start(key)
+                if not self._is_seen_to(key, now):
+                    self.start(key)
+
+    def _is_seen_to(self, key: str, now: float) -> bool:
+        """Whether a request or a broker is at work on it, or soon will be."""
+        if key in self._to_drain and now < self._drained_at + (self._rank + 1) * HEAD_START:
+            return True
+        observer = self._observer
+        return observer.needs.get(key) in _REQUESTED and work.PREFIX + key in observer.claims
 
     def _forget(self, key: str) -> None:
+        self._to_drain.discard(key)
         for each in (self._waiting, self._without_room, self._faulty):
             each.pop(key, None)
 

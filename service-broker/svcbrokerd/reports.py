@@ -33,6 +33,8 @@ class Reports:
         self.platforms: dict[str, PlatformReports] = {}
         self.peers: dict[str, PeerReports] = {}
         self.changed_bookings: set[str] = set()
+        self.changed_shares: set[str] = set()
+        """The bookings of which only a platform after the head has said something new."""
         self.changed_parts: set[str] = set()
         self.connections = 0
         """Counts each time that a platform or a peer has begun, or ceased, to report."""
@@ -45,9 +47,10 @@ class Reports:
             self.platforms[platform] = PlatformReports()
         known = self.platforms[platform]
         known.by_booking |= {each.booking: each for each in news.reports}
-        for booking in news.gone:
-            known.by_booking.pop(booking, None)
-        self.changed_bookings.update(news.gone, (each.booking for each in news.reports))
+        gone = [known.by_booking.pop(booking, None) for booking in news.gone]
+        for each in (*news.reports, *filter(None, gone)):
+            changed = self.changed_bookings if each.key.head == platform else self.changed_shares
+            changed.add(each.booking)
         if not news.has_more:
             now = time.monotonic()
             self.connections += not known.is_complete
