@@ -54,13 +54,15 @@ def await_active(lab, count):
     assert pings(lab, SERVER, 10)
 
 
-def show_delay(lab, label, cause):
-    """From now until the end of the first `broker-show` that gives the cause."""
+def show_delay(lab, label, cause, trouble, *arguments):
+    """From the trouble until the end of the first `broker-show` that gives the cause."""
 
     def is_shown():
         return any(each.state == "degraded" and cause in each.cause for each in lab.services())
 
-    common.show(label, f"{common.timed(eventually, is_shown, brokered.PATIENCE):8.2f} s")
+    seconds = common.timed(trouble, *arguments)
+    seconds += common.timed(eventually, is_shown, brokered.PATIENCE)
+    common.show(label, f"{seconds:8.2f} s")
 
 
 def reload_with(lab, node, section, key, value):
@@ -86,8 +88,8 @@ def show_troubles(lab, count):
     common.show("a hand edit is undone", f"{common.timed(eventually, is_undone, 60):8.2f} s")
     await_active(lab, count)
 
-    reload_with(lab, "a2", "broker", "capacity", "1e6")
-    show_delay(lab, "a cut offer is shown", "a2")
+    cut = lab, "a2", "broker", "capacity", "1e6"
+    show_delay(lab, "a cut offer is shown", "a2", reload_with, *cut)
     reload_with(lab, "a2", "broker", "capacity", "1e11")
     await_active(lab, count)
 
@@ -95,12 +97,17 @@ def show_troubles(lab, count):
     new = f"{old.rpartition('.')[0]}.99"
     lab.call("a2", kernel.ip, [f"address add {new} dev net1"])
     lab.call("a1", kernel.ip, [f"route add {new} dev net1"])
-    reload_with(lab, "a2", "nic net1", "address", new)
-    show_delay(lab, "a renumbered NIC is shown", "another address")
+    renumbered = lab, "a2", "nic net1", "address", new
+    show_delay(lab, "a renumbered NIC is shown", "another address", reload_with, *renumbered)
     common.show("  and then all are mended", f"{common.timed(await_active, lab, count):8.2f} s")
 
-    lab.kill("a2")
-    show_delay(lab, "a dead platform is shown", "a2")
+    def die_silently():
+        # With its cables out, no neighbour sees a connection close.
+        for nic in lab.nodes["a2"]["nics"]:
+            lab.set_link("a2", nic, up=False)
+        lab.kill("a2")
+
+    show_delay(lab, "a dead platform is shown", "a2", die_silently)
 
 
 def in_one_domain(lab, options, *, is_earlier):
