@@ -7,6 +7,7 @@ from ipaddress import ip_address
 
 from flowsig import pattern
 from flowsig.fpr import traffic
+from flowsig.fpr.actions import INNER_TUNNELS
 from flowsig.fpr.standby import switched
 from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import Action, ActionKind, Direction, Expected, Fpr, Fpro, Pm
@@ -14,7 +15,6 @@ from flowsig.nslp.premise import Premise, PremiseKind
 from flowsig.pattern.pitfalls import pitfall
 from flowsig.text import quoted
 
-_TUNNELS = (ActionKind.TUN_DOWNSTREAM, ActionKind.TUN_UPSTREAM)
 _TAKING = (ActionKind.FILTER, ActionKind.ATTRACT_DNS)
 
 
@@ -109,7 +109,9 @@ def _treatment(fpr: Fpr) -> Hashable:
 def _along(fpro: Fpro, course: traffic.Course) -> Iterator[Hashable]:
     def at(interface: str) -> Iterator[Hashable]:
         own = (each for each in fpro.actions if each.interface == interface)
-        return (_effect(each) for each in own if each.kind not in (*_TUNNELS, ActionKind.FORWARD))
+        return (
+            _effect(each) for each in own if each.kind not in (*INNER_TUNNELS, ActionKind.FORWARD)
+        )
 
     pms = {pm.name: pm for pm in fpro.pms}
     yield from at(course.ingress)
@@ -131,7 +133,7 @@ def _ends(fpr: Fpr) -> set[Hashable]:
     for fpro in fpr.fpros:
         for each in fpro.interfaces:
             actions = [action for action in fpro.actions if action.interface == each.name]
-            if not any(action.kind in _TUNNELS for action in actions):
+            if not any(action.kind in INNER_TUNNELS for action in actions):
                 taken = frozenset(_effect(action) for action in actions if action.kind in _TAKING)
                 found.add((fpro.platform.name, each.nic, each.direction, taken))
     return found

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from flowsig.client.errors import checked
+from flowsig.fpr.actions import INNER_TUNNELS
 from flowsig.fpr.describe import values
 from flowsig.fpr.describe.diff import Detail, Difference, between
 from flowsig.fpr.standby import switched
 from flowsig.fpr.validate import InvalidFpr, incompleteness
 from flowsig.nslp import broker_api, uni
 from flowsig.nslp.broker import Intent
-from flowsig.nslp.model import ActionKind, Fpr
+from flowsig.nslp.model import Fpr
 
 if TYPE_CHECKING:
     from flowsig.client.blocking import Client, Target
@@ -110,9 +111,10 @@ def _differences(running: Fpr | None, wanted: Fpr) -> list[Difference]:
 
 
 def _unjoined(fpr: Fpr) -> Fpr:
-    tunnels = ActionKind.TUN_DOWNSTREAM, ActionKind.TUN_UPSTREAM
     fpros = (
-        replace(e, connections=(), actions=tuple(a for a in e.actions if a.kind not in tunnels))
+        replace(
+            e, connections=(), actions=tuple(a for a in e.actions if a.kind not in INNER_TUNNELS)
+        )
         for e in fpr.fpros
     )
     return replace(fpr, fpros=tuple(fpros))

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from flowsig.client.errors import Refused, checked
+from flowsig.fpr.actions import INNER_TUNNELS
 from flowsig.nslp import uni
-from flowsig.nslp.model import ActionKind, ServiceKey
+from flowsig.nslp.model import ServiceKey
 from flowsig.text import quoted
 
 if TYPE_CHECKING:
     from flowsig.client.blocking import Client, Target
 
 _PATIENCE_MS = 3000
-_TUNNELS = (ActionKind.TUN_DOWNSTREAM, ActionKind.TUN_UPSTREAM)
 _IN_FORCE = (uni.State.ACTIVE, uni.State.DEGRADED)
 
 
@@ -40,7 +40,7 @@ def beside(
     asked = service.shares[0].platform if service.shares else service.key.head
     ends = {asked: target}
     for fpro in service.fpr.fpros if service.fpr else ():
-        tunnels = sum(each.kind in _TUNNELS for each in fpro.actions)
+        tunnels = sum(each.kind in INNER_TUNNELS for each in fpro.actions)
         if len(fpro.interfaces) > tunnels:
             ends.setdefault(fpro.platform.name, (fpro.platform.address, target[1]))
     found: dict[ServiceKey, uni.ServiceInfo] = {}

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from html import escape
 from typing import NamedTuple
 
-from flowsig.nslp.model import Action, ActionKind, Direction, Fpr, Fpro
+from flowsig.fpr.actions import INNER_TUNNELS, effect
+from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro
 
-_TUNNELS = (ActionKind.TUN_DOWNSTREAM, ActionKind.TUN_UPSTREAM)
 _MAX_LABEL_LENGTH = 36
 _CHARACTER, _LINE, _GAP, _MARGIN = 7.3, 16, 44, 24
 _STYLE = (
@@ -43,19 +43,6 @@ class Part(NamedTuple):
     is_standby: bool
 
 
-def effect(action: Action) -> str:
-    return {
-        ActionKind.TUN_DOWNSTREAM: f"to {action.other_interface} ({action.peer_action})",
-        ActionKind.TUN_UPSTREAM: f"from {action.other_interface} ({action.peer_action})",
-        ActionKind.TUN_BORDER: f"with {action.address}, id {action.tunnel_id}",
-        ActionKind.FILTER: f"only {action.pattern}",
-        ActionKind.FORWARD: f"via {action.address}",
-        ActionKind.REDIRECT: f"to {action.address}" + f" port {action.port}" * bool(action.port),
-        ActionKind.REROUTE: f"by {action.other_interface} if {action.pattern}",
-        ActionKind.ATTRACT_DNS: f"{action.hostname}, TTL {action.ttl} s",
-    }[action.kind]
-
-
 def _parts(fpr: Fpr) -> list[Part]:
     return [*map(_part, fpr.fpros), *(_part(each.fpro, each.replaces) for each in fpr.standbys)]
 
@@ -64,7 +51,7 @@ def _part(fpro: Fpro, replaces: str = "") -> Part:
     nodes: dict[str, Node] = {}
     ports: dict[str, str] = {}
     for each in sorted(fpro.interfaces, key=lambda each: each.direction is Direction.EGRESS):
-        own = (a for a in fpro.actions if a.interface == each.name and a.kind not in _TUNNELS)
+        own = (a for a in fpro.actions if a.interface == each.name and a.kind not in INNER_TUNNELS)
         notes = (f"{each.nic} {each.address}", *(f"{a.kind} {effect(a)}" for a in own))
         nodes[each.name] = Node("interface", each.name, notes)
     for pm in fpro.pms:

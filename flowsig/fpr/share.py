@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from flowsig.fpr import traffic
+from flowsig.fpr.actions import ACTIONS
 from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Generation, Pm
 from flowsig.nslp.platform_api import MIXED_ORIGIN, Claim, Share, Tunnel
-
-_MIXING = (ActionKind.REDIRECT, ActionKind.REROUTE, ActionKind.TUN_BORDER)
 
 
 def tunnel_count(fpr: Fpr, before: int | None = None) -> int:
@@ -33,7 +32,7 @@ def _admitted(
 def _origin(earlier: tuple[Fpro, ...], rewriters: traffic.Rewriters) -> str:
     nics = {each.nic for each in earlier[0].interfaces if each.direction is Direction.INGRESS}
     kinds = {action.kind for fpro in earlier for action in fpro.actions}
-    is_mixed = len(nics) != 1 or not kinds.isdisjoint(_MIXING)
+    is_mixed = len(nics) != 1 or any(ACTIONS[each].hides_origin for each in kinds)
     if is_mixed or any(rewriters(pm) for fpro in earlier for pm in fpro.pms):
         return MIXED_ORIGIN
     return nics.pop()

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from flowsig.fpr.actions import MAX_TTL, MAX_TUNNEL_ID
 from flowsig.fpr.errors import InvalidFpr
 from flowsig.fpr.validate.objects import (
     MAX_NAME_LENGTH,
     MAX_PORT_NUMBER,
-    MAX_TTL,
     canonical_address,
 )
 from flowsig.lang.datamodel import DataModel, Kind
@@ -183,7 +183,7 @@ ARGUMENTS = {
     "CONSTRAINTS": Argument(_constraints, lambda _: ["none"]),
     "NEXT-HOP": Argument(_address),
     "PEER-ADDRESS": Argument(_address),
-    "TUNNEL-ID": _number("a VXLAN id", 1, (1 << 24) - 1),
+    "TUNNEL-ID": _number("a tunnel id", 1, MAX_TUNNEL_ID),
     "ADDRESS[:PORT]": Argument(_destination),
     "PORT": _number("a port", 1, 65535),
     "PORT-NUMBER": _number("a port number", 0, MAX_PORT_NUMBER),

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from flowsig import pattern
 from flowsig.fpr import traffic
+from flowsig.fpr.actions import ACTIONS, TUNNELS
 from flowsig.fpr.traffic import Course, Filters
 from flowsig.fpr.validate import validate_fpro
 from flowsig.nslp.model import Action, ActionKind, Direction, Fpro, Interface, Pm
@@ -22,13 +23,6 @@ from flowsig.pm.module import Module
 from flowsig.text import quoted
 
 IpAddress = IPv4Address | IPv6Address
-
-_TUNNELS = (ActionKind.TUN_DOWNSTREAM, ActionKind.TUN_UPSTREAM, ActionKind.TUN_BORDER)
-_NOT_IN_A_WIRE = {
-    ActionKind.FORWARD: "a wire has no next hop",
-    ActionKind.REDIRECT: "a wire changes no frame",
-    ActionKind.ATTRACT_DNS: "a wire has no address",
-}
 
 
 class Redirect(NamedTuple):
@@ -138,7 +132,7 @@ def _door(fpro: Fpro, interface: Interface, usual_exit: int) -> Door:
         interface.nic,
         ip_address(interface.address),
         interface.direction is Direction.EGRESS,
-        any(each.kind in _TUNNELS for each in actions),
+        any(each.kind in TUNNELS for each in actions),
         tuple(ip_address(each.address) for each in actions if each.kind is ActionKind.FORWARD),
         any(each.kind is ActionKind.ATTRACT_DNS for each in actions),
         usual_exit,
@@ -200,8 +194,8 @@ def _redirect(action: Action, arriving: Filters) -> Redirect:
 
 def _check_wire(fpro: Fpro, is_wire: bool) -> None:
     for action in fpro.actions:
-        if is_wire and action.kind in _NOT_IN_A_WIRE:
-            raise Refusal(f"action {quoted(action.name)}: {_NOT_IN_A_WIRE[action.kind]}")
+        if is_wire and (cause := ACTIONS[action.kind].not_in_wire):
+            raise Refusal(f"action {quoted(action.name)}: {cause}")
     for interface in fpro.interfaces:
         if interface.is_wire and not is_wire:
             raise Refusal(

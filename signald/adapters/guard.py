@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flowsig.fpr import traffic
+from flowsig.fpr.actions import TUNNELS
 from flowsig.fpr.share import share_of
 from flowsig.middleboxes import catalogue
 from flowsig.nslp import platform_api as api
@@ -27,7 +28,6 @@ from signald.adapters import store
 if TYPE_CHECKING:
     from signald.protocol.node import Node
 
-_TUNNELS = (ActionKind.TUN_DOWNSTREAM, ActionKind.TUN_UPSTREAM, ActionKind.TUN_BORDER)
 _NO_TENANT = ""
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def _awaited(generation: Generation, me: str) -> Iterator[api.Awaited]:
     if position is None:
         return
     fpro = generation.fpr.fpros[position]
-    tunnelled = {each.interface for each in fpro.actions if each.kind in _TUNNELS}
+    tunnelled = {each.interface for each in fpro.actions if each.kind in TUNNELS}
     for interface in (each for each in fpro.interfaces if each.name not in tunnelled):
         is_return = interface.direction is Direction.EGRESS
         try:

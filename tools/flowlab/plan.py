@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from flowlab import variants
 from flowlab.record import BadInput, Nic, Node, Route
+from flowsig.fpr.actions import INNER_TUNNELS
 from flowsig.fpr.traffic import PLAIN_PMS
 from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Interface, Platform
@@ -23,7 +24,6 @@ _OWN_RANGES = {4: ip_network("100.127.0.0/16"), 6: ip_network("fd00:1ab::/112")}
 _EVERYWHERE = {4: "0.0.0.0/0", 6: "::/0"}
 _LABEL = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,19}")
 _NIC_NAME = re.compile(r"(?!(lo|all|default|\.|\.\.)\Z)[A-Za-z0-9_.@+=,-]{1,15}")
-_TUNNELS = (ActionKind.TUN_DOWNSTREAM, ActionKind.TUN_UPSTREAM)
 
 HostAddress = IPv4Interface | IPv6Interface
 
@@ -82,7 +82,7 @@ def plan(
 
 def _open_interfaces(fpro: Fpro, direction: Direction) -> list[Interface]:
     """Those that no tunnel takes."""
-    taken = {action.interface for action in fpro.actions if action.kind in _TUNNELS}
+    taken = {action.interface for action in fpro.actions if action.kind in INNER_TUNNELS}
     return [
         each for each in fpro.interfaces if each.direction is direction and each.name not in taken
     ]

@@ -12,13 +12,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from flowsig.fpr.actions import ACTIONS, as_written
 from flowsig.fpr.describe import defaults
 from flowsig.fpr.describe.defaults import Link, facing
 from flowsig.fpr.validate import InvalidFpr
 from flowsig.nslp.broker import Intent, WantedPm
 from flowsig.nslp.model import (
     BEST_EFFORT,
-    DEFAULT_DNS_TTL,
     Action,
     ActionKind,
     Demand,
@@ -40,15 +40,6 @@ _CONSTRAINTS = {
     "objective": "objective",
     "method": "method",
     "keeps": "keeps",
-}
-_ACTION_KEYS = {
-    ActionKind.FILTER: "filter",
-    ActionKind.ATTRACT_DNS: "dns",
-    ActionKind.FORWARD: "next-hop",
-    ActionKind.REDIRECT: "redirect",
-    ActionKind.REROUTE: "reroute",
-    ActionKind.TUN_BORDER: "border",
-    ActionKind.TUN_DOWNSTREAM: "tunnel",
 }
 
 
@@ -119,10 +110,6 @@ def _without_defaults(values: Values, defaults: Mapping[str, object]) -> Values:
 
 def _one_or_all(values: list[Any]) -> Any:
     return values[0] if len(values) == 1 else values
-
-
-def address_and_port(address: str, port: int) -> str:
-    return (f"[{address}]:{port}" if ":" in address else f"{address}:{port}") if port else address
 
 
 def _relabelled(fpro: Fpro) -> Fpro:
@@ -207,27 +194,13 @@ def _interface(interface: Interface, usual_name: str, actions: Sequence[Action])
         "wire": is_only_wire,
         "config": "" if is_only_wire else interface.config,
     }
-    for kind, key in _ACTION_KEYS.items():
-        own = (each for each in actions if (each.kind, each.interface) == (kind, interface.name))
-        table[key] = _one_or_all([_action(each) for each in own])
+    own = [each for each in actions if each.interface == interface.name]
+    for kind, declared in ACTIONS.items():
+        if key := declared.key:
+            table[key.name] = _one_or_all([as_written(e, key) for e in own if e.kind is kind])
+    tunnels = (each for each in own if each.kind is ActionKind.TUN_DOWNSTREAM)
+    table["tunnel"] = _one_or_all([each.other_interface for each in tunnels])
     return _present(table)
-
-
-def _action(action: Action) -> object:
-    match action.kind:
-        case ActionKind.FILTER:
-            return action.pattern.strip()
-        case ActionKind.FORWARD | ActionKind.REDIRECT:
-            return address_and_port(action.address, action.port)
-        case ActionKind.REROUTE:
-            return {"match": action.pattern.strip(), "by": action.other_interface}
-        case ActionKind.ATTRACT_DNS if action.ttl == DEFAULT_DNS_TTL:
-            return action.hostname
-        case ActionKind.ATTRACT_DNS:
-            return {"name": action.hostname, "ttl": action.ttl}
-        case ActionKind.TUN_BORDER:
-            return {"peer": action.address, "id": action.tunnel_id}
-    return action.other_interface
 
 
 def _lift_filter(ingresses: list[Values]) -> str:

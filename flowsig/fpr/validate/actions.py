@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from flowsig.fpr import traffic
+from flowsig.fpr.actions import ACTIONS
 from flowsig.fpr.errors import InvalidFpr
 from flowsig.fpr.validate.objects import by_name, check_action, check_address
 from flowsig.nslp.model import (
@@ -15,17 +16,6 @@ from flowsig.nslp.model import (
 from flowsig.pattern import PatternError
 from flowsig.text import quoted, suggestion
 
-ACTION_DIRECTION = {
-    ActionKind.TUN_DOWNSTREAM: Direction.EGRESS,
-    ActionKind.TUN_UPSTREAM: Direction.INGRESS,
-    ActionKind.FILTER: Direction.INGRESS,
-    ActionKind.FORWARD: Direction.EGRESS,
-    ActionKind.REROUTE: Direction.EGRESS,
-    ActionKind.ATTRACT_DNS: Direction.INGRESS,
-}
-"""Where each kind of action stands. A redirect or a border may stand at either end."""
-_TUNNELS = (ActionKind.TUN_DOWNSTREAM, ActionKind.TUN_UPSTREAM, ActionKind.TUN_BORDER)
-_NOT_AT_A_TUNNEL = (ActionKind.FILTER, ActionKind.FORWARD, ActionKind.ATTRACT_DNS)
 _FILTERED_BORDER = (ActionKind.FILTER, ActionKind.TUN_BORDER)
 
 
@@ -49,11 +39,11 @@ def check_actions(fpro: Fpro) -> None:
     addressed: dict[tuple[ActionKind, str, bool], Action] = {}
     for action in fpro.actions:
         check_action(action)
-        _external(fpro, action, action.interface, ACTION_DIRECTION.get(action.kind))
-        rival = action
-        if action.kind in _TUNNELS:
+        declared, rival = ACTIONS[action.kind], action
+        _external(fpro, action, action.interface, declared.direction)
+        if declared.is_tunnel:
             rival = tunnels.setdefault(action.interface, action)
-        elif action.kind in (ActionKind.FORWARD, ActionKind.REDIRECT):
+        elif declared.is_one_per_family:
             place = (action.kind, action.interface, ":" in action.address)
             rival = addressed.setdefault(place, action)
         elif action.kind is ActionKind.REROUTE:
@@ -64,7 +54,7 @@ def check_actions(fpro: Fpro) -> None:
                 f"{quoted(rival.name)} and {quoted(action.name)}, not both"
             )
     for action in fpro.actions:
-        if action.kind in _NOT_AT_A_TUNNEL and action.interface in tunnels:
+        if not ACTIONS[action.kind].works_at_tunnel and action.interface in tunnels:
             if (action.kind, tunnels[action.interface].kind) == _FILTERED_BORDER:
                 continue
             raise InvalidFpr(

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from typing import Protocol, TypeVar
 
 from flowsig import pattern
+from flowsig.fpr.actions import ACTIONS
 from flowsig.fpr.errors import InvalidFpr
 from flowsig.nslp.model import (
     Action,
-    ActionKind,
     Fpro,
     Interface,
     Platform,
@@ -21,11 +21,9 @@ from flowsig.text import quoted
 
 MAX_NAME_LENGTH = 255
 MAX_PORT_NUMBER = 2**32 - 1
-MAX_TTL = 2**31 - 1  # RFC 2181 section 8
 
 # The kernel's dev_valid_name(), for ASCII.
 _NIC = re.compile(r"(?!\.\.?$)(?:(?![/:])[!-~]){1,15}")
-_HOSTNAME = re.compile(r"(?=.{1,254}$)(?:(?!-)[\w-]{1,63}(?<!-)(?:\.|$))+", re.ASCII)
 
 
 class _HasName(Protocol):
@@ -108,24 +106,11 @@ def check_pm(pm: Pm) -> None:
 
 
 def check_action(action: Action) -> None:
-    kind = action.kind
+    """Raises InvalidFpr if the action makes no sense, whichever platform has it."""
+    declared = ACTIONS[action.kind]
     try:
-        if kind is ActionKind.FILTER:
-            pattern.parse_filter(action.pattern)
-        elif kind is ActionKind.REROUTE:
-            pattern.parse(action.pattern)
-            if action.other_interface == action.interface:
-                raise InvalidFpr("it needs two different egresses")
-        elif kind is ActionKind.ATTRACT_DNS:
-            if not _HOSTNAME.fullmatch(action.hostname):
-                raise InvalidFpr(f"{quoted(action.hostname)} is not a host name")
-            if not 0 <= action.ttl <= MAX_TTL:
-                raise InvalidFpr(f"the TTL must be 0 to {MAX_TTL}")
-        elif kind is ActionKind.TUN_BORDER and not 0 < action.tunnel_id < 1 << 24:
-            raise InvalidFpr(f"the tunnel id must be 1 to {(1 << 24) - 1}")
-        elif kind is ActionKind.REDIRECT and not 0 <= action.port < 65536:
-            raise InvalidFpr("the port must be at most 65535")
+        declared.check(action)
     except (InvalidFpr, pattern.PatternError) as error:
         raise InvalidFpr(f"action {quoted(action.name)}: {error}") from None
-    if kind in (ActionKind.FORWARD, ActionKind.REDIRECT, ActionKind.TUN_BORDER):
+    if declared.has_address:
         check_address(action.address, "action", action.name)

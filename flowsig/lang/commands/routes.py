@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from flowsig.fpr.actions import ACTIONS, ActionType, with_fields
 from flowsig.fpr.validate.objects import check_action, check_platform
 from flowsig.lang.commands.common import declare_deletion, distinct
 from flowsig.lang.datamodel import PLATFORM_PARTS, DataModel, FprEntry, Kind, PlatformEntry
 from flowsig.lang.errors import CommandError
 from flowsig.lang.steps import ShowFprs, ShowPlatforms
 from flowsig.lang.table import Group
-from flowsig.nslp.model import DEFAULT_DNS_TTL, Action, ActionKind, Platform
+from flowsig.nslp.model import Action, ActionKind, Platform
 from flowsig.text import quoted, suggestion
 
 platforms = Group("Platforms")
@@ -66,79 +67,19 @@ declare_deletion(platforms, "platform-del", Kind.PLATFORM, "Delete a platform")
 actions = Group("Actions")
 
 
-def _define(model: DataModel, action: Action) -> None:
-    check_action(action)
-    model.actions.define(action.name, action, model.place)
+def _declare_action(kind: ActionKind, declared: ActionType) -> None:
+    usage = " ".join((f"action-{kind} NAME", *declared.arguments))
+
+    @actions(usage, declared.summary, declared.details)
+    def define(model: DataModel, name: str, *values: object) -> None:
+        fields = dict(zip(declared.arguments.values(), values, strict=False))
+        action = with_fields(Action(name, kind, ""), fields)
+        check_action(action)
+        model.actions.define(name, action, model.place)
 
 
-@actions(
-    "action-tun-downstream NAME PEER-ACTION EGRESS REMOTE-INGRESS",
-    "Define the end of a tunnel that leads to the next platform",
-    "PEER-ACTION is the upstream action at the other end. It may be defined later.",
-)
-def tunnel_downstream(model: DataModel, name: str, peer: str, local: str, remote: str) -> None:
-    _define(model, Action(name, ActionKind.TUN_DOWNSTREAM, local, peer, remote))
-
-
-@actions(
-    "action-tun-upstream NAME PEER-ACTION INGRESS REMOTE-EGRESS",
-    "Define the end of a tunnel that comes from the previous platform",
-    "PEER-ACTION is the downstream action at the other end. It may be defined later.",
-)
-def tunnel_upstream(model: DataModel, name: str, peer: str, local: str, remote: str) -> None:
-    _define(model, Action(name, ActionKind.TUN_UPSTREAM, local, peer, remote))
-
-
-@actions(
-    "action-tun-border NAME EXTERNAL-INTERFACE PEER-ADDRESS TUNNEL-ID",
-    "Begin or end the route in a tunnel to another domain",
-    "The other domain's service names this interface's address, and the same id.",
-)
-def tunnel_border(model: DataModel, name: str, interface: str, peer: str, number: int) -> None:
-    _define(model, Action(name, ActionKind.TUN_BORDER, interface, address=peer, tunnel_id=number))
-
-
-@actions(
-    "action-filter NAME INGRESS PATTERN",
-    "Let only matching traffic enter",
-    "The pattern may use prefixes, protocols and port ranges.",
-)
-def filter_ingress(model: DataModel, name: str, ingress: str, pattern: str) -> None:
-    _define(model, Action(name, ActionKind.FILTER, ingress, pattern=pattern))
-
-
-@actions("action-forward NAME EGRESS NEXT-HOP", "Send traffic towards a next hop")
-def forward(model: DataModel, name: str, egress: str, next_hop: str) -> None:
-    _define(model, Action(name, ActionKind.FORWARD, egress, address=next_hop))
-
-
-@actions(
-    "action-redirect NAME EXTERNAL-INTERFACE ADDRESS[:PORT]",
-    "Rewrite the destination, and the source of replies",
-    "With a port, an IPv6 address goes in square brackets.",
-)
-def redirect(model: DataModel, name: str, interface: str, destination: tuple[str, int]) -> None:
-    address, port = destination
-    _define(model, Action(name, ActionKind.REDIRECT, interface, address=address, port=port))
-
-
-@actions(
-    "action-reroute NAME EGRESS OTHER-EGRESS PATTERN", "Send matching traffic by another egress"
-)
-def reroute(model: DataModel, name: str, egress: str, other: str, pattern: str) -> None:
-    _define(model, Action(name, ActionKind.REROUTE, egress, other_interface=other, pattern=pattern))
-
-
-@actions(
-    "action-attract-dns NAME INGRESS HOSTNAME [TTL]",
-    "Make a host name resolve to an ingress while the service stands",
-    f"TTL is in seconds; the default is {DEFAULT_DNS_TTL}.",
-)
-def attract_dns(
-    model: DataModel, name: str, ingress: str, hostname: str, ttl: int = DEFAULT_DNS_TTL
-) -> None:
-    _define(model, Action(name, ActionKind.ATTRACT_DNS, ingress, hostname=hostname, ttl=ttl))
-
+for _kind, _declared in ACTIONS.items():
+    _declare_action(_kind, _declared)
 
 declare_deletion(actions, "action-delete", Kind.ACTION, "Delete an action")
 

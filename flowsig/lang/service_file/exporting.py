@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from flowsig.fpr.actions import address_and_port
 from flowsig.fpr.describe import values
 from flowsig.fpr.validate import InvalidFpr
 from flowsig.lang.datamodel import Catalogue
@@ -87,7 +88,7 @@ def _described(step: Send | Ask) -> values.Values:
     if request.flow != keys.FLOW:
         named["flow"] = request.flow
     if step.target and step.target != (request.fpr.fpros[0].platform.address, keys.API_PORT):
-        named["api"] = values.address_and_port(*step.target)
+        named["api"] = address_and_port(*step.target)
     route = values.of_route(request.fpr)
     return {"service": request.service, "tenant": request.tenant, **named, **route}
 

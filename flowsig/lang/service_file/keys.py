@@ -2,59 +2,50 @@
 
 from __future__ import annotations
 
+from flowsig.fpr.actions import ACTIONS, FileKey
 from flowsig.fpr.describe.defaults import PLATFORM_DEFAULTS, PM_DEFAULTS
 from flowsig.lang.service_file.shapes import Either, Key, Many, Named, Table
-from flowsig.nslp.model import DEFAULT_DNS_TTL
+from flowsig.nslp.model import Action, ActionKind, Direction
 
 VERSION = 1
 API_PORT = 50001
 TENANT, FLOW = "default", "main"
 
-_BORDER = Table(
-    "border",
-    {
-        "peer": Key(str, "The address of the tunnel's other end.", True),
-        "id": Key(int, "The VXLAN id, which the other domain names too.", True),
-    },
-)
-_DNS = Table(
-    "dns",
-    {
-        "name": Key(str, "The host name.", True),
-        "ttl": Key(int, "In seconds.", default=DEFAULT_DNS_TTL),
-    },
-)
-_REROUTE = Table(
-    "reroute",
-    {
-        "match": Key(str, "A pattern.", True),
-        "by": Key(str, "The name of the egress by which such traffic leaves.", True),
-    },
-)
+
+def _action_key(key: FileKey) -> Key:
+    blank = Action("", ActionKind.FILTER, "")
+    parts = {
+        name: Key(type(getattr(blank, part.field)), part.about, part.default is None, part.default)
+        for name, part in key.parts.items()
+    }
+    table = Table(key.name, parts)
+    shape = Either(str, table) if key.short and parts else table if parts else str
+    return Key(Many(shape) if key.repeats else shape, key.about)
+
+
+def _action_keys(direction: Direction | None) -> dict[str, Key]:
+    keys = (each.key for each in ACTIONS.values() if each.direction is direction)
+    return {key.name: _action_key(key) for key in keys if key}
+
+
 _INTERFACE = {
     "nic": Key(str, "The NIC.", True),
     "address": Key(str, "One of its addresses. A wire needs none."),
     "name": Key(str, "By default `PLATFORM-in` or `PLATFORM-out`, then `PLATFORM-in2` and so on."),
     "wire": Key(bool, "Be a bump in the wire.", default=False),
     "config": Key(str, "Arguments, as for `interface-config-string`."),
-    "redirect": Key(Many(str), "Rewrite the destination to `ADDRESS[:PORT]`; one for each family."),
-    "border": Key(_BORDER, "Begin or end the route in a tunnel to another domain."),
+    **_action_keys(None),
 }
 INGRESS = Table(
     "ingress",
-    {
-        **_INTERFACE,
-        "filter": Key(Many(str), "Only traffic that matches enters."),
-        "dns": Key(Many(Either(str, _DNS)), "A host name that resolves to this ingress."),
-    },
+    {**_INTERFACE, **_action_keys(Direction.INGRESS)},
     {"ip": "address", "interface": "nic", "dev": "nic"},
 )
 EGRESS = Table(
     "egress",
     {
         **_INTERFACE,
-        "next-hop": Key(Many(str), "Send traffic towards this address; one for each family."),
-        "reroute": Key(Many(_REROUTE), "Send some traffic by another egress."),
+        **_action_keys(Direction.EGRESS),
         "tunnel": Key(
             Either(str, bool),
             "The name of the next platform's ingress that a tunnel leads to, or false. If no "

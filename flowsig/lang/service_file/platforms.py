@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
+from flowsig.fpr.actions import ACTIONS, with_fields
 from flowsig.fpr.describe import defaults
 from flowsig.fpr.validate.objects import check_action, check_external, check_platform
 from flowsig.fpr.validate.wiring import check_connection
@@ -15,7 +16,6 @@ from flowsig.lang.service_file import values
 from flowsig.lang.service_file.document import Node
 from flowsig.lang.service_file.values import argument
 from flowsig.nslp.model import (
-    DEFAULT_DNS_TTL,
     Action,
     ActionKind,
     Connection,
@@ -64,7 +64,8 @@ class PlatformReader:
 
     def add_action(self, node: Node, kind: ActionKind, at: Interface, **fields: Any) -> None:
         count = sum((each.kind, each.interface) == (kind, at.name) for each in self.actions)
-        action = Action(defaults.numbered(f"{at.name}:{kind}", count), kind, at.name, **fields)
+        name = defaults.numbered(f"{at.name}:{kind}", count)
+        action = with_fields(Action(name, kind, at.name), fields)
         with node.blamed():
             check_action(action)
         self.actions.append(action)
@@ -110,25 +111,25 @@ class PlatformReader:
         self._origins["interface", name] = node.place
 
     def _add_actions(self, at: Interface, table: Node) -> None:
-        model, add = self._model, self.add_action
-        for node in table.each("filter"):
-            add(node, ActionKind.FILTER, at, pattern=node.value.strip())
-        for node in table.each("next-hop"):
-            add(node, ActionKind.FORWARD, at, address=argument(model, "NEXT-HOP", node))
-        for node in table.each("redirect"):
-            address, port = argument(model, "ADDRESS[:PORT]", node)
-            add(node, ActionKind.REDIRECT, at, address=address, port=port)
-        for node in table.each("reroute"):
-            other, match = self.named("out", node.value["by"]).name, node.get("match").strip()
-            add(node, ActionKind.REROUTE, at, other_interface=other, pattern=match)
-        for node in table.each("dns"):
-            is_short = isinstance(node.value, str)
-            host = node.value if is_short else node.get("name")
-            ttl = DEFAULT_DNS_TTL if is_short else node.get("ttl")
-            add(node, ActionKind.ATTRACT_DNS, at, hostname=host, ttl=ttl)
-        for node in table.each("border"):
-            peer = argument(model, "PEER-ADDRESS", node.value["peer"])
-            add(node, ActionKind.TUN_BORDER, at, address=peer, tunnel_id=node.get("id"))
+        for kind, declared in ACTIONS.items():
+            if key := declared.key:
+                for node in table.each(key.name):
+                    given = {key.short: node}
+                    if not isinstance(node.value, str):
+                        parts = key.parts.items()
+                        given = {part.field: node.value[name] for name, part in parts}
+                    fields = {field: self._read(field, each) for field, each in given.items()}
+                    self.add_action(node, kind, at, **fields)
+
+    def _read(self, field: str, node: Node) -> object:
+        """The value for one field of an action."""
+        if field in ("address", "destination"):
+            return argument(
+                self._model, "ADDRESS" if field == "address" else "ADDRESS[:PORT]", node
+            )
+        if field == "other_interface":
+            return self.named("out", node).name
+        return node.value.strip() if field == "pattern" else node.value
 
     def _links(self, pms: Sequence[Pm]) -> Iterator[defaults.Link]:
         owners = {port.name: pm.name for pm in pms for port in pm.ports}

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from flowsig import pattern
 from flowsig.fpr import traffic
+from flowsig.fpr.actions import MAX_TUNNEL_ID
 from flowsig.nslp import broker_api
 from flowsig.nslp.broker import Intent, WantedPm
 from flowsig.runtime.settings import PeerSection
@@ -19,7 +20,6 @@ from svcbrokerd.providers.addresses import Network, PeerSources
 
 MAX_ALTERNATIVES = 256
 MAX_PREFIXES = 1024
-MAX_TUNNEL_ID = (1 << 24) - 1
 
 
 def checked(segment: Segment) -> Segment:

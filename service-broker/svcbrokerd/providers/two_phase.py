@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from flowsig.fpr.actions import MAX_TUNNEL_ID
 from flowsig.nslp.broker import Intent, Part
 from flowsig.runtime.settings import Settings
 from svcbrokerd import ownership
@@ -133,7 +134,7 @@ class Leader:
         reserved: list[m.Reserved],
         purpose: Purpose,
     ) -> None:
-        ids = [1 + secrets.randbelow(guards.MAX_TUNNEL_ID) for _ in peers]
+        ids = [1 + secrets.randbelow(MAX_TUNNEL_ID) for _ in peers]
         behind = map(Border, [own.exit_address, *(each.exit for each in reserved)], ids)
         first, *ahead = map(Border, (each.entry for each in reserved), ids)
         guards.allow_border(await self._domain.view(), self._peers[peers[0]], first)

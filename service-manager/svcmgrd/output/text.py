@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from flowsig.fpr import counters, draw
+from flowsig.fpr import counters
+from flowsig.fpr.actions import effect
 from flowsig.fpr.validate import InvalidFpr, incompleteness, validate
 from flowsig.lang import steps
 from flowsig.lang.reference import help_text
@@ -129,7 +130,7 @@ def _route(out: Terminal, fpr: Fpr, proved: Sequence[int] | None = None) -> None
     ]
     out.table(("PLATFORM", "ADDRESS", "PORT", "INTERFACES", "PMS"), rows)
     actions = [
-        (each.name, fpro.platform.name, each.kind, each.interface, draw.effect(each))
+        (each.name, fpro.platform.name, each.kind, each.interface, effect(each))
         for fpro, _ in members
         for each in fpro.actions
     ]
