@@ -13,7 +13,6 @@ import msgspec
 import zmq
 
 from flowsig.bpf.programs import VerifierError
-from flowsig.fpr.traffic import PLAIN_PMS
 from flowsig.middleboxes import catalogue
 from flowsig.nslp import platform_api as api
 from flowsig.runtime import cli, settings, zmqio
@@ -41,8 +40,9 @@ async def serve(this: daemon.Daemon) -> None:
         raise StartError(f"{error}; Flowsig needs Linux 6.1 or later") from None
     compiler = Compiler(controller, this.settings.flowstream.xdp_nics)
     # Else the first set-up would wait for their import, on each platform in turn.
-    for name in PLAIN_PMS:
-        catalogue.kind(name)
+    for name, traits in catalogue.TYPES.items():
+        if traits.is_plain:
+            catalogue.kind(name)
 
     def answer(frames: list[bytes]) -> None:
         router.send(*frames[:-1], compiler.answer(frames[-1]))

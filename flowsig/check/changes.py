@@ -116,7 +116,7 @@ def _along(fpro: Fpro, course: traffic.Course) -> Iterator[Hashable]:
     pms = {pm.name: pm for pm in fpro.pms}
     yield from at(course.ingress)
     for hop in course.hops:
-        if hop.pm and (pm := pms[hop.pm]).type != "Mirror":
+        if hop.pm and not catalogue.traits(pm := pms[hop.pm]).is_passive:
             ports = (
                 (each.nic, each.number, each.name in (hop.source, hop.target)) for each in pm.ports
             )
@@ -161,8 +161,7 @@ def _intake_premises(fpr: Fpr, current: Fpr | None) -> Iterator[Premise]:
     if not redirects and any(box.destination.low != box.destination.high for box in boxes):
         return
     is_moved = current is None or _ends(fpr) != _ends(current)
-    # A Click configuration may turn one family into the other.
-    keeps_family = all(pm.type != "Click" for pm in all_pms(fpr))
+    keeps_family = not any(catalogue.traits(pm).may_change_family for pm in all_pms(fpr))
     for target in redirects if is_moved or not current else redirects - _redirects(current):
         family = ip_address(target).version * keeps_family
         what = f"the redirect to {target} can never match"

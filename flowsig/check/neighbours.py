@@ -8,6 +8,7 @@ from flowsig.check.model.from_fpr import Service
 from flowsig.check.packets.fields import headers_of, values_of
 from flowsig.check.trace import Trace
 from flowsig.fpr import traffic
+from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import ActionKind, Fpr
 from flowsig.pattern import Box, Span
 
@@ -43,7 +44,8 @@ def _may_take(fpr: Fpr, flow: Box | None) -> bool:
     head = fpr.fpros[0]
     filters = head.actions_of(ActionKind.FILTER)
     is_filtered = len({each.interface for each in filters}) == len(head.interfaces) - 1
-    is_plain = not (traffic.may_be_rewritten(fpr.fpros) or head.actions_of(ActionKind.ATTRACT_DNS))
+    may_rewrite = traffic.may_be_rewritten(fpr.fpros, catalogue.is_plain)
+    is_plain = not (may_rewrite or head.actions_of(ActionKind.ATTRACT_DNS))
     if flow is None or not (is_filtered and is_plain):
         return True
     boxes = traffic.boxes_of(tuple(each.pattern for each in filters))

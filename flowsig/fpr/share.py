@@ -18,9 +18,12 @@ def _no_rewriters(_: Pm) -> None:
 
 
 def _admitted(
-    fpros: tuple[Fpro, ...], position: int, rewriters: traffic.Rewriters
+    fpros: tuple[Fpro, ...],
+    position: int,
+    rewriters: traffic.Rewriters,
+    is_plain: traffic.IsPlain | None,
 ) -> traffic.Filters:
-    if traffic.may_be_rewritten(fpros[:position]):
+    if traffic.may_be_rewritten(fpros[:position], is_plain):
         admitted: traffic.Filters = ()
         for fpro in fpros[:position]:
             admitted = traffic.tunnelled_on(fpro, admitted, rewriters)
@@ -52,6 +55,7 @@ def share_of(
     position: int,
     record: bytes = b"",
     rewriters: traffic.Rewriters = _no_rewriters,
+    is_plain: traffic.IsPlain | None = None,
 ) -> Share:
     """The FPR must have passed `validate_at` for this position."""
     fpros = generation.fpr.fpros
@@ -80,7 +84,7 @@ def share_of(
         is_head=position == 0,
         is_tail=position == len(fpros) - 1,
         tunnels=tuple(tunnels),
-        admitted=_admitted(fpros, position, rewriters),
+        admitted=_admitted(fpros, position, rewriters, is_plain),
         claims=() if is_wire else _claims(fpros, rewriters),
         wire=is_wire,
         is_nameless=any(each.actions_of(ActionKind.TUN_BORDER) for each in (head, fpros[-1])),

@@ -12,9 +12,6 @@ from flowsig.pattern import Box, PatternError, Span, names, parse_filter
 Filters = tuple[str, ...]
 """A packet matches any of these patterns. None at all means all traffic."""
 
-PLAIN_PMS = frozenset({"Firewall", "Mirror", "SimpleQueue"})
-"""Common types that change no address, so that a route of these needs no look at the catalogue."""
-
 _MAX_PAIRS = 4096
 _PORT_PROTOCOLS = {
     names.TCP: "tcp",
@@ -41,7 +38,9 @@ class Rewriter(Protocol):
 
 
 Rewriters = Callable[[Pm], Rewriter | None]
-"""Gives a PM that may change addresses."""
+"""Gives the PM's module if it may change addresses, and None otherwise."""
+IsPlain = Callable[[Pm], bool]
+"""Tells quickly that a PM changes no address. False means that it may."""
 
 
 class Course(NamedTuple):
@@ -126,10 +125,13 @@ def at_egress(
         return filters
 
 
-def may_be_rewritten(fpros: Sequence[Fpro]) -> bool:
-    kinds = {action.kind for fpro in fpros for action in fpro.actions}
-    types = {pm.type for fpro in fpros for pm in fpro.pms}
-    return ActionKind.REDIRECT in kinds or not types <= PLAIN_PMS
+def may_be_rewritten(fpros: Sequence[Fpro], is_plain: IsPlain | None) -> bool:
+    """Whether addresses may change on these platforms. Without `is_plain`, any PM may do that."""
+    return any(
+        fpro.actions_of(ActionKind.REDIRECT)
+        or not all(is_plain and is_plain(pm) for pm in fpro.pms)
+        for fpro in fpros
+    )
 
 
 def tunnelled_on(fpro: Fpro, admitted: Filters, rewriters: Rewriters) -> Filters:

@@ -54,6 +54,8 @@ class Catalogue(Struct, frozen=True):
     """Why a PM of a known type cannot run, if it cannot."""
     misread: Callable[[str, str], str | None] = lambda _label, _text: None
     """Why a text is no CHECK, FIELD or PACKET, if it is none."""
+    needs_address: Callable[[Pm], bool] = lambda _pm: False
+    """Whether a broker is to write the PM's configuration."""
 
 
 class PlatformEntry(Struct, frozen=True):

@@ -1,4 +1,8 @@
-"""The PM types by name. A type's module is loaded when it is first used."""
+"""Declares the PM types, and answers questions about a PM for those who do not run it.
+
+A type's code is imported when it is first needed, since that takes longer than a set-up. So what
+the head and the broker must know of every type stands here, in `TYPES`.
+"""
 
 from __future__ import annotations
 
@@ -7,66 +11,95 @@ import functools
 import importlib
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from flowsig.fpr.traffic import PLAIN_PMS
+from flowsig.nslp.broker import WantedPm
 from flowsig.nslp.model import Pm
 from flowsig.pattern import PatternError
 from flowsig.pm import handlers
 from flowsig.pm.arguments import Arguments
-from flowsig.pm.module import Module, PmError
+from flowsig.pm.module import Module
+from flowsig.pm.module import PmError as PmError
 from flowsig.text import comma_hint, quoted, suggestion
 
-__all__ = [
-    "TYPES",
-    "PmError",
-    "check",
-    "configure",
-    "describe",
-    "edited",
-    "kind",
-    "losses",
-    "refusal",
-    "rewriter",
-]
 
-_HOMES = {
-    "BRAS": "bras.module",
-    "Bridge": "bridge",
-    "Click": "click",
-    "EtherMirror": "wire",
-    "External": "external",
-    "Firewall": "firewall",
-    "FlowCache": "flow_cache",
-    "FlowMonitor": "flow_monitor.module",
-    "FlowPinner": "flow_pinner",
-    "IDS": "ids",
-    "L7Classifier": "l7_classifier",
-    "LoadBalancer": "load_balancer.module",
-    "Lookup": "lookup",
-    "Mirror": "mirror",
-    "NAT": "nat.module",
-    "PolicyEnforcer": "policy_enforcer",
-    "Router": "router",
-    "Shaper": "shaper",
-    "SignatureMatcher": "signature_matcher",
-    "SimpleQueue": "simple_queue",
-    "TupleFilter": "tuple_filter",
-    "Wire": "wire",
+class PmType(NamedTuple):
+    """Where a type's code is, and its traits."""
+
+    module: str
+    """The module of this package that holds the class of the type's name."""
+    cycles: int = 1000
+    """For each packet, as `flowbench cycles` measured it. The default is a guess."""
+    cycles_per_byte: int = 0
+    is_plain: bool = False
+    """It is common and changes no address, so a route of such PMs is planned without their code."""
+    is_passive: bool = False
+    """It never drops or changes a packet, so adding it cannot affect an expectation."""
+    is_slow_to_compile: bool = False
+    """One line of its configuration can make thousands of elements or states."""
+    gets_address: bool = False
+    """If it has no configuration, a broker gives it an address and ports of the last egress."""
+    has_appliance: bool = False
+    """Its configuration names NICs, which must be among its tenant's."""
+    may_change_family: bool = False
+
+
+TYPES = {
+    "BRAS": PmType("bras.module"),
+    "Bridge": PmType("bridge", 150),
+    "Click": PmType("click", is_slow_to_compile=True, may_change_family=True),
+    "EtherMirror": PmType("wire"),
+    "External": PmType("external", has_appliance=True),
+    "Firewall": PmType("firewall", 100, is_plain=True),
+    "FlowCache": PmType("flow_cache", 100),
+    "FlowMonitor": PmType("flow_monitor.module", 100),
+    "FlowPinner": PmType("flow_pinner", 30),
+    "IDS": PmType("ids", 100, 11, is_slow_to_compile=True),
+    "L7Classifier": PmType("l7_classifier", 400, is_slow_to_compile=True),
+    "LoadBalancer": PmType("load_balancer.module", 250),
+    "Lookup": PmType("lookup"),
+    "Mirror": PmType("mirror", is_plain=True, is_passive=True),
+    "NAT": PmType("nat.module", 450, gets_address=True),
+    "PolicyEnforcer": PmType("policy_enforcer", 30),
+    "Router": PmType("router", 100),
+    "Shaper": PmType("shaper"),
+    "SignatureMatcher": PmType("signature_matcher", 400, is_slow_to_compile=True),
+    "SimpleQueue": PmType("simple_queue", 30, is_plain=True),
+    "TupleFilter": PmType("tuple_filter", 30),
+    "Wire": PmType("wire", 30),
 }
-TYPES = tuple(_HOMES)
+_UNKNOWN = PmType("")
 
 _in_use: WeakValueDictionary[Pm, Module] = WeakValueDictionary()
 
 
+def traits(pm: Pm | WantedPm) -> PmType:
+    """An unknown type has the default traits. Its platform refuses or bypasses it."""
+    return TYPES.get(pm.type, _UNKNOWN)
+
+
+def is_plain(pm: Pm) -> bool:
+    """Whether the PM is known to change no address, without importing its code."""
+    return traits(pm).is_plain
+
+
+def needs_address(pm: Pm | WantedPm) -> bool:
+    """Whether a broker has yet to write the PM's configuration."""
+    return traits(pm).gets_address and not pm.config.strip()
+
+
 @functools.cache
 def kind(name: str) -> type[Module]:
-    if name not in _HOMES:
+    """Imports the class of a type. Raises PmError if there is no such type."""
+    if name not in TYPES:
         hint = suggestion(name, TYPES) or f"; the types are {', '.join(TYPES)}"
         raise PmError(f"unknown PM type {quoted(name)}{hint}")
-    found: type[Module] = getattr(importlib.import_module(f"{__package__}.{_HOMES[name]}"), name)
+    found: type[Module] = getattr(
+        importlib.import_module(f"{__package__}.{TYPES[name].module}"), name
+    )
     return found
 
 
@@ -144,7 +177,7 @@ def edited(pm: Pm, handler: str, text: str) -> Pm | None:
 
 def rewriter(pm: Pm) -> Module | None:
     """The PM, if it can run and may change addresses: other platforms have to know of those."""
-    if pm.type in PLAIN_PMS:
+    if is_plain(pm):
         return None
     try:
         return configure(pm) if kind(pm.type).rewritten is not Module.rewritten else None

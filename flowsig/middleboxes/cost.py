@@ -12,15 +12,14 @@ from flowsig.nslp.model import Pm
 TENANT_SECONDS, ADMIN_SECONDS = 5, 60
 """Of CPU time, for the PMs that one request adds or changes."""
 
-_EXPLOSIVE = ("Click", "IDS", "L7Classifier", "SignatureMatcher")
-"""A line of these can make thousands of elements or states."""
 _MAX_QUICK_TEXT, _TEXT_FOR_A_PM = 8192, 256
 
 
 def is_quick(pms: Collection[Pm]) -> bool:
     """Whether an event loop may compile them itself."""
     text = sum(len(pm.config) + _TEXT_FOR_A_PM for pm in pms)
-    return text <= _MAX_QUICK_TEXT and not any(pm.type in _EXPLOSIVE for pm in pms)
+    is_slow = any(catalogue.traits(pm).is_slow_to_compile for pm in pms)
+    return text <= _MAX_QUICK_TEXT and not is_slow
 
 
 def overdraft(pms: Iterable[Pm], running: Iterable[Pm], seconds: float) -> str:

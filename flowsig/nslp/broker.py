@@ -26,10 +26,6 @@ class WantedPm(Struct, frozen=True, omit_defaults=True):
     cycles: int = 0
     """For each packet; 0 takes the measured cost of its type."""
 
-    @property
-    def needs_address(self) -> bool:
-        return self.type == "NAT" and not self.config.strip()
-
     def as_pm(self) -> Pm:
         """A Click configuration knows its ports as the devices `in` and `out`."""
         ports = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from flowsig.check.worker.pool import Case, Examiner, Ruling, without_answer
+from flowsig.middleboxes import catalogue
 from flowsig.nslp.broker import Intent, Part, Plan
 from flowsig.nslp.model import Expected, Fpr
 from flowsig.pattern import pitfall
@@ -60,7 +61,7 @@ async def verify_across(
     unaffected: tuple[Expected, ...] = (),
 ) -> tuple[str, ...]:
     """Other providers show no routes, so the chain is checked as if it were at the head."""
-    if any(pm.needs_address for pm in intent.chain):
+    if any(catalogue.needs_address(pm) for pm in intent.chain):
         case = Case(Fpr("", expectations=intent.expectations or ()), None, unaffected)
         return _told(without_answer(case, "another provider chooses the NAT's address"))
     head = replace(plan.parts[0].route[0], pms=tuple(pm.name for pm in intent.chain))

@@ -61,7 +61,9 @@ def _awaited(generation: Generation, me: str) -> Iterator[api.Awaited]:
 def _taken_at(
     generation: Generation, position: int, interface: str, is_egress: bool
 ) -> traffic.Filters | None:
-    share = share_of(generation, position, rewriters=catalogue.rewriter)
+    share = share_of(
+        generation, position, rewriters=catalogue.rewriter, is_plain=catalogue.is_plain
+    )
     fpro, admitted = share.fpro, () if share.is_head else share.admitted
     if share.wire and not (admitted or fpro.actions_of(ActionKind.FILTER)):
         return ()

@@ -10,6 +10,7 @@ from typing import Any
 
 from flowsig.fpr.share import tunnel_count
 from flowsig.fpr.validate import InvalidFpr, validate_at
+from flowsig.middleboxes import catalogue
 from flowsig.nslp import nni
 from flowsig.nslp.model import Fpr, Generation, Owner, Platform, ServiceKey
 from flowsig.nslp.uni import Reply, SetupRequest
@@ -155,7 +156,7 @@ class Node:
         if len(ids) != tunnel_count(fpr) or not all(0 < each < 1 << 24 for each in ids):
             return "the tunnel ids do not fit the route"
         try:
-            validate_at(fpr, position)
+            validate_at(fpr, position, catalogue.is_plain)
         except InvalidFpr as error:
             return str(error)
         return ""

@@ -109,7 +109,7 @@ class Policy:
             return f"its configuration has no section [tenant {key.tenant}]"
         if tenant.heads and key.head not in tenant.heads:
             return f"{key.head} may not speak for tenant {key.tenant} here (heads)"
-        cause = _overreach(tenant, share_of(generation, position))
+        cause = _overreach(tenant, share_of(generation, position, is_plain=catalogue.is_plain))
         return cause and f"tenant {key.tenant} may not use {cause}"
 
     def confine(self, share: Share) -> Share:
@@ -135,7 +135,7 @@ def _plain(hostname: str) -> str:
 
 def _appliance_nics(fpro: Fpro) -> Iterator[str]:
     for pm in fpro.pms:
-        if pm.type == "External":
+        if catalogue.traits(pm).has_appliance:
             # The platform refuses one that cannot be read, and says why.
             with contextlib.suppress(catalogue.PmError):
                 yield from catalogue.configure(pm).appliance

@@ -30,7 +30,13 @@ log = logging.getLogger(__name__)
 
 def _share_of(generation: Generation, position: int) -> api.Share:
     """The catalogue remembers few PMs, and no failure."""
-    return share_of(generation, position, codec.encode(generation), cache(catalogue.rewriter))
+    return share_of(
+        generation,
+        position,
+        codec.encode(generation),
+        cache(catalogue.rewriter),
+        is_plain=catalogue.is_plain,
+    )
 
 
 class Shares:

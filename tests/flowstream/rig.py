@@ -259,7 +259,17 @@ class Rig:
 
     def prepare(self, generation):
         for position, node in enumerate(self.platforms):
-            node.do(api.Prepare(share_of(generation, position, b"record", catalogue.rewriter)))
+            node.do(
+                api.Prepare(
+                    share_of(
+                        generation,
+                        position,
+                        b"record",
+                        catalogue.rewriter,
+                        is_plain=catalogue.is_plain,
+                    )
+                )
+            )
         return generation
 
     def activate(self, generation):
@@ -273,7 +283,11 @@ class Rig:
 
     def refusal(self, generation, position=0):
         reply = self.platforms[position].ask(
-            api.Prepare(share_of(generation, position, rewriters=catalogue.rewriter))
+            api.Prepare(
+                share_of(
+                    generation, position, rewriters=catalogue.rewriter, is_plain=catalogue.is_plain
+                )
+            )
         )
         assert not reply.ok
         return reply.cause

@@ -32,7 +32,7 @@ def _fault(pm: Pm) -> str | None:
     return None
 
 
-CATALOGUE = Catalogue(catalogue.TYPES, _fault, misread)
+CATALOGUE = Catalogue(catalogue.TYPES, _fault, misread, catalogue.needs_address)
 
 _Key = tuple[str, str, str, str]
 

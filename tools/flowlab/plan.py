@@ -12,7 +12,6 @@ from typing import NamedTuple
 from flowlab import variants
 from flowlab.record import BadInput, Nic, Node, Route
 from flowsig.fpr.actions import INNER_TUNNELS
-from flowsig.fpr.traffic import PLAIN_PMS
 from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Interface, Platform
 from flowsig.pm.module import Module, PmError
@@ -97,7 +96,7 @@ def _modules(fpro: Fpro) -> Iterator[Module]:
     for pm in fpro.pms:
         # One that cannot run meets its refusal when the file is sent.
         with suppress(PmError):
-            if pm.type not in PLAIN_PMS:
+            if not catalogue.is_plain(pm):
                 yield catalogue.configure(pm)
 
 

@@ -157,7 +157,7 @@ def _parts(service: Service, hosts: Mapping[str, _Host]) -> Iterator[_Part]:
     rewriters = cache(catalogue.rewriter)
     for position, fpro in enumerate(fpr.fpros):
         try:
-            share = share_of(generation, position, rewriters=rewriters)
+            share = share_of(generation, position, rewriters=rewriters, is_plain=catalogue.is_plain)
             if service.prefixes is not None:
                 share = replace(share, prefixes=service.prefixes)
             yield _Part(service, share, hosts)

@@ -85,7 +85,7 @@ def _validate_standbys(fpr: Fpr) -> None:
             raise InvalidFpr(f"a standby must be complete: {lack}")
 
 
-def validate_at(fpr: Fpr, position: int) -> None:
+def validate_at(fpr: Fpr, position: int, is_plain: traffic.IsPlain | None = None) -> None:
     """All that one platform relies on: its FPRO and its tunnels, which must be complete."""
     fpros = fpr.fpros
     if not 0 <= position < len(fpros):
@@ -104,7 +104,8 @@ def validate_at(fpr: Fpr, position: int) -> None:
     for action in fpros[0].actions_of(ActionKind.FILTER):
         check_action(action)
     # So do its claims, and the redirects and PMs on the way.
-    if fpros[0].actions_of(ActionKind.ATTRACT_DNS) or traffic.may_be_rewritten(fpros[:position]):
+    has_claims = fpros[0].actions_of(ActionKind.ATTRACT_DNS)
+    if has_claims or traffic.may_be_rewritten(fpros[:position], is_plain):
         for earlier in fpros[:position]:
             validate_fpro(earlier)
     if cause := _unwired(fpro) or _gap(before, fpro) or _gap(fpro, after):

@@ -131,7 +131,7 @@ def _with_pm(intent: Intent, name: str, **changes: Any) -> Intent:
 
 
 def _check_runs(model: DataModel, pm: WantedPm) -> None:
-    if not pm.needs_address:
+    if not (model.catalogue and model.catalogue.needs_address(pm.as_pm())):
         model.check_runs(pm.as_pm())
 
 

@@ -46,7 +46,7 @@ class Refusal(Exception):
 
 def _fault(intent: Intent, current: Intent | None, budget: float) -> str:
     """What a head would refuse of the PMs. Like a head, it is strict only with new ones."""
-    pms = tuple(each.as_pm() for each in intent.chain if not each.needs_address)
+    pms = tuple(each.as_pm() for each in intent.chain if not catalogue.needs_address(each))
     running = []
     # Between other end points it is a new service to the heads.
     if current and (current.source, current.destination) == (intent.source, intent.destination):
@@ -76,7 +76,7 @@ def _overreach(limits: TenantSection, intent: Intent) -> str:
             return f"the PM type {quoted(pm.type)}; it has {' '.join(limits.pm_types)} (pm-types)"
         if pm.cycles:
             return "a cost of its own for a PM"
-        if pm.type == "NAT" and pm.config.strip():
+        if catalogue.traits(pm).gets_address and pm.config.strip():
             return "a NAT's configuration: the broker gives it an address"
     return ""
 

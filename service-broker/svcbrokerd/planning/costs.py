@@ -2,31 +2,11 @@
 
 from __future__ import annotations
 
+from flowsig.middleboxes import catalogue
 from flowsig.nslp.broker import WantedPm
 
 FORWARDING = 2000
 """Cycles for a packet on each platform of a route, with or without PMs."""
-
-_A_PACKET = {
-    "Bridge": 150,
-    "FlowCache": 100,
-    "FlowMonitor": 100,
-    "FlowPinner": 30,
-    "Firewall": 100,
-    "IDS": 100,
-    "L7Classifier": 400,
-    "LoadBalancer": 250,
-    "NAT": 450,
-    "PolicyEnforcer": 30,
-    "Router": 100,
-    "SignatureMatcher": 400,
-    "SimpleQueue": 30,
-    "TupleFilter": 30,
-    "Wire": 30,
-}
-_A_BYTE = {"IDS": 11}
-_UNMEASURED = 1000
-"""For a type whose cost is all in its configuration. The operator should give `cycles`."""
 
 
 def packets_a_second(bandwidth: float, packet_size: int) -> float:
@@ -34,5 +14,6 @@ def packets_a_second(bandwidth: float, packet_size: int) -> float:
 
 
 def cycles_of(pm: WantedPm, bandwidth: float, packet_size: int) -> float:
-    measured = _A_PACKET.get(pm.type, _UNMEASURED) + _A_BYTE.get(pm.type, 0) * packet_size
+    traits = catalogue.traits(pm)
+    measured = traits.cycles + traits.cycles_per_byte * packet_size
     return (pm.cycles or measured) * packets_a_second(bandwidth, packet_size)

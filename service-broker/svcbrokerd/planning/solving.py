@@ -70,7 +70,7 @@ def solve(view: View, segment: Segment, keep: Solution | None = None) -> Solutio
     for gates, end in ((problem.entries, segment.entry), (problem.exits, segment.exit)):
         if not gates:
             raise Infeasible("end-point", f"no platform that is up has {offers.named(end)}")
-    if needing := [each for each in segment.chain if each.needs_address]:
+    if needing := [each for each in segment.chain if catalogue.needs_address(each)]:
         if segment.exit.provider:
             cause = f"the NAT {needing[0].name} needs the address of the service's last egress"
             raise Infeasible("address", cause)
@@ -104,7 +104,7 @@ def solve_in_place(view: View, segment: Segment, keep: Solution) -> Solution:
         new = len(walk.links) if pm.near == "destination" else places[-1]
         places.append(earlier.get(pm.name, new))
     walk = walk._replace(places=tuple(places[1:]))
-    needing = sum(each.needs_address for each in segment.chain)
+    needing = sum(catalogue.needs_address(each) for each in segment.chain)
     if needing and (segment.exit.provider or needing > len(_blocks(problem, walk.exit, keep))):
         raise Infeasible("address", "its last egress has no claim-ports for a NAT")
     if not problem.allows(walk):
@@ -135,7 +135,7 @@ def _solution(problem: Problem, segment: Segment, walk: Walk, keep: Solution | N
         confining.check_ends(problem.graph.view, segment, [names[at] for at in walk.platforms])
     offered, blocks, chain = iter(_blocks(problem, walk.exit, keep)), {}, []
     for pm in segment.chain:
-        if pm.needs_address:
+        if catalogue.needs_address(pm):
             pm = msgspec.structs.replace(pm, config=next(offered))
             blocks[pm.config] = 1.0
         chain.append(pm)

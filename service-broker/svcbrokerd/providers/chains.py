@@ -20,18 +20,24 @@ def piece(whole: Segment, start: int, end: int) -> Segment:
 def veiled(chain: Sequence[WantedPm]) -> tuple[WantedPm, ...]:
     """Without the configurations that a bid does not depend on: only the winner needs those."""
     return tuple(
-        pm if pm.type == "NAT" or catalogue.rewriter(pm.as_pm()) else replace(pm, config="")
+        pm
+        if catalogue.traits(pm).gets_address or catalogue.rewriter(pm.as_pm())
+        else replace(pm, config="")
         for pm in chain
     )
 
 
 def may_forge(chain: Sequence[WantedPm]) -> bool:
     """Whether a PM can write addresses that its provider has not checked, as it does a NAT's."""
-    return any(pm.type != "NAT" and catalogue.rewriter(pm.as_pm()) for pm in chain)
+    return any(
+        not catalogue.traits(pm).gets_address and catalogue.rewriter(pm.as_pm()) for pm in chain
+    )
 
 
 def pinned(chain: Sequence[WantedPm]) -> tuple[int, int]:
     """The first provider must have all ahead of the one, and the last all from the other on."""
     head = max((at + 1 for at, pm in enumerate(chain) if pm.near == "source"), default=0)
-    late = (at for at, pm in enumerate(chain) if pm.near == "destination" or pm.needs_address)
+    late = (
+        at for at, pm in enumerate(chain) if pm.near == "destination" or catalogue.needs_address(pm)
+    )
     return head, next(late, len(chain))

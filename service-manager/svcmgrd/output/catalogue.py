@@ -16,7 +16,7 @@ def fault(pm: Pm) -> str | None:
     return None
 
 
-CATALOGUE = Catalogue(catalogue.TYPES, fault, misread)
+CATALOGUE = Catalogue(catalogue.TYPES, fault, misread, catalogue.needs_address)
 
 
 def rules(pm: Pm) -> list[str]:
