@@ -65,7 +65,7 @@ def _transport(offset: int, size: int) -> _Field:
 
 
 def _views(family: int) -> Iterator[_View]:
-    """They follow what a dispatcher takes: see "What rules see" in docs/data-plane.md."""
+    """They follow what a dispatcher takes: see docs/data-plane/rules.md."""
     ip, icmp, address = (
         ("ip", "icmp", IPv4Address) if family == 4 else ("ip6", "icmpv6", IPv6Address)
     )
