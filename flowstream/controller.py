@@ -22,14 +22,14 @@ from flowsig.text import quoted
 from flowstream import guard, inspection
 from flowstream.dataplane import DataPlane, flush
 from flowstream.host import multicast, protection, vxlan
-from flowstream.host.network import Anchor, Network
+from flowstream.host.network import Endpoint, Network
 from flowstream.host.nftables import NftError
 from flowstream.maps import antispoof, counters
 from flowstream.maps.pins import PinFolder
 from flowstream.programs import layout
 from flowstream.shares import premises
 from flowstream.shares.claims import Pool
-from flowstream.shares.share import Installed
+from flowstream.shares.share import InstalledShare
 
 _CANNOT_CAPTURE = "cannot capture: the platform's memory for captures is full"
 
@@ -190,22 +190,26 @@ class Controller:
         notes = (f"it runs in tc, not in XDP: {each}" for each in causes)
         return Reply(True, notes=(*share.notes, *notes))
 
-    def _check_host(self, plane: DataPlane, share: Installed) -> None:
-        for door, anchor in zip(share.plan.doors, share.anchors, strict=True):
-            footing = self.network.footing(anchor)
-            cause = footing.lack and "; ".join(filter(None, (footing.lack, footing.outage)))
-            if door.nic == vxlan.DEVICE:
-                cause = f"{door.nic} is Flowsig's own device"
-            elif door.comeback is not None:
-                if door.nic not in self._settings.appliance_nics:
-                    cause = f"{door.nic} is not among appliance-nics in [flowstream]"
-            elif share.is_wire and anchor.peer is None and door.nic not in self._settings.wire_nics:
-                cause = cause or f"a WIRE needs {door.nic} among wire-nics in [flowstream]"
-            elif anchor.peer is not None and plane.nics.tunnel_fault:
+    def _check_host(self, plane: DataPlane, share: InstalledShare) -> None:
+        for interface, endpoint in zip(share.plan.interfaces, share.endpoints, strict=True):
+            status = self.network.status(endpoint)
+            cause = status.missing and "; ".join(filter(None, (status.missing, status.outage)))
+            if interface.nic == vxlan.DEVICE:
+                cause = f"{interface.nic} is Flowsig's own device"
+            elif interface.comeback is not None:
+                if interface.nic not in self._settings.appliance_nics:
+                    cause = f"{interface.nic} is not among appliance-nics in [flowstream]"
+            elif (
+                share.is_wire
+                and endpoint.peer is None
+                and interface.nic not in self._settings.wire_nics
+            ):
+                cause = cause or f"a WIRE needs {interface.nic} among wire-nics in [flowstream]"
+            elif endpoint.peer is not None and plane.nics.tunnel_fault:
                 plane.nics.mend_tunnel_device()
                 cause = cause or plane.nics.tunnel_fault
             if cause:
-                raise Refusal(f"{door.title}: {cause}")
+                raise Refusal(f"{interface.title}: {cause}")
         for claim in share.claims:
             self._pool.check(claim)
         for module in share.plan.modules:
@@ -217,8 +221,12 @@ class Controller:
                     "is not among collectors in [flowstream]"
                 )
 
-    def _check_memory(self, share: Installed) -> None:
-        owned = (table for each in share.plan.modules for table in (*each.tables, *each.lasting))
+    def _check_memory(self, share: InstalledShare) -> None:
+        owned = (
+            table
+            for each in share.plan.modules
+            for table in (*each.tables, *each.persistent_tables)
+        )
         needed, allowed = sum(map(_fullest, owned)) / 2**20, self._settings.tenant_memory
         if needed > allowed:
             raise Refusal(
@@ -227,7 +235,7 @@ class Controller:
             )
 
     def _faults(self, plane: DataPlane) -> tuple[api.Fault, ...]:
-        if plane.nics.tunnel_fault and any(each.peer for each in plane.shares.by_anchor):
+        if plane.nics.tunnel_fault and any(each.peer for each in plane.shares.by_endpoint):
             plane.nics.mend_tunnel_device()
         plane.shares.follow_routes()
         plane.shares.sweep()
@@ -235,8 +243,8 @@ class Controller:
         self._guard.mend()
         causes = plane.slow_path.faults() | plane.shares.appliances.faults()
         causes |= plane.shares.zones.faults(plane.shares)
-        for anchor, shares in plane.shares.by_anchor.items():
-            if cause := self._fault(plane, anchor):
+        for endpoint, shares in plane.shares.by_endpoint.items():
+            if cause := self._fault(plane, endpoint):
                 causes = dict.fromkeys(shares, cause) | causes
         if failed := counters.failed_captures(plane.pins):
             for share in plane.shares:
@@ -245,13 +253,13 @@ class Controller:
                         causes.setdefault(share, f"PM {quoted(module.pm.name)} {_CANNOT_CAPTURE}")
         return tuple(api.Fault(each.key, each.stamp, cause) for each, cause in causes.items())
 
-    def _fault(self, plane: DataPlane, anchor: Anchor) -> str:
-        if anchor.nic not in self.network.links:
-            return f"{anchor.nic} is gone"
-        footing = self.network.footing(anchor)
-        hook = plane.nics.tunnel_fault if anchor.peer else plane.nics.by_name[anchor.nic].fault
-        passed_over = "" if anchor.peer else plane.nics.passed_over.get(anchor.nic, "")
-        return footing.outage or footing.lack or hook or passed_over
+    def _fault(self, plane: DataPlane, endpoint: Endpoint) -> str:
+        if endpoint.nic not in self.network.links:
+            return f"{endpoint.nic} is gone"
+        status = self.network.status(endpoint)
+        hook = plane.nics.tunnel_fault if endpoint.peer else plane.nics.by_name[endpoint.nic].fault
+        passed_over = "" if endpoint.peer else plane.nics.passed_over.get(endpoint.nic, "")
+        return status.outage or status.missing or hook or passed_over
 
 
 def protect(network: Network, nics: Collection[str]) -> None:

@@ -21,7 +21,7 @@ from flowstream.host.network import PROMISCUOUS, Link, Network
 from flowstream.maps import counters, upgrade
 from flowstream.maps.nics import Nics, pinned_nics
 from flowstream.maps.pins import PinFolder, Pins
-from flowstream.maps.pm_tables import OwnTables
+from flowstream.maps.pm_tables import PmTables
 from flowstream.programs import layout as tables
 from flowstream.shares import version1
 from flowstream.shares.installer import Shares
@@ -93,7 +93,7 @@ class DataPlane:
         self.hooks = hooks
         self.nics = Nics(network, self.pins, hooks, settings.vxlan_port, settings.xdp_nics)
         on_switch()
-        chains = Chains(self.pins, OwnTables(folder.own_tables), settings.xdp_nics)
+        chains = Chains(self.pins, PmTables(folder.own_tables), settings.xdp_nics)
         self.slow_path = SlowPath(network, self.pins, hooks, chains, self._user)
         had_no_state = partial(version1.without_state, folder)
         zones = Zones(self.pins.conntrack, settings.tenant_memory, had_no_state)

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable
 
 from flowsig.nslp.platform_api import Awaited
 from flowsig.pattern import Box
-from flowsig.pipeline.traffic_match import taken_by
+from flowsig.pipeline.traffic_match import traffic_match_of
 from flowstream.dataplane import DataPlane
 from flowstream.host import nftables, vxlan
 from flowstream.host.network import SHARING_KINDS, Network
@@ -32,7 +32,7 @@ def guard_stored(awaited: Iterable[Awaited], protects: bool = False) -> None:
     """Raises NftError."""
     dropped: defaultdict[str, set[Box]] = defaultdict(set)
     for each in awaited:
-        dropped[each.nic].update(taken_by(each.filters, each.is_return, False).boxes)
+        dropped[each.nic].update(traffic_match_of(each.filters, each.is_return, False).boxes)
     if dropped or protects:
         nftables.Loading(nftables.script(STORED, dropped, protects)).wait()
     else:
@@ -126,9 +126,9 @@ class Guard:
             return b""
         dropped: defaultdict[str, set[Box]] = defaultdict(set)
         for share in plane.shares:
-            for door, matches in zip(share.plan.doors, share.matches, strict=True):
+            for interface, matches in zip(share.plan.interfaces, share.matches, strict=True):
                 for match in matches.values() if share.is_active else ():
-                    dropped[door.nic].update(match.boxes)
+                    dropped[interface.nic].update(match.boxes)
         if not (dropped or self._protected):
             return b""
         for link, lowers in self._network.uppers:

@@ -9,27 +9,29 @@ from flowsig.text import quoted, suggestion
 from flowstream.dataplane import DataPlane
 from flowstream.maps import counters as readings
 from flowstream.programs import layout
-from flowstream.shares.share import Installed
+from flowstream.shares.share import InstalledShare
 
 MAX_TEXT_LENGTH = 4 << 20
 
 
-def hook(plane: DataPlane, share: Installed) -> str:
+def hook(plane: DataPlane, share: InstalledShare) -> str:
     is_express = share.runs_in_xdp and not hindrances_to_xdp(plane, share)
     return "xdp" if is_express else plane.hooks.name
 
 
-def hindrances_to_xdp(plane: DataPlane, share: Installed) -> list[str]:
+def hindrances_to_xdp(plane: DataPlane, share: InstalledShare) -> list[str]:
     """Those that lie in the host, for a share whose chain could run there."""
     causes = (
-        plane.nics.hindrance_to_xdp(door.nic, asks_routes=not (share.is_wire or door.next_hops))
-        for door in share.plan.doors
+        plane.nics.hindrance_to_xdp(
+            interface.nic, asks_routes=not (share.is_wire or interface.next_hops)
+        )
+        for interface in share.plan.interfaces
         if share.runs_in_xdp
     )
     return list(dict.fromkeys(filter(None, causes)))
 
 
-def counters(plane: DataPlane, share: Installed) -> dict[str, int]:
+def counters(plane: DataPlane, share: InstalledShare) -> dict[str, int]:
     found = readings.counters(plane.pins, share.service_slot, layout.SERVICE_COUNTERS)
     found |= readings.rare_counters(plane.pins, share.service_slot)
     for module, slot in zip(share.plan.modules, share.pm_slots, strict=True):
@@ -39,7 +41,7 @@ def counters(plane: DataPlane, share: Installed) -> dict[str, int]:
     return found | {f"platform-{name}": count for name, count in ownerless.items()}
 
 
-def capture(plane: DataPlane, share: Installed, request: api.Capture) -> api.Reply:
+def capture(plane: DataPlane, share: InstalledShare, request: api.Capture) -> api.Reply:
     position = _position(share, request.pm)
     module = share.plan.modules[position]
     if not module.captures:
@@ -49,7 +51,7 @@ def capture(plane: DataPlane, share: Installed, request: api.Capture) -> api.Rep
 
 
 def use_handler(
-    plane: DataPlane, share: Installed, request: api.ReadHandler | api.WriteHandler
+    plane: DataPlane, share: InstalledShare, request: api.ReadHandler | api.WriteHandler
 ) -> api.Reply:
     position = _position(share, request.pm)
     module = share.plan.modules[position]
@@ -65,7 +67,7 @@ def use_handler(
     return api.Reply(True, text=text)
 
 
-def _position(share: Installed, name: str) -> int:
+def _position(share: InstalledShare, name: str) -> int:
     running = {each.pm.name: at for at, each in enumerate(share.plan.modules) if each.counters}
     if name not in running:
         raise Refusal(f"no PM {quoted(name)} runs here{suggestion(name, running)}")

@@ -13,7 +13,7 @@ from flowstream.controller import Controller
 from flowstream.dataplane import DataPlane
 from flowstream.maps import counters as readings
 from flowstream.programs import layout
-from flowstream.shares.share import Installed
+from flowstream.shares.share import InstalledShare
 
 
 def samples(controller: Controller, me: str, most_services: int) -> Iterator[Sample]:
@@ -35,14 +35,14 @@ def samples(controller: Controller, me: str, most_services: int) -> Iterator[Sam
             yield from list(_of_share(plane, share, me))
 
 
-def _of_share(plane: DataPlane, share: Installed, me: str) -> Iterator[Sample]:
+def _of_share(plane: DataPlane, share: InstalledShare, me: str) -> Iterator[Sample]:
     key = share.key
     whose = me, key.head, key.tenant, key.service, key.flow
     types = {each.pm.name: each.pm.type for each in share.plan.modules}
     for each in counters.of_share(me, types, inspection.counters(plane, share).items()):
         if not each.pm:
-            for way in ("forwarded", "returned"):
-                yield metrics.SHARE_SENT.of(each.others[way], *whose, way)
+            for dispatch in ("forwarded", "returned"):
+                yield metrics.SHARE_SENT.of(each.others[dispatch], *whose, dispatch)
             yield from (metrics.SHARE_DROPS.of(n, *whose, cause) for cause, n in each.drops.items())
             continue
         pm = *whose, each.pm, each.type

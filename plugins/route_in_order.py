@@ -21,12 +21,12 @@ def only(interfaces: list[Json], direction: str, owner: str) -> str:
     return str(names[0])
 
 
-def door(fpro: Json, direction: str) -> str:
+def interface(fpro: Json, direction: str) -> str:
     return only(fpro.get("interfaces", []), direction, fpro["platform"]["name"])
 
 
 def connect(fpro: Json) -> None:
-    steps, last = [], door(fpro, "ingress")
+    steps, last = [], interface(fpro, "ingress")
     for pm in fpro["pms"]:
         into, out = (only(pm.get("ports", []), way, pm["name"]) for way in ("ingress", "egress"))
         steps += [
@@ -34,12 +34,12 @@ def connect(fpro: Json) -> None:
             {"source": into, "target": out, "pm": pm["name"]},
         ]
         last = out
-    steps.append({"source": last, "target": door(fpro, "egress")})
+    steps.append({"source": last, "target": interface(fpro, "egress")})
     fpro["connections"] = [step | {"name": f"from-{step['source']}"} for step in steps]
 
 
 def join(before: Json, after: Json) -> None:
-    out, into = door(before, "egress"), door(after, "ingress")
+    out, into = interface(before, "egress"), interface(after, "ingress")
     for fpro, kind, near, far in ((before, "down", out, into), (after, "up", into, out)):
         action = {
             "name": f"tunnel-{near}",

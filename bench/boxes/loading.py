@@ -25,7 +25,7 @@ def _compile_and_load(module, shared):
     """The seconds of each step. Nothing is reused but the maps that a platform has."""
     with contextlib.ExitStack() as stack:
         marks = [time.perf_counter()]
-        (part,) = partition.cut(context.LoneSite(module).whole)
+        (part,) = partition.cut(context.StandaloneContext(module).whole)
         rows = module.rows()
         marks.append(time.perf_counter())
         maps = {

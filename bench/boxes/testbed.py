@@ -59,8 +59,8 @@ def route(pms, is_wire=False):
     connections = tuple(Connection(f"from-{step[0]}", *step) for step in steps)
     fpro = replace(fpro, pms=tuple(made), connections=connections)
     if is_wire:
-        doors = tuple(replace(each, config="WIRE") for each in fpro.interfaces)
-        return fpr.with_fpro(0, replace(fpro, interfaces=doors))
+        interfaces = tuple(replace(each, config="WIRE") for each in fpro.interfaces)
+        return fpr.with_fpro(0, replace(fpro, interfaces=interfaces))
     onward = Action("onward", ActionKind.FORWARD, egress.name, address=NEXT_HOP)
     return fpr.with_fpro(0, replace(fpro, actions=(onward,)))
 

@@ -1,4 +1,5 @@
-"""What the questions share: the shapes, their ways, and the proof of a fault by a real packet."""
+"""What the questions share: the templates, their ways, and the proof of a fault by a real
+packet."""
 
 from __future__ import annotations
 
@@ -13,7 +14,7 @@ from flowsig.check.findings import Budget
 from flowsig.check.model.network import NOT_TRANSIT, Edge, Network
 from flowsig.check.model.outcomes import End, Fate
 from flowsig.check.packets.matching import Matcher
-from flowsig.check.packets.templates import Form, Shape
+from flowsig.check.packets.templates import Form, Template
 from flowsig.check.packets.witnesses import witnesses
 from flowsig.check.trace import Trace, Tracer
 from flowsig.nslp.model import Direction
@@ -59,63 +60,65 @@ class _Remembering(Tracer):
         return self._firsts[key]
 
 
-class Inquiry:
+class Analysis:
     def __init__(self, network: Network, budget: Budget) -> None:
         self.network, self.machine = network, Machine(*budget)
-        self.algebra, self.logic = self.machine.algebra, self.machine.algebra.logic
+        self.algebra, self.bdd = self.machine.algebra, self.machine.algebra.bdd
         self.explorer = Explorer(self.machine)
-        self._shapes: dict[object, Shape] = {}
-        self._explored: dict[tuple[Edge, Shape], Explored] = {}
+        self._templates: dict[object, Template] = {}
+        self._explored: dict[tuple[Edge, Template], Explored] = {}
         self._firsts: dict[tuple[Edge, bytes, int], Trace] = {}
-        self.logs, self.given = NO_LOGS, self.logic.true
+        self.logs, self.given = NO_LOGS, self.bdd.true
         """What an earlier connection has left in the boxes, and which connections do that."""
         self._matchers: dict[str, Matcher] = {}
-        self._matching: dict[tuple[str, Shape], Truth] = {}
+        self._matching: dict[tuple[str, Template], Truth] = {}
 
-    def shape(self, form: Form, given: Mapping[str, Number] | None = None, name: str = "") -> Shape:
+    def template(
+        self, form: Form, given: Mapping[str, Number] | None = None, name: str = ""
+    ) -> Template:
         key = (form, name, *(given or {}).items())
-        if key not in self._shapes:
-            self._shapes[key] = Shape(self.machine, form, given, name)
-        return self._shapes[key]
+        if key not in self._templates:
+            self._templates[key] = Template(self.machine, form, given, name)
+        return self._templates[key]
 
-    def explored(self, edge: Edge, shape: Shape) -> Explored:
+    def explored(self, edge: Edge, template: Template) -> Explored:
         """As the first packet of its flow."""
-        if (edge, shape) not in self._explored:
-            self._explored[edge, shape] = self.explorer.explore(
-                edge, shape.packets, shape.guard & self.given, self.logs
+        if (edge, template) not in self._explored:
+            self._explored[edge, template] = self.explorer.explore(
+                edge, template.packets, template.guard & self.given, self.logs
             )
-        return self._explored[edge, shape]
+        return self._explored[edge, template]
 
-    def left_alone(self, edge: Edge, shape: Shape) -> Truth:
+    def left_alone(self, edge: Edge, template: Template) -> Truth:
         """The transit packets that the edge does not take. No PM's code is run for this."""
-        explored = self.explorer.explore(edge, shape.packets, shape.guard, most_hops=1)
+        explored = self.explorer.explore(edge, template.packets, template.guard, most_hops=1)
         return self.union(each for each in explored.untaken(edge) if not each.end.cause)
 
-    def after(self, logs: Logs, given: Truth) -> Inquiry:
+    def after(self, logs: Logs, given: Truth) -> Analysis:
         later = copy.copy(self)
         later.logs, later.given, later._explored = logs, given, {}
         return later
 
-    def matching(self, text: str, shape: Shape) -> Truth:
-        if (text, shape) not in self._matching:
+    def matching(self, text: str, template: Template) -> Truth:
+        if (text, template) not in self._matching:
             if text not in self._matchers:
                 self._matchers[text] = Matcher([pattern.parse(text)])
-            self._matching[text, shape] = shape.guard & self._matchers[text].matches(
-                self.machine, shape.packets
+            self._matching[text, template] = template.guard & self._matchers[text].matches(
+                self.machine, template.packets
             )
-        return self._matching[text, shape]
+        return self._matching[text, template]
 
     def union(self, arrivals: Iterable[Arrived]) -> Truth:
-        return self.logic.union(each.guard for each in arrivals)
+        return self.bdd.union(each.guard for each in arrivals)
 
     def overloaded(self, explored: Explored) -> Truth:
         """Not those that are dropped so whatever the load is, as by a queue with no room."""
         dropped = self.union(each for each in explored.arrivals if each.end.cause in OVERLOADS)
         if not dropped.satisfiable():
             return dropped
-        inputs = {each.term for shape in self._shapes.values() for each in shape.inputs}
+        inputs = {each.term for template in self._templates.values() for each in template.inputs}
         bits = (bit for t in inputs for bit in self.algebra.bits(t, 0, t.high.bit_length()))
-        return dropped & ~dropped.forall(self.logic.all_but(bits))
+        return dropped & ~dropped.forall(self.bdd.all_but(bits))
 
     def for_platforms(self, explored: Explored) -> Truth:
         return self.union(each for each in explored.arrivals if each.end.cause == NOT_TRANSIT)
@@ -123,40 +126,40 @@ class Inquiry:
     def excused(self, explored: Explored) -> Truth:
         return self.overloaded(explored) | self.for_platforms(explored)
 
-    def ordinary(self, edge: Edge, shape: Shape) -> Iterator[Truth]:
+    def ordinary(self, edge: Edge, template: Template) -> Iterator[Truth]:
         """What is true of the packets that an operator has in mind, unless it says otherwise."""
-        within, fields = self.algebra.within, shape.fields
+        within, fields = self.algebra.within, template.fields
         for end in ("src", "dst"):
-            yield ~self.logic.union(
-                within(fields[end], *each) for each in _SPECIAL[shape.form.family]
+            yield ~self.bdd.union(
+                within(fields[end], *each) for each in _SPECIAL[template.form.family]
             )
-        for mac in shape.macs.values():
+        for mac in template.macs.values():
             yield within(self.algebra.slice(mac, 40, 1), 0, 0) & ~within(mac, 0, 0)
         yield within(fields["ttl"], 32, 255)
-        is_echo = self.matching("icmp type echo or icmp6 type echo", shape)
-        yield is_echo if "icmp-type" in fields else self.logic.true
+        is_echo = self.matching("icmp type echo or icmp6 type echo", template)
+        yield is_echo if "icmp-type" in fields else self.bdd.true
         claimed = (
             self.algebra.equal(fields[end], int(each.address))
             for box in self.network.boxes
             for each in box.module.claims
             for end in (("src", "dst") if each.side is Direction.EGRESS else ("src",))
-            if edge.is_ingress and each.address.version == shape.form.family
+            if edge.is_ingress and each.address.version == template.form.family
         )
-        yield ~self.logic.union(claimed)
+        yield ~self.bdd.union(claimed)
 
-    def all_ordinary(self, edge: Edge, shape: Shape) -> Truth:
-        return shape.guard & ~self.logic.union(~each for each in self.ordinary(edge, shape))
+    def all_ordinary(self, edge: Edge, template: Template) -> Truth:
+        return template.guard & ~self.bdd.union(~each for each in self.ordinary(edge, template))
 
-    def shown(self, shapes: Sequence[Shape], among: Truth, play: Play) -> tuple[Trace, ...]:
+    def shown(self, templates: Sequence[Template], among: Truth, play: Play) -> tuple[Trace, ...]:
         """Nothing, if no packet that was tried did as predicted."""
-        for attempt, frames in enumerate(witnesses(shapes, among, _ATTEMPTS)):
+        for attempt, frames in enumerate(witnesses(templates, among, _ATTEMPTS)):
             tracer, traces = _Remembering(attempt, self._firsts), list[Trace]()
             # What takes turns, or counts, shows its other side only to later packets.
             for _ in range(_REPEATS if attempt == _ATTEMPTS - 1 else 1):
                 played = play(tracer, frames)
                 traces += played.traces
                 self.machine.spend(
-                    sum(50 * len(way.steps) for t in played.traces for way in t.ways)
+                    sum(50 * len(path.steps) for t in played.traces for path in t.paths)
                 )
                 if played.shows:
                     return tuple(traces)

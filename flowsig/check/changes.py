@@ -100,9 +100,9 @@ def _treatment(fpr: Fpr) -> Hashable:
     steps: list[Hashable] = [any(each.is_wire for each in fpr.fpros[0].interfaces)]
     steps.append(fpr.confined_to)
     for fpro in fpr.fpros:
-        ways = [tuple(_along(fpro, each)) for each in traffic.courses(fpro)]
+        paths = [tuple(_along(fpro, each)) for each in traffic.courses(fpro)]
         # Where ways part, their names tell which of the next platform's they lead to.
-        steps += ways[0] if len(ways) == 1 else [(*ways, fpro.connections, fpro.actions)]
+        steps += paths[0] if len(paths) == 1 else [(*paths, fpro.connections, fpro.actions)]
     return tuple(steps)
 
 

@@ -1,4 +1,4 @@
-"""Follows all packets of a shape through the boxes, to all their ends."""
+"""Follows all packets of a template through the boxes, to all their ends."""
 
 from __future__ import annotations
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from flowsig.check.findings import Finding, Verdict, verdict_of
 from flowsig.check.model.network import Origin
 from flowsig.check.packets.text import changes, describe
-from flowsig.check.trace import Step, Trace, Way
+from flowsig.check.trace import Path, Step, Trace
 
 JSON_VERSION = 1
 MAX_STEPS = 12
 MAX_DECISIONS = 6
-MAX_WAYS = 4
+MAX_PATHS = 4
 """Of a finding's text. Its JSON, and a trace that was asked for, leave nothing out."""
 
 _ENDS_KEPT = 3
@@ -76,24 +76,24 @@ def sentence(finding: Finding) -> str:
 
 def trace_lines(trace: Trace, *, is_short: bool = False) -> Iterator[str]:
     yield f"{describe(trace.frame)} comes in at {trace.edge.title}"
-    ways = trace.ways[:MAX_WAYS] if is_short else trace.ways
-    for number, way in enumerate(ways):
-        shared = max((_shared(way, other) for other in ways[:number]), default=0)
+    paths = trace.paths[:MAX_PATHS] if is_short else trace.paths
+    for number, path in enumerate(paths):
+        shared = max((_shared(path, other) for other in paths[:number]), default=0)
         if number:
             yield "  and a copy or an answer:"
-        yield from (f"  {line}" for line in _way_lines(way.steps[shared:], is_short))
-        is_changed = way.frame != trace.frame and way in trace.delivered()
-        yield f"  it {way.end}" + (f" as {describe(way.frame)}" if is_changed else "")
-    if len(ways) < len(trace.ways):
-        yield f"  ... and {len(trace.ways) - len(ways)} more copies"
+        yield from (f"  {line}" for line in _path_lines(path.steps[shared:], is_short))
+        is_changed = path.frame != trace.frame and path in trace.delivered()
+        yield f"  it {path.end}" + (f" as {describe(path.frame)}" if is_changed else "")
+    if len(paths) < len(trace.paths):
+        yield f"  ... and {len(trace.paths) - len(paths)} more copies"
 
 
-def _shared(way: Way, other: Way) -> int:
-    pairs = enumerate(zip(way.steps, other.steps, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(way.steps), len(other.steps)))
+def _shared(path: Path, other: Path) -> int:
+    pairs = enumerate(zip(path.steps, other.steps, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(path.steps), len(other.steps)))
 
 
-def _way_lines(steps: Sequence[Step], is_short: bool) -> Iterator[str]:
+def _path_lines(steps: Sequence[Step], is_short: bool) -> Iterator[str]:
     last = -1
     for at in _telling(steps) if is_short else range(len(steps)):
         if at > last + 1:
@@ -167,14 +167,14 @@ def trace_json(trace: Trace) -> Json:
         **_packet_json(trace.frame),
         "ways": [
             {
-                "fate": way.end.fate,
-                "box": way.end.box.name if way.end.box else "",
-                "cause": way.end.cause,
-                "edge": way.end.edge.name if way.end.edge else "",
-                **_packet_json(way.frame),
-                "steps": [_step_json(step) for step in way.steps],
+                "fate": path.end.fate,
+                "box": path.end.box.name if path.end.box else "",
+                "cause": path.end.cause,
+                "edge": path.end.edge.name if path.end.edge else "",
+                **_packet_json(path.frame),
+                "steps": [_step_json(step) for step in path.steps],
             }
-            for way in trace.ways
+            for path in trace.paths
         ],
     }
 

@@ -10,9 +10,9 @@ from flowsig.check.model import outcomes
 from flowsig.check.model.network import Box, Edge, Link, Origin
 from flowsig.check.model.outcomes import MAX_VISITS, End, Fate
 from flowsig.compiler.ir.statements import Point
-from flowsig.symbolic.concrete import Held, Met, Stepper, parsed
+from flowsig.symbolic.concrete import ConcreteExecutor, Held, Met, parsed
 
-MAX_WAYS = 256
+MAX_PATHS = 256
 """Of a packet and its copies. Those beyond are left out."""
 
 
@@ -34,7 +34,7 @@ class Step(NamedTuple):
     after: bytes
 
 
-class Way(NamedTuple):
+class Path(NamedTuple):
     steps: tuple[Step, ...]
     end: End
     frame: bytes
@@ -44,15 +44,15 @@ class Way(NamedTuple):
 class Trace(NamedTuple):
     edge: Edge
     frame: bytes
-    ways: tuple[Way, ...]
+    paths: tuple[Path, ...]
     """The packet's own, and one for each copy or answer that a box makes of it."""
 
     @property
     def is_taken(self) -> bool:
-        return any(way.end.fate is not Fate.UNTAKEN or len(way.steps) > 1 for way in self.ways)
+        return any(path.end.fate is not Fate.UNTAKEN or len(path.steps) > 1 for path in self.paths)
 
-    def delivered(self) -> list[Way]:
-        return [each for each in self.ways if each.end.fate is Fate.DELIVERED]
+    def delivered(self) -> list[Path]:
+        return [each for each in self.paths if each.end.fate is Fate.DELIVERED]
 
 
 class _Place(NamedTuple):
@@ -70,23 +70,23 @@ class Tracer:
 
     def __init__(self, seed: int = 0) -> None:
         self._seed = seed
-        self._steppers: dict[Box, Stepper] = {}
+        self._steppers: dict[Box, ConcreteExecutor] = {}
 
     def send(self, edge: Edge, frame: bytes) -> Trace:
         if edge.entry is None:
-            return Trace(edge, frame, (Way((), outcomes.NO_ENTRY, frame),))
-        ways: list[Way] = []
+            return Trace(edge, frame, (Path((), outcomes.NO_ENTRY, frame),))
+        paths: list[Path] = []
         waiting = deque([_Place(edge.entry, parsed(Held(frame)).handed_on())])
-        while waiting and len(ways) < MAX_WAYS:
+        while waiting and len(paths) < MAX_PATHS:
             # Depth first, so that a loop which multiplies packets is seen to be one.
             for each in reversed(list(self._advance(waiting.popleft()))):
-                if isinstance(each, Way):
-                    ways.append(each)
+                if isinstance(each, Path):
+                    paths.append(each)
                 else:
                     waiting.appendleft(each)
-        return Trace(edge, frame, tuple(ways))
+        return Trace(edge, frame, tuple(paths))
 
-    def _advance(self, place: _Place) -> Iterator[Way | _Place]:
+    def _advance(self, place: _Place) -> Iterator[Path | _Place]:
         (box, port), frame = place.link, place.packet.frame
         if place.point:
             steps, step = place.steps[:-1], place.steps[-1]
@@ -99,7 +99,7 @@ class Tracer:
         if sum(at == here and size <= len(frame) for at, size in visited) > MAX_VISITS:
             end = End(Fate.LOOPS, box)
         if end:
-            yield Way((*steps, step), end, frame)
+            yield Path((*steps, step), end, frame)
             return
 
         def so_far(met: Met, packet: Held) -> tuple[Step, ...]:
@@ -107,12 +107,12 @@ class Tracer:
             return *steps, step._replace(decisions=decisions, after=packet.frame)
 
         if box not in self._steppers:
-            self._steppers[box] = Stepper(box.module, self._seed + len(self._steppers))
+            self._steppers[box] = ConcreteExecutor(box.module, self._seed + len(self._steppers))
         start = place.point or box.code.starts[port]
         ending, packet, met, forks = self._steppers[box].step(box.code, start, place.packet)
         following = outcomes.after(box, ending)
         if isinstance(following, End):
-            yield Way(so_far(met, packet), following, packet.frame)
+            yield Path(so_far(met, packet), following, packet.frame)
         elif following:
             packet = parsed(packet) if box.module.changes_frames else packet
             yield _Place(following, packet.handed_on(), so_far(met, packet), visited)

@@ -18,7 +18,7 @@ from flowsig.check.packets import build
 from flowsig.check.packets.fields import values_of
 from flowsig.check.packets.text import parse_packet
 from flowsig.check.properties import handshake
-from flowsig.check.trace import Decision, Trace, Tracer, Way
+from flowsig.check.trace import Decision, Path, Trace, Tracer
 from flowsig.nslp.model import ActionKind, Fpr
 
 _FIRST_CLIENT_PORT = 32768
@@ -92,24 +92,24 @@ def _played(network: Network, edge: Edge, frame: bytes) -> tuple[Trace, ...]:
     tracer = Tracer()
     traces = [_sent(network, tracer, edge, frame)]
     while len(traces) < (3 if build.is_syn(frame) else 2):
-        way = _across(traces[-1])
-        if not (way and way.end.edge and (reply := build.answer(way.frame))):
+        path = _across(traces[-1])
+        if not (path and path.end.edge and (reply := build.answer(path.frame))):
             break
         if len(traces) > 1 and _misfit(traces[-2], traces[-1]):
             break
-        traces.append(_sent(network, tracer, way.end.edge, reply))
+        traces.append(_sent(network, tracer, path.end.edge, reply))
     return tuple(traces)
 
 
-def _across(trace: Trace) -> Way | None:
-    return next((each for each in trace.ways if crosses(trace.edge, each.end)), None)
+def _across(trace: Trace) -> Path | None:
+    return next((each for each in trace.paths if crosses(trace.edge, each.end)), None)
 
 
 def _misfit(sent: Trace, reply: Trace) -> str:
-    way = _across(reply)
-    if way and way.end.edge and not _faces(way.end.edge, sent.edge):
-        return f"leaves by {way.end.edge.title}, not by {sent.edge.title}"
-    cause = way and handshake.misfit(sent.frame, way.frame)
+    path = _across(reply)
+    if path and path.end.edge and not _faces(path.end.edge, sent.edge):
+        return f"leaves by {path.end.edge.title}, not by {sent.edge.title}"
+    cause = path and handshake.misfit(sent.frame, path.frame)
     return f"arrives with {cause}" if cause else ""
 
 
@@ -135,9 +135,9 @@ def _fate(fpr: Fpr, traces: tuple[Trace, ...]) -> Answer:
         end = (_across(traces[0]) or arrived).end
         summary = f"Gets through: it {end}" + ", and the reply comes back" * is_reply
         return Answer(Outcome.THROUGH, summary, traces, _platform(end))
-    unknown = (each for each in last.ways if each.end.fate is Fate.UNKNOWN)
-    way = next(unknown, last.ways[0])
-    end, subject = way.end, "the reply" if is_reply else "it"
+    unknown = (each for each in last.paths if each.end.fate is Fate.UNKNOWN)
+    path = next(unknown, last.paths[0])
+    end, subject = path.end, "the reply" if is_reply else "it"
     box, platform = end.box, _platform(end)
     pm = box.name if box and box.kind == "PM" else ""
     answer = Answer(Outcome.DROPPED, "", traces, platform, pm)
@@ -147,7 +147,7 @@ def _fate(fpr: Fpr, traces: tuple[Trace, ...]) -> Answer:
         verb, rest = "not taken", f": {_untaken(fpr, end)}"
         answer = answer._replace(outcome=Outcome.NOT_TAKEN)
     elif end.fate is Fate.DROPPED and box:
-        decision = _deciding(way)
+        decision = _deciding(path)
         verb, rest = "dropped", f" by {box.kind} {box.name}" + f" ({box.module.pm.type})" * bool(pm)
         rest += f", {_rule(decision)}" if decision else ""
         rest += "" if end.cause == "dropped" else f" [{end.cause}]"
@@ -165,9 +165,9 @@ def _platform(end: End) -> str:
     return end.box.platform if end.box else ""
 
 
-def _deciding(way: Way) -> Decision | None:
+def _deciding(path: Path) -> Decision | None:
     """In a Click PM the last is mostly a Discard, and the rule that led there says more."""
-    decisions = way.steps[-1].decisions[::-1] if way.steps else ()
+    decisions = path.steps[-1].decisions[::-1] if path.steps else ()
     return next((each for each in decisions if each.text), decisions[0] if decisions else None)
 
 

@@ -7,14 +7,14 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from flowsig.click.context import Hop, View
+from flowsig.click.context import ElementContext, View
 from flowsig.compiler.ir.statements import Branch, Point, Statement
 from flowsig.compiler.ir.values import ALWAYS
-from flowsig.pm.module import PmError, Site
+from flowsig.pm.module import Context, PmError
 
 if TYPE_CHECKING:
     from flowsig.click.element import Element
-    from flowsig.click.router import Configuration
+    from flowsig.click.router import ClickRouter
 
 MAX_VIEWS = 16
 MAX_STATEMENTS = 100_000
@@ -24,8 +24,8 @@ MAX_STATEMENTS = 100_000
 class Program:
     """A piece is the code from a point on. It is written when something first leads there."""
 
-    def __init__(self, whole: Configuration, site: Site, exits: Mapping[str, int]) -> None:
-        self.site, self.states, self.counts = site, whole.states, whole.counts
+    def __init__(self, whole: ClickRouter, pm: Context, exits: Mapping[str, int]) -> None:
+        self.pm, self.states, self.counts = pm, whole.states, whole.counts
         self.whole, self.exits = whole, exits
         """The PM's port for each element that sends."""
         self._points: dict[Hashable, Point] = {}
@@ -45,7 +45,7 @@ class Program:
         self, element: Element, view: View, write: Callable[..., None], *arguments: int
     ) -> Point:
         def written() -> None:
-            with element.blamed(), self.site.b.block():
+            with element.blamed(), self.pm.b.block():
                 self._views[write, arguments] += 1
                 if self._views[write, arguments] > MAX_VIEWS:
                     raise PmError(
@@ -53,8 +53,8 @@ class Program:
                         "does a loop add or strip a header each time round?"
                     )
                 if write == element.push:
-                    self.site.b.explain(lambda: element.itself)
-                write(Hop(self, element, view), *arguments)
+                    self.pm.b.explain(lambda: element.itself)
+                write(ElementContext(self, element, view), *arguments)
 
         return self._point((write, arguments, view), written)
 
@@ -77,20 +77,20 @@ class Program:
         return found
 
     def dropping(self, counter: str) -> Point:
-        return self._point(counter, partial(self.site.drop, counter))
+        return self._point(counter, partial(self.pm.drop, counter))
 
     def capturing(self, then: Callable[[], Point], key: Hashable) -> Point:
         """A capture stands in no block, so it is a piece of its own."""
 
         def written() -> None:
-            self.site.capture()
-            self.site.b.go(then())
+            self.pm.capture()
+            self.pm.b.go(then())
 
         return self._point(key, written)
 
     def write(self, starts: dict[Point, Callable[[], None]]) -> None:
         self._writers |= starts
-        statements = self.site.b.statements
+        statements = self.pm.b.statements
         pieces = [self._pieces_from(start) for start in reversed(starts)]
         for piece in (each for found in reversed(pieces) for each in found):
             last = statements[-1] if statements else None
@@ -101,7 +101,7 @@ class Program:
 
     def _point(self, key: Hashable, write: Callable[[], None]) -> Point:
         if key not in self._points:
-            self._points[key] = self.site.b.point()
+            self._points[key] = self.pm.b.point()
             self._writers[self._points[key]] = write
         self._following.append(self._points[key])
         return self._points[key]
@@ -120,10 +120,10 @@ class Program:
         return finished[::-1]
 
     def _piece(self, point: Point) -> tuple[list[Statement], list[Point]]:
-        statements = self.site.b.statements
+        statements = self.pm.b.statements
         first = len(statements)
         self.current, self._following = point, []
-        self.site.b.enter(point)
+        self.pm.b.enter(point)
         self._writers.pop(point)()
         piece = statements[first:]
         del statements[first:]

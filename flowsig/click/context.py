@@ -31,17 +31,17 @@ if TYPE_CHECKING:
     from flowsig.click.codegen import Program
     from flowsig.click.element import Element
 
-ANNOTATION_BYTES = 48
-NOTES = Layout(
-    annotations=Array(U64, ANNOTATION_BYTES // 8),
+USER_ANNO_BYTES = 48
+ANNOTATIONS = Layout(
+    user=Array(U64, USER_ANNO_BYTES // 8),
     timestamp=U64,
     due=U64,
     waited=U32,
     is_to_group=U8,
     doublings=U8,
-)
+).stored_as(user="annotations")
 """`due` is when the shapers so far let it go; `waited` counts its waits for a neighbour."""
-ANNOTATIONS = {
+ANNO_FIELDS = {
     "DST_IP": 0,
     "DST_IP6": 0,
     "PAINT": 16,
@@ -68,12 +68,12 @@ FRAME = View(0, h.ETHERNET_SIZE)
 BARE_IP = View(h.ETHERNET_SIZE, h.ETHERNET_SIZE)
 
 
-class Hop:
+class ElementContext:
     def __init__(self, program: Program, element: Element, view: View) -> None:
         self.program, self.element, self.view = program, element, view
-        self.site = program.site
-        self.b = self.site.b
-        self.notes = self.site.notes.view(NOTES)
+        self.pm = program.pm
+        self.b = self.pm.b
+        self.annotations = self.pm.annotations.view(ANNOTATIONS)
 
     @property
     def start(self) -> int:
@@ -86,19 +86,19 @@ class Hop:
     @property
     def segments(self) -> Operand:
         """How many packets it stands for. Like the next three, it writes code."""
-        return gso.count(self.b, self.site.packet)
+        return gso.count(self.b, self.pm.packet)
 
     @property
     def total_length(self) -> Value:
-        return gso.total(self.b, self.site.packet, self.length)
+        return gso.total(self.b, self.pm.packet, self.length)
 
     @property
     def longest(self) -> Value:
-        return gso.longest(self.b, self.site.packet, self.length)
+        return gso.longest(self.b, self.pm.packet, self.length)
 
     @property
     def shortest(self) -> Value:
-        return gso.shortest(self.b, self.site.packet, self.length)
+        return gso.shortest(self.b, self.pm.packet, self.length)
 
     def cut(self, condition: Condition = ALWAYS) -> None:
         """Has a joined packet cut, so this must come before all that the element changes.
@@ -109,7 +109,7 @@ class Hop:
         if not self.b.explains and not self.program.leads_to_host(self.element):
             self.program.whole.cuts_packets = True
             with self.b.when(gso.IS_JOINED & condition):
-                self.site.hold(self.program.current, 0)
+                self.pm.hold(self.program.current, 0)
 
     @property
     def network(self) -> int:
@@ -130,8 +130,8 @@ class Hop:
         return self.annotation("DST_IP6", h.ADDRESS6)
 
     def annotation(self, which: str | int, kind: Type = U8) -> Place:
-        offset = ANNOTATIONS[which] if isinstance(which, str) else which
-        return self.notes.annotations.view(kind, offset)
+        offset = ANNO_FIELDS[which] if isinstance(which, str) else which
+        return self.annotations.user.view(kind, offset)
 
     def output(self, port: int, otherwise: str = "discarded") -> Point:
         """Where the packet, as it is now, goes by that output. If there is none, it is dropped."""
@@ -144,12 +144,12 @@ class Hop:
         self.b.go(self.output(port), condition)
 
     def send_copies(self, ports: Iterable[int]) -> None:
-        b, targets, doublings = self.b, self.element.targets, self.notes.doublings
+        b, targets, doublings = self.b, self.element.targets, self.annotations.doublings
         if wanted := [each for each in ports if not targets[each][0].ignores]:
             with b.when(doublings + len(wanted).bit_length() <= MAX_DOUBLINGS):
                 b.set(doublings, doublings + len(wanted).bit_length())
                 for each in wanted:
-                    self.site.copy(self.output(each))
+                    self.pm.copy(self.output(each))
 
     def send_by(self, port: Value, among: list[int] | None = None) -> None:
         """A number that is not among the outputs drops the packet."""
@@ -235,12 +235,12 @@ class Hop:
     def replace(self, length: int) -> None:
         """Makes it a new frame without annotations, all of whose bytes are yet to be written."""
         self.b.set_length(length, self.malformed)
-        self.b.clear(self.notes.annotations)
-        self.b.set(self.notes.is_to_group, 0)
+        self.b.clear(self.annotations.user)
+        self.b.set(self.annotations.is_to_group, 0)
         self.view = FRAME
 
     def move_down(self, target: Operand, source: Operand, count: Operand) -> None:
-        b, piece = self.b, self.site.room.view(_MOVED_AT_ONCE)
+        b, piece = self.b, self.pm.scratch.view(_MOVED_AT_ONCE)
         size = piece.type_.size
         with b.block():
             total = b.variable(U64, count)

@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
 
 from flowsig.click.address_info import Names
-from flowsig.click.context import ANNOTATION_BYTES, ANNOTATIONS, Hop
-from flowsig.click.language import ClickError, Node
+from flowsig.click.context import ANNO_FIELDS, USER_ANNO_BYTES, ElementContext
+from flowsig.click.language import ClickError, FlatElement
 from flowsig.compiler.ir.statements import Listing
 from flowsig.compiler.ir.types import U64, Array, Table
 from flowsig.pattern import Pattern, Span
@@ -19,7 +19,7 @@ from flowsig.pm.module import Handler, PmError, Rows, Tables
 from flowsig.text import comma_hint, quoted, suggestion
 
 if TYPE_CHECKING:
-    from flowsig.click.router import Configuration
+    from flowsig.click.router import ClickRouter
 
 ROW = Array(U64, 4)
 """An element's state, and also its counts."""
@@ -61,7 +61,7 @@ class Element:
     """In Click it takes packets from a queue, so the shapers behind that queue end here."""
     reads_time = reads_cast = uses_worker = needs_wire = gives_to_host = False
     tables: tuple[Table, ...] = ()
-    lasting: tuple[Table, ...] = ()
+    persistent_tables: tuple[Table, ...] = ()
     rewrites: tuple[Rewrite, ...] = ()
 
     def __init_subclass__(cls) -> None:
@@ -69,7 +69,7 @@ class Element:
             own = vars(cls).get("aliases", "")
             CLASSES.update(dict.fromkeys([cls.__name__, *own.split()], cls))
 
-    def __init__(self, node: Node, index: int, whole: Configuration) -> None:
+    def __init__(self, node: FlatElement, index: int, whole: ClickRouter) -> None:
         self.node, self.name, self.index, self.whole = node, node.name, index, whole
         self.names = Names(whole.named, node.name)
         self.targets: list[tuple[Element, int]] = []
@@ -94,12 +94,12 @@ class Element:
         texts = [*(" ".join(each.split()) for each in arguments), *defaults]
         return Listing(self.itself.owner, texts, lines + [0] * len(defaults), patterns)
 
-    def push(self, hop: Hop, port: int) -> None:
+    def push(self, ctx: ElementContext, port: int) -> None:
         """The code for one input. It ends by sending the packet somewhere."""
-        self.act(hop)
-        hop.send(0)
+        self.act(ctx)
+        ctx.send(0)
 
-    def act(self, hop: Hop) -> None:
+    def act(self, ctx: ElementContext) -> None:
         """A packet that comes out at the end of this code goes to output 0."""
 
     def rows(self) -> Mapping[Table, Rows]:
@@ -179,10 +179,10 @@ def annotation(width: int) -> Callable[[str], int]:
     """A reader of an annotation's name or offset."""
 
     def read(text: str) -> int:
-        if text in ANNOTATIONS:
-            offset = ANNOTATIONS[text]
+        if text in ANNO_FIELDS:
+            offset = ANNO_FIELDS[text]
         else:
-            offset = a.integer(0, ANNOTATION_BYTES - width)(text)
+            offset = a.integer(0, USER_ANNO_BYTES - width)(text)
         if offset % width:
             raise a.expected(f"a multiple of {width}", text)
         return offset

@@ -27,7 +27,7 @@ def classes() -> Mapping[str, type[Element]]:
     return CLASSES
 
 
-class Configuration:
+class ClickRouter:
     cuts_packets = False
     """Some element has joined packets cut. It is known once the code has been written."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from flowsig.click.context import Hop
+from flowsig.click.context import ElementContext
 from flowsig.compiler.ir.types import U64
 from flowsig.compiler.ir.values import PACKET_LENGTH, Condition, Value, any_of
 from flowsig.pattern import And, Compare, Field, Not, Or, Pattern
@@ -23,23 +23,23 @@ _PORTS_END, _TCP_SIZE = 24, 20
 _MAX_SPANS = 4
 
 
-def cut_for_bytes(hop: Hop, *fields: tuple[int, bytes]) -> None:
+def cut_for_bytes(ctx: ElementContext, *fields: tuple[int, bytes]) -> None:
     """For an element that reads or writes these: each is an offset in its packet, and a mask."""
     used: dict[int, int] = {}
     for offset, mask in fields:
-        for at, bits in enumerate(mask, hop.start + offset):
+        for at, bits in enumerate(mask, ctx.start + offset):
             used[at] = used.get(at, 0) | bits
-    doubtful = {at: bits for at, bits in used.items() if bits and not _is_even(hop, at)}
-    if not doubtful or hop.b.explains:
+    doubtful = {at: bits for at, bits in used.items() if bits and not _is_even(ctx, at)}
+    if not doubtful or ctx.b.explains:
         return
-    b, packet = hop.b, hop.site.packet
+    b, packet = ctx.b, ctx.pm.packet
     with b.when(gso.IS_JOINED):
         payload_at = b.variable(U64, PACKET_LENGTH - gso.payload(packet))
         network_at = b.variable(U64, PACKET_LENGTH - packet.length)
         transport_at = b.variable(U64, network_at + packet.transport_at - packet.network_at)
         spans = _spans(doubtful)
         flags = _spans(at for at, bits in doubtful.items() if bits & _UNEVEN_FLAGS)
-        hop.cut(
+        ctx.cut(
             (payload_at <= max(doubtful))
             | _meet(spans, transport_at, _IN_TRANSPORT)
             | _meet(flags, transport_at, [range(_FLAGS_AT, _FLAGS_AT + 1)])
@@ -48,15 +48,15 @@ def cut_for_bytes(hop: Hop, *fields: tuple[int, bytes]) -> None:
         )
 
 
-def cut_for_span(hop: Hop, offset: int, size: int) -> None:
-    cut_for_bytes(hop, (offset, b"\xff" * size))
+def cut_for_span(ctx: ElementContext, offset: int, size: int) -> None:
+    cut_for_bytes(ctx, (offset, b"\xff" * size))
 
 
-def _is_even(hop: Hop, at: int) -> bool:
+def _is_even(ctx: ElementContext, at: int) -> bool:
     """All segments have the same byte there, whatever their protocols."""
-    if hop.view.network is None:
+    if ctx.view.network is None:
         return False
-    within = at - hop.view.network
+    within = at - ctx.view.network
     return within < _PORTS_END and not any(within in each for each in _IN_IP4)
 
 

@@ -171,10 +171,10 @@ class Interpreter:
             if int.from_bytes(key, "little") >= table.capacity:
                 return None
             return rows.setdefault(key, bytearray(table.value.size))
-        if table.kind is TableKind.PREFIX:
+        if table.kind is TableKind.LPM_TRIE:
             covering = [each for each in rows if _covers(each, key)]
             return rows[max(covering, key=_prefix_length)] if covering else None
-        if table.kind is TableKind.RECENT and key in rows:
+        if table.kind is TableKind.LRU_HASH and key in rows:
             rows[key] = rows.pop(key)
         return rows.get(key)
 
@@ -182,7 +182,7 @@ class Interpreter:
         rows = self.rows[table.name]
         self.find(table, key)
         if key not in rows:
-            if len(rows) >= table.capacity and table.kind is TableKind.RECENT:
+            if len(rows) >= table.capacity and table.kind is TableKind.LRU_HASH:
                 del rows[next(iter(rows))]
             if len(rows) >= table.capacity or table.is_array:
                 return False

@@ -20,7 +20,7 @@ _STYLE = (
 )
 
 
-class Node(NamedTuple):
+class Vertex(NamedTuple):
     kind: str
     """`interface` or `pm`."""
     name: str
@@ -28,15 +28,15 @@ class Node(NamedTuple):
 
 
 class Arrow(NamedTuple):
-    source: Node
-    target: Node
+    source: Vertex
+    target: Vertex
     port: str
     """By which it leaves a PM that has several ways out."""
 
 
 class Part(NamedTuple):
     title: str
-    depths: dict[Node, int]
+    depths: dict[Vertex, int]
     """How many nodes lie ahead of each, at most."""
     arrows: list[Arrow]
     fpro: Fpro
@@ -48,14 +48,14 @@ def _parts(fpr: Fpr) -> list[Part]:
 
 
 def _part(fpro: Fpro, replaces: str = "") -> Part:
-    nodes: dict[str, Node] = {}
+    nodes: dict[str, Vertex] = {}
     ports: dict[str, str] = {}
     for each in sorted(fpro.interfaces, key=lambda each: each.direction is Direction.EGRESS):
         own = (a for a in fpro.actions if a.interface == each.name and a.kind not in INNER_TUNNELS)
         notes = (f"{each.nic} {each.address}", *(f"{a.kind} {effect(a)}" for a in own))
-        nodes[each.name] = Node("interface", each.name, notes)
+        nodes[each.name] = Vertex("interface", each.name, notes)
     for pm in fpro.pms:
-        nodes |= dict.fromkeys((port.name for port in pm.ports), Node("pm", pm.name, (pm.type,)))
+        nodes |= dict.fromkeys((port.name for port in pm.ports), Vertex("pm", pm.name, (pm.type,)))
         ways_out = [port.name for port in pm.ports if port.direction is Direction.EGRESS]
         ports |= {name: name for name in ways_out if len(ways_out) > 1}
     wires = [(each.source, each.target) for each in fpro.connections if not each.pm]
@@ -91,7 +91,7 @@ def _chains(part: Part) -> Iterator[str]:
     """A line for each run of arrows. A node is described where it first stands."""
     left, told = sorted(part.arrows, key=lambda each: part.depths[each.source]), set()
 
-    def label(node: Node) -> str:
+    def label(node: Vertex) -> str:
         notes = "" if node in told else f": {'; '.join(node.notes)}"
         told.add(node)
         return f"[{node.name}{notes}]" if node.kind == "pm" else f"({node.name}{notes})"
@@ -130,7 +130,7 @@ class _Box(NamedTuple):
 def as_svg(fpr: Fpr) -> str:
     """A platform is a row, and packets go from left to right."""
     parts, top = _parts(fpr), float(_MARGIN)
-    rows: list[tuple[_Box, dict[Node, _Box]]] = []
+    rows: list[tuple[_Box, dict[Vertex, _Box]]] = []
     for part in parts:
         rows.append(_row(part, top))
         top += rows[-1][0].height + _GAP
@@ -150,7 +150,7 @@ def as_svg(fpr: Fpr) -> str:
     )
 
 
-def _row(part: Part, top: float) -> tuple[_Box, dict[Node, _Box]]:
+def _row(part: Part, top: float) -> tuple[_Box, dict[Vertex, _Box]]:
     boxes, x = {}, 2.0 * _MARGIN
     height = _LINE * (2 + max((len(each.notes) for each in part.depths), default=0))
     for depth in sorted(set(part.depths.values())):
@@ -165,7 +165,7 @@ def _row(part: Part, top: float) -> tuple[_Box, dict[Node, _Box]]:
     return _Box(_MARGIN, top, width, 2 * _LINE + tallest * (height + _LINE) + 8), boxes
 
 
-def _drawn(part: Part, frame: _Box, boxes: dict[Node, _Box]) -> Iterator[str]:
+def _drawn(part: Part, frame: _Box, boxes: dict[Vertex, _Box]) -> Iterator[str]:
     yield frame.rectangle("standby" if part.is_standby else "platform")
     yield _text(frame.x + 12, frame.y + 20, part.title, "name", is_cut=False)
     for source, target, port in part.arrows:
@@ -184,12 +184,12 @@ def _drawn(part: Part, frame: _Box, boxes: dict[Node, _Box]) -> Iterator[str]:
             yield _text(box.x + 12, box.y + 20 + rank * _LINE, text, "" if rank else "name")
 
 
-def _tunnels(parts: list[Part], rows: list[tuple[_Box, dict[Node, _Box]]]) -> Iterator[str]:
-    doors = [{n.name: box for n, box in boxes.items() if n.kind != "pm"} for _, boxes in rows]
+def _tunnels(parts: list[Part], rows: list[tuple[_Box, dict[Vertex, _Box]]]) -> Iterator[str]:
+    interfaces = [{n.name: box for n, box in boxes.items() if n.kind != "pm"} for _, boxes in rows]
     for at, part in enumerate(parts[:-1]):
         frame = rows[at][0]
         for rank, each in enumerate(part.fpro.actions_of(ActionKind.TUN_DOWNSTREAM)):
-            a, b = doors[at].get(each.interface), doors[at + 1].get(each.other_interface)
+            a, b = interfaces[at].get(each.interface), interfaces[at + 1].get(each.other_interface)
             if a and b:
                 shift = 5 * (rank % 3)
                 way = f"M{a.right:.0f} {a.middle:.0f}H{frame.right + 6 + shift:.0f}"

@@ -23,13 +23,13 @@ def switched(fpr: Fpr, standby: Standby) -> Fpr:
     new_names = {}
     for kind, direction in _TUNNELS.items():
         tunnels = old.actions_of(kind)
-        doors = [each for each in standby.fpro.interfaces if each.direction is direction]
-        if len(tunnels) != 1 or len(doors) != 1 or standby.fpro.actions_of(kind):
+        interfaces = [each for each in standby.fpro.interfaces if each.direction is direction]
+        if len(tunnels) != 1 or len(interfaces) != 1 or standby.fpro.actions_of(kind):
             raise InvalidFpr(
                 f"the standby {quoted(name)} needs one {direction} and no tunnel of its own, and "
                 f"{quoted(standby.replaces)} one {kind} action, for the one to take over the other"
             )
-        new_names[tunnels[0].interface] = doors[0].name
+        new_names[tunnels[0].interface] = interfaces[0].name
     moved = tuple(
         replace(each, interface=new_names[each.interface])
         for each in old.actions

@@ -12,7 +12,7 @@ from flowsig.compiler.ir.values import HAS_OUTER_TAG, OUTER_TAG, Place, Value
 from flowsig.nslp.model import Pm
 from flowsig.pm import arguments as a
 from flowsig.pm.conntrack import flow_key
-from flowsig.pm.module import Handler, Keywords, Module, PmError, Site, Tables
+from flowsig.pm.module import Context, Handler, Keywords, Module, PmError, Tables
 
 MAX_PORTS = 16
 
@@ -40,7 +40,7 @@ class Bridge(Module):
         self._timeout = args.get("TIMEOUT", a.time, 300 * a.SECOND)
         # The key is the VLAN, above the address.
         self._stations = Table(
-            "stations", TableKind.RECENT, U64, _STATION, flow_key.capacity(args, 4096)
+            "stations", TableKind.LRU_HASH, U64, _STATION, flow_key.capacity(args, 4096)
         )
         self.tables = (self._stations,)
 
@@ -64,44 +64,44 @@ class Bridge(Module):
                 lines.append(f"{address} {number >> 48} {port} {(now - row['seen']) // a.SECOND}")
         return flow_key.listing(lines)
 
-    def write(self, site: Site) -> None:
-        b = site.b
-        exits = {each.port: b.point() for each in site.arrivals}
-        for arrival in site.arrivals:
+    def write(self, ctx: Context) -> None:
+        b = ctx.b
+        exits = {each.port: b.point() for each in ctx.arrivals}
+        for arrival in ctx.arrivals:
             b.enter(arrival.point)
             others = {port: point for port, point in exits.items() if port != arrival.port}
             with b.block() as unknown:
-                self._switch(site, arrival.port, others, unknown)
-            site.count("flooded")
+                self._switch(ctx, arrival.port, others, unknown)
+            ctx.count("flooded")
             *copied, last = others.values()
             for point in copied:
-                site.copy(point)
+                ctx.copy(point)
             b.go(last)
         for port, point in exits.items():
             b.enter(point)
-            site.leave(port)
+            ctx.leave(port)
 
-    def _switch(self, site: Site, port: int, others: Mapping[int, Point], unknown: Label) -> None:
-        b = site.b
+    def _switch(self, ctx: Context, port: int, others: Mapping[int, Point], unknown: Label) -> None:
+        b = ctx.b
         header = b.read(_ADDRESSES, 0, unknown)
-        vlan = self._vlan(site)
+        vlan = self._vlan(ctx)
         source = b.variable(U64, header.source_start << 32 | header.source_end)
         with b.when((source & _GROUP_BIT != 0) | (source == 0)):
-            site.drop("bad-source")
-        now = site.now(coarse=True)
-        self._learn(site, vlan << 48 | source, port, now)
+            ctx.drop("bad-source")
+        now = ctx.now(coarse=True)
+        self._learn(ctx, vlan << 48 | source, port, now)
         destination = b.variable(U64, header.destination_start << 16 | header.destination_end)
         with b.when(destination & _GROUP_BIT != 0):
             b.goto(unknown, (destination < _LINK_LOCAL.start) | (destination >= _LINK_LOCAL.stop))
-            site.drop("link-local")
+            ctx.drop("link-local")
         station = b.lookup(self._stations, vlan << 48 | destination, unknown)
         b.goto(unknown, station.seen + self._timeout < now)
         for other, point in others.items():
             b.go(point, station.port == other)
-        site.drop("filtered")
+        ctx.drop("filtered")
 
-    def _vlan(self, site: Site) -> Place:
-        b = site.b
+    def _vlan(self, ctx: Context) -> Place:
+        b = ctx.b
         vlan = b.variable(U64, OUTER_TAG & _VLAN_BITS)
         with b.when(HAS_OUTER_TAG == 0) as untagged:
             b.set(vlan, 0)
@@ -110,8 +110,8 @@ class Bridge(Module):
                 b.set(vlan, tag & _VLAN_BITS)
         return vlan
 
-    def _learn(self, site: Site, key: Value, port: int, now: Place) -> None:
-        b = site.b
+    def _learn(self, ctx: Context, key: Value, port: int, now: Place) -> None:
+        b = ctx.b
         with b.block() as learnt:
             with b.block() as new:
                 b.fill(b.lookup(self._stations, key, new), seen=now, port=port)

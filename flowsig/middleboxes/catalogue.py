@@ -154,7 +154,7 @@ def losses(pm: Pm, heir: Pm | None) -> Iterator[str]:
         earlier = configure(pm)
         if heir is not None:
             yield from configure(heir).losses(earlier)
-        elif earlier.lasting or earlier.connections is not None:
+        elif earlier.persistent_tables or earlier.connections is not None:
             yield "it is removed, renamed or moved, so connections that depend on its state end"
 
 

@@ -7,18 +7,18 @@ from functools import partial
 
 from flowsig.bpf.asm import BudgetError
 from flowsig.click.codegen import Program
-from flowsig.click.context import FRAME, Hop
+from flowsig.click.context import FRAME, ElementContext
 from flowsig.click.element import ROW, Element, Rewrite
 from flowsig.click.elements import printing
 from flowsig.click.elements.devices import Device, ToHost, ToHostSniffers
 from flowsig.click.elements.sources import Source
-from flowsig.click.router import Configuration
+from flowsig.click.router import ClickRouter
 from flowsig.compiler.ir.statements import Point
 from flowsig.compiler.ir.types import Table
 from flowsig.nslp.model import Direction, Pm
 from flowsig.pattern import Box
-from flowsig.pm.module import Handler, Module, PmError, Rows, Site
-from flowsig.pm.standalone.context import LoneSite
+from flowsig.pm.module import Context, Handler, Module, PmError, Rows
+from flowsig.pm.standalone.context import StandaloneContext
 from flowsig.text import quoted
 
 
@@ -35,16 +35,18 @@ class Click(Module):
     )
     changes_frames = forks = True
 
-    def __init__(self, pm: Pm, whole: Configuration | None = None) -> None:
+    def __init__(self, pm: Pm, whole: ClickRouter | None = None) -> None:
         super().__init__(pm)
-        self.whole = whole or Configuration(pm.config)
+        self.whole = whole or ClickRouter(pm.config)
         self._elements = elements = list(self.whole.elements.values())
         if not elements:
             raise PmError("the configuration has no element")
         self.log = printing.log_of(elements)
         own = (table for each in elements for table in each.tables)
         self.tables = (self.whole.states, self.whole.counts, *own)
-        self.lasting = tuple(table for each in elements for table in each.lasting)
+        self.persistent_tables = tuple(
+            table for each in elements for table in each.persistent_tables
+        )
         self.captures = any(isinstance(each, ToHostSniffers) for each in elements)
         self.uses_worker = any(each.uses_worker for each in elements)
         self.needs_wire = any(each.needs_wire for each in elements)
@@ -59,7 +61,7 @@ class Click(Module):
                 raise PmError(f"no FromDevice({port.nic}) reads the ingress port {port.name}")
         # Some faults show only as the code is written.
         try:
-            LoneSite(self)
+            StandaloneContext(self)
         except BudgetError as error:
             raise PmError(str(error)) from None
         self.can_do_without_worker = not self.uses_worker
@@ -105,14 +107,16 @@ class Click(Module):
             box for box in found if not any(other != box and other.contains(box) for other in found)
         ]
 
-    def write(self, site: Site) -> None:
-        program = Program(self.whole, site, self._exits)
+    def write(self, ctx: Context) -> None:
+        program = Program(self.whole, ctx, self._exits)
         starts: dict[Point, Callable[[], None]] = {}
-        for arrival in site.arrivals:
+        for arrival in ctx.arrivals:
             if reader := self._readers.get(arrival.port):
-                starts[arrival.point] = partial(_receive, Hop(program, reader, FRAME), reader)
+                starts[arrival.point] = partial(
+                    _receive, ElementContext(program, reader, FRAME), reader
+                )
             else:
-                starts[arrival.point] = partial(site.leave, arrival.onward[0])
+                starts[arrival.point] = partial(ctx.leave, arrival.onward[0])
         program.write(starts)
 
     def _attach(self, device: Device) -> None:
@@ -134,10 +138,10 @@ class Click(Module):
         self._exits[device.name] = named[-1]
 
 
-def _receive(hop: Hop, reader: Device) -> None:
-    with hop.b.block():
-        hop.b.explain(lambda: reader.itself)
-        reader.receive(hop)
+def _receive(ctx: ElementContext, reader: Device) -> None:
+    with ctx.b.block():
+        ctx.b.explain(lambda: reader.itself)
+        reader.receive(ctx)
 
 
 def _config_handler(element: Element) -> Handler:

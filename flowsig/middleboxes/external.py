@@ -11,7 +11,7 @@ from flowsig.compiler.ir.types import U32, Table, TableKind
 from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import Direction, Pm
 from flowsig.pm import arguments as a
-from flowsig.pm.module import Arrival, Handler, Keywords, Module, PmError, Site, Tables
+from flowsig.pm.module import Arrival, Context, Handler, Keywords, Module, PmError, Tables
 
 IS_DOWN = Table("is_down", TableKind.ARRAY, U32, U32, 1)
 """The platform writes it, by what becomes of its probes."""
@@ -43,7 +43,7 @@ def is_down(tables: Tables) -> bool:
 
 class External(Module):
     counters = ("passed", "bypassed", "appliance-down")
-    lasting = (IS_DOWN,)
+    persistent_tables = (IS_DOWN,)
     keywords = Keywords("FAIL INTERVAL MISSES", positional="TO FROM")
 
     def __init__(self, pm: Pm) -> None:
@@ -83,12 +83,12 @@ class External(Module):
         summary = "`up` or `down`, by the probes"
         return {"health": Handler(summary, lambda tables: "down" if is_down(tables) else "up")}
 
-    def emit(self, site: Site, arrival: Arrival) -> None:
-        b = site.b
+    def emit(self, ctx: Context, arrival: Arrival) -> None:
+        b = ctx.b
         with b.block() as down:
             b.goto(down, b.lookup(IS_DOWN, 0, down) != 0)
-            site.divert(arrival.onward[0])
+            ctx.divert(arrival.onward[0])
         if self.fails_open:
-            site.count("bypassed")
+            ctx.count("bypassed")
         else:
-            site.drop("appliance-down")
+            ctx.drop("appliance-down")

@@ -24,13 +24,13 @@ from flowsig.pm.conntrack.tables import MAX_CONNECTIONS
 from flowsig.pm.conntrack.timeouts import Timeouts
 from flowsig.pm.conntrack.tracker import Tracker, is_passive, is_request
 from flowsig.pm.module import (
-    ROOM_BYTES,
+    SCRATCH_BYTES,
+    Context,
     Handler,
     Keywords,
     Module,
     PmError,
     Rows,
-    Site,
     Tables,
     leave_by,
 )
@@ -41,7 +41,7 @@ _OPTION = re.compile(
 )
 _HITS = Layout(packets=U64, bytes=U64)
 _MAX_HITS_A_ROW = 256
-_WAY = Layout(onward=U32, is_return=U32)
+_PORTS = Layout(onward=U32, is_return=U32)
 
 
 class Firewall(Module):
@@ -67,10 +67,10 @@ class Firewall(Module):
             self._standing = self._for_standing_connections()
         elif name := next((each for each in _KEYWORDS.split()[1:] if each in given), None):
             raise PmError(f"{name} needs STATEFUL")
-        room = 1 << len(self._list.rules).bit_length()
-        self._a_row = min(room, _MAX_HITS_A_ROW)
+        capacity = 1 << len(self._list.rules).bit_length()
+        self._a_row = min(capacity, _MAX_HITS_A_ROW)
         row = Array(_HITS, self._a_row)
-        self._hits = Table("hits", TableKind.PER_CPU_ARRAY, U32, row, room // self._a_row)
+        self._hits = Table("hits", TableKind.PER_CPU_ARRAY, U32, row, capacity // self._a_row)
         self._name_tables()
 
     @classmethod
@@ -91,11 +91,11 @@ class Firewall(Module):
         return "" if is_open else "is an allow list, and so stateful"
 
     @property
-    def shape(self) -> Hashable:
+    def code_key(self) -> Hashable:
         ports = tuple(each.direction for each in self.pm.ports)
         sets = [self._rules, self._earlier, *self._standing]
-        shapes = tuple(each and each.shape for each in sets)
-        return shapes, self.tables, self._timeouts, ports
+        code_keys = tuple(each and each.code_key for each in sets)
+        return code_keys, self.tables, self._timeouts, ports
 
     def adopting(self, earlier: Module) -> Module:
         assert isinstance(earlier, Firewall)
@@ -136,48 +136,48 @@ class Firewall(Module):
             found["flush"] = records.flusher("forgets all connections")
         return found
 
-    def write(self, site: Site) -> None:
-        b, way = site.b, site.room.view(_WAY, ROOM_BYTES - _WAY.size)
+    def write(self, ctx: Context) -> None:
+        b, ports = ctx.b, ctx.scratch.view(_PORTS, SCRATCH_BYTES - _PORTS.size)
         # With state the two directions have little in common. Without, they share one copy.
         for side in (False, True) if self._standing else (None,):
-            arrivals = [each for each in site.arrivals if side in (None, each.is_return)]
+            arrivals = [each for each in ctx.arrivals if side in (None, each.is_return)]
             if not arrivals:
                 continue
             judging = b.point()
             for arrival in arrivals:
                 b.enter(arrival.point)
-                b.fill(way, onward=arrival.onward[0], is_return=int(arrival.is_return))
+                b.fill(ports, onward=arrival.onward[0], is_return=int(arrival.is_return))
                 b.go(judging)
             b.enter(judging)
             with b.block() as allowed:
                 # Only a wire shows a PM these, and without them nothing that it allows could flow.
-                b.goto(allowed, site.packet.finds_neighbour != 0)
+                b.goto(allowed, ctx.packet.finds_neighbour != 0)
                 if side is None:
-                    self._judge_without_state(site, way.is_return != 0)
+                    self._judge_without_state(ctx, ports.is_return != 0)
                 else:
-                    self._judge_with_state(site, side, allowed)
-            leave_by(site, way.onward, (each.onward[0] for each in arrivals))
+                    self._judge_with_state(ctx, side, allowed)
+            leave_by(ctx, ports.onward, (each.onward[0] for each in arrivals))
 
-    def _judge_without_state(self, site: Site, is_return: Condition) -> None:
-        with site.b.block():
-            found = self._rules.first_match(site, is_return)
-            self._rules.judge_syn_as_it_is(site, found, 0, is_return)
-            self._apply(site, found)
+    def _judge_without_state(self, ctx: Context, is_return: Condition) -> None:
+        with ctx.b.block():
+            found = self._rules.first_match(ctx, is_return)
+            self._rules.judge_syn_as_it_is(ctx, found, 0, is_return)
+            self._apply(ctx, found)
 
-    def _judge_with_state(self, site: Site, is_return: bool, allowed: Label) -> None:
-        b, packet, tracker = site.b, site.packet, Tracker(site, self._timeouts, is_return)
+    def _judge_with_state(self, ctx: Context, is_return: bool, allowed: Label) -> None:
+        b, packet, tracker = ctx.b, ctx.packet, Tracker(ctx, self._timeouts, is_return)
         is_ip, invalid = packet.flow.family != 0, Label()
         with b.block() as admitted:
             with b.when(is_ip):
                 with b.block() as unknown:
                     tracker.begin(invalid)
-                    self._follow(site, tracker, is_return, invalid, unknown)
+                    self._follow(ctx, tracker, is_return, invalid, unknown)
                     b.goto(allowed)
                 if self._earlier:
-                    self._adopt(site, tracker, self._earlier, is_return, admitted)
+                    self._adopt(ctx, tracker, self._earlier, is_return, admitted)
                 if is_return:
-                    site.drop("unsolicited")
-            self._apply(site, self._rules.first_match(site, is_return))
+                    ctx.drop("unsolicited")
+            self._apply(ctx, self._rules.first_match(ctx, is_return))
             b.goto(allowed, ~is_ip | is_passive(packet))
             if not is_return:
                 may_open = tcp.has_flags_of(packet, tcp.Segment.SYN, tcp.Segment.ACK)
@@ -187,23 +187,23 @@ class Firewall(Module):
             with b.block() as full:
                 tracker.draft()
                 tracker.open(full)
-                site.count("opened")
+                ctx.count("opened")
                 b.goto(allowed)
-            site.drop("full")
+            ctx.drop("full")
         b.mark(invalid)
-        site.drop("invalid")
+        ctx.drop("invalid")
 
     def _follow(
-        self, site: Site, tracker: Tracker, is_return: bool, invalid: Label, unknown: Label
+        self, ctx: Context, tracker: Tracker, is_return: bool, invalid: Label, unknown: Label
     ) -> None:
-        b = site.b
+        b = ctx.b
         if is_return:
-            b.goto(unknown, is_request(site.packet))
+            b.goto(unknown, is_request(ctx.packet))
         entry = tracker.find(unknown)
         if not is_return:
             b.goto(unknown, tracker.is_reopened(entry))
-        with b.when(tracker.is_stale(entry) & ~is_passive(site.packet)):
-            with b.when(self._standing[is_return].first_match(site, is_return).outcome != 1):
+        with b.when(tracker.is_stale(entry) & ~is_passive(ctx.packet)):
+            with b.when(self._standing[is_return].first_match(ctx, is_return).outcome != 1):
                 b.set(entry.expires, 0)
                 b.goto(unknown)
             # A reply shows less than the client's packets do, so it may not have the last word.
@@ -212,10 +212,10 @@ class Firewall(Module):
         tracker.follow(entry, invalid)
 
     def _adopt(
-        self, site: Site, tracker: Tracker, earlier: RuleSet, is_return: bool, adopted: Label
+        self, ctx: Context, tracker: Tracker, earlier: RuleSet, is_return: bool, adopted: Label
     ) -> None:
         """A connection that stood before there was state is on no record, and must go on."""
-        b, packet = site.b, site.packet
+        b, packet = ctx.b, ctx.packet
         with b.block() as strange:
             age = b.variable(U64, tracker.now - tracker.setting.adopts_since)
             is_midway = (packet.flow.protocol == TCP) & (tcp.header(packet).flags & h.TCP_SYN == 0)
@@ -224,18 +224,18 @@ class Firewall(Module):
             b.goto(strange, is_request(packet))
             for rules in dict.fromkeys((earlier, self._standing[is_return])):
                 with b.block():
-                    b.goto(strange, rules.first_match(site, is_return).outcome != 1)
+                    b.goto(strange, rules.first_match(ctx, is_return).outcome != 1)
             b.goto(adopted)
 
-    def _apply(self, site: Site, found: Place) -> None:
-        b = site.b
+    def _apply(self, ctx: Context, found: Place) -> None:
+        b = ctx.b
         b.explain(self._listing, found.rule)
         with b.block() as counted:
             row = b.lookup(self._hits, found.rule >> self._a_row.bit_length() - 1, counted)
             hits = row[found.rule]
             b.fill(hits, packets=hits.packets + 1, bytes=hits.bytes + PACKET_LENGTH)
         with b.when(found.outcome != 1):
-            site.drop("dropped")
+            ctx.drop("dropped")
 
     def _for_standing_connections(self) -> list[RuleSet]:
         """Most lists test only addresses, protocols and ports, and so serve as they are."""

@@ -13,7 +13,7 @@ from flowsig.pm.conntrack.tables import MAX_CONNECTIONS
 from flowsig.pm.conntrack.tcp import State
 from flowsig.pm.conntrack.timeouts import Timeouts
 from flowsig.pm.conntrack.tracker import Tracker
-from flowsig.pm.module import Arrival, Handler, Keywords, Module, Site, Tables
+from flowsig.pm.module import Arrival, Context, Handler, Keywords, Module, Tables
 from flowsig.pm.packet.parse import Unknown
 
 _COUNTS = Array(Layout(packets=U64, bytes=U64), 2)
@@ -64,9 +64,9 @@ class FlowCache(Module):
             "flush": records.flusher("forgets every flow"),
         }
 
-    def emit(self, site: Site, arrival: Arrival) -> None:
-        b, packet, is_return = site.b, site.packet, arrival.is_return
-        tracker = Tracker(site, self._timeouts, is_return)
+    def emit(self, ctx: Context, arrival: Arrival) -> None:
+        b, packet, is_return = ctx.b, ctx.packet, arrival.is_return
+        tracker = Tracker(ctx, self._timeouts, is_return)
         with b.when((packet.flow.family != 0) & (packet.unknown == Unknown.NOTHING)) as done:
             b.goto(done, (packet.is_icmp_error != 0) | (packet.finds_neighbour != 0))
             tracker.begin(done)
@@ -80,12 +80,12 @@ class FlowCache(Module):
             with b.block() as full:
                 flow_key.count(b, tracker.draft().view(_COUNTS)[int(is_return)], packet)
                 tracker.open(full)
-                site.count("flows")
+                ctx.count("flows")
                 b.goto(done)
             if self._when_full == "drop":
-                site.drop("full")
+                ctx.drop("full")
             else:
-                site.count("uncached")
+                ctx.count("uncached")
 
 
 def _list(tables: Tables) -> str:

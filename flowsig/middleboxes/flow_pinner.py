@@ -9,7 +9,7 @@ from flowsig.compiler.ir.values import Operand
 from flowsig.nslp.model import Pm
 from flowsig.pm import arguments as a
 from flowsig.pm.conntrack import flow_key
-from flowsig.pm.module import Arrival, Handler, Keywords, Module, Site
+from flowsig.pm.module import Arrival, Context, Handler, Keywords, Module
 from flowsig.pm.rule_config import Hits
 
 
@@ -31,25 +31,25 @@ class FlowPinner(Module):
     def handlers(self) -> Mapping[str, Handler]:
         return self._hits.handlers("port by which they left")
 
-    def write(self, site: Site) -> None:
-        b = site.b
-        for arrival in site.arrivals:
+    def write(self, ctx: Context) -> None:
+        b = ctx.b
+        for arrival in ctx.arrivals:
             b.enter(arrival.point)
             *others, last = arrival.onward
             with b.block():
                 if others:
-                    spread = flow_key.hashed(b, self._words(site, arrival), self._seed)
+                    spread = flow_key.hashed(b, self._words(ctx, arrival), self._seed)
                     choice = b.variable(U64, spread * len(arrival.onward) >> 32)
                 for number, port in enumerate(others):
                     with b.when(choice == number):
                         self._hits.count(b, port)
-                        site.leave(port)
+                        ctx.leave(port)
                 self._hits.count(b, last)
-                site.leave(last)
+                ctx.leave(last)
 
-    def _words(self, site: Site, arrival: Arrival) -> list[Operand]:
-        key = site.b.variable(flow_key.KEY)
-        flow_key.set_key(site.b, key, site.packet, arrival.is_return)
+    def _words(self, ctx: Context, arrival: Arrival) -> list[Operand]:
+        key = ctx.b.variable(flow_key.KEY)
+        flow_key.set_key(ctx.b, key, ctx.packet, arrival.is_return)
         words: list[Operand] = [key.client.high, key.client.low]
         if self._by != "client":
             words += (key.server.high, key.server.low)

@@ -25,12 +25,12 @@ from flowsig.pm.dpi.regex import dfa, scan
 from flowsig.pm.dpi.search import SAVED, Search
 from flowsig.pm.module import (
     CAPTURE_COUNTERS,
+    Context,
     Handler,
     Keywords,
     Module,
     PmError,
     Rows,
-    Site,
     Tables,
     leave_by,
 )
@@ -41,7 +41,7 @@ MAX_RULES = 4096
 DEFAULT_STREAMS = 32768
 
 _HIT = Layout(resume=U16, verdict=U16)
-_NOTES = Layout(
+_ANNOTATIONS = Layout(
     key=flow_key.KEY, onward=U32, verdict=U32, is_return=U8, is_chosen=U8, is_searched=U8
 )
 
@@ -98,7 +98,7 @@ class IDS(Module):
         self._search = Search(self._scanner, capacity, bool(self._normaliser), f"streams{scope:x}")
         self.tables = (self._scanner.table, self._hits, self._counts)
         if self._normaliser:
-            self.lasting = (self._search.table, self._normaliser.table)
+            self.persistent_tables = (self._search.table, self._normaliser.table)
             self.connections = 0
         else:
             self.tables += (self._search.table,)
@@ -161,68 +161,68 @@ class IDS(Module):
         pairs = zip(matches, self._rules, strict=True)
         return "\n".join(f"{count} {rule.name}" for count, rule in pairs)
 
-    def write(self, site: Site) -> None:
-        b, notes = site.b, site.notes.view(_NOTES)
+    def write(self, ctx: Context) -> None:
+        b, anno = ctx.b, ctx.annotations.view(_ANNOTATIONS)
         searching, leaving = b.point(), b.point()
-        for arrival in site.arrivals:
+        for arrival in ctx.arrivals:
             b.enter(arrival.point)
-            b.set(notes.onward, arrival.onward[0])
-            self._choose(site, arrival.is_return, searching)
+            b.set(anno.onward, arrival.onward[0])
+            self._choose(ctx, arrival.is_return, searching)
             b.go(leaving)
         b.enter(searching)
         backs_up = bool(self._normaliser) and not b.explains
         with b.block() as searched:
-            streams.locate(site)
-            b.set(notes.verdict, _Verdict.CLEAN)
+            streams.locate(ctx)
+            b.set(anno.verdict, _Verdict.CLEAN)
             if self._normaliser:
-                is_chosen, is_searched = notes.is_chosen != 0, notes.is_searched != 0
-                self._normaliser.run(site, notes.key, notes.is_return, is_chosen, is_searched)
+                is_chosen, is_searched = anno.is_chosen != 0, anno.is_searched != 0
+                self._normaliser.run(ctx, anno.key, anno.is_return, is_chosen, is_searched)
                 b.goto(searched, ~is_searched)
-            on_hit, saved = partial(self._on_hit, site), partial(self._saved, site)
-            blocks = notes.verdict == _Verdict.DROP
-            self._search.run(site, on_hit, blocks, saved if backs_up else None)
+            on_hit, saved = partial(self._on_hit, ctx), partial(self._saved, ctx)
+            blocks = anno.verdict == _Verdict.DROP
+            self._search.run(ctx, on_hit, blocks, saved if backs_up else None)
         if backs_up:
-            self._save(site)
-        b.go(leaving, notes.verdict == _Verdict.CLEAN)
-        site.capture()
-        with b.when(notes.verdict == _Verdict.DROP):
-            site.drop("dropped")
-        site.count("alerted")
+            self._save(ctx)
+        b.go(leaving, anno.verdict == _Verdict.CLEAN)
+        ctx.capture()
+        with b.when(anno.verdict == _Verdict.DROP):
+            ctx.drop("dropped")
+        ctx.count("alerted")
         b.enter(leaving)
-        leave_by(site, notes.onward, (each.onward[0] for each in site.arrivals))
+        leave_by(ctx, anno.onward, (each.onward[0] for each in ctx.arrivals))
 
-    def _saved(self, site: Site, missing: Label) -> Place:
-        is_return = site.notes.view(_NOTES).is_return
-        return self._backup.find(site, is_return, missing).data.view(SAVED)[is_return]
+    def _saved(self, ctx: Context, missing: Label) -> Place:
+        is_return = ctx.annotations.view(_ANNOTATIONS).is_return
+        return self._backup.find(ctx, is_return, missing).data.view(SAVED)[is_return]
 
-    def _save(self, site: Site) -> None:
-        b, notes = site.b, site.notes.view(_NOTES)
-        opens, passes = notes.is_chosen != 0, notes.verdict != _Verdict.DROP
+    def _save(self, ctx: Context) -> None:
+        b, anno = ctx.b, ctx.annotations.view(_ANNOTATIONS)
+        opens, passes = anno.is_chosen != 0, anno.verdict != _Verdict.DROP
         with (
-            b.when((site.packet.protocol == TCP) & streams.is_part(site.packet)) as done,
-            self._backup.saving(site, notes.is_return, opens, passes) as data,
+            b.when((ctx.packet.protocol == TCP) & streams.is_part(ctx.packet)) as done,
+            self._backup.saving(ctx, anno.is_return, opens, passes) as data,
         ):
-            saved = data.view(SAVED)[notes.is_return]
-            with b.when(notes.is_searched == 0):
+            saved = data.view(SAVED)[anno.is_return]
+            with b.when(anno.is_searched == 0):
                 b.set(saved.is_set, 0)
                 b.goto(done)
-            self._search.save(site, saved)
+            self._search.save(ctx, saved)
 
-    def _choose(self, site: Site, is_return: bool, searching: Point) -> None:
+    def _choose(self, ctx: Context, is_return: bool, searching: Point) -> None:
         """The normaliser needs all of TCP: what is not searched says what the receiver takes."""
-        b, notes = site.b, site.notes.view(_NOTES)
+        b, anno = ctx.b, ctx.annotations.view(_ANNOTATIONS)
         searches = self._direction != ("forward" if is_return else "return")
         if searches or self._normaliser:
             with b.block():
                 only = pattern.swapped(self._only) if is_return else self._only
-                with b.when(inline.condition(b, site.packet.flow, only)):
-                    b.fill(notes, is_chosen=1, is_searched=int(searches))
+                with b.when(inline.condition(b, ctx.packet.flow, only)):
+                    b.fill(anno, is_chosen=1, is_searched=int(searches))
         if self._normaliser:
-            with b.when(site.packet.protocol == TCP):
-                b.set(notes.is_return, int(is_return))
-                flow_key.set_key(b, notes.key, site.packet, is_return)
+            with b.when(ctx.packet.protocol == TCP):
+                b.set(anno.is_return, int(is_return))
+                flow_key.set_key(b, anno.key, ctx.packet, is_return)
                 b.go(searching)
-        b.go(searching, notes.is_searched != 0)
+        b.go(searching, anno.is_searched != 0)
 
     @cached_property
     def _listing(self) -> Listing:
@@ -232,13 +232,13 @@ class IDS(Module):
         rules = [max(hit.rules, key=lambda each: self._rules[each].verdict) for hit in hits]
         return Listing("", [written.texts[n] for n in rules], [written.lines[n] for n in rules])
 
-    def _on_hit(self, site: Site, state: Place, halt: Label) -> None:
-        b, number = site.b, state - self._scanner.dfa.first_hit
+    def _on_hit(self, ctx: Context, state: Place, halt: Label) -> None:
+        b, number = ctx.b, state - self._scanner.dfa.first_hit
         with b.block():
             count = b.lookup(self._counts, number, halt)
             b.set(count, count + 1)
         b.explain(lambda: self._listing, number)
         hit = b.lookup(self._hits, number, halt)
-        b.set(site.notes.view(_NOTES).verdict, hit.verdict)
+        b.set(ctx.annotations.view(_ANNOTATIONS).verdict, hit.verdict)
         b.goto(halt, hit.verdict == _Verdict.DROP)
         b.set(state, hit.resume)

@@ -12,7 +12,7 @@ from flowsig.pm import arguments as a
 from flowsig.pm import outputs
 from flowsig.pm.dpi import protocols
 from flowsig.pm.dpi.regex import scan
-from flowsig.pm.module import Handler, Keywords, Module, PmError, Rows, Site
+from flowsig.pm.module import Context, Handler, Keywords, Module, PmError, Rows
 from flowsig.pm.rule_config import Config, Hits, name
 
 
@@ -43,7 +43,10 @@ class L7Classifier(Module):
         )
         self._hits = Hits(self._classifier.names)
         self.tables = (self._classifier.scanner.table, self._hits.table)
-        self.lasting, self.connections = self._classifier.lasting, self._classifier.connections
+        self.persistent_tables, self.connections = (
+            self._classifier.persistent_tables,
+            self._classifier.connections,
+        )
 
     def _rule(self, text: str) -> _Rule:
         first, *rest = a.words(text)
@@ -78,18 +81,18 @@ class L7Classifier(Module):
         texts, lines = self.describe()[:-1], self._config.listing().lines
         return Listing("", texts, [*lines, *[0] * (len(texts) - len(lines))])
 
-    def write(self, site: Site) -> None:
-        b, notes = site.b, self._classifier.gather(site)
+    def write(self, ctx: Context) -> None:
+        b, anno = ctx.b, self._classifier.gather(ctx)
         with b.block():
             usual = self._targets[-1]
             target = b.variable(U64, usual)
-            with self._classifier.classified(site) as row:
+            with self._classifier.classified(ctx) as row:
                 self._hits.count(b, row.protocol)
                 b.explain(self._listing, row.protocol)
-                with b.when(site.packet.finds_neighbour == 0) as chosen:
+                with b.when(ctx.packet.finds_neighbour == 0) as chosen:
                     for protocol, each in enumerate(self._targets):
                         if each != usual:
                             with b.when(row.protocol == protocol):
                                 b.set(target, each)
                                 b.goto(chosen)
-            outputs.send_all(site, notes.arrival, target, self._targets)
+            outputs.send_all(ctx, anno.arrival, target, self._targets)

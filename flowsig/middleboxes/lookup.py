@@ -16,7 +16,7 @@ from flowsig.pm import arguments as a
 from flowsig.pm import outputs
 from flowsig.pm.classify.exact import MAX_ENTRIES, Entry
 from flowsig.pm.conntrack import flow_key
-from flowsig.pm.module import Keywords, PmError, Site
+from flowsig.pm.module import Context, Keywords, PmError
 from flowsig.pm.packet.parse import Unknown
 from flowsig.pm.rule_config import Config
 from flowsig.pm.selector import Selector
@@ -29,7 +29,7 @@ _PROTOCOLS = {"tcp": TCP, "udp": UDP, "icmp": ICMP, "icmp6": ICMP6, "sctp": SCTP
 
 
 class _Field(NamedTuple):
-    fetch: Callable[[Site, Label], list[Value]]
+    fetch: Callable[[Context, Label], list[Value]]
     """Goes to the label if the packet has no such field."""
     read: Callable[[str], tuple[list[int], int]]
     """The words, and how many bits at their end are free."""
@@ -40,9 +40,9 @@ def _number(reader: Callable[[str], int]) -> Callable[[str], tuple[list[int], in
 
 
 def _address(side: str) -> _Field:
-    def fetch(site: Site, absent: Label) -> list[Value]:
-        flow = site.packet.flow
-        site.b.goto(absent, (flow.family == 0) | (site.packet.unknown == Unknown.ADDRESSES))
+    def fetch(ctx: Context, absent: Label) -> list[Value]:
+        flow = ctx.packet.flow
+        ctx.b.goto(absent, (flow.family == 0) | (ctx.packet.unknown == Unknown.ADDRESSES))
         return [flow.family, getattr(flow, side).high, getattr(flow, side).low]
 
     def read(text: str) -> tuple[list[int], int]:
@@ -54,25 +54,25 @@ def _address(side: str) -> _Field:
 
 
 def _port(side: str) -> _Field:
-    def fetch(site: Site, absent: Label) -> list[Value]:
-        site.b.goto(absent, ~flow_key.has_ports(site.packet))
-        return [getattr(site.packet.flow.transport.view(h.PORTS), side)]
+    def fetch(ctx: Context, absent: Label) -> list[Value]:
+        ctx.b.goto(absent, ~flow_key.has_ports(ctx.packet))
+        return [getattr(ctx.packet.flow.transport.view(h.PORTS), side)]
 
     return _Field(fetch, _number(a.integer(0, 0xFFFF)))
 
 
 def _of_ip(name: str, shift: int, reader: Callable[[str], int]) -> _Field:
-    def fetch(site: Site, absent: Label) -> list[Value]:
-        flow = site.packet.flow
-        site.b.goto(absent, (flow.family == 0) | (site.packet.unknown >= Unknown.PROTOCOL))
+    def fetch(ctx: Context, absent: Label) -> list[Value]:
+        flow = ctx.packet.flow
+        ctx.b.goto(absent, (flow.family == 0) | (ctx.packet.unknown >= Unknown.PROTOCOL))
         return [getattr(flow, name) >> shift]
 
     return _Field(fetch, _number(reader))
 
 
 def _bytes(header: str, offset: int, size: int, reader: Callable[[str], int]) -> _Field:
-    def fetch(site: Site, absent: Label) -> list[Value]:
-        b, packet = site.b, site.packet
+    def fetch(ctx: Context, absent: Label) -> list[Value]:
+        b, packet = ctx.b, ctx.packet
         at: Operand = offset
         if header != "frame":
             at = getattr(packet, f"{header.replace('ip', 'network')}_at") + offset
@@ -153,19 +153,19 @@ class Lookup(Selector):
         lines = self._lines(" ".join(each.split()[:-1]) for each in self._config.texts)
         return [f"look up {self._config.args.need('KEY', str)}", *lines, "return traffic passes"]
 
-    def write(self, site: Site) -> None:
-        b = site.b
-        for arrival in site.arrivals:
+    def write(self, ctx: Context) -> None:
+        b = ctx.b
+        for arrival in ctx.arrivals:
             b.enter(arrival.point)
             if arrival.is_return:
-                site.leave(arrival.onward[0])
+                ctx.leave(arrival.onward[0])
                 continue
             with b.block():
                 found = self._index.nothing(b)
                 with b.block() as absent:
-                    words = [word for each in self._fields for word in each.fetch(site, absent)]
+                    words = [word for each in self._fields for word in each.fetch(ctx, absent)]
                     self._index.find(b, words, found)
                 self._hits.count(b, found.number)
                 b.explain(lambda: self._listing, found.number)
-                outputs.send(site, arrival, found.target, self._index.targets)
-                site.drop("dropped")
+                outputs.send(ctx, arrival, found.target, self._index.targets)
+                ctx.drop("dropped")

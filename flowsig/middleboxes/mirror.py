@@ -8,7 +8,7 @@ from flowsig import pattern
 from flowsig.compiler.ir.statements import Listing
 from flowsig.nslp.model import Pm
 from flowsig.pm.classify import inline
-from flowsig.pm.module import CAPTURE_COUNTERS, Arrival, Module, Site
+from flowsig.pm.module import CAPTURE_COUNTERS, Arrival, Context, Module
 
 
 class Mirror(Module):
@@ -28,11 +28,11 @@ class Mirror(Module):
     def describe(self) -> list[str]:
         return [f"copy {self._text}", "pass all"]
 
-    def emit(self, site: Site, arrival: Arrival) -> None:
-        b, passes = site.b, site.b.point()
+    def emit(self, ctx: Context, arrival: Arrival) -> None:
+        b, passes = ctx.b, ctx.b.point()
         seen = pattern.swapped(self._copied) if arrival.is_return else self._copied
         with b.block():
-            b.go(passes, ~inline.condition(b, site.packet.flow, seen))
+            b.go(passes, ~inline.condition(b, ctx.packet.flow, seen))
         b.explain(lambda: self._listing)
-        site.capture()
+        ctx.capture()
         b.enter(passes)

@@ -15,7 +15,7 @@ from flowsig.compiler.ir.values import PACKET_LENGTH, Operand, Place
 from flowsig.nslp.model import Pm
 from flowsig.pm import arguments as a
 from flowsig.pm.classify.ruleset import RuleSet
-from flowsig.pm.module import Arrival, Handler, Keywords, Module, PmError, Rows, Site
+from flowsig.pm.module import Arrival, Context, Handler, Keywords, Module, PmError, Rows
 from flowsig.pm.packet.parse import Unknown
 from flowsig.pm.rule_config import Config, Hits
 
@@ -103,37 +103,37 @@ class PolicyEnforcer(Module):
     def handlers(self) -> Mapping[str, Handler]:
         return self._config.handlers() | self._hits.handlers()
 
-    def emit(self, site: Site, arrival: Arrival) -> None:
-        b = site.b
+    def emit(self, ctx: Context, arrival: Arrival) -> None:
+        b = ctx.b
         # Only a wire shows a PM these, and without them nothing that it allows could flow.
-        with b.when(site.packet.finds_neighbour == 0) as passes:
-            found = self._set.first_match(site, arrival.is_return)
+        with b.when(ctx.packet.finds_neighbour == 0) as passes:
+            found = self._set.first_match(ctx, arrival.is_return)
             if arrival.is_return and _Action.DENY in self._outcomes:
-                self._set.judge_syn_as_it_is(site, found, denying=_Action.DENY)
+                self._set.judge_syn_as_it_is(ctx, found, denying=_Action.DENY)
             self._hits.count(b, found.rule)
             b.explain(lambda: self._listing, found.rule)
             b.goto(passes, found.outcome == _Action.ALLOW)
             if self._limits:
                 with b.when(found.outcome == _Action.LIMIT):
-                    self._police(site, found.rule, arrival.is_return, passes)
+                    self._police(ctx, found.rule, arrival.is_return, passes)
             if max(self._outcomes) >= _Action.MARK:
                 with b.when(found.outcome >= _Action.MARK):
-                    _mark(site, b.variable(U64, found.outcome - _Action.MARK << 2), passes)
+                    _mark(ctx, b.variable(U64, found.outcome - _Action.MARK << 2), passes)
                     b.goto(passes)
-            site.drop("denied")
+            ctx.drop("denied")
 
     @cached_property
     def _listing(self) -> Listing:
         patterns = [each.pattern for each in self._rules]
         return self._config.listing(f"{self._default} all (the default)", patterns=patterns)
 
-    def _police(self, site: Site, rule: Operand, is_return: bool, passes: Label) -> None:
+    def _police(self, ctx: Context, rule: Operand, is_return: bool, passes: Label) -> None:
         """A packet passes unless the bucket is empty, so one larger than the burst can too."""
-        b = site.b
-        now, bucket = site.now(), b.lookup(self._buckets, rule, passes)
+        b = ctx.b
+        now, bucket = ctx.now(), b.lookup(self._buckets, rule, passes)
         paid_until = bucket.paid_until[int(is_return)]
         with b.when(paid_until >= now + bucket.burst):
-            site.drop("limited")
+            ctx.drop("limited")
         with b.when(paid_until < now):
             b.set(paid_until, now)
         half = 1 << _FRACTION_BITS - 1
@@ -141,9 +141,9 @@ class PolicyEnforcer(Module):
         b.goto(passes)
 
 
-def _mark(site: Site, bits: Place, done: Label) -> None:
+def _mark(ctx: Context, bits: Place, done: Label) -> None:
     """Keeps the ECN bits."""
-    b, packet = site.b, site.packet
+    b, packet = ctx.b, ctx.packet
     flow, at = packet.flow, packet.network_at
     b.goto(done, (flow.family == 0) | (packet.unknown == Unknown.ADDRESSES))
     old, new = b.read(BE16, at, done), b.variable(BE16)
@@ -164,4 +164,4 @@ def _mark(site: Site, bits: Place, done: Label) -> None:
     with b.when(flow.network_at == at):
         b.set(flow.network.view(BE16), new)
         b.set(flow.tos, flow.tos & 3 | bits)
-    site.count("marked")
+    ctx.count("marked")

@@ -11,7 +11,7 @@ from flowsig.compiler.ir.types import Table
 from flowsig.nslp.model import Direction, Pm
 from flowsig.pm import arguments as a
 from flowsig.pm.classify.lpm import Prefix, PrefixNumbers, explain_route
-from flowsig.pm.module import Arrival, Handler, Module, PmError, Rows, Site
+from flowsig.pm.module import Arrival, Context, Handler, Module, PmError, Rows
 from flowsig.pm.packet.parse import Unknown
 from flowsig.text import quoted, suggestion
 
@@ -55,46 +55,46 @@ class Router(Module):
             "remove": Handler("removes the routes of these prefixes", edit=self._removed),
         }
 
-    def emit(self, site: Site, arrival: Arrival) -> None:
+    def emit(self, ctx: Context, arrival: Arrival) -> None:
         if arrival.is_return:
             return
-        b, flow = site.b, site.packet.flow
+        b, flow = ctx.b, ctx.packet.flow
         no_route, bad_header = Label(), Label()
         with b.block() as passes:
             # Only a wire shows a PM these, and without them nothing could flow.
-            b.goto(passes, site.packet.finds_neighbour != 0)
-            b.goto(bad_header, site.packet.unknown == Unknown.ADDRESSES)
+            b.goto(passes, ctx.packet.finds_neighbour != 0)
+            b.goto(bad_header, ctx.packet.unknown == Unknown.ADDRESSES)
             for family, routes in self._families.items():
                 with b.when(flow.family == family):
-                    (_check4 if family == 4 else _check6)(site, bad_header)
+                    (_check4 if family == 4 else _check6)(ctx, bad_header)
                     port = routes.find(b, flow.destination, no_route)
                     if b.explains:
-                        self._explain(site, family)
+                        self._explain(ctx, family)
                     b.goto(passes, port == arrival.onward[0])
                     for other in arrival.onward[1:]:
                         with b.when(port == other):
-                            site.leave(other)
+                            ctx.leave(other)
                     b.goto(no_route, port != self._ports[_DROP])
-                    site.drop("dropped")
+                    ctx.drop("dropped")
             b.mark(no_route)
-            site.drop("no-route")
+            ctx.drop("no-route")
             b.mark(bad_header)
-            site.drop("bad-header")
+            ctx.drop("bad-header")
 
     @cached_property
     def _listing(self) -> Listing:
         texts = a.split(self.pm.config, lines=True)
         return Listing("", texts, a.line_numbers(self.pm.config, texts, lines=True))
 
-    def _explain(self, site: Site, family: int) -> None:
-        address, numbered = site.packet.flow.destination, [*enumerate(self._listing.texts)]
+    def _explain(self, ctx: Context, family: int) -> None:
+        address, numbered = ctx.packet.flow.destination, [*enumerate(self._listing.texts)]
         routes = {
             prefix: number
             for number, text in reversed(numbered)
             for prefix in _prefixes(text.split()[0])
             if prefix.version == family
         }
-        explain_route(site.b, lambda: self._listing, routes, (address.high, address.low))
+        explain_route(ctx.b, lambda: self._listing, routes, (address.high, address.low))
 
     def _read(self, text: str) -> dict[Prefix, str]:
         routes: dict[Prefix, str] = {}
@@ -134,9 +134,9 @@ def _lines(routes: Mapping[Prefix, str]) -> list[str]:
     return [f"{prefix} {port}" for prefix, port in routes.items()]
 
 
-def _check4(site: Site, bad: Label) -> None:
+def _check4(ctx: Context, bad: Label) -> None:
     """RFC 1812, 5.2.2 and 5.3.7."""
-    b, packet = site.b, site.packet
+    b, packet = ctx.b, ctx.packet
     with b.block() as right:
         ip = b.read(h.IP4, packet.network_at, bad)
         b.goto(bad, (ip.source >= 0xE0000000) | (ip.source >> 24 == 127))
@@ -147,8 +147,8 @@ def _check4(site: Site, bad: Label) -> None:
         b.goto(bad, b.sum(packet.network_at, (ip.version_and_words & 15) * 4, bad) != 0xFFFF)
 
 
-def _check6(site: Site, bad: Label) -> None:
-    b = site.b
+def _check6(ctx: Context, bad: Label) -> None:
+    b = ctx.b
     with b.block():
-        ip = b.read(h.IP6, site.packet.network_at, bad)
+        ip = b.read(h.IP6, ctx.packet.network_at, bad)
         b.goto(bad, (ip.version_class_label >> 28 != 6) | (ip.source.high >> 56 == 0xFF))

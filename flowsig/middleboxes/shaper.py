@@ -10,7 +10,7 @@ from flowsig.compiler.ir.values import PACKET_LENGTH
 from flowsig.nslp.model import Pm
 from flowsig.pm import arguments as a
 from flowsig.pm import pacing
-from flowsig.pm.module import Arrival, Handler, Keywords, Module, PmError, Site, Tables
+from flowsig.pm.module import Arrival, Context, Handler, Keywords, Module, PmError, Tables
 from flowsig.pm.packet import gso
 
 _LINES = Table("lines", TableKind.ARRAY, U32, pacing.LINE, 2)
@@ -60,38 +60,38 @@ class Shaper(Module):
     def handlers(self) -> Mapping[str, Handler]:
         return {"length": Handler("the packets that are held, each way", _lengths)}
 
-    def write(self, site: Site) -> None:
-        for arrival in site.arrivals:
-            site.b.enter(arrival.point)
+    def write(self, ctx: Context) -> None:
+        for arrival in ctx.arrivals:
+            ctx.b.enter(arrival.point)
             if self._direction in ("both", "return" if arrival.is_return else "forward"):
-                self._shape(site, arrival)
-            site.leave(arrival.onward[0])
+                self._shape(ctx, arrival)
+            ctx.leave(arrival.onward[0])
 
-    def _shape(self, site: Site, arrival: Arrival) -> None:
-        b, resumed, full = site.b, site.b.point(), Label()
+    def _shape(self, ctx: Context, arrival: Arrival) -> None:
+        b, resumed, full = ctx.b, ctx.b.point(), Label()
         capacity = self._capacity
         if capacity is None:
-            capacity = site.queue_ahead or _DEFAULT_CAPACITY
+            capacity = ctx.queue_ahead or _DEFAULT_CAPACITY
         with b.block():
-            line, now = b.lookup(_LINES, int(arrival.is_return), full), site.now()
+            line, now = b.lookup(_LINES, int(arrival.is_return), full), ctx.now()
             pacing.forget_lost(b, line, now)
             b.goto(full, line.waiting >= capacity if capacity else line.free > now + self._burst)
             due = b.variable(U64, now)
             if self._rate:
-                size = gso.total(b, site.packet, PACKET_LENGTH)
+                size = gso.total(b, ctx.packet, PACKET_LENGTH)
                 pacing.take_turn(b, line, due, size * a.SECOND // self._rate, self._burst)
             elif self._packets:
-                cost = gso.count(b, site.packet) * (a.SECOND // self._packets)
+                cost = gso.count(b, ctx.packet) * (a.SECOND // self._packets)
                 pacing.take_turn(b, line, due, cost, self._burst)
             if capacity:
                 b.set(due, due + self._delay)
-                pacing.wait(site, line, due, now, resumed)
-            site.leave(arrival.onward[0])
+                pacing.wait(ctx, line, due, now, resumed)
+            ctx.leave(arrival.onward[0])
             b.mark(full)
-            site.drop("queue-full")
+            ctx.drop("queue-full")
         if capacity:
             b.enter(resumed)
-            site.count("held")
+            ctx.count("held")
             with b.block() as done:
                 pacing.release(b, b.lookup(_LINES, int(arrival.is_return), done))
 

@@ -15,7 +15,7 @@ from flowsig.pm import outputs
 from flowsig.pm.conntrack import flow_key
 from flowsig.pm.dpi import protocols
 from flowsig.pm.dpi.regex import scan
-from flowsig.pm.module import Handler, Keywords, Module, PmError, Rows, Site
+from flowsig.pm.module import Context, Handler, Keywords, Module, PmError, Rows
 from flowsig.pm.packet.parse import ADDRESS
 from flowsig.pm.rule_config import Config, Hits, name
 from flowsig.text import quoted
@@ -84,7 +84,10 @@ class SignatureMatcher(Module):
         count = len(self._rules) or 1
         self._signatures = Table("signatures", TableKind.ARRAY, U32, _SIGNATURE, count)
         self.tables = (self._classifier.scanner.table, self._hits.table, self._signatures)
-        self.lasting, self.connections = self._classifier.lasting, self._classifier.connections
+        self.persistent_tables, self.connections = (
+            self._classifier.persistent_tables,
+            self._classifier.connections,
+        )
         self._allowed = outputs.read(pm, "0")
         self._refused = outputs.read(pm, "1" if outputs.ports(pm)[1:] else "drop")
 
@@ -132,34 +135,34 @@ class SignatureMatcher(Module):
     def handlers(self) -> Mapping[str, Handler]:
         return self._config.handlers() | self._hits.handlers() | self._classifier.handlers()
 
-    def write(self, site: Site) -> None:
-        b, notes = site.b, self._classifier.gather(site)
+    def write(self, ctx: Context) -> None:
+        b, anno = ctx.b, self._classifier.gather(ctx)
         with b.block():
             verdict = b.variable(U64, _memo(len(self._rules), self._default))
-            with self._classifier.classified(site) as row:
+            with self._classifier.classified(ctx) as row:
                 with b.when(row.memo == 0):
-                    self._judge(site, notes.key, row.protocol, verdict)
+                    self._judge(ctx, anno.key, row.protocol, verdict)
                     b.set(row.memo, verdict)
                 b.set(verdict, row.memo)
                 # A SYN is no reply, so it must also pass with its sender as the client.
-                is_syn = (notes.is_return != 0) & flow_key.opens(site.packet)
+                is_syn = (anno.is_return != 0) & flow_key.opens(ctx.packet)
                 with b.when(is_syn & (verdict & 1 != 0)):
-                    key = site.room.view(flow_key.KEY)
-                    flow_key.set_key(b, key, site.packet, is_return=False)
+                    key = ctx.scratch.view(flow_key.KEY)
+                    flow_key.set_key(b, key, ctx.packet, is_return=False)
                     b.set(verdict, _memo(len(self._rules), self._default))
-                    self._judge(site, key, row.protocol, verdict)
+                    self._judge(ctx, key, row.protocol, verdict)
             target = b.variable(U64, self._allowed)
             # Only a wire shows a PM these, and without them nothing that it allows could flow.
-            with b.when(site.packet.finds_neighbour == 0):
+            with b.when(ctx.packet.finds_neighbour == 0):
                 self._hits.count(b, verdict >> 2)
                 rest = f"{'allow' if self._default else 'drop'} any any (the default)"
                 b.explain(lambda: self._config.listing(rest), verdict >> 2)
                 with b.when(verdict & 1 == 0):
                     b.set(target, self._refused)
-            outputs.send_all(site, notes.arrival, target, (self._allowed, self._refused))
+            outputs.send_all(ctx, anno.arrival, target, (self._allowed, self._refused))
 
-    def _judge(self, site: Site, key: Place, protocol: Place, verdict: Place) -> None:
-        b, count = site.b, len(self._rules)
+    def _judge(self, ctx: Context, key: Place, protocol: Place, verdict: Place) -> None:
+        b, count = ctx.b, len(self._rules)
         with b.iterate(count, count or 1) as (index, stop), b.block() as other:
             rule = b.lookup(self._signatures, index, stop)
             b.goto(other, (rule.family != 0) & (rule.family != key.family))

@@ -10,7 +10,7 @@ from flowsig.pm import arguments as a
 from flowsig.pm import outputs
 from flowsig.pm.classify.exact import MAX_ENTRIES, Entry
 from flowsig.pm.conntrack import tcp
-from flowsig.pm.module import Arrival, Keywords, PmError, Site
+from flowsig.pm.module import Arrival, Context, Keywords, PmError
 from flowsig.pm.packet.parse import Unknown
 from flowsig.pm.rule_config import Config
 from flowsig.pm.selector import Selector
@@ -41,36 +41,36 @@ class TupleFilter(Selector):
     def describe(self) -> list[str]:
         return self._lines(" ".join(each.split()[:3]) for each in self._config.texts)
 
-    def write(self, site: Site) -> None:
-        for arrival in site.arrivals:
-            site.b.enter(arrival.point)
-            with site.b.block():
-                self._judge(site, arrival)
+    def write(self, ctx: Context) -> None:
+        for arrival in ctx.arrivals:
+            ctx.b.enter(arrival.point)
+            with ctx.b.block():
+                self._judge(ctx, arrival)
 
-    def _find(self, site: Site, side: str) -> Place:
-        b, flow = site.b, site.packet.flow
+    def _find(self, ctx: Context, side: str) -> Place:
+        b, flow = ctx.b, ctx.packet.flow
         address, port = getattr(flow, side), getattr(flow.transport.view(h.PORTS), side)
         found = self._index.nothing(b)
-        with b.when(site.packet.unknown == Unknown.NOTHING):
+        with b.when(ctx.packet.unknown == Unknown.NOTHING):
             rest = (flow.family << 8 | flow.protocol) << 16 | port
             self._index.find(b, (address.low, address.high, rest), found)
         return found
 
-    def _judge(self, site: Site, arrival: Arrival) -> None:
-        b, found = site.b, self._find(site, "source" if arrival.is_return else "destination")
+    def _judge(self, ctx: Context, arrival: Arrival) -> None:
+        b, found = ctx.b, self._find(ctx, "source" if arrival.is_return else "destination")
         if arrival.is_return:
             # A SYN is no answer, so its own destination must be allowed as well.
-            with b.when(tcp.is_syn(site.packet) & (found.target == arrival.port)) as allowed:
-                b.goto(allowed, self._find(site, "destination").target != outputs.DROP)
-                site.drop("dropped")
-            with b.when((found.target == arrival.port) | (site.packet.finds_neighbour != 0)):
-                site.leave(arrival.onward[0])
-            site.drop("spoofed")
+            with b.when(tcp.is_syn(ctx.packet) & (found.target == arrival.port)) as allowed:
+                b.goto(allowed, self._find(ctx, "destination").target != outputs.DROP)
+                ctx.drop("dropped")
+            with b.when((found.target == arrival.port) | (ctx.packet.finds_neighbour != 0)):
+                ctx.leave(arrival.onward[0])
+            ctx.drop("spoofed")
             return
         # Only a wire shows a PM these, and without them no tuple could be reached.
-        with b.when(site.packet.finds_neighbour != 0):
-            site.leave(arrival.onward[0])
+        with b.when(ctx.packet.finds_neighbour != 0):
+            ctx.leave(arrival.onward[0])
         self._hits.count(b, found.number)
         b.explain(lambda: self._listing, found.number)
-        outputs.send(site, arrival, found.target, self._index.targets)
-        site.drop("dropped")
+        outputs.send(ctx, arrival, found.target, self._index.targets)
+        ctx.drop("dropped")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from flowsig.compiler.ir.types import BE16, Array, Layout
 from flowsig.nslp.model import Pm
 from flowsig.pm import arguments as a
-from flowsig.pm.module import Arrival, Keywords, Module, Site
+from flowsig.pm.module import Arrival, Context, Keywords, Module
 
 _ADDRESSES = Layout(destination=Array(BE16, 3), source=Array(BE16, 3))
 
@@ -30,11 +30,11 @@ class EtherMirror(Module):
     def describe(self) -> list[str]:
         return ["swap the Ethernet addresses", "send all back" if self._reflects else "pass all"]
 
-    def emit(self, site: Site, arrival: Arrival) -> None:
-        b = site.b
+    def emit(self, ctx: Context, arrival: Arrival) -> None:
+        b = ctx.b
         with b.block() as done:
             addresses = b.read(_ADDRESSES, 0, done)
             b.swap(addresses.source, addresses.destination)
             b.write(addresses, 0, done, balanced=True)
         if self._reflects:
-            site.leave(arrival.port)
+            ctx.leave(arrival.port)

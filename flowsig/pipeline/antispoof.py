@@ -1,4 +1,5 @@
-"""What keeps a service's traffic within bounds: a tenant's fence, and the guard at a border."""
+"""What keeps a service's traffic within bounds: a tenant's anti-spoofing set, and the guard at a
+border."""
 
 from __future__ import annotations
 
@@ -18,7 +19,7 @@ from flowsig.nslp.platform_api import Share
 from flowsig.pattern import Pattern, Span, swapped
 from flowsig.pattern.names import ICMP, ICMP6, TCP, UDP
 from flowsig.pipeline.ingress import Claim
-from flowsig.pipeline.plan import Door, IpAddress, Plan
+from flowsig.pipeline.plan import IpAddress, Plan, ShareInterface
 from flowsig.pipeline.traffic_match import blocks_of
 from flowsig.pm.classify import inline
 from flowsig.pm.packet.parse import Unknown
@@ -29,63 +30,70 @@ Drop = Callable[[str], None]
 EARLY_FRAGMENTS = "early-fragments"
 ANYWHERE = ("0.0.0.0/0", "::/0")
 GUARDED_KEY = Layout(protocol=U16, port=U16)
-FENCES = Table(
-    "fs_fences",
-    TableKind.PREFIX,
-    Layout(bits=U32, family=U32, fence=U64, high=BE64, low=BE64, port=BE16),
+ANTISPOOF = Table(
+    "fs_antispoof",
+    TableKind.LPM_TRIE,
+    Layout(bits=U32, family=U32, antispoof_set=U64, high=BE64, low=BE64, port=BE16),
     U8,
     2**20,
 )
-"""The sources that a door with that `fence` lets out."""
-GUARDED = Table("fs_guarded", TableKind.EXACT, GUARDED_KEY, U8, 64)
+"""The sources that an interface with that `antispoof_set` lets out."""
+GUARDED = Table("fs_guarded", TableKind.HASH, GUARDED_KEY, U8, 64)
 """The ports of tunnels and of control."""
 
 _FIRST_EPHEMERAL_PORT = 32768
 
 
-class Fence(NamedTuple):
+class AntispoofSet(NamedTuple):
     number: int
     """Follows from the prefixes, so it is the same after a restart."""
     keys: frozenset[bytes]
 
 
 @lru_cache(1024)
-def _fence_of(prefixes: tuple[str, ...], ports: tuple[tuple[IpAddress, Span], ...] = ()) -> Fence:
+def _set_of(
+    prefixes: tuple[str, ...], ports: tuple[tuple[IpAddress, Span], ...] = ()
+) -> AntispoofSet:
     """`ports` are those of the host's own addresses that may be a source."""
-    digest = hashlib.blake2b(repr((prefixes, ports)).encode(), digest_size=8).digest()
+    text = " ".join((*prefixes, *(f"{address},{low}-{high}" for address, (low, high) in ports)))
+    digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
     number = int.from_bytes(digest) | 1
 
     def key(address: IpAddress, bits: int, port: int = 0) -> bytes:
         head = struct.pack("IIQ", 96 + 128 - address.max_prefixlen + bits, address.version, number)
         whole = head + int(address).to_bytes(16) + port.to_bytes(2)
-        return whole.ljust(FENCES.key.size, b"\0")
+        return whole.ljust(ANTISPOOF.key.size, b"\0")
 
     keys = {key(each.network_address, each.prefixlen) for each in map(ip_network, prefixes)}
     for address, span in ports:
         keys |= {
             key(address, address.max_prefixlen + 16 - free, low) for free, low in blocks_of(span)
         }
-    return Fence(number, frozenset(keys))
+    return AntispoofSet(number, frozenset(keys))
 
 
-def fence_at(share: Share, plan: Plan, door: Door, claims: list[Claim]) -> Fence | None:
-    if share.prefixes is None or door.comeback is not None:
+def antispoof_set_at(
+    share: Share, plan: Plan, interface: ShareInterface, claims: list[Claim]
+) -> AntispoofSet | None:
+    if share.prefixes is None or interface.comeback is not None:
         return None
     # A tenant needs no prefixes for a wire, nor where its traffic only goes from tunnel to tunnel.
-    edges = (each for each in plan.doors if not (each.is_tunnel or each.comeback))
+    edges = (each for each in plan.interfaces if not (each.is_tunnel or each.comeback))
     if not share.prefixes and (share.wire or not any(edges)):
-        return _fence_of(ANYWHERE)
+        return _set_of(ANYWHERE)
     whole = [str(each.address) for each in claims if each.ports is None]
-    if door.is_tunnel and not any(e.is_border and e.interface == door.name for e in share.tunnels):
+    if interface.is_tunnel and not any(
+        e.is_border and e.interface == interface.name for e in share.tunnels
+    ):
         # The platform at which they leave the route has checked these against its pool.
         whole += (each.address for each in share.claims if each.side is Direction.EGRESS)
     ports = {
         (each.address, span): None
         for each in claims
-        if each.is_source and door.is_egress
+        if each.is_source and interface.is_egress
         for _, span in sorted(each.ports or ())
     }
-    return _fence_of((*share.prefixes, *whole), tuple(ports))
+    return _set_of((*share.prefixes, *whole), tuple(ports))
 
 
 def guarded_keys(vxlan_port: int, control_ports: Iterable[int]) -> set[bytes]:
@@ -93,29 +101,36 @@ def guarded_keys(vxlan_port: int, control_ports: Iterable[int]) -> set[bytes]:
     return {GUARDED_KEY.pack(protocol=each, port=port) for each, port in ports}
 
 
-def confine(b: Builder, packet: Place, door: Place, drop: Drop) -> None:
-    """A tenant's limits. `door` has `fence` and `is_egress`."""
+def confine(b: Builder, packet: Place, interface: Place, drop: Drop) -> None:
+    """A tenant's limits. `interface` has `antispoof_set` and `is_egress`."""
     flow = packet.flow
-    with b.when((door.fence != 0) & (flow.family != 0) & (packet.finds_neighbour == 0)) as done:
-        key, header = b.record(FENCES.key), flow.transport.view(h.TCP_HEADER)
-        b.fill(key, bits=8 * (key.type_.size - 4), family=flow.family, fence=door.fence)
+    with b.when(
+        (interface.antispoof_set != 0) & (flow.family != 0) & (packet.finds_neighbour == 0)
+    ) as done:
+        key, header = b.record(ANTISPOOF.key), flow.transport.view(h.TCP_HEADER)
+        b.fill(
+            key,
+            bits=8 * (key.type_.size - 4),
+            family=flow.family,
+            antispoof_set=interface.antispoof_set,
+        )
         b.fill(key, high=flow.source.high, low=flow.source.low)
         with b.when(flow.protocol.among(TCP, UDP)):
             b.set(key.port, header.ports.source)
         with b.when(flow.protocol.among(ICMP, ICMP6)):
             b.set(key.port, flow.transport.view(h.ICMP_HEADER).rest >> 16)
-        with b.when(door.is_egress == 0):
+        with b.when(interface.is_egress == 0):
             b.fill(key, high=flow.destination.high, low=flow.destination.low)
         with b.block() as inside:
             with b.block() as foreign:
-                b.lookup(FENCES, key, foreign)
+                b.lookup(ANTISPOOF, key, foreign)
                 b.goto(inside)
             drop("foreign-source")
         port = header.ports.destination
         b.lookup(GUARDED, b.record(GUARDED_KEY, protocol=flow.protocol, port=port), done)
         # A client may have drawn a control port's number as its own, and must get its replies.
         opens = (flow.protocol == TCP) & (header.flags & (h.TCP_SYN | h.TCP_ACK) == h.TCP_SYN)
-        b.goto(done, (door.is_egress == 0) & (port >= _FIRST_EPHEMERAL_PORT) & ~opens)
+        b.goto(done, (interface.is_egress == 0) & (port >= _FIRST_EPHEMERAL_PORT) & ~opens)
         drop("guarded-port")
 
 

@@ -8,21 +8,21 @@ from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.values import ALWAYS, Condition, Place
 from flowsig.nslp.model import Direction
 from flowsig.pattern import swapped
-from flowsig.pipeline.graph import DOOR, Chain, Node
+from flowsig.pipeline.graph import INTERFACE, Chain, ChainPort
 from flowsig.pm.classify import inline
 
-Go = Callable[[Node, Condition], None]
-"""Writes the jump into a PM's port, or out by a door."""
+Go = Callable[[ChainPort, Condition], None]
+"""Writes the jump into a PM's port, or out by an interface."""
 
 
-class Junctions:
+class Branches:
     def __init__(self, chain: Chain) -> None:
         self._chain = chain
         self._wires, self._sources = dict(chain.wires), dict(chain.sources)
 
-    def after(self, b: Builder, flow: Place, node: Node, go: Go) -> None:
-        """For a packet that has come in by a door, or out of a PM's port."""
-        if node.pm == DOOR:
+    def after(self, b: Builder, flow: Place, node: ChainPort, go: Go) -> None:
+        """For a packet that has come in by an interface, or out of a PM's port."""
+        if node.pm == INTERFACE:
             (self._on if node in self._wires else self._back)(b, flow, node, go)
             return
         step = self._chain.steps[node.pm]
@@ -32,17 +32,20 @@ class Junctions:
             self._back(b, flow, node, go)
         else:
             # The PM cannot know which of the ports that lead to one egress the reply belongs to.
-            self._back(b, flow, Node(node.pm, dict(step.through)[node.port]), go)
+            self._back(b, flow, ChainPort(node.pm, dict(step.through)[node.port]), go)
 
-    def _on(self, b: Builder, flow: Place, source: Node, go: Go) -> None:
+    def _on(self, b: Builder, flow: Place, source: ChainPort, go: Go) -> None:
         target = self._wires[source]
         for reroute in self._chain.reroutes:
-            if Node(DOOR, reroute.egress) == target:
+            if ChainPort(INTERFACE, reroute.egress) == target:
                 with b.block():
-                    go(Node(DOOR, reroute.other), inline.condition(b, flow, reroute.pattern))
+                    go(
+                        ChainPort(INTERFACE, reroute.other),
+                        inline.condition(b, flow, reroute.pattern),
+                    )
         go(target, ALWAYS)
 
-    def _back(self, b: Builder, flow: Place, target: Node, go: Go) -> None:
+    def _back(self, b: Builder, flow: Place, target: ChainPort, go: Go) -> None:
         *filtered, rest = sorted(self._sources[target], key=lambda each: each.admitted is None)
         for choice in filtered:
             if choice.admitted is None:
@@ -52,8 +55,8 @@ class Junctions:
                 self._back_to(b, flow, choice.source, go)
         self._back_to(b, flow, rest.source, go)
 
-    def _back_to(self, b: Builder, flow: Place, source: Node, go: Go) -> None:
-        if source.pm == DOOR or source in self._wires:
+    def _back_to(self, b: Builder, flow: Place, source: ChainPort, go: Go) -> None:
+        if source.pm == INTERFACE or source in self._wires:
             go(source, ALWAYS)
         else:
             self._back(b, flow, source, go)

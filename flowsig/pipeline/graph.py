@@ -1,4 +1,4 @@
-"""How a share's doors and PMs are joined. It holds no number of any one service."""
+"""How a share's interfaces and PMs are joined. It holds no number of any one service."""
 
 from __future__ import annotations
 
@@ -10,23 +10,23 @@ from flowsig.bpf.asm import MAX_TAIL_CALLS
 from flowsig.pattern import Pattern
 from flowsig.pm.module import Module
 
-DOOR = -1
+INTERFACE = -1
 MAX_PMS = 128
 # Three tail calls lead into the chain, out of it and to an ICMP error. A capture takes two, and
 # so does parsing a frame again, and a redirect at either end; undoing those takes one.
-MAX_ERRANDS = (MAX_TAIL_CALLS - 3) // 2
-MAX_ERRANDS_WITH_REDIRECT = (MAX_TAIL_CALLS - 3 - 5) // 2
+MAX_TAIL_CALL_PAIRS = (MAX_TAIL_CALLS - 3) // 2
+MAX_TAIL_CALL_PAIRS_WITH_REDIRECT = (MAX_TAIL_CALLS - 3 - 5) // 2
 
 
-class Node(NamedTuple):
-    """A PM's port, or a DOOR, by their positions."""
+class ChainPort(NamedTuple):
+    """A PM's port, or an INTERFACE, by their positions."""
 
     pm: int
     port: int
 
 
 class Choice(NamedTuple):
-    source: Node
+    source: ChainPort
     admitted: Pattern | None = None
     """Where several connections meet: the traffic whose replies go back by this one."""
 
@@ -42,11 +42,11 @@ class Step:
     """A PM in its place. Steps that are equal have the same code."""
 
     module: Module = field(compare=False)
-    shape: Hashable
+    code_key: Hashable
     through: tuple[tuple[int, int], ...]
     """Each ingress port with an egress port that it leads to."""
     queue_ahead: int
-    appliance_door: int
+    appliance_interface: int
     """The first of its two, if it has an appliance."""
 
     def passages(self) -> list[tuple[int, bool, tuple[int, ...]]]:
@@ -62,12 +62,12 @@ class Chain(NamedTuple):
     steps: tuple[Step, ...]
     order: tuple[int, ...]
     """Of the steps, as forward traffic meets them."""
-    wires: tuple[tuple[Node, Node], ...]
-    sources: tuple[tuple[Node, tuple[Choice, ...]], ...]
+    wires: tuple[tuple[ChainPort, ChainPort], ...]
+    sources: tuple[tuple[ChainPort, tuple[Choice, ...]], ...]
     """What leads to each node, by a wire or through a PM."""
     reroutes: tuple[Reroute, ...]
     redirecting: frozenset[int]
-    """The doors that have a redirect."""
+    """The interfaces that have a redirect."""
     guards: tuple[tuple[int, Pattern], ...] = ()
     """Each border, with the forward traffic that may cross it. Another domain is not trusted."""
 

@@ -1,4 +1,5 @@
-"""What each door of a share takes, and what it claims, given the addresses that the host has."""
+"""What each interface of a share takes, and what it claims, given the addresses that the host
+has."""
 
 from __future__ import annotations
 
@@ -12,8 +13,8 @@ from flowsig.nslp.model import Direction
 from flowsig.pattern import Box, Span
 from flowsig.pattern.names import ICMP, ICMP6, TCP, UDP, WITH_PORTS
 from flowsig.pipeline.errors import Refusal
-from flowsig.pipeline.plan import Door, IpAddress, Plan
-from flowsig.pipeline.traffic_match import Taken
+from flowsig.pipeline.plan import IpAddress, Plan, ShareInterface
+from flowsig.pipeline.traffic_match import TrafficMatch
 
 IsWhole = Callable[[str, IpAddress], bool]
 """Of a claim on a NIC: whether it is of an address that the host does not have."""
@@ -37,7 +38,7 @@ def _ports_of(boxes: Collection[Box], address: IpAddress) -> frozenset[tuple[int
     return frozenset((box.protocol.low, box.destination_ports) for box in boxes)
 
 
-class Intake:
+class IngressMatches:
     def __init__(self, share: api.Share, plan: Plan, is_whole: IsWhole) -> None:
         self._share, self._is_whole = share, is_whole
         self._may_be_rewritten = plan.rewrites or bool(share.admitted)
@@ -46,24 +47,28 @@ class Intake:
         self.notes: list[str] = []
         matches = {}
         # Egresses first: an ingress also takes what is addressed to their claims.
-        for position, door in sorted(enumerate(plan.doors), key=lambda each: not each[1].is_egress):
+        for position, interface in sorted(
+            enumerate(plan.interfaces), key=lambda each: not each[1].is_egress
+        ):
             try:
-                matches[position] = self._matches(door, door.match) if door.match else {}
+                matches[position] = (
+                    self._matches(interface, interface.match) if interface.match else {}
+                )
             except Refusal as error:
-                raise Refusal(f"{door.title}: {error}") from None
-        self.matches = tuple(matches[position] for position in range(len(plan.doors)))
+                raise Refusal(f"{interface.title}: {error}") from None
+        self.matches = tuple(matches[position] for position in range(len(plan.interfaces)))
 
-    def _matches(self, door: Door, match: Taken) -> dict[bool, Taken]:
-        if door.claims_address:
-            is_whole = self._is_whole(door.nic, door.address)
-            ports = None if is_whole else _ports_of(match.boxes, door.address)
-            self.claims.append(Claim(door.nic, door.address, ports))
+    def _matches(self, interface: ShareInterface, match: TrafficMatch) -> dict[bool, TrafficMatch]:
+        if interface.claims_address:
+            is_whole = self._is_whole(interface.nic, interface.address)
+            ports = None if is_whole else _ports_of(match.boxes, interface.address)
+            self.claims.append(Claim(interface.nic, interface.address, ports))
             return {True: match}
         share, transit = self._share, list(match.boxes)
-        is_confined = door.is_egress and self._may_be_rewritten and not share.wire
+        is_confined = interface.is_egress and self._may_be_rewritten and not share.wire
         if not (share.claims or self.claims or (is_confined and share.prefixes)):
             return {False: match}
-        claims = self._claims_at(door, match)
+        claims = self._claims_at(interface, match)
         claimed = common_boxes(transit, addressed_to(claims))
         addresses = addressed_to(each._replace(ports=None) for each in claims)
         transit = [box for box in transit if not any(each.contains(box) for each in addresses)]
@@ -76,43 +81,43 @@ class Intake:
             return {False: match}
         found = {False: transit, True: claimed}
         return {
-            kind: Taken(match.text, tuple(dict.fromkeys(boxes)))
+            kind: TrafficMatch(match.text, tuple(dict.fromkeys(boxes)))
             for kind, boxes in found.items()
             if boxes
         }
 
-    def _claims_at(self, door: Door, match: Taken) -> list[Claim]:
+    def _claims_at(self, interface: ShareInterface, match: TrafficMatch) -> list[Claim]:
         def is_met(claim: Claim) -> bool:
             return bool(common_boxes(match.boxes, addressed_to([claim])))
 
-        side = Direction.EGRESS if door.is_egress else Direction.INGRESS
-        wanted = [self._claim(door, each) for each in self._share.claims if each.side is side]
+        side = Direction.EGRESS if interface.is_egress else Direction.INGRESS
+        wanted = [self._claim(interface, each) for each in self._share.claims if each.side is side]
         made = list(filter(is_met, wanted))
         self.claims += made
-        if door.is_egress:
+        if interface.is_egress:
             return made
         self.notes += (
-            f"{door.title} takes nothing for {each.address}, which a PM stands for"
+            f"{interface.title} takes nothing for {each.address}, which a PM stands for"
             for each in wanted
             if each not in made
         )
-        others = (each for each in self.claims if each.is_source and each.nic != door.nic)
-        hairpins = [each._replace(nic=door.nic) for each in others if is_met(each)]
+        others = (each for each in self.claims if each.is_source and each.nic != interface.nic)
+        hairpins = [each._replace(nic=interface.nic) for each in others if is_met(each)]
         self.hairpins += hairpins
         return made + hairpins
 
-    def _claim(self, door: Door, wanted: api.Claim) -> Claim:
+    def _claim(self, interface: ShareInterface, wanted: api.Claim) -> Claim:
         address = ip_address(wanted.address)
-        if self._is_whole(door.nic, address):
-            return Claim(door.nic, address, None, door.is_egress)
+        if self._is_whole(interface.nic, address):
+            return Claim(interface.nic, address, None, interface.is_egress)
         if wanted.ports is None:
             raise Refusal(
                 f"{address} is the host's own, so only ports of it can be claimed: "
                 "name them in the PM's configuration"
             )
-        protocols = (TCP, UDP, ICMP if address.version == 4 else ICMP6)[: 2 + door.is_egress]
+        protocols = (TCP, UDP, ICMP if address.version == 4 else ICMP6)[: 2 + interface.is_egress]
         ports = frozenset((protocol, Span(*wanted.ports)) for protocol in protocols)
-        return Claim(door.nic, address, ports, door.is_egress)
+        return Claim(interface.nic, address, ports, interface.is_egress)
 
 
 def addressed_to(claims: Iterable[Claim]) -> Sequence[Box]:

@@ -18,7 +18,7 @@ from flowsig.nslp.model import Action, ActionKind, Direction, Fpro, Interface, P
 from flowsig.pipeline import wiring
 from flowsig.pipeline.errors import Refusal
 from flowsig.pipeline.graph import Chain, start_after
-from flowsig.pipeline.traffic_match import Taken, taken_by
+from flowsig.pipeline.traffic_match import TrafficMatch, traffic_match_of
 from flowsig.pm.module import Module
 from flowsig.text import quoted
 
@@ -35,12 +35,12 @@ class Redirect(NamedTuple):
 class Comeback(NamedTuple):
     """How the frames that come out of an appliance go on."""
 
-    door: int
+    interface: int
     """By which they came into the share."""
     start: int
 
 
-class Door(NamedTuple):
+class ShareInterface(NamedTuple):
     """An external interface, or one of the NICs of an appliance."""
 
     name: str
@@ -52,7 +52,7 @@ class Door(NamedTuple):
     claims_address: bool
     usual_exit: int
     comeback: Comeback | None = None
-    match: Taken | None = None
+    match: TrafficMatch | None = None
     """What it takes that is in no tunnel."""
     redirects: tuple[Redirect, ...] = ()
 
@@ -63,7 +63,7 @@ class Door(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    doors: tuple[Door, ...]
+    interfaces: tuple[ShareInterface, ...]
     modules: tuple[Module, ...]
     chain: Chain
     notes: tuple[str, ...]
@@ -101,33 +101,35 @@ def _unfiltered(fpro: Fpro, is_wire: bool) -> tuple[Plan, list[Course]]:
             course.ingress: positions[course.egress],
             course.egress: positions[course.ingress],
         }
-    doors = [_door(fpro, each, exits[each.name]) for each in fpro.interfaces]
+    interfaces = [_interface(fpro, each, exits[each.name]) for each in fpro.interfaces]
     modules = tuple(chain.modules)
     for position, module in enumerate(modules):
         if module.appliance:
             course = next(c for c in courses if any(hop.pm == module.pm.name for hop in c.hops))
-            doors += _appliance_doors(
+            interfaces += _appliance_interfaces(
                 position, module, positions[course.ingress], positions[course.egress]
             )
     rewrites = any(each.rewrites for each in modules)
-    return Plan(tuple(doors), modules, chain, tuple(notes), rewrites), courses
+    return Plan(tuple(interfaces), modules, chain, tuple(notes), rewrites), courses
 
 
-def _appliance_doors(position: int, module: Module, ingress: int, egress: int) -> list[Door]:
+def _appliance_interfaces(
+    position: int, module: Module, ingress: int, egress: int
+) -> list[ShareInterface]:
     """Return traffic comes out where forward traffic goes in."""
     ports = {port.direction: at for at, port in enumerate(module.pm.ports)}
     ends = ((egress, Direction.INGRESS), (ingress, Direction.EGRESS))
     return [
-        Door(module.pm.name, nic, IPv4Address(0), False, False, (), False, door)._replace(
-            comeback=Comeback(door, start_after(position, ports[side]))
-        )
-        for nic, (door, side) in zip(module.appliance, ends, strict=True)
+        ShareInterface(
+            module.pm.name, nic, IPv4Address(0), False, False, (), False, interface
+        )._replace(comeback=Comeback(interface, start_after(position, ports[side])))
+        for nic, (interface, side) in zip(module.appliance, ends, strict=True)
     ]
 
 
-def _door(fpro: Fpro, interface: Interface, usual_exit: int) -> Door:
+def _interface(fpro: Fpro, interface: Interface, usual_exit: int) -> ShareInterface:
     actions = [each for each in fpro.actions if each.interface == interface.name]
-    return Door(
+    return ShareInterface(
         interface.name,
         interface.nic,
         ip_address(interface.address),
@@ -142,7 +144,7 @@ def _door(fpro: Fpro, interface: Interface, usual_exit: int) -> Door:
 def _filtered(
     bare: Plan, courses: list[Course], fpro: Fpro, admitted: Filters, is_wire: bool
 ) -> Plan:
-    doors, chain = list(bare.doors), bare.chain
+    interfaces, chain = list(bare.interfaces), bare.chain
     rewriting = {each.pm.name: each for each in bare.modules if bare.rewrites and each.rewrites}
 
     def rewriters(pm: Pm) -> Module | None:
@@ -150,31 +152,33 @@ def _filtered(
         takes_all = is_wire and not (admitted or fpro.actions_of(ActionKind.FILTER))
         return None if takes_all else rewriting.get(pm.name)
 
-    for position, door in enumerate(doors[: len(fpro.interfaces)]):
+    for position, interface in enumerate(interfaces[: len(fpro.interfaces)]):
         feeding = [
             filters
             for each in courses
-            if each.egress == door.name
+            if each.egress == interface.name
             and (filters := traffic.at_egress(fpro, each, admitted, rewriters)) is not None
         ]
-        if door.is_egress and not feeding:
+        if interface.is_egress and not feeding:
             continue
-        if door.is_egress:
+        if interface.is_egress:
             arriving = traffic.union(feeding)
-            taken = traffic.redirected(fpro, door.name, arriving)
+            taken = traffic.redirected(fpro, interface.name, arriving)
         else:
-            taken = arriving = traffic.taken(fpro, door.name, admitted)
-        if not door.is_tunnel:
-            doors[position] = door._replace(match=taken_by(taken, door.is_egress, is_wire))
-        elif taken and traffic.actions_at(fpro, ActionKind.TUN_BORDER, door.name):
+            taken = arriving = traffic.taken(fpro, interface.name, admitted)
+        if not interface.is_tunnel:
+            interfaces[position] = interface._replace(
+                match=traffic_match_of(taken, interface.is_egress, is_wire)
+            )
+        elif taken and traffic.actions_at(fpro, ActionKind.TUN_BORDER, interface.name):
             allowed = pattern.Or(tuple(map(pattern.parse, taken)))
             chain = chain._replace(guards=(*chain.guards, (position, allowed)))
         if position in chain.redirecting:
-            actions = traffic.actions_at(fpro, ActionKind.REDIRECT, door.name)
+            actions = traffic.actions_at(fpro, ActionKind.REDIRECT, interface.name)
             redirects = tuple(_redirect(each, arriving) for each in actions)
-            doors[position] = doors[position]._replace(redirects=redirects)
+            interfaces[position] = interfaces[position]._replace(redirects=redirects)
     chain, notes = wiring.told_apart(chain, fpro, courses, admitted, rewriters)
-    return Plan(tuple(doors), bare.modules, chain, bare.notes + notes, bare.rewrites)
+    return Plan(tuple(interfaces), bare.modules, chain, bare.notes + notes, bare.rewrites)
 
 
 def _redirect(action: Action, arriving: Filters) -> Redirect:

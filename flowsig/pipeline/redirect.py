@@ -10,11 +10,11 @@ from flowsig.compiler.ir.statements import Label
 from flowsig.compiler.ir.types import U8, U64, Layout
 from flowsig.compiler.ir.values import Condition, Place
 from flowsig.pattern.names import SCTP
-from flowsig.pipeline.plan import Door, Redirect
+from flowsig.pipeline.plan import Redirect, ShareInterface
 from flowsig.pm.conntrack.tables import TRANSLATION, Kind
 from flowsig.pm.conntrack.tcp import State
 from flowsig.pm.conntrack.timeouts import Timeouts
-from flowsig.pm.conntrack.tracker import Tracker, TrackingSite, is_passive
+from flowsig.pm.conntrack.tracker import Tracker, TrackingContext, is_passive
 from flowsig.pm.packet.parse import ADDRESS
 from flowsig.pm.packet.rewrite import Side, has_ports, rewrite
 
@@ -28,16 +28,16 @@ _DATA = Layout(origin=TRANSLATION, used=U64)
 """A flow is tracked as the target sees it. This says where it was addressed, and when."""
 
 
-class Where(TrackingSite, Protocol):
+class Where(TrackingContext, Protocol):
     def drop(self, counter: str) -> None: ...
 
 
-def row_of(door: Door, redirect: Redirect) -> bytes:
+def row_of(interface: ShareInterface, redirect: Redirect) -> bytes:
     return ROW.pack(
         target=_endpoint(int(redirect.address), redirect.port),
         origin=_endpoint(*redirect.origin or (0, 0)),
         has_one_origin=redirect.origin is not None,
-        is_egress=door.is_egress,
+        is_egress=interface.is_egress,
     )
 
 
@@ -45,42 +45,42 @@ def _endpoint(address: int, port: int) -> bytes:
     return struct.pack("3Q", *divmod(address, 2**64), port)
 
 
-def choose(site: Where, row: Place, side: Side, new: Place, unchanged: Label) -> Place:
+def choose(ctx: Where, row: Place, side: Side, new: Place, unchanged: Label) -> Place:
     """Puts into `new` what that end becomes, and gives what it is now. Both are an ENDPOINT."""
-    b, tracker = site.b, Tracker(site, TIMEOUTS, is_return=side == "source")
+    b, tracker = ctx.b, Tracker(ctx, TIMEOUTS, is_return=side == "source")
     old = b.record(ENDPOINT)
     with b.block() as begun:
         with b.block() as failed:
             tracker.begin(failed)
             b.goto(begun)
-        site.drop("not-redirected")
+        ctx.drop("not-redirected")
     b.set(tracker.key.kind, row.is_egress * Kind.AT_EGRESS)
     b.set(old.address, tracker.key.server)
-    with b.when(has_ports(site.packet.flow)):
+    with b.when(has_ports(ctx.packet.flow)):
         b.set(old.port, tracker.key.server_port)
     if side == "source":
-        _recall(site, tracker, row, old, new, unchanged)
+        _recall(ctx, tracker, row, old, new, unchanged)
     else:
-        _record(site, tracker, row, old, new)
+        _record(ctx, tracker, row, old, new)
     return old
 
 
-def apply(site: Where, side: Side, new: Place, family: int, failed: Label) -> None:
-    b, flow = site.b, site.packet.flow
+def apply(ctx: Where, side: Side, new: Place, family: int, failed: Label) -> None:
+    b, flow = ctx.b, ctx.packet.flow
     with b.block():
         port = b.variable(U64, new.port)
         with b.when(~has_ports(flow)):
             b.set(port, flow.transport.view(h.ICMP_HEADER).rest >> 16)
         address = new.address.low if family == 4 else new.address
-        rewrite(site, side, address, port, failed, family)
+        rewrite(ctx, side, address, port, failed, family)
 
 
 def _differ(one: Place, other: Place) -> Condition:
     return (one.high != other.high) | (one.low != other.low)
 
 
-def _record(site: Where, tracker: Tracker, row: Place, old: Place, new: Place) -> None:
-    b, flow, key = site.b, site.packet.flow, tracker.key
+def _record(ctx: Where, tracker: Tracker, row: Place, old: Place, new: Place) -> None:
+    b, flow, key = ctx.b, ctx.packet.flow, tracker.key
     b.fill(new, address=row.target.address, port=old.port)
     b.set(key.server, new.address)
     with b.when((row.target.port != 0) & has_ports(flow)):
@@ -88,8 +88,8 @@ def _record(site: Where, tracker: Tracker, row: Place, old: Place, new: Place) -
         b.set(key.server_port, new.port)
     # Its CRC covers the whole packet, so it cannot be adjusted.
     with b.when((flow.protocol == SCTP) & (new.port != old.port)):
-        site.drop("not-redirected")
-    with b.when(~is_passive(site.packet)) as recorded:
+        ctx.drop("not-redirected")
+    with b.when(~is_passive(ctx.packet)) as recorded:
         with b.block() as vacant:
             entry = tracker.find(vacant)
             b.goto(vacant, tracker.is_reopened(entry))
@@ -101,7 +101,7 @@ def _record(site: Where, tracker: Tracker, row: Place, old: Place, new: Place) -
                 b.goto(recorded)
             is_over = (known.used + HOLD_SECONDS < tracker.now) | (entry.state >= State.LAST_ACK)
             b.goto(vacant, is_over | (row.has_one_origin != 0))
-            site.drop("not-redirected")
+            ctx.drop("not-redirected")
         with b.block() as full:
             data = tracker.draft().view(_DATA)
             b.fill(data.origin, server=old.address, server_port=old.port)
@@ -109,13 +109,13 @@ def _record(site: Where, tracker: Tracker, row: Place, old: Place, new: Place) -
             tracker.open(full)
             b.goto(recorded)
         with b.when(row.has_one_origin == 0):
-            site.drop("not-redirected")
+            ctx.drop("not-redirected")
 
 
 def _recall(
-    site: Where, tracker: Tracker, row: Place, old: Place, new: Place, unchanged: Label
+    ctx: Where, tracker: Tracker, row: Place, old: Place, new: Place, unchanged: Label
 ) -> None:
-    b = site.b
+    b = ctx.b
     with b.block() as recalled:
         with b.block() as unknown:
             entry = tracker.find(unknown)
@@ -125,7 +125,7 @@ def _recall(
             b.goto(recalled)
         b.goto(unchanged, _differ(old.address, row.target.address))
         with b.when(row.has_one_origin == 0):
-            site.drop("no-flow")
+            ctx.drop("no-flow")
         b.fill(new, address=row.origin.address, port=old.port)
         with b.when(row.target.port != 0):
             b.set(new.port, row.origin.port)

@@ -52,7 +52,11 @@ Origin = tuple[str, str] | None
 
 def origin_of(share: Share, plan: Plan) -> Origin:
     """The NIC is empty if the share does not say which it is."""
-    nics = {door.nic for door in plan.doors if not door.is_egress and not door.comeback}
+    nics = {
+        interface.nic
+        for interface in plan.interfaces
+        if not interface.is_egress and not interface.comeback
+    }
     if share.origin == MIXED_ORIGIN or plan.rewrites or plan.chain.redirecting:
         return None
     if plan.chain.reroutes or len(nics) > 1:

@@ -83,14 +83,14 @@ def lower_ttl(b: Builder, ip: Place, ip_at: Operand, failed: Label) -> None:
     b.write(ip.view(BE32, changed), ip_at + changed, failed, balanced=True)
 
 
-def clamp_mss(b: Builder, packet: Place, mtu: Value, room: Place) -> None:
+def clamp_mss(b: Builder, packet: Place, mtu: Value, scratch: Place) -> None:
     flow = packet.flow
     is_syn = flow.transport.view(h.TCP_HEADER).flags & h.TCP_SYN != 0
     with b.when((packet.protocol == TCP) & is_syn) as done:
         b.goto(done, (packet.fragment_offset != 0) | (packet.is_authenticated != 0))
         most = b.variable(U64, mtu - h.TCP_HEADER.size - flow.network_size)
         # Kept in a row, where the verifier does not follow each value that it could have.
-        at = room[0]
+        at = scratch[0]
         b.set(at, packet.transport_at + h.TCP_HEADER.size)
         with b.loop(_MAX_OPTION_BYTES), b.block() as next_option:
             b.goto(done, at + 4 > packet.payload_at)

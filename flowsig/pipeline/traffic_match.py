@@ -1,4 +1,4 @@
-"""The traffic that a door takes, as boxes."""
+"""The traffic that an interface takes, as boxes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ NOT_IP = 0
 _MAX_SWEEP_STEPS = 200_000
 
 
-class Taken(NamedTuple):
+class TrafficMatch(NamedTuple):
     text: str
     boxes: tuple[Box, ...]
 
@@ -26,7 +26,7 @@ class Taken(NamedTuple):
 
 
 @lru_cache(256)
-def taken_by(patterns: tuple[str, ...], is_return: bool, is_wire: bool) -> Taken:
+def traffic_match_of(patterns: tuple[str, ...], is_return: bool, is_wire: bool) -> TrafficMatch:
     """No patterns mean all traffic."""
     boxes = [box for each in patterns for box in parse_filter(each)]
     if not patterns:
@@ -34,7 +34,7 @@ def taken_by(patterns: tuple[str, ...], is_return: bool, is_wire: bool) -> Taken
     text = " or ".join(patterns) or "all traffic"
     if is_return:
         boxes, text = [box.swapped() for box in boxes], f"the replies to {text}"
-    return Taken(text, tuple(dict.fromkeys(boxes)))
+    return TrafficMatch(text, tuple(dict.fromkeys(boxes)))
 
 
 @lru_cache(256)

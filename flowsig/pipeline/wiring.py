@@ -15,13 +15,13 @@ from flowsig.middleboxes.simple_queue import SimpleQueue
 from flowsig.nslp.model import ActionKind, Fpro, Pm
 from flowsig.pipeline.errors import Refusal
 from flowsig.pipeline.graph import (
-    DOOR,
-    MAX_ERRANDS,
-    MAX_ERRANDS_WITH_REDIRECT,
+    INTERFACE,
     MAX_PMS,
+    MAX_TAIL_CALL_PAIRS,
+    MAX_TAIL_CALL_PAIRS_WITH_REDIRECT,
     Chain,
+    ChainPort,
     Choice,
-    Node,
     Reroute,
     Step,
 )
@@ -35,14 +35,14 @@ class Bypassed(Module):
     counters = ()
 
     @property
-    def shape(self) -> None:
+    def code_key(self) -> None:
         return None
 
 
-def nodes_of(fpro: Fpro) -> dict[str, Node]:
-    nodes = {each.name: Node(DOOR, at) for at, each in enumerate(fpro.interfaces)}
+def nodes_of(fpro: Fpro) -> dict[str, ChainPort]:
+    nodes = {each.name: ChainPort(INTERFACE, at) for at, each in enumerate(fpro.interfaces)}
     for position, pm in enumerate(fpro.pms):
-        nodes |= {port.name: Node(position, at) for at, port in enumerate(pm.ports)}
+        nodes |= {port.name: ChainPort(position, at) for at, port in enumerate(pm.ports)}
     return nodes
 
 
@@ -52,7 +52,7 @@ def chain_of(fpro: Fpro, courses: Sequence[Course], is_wire: bool, notes: list[s
     modules = [_configure(fpro, pm, is_wire, notes) for pm in fpro.pms]
     nodes = nodes_of(fpro)
     wires = tuple((nodes[c.source], nodes[c.target]) for c in fpro.connections if not c.pm)
-    sources: dict[Node, dict[Choice, None]] = {}
+    sources: dict[ChainPort, dict[Choice, None]] = {}
     for course in courses:
         for source, target in _hops(course):
             sources.setdefault(nodes[target], {})[Choice(nodes[source])] = None
@@ -65,7 +65,7 @@ def chain_of(fpro: Fpro, courses: Sequence[Course], is_wire: bool, notes: list[s
         for each in fpro.actions_of(ActionKind.REROUTE)
     )
     redirects = fpro.actions_of(ActionKind.REDIRECT)
-    _check_errands(modules, courses, nodes, bool(redirects))
+    _check_tail_calls(modules, courses, nodes, bool(redirects))
     return Chain(
         tuple(_steps(fpro, modules, nodes, wires)),
         _order(len(modules), wires),
@@ -84,7 +84,9 @@ def told_apart(
     if not merges:
         return chain, ()
     nodes = nodes_of(fpro)
-    arriving: dict[Node, dict[tuple[Node, str], list[Filters]]] = {each: {} for each in merges}
+    arriving: dict[ChainPort, dict[tuple[ChainPort, str], list[Filters]]] = {
+        each: {} for each in merges
+    }
     ends = {}
     for course in courses:
         last = traffic.at_egress(fpro, course, admitted, rewriters)
@@ -97,8 +99,8 @@ def told_apart(
                 arriving[nodes[target]].setdefault((nodes[source], rerouted), []).append(filters)
                 ends[nodes[target]] = course.egress
     sources, notes = dict(chain.sources), {}
-    for merge, ways in arriving.items():
-        united = {way: traffic.union(filters) for way, filters in ways.items()}
+    for merge, paths in arriving.items():
+        united = {path: traffic.union(filters) for path, filters in paths.items()}
         choices = (Choice(source, _admitted(each, text)) for (source, text), each in united.items())
         sources[merge] = tuple(choices) or sources[merge]
         plain = [filters for (_, rerouted), filters in united.items() if not rerouted]
@@ -140,7 +142,10 @@ def _configure(fpro: Fpro, pm: Pm, is_wire: bool, notes: list[str]) -> Module:
 
 
 def _steps(
-    fpro: Fpro, modules: list[Module], nodes: dict[str, Node], wires: Sequence[tuple[Node, Node]]
+    fpro: Fpro,
+    modules: list[Module],
+    nodes: dict[str, ChainPort],
+    wires: Sequence[tuple[ChainPort, ChainPort]],
 ) -> Iterator[Step]:
     through: list[list[tuple[int, int]]] = [[] for _ in modules]
     for each in fpro.connections:
@@ -150,20 +155,26 @@ def _steps(
     queues = {
         target.pm: queue.capacity
         for source, target in wires
-        if source.pm != DOOR and isinstance(queue := modules[source.pm], SimpleQueue)
+        if source.pm != INTERFACE and isinstance(queue := modules[source.pm], SimpleQueue)
     }
-    door = len(fpro.interfaces)
+    interface = len(fpro.interfaces)
     for position, module in enumerate(modules):
         directions = tuple(each.direction for each in module.pm.ports)
-        shape: Any = (type(module), module.shape, module.tables, module.lasting, directions)
-        yield Step(module, shape, tuple(through[position]), queues.get(position, 0), door)
-        door += len(module.appliance)
+        code_key: Any = (
+            type(module),
+            module.code_key,
+            module.tables,
+            module.persistent_tables,
+            directions,
+        )
+        yield Step(module, code_key, tuple(through[position]), queues.get(position, 0), interface)
+        interface += len(module.appliance)
 
 
-def _order(count: int, wires: Sequence[tuple[Node, Node]]) -> tuple[int, ...]:
+def _order(count: int, wires: Sequence[tuple[ChainPort, ChainPort]]) -> tuple[int, ...]:
     sorter: TopologicalSorter[int] = TopologicalSorter(dict.fromkeys(range(count), ()))
     for source, target in wires:
-        if DOOR not in (source.pm, target.pm):
+        if INTERFACE not in (source.pm, target.pm):
             sorter.add(target.pm, source.pm)
     try:
         return tuple(sorter.static_order())
@@ -172,10 +183,13 @@ def _order(count: int, wires: Sequence[tuple[Node, Node]]) -> tuple[int, ...]:
         return tuple(range(count))
 
 
-def _check_errands(
-    modules: list[Module], courses: Sequence[Course], nodes: dict[str, Node], is_redirected: bool
+def _check_tail_calls(
+    modules: list[Module],
+    courses: Sequence[Course],
+    nodes: dict[str, ChainPort],
+    is_redirected: bool,
 ) -> None:
-    most = MAX_ERRANDS_WITH_REDIRECT if is_redirected else MAX_ERRANDS
+    most = MAX_TAIL_CALL_PAIRS_WITH_REDIRECT if is_redirected else MAX_TAIL_CALL_PAIRS
     for course in courses:
         passed = [modules[nodes[hop.source].pm] for hop in course.hops if hop.pm]
         if sum(each.captures + each.changes_frames for each in passed) > most:

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 MAX_COUNTERS = 8
 CAPTURE_COUNTERS = ("passed", "copied", "missed")
-NOTES_BYTES = 128
-ROOM_BYTES = 2048
+ANNOTATION_BYTES = 128
+SCRATCH_BYTES = 2048
 
 
 class PmError(ValueError):
@@ -36,24 +36,24 @@ class Arrival(NamedTuple):
     point: Point
 
 
-class Site(Protocol):
+class Context(Protocol):
     """Where one PM's code runs. Nothing comes back from a call that sends the packet away."""
 
     b: Builder
     packet: Place
     """A `packet.PACKET`. A PM that rewrites a field keeps it in step, or sets `changes_frames`."""
-    spare: Place
+    scratch_packet: Place
     """Another, to work in."""
-    room: Place
-    """ROOM_BYTES to work in, with anything in them at first. They do not outlast a `capture`."""
+    scratch: Place
+    """SCRATCH_BYTES to work in, with anything in them at first. They do not outlast a `capture`."""
     arrivals: Sequence[Arrival]
     """Of one direction, or of both. A PM that needs a wire always gets both."""
     queue_ahead: int
     """The capacity of a SimpleQueue that leads straight to this PM, or 0."""
 
     @property
-    def notes(self) -> Place:
-        """NOTES_BYTES, zero at first, that stay with the packet and its copies in this PM."""
+    def annotations(self) -> Place:
+        """ANNOTATION_BYTES, zero at first, that stay with the packet and its copies in this PM."""
 
     def now(self, coarse: bool = False) -> Place:
         """Nanoseconds, on the clock of `Tables.now`. A coarse one is cheap, and lags by 20 ms."""
@@ -90,13 +90,13 @@ class Site(Protocol):
         """Copies the frame to the PM's capture. It ends in a Point, so it stands in no block."""
 
 
-def leave_by(site: Site, chosen: Place, among: Iterable[int]) -> None:
+def leave_by(ctx: Context, chosen: Place, among: Iterable[int]) -> None:
     """For code that several arrivals share: `chosen` holds one of those ports."""
     *others, last = sorted(set(among))
     for port in others:
-        with site.b.when(chosen == port):
-            site.leave(port)
-    site.leave(last)
+        with ctx.b.when(chosen == port):
+            ctx.leave(port)
+    ctx.leave(last)
 
 
 class Rows(NamedTuple):
@@ -115,7 +115,7 @@ class Tables(Protocol):
     """One running PM's tables, from user space. A per-CPU value is the sum of its U64 words."""
 
     slot: int
-    """As `Site.slot`."""
+    """As `Context.slot`."""
 
     def now(self) -> int: ...
 
@@ -153,11 +153,11 @@ class Module:
     """A PM with its configuration read. The constructor raises PmError; nothing changes later."""
 
     counters: tuple[str, ...] = ("passed",)
-    """At most MAX_COUNTERS. The first is every PM's, and the site counts it."""
+    """At most MAX_COUNTERS. The first is every PM's, and the context counts it."""
     keywords = Keywords()
     tables: tuple[Table, ...] = ()
     """Its own, under names of its choice. They are made anew for another configuration."""
-    lasting: tuple[Table, ...] = ()
+    persistent_tables: tuple[Table, ...] = ()
     """More of its own. One outlasts a change of the configuration if its form stays the same."""
     connections: int | None = None
     """How many it may track, if it uses `conntrack`. 0 leaves that to the platform."""
@@ -167,21 +167,22 @@ class Module:
     remarks: tuple[str, ...] = ()
     """What the operator should hear at set-up."""
     captures = False
-    """It calls `Site.capture`, and its counters start with CAPTURE_COUNTERS."""
+    """It calls `Context.capture`, and its counters start with CAPTURE_COUNTERS."""
     changes_frames = False
-    """Its site parses a frame again when it leaves."""
+    """Its context parses a frame again when it leaves."""
     forks = False
     """An ingress port may lead to several egress ports."""
     needs_wire = False
     """It works on whole frames, so a routed service refuses it."""
     uses_worker = False
-    """It calls `Site.hold` or `Site.punt`, or has a chore."""
+    """It calls `Context.hold` or `Context.punt`, or has a periodic task."""
     can_do_without_worker = False
     """It holds only joined packets, to have them cut. So it loads where no worker can start."""
     appliance: tuple[str, ...] = ()
     """The NIC by which forward traffic leaves for an appliance, and the one by which it returns."""
     collector: tuple[IPv4Address | IPv6Address, int] | None = None
-    """Where its chore's datagrams go. The platform's configuration must allow the address."""
+    """Where its periodic task's datagrams go. The platform's configuration must allow the
+    address."""
 
     def __init__(self, pm: Pm) -> None:
         self.pm = pm
@@ -200,7 +201,7 @@ class Module:
         return iter(())
 
     @property
-    def shape(self) -> Hashable:
+    def code_key(self) -> Hashable:
         """Modules of one class and shape have the same code, and differ in their rows at most."""
         return self.pm.config, tuple((each.nic, each.direction) for each in self.pm.ports)
 
@@ -225,7 +226,8 @@ class Module:
         return self
 
     def carry_over(self, tables: Tables) -> None:
-        """Brings its `lasting` tables up to date, each time that a generation is loaded."""
+        """Brings its `persistent_tables` tables up to date, each time that a generation is
+        loaded."""
 
     @classmethod
     def novelty(cls, pm: Pm) -> str:
@@ -234,7 +236,7 @@ class Module:
 
     def losses(self, earlier: Module) -> Iterator[str]:
         """Which standing connections end if it replaces that configuration of the same PM."""
-        if set(earlier.lasting) - set(self.lasting):
+        if set(earlier.persistent_tables) - set(self.persistent_tables):
             yield "it forgets its state, so connections that depend on that end"
 
     def rewritten(self, boxes: Sequence[Box]) -> Sequence[Box]:
@@ -252,16 +254,16 @@ class Module:
         """Runs about once a second after a frame was punted. Gives frames as `slow_path` does."""
         return ()
 
-    def chore(self, tables: Tables) -> Iterable[bytes]:
+    def periodic(self, tables: Tables) -> Iterable[bytes]:
         """Runs about once a second, and gives datagrams for the collector."""
         return ()
 
-    def write(self, site: Site) -> None:
-        """The code for every arrival. A site may ask for it more than once."""
-        for arrival in site.arrivals:
-            site.b.enter(arrival.point)
-            self.emit(site, arrival)
-            site.leave(arrival.onward[0])
+    def write(self, ctx: Context) -> None:
+        """The code for every arrival. A context may ask for it more than once."""
+        for arrival in ctx.arrivals:
+            ctx.b.enter(arrival.point)
+            self.emit(ctx, arrival)
+            ctx.leave(arrival.onward[0])
 
-    def emit(self, site: Site, arrival: Arrival) -> None:
+    def emit(self, ctx: Context, arrival: Arrival) -> None:
         """A packet that comes out at the end of this code leaves by the first onward port."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from flowsig.compiler.ir.values import Place
 from flowsig.nslp.model import Direction, Pm
 from flowsig.pm import arguments as a
-from flowsig.pm.module import Arrival, PmError, Site
+from flowsig.pm.module import Arrival, Context, PmError
 
 DROP, HOST = 0xFFFE, 0xFFFF
 
@@ -36,26 +36,26 @@ def describe(pm: Pm, target: int) -> str:
     return f"output {ports(pm).index(target)} ({pm.ports[target].name})"
 
 
-def send(site: Site, arrival: Arrival, target: Place, possible: Iterable[int]) -> None:
+def send(ctx: Context, arrival: Arrival, target: Place, possible: Iterable[int]) -> None:
     """Comes to its end for DROP alone. It needs the counter `unconnected`."""
-    b = site.b
+    b = ctx.b
     for each in sorted(set(possible) - {DROP}):
         with b.when(target == each):
             if each == HOST:
-                site.to_host()
+                ctx.to_host()
             elif each in arrival.onward:
-                site.leave(each)
+                ctx.leave(each)
             else:
-                site.drop("unconnected")
+                ctx.drop("unconnected")
 
 
-def send_all(site: Site, arrival: Place, target: Place, possible: Sequence[int]) -> None:
+def send_all(ctx: Context, arrival: Place, target: Place, possible: Sequence[int]) -> None:
     """For code that all arrivals share. Return traffic goes back, unless the target is DROP."""
-    b = site.b
-    for each in site.arrivals:
+    b = ctx.b
+    for each in ctx.arrivals:
         with b.when((arrival == each.port) & (target != DROP)):
             if each.is_return:
-                site.leave(each.onward[0])
+                ctx.leave(each.onward[0])
             else:
-                send(site, each, target, possible)
-    site.drop("dropped")
+                send(ctx, each, target, possible)
+    ctx.drop("dropped")

@@ -1,4 +1,4 @@
-"""Rates and delays. eBPF keeps no packet: a clock says when it may go, and the site holds it."""
+"""Rates and delays. eBPF keeps no packet: a clock says when it may go, and the context holds it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from flowsig.compiler.ir.statements import FetchAdd, Point
 from flowsig.compiler.ir.types import U64, Layout
 from flowsig.compiler.ir.values import Operand, Place
 from flowsig.pm.arguments import SECOND
-from flowsig.pm.module import Site
+from flowsig.pm.module import Context
 from flowsig.pm.packet import gso
 
 LINE = Layout(free=U64, waiting=U64, last=U64)
@@ -36,16 +36,16 @@ def forget_lost(b: Builder, line: Place, now: Place) -> None:
         b.set(line.waiting, 0)
 
 
-def wait(site: Site, line: Place, due: Place, now: Place, resumed: Point) -> None:
+def wait(ctx: Context, line: Place, due: Place, now: Place, resumed: Point) -> None:
     """Holds a packet that is early, or would overtake. The code at `resumed` calls `release`."""
-    b = site.b
+    b = ctx.b
     forget_lost(b, line, now)
     with b.when((due > now) | (line.waiting != 0)):
         at_least(b, due, line.last)
         b.set(line.last, due)
         # Each segment of a joined packet comes back by itself.
-        b.add(line.waiting, gso.count(b, site.packet))
-        site.hold(resumed, due)
+        b.add(line.waiting, gso.count(b, ctx.packet))
+        ctx.hold(resumed, due)
 
 
 def release(b: Builder, line: Place) -> None:

@@ -26,7 +26,7 @@ class KernelTables:
 
     def items(self, table: Table) -> list[tuple[bytes, bytes]]:
         found = self._map(table)
-        if table.kind is TableKind.PREFIX:
+        if table.kind is TableKind.LPM_TRIE:
             return [(key, value) for key in found if (value := found.get(key)) is not None]
         if not found.is_per_cpu:
             return found.items()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 
 from flowsig.compiler.interpreter import OPERATORS
-from flowsig.symbolic.bdd import Logic
+from flowsig.symbolic.bdd import Bdd
 from flowsig.symbolic.checksums import Checksums
 from flowsig.symbolic.terms import (
     MAX_CASES,
@@ -23,8 +23,8 @@ WORD = 2**64 - 1
 
 
 class Arithmetic(Terms):
-    def __init__(self, logic: Logic) -> None:
-        super().__init__(logic)
+    def __init__(self, bdd: Bdd) -> None:
+        super().__init__(bdd)
         self.checksums = Checksums(self)
         self._results: dict[Hashable, Number] = {}
 

@@ -18,7 +18,7 @@ class Undecided(Exception):
     """The analysis cannot go on. The text says why."""
 
 
-class Logic:
+class Bdd:
     def __init__(self, most_nodes: int) -> None:
         # Else it reserves a gigabyte, and aborts the process where that is refused.
         os.environ.setdefault("OXIDD_STACK_SIZE", str(32 << 20))

@@ -39,7 +39,7 @@ class Stepped(NamedTuple):
     forks: list[Forked]
 
 
-class Stepper(Interpreter):
+class ConcreteExecutor(Interpreter):
     """Holds one PM's tables."""
 
     def __init__(self, module: Module | None = None, seed: int = 0) -> None:
@@ -79,4 +79,4 @@ class Stepper(Interpreter):
 
 
 def parsed(packet: Held) -> Held:
-    return Stepper().step(parser(), parser().starts[0], packet).packet
+    return ConcreteExecutor().step(parser(), parser().starts[0], packet).packet

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 from itertools import pairwise
 
 from flowsig.symbolic.arithmetic import Arithmetic
-from flowsig.symbolic.bdd import Logic, Truth
+from flowsig.symbolic.bdd import Bdd, Truth
 from flowsig.symbolic.terms import (
     Atom,
     Bits,
@@ -31,8 +31,8 @@ _DIFFERENCES = {"<": (-_ENDLESS, -1), "<=": (-_ENDLESS, 0), ">": (1, _ENDLESS), 
 
 
 class Algebra(Arithmetic):
-    def __init__(self, logic: Logic) -> None:
-        super().__init__(logic)
+    def __init__(self, bdd: Bdd) -> None:
+        super().__init__(bdd)
         self._known: dict[Hashable, Truth] = {}
         self._blasted: dict[Term, list[Truth]] = {}
 
@@ -53,7 +53,7 @@ class Algebra(Arithmetic):
         least, most = bounds(number)
         low, high = max(low, least), min(high, most)
         if isinstance(number, int) or low > high or (low, high) == (least, most):
-            return self.logic.of(low <= high)
+            return self.bdd.of(low <= high)
         found = self._known.get((number, low, high))
         if found is None:
             found = self._known[number, low, high] = self._within(number, low, high)
@@ -66,7 +66,7 @@ class Algebra(Arithmetic):
         if isinstance(one, int):
             return self.within(other, one, one)
         if one is other or one.high < other.low or other.high < one.low:
-            return self.logic.of(one is other)
+            return self.bdd.of(one is other)
         pair = (one, other, by_chance) if one.serial < other.serial else (other, one, by_chance)
         found = self._known.get(pair)
         if found is None:
@@ -74,7 +74,7 @@ class Algebra(Arithmetic):
         return found
 
     def all_equal(self, some: Iterable[Number], others: Iterable[Number], by_chance: bool) -> Truth:
-        found = self.logic.true
+        found = self.bdd.true
         for one, other in zip(some, others, strict=True):
             found &= self.equal(one, other, by_chance)
         return found
@@ -121,20 +121,20 @@ class Algebra(Arithmetic):
     def bits(self, number: Number, start: int, width: int) -> list[Truth]:
         """From the least significant."""
         if isinstance(number, int):
-            return [self.logic.of(number >> at & 1) for at in range(start, start + width)]
+            return [self.bdd.of(number >> at & 1) for at in range(start, start + width)]
         if number not in self._blasted:
             self._blasted[number] = self._blast(number)
         found = self._blasted[number]
         if start + width <= len(found):
             return found[start : start + width]
-        sign = found[-1] if number.low < 0 else self.logic.false
+        sign = found[-1] if number.low < 0 else self.bdd.false
         return [found[at] if at < len(found) else sign for at in range(start, start + width)]
 
     def _ordered(self, operator: str, left: Number, right: Number) -> Truth:
         low, high = _DIFFERENCES[operator]
         if isinstance(right, int):
             return self.within(left, low + right, high + right)
-        return self.logic.union(
+        return self.bdd.union(
             both & self.within(self.sum(((one, 1), (other, -1))), low, high)
             for where, one in self.listed(left)
             for there, other in self.listed(right)
@@ -165,34 +165,32 @@ class Algebra(Arithmetic):
         )
 
     def _any(self, parts: Iterable[Truth]) -> Truth:
-        return self.logic.union(filter(Truth.satisfiable, parts))
+        return self.bdd.union(filter(Truth.satisfiable, parts))
 
     def _bits_within(
         self, whole: Term, start: int, width: int, low: int, high: int, term: Term | None = None
     ) -> Truth:
         """The bits may hold a number outside the term's range, which counts as its nearer end."""
-        logic, bits, term = self.logic, self.bits(whole, start, width), term or whole
+        bdd, bits, term = self.bdd, self.bits(whole, start, width), term or whole
         first = 0 if low == term.low else low
         last = ones(width) if high == term.high else high
         if first == last:
-            return logic.exactly(bits, first)
-        return logic.at_most(bits, last) & ~(
-            logic.at_most(bits, first - 1) if first else logic.false
-        )
+            return bdd.exactly(bits, first)
+        return bdd.at_most(bits, last) & ~(bdd.at_most(bits, first - 1) if first else bdd.false)
 
     def _pieces_are(self, term: Bits, number: int) -> Truth:
-        found, rest = self.logic.true, number
+        found, rest = self.bdd.true, number
         for position, whole, start, width in term.pieces:
             part = number >> position & ones(width)
             rest ^= part << position
             found &= self.within(self.slice(whole, start, width), part, part)
-        return found if rest == term.constant else self.logic.false
+        return found if rest == term.constant else self.bdd.false
 
     def _pieces_at_most(self, term: Bits, number: int) -> Truth:
         position, whole, start, width = term.pieces[-1]
         above, limit = term.constant >> position + width, number >> position + width
         if above != limit:
-            return self.logic.of(above < limit)
+            return self.bdd.of(above < limit)
         top, part = self.slice(whole, start, width), number >> position & ones(width)
         rest = self.within(self.slice(term, 0, position), 0, number & ones(position))
         return self.within(top, 0, part - 1) | (self.within(top, part, part) & rest)
@@ -232,11 +230,11 @@ class Algebra(Arithmetic):
         if isinstance(term, Sum) and len(term.items) == 1 and term.items[0][1].bit_count() == 1:
             item, factor = term.items[0]
             shift = factor.bit_length() - 1
-            bits = [*[self.logic.false] * shift, *self.bits(item, 0, width - shift)]
+            bits = [*[self.bdd.false] * shift, *self.bits(item, 0, width - shift)]
             if factor < 0:
-                return self.logic.plus([~bit for bit in bits], term.constant + 1)
-            return self.logic.plus(bits, term.constant)
-        return self.logic.fresh(width)
+                return self.bdd.plus([~bit for bit in bits], term.constant + 1)
+            return self.bdd.plus(bits, term.constant)
+        return self.bdd.fresh(width)
 
     def _equal(self, one: Term, other: Term, by_chance: bool) -> Truth:
         cases: list[Case] = [*self.listed(one), *self.listed(other)]
@@ -265,14 +263,14 @@ class Algebra(Arithmetic):
                 listed = small.cases if isinstance(small, Cases) else self.values(small)
                 each = (where & self.equal(rest, value, by_chance) for where, value in listed)
                 return alike | self._any(each)
-        return alike | self.logic.fresh(1)[0] if by_chance else alike
+        return alike | self.bdd.fresh(1)[0] if by_chance else alike
 
     def _alike(self, one: Term, other: Term) -> Truth:
         """Where the two are the same function of equal arguments."""
         found = self._known.get(("alike", one, other))
         if found is None:
             (form, ours), (other_form, theirs) = _parts(one), _parts(other)
-            found = self.logic.of(form == other_form)
+            found = self.bdd.of(form == other_form)
             for first, second in zip(ours, theirs, strict=True) if form == other_form else ():
                 if first == second:
                     continue

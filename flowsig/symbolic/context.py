@@ -1,4 +1,4 @@
-"""The site of a PM that is checked: its code says how each packet ends, and sends nothing."""
+"""The context of a PM that is checked: its code says how each packet ends, and sends nothing."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label, Point
 from flowsig.compiler.ir.types import U64, Array, Layout
 from flowsig.compiler.ir.values import Operand, Place, Row
-from flowsig.pm.module import NOTES_BYTES, ROOM_BYTES, Arrival, Module
+from flowsig.pm.module import ANNOTATION_BYTES, SCRATCH_BYTES, Arrival, Module
 from flowsig.pm.packet import parse as packets
 
 WORK = Place(
@@ -22,9 +22,9 @@ WORK = Place(
     0,
     Layout(
         packet=packets.PACKET,
-        notes=Array(U64, NOTES_BYTES // 8),
-        spare=packets.PACKET,
-        room=Array(U64, ROOM_BYTES // 8),
+        annotations=Array(U64, ANNOTATION_BYTES // 8),
+        scratch_packet=packets.PACKET,
+        scratch=Array(U64, SCRATCH_BYTES // 8),
     ),
 )
 """A row that is there from the start. `packet` goes on to the next PM, and the rest does not."""
@@ -74,11 +74,11 @@ class Code:
 
 
 def code_of(module: Module, passages: Sequence[Passage], queue_ahead: int = 0) -> Code:
-    site = _CheckedSite(passages, queue_ahead)
-    module.write(site)
-    site.fork_backward_jumps()
-    starts = {each.port: each.point for each in site.arrivals}
-    return Code(site.b, starts, list(site.endings))
+    ctx = _CheckedContext(passages, queue_ahead)
+    module.write(ctx)
+    ctx.fork_backward_jumps()
+    starts = {each.port: each.point for each in ctx.arrivals}
+    return Code(ctx.b, starts, list(ctx.endings))
 
 
 @functools.cache
@@ -86,16 +86,16 @@ def parser() -> Code:
     """Fills in `WORK.packet`, from port 0."""
     b, start = Builder(explains=True), Point()
     b.enter(start)
-    packets.parse(b, WORK.packet, WORK.spare)
+    packets.parse(b, WORK.packet, WORK.scratch_packet)
     b.finish(0)
     return Code(b, {0: start}, [Ending(Exit.LEFT)])
 
 
-class _CheckedSite:
+class _CheckedContext:
     def __init__(self, passages: Sequence[Passage], queue_ahead: int) -> None:
         self.b = Builder(explains=True)
-        self.packet, self.spare = WORK.packet, WORK.spare
-        self.room, self.notes = WORK.room, WORK.notes
+        self.packet, self.scratch_packet = WORK.packet, WORK.scratch_packet
+        self.scratch, self.annotations = WORK.scratch, WORK.annotations
         self.arrivals: Sequence[Arrival] = [Arrival(*each, Point()) for each in passages]
         self.queue_ahead = queue_ahead
         self.endings: dict[Ending, int] = {}

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from flowsig.pm.classify import terms as t
 from flowsig.pm.classify.tuple_space import RuleIndex
-from flowsig.symbolic.bdd import Logic, Truth
+from flowsig.symbolic.bdd import Bdd, Truth
 from flowsig.symbolic.conditions import Algebra
 from flowsig.symbolic.terms import Number, Term, ones, pieces_of
 
@@ -18,10 +18,10 @@ class Ranking:
     """Sets of packets in order. The unions of the first so many are never all made."""
 
     def __init__(
-        self, logic: Logic, matches: list[tuple[Truth, int]], anywhere: dict[int, bool]
+        self, bdd: Bdd, matches: list[tuple[Truth, int]], anywhere: dict[int, bool]
     ) -> None:
         self._anywhere = anywhere
-        self._logic, self._matches = logic, matches
+        self._logic, self._matches = bdd, matches
         self._unions: dict[tuple[int, int], Truth] = {}
 
     def _union(self, level: int, at: int) -> Truth:
@@ -82,8 +82,8 @@ def first_match(
     search = _Search(algebra, index, words)
     listed = ((search.matching(term, test), result) for term, result, test in index.listed())
     matches = [(where, result) for where, result in listed if where is not None]
-    matches.append((algebra.logic.true, index.unmatched))
-    ranking = Ranking(algebra.logic, matches, algebra.logic.any_point(search.bits()))
+    matches.append((algebra.bdd.true, index.unmatched))
+    ranking = Ranking(algebra.bdd, matches, algebra.bdd.any_point(search.bits()))
 
     def by(shift: int) -> Number:
         positions: defaultdict[int, set[int]] = defaultdict(set)
@@ -91,7 +91,7 @@ def first_match(
             positions[result >> shift & ones(32)].add(at)
         commonest = max(positions, key=lambda each: len(positions[each]))
         cases = [(ranking.first_of(at) & guard, n) for n, at in positions.items() if n != commonest]
-        rest = algebra.logic.union(where for where, _ in cases).imp_strict(guard)
+        rest = algebra.bdd.union(where for where, _ in cases).imp_strict(guard)
         return algebra.cases([*cases, (rest, commonest)])
 
     if len(matches) <= _MAX_TOLD_APART:
@@ -117,7 +117,7 @@ class _Search:
                 self._fields.append(
                     (64 * at + position, ones(width), algebra.slice(whole, start, width))
                 )
-        self._tests = {t.MATCHED: algebra.logic.true, t.UNMATCHED: algebra.logic.false}
+        self._tests = {t.MATCHED: algebra.bdd.true, t.UNMATCHED: algebra.bdd.false}
         self._listed = {number: test for test, number in index.graph.tests.items()}
 
     def bits(self) -> Iterator[Truth]:

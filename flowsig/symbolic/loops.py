@@ -9,9 +9,9 @@ from flowsig.compiler.ir.values import Place
 from flowsig.symbolic.bdd import Undecided
 from flowsig.symbolic.context import Code
 from flowsig.symbolic.frame_access import FrameAccess
-from flowsig.symbolic.paths import Ways
+from flowsig.symbolic.paths import Paths
 from flowsig.symbolic.state import State, is_in_table
-from flowsig.symbolic.tables import Cell, Contents, Found, Log, Written
+from flowsig.symbolic.tables import Contents, Found, Log, RowField, Written
 from flowsig.symbolic.terms import bounds
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _MAX_ROUNDS, _MAX_OPEN_ROUNDS = 48, 4
 _TARGETS = ("target", "before", "index", "counter", "result")
 
 
-class Loops(Ways):
+class Loops(Paths):
     def __init__(self, machine: Machine, code: Code, contents: Contents | None, log: Log) -> None:
         super().__init__(machine, code, contents, log)
         self._access = FrameAccess(self)
@@ -83,7 +83,7 @@ class Loops(Ways):
                     changed.append(tables[place.root_])
                 else:
                     self.spoil(state, place)
-            self.log += (Written(state.guard, Cell(Found(t, ()), 0, 0), None) for t in changed)
+            self.log += (Written(state.guard, RowField(Found(t, ()), 0, 0), None) for t in changed)
         most = self.value(state, loop.count)
         self.assign(state, loop.index, self.algebra.unknown(min(bounds(most)[1], 2**32) - 1))
         is_first_to_write = writes and self._access.changed is None

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from flowsig.compiler.ir.statements import Point
 from flowsig.compiler.ir.values import Place
-from flowsig.symbolic.bdd import Logic, Truth, Undecided
+from flowsig.symbolic.bdd import Bdd, Truth, Undecided
 from flowsig.symbolic.conditions import Algebra
 from flowsig.symbolic.context import Code, parser
 from flowsig.symbolic.first_match import Ranking
@@ -22,7 +22,7 @@ from flowsig.symbolic.terms import Number
 
 class Machine:
     def __init__(self, most_steps: int, most_nodes: int) -> None:
-        self.algebra = Algebra(Logic(most_nodes))
+        self.algebra = Algebra(Bdd(most_nodes))
         self.memory = Memory(self.algebra)
         self.most_steps, self._steps = most_steps, 0
         self.nodes_in = lru_cache(4)(Truth.node_count)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _MAX_NODES_A_CASE, _NODES_A_STEP = 600, 20
 
 
-class Ways(Evaluator):
+class Paths(Evaluator):
     """`_jump` returns True if the state goes no further from where it is."""
 
     def __init__(self, machine: Machine, code: Code, contents: Contents | None, log: Log) -> None:

@@ -19,7 +19,7 @@ from flowsig.symbolic.first_match import first_match
 from flowsig.symbolic.loops import Loops
 from flowsig.symbolic.memory import Frame, Words
 from flowsig.symbolic.state import WORK_AT, State
-from flowsig.symbolic.tables import IS_THERE, Cell, Contents, Found, Log, Written
+from flowsig.symbolic.tables import IS_THERE, Contents, Found, Log, RowField, Written
 from flowsig.symbolic.terms import Number, ones
 
 if TYPE_CHECKING:
@@ -163,7 +163,7 @@ class Run(Loops):
             return self.algebra.compare("<", row.key[0], row.table.capacity)
         assert self.contents
         return self.algebra.equal(
-            self.contents.load(Cell(row, IS_THERE, 1), self.log, state.guard), 1
+            self.contents.load(RowField(row, IS_THERE, 1), self.log, state.guard), 1
         )
 
     def _lookup(self, state: State, statement: s.Lookup) -> bool:
@@ -184,15 +184,15 @@ class Run(Loops):
             is_refused = is_there if statement.only_new else ~is_there
         if self._jump(state, is_refused, statement.full):
             return True
-        self.log.append(Written(state.guard, Cell(row, IS_THERE, 1), 1))
+        self.log.append(Written(state.guard, RowField(row, IS_THERE, 1), 1))
         size = row.table.value.size
         for at, word in zip(range(0, size, 8), self.words(state, statement.value), strict=True):
-            self.log.append(Written(state.guard, Cell(row, at, min(size - at, 8)), word))
+            self.log.append(Written(state.guard, RowField(row, at, min(size - at, 8)), word))
         return False
 
     def _delete(self, state: State, statement: s.Delete) -> None:
         row = Found(statement.table, self.words(state, statement.key))
-        self.log.append(Written(state.guard, Cell(row, IS_THERE, 1), 0))
+        self.log.append(Written(state.guard, RowField(row, IS_THERE, 1), 0))
 
     def _explain(self, state: State, statement: s.Explain) -> None:
         self._explained.append(
@@ -203,12 +203,12 @@ class Run(Loops):
         index = statement.index
         assert isinstance(index, RuleIndex)
         used = statement.words.view(Array(U64, WIDE_KEY + len(index.graph.fields)))
-        self._machine.spend(index.room)
+        self._machine.spend(index.capacity)
         result = first_match(
             self.algebra, index, self.words(state, used), state.guard, self._machine.rankings
         )
         self.assign(state, statement.result, result)
-        self._most_nodes += index.room * _NODES_A_RULE
+        self._most_nodes += index.capacity * _NODES_A_RULE
         return self._jump(state, True, statement.done)
 
     def _assume(self, state: State, statement: s.Assume) -> bool:

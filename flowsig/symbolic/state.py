@@ -24,7 +24,7 @@ from flowsig.symbolic.bdd import Truth, Undecided
 from flowsig.symbolic.conditions import Algebra
 from flowsig.symbolic.context import WORK
 from flowsig.symbolic.memory import Frame, Memory, Words
-from flowsig.symbolic.tables import Cell, Contents, Found, Written, extent
+from flowsig.symbolic.tables import Contents, Found, RowField, Written, extent
 from flowsig.symbolic.terms import Number, bounds, ones
 
 WORK_AT = STACK_BYTES
@@ -127,7 +127,7 @@ class Evaluator:
             self.is_pure = False
             return state.frame.length if place.offset_ == PACKET_LENGTH.offset_ else 0
         assert self.contents
-        return self.contents.load(self._cell(state, place, at, size), self.log, state.guard)
+        return self.contents.load(self._row_field(state, place, at, size), self.log, state.guard)
 
     def put(self, state: State, place: Place, at: int, size: int, value: Number) -> None:
         base, memory = _BASES.get(place.root_), self.memory
@@ -135,7 +135,9 @@ class Evaluator:
             self.is_pure = False
         if base is None:
             if place.root_ is not CONTEXT and not self.is_forgotten(state, place):
-                self.log.append(Written(state.guard, self._cell(state, place, at, size), value))
+                self.log.append(
+                    Written(state.guard, self._row_field(state, place, at, size), value)
+                )
         elif place.index_ is None:
             memory.store(state.words, base + place.offset_ + at, size, value)
         elif (items := self._items(state, place)) is None:
@@ -181,10 +183,12 @@ class Evaluator:
             return None
         return [(where, place.offset_ + at * stride) for where, at in self.algebra.values(item)]
 
-    def _cell(self, state: State, place: Place, at: int, size: int) -> Cell:
+    def _row_field(self, state: State, place: Place, at: int, size: int) -> RowField:
         if place.root_ not in state.rows:
             raise Undecided("the code uses a row that differs by the way to it")
-        return Cell(state.rows[place.root_], place.offset_ + at, size, *self._index(state, place))
+        return RowField(
+            state.rows[place.root_], place.offset_ + at, size, *self._index(state, place)
+        )
 
 
 def is_in_table(place: Place) -> bool:

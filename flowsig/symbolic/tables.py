@@ -36,7 +36,7 @@ class Found(NamedTuple):
     """In words, as it lies in memory."""
 
 
-class Cell(NamedTuple):
+class RowField(NamedTuple):
     row: Found
     offset: int
     size: int
@@ -46,7 +46,7 @@ class Cell(NamedTuple):
 
 class Written(NamedTuple):
     where: Truth
-    cell: Cell
+    row_field: RowField
     value: Number | None
     """None says that nothing is known of the whole table."""
     by_another: bool = False
@@ -61,29 +61,31 @@ class Contents:
 
     def __init__(self, algebra: Algebra, module: Module, code: Code) -> None:
         self._algebra, self._module, self._code = algebra, module, code
-        self._at_first: dict[Cell, Number] = {}
+        self._at_first: dict[RowField, Number] = {}
         self._values: dict[Hashable, list[int]] = {}
         self._matches: dict[Found, list[tuple[Truth, bytes]]] = {}
 
-    def load(self, cell: Cell, log: Sequence[Written], guard: Truth) -> Number:
-        algebra, table = self._algebra, cell.row.table
+    def load(self, row_field: RowField, log: Sequence[Written], guard: Truth) -> Number:
+        algebra, table = self._algebra, row_field.row.table
         if table.is_per_cpu:
-            return algebra.unknown(_most(cell))
-        if cell not in self._at_first:
-            self._at_first[cell] = self._first(cell)
-        value = self._at_first[cell]
+            return algebra.unknown(_most(row_field))
+        if row_field not in self._at_first:
+            self._at_first[row_field] = self._first(row_field)
+        value = self._at_first[row_field]
         for where, other, written, by_chance in log:
             if other.row.table is not table and other.row.table != table:
                 continue
             if written is None:
-                value = algebra.choose(where, algebra.unknown(_most(cell)), value)
+                value = algebra.choose(where, algebra.unknown(_most(row_field)), value)
                 continue
-            for same_item, distance in self._overlaps(cell, other, by_chance):
+            for same_item, distance in self._overlaps(row_field, other, by_chance):
                 applies = (
-                    where & same_item & algebra.all_equal(cell.row.key, other.row.key, by_chance)
+                    where
+                    & same_item
+                    & algebra.all_equal(row_field.row.key, other.row.key, by_chance)
                 )
                 if (applies & guard).satisfiable():
-                    start, end = max(distance, 0), min(distance + other.size, cell.size)
+                    start, end = max(distance, 0), min(distance + other.size, row_field.size)
                     width = 8 * (end - start)
                     part = algebra.slice(written, 8 * (start - distance), width)
                     if not guard.imp(applies).valid():
@@ -95,13 +97,15 @@ class Contents:
         """Of the rows that the configuration gives it."""
         return 0 if table.is_per_cpu else len(self._rows.get(table, ()))
 
-    def _overlaps(self, ours: Cell, theirs: Cell, by_chance: bool) -> Iterator[tuple[Truth, int]]:
+    def _overlaps(
+        self, ours: RowField, theirs: RowField, by_chance: bool
+    ) -> Iterator[tuple[Truth, int]]:
         """How far after our start the other begins, and when."""
         algebra, distance = self._algebra, theirs.offset - ours.offset
         stride = ours.stride or theirs.stride
         if not stride or IS_THERE in (ours.offset, theirs.offset):
             if -theirs.size < distance < ours.size:
-                yield algebra.logic.true, distance
+                yield algebra.bdd.true, distance
         elif theirs.stride in (0, stride):
             first, last = (
                 (-theirs.size - distance) // stride + 1,
@@ -113,45 +117,48 @@ class Contents:
         elif _reach(ours).start < _reach(theirs).stop and _reach(theirs).start < _reach(ours).stop:
             raise Undecided(f"the table {ours.row.table.name} is read as two kinds of array")
 
-    def _first(self, cell: Cell) -> Number:
-        algebra, (table, key) = self._algebra, cell.row
-        if self._is_shared(cell):
-            name = (self, table, cell.offset, cell.size)
-            return algebra.atom(name, (*key, cell.item), 0, _most(cell))
+    def _first(self, row_field: RowField) -> Number:
+        algebra, (table, key) = self._algebra, row_field.row
+        if self._is_shared(row_field):
+            name = (self, table, row_field.offset, row_field.size)
+            return algebra.atom(name, (*key, row_field.item), 0, _most(row_field))
         if table not in self._rows:
             return 0
         is_long = len(self._rows[table]) > _MAX_ROWS_TOLD_APART
         if table.is_array and is_long and not _is_fixed(key[0]):
-            return self._one_of(cell, list(self._rows[table].values()))
+            return self._one_of(row_field, list(self._rows[table].values()))
         by_value: defaultdict[Number, list[Truth]] = defaultdict(list)
-        for where, row in self._matching(cell.row):
-            by_value[self._in_row(cell, row)].append(where)
-        cases = [(algebra.logic.union(where), value) for value, where in by_value.items()]
-        return algebra.cases([*cases, (~algebra.logic.union(where for where, _ in cases), 0)])
+        for where, row in self._matching(row_field.row):
+            by_value[self._in_row(row_field, row)].append(where)
+        cases = [(algebra.bdd.union(where), value) for value, where in by_value.items()]
+        return algebra.cases([*cases, (~algebra.bdd.union(where for where, _ in cases), 0)])
 
-    def _in_row(self, cell: Cell, row: bytes) -> Number:
-        if cell.offset == IS_THERE:
+    def _in_row(self, row_field: RowField, row: bytes) -> Number:
+        if row_field.offset == IS_THERE:
             return 1
-        if isinstance(cell.item, Bits | Atom) and len(row) <= cell.stride * _MAX_ROWS_TOLD_APART:
-            return self._algebra.cases(self._runs(cell, row))
-        if not _is_fixed(cell.item) and _count(cell.item) > _MAX_ITEMS_TOLD_APART:
-            return self._one_of(cell, [row])
-        items = self._algebra.values(cell.item)
-        return self._algebra.cases((where, _item(cell, row, item)) for where, item in items)
+        if (
+            isinstance(row_field.item, Bits | Atom)
+            and len(row) <= row_field.stride * _MAX_ROWS_TOLD_APART
+        ):
+            return self._algebra.cases(self._runs(row_field, row))
+        if not _is_fixed(row_field.item) and _count(row_field.item) > _MAX_ITEMS_TOLD_APART:
+            return self._one_of(row_field, [row])
+        items = self._algebra.values(row_field.item)
+        return self._algebra.cases((where, _item(row_field, row, item)) for where, item in items)
 
-    def _runs(self, cell: Cell, row: bytes) -> Iterator[Case]:
-        low, high = bounds(cell.item)
-        for value, items in groupby(range(low, high + 1), partial(_item, cell, row)):
+    def _runs(self, row_field: RowField, row: bytes) -> Iterator[Case]:
+        low, high = bounds(row_field.item)
+        for value, items in groupby(range(low, high + 1), partial(_item, row_field, row)):
             first, *rest = items
-            yield self._algebra.within(cell.item, first, first + len(rest)), value
+            yield self._algebra.within(row_field.item, first, first + len(rest)), value
 
-    def _one_of(self, cell: Cell, rows: list[bytes]) -> Number:
+    def _one_of(self, row_field: RowField, rows: list[bytes]) -> Number:
         """Which it is does not follow from the packet here: mostly a hash decides."""
-        algebra, (table, key) = self._algebra, cell.row
-        name = (self, table, cell.offset, cell.size, cell.stride, *rows)
+        algebra, (table, key) = self._algebra, row_field.row
+        name = (self, table, row_field.offset, row_field.size, row_field.stride, *rows)
         if name not in self._values:
-            self._values[name] = _values_in(cell, rows)
-        values, arguments = self._values[name], (*key, cell.item)
+            self._values[name] = _values_in(row_field, rows)
+        values, arguments = self._values[name], (*key, row_field.item)
         if len(values) > MAX_CASES or len(values) > values[-1] - values[0]:
             return algebra.atom(name, arguments, values[0], values[-1])
         choice = algebra.atom(name, arguments, 0, len(values) - 1)
@@ -160,7 +167,7 @@ class Contents:
     def _matching(self, found: Found) -> list[tuple[Truth, bytes]]:
         if found not in self._matches:
             rows, key = self._rows[found.table], self._algebra.join(_placed(found.key))
-            if found.table.kind is TableKind.PREFIX:
+            if found.table.kind is TableKind.LPM_TRIE:
                 matches = list(self._by_prefix(rows, key))
             elif _is_fixed(key):
                 size = found.table.key.size
@@ -178,7 +185,7 @@ class Contents:
         return self._matches[found]
 
     def _by_prefix(self, rows: Mapping[bytes, bytes], key: Number) -> Iterator[tuple[Truth, bytes]]:
-        algebra, left = self._algebra, self._algebra.logic.true
+        algebra, left = self._algebra, self._algebra.bdd.true
         for name in sorted(rows, key=lambda name: -int.from_bytes(name[:4], "little")):
             length, width = int.from_bytes(name[:4], "little"), 8 * (len(name) - 4)
             address = algebra.swapped(algebra.slice(key, 32, width), width // 8)
@@ -189,13 +196,13 @@ class Contents:
             yield covers & left, rows[name]
             left &= ~covers
 
-    def _is_shared(self, cell: Cell) -> bool:
-        table, key = cell.row
+    def _is_shared(self, row_field: RowField) -> bool:
+        table, key = row_field.row
         if isinstance(table, SetOnce) or not table.is_array:
             return False
-        if not all(map(_is_fixed, (*key, cell.item))):
+        if not all(map(_is_fixed, (*key, row_field.item))):
             return False
-        ours = _reach(cell)
+        ours = _reach(row_field)
         return any(
             (row is None or bounds(key[0])[0] <= row <= bounds(key[0])[1])
             and theirs.start < ours.stop
@@ -233,18 +240,21 @@ def extent(place: Place) -> range:
     return range(place.offset_, place.offset_ + place.type_.size + more)
 
 
-def _most(cell: Cell) -> int:
-    return 1 if cell.offset == IS_THERE else ones(8 * cell.size)
+def _most(row_field: RowField) -> int:
+    return 1 if row_field.offset == IS_THERE else ones(8 * row_field.size)
 
 
-def _reach(cell: Cell) -> range:
-    low, high = bounds(cell.item)
-    return range(cell.offset + low * cell.stride, cell.offset + high * cell.stride + cell.size)
+def _reach(row_field: RowField) -> range:
+    low, high = bounds(row_field.item)
+    return range(
+        row_field.offset + low * row_field.stride,
+        row_field.offset + high * row_field.stride + row_field.size,
+    )
 
 
-def _item(cell: Cell, row: bytes, item: int) -> int:
-    start = cell.offset + item * cell.stride
-    return int.from_bytes(row[start : start + cell.size], "little")
+def _item(row_field: RowField, row: bytes, item: int) -> int:
+    start = row_field.offset + item * row_field.stride
+    return int.from_bytes(row[start : start + row_field.size], "little")
 
 
 def _count(number: Number) -> int:
@@ -254,13 +264,13 @@ def _count(number: Number) -> int:
     return bounds(number)[1] - bounds(number)[0] + 1
 
 
-def _values_in(cell: Cell, rows: list[bytes]) -> list[int]:
+def _values_in(row_field: RowField, rows: list[bytes]) -> list[int]:
     """Of any item of any of the rows."""
     found: set[tuple[int, ...]] = set()
     for row in rows:
-        starts = range(cell.offset, cell.offset + cell.size)
-        found |= set(zip(*(row[at :: cell.stride or len(row)] for at in starts), strict=False))
-    if 1 < len(rows) < cell.row.table.capacity:
+        starts = range(row_field.offset, row_field.offset + row_field.size)
+        found |= set(zip(*(row[at :: row_field.stride or len(row)] for at in starts), strict=False))
+    if 1 < len(rows) < row_field.row.table.capacity:
         found.add((0,))
     return sorted({int.from_bytes(each, "little") for each in found})
 

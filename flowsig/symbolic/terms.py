@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeAlias
 
-from flowsig.symbolic.bdd import Logic, Truth
+from flowsig.symbolic.bdd import Bdd, Truth
 
 MAX_CASES = 16
 """Arithmetic is done for each case, up to so many."""
@@ -90,8 +90,8 @@ def low_slice(term: Number) -> tuple[Term, int] | None:
 class Terms:
     """Makes terms, each in its simplest form."""
 
-    def __init__(self, logic: Logic) -> None:
-        self.logic = logic
+    def __init__(self, bdd: Bdd) -> None:
+        self.bdd = bdd
         self._atoms: dict[Hashable, Atom] = {}
         self._bits: dict[Hashable, Bits] = {}
         self._sums: dict[Hashable, Sum] = {}
@@ -253,7 +253,7 @@ class Terms:
                     grouped.setdefault(each, []).append(part)
         if len(grouped) < 2:
             return next(iter(grouped), 0)
-        union = self.logic.union
+        union = self.bdd.union
         by_value = {each: union(all_) if all_[1:] else all_[0] for each, all_ in grouped.items()}
         lows, highs = zip(*map(bounds, by_value), strict=True)
         if sum(isinstance(each, Term) for each in by_value) > MAX_CASES:
@@ -285,20 +285,20 @@ class Terms:
             number = self._lifted[number]
         if isinstance(number, Cases) and number.has_cases:
             return number.cases
-        return ((self.logic.true, number),)
+        return ((self.bdd.true, number),)
 
     def _lift(self, term: Bits) -> Number:
-        ways: list[tuple[Truth, list[tuple[int, Number]]]] = [(self.logic.true, [])]
+        paths: list[tuple[Truth, list[tuple[int, Number]]]] = [(self.bdd.true, [])]
         for position, whole, start, width in term.pieces:
-            ways = [
+            paths = [
                 (both, [*parts, (position, self.slice(value, start, width))])
-                for condition, parts in ways
+                for condition, parts in paths
                 for where, value in self.listed(whole)
                 if (both := condition & where).satisfiable()
             ]
-            if len(ways) > MAX_CASES:
+            if len(paths) > MAX_CASES:
                 return term
-        return self.cases((where, self.join(parts, term.constant)) for where, parts in ways)
+        return self.cases((where, self.join(parts, term.constant)) for where, parts in paths)
 
     def narrow(self, number: Number, guard: Truth) -> Number:
         """Without the cases that no packet of `guard` has."""

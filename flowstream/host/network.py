@@ -39,7 +39,7 @@ _UNICAST = 1
 _RULE_IIFNAME, _RULE_OIFNAME = 3, 17
 _AF_SPEC, _INET_CONF, _INET6_CONF, _FORCE_FORWARDING = 26, 1, 2, 59
 _PATH_MTU = {4: (socket.IPPROTO_IP, 14), 6: (socket.IPPROTO_IPV6, 24)}
-_FOOTING_SECONDS = 1.0
+_STATUS_SECONDS = 1.0
 _FAMILIES = {4: AF_INET, 6: AF_INET6}
 _ROUTE_GROUPS = (7, 11)
 # Links; and the addresses, rules and switches of IPv4 and of IPv6.
@@ -67,7 +67,7 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Anchor:
+class Endpoint:
     """What an external interface needs of the host. `peer` is the far end of its tunnel."""
 
     nic: str
@@ -83,10 +83,11 @@ class Anchor:
         return self._hash
 
 
-class Footing(NamedTuple):
-    """How the host meets an Anchor. A lack refuses a set-up; an outage only degrades a service."""
+class EndpointStatus(NamedTuple):
+    """How the host meets an Endpoint. A lack refuses a set-up; an outage only degrades a
+    service."""
 
-    lack: str = ""
+    missing: str = ""
     outage: str = ""
     route_mtu: int = 0
 
@@ -105,8 +106,8 @@ class Network:
         self.uppers: list[tuple[Link, list[Link]]] = []
         """Each macvlan and ipvlan device, with those whose frames it shares, the nearest first."""
         self.own_prefixes: set[tuple[IpAddress, int]] = set()
-        self._footings: dict[Anchor, Footing] = {}
-        self._footings_due = 0.0
+        self._statuses: dict[Endpoint, EndpointStatus] = {}
+        self._statuses_due = 0.0
         self.ruled_in: set[str] = set()
         self.ruled_out: set[str] = set()
         """The devices that IPv4's routing rules name with `iif`, and with `oif`."""
@@ -119,7 +120,7 @@ class Network:
     def catch_up(self) -> bool:
         """Whether links, addresses or rules changed."""
         if self._route_events.events() != []:
-            self._footings.clear()
+            self._statuses.clear()
         events = self._events.events()
         if events == []:
             return False
@@ -130,11 +131,11 @@ class Network:
         self.read()
         return True
 
-    def forget_old_footings(self) -> None:
+    def forget_old_statuses(self) -> None:
         """No event tells of a path's MTU, which ICMP or IPsec may lower at any time."""
-        if time.monotonic() > self._footings_due:
-            self._footings_due = time.monotonic() + _FOOTING_SECONDS
-            self._footings.clear()
+        if time.monotonic() > self._statuses_due:
+            self._statuses_due = time.monotonic() + _STATUS_SECONDS
+            self._statuses.clear()
 
     def read(self) -> None:
         dumped = self.netlink.dump(nl.GET_LINK, nl.LINK.pack(0, 0, 0, 0, 0))
@@ -152,12 +153,12 @@ class Network:
         self.uppers = [(each, list(_shared_with(each, by_index))) for each in sharing]
         self.own_prefixes = own | self._local_routes.prefixes()
         self._read_rules()
-        self._footings.clear()
+        self._statuses.clear()
 
-    def footing(self, anchor: Anchor) -> Footing:
-        if anchor not in self._footings:
-            self._footings[anchor] = self._examine(anchor)
-        return self._footings[anchor]
+    def status(self, endpoint: Endpoint) -> EndpointStatus:
+        if endpoint not in self._statuses:
+            self._statuses[endpoint] = self._examine(endpoint)
+        return self._statuses[endpoint]
 
     def set_flag(self, link: Link, flag: int, wanted: bool) -> None:
         self.netlink.ask(nl.NEW_LINK, nl.LINK.pack(0, 0, link.index, flag * wanted, flag))
@@ -177,13 +178,13 @@ class Network:
                 self.ruled_in.add(nl.text(found.get(_RULE_IIFNAME, b"")))
                 self.ruled_out.add(nl.text(found.get(_RULE_OIFNAME, b"")))
 
-    def _examine(self, anchor: Anchor) -> Footing:
-        nic, address, peer = anchor.nic, anchor.address, anchor.peer
+    def _examine(self, endpoint: Endpoint) -> EndpointStatus:
+        nic, address, peer = endpoint.nic, endpoint.address, endpoint.peer
         link = self.links.get(nic)
         if link is None:
-            return Footing(f"there is no NIC {quoted(nic)}{suggestion(nic, self.links)}")
+            return EndpointStatus(f"there is no NIC {quoted(nic)}{suggestion(nic, self.links)}")
         if not link.is_ethernet and peer is None:
-            return Footing(f"{nic} is not an Ethernet device, so it can carry only a tunnel")
+            return EndpointStatus(f"{nic} is not an Ethernet device, so it can carry only a tunnel")
         outage = ""
         if not link.flags & LOWER_UP:
             outage = f"{nic} has no carrier" if link.flags & UP else f"{nic} is down"
@@ -192,32 +193,34 @@ class Network:
             owners = [each.name for each in self.links.values() if address in each.addresses]
             has = ", ".join(map(str, link.addresses[:8])) or "no address"
             hint = f"it is on {owners[0]}" if owners else f"{nic} has {has}"
-            return Footing(f"the address {address} is not on {nic}: {hint}", outage)
+            return EndpointStatus(f"the address {address} is not on {nic}: {hint}", outage)
         if peer is None:
-            return Footing(outage=outage)
+            return EndpointStatus(outage=outage)
         return self._route(link, address, peer)._replace(outage=outage)
 
-    def _route(self, link: Link, source: IpAddress, peer: IpAddress) -> Footing:
+    def _route(self, link: Link, source: IpAddress, peer: IpAddress) -> EndpointStatus:
         bits = peer.max_prefixlen
         header = nl.ROUTE.pack(_FAMILIES[peer.version], bits, bits, 0, 0, 0, 0, 0, 0)
         ends = nl.attribute(_RTA_DST, peer.packed) + nl.attribute(_RTA_SRC, source.packed)
         try:
             (route,) = self.netlink.ask(nl.GET_ROUTE, header, ends)
         except OSError as error:
-            return Footing(f"no route from {source} to the tunnel's peer {peer}: {error.strerror}")
+            return EndpointStatus(
+                f"no route from {source} to the tunnel's peer {peer}: {error.strerror}"
+            )
         found = nl.attributes(route, nl.ROUTE.size)
         if nl.ROUTE.unpack_from(route)[7] != _UNICAST:
-            return Footing(f"the tunnel's peer {peer} is not the address of another host")
+            return EndpointStatus(f"the tunnel's peer {peer} is not the address of another host")
         index = nl.number(found[_RTA_OIF])
         if index != link.index:
             other = next((each.name for each in self.links.values() if each.index == index), index)
-            return Footing(
+            return EndpointStatus(
                 f"the route to the tunnel's peer {peer} leaves by {other}, not {link.name}"
             )
         metrics = nl.attributes(found.get(_RTA_METRICS, b""))
         path_mtu = self._path_mtu(source, peer)
         mtus = (nl.number(metrics.get(_RTAX_MTU, b"")), path_mtu * (path_mtu < link.mtu))
-        return Footing(route_mtu=min(filter(None, mtus), default=0))
+        return EndpointStatus(route_mtu=min(filter(None, mtus), default=0))
 
     def _path_mtu(self, source: IpAddress, peer: IpAddress) -> int:
         """Unlike the route's, a socket's allows for IPsec's headers. Nothing is sent."""

@@ -1,31 +1,32 @@
-"""A fence is a tenant's prefixes in the kernel. All shares with the same ones use one fence."""
+"""An anti-spoofing set is a tenant's prefixes in the kernel. All shares with the same ones use one
+anti-spoofing set."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 from flowsig.bpf.maps import Map
-from flowsig.pipeline.antispoof import Fence, guarded_keys
+from flowsig.pipeline.antispoof import AntispoofSet, guarded_keys
 
 
-class Fences:
+class AntispoofSets:
     def __init__(self, table: Map) -> None:
         self._table = table
         self._holders: dict[int, set[int]] = {}
 
-    def take(self, fence: Fence, holder: int) -> None:
-        holders = self._holders.setdefault(fence.number, set())
+    def take(self, antispoof_set: AntispoofSet, holder: int) -> None:
+        holders = self._holders.setdefault(antispoof_set.number, set())
         holders.add(holder)
         if len(holders) == 1:
-            for key in fence.keys:
+            for key in antispoof_set.keys:
                 self._table[key] = b"\1"
 
-    def release(self, fence: Fence, holder: int) -> None:
-        holders = self._holders.get(fence.number, set())
+    def release(self, antispoof_set: AntispoofSet, holder: int) -> None:
+        holders = self._holders.get(antispoof_set.number, set())
         holders.discard(holder)
         if not holders:
-            self._holders.pop(fence.number, None)
-            for key in fence.keys:
+            self._holders.pop(antispoof_set.number, None)
+            for key in antispoof_set.keys:
                 self._table.discard(key)
 
 

@@ -6,27 +6,27 @@ from flowsig.bpf.maps import Map
 from flowstream.host.netlink import number, u32
 
 
-class Fronted:
-    """A table whose rows also stand in an array, at their key's first word, if that cell is free.
+class CachedMap:
+    """A table whose rows also stand in an array, at their key's first word, if that entry is free.
 
-    A cell holds the key, padded to 8 bytes, and then the value. No key is zero.
+    A entry holds the key, padded to 8 bytes, and then the value. No key is zero.
     """
 
-    def __init__(self, table: Map, front: Map) -> None:
-        self._table, self._front = table, front
+    def __init__(self, table: Map, cache: Map) -> None:
+        self._table, self._cache = table, cache
 
     def __setitem__(self, key: bytes, value: bytes) -> None:
         self._table[key] = value
-        index, owner = self._cell(key)
+        index, owner = self._slot(key)
         if owner == key or not any(owner):
-            self._front[index] = (key.ljust(8, b"\0") + value).ljust(self._front.value_size, b"\0")
+            self._cache[index] = (key.ljust(8, b"\0") + value).ljust(self._cache.value_size, b"\0")
 
     def discard(self, key: bytes) -> None:
-        index, owner = self._cell(key)
+        index, owner = self._slot(key)
         if owner == key:
-            self._front[index] = bytes(self._front.value_size)
+            self._cache[index] = bytes(self._cache.value_size)
         self._table.discard(key)
 
-    def _cell(self, key: bytes) -> tuple[bytes, bytes]:
-        index = u32(number(key[:4]) % self._front.spec.capacity)
-        return index, (self._front.get(index) or b"")[: len(key)]
+    def _slot(self, key: bytes) -> tuple[bytes, bytes]:
+        index = u32(number(key[:4]) % self._cache.spec.capacity)
+        return index, (self._cache.get(index) or b"")[: len(key)]

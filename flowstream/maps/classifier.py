@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from flowstream.maps.pins import Pins
 
 _NIC_AT = layout.ENTRY_KEY.offset("nic")
-_KIND_AT = layout.ENTRY_KEY.offset("shape") + layout.SHAPE.offset("kind")
-_NO_SHAPE = bytes(layout.SHAPE.size)
+_KIND_AT = layout.ENTRY_KEY.offset("mask") + layout.MASK.offset("kind")
+_NO_MASK = bytes(layout.MASK.size)
 LEARNING_SECONDS = 2.0
 """How long a reply match takes all as before, when an upgrade finds that it is contested.
 Meanwhile its standing flows come on record."""
@@ -40,7 +40,7 @@ class Entry:
     nic: int
     match: Match
     is_return: bool
-    way: bytes
+    dispatch: bytes
     origin: Origin = None
     is_open: bool = False
     outers: dict[Entry, None] = field(default_factory=dict)
@@ -60,7 +60,7 @@ class Entry:
 
     def row(self) -> bytes:
         # Where a share's forward and return entries meet on one NIC, forward wins.
-        return layout.ENTRY.pack(rank=2 * self.match.rank + self.is_return, way=self.way)
+        return layout.ENTRY.pack(rank=2 * self.match.rank + self.is_return, dispatch=self.dispatch)
 
 
 class _ReplyEntries:
@@ -114,8 +114,8 @@ class _ReplyEntries:
         self._changed.clear()
 
 
-class _Cells:
-    """Those of one mask on one NIC. It finds the ones that meet a cell without trying each."""
+class _MaskTable:
+    """Those of one mask on one NIC. It finds the ones that meet a entry without trying each."""
 
     def __init__(self) -> None:
         self.owners: dict[int, list[Entry]] = {}
@@ -136,7 +136,7 @@ class _Cells:
                     del view[value & common]
 
     def agreeing(self, common: int, value: int) -> set[int]:
-        """The cells that have the same bits under `common`."""
+        """The entries that have the same bits under `common`."""
         if common not in self._views:
             view = self._views[common] = {}
             for each in self.owners:
@@ -144,24 +144,24 @@ class _Cells:
         return self._views[common].get(value & common, set())
 
 
-class _Shapes:
-    """One row of SHAPES. A shape keeps its place, so that a search under way misses none."""
+class _MaskList:
+    """One row of MASKS. A mask keeps its place, so that a search under way misses none."""
 
     def __init__(self, table: Map, index: int) -> None:
         self._table, self._key = table, u32(index)
         row = table.get(self._key) or b""
-        size = layout.SHAPE.size
+        size = layout.MASK.size
         self._places = [each for (each,) in struct.iter_unpack(f"{size}s", row[8:])]
         self._places = self._places[: int.from_bytes(row[:8], "little")]
         self.users: Counter[bytes] = Counter()
 
     def write(self) -> None:
-        places = [each if self.users[each] else _NO_SHAPE for each in self._places]
-        for shape in self.users.keys() - places:
-            if _NO_SHAPE not in places:
-                places.append(_NO_SHAPE)
-            places[places.index(_NO_SHAPE)] = shape
-        while places[-1:] == [_NO_SHAPE]:
+        places = [each if self.users[each] else _NO_MASK for each in self._places]
+        for mask in self.users.keys() - places:
+            if _NO_MASK not in places:
+                places.append(_NO_MASK)
+            places[places.index(_NO_MASK)] = mask
+        while places[-1:] == [_NO_MASK]:
             places.pop()
         if places != self._places:
             row = struct.pack("Q", len(places)) + b"".join(places)
@@ -173,15 +173,15 @@ class Entries:
     """An entry is reserved, then opened. The kernel hears of either only with `commit`."""
 
     def __init__(self, pins: Pins) -> None:
-        self._table, self._shape_table = pins[layout.ENTRIES], pins[layout.SHAPES]
+        self._table, self._mask_table = pins[layout.ENTRIES], pins[layout.MASKS]
         self._edition = pins[layout.EDITION]
         self._replies = _ReplyEntries(pins)
-        self._cells: defaultdict[int, dict[int, _Cells]] = defaultdict(dict)
-        self._shapes: dict[int, _Shapes] = {}
+        self._tables: defaultdict[int, dict[int, _MaskTable]] = defaultdict(dict)
+        self._masks: dict[int, _MaskList] = {}
         self._open: dict[bytes, dict[Entry, None]] = {}
         self._reserved_keys = 0
         self._changed_keys: set[bytes] = set()
-        self._changed_shapes: set[_Shapes] = set()
+        self._changed_masks: set[_MaskList] = set()
         self._is_adopting = True
         self._learning: set[Entry] = set()
         self._learnt_at = 0.0
@@ -193,19 +193,19 @@ class Entries:
                 f"the platform is full: it holds {layout.ENTRIES.capacity} filter entries"
             )
         for is_ip6 in (False, True):
-            wanted = {shape for family, shape in entry.match.shapes if family == is_ip6}
-            users = self._shapes_of(entry.nic, is_ip6).users
-            if len(users) + len(wanted - users.keys()) > layout.MAX_SHAPES:
+            wanted = {mask for family, mask in entry.match.masks if family == is_ip6}
+            users = self._masks_of(entry.nic, is_ip6).users
+            if len(users) + len(wanted - users.keys()) > layout.MAX_MASKS:
                 raise Refusal(
-                    f"the filters on this NIC would combine more than {layout.MAX_SHAPES} "
+                    f"the filters on this NIC would combine more than {layout.MAX_MASKS} "
                     "prefix lengths and sizes of port range"
                 )
         nested: set[Entry] = set()
-        for other, in_same_cell in self._rivals(entry):
+        for other, has_same_mask in self._rivals(entry):
             if other not in nested:
                 _check_nested(entry, other)
                 nested.add(other)
-            if not in_same_cell and entry.match.rank == other.match.rank:
+            if not has_same_mask and entry.match.rank == other.match.rank:
                 raise Refusal(f"{_overlap(entry, other)}, and is too near to it in size to rank")
 
     def reserve(self, entry: Entry) -> None:
@@ -213,11 +213,11 @@ class Entries:
             for inner, outer in ((entry, other), (other, entry)):
                 if inner.yields_to(outer):
                     inner.outers[outer] = outer.inners[inner] = None
-        masks = self._cells[entry.nic]
-        for mask, value in entry.match.bits:
-            if mask not in masks:
-                masks[mask] = _Cells()
-            masks[mask].add(value, entry)
+        tables = self._tables[entry.nic]
+        for bitmask, value in entry.match.bits:
+            if bitmask not in tables:
+                tables[bitmask] = _MaskTable()
+            tables[bitmask].add(value, entry)
         self._count(entry, 1)
 
     def release(self, entry: Entry) -> None:
@@ -226,11 +226,11 @@ class Entries:
             del outer.inners[entry]
         for inner in entry.inners:
             del inner.outers[entry]
-        masks = self._cells[entry.nic]
-        for mask, value in entry.match.bits:
-            masks[mask].remove(value, entry)
-            if not masks[mask].owners:
-                del masks[mask]
+        tables = self._tables[entry.nic]
+        for bitmask, value in entry.match.bits:
+            tables[bitmask].remove(value, entry)
+            if not tables[bitmask].owners:
+                del tables[bitmask]
         self._count(entry, -1)
 
     def open(self, entry: Entry) -> None:
@@ -284,9 +284,9 @@ class Entries:
             self._edition[u32(0)] = struct.pack("Q", number(self._edition.get(u32(0)) or b"") + 1)
 
     def _write(self) -> None:
-        for shapes in self._changed_shapes:
-            shapes.write()
-        self._changed_shapes.clear()
+        for masks in self._changed_masks:
+            masks.write()
+        self._changed_masks.clear()
         self._replies.write_added()
         gone = []
         for key in self._changed_keys:
@@ -304,34 +304,34 @@ class Entries:
         self._changed_keys.clear()
         self._replies.write_removed()
 
-    def _shapes_of(self, nic: int, is_ip6: bool) -> _Shapes:
+    def _masks_of(self, nic: int, is_ip6: bool) -> _MaskList:
         index = 2 * nic + is_ip6
-        if index not in self._shapes:
-            self._shapes[index] = _Shapes(self._shape_table, index)
-        return self._shapes[index]
+        if index not in self._masks:
+            self._masks[index] = _MaskList(self._mask_table, index)
+        return self._masks[index]
 
     def _count(self, entry: Entry, step: int) -> None:
         self._reserved_keys += step * len(entry.match.keys)
-        for is_ip6, shape in entry.match.shapes:
-            shapes = self._shapes_of(entry.nic, is_ip6)
-            shapes.users[shape] += step
-            if shapes.users[shape] == 0:
-                del shapes.users[shape]
-            if shapes.users[shape] == (step > 0):
-                self._changed_shapes.add(shapes)
+        for is_ip6, mask in entry.match.masks:
+            masks = self._masks_of(entry.nic, is_ip6)
+            masks.users[mask] += step
+            if masks.users[mask] == 0:
+                del masks.users[mask]
+            if masks.users[mask] == (step > 0):
+                self._changed_masks.add(masks)
 
     def _rivals(self, entry: Entry) -> Iterator[tuple[Entry, bool]]:
-        for other_mask, cells in self._cells[entry.nic].items():
-            for mask, value in entry.match.bits:
-                common = mask & other_mask
-                if common == other_mask:
-                    found = {value & common} & cells.owners.keys()
+        for other_bitmask, table in self._tables[entry.nic].items():
+            for bitmask, value in entry.match.bits:
+                common = bitmask & other_bitmask
+                if common == other_bitmask:
+                    found = {value & common} & table.owners.keys()
                 else:
-                    found = cells.agreeing(common, value)
+                    found = table.agreeing(common, value)
                 for each in found:
-                    for other in cells.owners[each]:
+                    for other in table.owners[each]:
                         if other.service != entry.service:
-                            yield other, mask == other_mask
+                            yield other, bitmask == other_bitmask
 
 
 def _digest(name: str | bytes) -> bytes:
@@ -340,8 +340,10 @@ def _digest(name: str | bytes) -> bytes:
 
 
 def _egress_key(entry: Entry) -> bytes:
-    way = layout.WAY.unpack(entry.way)
-    return layout.EGRESS_KEY.pack(nic=entry.nic, service=way["service"], door=way["door"])
+    dispatch = layout.DISPATCH.unpack(entry.dispatch)
+    return layout.EGRESS_KEY.pack(
+        nic=entry.nic, service=dispatch["service"], interface=dispatch["interface"]
+    )
 
 
 def _is_contested(entry: Entry) -> bool:

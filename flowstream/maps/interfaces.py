@@ -1,4 +1,5 @@
-"""Rows of DOORS. A common one serves all shares that leave the same way; see `tables.WAY`."""
+"""Rows of INTERFACES. A common one serves all shares that leave the same way; see
+`tables.DISPATCH`."""
 
 from __future__ import annotations
 
@@ -9,24 +10,24 @@ from socket import AF_INET, AF_INET6
 from typing import NamedTuple
 
 from flowstream.host.netlink import u32
-from flowstream.host.network import Anchor, IpAddress
-from flowstream.maps.array_cache import Fronted
+from flowstream.host.network import Endpoint, IpAddress
+from flowstream.maps.array_cache import CachedMap
 from flowstream.programs import layout
 
 _OUTER_TTL = 64
-_TUNNEL_AT = layout.DOOR.offset("tunnel")
+_TUNNEL_AT = layout.INTERFACE.offset("tunnel")
 _ID_AT = _TUNNEL_AT + layout.TUNNEL_KEY.offset("id")
 
 
-class Outlet(NamedTuple):
-    """All that a door's row depends on, but for its tunnel id and the state of the host."""
+class InterfaceRow(NamedTuple):
+    """All that an interface's row depends on, but for its tunnel id and the state of the host."""
 
-    anchor: Anchor
+    endpoint: Endpoint
     address: bytes
     is_egress: bool
     is_wire: bool
     next_hops: tuple[IpAddress, ...]
-    fence: int
+    antispoof_set: int
     is_appliance: bool
 
     @property
@@ -35,29 +36,32 @@ class Outlet(NamedTuple):
 
 
 @lru_cache(1024)
-def _key(outlet: Outlet) -> bytes:
-    """The same after a restart. Its last bit keeps it apart from the keys of shares' own rows."""
-    digest = hashlib.blake2b(repr(outlet).encode(), digest_size=8).digest()
+def _key(interface_row: InterfaceRow) -> bytes:
+    """It is the same after a restart. Its last bit sets it apart from shares' own rows' keys."""
+    endpoint, address, is_egress, is_wire, next_hops, antispoof_set, is_appliance = interface_row
+    ends = (endpoint.nic, endpoint.address, endpoint.peer or "-", address.hex(), *next_hops)
+    text = f"{is_egress:d}{is_wire:d}{is_appliance:d} {antispoof_set} {' '.join(map(str, ends))}"
+    digest = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
     return digest[:7] + bytes([digest[7] | 0x80])
 
 
-class CommonDoors:
-    def __init__(self, table: Fronted) -> None:
+class SharedInterfaces:
+    def __init__(self, table: CachedMap) -> None:
         self._table = table
         self._holders: dict[bytes, set[int]] = {}
         self._rows: dict[bytes, bytes] = {}
 
-    def write(self, outlet: Outlet, holder: int, nic: int, route_mtu: int) -> bytes:
+    def write(self, interface_row: InterfaceRow, holder: int, nic: int, route_mtu: int) -> bytes:
         """Returns the row."""
-        key, row = outlet.key, _row(outlet, nic, route_mtu)
+        key, row = interface_row.key, _row(interface_row, nic, route_mtu)
         self._holders.setdefault(key, set()).add(holder)
         if self._rows.get(key) != row:
             self._table[key] = row
             self._rows[key] = row
         return row
 
-    def release(self, outlet: Outlet, holder: int) -> None:
-        key = outlet.key
+    def release(self, interface_row: InterfaceRow, holder: int) -> None:
+        key = interface_row.key
         holders = self._holders.get(key, set())
         holders.discard(holder)
         if not holders:
@@ -67,21 +71,21 @@ class CommonDoors:
 
 
 @lru_cache(1024)
-def _row(outlet: Outlet, nic: int, route_mtu: int) -> bytes:
-    anchor = outlet.anchor
+def _row(interface_row: InterfaceRow, nic: int, route_mtu: int) -> bytes:
+    endpoint = interface_row.endpoint
     # The kernel sends IPv4 to a next hop of either family, but IPv6 only to one of its own.
-    hops = {hop.version: _next_hop(hop) for hop in outlet.next_hops}
-    return layout.DOOR.pack(
-        address=outlet.address,
-        family=anchor.address.version,
-        is_egress=outlet.is_egress,
-        is_tunnel=anchor.peer is not None,
-        is_wire=outlet.is_wire,
-        is_appliance=outlet.is_appliance,
+    hops = {hop.version: _next_hop(hop) for hop in interface_row.next_hops}
+    return layout.INTERFACE.pack(
+        address=interface_row.address,
+        family=endpoint.address.version,
+        is_egress=interface_row.is_egress,
+        is_tunnel=endpoint.peer is not None,
+        is_wire=interface_row.is_wire,
+        is_appliance=interface_row.is_appliance,
         nic=nic,
         route_mtu=route_mtu,
-        fence=outlet.fence,
-        tunnel=_tunnel_key(anchor.address, anchor.peer) if anchor.peer else b"",
+        antispoof_set=interface_row.antispoof_set,
+        tunnel=_tunnel_key(endpoint.address, endpoint.peer) if endpoint.peer else b"",
         next_hop4=hops.get(4) or hops.get(6, b""),
         next_hop6=hops.get(6, b""),
     )
@@ -103,7 +107,9 @@ def with_tunnel_id(row: bytes, number: int) -> bytes:
     return row[:_ID_AT] + u32(number) + row[_ID_AT + 4 :]
 
 
-def tunnel_row(door_row: bytes, way: bytes, family: int) -> bytes:
+def tunnel_row(interface_row: bytes, dispatch: bytes, family: int) -> bytes:
     """Of TUNNELS, for the same tunnel."""
-    key = door_row[_TUNNEL_AT : _TUNNEL_AT + layout.TUNNEL_KEY.size]
-    return layout.TUNNEL.pack(way=way, is_ip6=layout.TUNNEL_IS_IP6 * (family == 6), key=key)
+    key = interface_row[_TUNNEL_AT : _TUNNEL_AT + layout.TUNNEL_KEY.size]
+    return layout.TUNNEL.pack(
+        dispatch=dispatch, is_ip6=layout.TUNNEL_IS_IP6 * (family == 6), key=key
+    )

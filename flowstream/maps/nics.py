@@ -19,7 +19,7 @@ from flowstream.host import ethtool, multicast, vxlan, xdp
 from flowstream.host.hooks import Hooks
 from flowstream.host.netlink import number, text, u32
 from flowstream.host.network import PROMISCUOUS, SHARING_KINDS, UP, IpAddress, Link, Network
-from flowstream.maps.array_cache import Fronted
+from flowstream.maps.array_cache import CachedMap
 from flowstream.maps.pins import Pins
 from flowstream.programs import layout
 from flowstream.programs.layout import Listening, XdpEgress
@@ -59,7 +59,7 @@ class Nics:
     ) -> None:
         self._network, self._pins, self._hooks = network, pins, hooks
         self._vxlan_port = vxlan_port
-        self._listeners = Fronted(pins[layout.LISTENERS], pins[layout.NEAR_LISTENERS])
+        self._listeners = CachedMap(pins[layout.LISTENERS], pins[layout.LISTENER_CACHE])
         self.by_name = {nic.name: nic for nic in pinned_nics(pins[layout.NICS])}
         self.tunnel_fault = ""
         self.without_xdp = dict.fromkeys(xdp_nics, "")

@@ -22,22 +22,23 @@ from flowstream.maps import upgrade
 from flowstream.maps.conntrack import PIN_PREFIX
 
 
-def name_for(table: Table, *purpose: object) -> str:
+def name_for(table: Table, *purpose: str | int | bytes | tuple[str, ...]) -> str:
+    """The name of the table's pin. It hashes only built-in values, which no rename can change."""
     text = repr((table.name, upgrade.form(table), purpose))
     return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=16).hexdigest()
 
 
 def owner_of(key: ServiceKey, pm: Pm) -> tuple[str, ...]:
-    """What a PM must keep, to keep its lasting tables."""
+    """What a PM must keep, to keep its persistent tables."""
     return key.head, key.tenant, key.service, key.flow, pm.name, pm.type
 
 
-class OwnTables:
+class PmTables:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._holders: dict[str, set[int]] = {}
 
-    def name_for_lasting(self, table: Table, owner: tuple[str, ...]) -> str:
+    def name_for_persistent(self, table: Table, owner: tuple[str, ...]) -> str:
         """A sparse table that is pinned as a dense one goes on as that, with all its rows."""
         if isinstance(table, Sparse) and (self._folder / name_for(table.dense, owner)).exists():
             table = table.dense

@@ -17,9 +17,11 @@ from flowstream.programs import layout, reordering
 from flowstream.programs.fragments import tracking
 
 _PAUSE_NS = 10 * 10**9
-"""Between looks at the large tables. No ticket that is still wanted is as old."""
+"""Between looks at the large tables. No resume record that is still wanted is as old."""
 _MAX_AT_ONCE = 8192
-_WAY = slice(layout.DATAGRAM.offset("way"), layout.DATAGRAM.offset("way") + layout.WAY.size)
+_DISPATCH = slice(
+    layout.DATAGRAM.offset("dispatch"), layout.DATAGRAM.offset("dispatch") + layout.DISPATCH.size
+)
 
 
 class Sweeper:
@@ -36,7 +38,7 @@ class Sweeper:
         now = time.monotonic_ns()
         self._count(self._early(now - reordering.MAX_WAIT_NS), EARLY_FRAGMENTS, services)
         if now >= self._due:
-            self._count(self._tickets(now - _PAUSE_NS), "unsent", services)
+            self._count(self._resumes(now - _PAUSE_NS), "unsent", services)
             # IPv6 waits twice as long for the rest of a datagram as IPv4 does.
             is_done = self._datagrams(now - 2 * tracking.LIFETIME_NS)
             self._due = now + _PAUSE_NS * is_done
@@ -45,7 +47,7 @@ class Sweeper:
         """The datagrams of a service that is gone."""
         table = self._pins[layout.DATAGRAMS]
         for key, row in table.items():
-            if service == layout.WAY.unpack(row[_WAY])["service"]:
+            if service == layout.DISPATCH.unpack(row[_DISPATCH])["service"]:
                 table.discard(key)
 
     def forget_tenant(self, number: int) -> None:
@@ -95,14 +97,14 @@ class Sweeper:
                     lost[turn["service"]] += index == 0
         return lost
 
-    def _tickets(self, before: int) -> Counter[int]:
-        table = self._pins[layout.TICKETS]
+    def _resumes(self, before: int) -> Counter[int]:
+        table = self._pins[layout.RESUME_RECORDS]
         lost: Counter[int] = Counter()
         for key, row in table.items() if table else ():
-            ticket = layout.TICKET.unpack(row)
-            if ticket["since"] < before:
+            resume = layout.RESUME_RECORD.unpack(row)
+            if resume["since"] < before:
                 table.discard(key)
-                lost[layout.WAY.unpack(ticket["way"])["service"]] += 1
+                lost[layout.DISPATCH.unpack(resume["dispatch"])["service"]] += 1
         return lost
 
     def _datagrams(self, before: int) -> bool:

@@ -1,4 +1,4 @@
-"""Cuts filters into cells, each of which one exact look-up can find."""
+"""Cuts filters into entries, each of which one exact look-up can find."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from flowsig.pattern import Box
 from flowsig.pipeline.errors import Refusal
-from flowsig.pipeline.traffic_match import Taken, blocks_of
+from flowsig.pipeline.traffic_match import TrafficMatch, blocks_of
 from flowsig.pm.packet.parse import Unknown
 from flowstream.programs import layout
 
-MAX_CELLS = 4096
+MAX_TUPLE_ENTRIES = 4096
 
 _WIDTHS = (128, 128, 8, 16, 16)
 _PROTOCOL, _SOURCE_PORT = 2, 3
@@ -23,7 +23,7 @@ _HALF = 2**64 - 1
 _RANK_DIGITS = 53
 
 
-class Cell(NamedTuple):
+class TupleEntry(NamedTuple):
     """The packets of one family whose five fields, but for their `free` low bits, are `values`."""
 
     family: int
@@ -32,20 +32,20 @@ class Cell(NamedTuple):
 
     def bits(self) -> tuple[int, int]:
         """The mask and the value, over all fields in a row."""
-        mask, joined = 0xF, self.family
+        bitmask, joined = 0xF, self.family
         for width, free, value in zip(_WIDTHS, self.free, self.values, strict=True):
-            mask = mask << width | (1 << width) - (1 << free)
+            bitmask = bitmask << width | (1 << width) - (1 << free)
             joined = joined << width | value
-        return mask, joined
+        return bitmask, joined
 
-    def shape(self, unknown: Unknown = Unknown.NOTHING) -> bytes:
+    def mask(self, unknown: Unknown = Unknown.NOTHING) -> bytes:
         return _blurred(self.free, unknown)[1]
 
     def key(self, unknown: Unknown) -> bytes:
         """For NIC 0."""
-        (free, shape), values = _blurred(self.free, unknown), self.values
+        (free, mask), values = _blurred(self.free, unknown), self.values
         return layout.ENTRY_KEY.pack(
-            shape=shape,
+            mask=mask,
             source=_address(values[0], free[0]),
             destination=_address(values[1], free[1]),
             family=self.family,
@@ -57,14 +57,14 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Match:
-    """What one door takes."""
+    """What one interface takes."""
 
     text: str
     boxes: tuple[Box, ...]
     volume: int
     """How many flows. A filter that lies inside another has fewer."""
     bits: tuple[tuple[int, int], ...]
-    shapes: tuple[tuple[bool, bytes], ...]
+    masks: tuple[tuple[bool, bytes], ...]
     """Each with whether it is one of IPv6."""
     keys: tuple[bytes, ...]
 
@@ -76,27 +76,29 @@ class Match:
 
 
 @lru_cache(256)
-def match_of(taken: Taken) -> Match:
-    boxes = taken.boxes
-    cells: dict[Cell, None] = {}
+def match_of(traffic: TrafficMatch) -> Match:
+    boxes = traffic.boxes
+    entries: dict[TupleEntry, None] = {}
     for box in boxes:
-        cells.update(dict.fromkeys(_cells(box)))
-        if len(cells) > MAX_CELLS:
-            raise Refusal(f"the filter needs more than {MAX_CELLS} table entries: use fewer ranges")
+        entries.update(dict.fromkeys(_entries(box)))
+        if len(entries) > MAX_TUPLE_ENTRIES:
+            raise Refusal(
+                f"the filter needs more than {MAX_TUPLE_ENTRIES} table entries: use fewer ranges"
+            )
     levels = (Unknown.NOTHING, Unknown.PORTS, Unknown.PROTOCOL)
     return Match(
-        text=taken.text,
+        text=traffic.text,
         boxes=boxes,
-        volume=taken.volume(),
-        bits=tuple(cell.bits() for cell in cells),
-        shapes=tuple({(cell.family == 6, cell.shape()) for cell in cells}),
-        keys=tuple(dict.fromkeys(cell.key(level) for cell in cells for level in levels)),
+        volume=traffic.volume(),
+        bits=tuple(entry.bits() for entry in entries),
+        masks=tuple({(entry.family == 6, entry.mask()) for entry in entries}),
+        keys=tuple(dict.fromkeys(entry.key(level) for entry in entries for level in levels)),
     )
 
 
 @lru_cache(1024)
 def _blurred(free: tuple[int, ...], unknown: Unknown) -> tuple[tuple[int, ...], bytes]:
-    """The free bits and the shape, as far as a packet that hides some of its flow can match."""
+    """The free bits and the mask, as far as a packet that hides some of its flow can match."""
     known = {Unknown.PORTS: _SOURCE_PORT, Unknown.PROTOCOL: _PROTOCOL}.get(unknown, len(_WIDTHS))
     free = free[:known] + _WIDTHS[known:]
     halves = (each for address in free[:2] for each in (address - 64, address))
@@ -107,7 +109,7 @@ def _address(value: int, free: int) -> bytes:
     return struct.pack("QQ", value >> max(free, 64), (value & _HALF) >> free)
 
 
-def _cells(box: Box) -> Iterator[Cell]:
+def _entries(box: Box) -> Iterator[TupleEntry]:
     for blocks in product(*map(blocks_of, box.spans)):
         free, values = zip(*blocks, strict=True)
-        yield Cell(box.family, free, values)
+        yield TupleEntry(box.family, free, values)

@@ -20,25 +20,25 @@ _NEVER_SHARED = (
     layout.XDP_PROGRAMS,
     layout.STATE,
     layout.MEMOS,
-    layout.NEAR_DOORS,
-    layout.NEAR_LISTENERS,
+    layout.INTERFACE_CACHE,
+    layout.LISTENER_CACHE,
 )
 _FORMS = "forms"
 
 
 def form(table: Table) -> str:
     """Differs if any field does. A table whose meaning alone changes needs a new name."""
-    text = f"{table.kind.name} {table.capacity} {_spelled(table.key)} {_spelled(table.value)}"
+    text = f"{table.kind.value} {table.capacity} {_spelled(table.key)} {_spelled(table.value)}"
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _spelled(kind: Type) -> str:
     if isinstance(kind, Layout):
-        return (
-            "{"
-            + " ".join(f"{name}:{_spelled(each)}" for name, (_, each) in kind.fields.items())
-            + "}"
+        fields = (
+            f"{kind.stored_names.get(name, name)}:{_spelled(each)}"
+            for name, (_, each) in kind.fields.items()
         )
+        return "{" + " ".join(fields) + "}"
     if isinstance(kind, Array):
         return f"{_spelled(kind.item)}[{kind.count}]"
     return f"{'be' if kind.big_endian else 'u'}{8 * kind.size}"

@@ -17,17 +17,17 @@ PROBE_MAC = bytes.fromhex("02 66 73 70 72 62")
 
 def program() -> Builder:
     b = StageBuilder()
-    flow, way = b.packet.flow, b.state.way
+    flow, dispatch = b.packet.flow, b.state.dispatch
     nic = b.variable(U64, b.lookup(layout.LISTENERS, ARRIVAL_IFINDEX, b.dropped).nic)
     with b.when(b.read(BE64, len(PROBE_MAC), b.dropped) >> 16 == int.from_bytes(PROBE_MAC)):
         b.add(b.lookup(layout.PROBES, nic, b.dropped), 1)
         b.goto(b.dropped)
     row = b.lookup(layout.APPLIANCES, nic, b.dropped)
-    b.set(way, row.way)
+    b.set(dispatch, row.dispatch)
     start = b.variable(U64, row.start)
-    packets.parse(b, b.packet, b.state.spare)
+    packets.parse(b, b.packet, b.state.scratch_packet)
     # The appliance's own chatter is no traffic of a routed service.
-    with b.when(way.flags & layout.WayFlag.IS_WIRE == 0):
+    with b.when(dispatch.flags & layout.DispatchFlag.IS_WIRE == 0):
         b.goto(b.dropped, (flow.family == 0) | routing.stays_on_link(flow))
     tracking.place(b, nic)
     ingress.enter(b, start, came_by_nic=False)

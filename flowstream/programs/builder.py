@@ -72,10 +72,10 @@ class StageBuilder(Builder):
 
     def slot_of_pm(self, position: Value) -> Place:
         """Its row of COUNTERS."""
-        way = self.state.way
-        slot = self.variable(U64, way.pms[position])
-        with self.when(position >= layout.PMS_IN_WAY):
-            self.set(slot, self.lookup(layout.PMS, way.share, self.dropped)[position])
+        dispatch = self.state.dispatch
+        slot = self.variable(U64, dispatch.pms[position])
+        with self.when(position >= layout.INLINE_PMS):
+            self.set(slot, self.lookup(layout.PMS, dispatch.share, self.dropped)[position])
         return slot
 
     def count_for_pm(self, position: int, index: int) -> None:
@@ -89,32 +89,34 @@ class StageBuilder(Builder):
         slot = self.slot_at(self.tally[1], missing)
         return self._counters(slot, missing).tally.view(table.value)
 
-    def lookup_near(self, table: Table, front: Table, key: Place, missing: Label) -> Place:
+    def lookup_cached(self, table: Table, cache: Table, key: Place, missing: Label) -> Place:
         """See `fronts`."""
-        cell = self.lookup(front, key.view(U32) & front.capacity - 1, missing)
-        row = cell.root_
+        cached = self.lookup(cache, key.view(U32) & cache.capacity - 1, missing)
+        row = cached.root_
         assert isinstance(row, Row)
         with self.block() as found:
-            with self.when(cell.key == key.view(Int(key.type_.size))):
-                self.emit(Advance(row, cell.value.offset_))
+            with self.when(cached.key == key.view(Int(key.type_.size))):
+                self.emit(Advance(row, cached.value.offset_))
                 self.goto(found)
             self.emit(Lookup(table, self._key(table, key), row, missing))
         return Place(row, 0, table.value)
 
     def slot_at(self, position: int, missing: Label) -> Place:
-        way = self.state.way
-        is_near = position < layout.PMS_IN_WAY
-        return (way.pms if is_near else self.lookup(layout.PMS, way.share, missing))[position]
+        dispatch = self.state.dispatch
+        is_inline = position < layout.INLINE_PMS
+        return (dispatch.pms if is_inline else self.lookup(layout.PMS, dispatch.share, missing))[
+            position
+        ]
 
     def count_for_service(self, name: str) -> None:
-        self.count(self.state.way.service, layout.SERVICE_COUNTERS.index(name))
+        self.count(self.state.dispatch.service, layout.SERVICE_COUNTERS.index(name))
 
     def drop_as(self, name: str) -> None:
         if name in layout.PLATFORM_COUNTERS:
             self.count(layout.PLATFORM_SLOT, layout.PLATFORM_COUNTERS.index(name))
         elif name in layout.RARE_COUNTERS:
             with self.block():
-                row = self.lookup(layout.RARE, self.state.way.service, self.dropped)
+                row = self.lookup(layout.RARE, self.state.dispatch.service, self.dropped)
                 self.emit(FetchAdd(row[layout.RARE_COUNTERS.index(name)], 1, self.variable()))
         else:
             self.count_for_service(name)

@@ -18,7 +18,7 @@ MAX_CHUNKS_A_FRAME = 35
 def program() -> Builder:
     b = StageBuilder()
     state, missed = b.state, Label()
-    chunk = state.room.view(layout.CHUNK)
+    chunk = state.scratch.view(layout.CHUNK)
     slot = b.slot_of_pm(state.pm)
     with b.block() as done:
         taken = b.lookup(layout.CAPTURES, slot, missed)
@@ -39,5 +39,5 @@ def program() -> Builder:
         b.mark(missed)
         b.count(slot, CAPTURE_COUNTERS.index("missed"))
         b.update(layout.FAILED, slot, b.variable(U8, 1), done)
-    b.hand_to(state.way.program)
+    b.hand_to(state.dispatch.program)
     return b.end()

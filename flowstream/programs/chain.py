@@ -19,8 +19,8 @@ from flowsig.compiler.ir.types import Table
 from flowsig.compiler.ir.values import MARK, Condition, Operand, Place
 from flowsig.nslp.model import Direction
 from flowsig.pipeline import antispoof
-from flowsig.pipeline.branches import Junctions
-from flowsig.pipeline.graph import DOOR, Chain, Node, start_after
+from flowsig.pipeline.branches import Branches
+from flowsig.pipeline.graph import INTERFACE, Chain, ChainPort, start_after
 from flowsig.pm.module import Arrival, Module
 from flowstream.programs import layout, recirculate
 from flowstream.programs.builder import StageBuilder
@@ -44,31 +44,31 @@ class _Writer:
         self.b = StageBuilder()
         self.chain = chain
         self.numbers: dict[Point, int] = {}
-        self.entries: defaultdict[Node, Point] = defaultdict(Point)
-        self.exits: defaultdict[Node, Point] = defaultdict(Point)
-        self._junctions = Junctions(chain)
+        self.entries: defaultdict[ChainPort, Point] = defaultdict(Point)
+        self.exits: defaultdict[ChainPort, Point] = defaultdict(Point)
+        self._branches = Branches(chain)
 
     def write(self) -> Whole:
         b, chain = self.b, self.chain
         opening = len(b.statements)
-        ingresses = [node for node, _ in chain.wires if node.pm == DOOR]
-        egresses = [node for node, _ in chain.sources if node.pm == DOOR]
-        for door in (*ingresses, *egresses):
-            self.numbers[self.entries[door]] = door.port
-            b.enter(self.entries[door])
-            if (allowed := dict(chain.guards).get(door.port)) is not None:
-                antispoof.guard_border(b, b.packet.flow, allowed, door in egresses, b.drop_as)
-            self._redirect(door.port, is_return=door in egresses)
-            self._junctions.after(b, b.packet.flow, door, self._go)
+        ingresses = [node for node, _ in chain.wires if node.pm == INTERFACE]
+        egresses = [node for node, _ in chain.sources if node.pm == INTERFACE]
+        for interface in (*ingresses, *egresses):
+            self.numbers[self.entries[interface]] = interface.port
+            b.enter(self.entries[interface])
+            if (allowed := dict(chain.guards).get(interface.port)) is not None:
+                antispoof.guard_border(b, b.packet.flow, allowed, interface in egresses, b.drop_as)
+            self._redirect(interface.port, is_return=interface in egresses)
+            self._branches.after(b, b.packet.flow, interface, self._go)
         for position in chain.order:
             is_last = position == chain.order[-1]
             self._write_pm(position, (False, True) if is_last else (False,))
         for position in chain.order[-2::-1]:
             self._write_pm(position, (True,))
-        for door in (*egresses, *ingresses):
-            b.enter(self.exits[door])
-            self._redirect(door.port, is_return=door in ingresses)
-            self.decide(exit=door.port)
+        for interface in (*egresses, *ingresses):
+            b.enter(self.exits[interface])
+            self._redirect(interface.port, is_return=interface in ingresses)
+            self.decide(exit=interface.port)
         body = len(b.statements)
         b.count_for_service("unsent")
         b.goto(b.dropped)
@@ -91,7 +91,7 @@ class _Writer:
     def number(self, point: Point) -> int:
         return self.numbers.setdefault(point, _FIRST_RESUMPTION + len(self.numbers))
 
-    def errand(self, stage: Stage, **orders: Operand) -> None:
+    def tail_call(self, stage: Stage, **orders: Operand) -> None:
         """A shared program does something, and the chain goes on here."""
         b, resumption = self.b, Point()
         b.fill(b.state, start=self.number(resumption), **orders)
@@ -101,28 +101,28 @@ class _Writer:
 
     def _write_pm(self, position: int, directions: tuple[bool, ...]) -> None:
         b, module = self.b, self.chain.steps[position].module
-        site = _Site(self, position, directions)
+        ctx = _Context(self, position, directions)
         owned, tally = own_tables(module), tally_of(module)
         b.tally = (tally, position) if tally else None
         b.aliases = {each: replace(each, name=alias(position, each)) for each in owned}
         first = len(b.statements)
         b.enter(Point())
-        module.write(site)
+        module.write(ctx)
         b.goto(b.dropped)
         written = b.statements[first:]
         del b.statements[first:]
-        for arrival in site.arrivals:
+        for arrival in ctx.arrivals:
             if arrival.is_return in directions:
-                b.enter(self.entries[Node(position, arrival.port)])
-                if site.has_notes:
-                    b.clear(b.state.notes)
+                b.enter(self.entries[ChainPort(position, arrival.port)])
+                if ctx.has_annotations:
+                    b.clear(b.state.annotations)
                 b.go(arrival.point)
         b.statements += written
         for port, interface in enumerate(module.pm.ports):
             if (interface.direction is Direction.INGRESS) in directions:
-                self._write_exit(Node(position, port), module)
+                self._write_exit(ChainPort(position, port), module)
 
-    def _write_exit(self, node: Node, module: Module) -> None:
+    def _write_exit(self, node: ChainPort, module: Module) -> None:
         b = self.b
         b.enter(self.exits[node])
         if module.uses_worker or module.appliance:
@@ -130,27 +130,31 @@ class _Writer:
         word, bit = divmod(node.pm, layout.PMS_A_WORD)
         b.set(b.state.passed[word], b.state.passed[word] | 1 << bit)
         if module.changes_frames:
-            self.errand(Stage.PARSE, pm=node.pm, parsing=Parsing.CHANGED)
-        self._junctions.after(b, b.packet.flow, node, self._go)
+            self.tail_call(Stage.PARSE, pm=node.pm, parsing=Parsing.CHANGED)
+        self._branches.after(b, b.packet.flow, node, self._go)
 
-    def _go(self, node: Node, condition: Condition) -> None:
-        self.b.go((self.exits if node.pm == DOOR else self.entries)[node], condition)
+    def _go(self, node: ChainPort, condition: Condition) -> None:
+        self.b.go((self.exits if node.pm == INTERFACE else self.entries)[node], condition)
 
-    def _redirect(self, door: int, is_return: bool) -> None:
-        if door in self.chain.redirecting:
+    def _redirect(self, interface: int, is_return: bool) -> None:
+        if interface in self.chain.redirecting:
             side = Rewriting.SOURCE if is_return else Rewriting.DESTINATION
-            self.errand(Stage.REDIRECT, pm=door, rewriting=side)
+            self.tail_call(Stage.REDIRECT, pm=interface, rewriting=side)
 
 
-class _Site:
+class _Context:
     def __init__(self, writer: _Writer, position: int, directions: tuple[bool, ...]) -> None:
         self._writer, self._stage, self._position = writer, writer.b, position
         self._step = step = writer.chain.steps[position]
         self.b: Builder = writer.b
         state = writer.b.state
-        self.packet, self.spare, self.room = state.packet, state.spare, state.room
+        self.packet, self.scratch_packet, self.scratch = (
+            state.packet,
+            state.scratch_packet,
+            state.scratch,
+        )
         self.queue_ahead = step.queue_ahead
-        self.has_notes = False
+        self.has_annotations = False
         self.arrivals: Sequence[Arrival] = [
             Arrival(port, is_return, onward, Point())
             for port, is_return, onward in step.passages()
@@ -158,9 +162,9 @@ class _Site:
         ]
 
     @property
-    def notes(self) -> Place:
-        self.has_notes = True
-        return self._stage.state.notes
+    def annotations(self) -> Place:
+        self.has_annotations = True
+        return self._stage.state.annotations
 
     def now(self, coarse: bool = False) -> Place:
         return self.b.now(coarse)
@@ -181,7 +185,7 @@ class _Site:
         self._writer.decide(exit=Exit.NONE, pm=self._position, counter=index)
 
     def leave(self, port: int) -> None:
-        self.b.go(self._writer.exits[Node(self._position, port)])
+        self.b.go(self._writer.exits[ChainPort(self._position, port)])
 
     def to_host(self) -> None:
         # Keeps the chain out of XDP, which has no mark: there, the host's turn comes after tc's.
@@ -200,7 +204,7 @@ class _Site:
 
     def divert(self, port: int) -> None:
         is_return = self._step.module.pm.ports[port].direction is Direction.INGRESS
-        self._writer.decide(exit=self._step.appliance_door + is_return)
+        self._writer.decide(exit=self._step.appliance_interface + is_return)
 
     def capture(self) -> None:
-        self._writer.errand(Stage.CAPTURE, pm=self._position)
+        self._writer.tail_call(Stage.CAPTURE, pm=self._position)

@@ -17,8 +17,8 @@ from flowsig.pm.packet.parse import MAX_VLAN_TAGS
 from flowstream.programs import layout, next_hop
 from flowstream.programs.builder import NOT_TAKEN, StageBuilder
 from flowstream.programs.fragments import tracking
-from flowstream.programs.layout import MAX_PMS, PMS_A_WORD, Exit, Stage, WayFlag
-from flowstream.programs.send import count_passage, find_door, send
+from flowstream.programs.layout import MAX_PMS, PMS_A_WORD, DispatchFlag, Exit, Stage
+from flowstream.programs.send import count_passage, find_interface, send
 
 _IP_AT = h.ETHERNET_SIZE
 
@@ -27,42 +27,51 @@ def program() -> Builder:
     b = StageBuilder()
     count_for_pms(b)
     with b.when(b.state.exit >= min(Exit)):
-        _leave_by_no_door(b)
+        _leave_by_no_interface(b)
     with b.failing_as("unsent") as failed:
-        door, nic = find_door(b, b.state.exit, failed)
-        confine(b, b.packet, door, b.drop_as)
+        interface, nic = find_interface(b, b.state.exit, failed)
+        confine(b, b.packet, interface, b.drop_as)
         with b.when(
-            (b.packet.flow.is_fragment != 0) & (b.state.way.flags & WayFlag.RENUMBERS != 0)
+            (b.packet.flow.is_fragment != 0)
+            & (b.state.dispatch.flags & DispatchFlag.RENUMBERS != 0)
         ):
             tracking.renumber(b, b.state.origin, failed)
-        with b.when(door.is_wire == 0):
+        with b.when(interface.is_wire == 0):
             b.goto(failed, b.packet.flow.family == 0)
             _untag(b, failed)
-            _find_mtu(b, door, nic)
-            checks = partial(_expire, b), partial(_check_size, b, door)
+            _find_mtu(b, interface, nic)
+            checks = partial(_expire, b), partial(_check_size, b, interface)
             routing.route(b, b.packet.flow, _IP_AT, *checks, failed)
-            with b.when(door.is_tunnel != 0):
-                routing.clamp_mss(b, b.packet, b.state.mtu, b.state.room)
-        count_passage(b, door)
-        _send_to_known_hop(b, door, nic)
-        _send_like_xdp(b, door, nic)
-        send(b, door, nic, failed)
+            with b.when(interface.is_tunnel != 0):
+                routing.clamp_mss(b, b.packet, b.state.mtu, b.state.scratch)
+        count_passage(b, interface)
+        _send_to_known_hop(b, interface, nic)
+        _send_like_xdp(b, interface, nic)
+        send(b, interface, nic, failed)
     return b.end()
 
 
-def _send_to_known_hop(b: StageBuilder, door: Place, nic: Place) -> None:
-    has_hop = (door.next_hop4.family == next_hop.AF_INET) & (b.packet.flow.family == 4)
-    with b.when(has_hop & (door.is_tunnel == 0) & (door.is_wire == 0)) as unknown:
+def _send_to_known_hop(b: StageBuilder, interface: Place, nic: Place) -> None:
+    has_hop = (interface.next_hop4.family == next_hop.AF_INET) & (b.packet.flow.family == 4)
+    with b.when(has_hop & (interface.is_tunnel == 0) & (interface.is_wire == 0)) as unknown:
         # A NIC's sum of the packet leaves the Ethernet header out.
-        b.write(next_hop.of_door(b, door, nic, unknown, in_xdp=False), 0, unknown, balanced=True)
+        b.write(
+            next_hop.of_interface(b, interface, nic, unknown, in_xdp=False),
+            0,
+            unknown,
+            balanced=True,
+        )
         b.finish(b.call(Helper.REDIRECT, nic.ifindex, 0))
 
 
-def _send_like_xdp(b: StageBuilder, door: Place, nic: Place) -> None:
+def _send_like_xdp(b: StageBuilder, interface: Place, nic: Place) -> None:
     """Of a route's several gateways, tc would choose another than XDP, and so split a flow."""
     with b.when(nic.has_xdp == layout.XdpEgress.BY_ANY_ROUTE) as as_usual:
-        b.goto(as_usual, (b.state.way.flags & WayFlag.RUNS_IN_XDP == 0) | (door.is_wire != 0))
-        b.goto(as_usual, (b.packet.flow.family != 4) | (door.next_hop4.family != 0))
+        b.goto(
+            as_usual,
+            (b.state.dispatch.flags & DispatchFlag.RUNS_IN_XDP == 0) | (interface.is_wire != 0),
+        )
+        b.goto(as_usual, (b.packet.flow.family != 4) | (interface.next_hop4.family != 0))
         hop = next_hop.gateway(b, b.read(h.IP4, _IP_AT, as_usual), nic, as_usual)
         b.finish(b.call(Helper.REDIRECT_NEIGH, nic.ifindex, Pointer(hop), hop.type_.size, 0))
 
@@ -83,14 +92,16 @@ def drop_for_pm(b: StageBuilder) -> None:
     b.goto(b.dropped)
 
 
-def _leave_by_no_door(b: StageBuilder) -> None:
+def _leave_by_no_interface(b: StageBuilder) -> None:
     state = b.state
     with b.when(state.exit == Exit.NONE):
         drop_for_pm(b)
     with b.when(state.exit != Exit.HOST):
         b.hand_to(Stage.TO_WORKER)
         b.drop_as("unsent")
-    with b.when((state.way.flags & WayFlag.MAY_REACH_HOST != 0) & (state.came_by_nic != 0)):
+    with b.when(
+        (state.dispatch.flags & DispatchFlag.MAY_REACH_HOST != 0) & (state.came_by_nic != 0)
+    ):
         b.finish(NOT_TAKEN)
     b.drop_as("unsent")
 
@@ -105,14 +116,14 @@ def _untag(b: StageBuilder, failed: Label) -> None:
             b.set(place, place + _IP_AT - packet.network_at)
 
 
-def _find_mtu(b: StageBuilder, door: Place, nic: Place) -> None:
+def _find_mtu(b: StageBuilder, interface: Place, nic: Place) -> None:
     mtu = b.state.mtu
     b.set(mtu, nic.mtu)
-    with b.when(door.is_tunnel != 0):
-        with b.when(door.route_mtu != 0):
-            b.limit(mtu, door.route_mtu)
+    with b.when(interface.is_tunnel != 0):
+        with b.when(interface.route_mtu != 0):
+            b.limit(mtu, interface.route_mtu)
         for family, overhead in routing.TUNNEL_OVERHEAD.items():
-            with b.when(door.family == family):
+            with b.when(interface.family == family):
                 b.set(mtu, mtu - overhead)
 
 
@@ -121,14 +132,14 @@ def _expire(b: StageBuilder) -> None:
     _refuse(b, "ttl-expired")
 
 
-def _check_size(b: StageBuilder, door: Place, ip4: Place | None) -> None:
+def _check_size(b: StageBuilder, interface: Place, ip4: Place | None) -> None:
     packet, mtu = b.packet, b.state.mtu
     with b.block() as passes:
         size = b.variable(U64, packet.length)
         with b.when(SEGMENT_SIZE != 0):
             b.limit(size, packet.payload_at + SEGMENT_SIZE - _IP_AT)
         b.goto(passes, size <= mtu)
-        with b.when((door.is_tunnel != 0) & (door.family == 4)):
+        with b.when((interface.is_tunnel != 0) & (interface.family == 4)):
             # The kernel sends it in outer fragments (over IPv6 it would not). TCP alone is told
             # instead: it resends in smaller segments at no loss, where a datagram would be gone.
             b.goto(passes, (packet.protocol != TCP) | (packet.flow.is_fragment != 0))
@@ -145,7 +156,7 @@ def _check_size(b: StageBuilder, door: Place, ip4: Place | None) -> None:
 
 def _refuse(b: StageBuilder, counter: str) -> None:
     b.count_for_service(counter)
-    with b.when((b.state.rewritten != 0) & (b.state.way.flags & WayFlag.REWRITES == 0)):
+    with b.when((b.state.rewritten != 0) & (b.state.dispatch.flags & DispatchFlag.REWRITES == 0)):
         b.set(b.state.rewriting, layout.Rewriting.UNDO)
         b.hand_to(Stage.REDIRECT)
         b.goto(b.dropped)

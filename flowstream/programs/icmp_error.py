@@ -1,7 +1,7 @@
-"""Turns a packet into an ICMP error, and sends that back by the door through which it came.
+"""Turns a packet into an ICMP error, and sends that back by the interface through which it came.
 
 The error is "too big" for the MTU in the state's `mtu`, or "time exceeded" if that is 0. Where PMs
-rewrite addresses it goes back through them, as if it had come in by the door out.
+rewrite addresses it goes back through them, as if it had come in by the interface out.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ from flowsig.compiler.ir.types import U8, U16, U64, Array, Layout
 from flowsig.compiler.ir.values import CONTEXT, Place
 from flowsig.pattern.names import ICMP, ICMP6
 from flowstream.programs.builder import StageBuilder
-from flowstream.programs.layout import NAMELESS, Parsing, Stage, WayFlag
-from flowstream.programs.send import find_door, send
+from flowstream.programs.layout import NAMELESS, DispatchFlag, Parsing, Stage
+from flowstream.programs.send import find_interface, send
 
 ANSWERS_PER_SECOND = 1000
 BURST = 50
@@ -33,22 +33,22 @@ def program() -> Builder:
     packet, dropped = b.packet, b.dropped
     b.goto(dropped, (packet.is_icmp_error != 0) | (packet.fragment_offset != 0))
     _pay(b)
-    door, nic = find_door(b, b.state.way.door, dropped)
+    interface, nic = find_interface(b, b.state.dispatch.interface, dropped)
     size = b.variable()
-    b.clear(b.state.room.view(_ERROR6))
+    b.clear(b.state.scratch.view(_ERROR6))
     with b.block() as written:
         with b.when(packet.flow.family == 4):
-            _error4(b, door, nic, size)
+            _error4(b, interface, nic, size)
             b.goto(written)
-        _error6(b, door, nic, size)
+        _error6(b, interface, nic, size)
     _replace_packet(b, size, dropped)
     state = b.state
-    with b.when(state.way.flags & WayFlag.REWRITES != 0):
+    with b.when(state.dispatch.flags & DispatchFlag.REWRITES != 0):
         b.fill(state, start=state.exit, rewritten=0, came_by_nic=0, parsing=Parsing.CHANGED)
-        b.set(state.way.door, state.exit)
+        b.set(state.dispatch.interface, state.exit)
         b.hand_to(Stage.PARSE)
         b.goto(dropped)
-    send(b, door, nic, dropped)
+    send(b, interface, nic, dropped)
     return b.end()
 
 
@@ -68,12 +68,12 @@ def _quote(b: StageBuilder, error: Place, size: Place) -> None:
     b.set(size, size + error.ip.type_.size + h.ICMP_HEADER.size)
 
 
-def _source(b: StageBuilder, target: Place, family: int, door: Place, fallback: Place) -> None:
+def _source(b: StageBuilder, target: Place, family: int, interface: Place, fallback: Place) -> None:
     raw = target.view(fallback.type_)
     b.set(raw, fallback)
-    with b.when(door.family == family):
-        b.set(raw, door.address.view(fallback.type_))
-    with b.when(b.state.way.flags & WayFlag.IS_NAMELESS != 0):
+    with b.when(interface.family == family):
+        b.set(raw, interface.address.view(fallback.type_))
+    with b.when(b.state.dispatch.flags & DispatchFlag.IS_NAMELESS != 0):
         high, low = divmod(int(NAMELESS[family]), 2**64)
         if family == 4:
             b.set(target, low)
@@ -81,13 +81,13 @@ def _source(b: StageBuilder, target: Place, family: int, door: Place, fallback: 
             b.fill(target, high=high, low=low)
 
 
-def _error4(b: StageBuilder, door: Place, nic: Place, size: Place) -> None:
-    error = b.state.room.view(_ERROR4)
+def _error4(b: StageBuilder, interface: Place, nic: Place, size: Place) -> None:
+    error = b.state.scratch.view(_ERROR4)
     ip, icmp = error.ip, error.icmp
     _quote(b, error, size)
     b.fill(ip, version_and_words=0x45, tos=_INTERNETWORK_CONTROL, length=size, ttl=_TTL)
     b.fill(ip, fragment=h.DONT_FRAGMENT, protocol=ICMP, destination=b.packet.flow.source.low)
-    _source(b, ip.source, 4, door, nic.address4)
+    _source(b, ip.source, 4, interface, nic.address4)
     b.set(icmp.type, 11)
     with b.when(b.state.mtu != 0):
         b.fill(icmp, type=3, code=4, rest=b.state.mtu)
@@ -95,14 +95,14 @@ def _error4(b: StageBuilder, door: Place, nic: Place, size: Place) -> None:
     b.checksum(icmp.checksum.view(U16), error, h.IP4.size)
 
 
-def _error6(b: StageBuilder, door: Place, nic: Place, size: Place) -> None:
-    error = b.state.room.view(_ERROR6)
+def _error6(b: StageBuilder, interface: Place, nic: Place, size: Place) -> None:
+    error = b.state.scratch.view(_ERROR6)
     ip, icmp, sender = error.ip, error.icmp, b.packet.flow.source
     _quote(b, error, size)
     b.fill(ip, version_class_label=6 << 28, payload_length=size - h.IP6.size)
     b.fill(ip, next_header=ICMP6, hop_limit=_TTL)
     b.fill(ip.destination, high=sender.high, low=sender.low)
-    _source(b, ip.source, 6, door, nic.address6)
+    _source(b, ip.source, 6, interface, nic.address6)
     b.set(icmp.type, 3)
     with b.when(b.state.mtu != 0):
         b.fill(icmp, type=2, rest=b.state.mtu)
@@ -118,4 +118,4 @@ def _replace_packet(b: StageBuilder, size: Place, failed: Label) -> None:
     grown = size + cut + h.ETHERNET_SIZE
     b.goto(failed, b.call(Helper.SKB_CHANGE_TAIL, CONTEXT, grown, 0) != 0)
     b.resize_front(cut * -1, failed)
-    b.emit(Write(b.state.room.view(_ERROR6), h.ETHERNET_SIZE, size, failed))
+    b.emit(Write(b.state.scratch.view(_ERROR6), h.ETHERNET_SIZE, size, failed))

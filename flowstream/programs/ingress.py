@@ -29,14 +29,14 @@ from flowstream.programs.layout import Listening
 
 _SENT_TO_THIS_NIC = 0
 _TUNNEL_IDS = 1 << 24
-_FEW_SHAPES = 4
+_FEW_MASKS = 4
 
 
 def from_nic() -> Builder:
     b = StageBuilder()
     with b.block() as not_taken:
-        listener = b.lookup_near(
-            layout.LISTENERS, layout.NEAR_LISTENERS, ARRIVAL_IFINDEX, not_taken
+        listener = b.lookup_cached(
+            layout.LISTENERS, layout.LISTENER_CACHE, ARRIVAL_IFINDEX, not_taken
         )
         with b.when(listener.listening == Listening.APPLIANCE):
             b.hand_to(layout.Stage.FROM_APPLIANCE)
@@ -69,7 +69,7 @@ def from_lower_nic() -> Builder:
 
 def _offer(b: StageBuilder, listener: Place) -> None:
     """Comes to its end if no share takes the packet."""
-    packet, way = b.packet, b.state.way
+    packet, dispatch = b.packet, b.state.dispatch
     with b.block() as passes:
         arrival = b.variable(U64, listener.nic)
         _read_transit(b, listener, arrival, passes)
@@ -84,12 +84,12 @@ def _offer(b: StageBuilder, listener: Place) -> None:
             b.goto(passes, (arrival >= layout.CLAIMED) & is_damaged)
             classify(b, arrival)
             tracking.remember_first(b)
-        with b.when(way.share == 0):
+        with b.when(dispatch.share == 0):
             b.goto(passes, arrival < layout.CLAIMED)
             # The host does not have the address, and would forward the packet past all services.
             b.goto(passes, _local_kind(b, passes) != layout.CLAIMED_LOCAL)
             b.drop_as("unserved")
-        enter(b, way.door, came_by_nic=True)
+        enter(b, dispatch.interface, came_by_nic=True)
 
 
 def _answer_neighbours(b: StageBuilder, listener: Place, not_taken: Label) -> None:
@@ -116,15 +116,15 @@ def from_tunnel() -> Builder:
                         b.goto(unknown)
                     fragment.send_piece(b, unknown)
             tunnel = b.lookup(layout.TUNNELS, key.id, unknown)
-            b.set(b.state.way, tunnel.way)
+            b.set(b.state.dispatch, tunnel.dispatch)
             ends = ((key.remote, tunnel.key.remote), (key.local, tunnel.key.local))
             differs = any_of(seen[word] != named[word] for seen, named in ends for word in range(4))
             with b.when(differs | (tunnel.is_ip6 != is_ip6)):
                 b.drop_as("wrong-peer")
         b.set(arrival, key.id + _TUNNEL_IDS)
-    packets.parse_quickly(b, b.packet, b.state.spare)
+    packets.parse_quickly(b, b.packet, b.state.scratch_packet)
     tracking.place(b, arrival)
-    enter(b, b.state.way.door, came_by_nic=False)
+    enter(b, b.state.dispatch.interface, came_by_nic=False)
     return b.end()
 
 
@@ -138,7 +138,7 @@ def _read_transit(b: StageBuilder, listener: Place, arrival: Place, not_taken: L
             )
             b.lookup(layout.VLANS, key, no_device)
             b.goto(not_taken)
-    packets.parse_quickly(b, packet, b.state.spare)
+    packets.parse_quickly(b, packet, b.state.scratch_packet)
     with b.when(packet.unknown != Unknown.ADDRESSES):
         find_transit(b, listener, arrival, LINK_CLASS == _SENT_TO_THIS_NIC, not_taken)
 
@@ -194,15 +194,15 @@ def _without_low(value: Value, bits: Value) -> Value:
 
 
 def classify(b: StageBuilder, nic: Place) -> None:
-    """Tuple-space search: one exact look-up for each shape of match that the NIC has.
+    """Tuple-space search: one exact look-up for each mask of match that the NIC has.
 
     A packet that hides part of its flow finds the shares that might have taken it.
     """
     state, packet, flow = b.state, b.packet, b.packet.flow
-    b.set(state.way.share, 0)
+    b.set(state.dispatch.share, 0)
     b.set(state.rank, layout.NO_RANK)
     with b.block() as done:
-        row = b.lookup(layout.SHAPES, nic * 2 + flow.family // 6, done)
+        row = b.lookup(layout.MASKS, nic * 2 + flow.family // 6, done)
         ports = routing.ports_for_claims(b, packet, nic >= layout.CLAIMED)
         edition = b.variable(U64)
         with b.block():
@@ -210,34 +210,34 @@ def classify(b: StageBuilder, nic: Place) -> None:
         key = b.variable(layout.ENTRY_KEY)
         b.fill(key, nic=nic, family=flow.family)
 
-        def try_shape(index: Value, missed: Label) -> None:
-            shape = key.shape
-            b.set(shape.view(U64), row.shapes[index].view(U64))
-            b.goto(missed, shape.kind == 0)
+        def try_mask(index: Value, missed: Label) -> None:
+            mask = key.mask
+            b.set(mask.view(U64), row.masks[index].view(U64))
+            b.goto(missed, mask.kind == 0)
             with b.when(packet.unknown != Unknown.NOTHING):
-                b.fill(shape, kind=packet.unknown + 1, source_port=16, destination_port=16)
+                b.fill(mask, kind=packet.unknown + 1, source_port=16, destination_port=16)
                 with b.when(packet.unknown == Unknown.PROTOCOL):
-                    b.set(shape.protocol, 8 * U8.size)
+                    b.set(mask.protocol, 8 * U8.size)
             for side in ("source", "destination"):
                 address, port = getattr(flow, side), getattr(ports, side)
                 b.fill(
                     getattr(key, side),
-                    high=_without_low(address.high, getattr(shape, f"{side}_high")),
-                    low=_without_low(address.low, getattr(shape, f"{side}_low")),
+                    high=_without_low(address.high, getattr(mask, f"{side}_high")),
+                    low=_without_low(address.low, getattr(mask, f"{side}_low")),
                 )
-                b.set(getattr(key, f"{side}_port"), port >> getattr(shape, f"{side}_port"))
-            b.set(key.protocol, flow.protocol >> shape.protocol)
+                b.set(getattr(key, f"{side}_port"), port >> getattr(mask, f"{side}_port"))
+            b.set(key.protocol, flow.protocol >> mask.protocol)
             entry = _entry(b, key, edition, nic * 4 + index, missed)
             with b.when(entry.rank < state.rank):
-                b.fill(state, rank=entry.rank, way=entry.way)
+                b.fill(state, rank=entry.rank, dispatch=entry.dispatch)
 
-        with b.loop(_FEW_SHAPES) as index, b.block() as missed:
+        with b.loop(_FEW_MASKS) as index, b.block() as missed:
             b.goto(done, row.count <= index)
-            try_shape(index, missed)
+            try_mask(index, missed)
         # A round of this loop costs a call, but the verifier reads it only once.
-        others = b.iterate(row.count - _FEW_SHAPES, layout.MAX_SHAPES - _FEW_SHAPES)
+        others = b.iterate(row.count - _FEW_MASKS, layout.MAX_MASKS - _FEW_MASKS)
         with others as (index, _), b.block() as missed:
-            try_shape(index + _FEW_SHAPES, missed)
+            try_mask(index + _FEW_MASKS, missed)
     replies.take_reply(b, nic)
 
 
@@ -257,13 +257,19 @@ def _entry(b: StageBuilder, key: Place, edition: Place, turn: Value, missed: Lab
 def enter(b: StageBuilder, start: Value, came_by_nic: bool, origin: Place | None = None) -> None:
     """A packet that comes back into the middle of its chain brings its `origin`."""
     state = b.state
-    b.fill(state, start=start, rewritten=0, fuel=recirculate.FUEL, came_by_nic=int(came_by_nic))
+    b.fill(
+        state,
+        start=start,
+        rewritten=0,
+        budget=recirculate.RECIRCULATION_BUDGET,
+        came_by_nic=int(came_by_nic),
+    )
     tracking.stop_unreadable(b)
-    with b.when(state.way.flags & layout.WayFlag.RENUMBERS != 0):
+    with b.when(state.dispatch.flags & layout.DispatchFlag.RENUMBERS != 0):
         tracking.note_origin(b)
         if origin is not None:
             with b.when(origin != 0):
                 b.set(state.origin, origin)
     b.clear(state.passed)
-    b.hand_to(state.way.program)
+    b.hand_to(state.dispatch.program)
     b.drop_as("unsent")

@@ -15,7 +15,7 @@ def tally_of(module: Module) -> Table | None:
 
     Then its program has no table of its own, and so serves every service that has the same chain.
     """
-    if len(module.tables) != 1 or module.lasting or module.uses_worker:
+    if len(module.tables) != 1 or module.persistent_tables or module.uses_worker:
         return None
     (table,) = module.tables
     is_small = table.capacity == 1 and table.value.size <= COUNTER_ROW.fields["tally"][1].size
@@ -24,4 +24,4 @@ def tally_of(module: Module) -> Table | None:
 
 
 def own_tables(module: Module) -> tuple[Table, ...]:
-    return (*module.tables, *module.lasting) if tally_of(module) is None else ()
+    return (*module.tables, *module.persistent_tables) if tally_of(module) is None else ()

@@ -8,7 +8,7 @@ from ipaddress import IPv4Address, IPv6Address
 from flowsig.compiler.ir.types import BE64, U8, U16, U32, U64, Array, Layout, Table, TableKind
 from flowsig.pipeline import antispoof, redirect, replies
 from flowsig.pipeline.graph import MAX_PMS as MAX_PMS
-from flowsig.pm.module import MAX_COUNTERS, NOTES_BYTES, ROOM_BYTES
+from flowsig.pm.module import ANNOTATION_BYTES, MAX_COUNTERS, SCRATCH_BYTES
 from flowsig.pm.packet.parse import ADDRESS, FLOW, PACKET
 
 LAYOUT_VERSION = 2
@@ -16,8 +16,8 @@ LAYOUT_VERSION = 2
 
 MAX_NICS = 512
 PMS_A_WORD = 64
-PMS_IN_WAY = 16
-MAX_SHAPES = 256
+INLINE_PMS = 16
+MAX_MASKS = 256
 CAPTURE_CHUNKS = 4096
 MAX_SLOTS = 2**16
 """A slot is a row of counters: that of a service, or of a PM."""
@@ -52,7 +52,7 @@ class Stage(IntEnum):
 
 
 class Exit(IntEnum):
-    """The ways out of a chain that are no door."""
+    """The ways out of a chain that are no interface."""
 
     HOST = 2**31 - 4
     HOLD = 2**31 - 3
@@ -63,10 +63,10 @@ class Exit(IntEnum):
 class Parsing(IntEnum):
     CHANGED = 1
     RESUMED = 2
-    """With its ticket in the state's room."""
+    """With its resume record in the state's scratch area."""
 
 
-class WayFlag(IntFlag):
+class DispatchFlag(IntFlag):
     IS_WIRE = 1
     REWRITES = 2
     """An ICMP error has to go back through the PMs, to reach the true sender."""
@@ -123,29 +123,30 @@ SERVICE_COUNTERS = (
     "fragmented",
 )
 RARE_COUNTERS = ("foreign-source", "guarded-port", "not-redirected", "no-flow")
-"""Only a service with a fence or a redirect has these."""
+"""Only a service with an anti-spoofing set or a redirect has these."""
 
-DOOR_KEY = Layout(share=U32, door=U32)
-WAY = Layout(
+INTERFACE_KEY = Layout(share=U32, interface=U32)
+DISPATCH = Layout(
     share=U32,
-    door=U32,
+    interface=U32,
     program=U32,
     service=U32,
-    pms=Array(U16, PMS_IN_WAY),
+    pms=Array(U16, INLINE_PMS),
     exit=U32,
     tunnel_id=U32,
-    common_door=DOOR_KEY,
+    shared_interface=INTERFACE_KEY,
     flags=U32,
     tenant=U32,
 )
-"""Where a packet that was taken goes. A door is an external interface, by its position in the
+"""Where a packet that was taken goes. An interface is an external interface, by its position in the
 FPRO; `service` is a slot, and `tenant` a row of TENANTS. No share has the number 0.
 
 The rest saves most packets the rows that are their share's alone, and so seldom in the cache.
-`pms` is the start of the share's row of PMS. `exit` is the usual door out, and `common_door` a row
-of DOORS that equals that door's, but for the `tunnel_id`, and serves all shares that leave so."""
+`pms` is the start of the share's row of PMS. `exit` is the usual interface out, and
+`shared_interface` a row of INTERFACES that equals that interface's, but for the `tunnel_id`, and
+serves all shares that leave so."""
 
-SHAPE = Layout(
+MASK = Layout(
     source_high=U8,
     source_low=U8,
     destination_high=U8,
@@ -155,10 +156,10 @@ SHAPE = Layout(
     destination_port=U8,
     kind=U8,
 )
-"""How many low bits of each field a match ignores. `kind` is 1 + Unknown, or 0 for no shape."""
+"""How many low bits of each field a match ignores. `kind` is 1 + Unknown, or 0 for no mask."""
 
 ENTRY_KEY = Layout(
-    shape=SHAPE,
+    mask=MASK,
     source=ADDRESS,
     destination=ADDRESS,
     nic=U16,
@@ -167,11 +168,11 @@ ENTRY_KEY = Layout(
     source_port=U16,
     destination_port=U16,
 )
-"""Each field is shifted right by what the shape ignores of it."""
+"""Each field is shifted right by what the mask ignores of it."""
 CLAIMED = MAX_NICS
 """Added to a NIC's number in the entries for claimed addresses, which are not transit traffic."""
 
-ENTRY = Layout(rank=U64, way=WAY)
+ENTRY = Layout(rank=U64, dispatch=DISPATCH)
 """Of the entries that match, the one of lowest rank wins."""
 
 TUNNEL_ADDRESS = Array(U32, 4)
@@ -186,12 +187,12 @@ TUNNEL_KEY = Layout(
 )
 """struct bpf_tunnel_key. An IPv4 address is a native number in the first word."""
 TUNNEL_IS_IP6 = 1
-TUNNEL = Layout(way=WAY, is_ip6=U32, key=TUNNEL_KEY)
+TUNNEL = Layout(dispatch=DISPATCH, is_ip6=U32, key=TUNNEL_KEY)
 
 NEXT_HOP = Layout(family=U32, address=Array(U8, 16))
 """struct bpf_redir_neigh. Family 0 leaves the choice to the routes."""
 
-DOOR = Layout(
+INTERFACE = Layout(
     address=Array(U8, 16),
     family=U8,
     is_egress=U8,
@@ -200,7 +201,7 @@ DOOR = Layout(
     is_appliance=U8,
     nic=U32,
     route_mtu=U32,
-    fence=U64,
+    antispoof_set=U64,
     tunnel=TUNNEL_KEY,
     next_hop4=NEXT_HOP,
     next_hop6=NEXT_HOP,
@@ -217,7 +218,7 @@ NIC = Layout(
     answers_neighbours=U8,
     has_xdp=U8,
 )
-"""The addresses are for ICMP errors of a family in which a door has none."""
+"""The addresses are for ICMP errors of a family in which an interface has none."""
 
 DATAGRAM_KEY = Layout(
     source=ADDRESS,
@@ -231,7 +232,14 @@ DATAGRAM_KEY = Layout(
 )
 """Only inside a chain has it an `origin`; see `fragments.note_origin`."""
 DATAGRAM = Layout(
-    way=WAY, since=U64, owner=U64, headers_end=U32, seen=U32, total=U32, waiting=U32, flow=FLOW
+    dispatch=DISPATCH,
+    since=U64,
+    owner=U64,
+    headers_end=U32,
+    seen=U32,
+    total=U32,
+    waiting=U32,
+    flow=FLOW,
 )
 """Until the first fragment has come, `waiting` is the number of the latest that came before it.
 `owner` is for `fragments.renumber`."""
@@ -244,7 +252,7 @@ EARLY_PIECE = Layout(
 )
 """Of a fragment that waits. It has an `ifindex` only if it came by a NIC."""
 
-REDIRECT_KEY = Layout(share=U32, door=U32, family=U32)
+REDIRECT_KEY = Layout(share=U32, interface=U32, family=U32)
 CLAIM_KEY = Layout(nic=U32, family=U32, high=BE64, low=BE64)
 
 CHUNK_KEY = Layout(pm=U32, index=U32)
@@ -254,11 +262,11 @@ CHUNK = Layout(number=U64, time=U64, length=U32, offset=U32, tag=U32, data=Array
 DOCUMENT_KEY = Layout(share=U32, page=U32)
 DOCUMENT_PAGE = Layout(opened=U64, size=U32, data=Array(U8, 948))
 
-NOTES = Array(U64, NOTES_BYTES // 8)
-TICKET = Layout(
+ANNOTATIONS = Array(U64, ANNOTATION_BYTES // 8)
+RESUME_RECORD = Layout(
     number=U32,
     start=U32,
-    fuel=U32,
+    budget=U32,
     pm=U32,
     slot=U32,
     is_punted=U32,
@@ -266,8 +274,8 @@ TICKET = Layout(
     since=U64,
     queued=U64,
     origin=U64,
-    way=WAY,
-    notes=NOTES,
+    dispatch=DISPATCH,
+    annotations=ANNOTATIONS,
     flow=FLOW,
     source=Array(U8, 6),
 )
@@ -276,8 +284,8 @@ TICKET = Layout(
 
 STATE_ROW = Layout(
     packet=PACKET,
-    spare=PACKET,
-    way=WAY,
+    scratch_packet=PACKET,
+    dispatch=DISPATCH,
     rank=U64,
     passed=Array(U64, MAX_PMS // PMS_A_WORD),
     start=U32,
@@ -288,7 +296,7 @@ STATE_ROW = Layout(
     tunnel_id=U32,
     rewriting=U32,
     rewritten=U32,
-    fuel=U32,
+    budget=U32,
     came_by_nic=U16,
     parsing=U16,
     until=U64,
@@ -297,81 +305,82 @@ STATE_ROW = Layout(
     used_neighbour_at=U64,
     clock=Layout(tick=U64, time=U64),
     origin=U64,
-    notes=NOTES,
-    room=Array(U64, ROOM_BYTES // 8),
+    annotations=ANNOTATIONS,
+    scratch=Array(U64, SCRATCH_BYTES // 8),
     datagram=DATAGRAM_KEY,
-    ticket=TICKET,
+    resume=RESUME_RECORD,
 )
-"""`start` is where the chain begins: at a door, or after an errand. It ends with a bit in `passed`
-for each PM that passed the packet, and with the door out in `exit`; or with Exit.NONE, the `pm`
-that dropped it and the `counter` for that. `rewritten` is the side that a redirect has
-changed, or 0, and `before` is what stood there. `room` is for what is too large for the stack."""
+"""`start` is where the chain begins: at an interface, or after a tail call. It ends with a bit in
+`passed` for each PM that passed the packet, and with the interface out in `exit`; or with
+Exit.NONE, the `pm` that dropped it and the `counter` for that. `rewritten` is the side that a
+redirect has changed, or 0, and `before` is what stood there. `scratch` is for what is too large for
+the stack."""
 
 STATE = Table("fs_state", TableKind.PER_CPU_ARRAY, U32, STATE_ROW, 1)
 COUNTER_ROW = Layout(counters=Array(U64, MAX_COUNTERS), tally=Array(U64, 8))
 """`tally` stands for a PM's only table, if that is as small; see `tally.tally_of`."""
 COUNTERS = Table("fs_counters", TableKind.PER_CPU_ARRAY, U32, COUNTER_ROW, 2**12)
 """By slot. The slots beyond these are in MORE_COUNTERS, whose memory follows use."""
-MORE_COUNTERS = Table("fs_more_counts", TableKind.PER_CPU_EXACT, U32, COUNTER_ROW, MAX_SLOTS)
-CARRIED = Table("fs_carried", TableKind.EXACT, U32, COUNTER_ROW, MAX_SLOTS)
+MORE_COUNTERS = Table("fs_more_counts", TableKind.PER_CPU_HASH, U32, COUNTER_ROW, MAX_SLOTS)
+CARRIED = Table("fs_carried", TableKind.HASH, U32, COUNTER_ROW, MAX_SLOTS)
 """What user space adds to a slot. It could not write to the others without losing counts."""
 PROGRAMS = Table("fs_programs", TableKind.PROGRAMS, U32, U32, 2**15)
 XDP_PROGRAMS = Table("fs_xdp_programs", TableKind.PROGRAMS, U32, U32, PROGRAMS.capacity)
 """Stands for PROGRAMS in XDP. Of a chain that cannot run there, it has nothing."""
 NICS = Table("fs_nics", TableKind.ARRAY, U32, NIC, MAX_NICS)
 LISTENER = Layout(nic=U32, listening=U16, has_xdp=U16, lower=U64)
-LISTENERS = Table("fs_listeners", TableKind.EXACT, U32, LISTENER, 2**16)
+LISTENERS = Table("fs_listeners", TableKind.HASH, U32, LISTENER, 2**16)
 """By ifindex: the NICs on which some share takes traffic that is in no tunnel.
 
 A macvlan or ipvlan device has the row of the NIC below it. If it has shares of its own, `lower`
 is the ifindex of that NIC, whose shares get what these leave. For an ipvlan's own shares it is the
 other way round."""
-NEAR_LISTENERS = Table(
-    "fs_near_listen", TableKind.ARRAY, U32, Layout(key=U64, value=LISTENERS.value), 2**8
+LISTENER_CACHE = Table(
+    "fs_listen_cache", TableKind.ARRAY, U32, Layout(key=U64, value=LISTENERS.value), 2**8
 )
-"""Like NEAR_DOORS, it is in front of the table of that name; see `fronts`."""
-VLANS = Table("fs_vlans", TableKind.EXACT, Layout(ifindex=U32, id=U32), U8, 2**14)
+"""Like INTERFACE_CACHE, it is in front of the table of that name; see `fronts`."""
+VLANS = Table("fs_vlans", TableKind.HASH, Layout(ifindex=U32, id=U32), U8, 2**14)
 """The tags that a VLAN device waits for."""
 LOCALS = Table(
-    "fs_locals", TableKind.PREFIX, Layout(bits=U32, family=U32, high=BE64, low=BE64), U8, 2**20
+    "fs_locals", TableKind.LPM_TRIE, Layout(bits=U32, family=U32, high=BE64, low=BE64), U8, 2**20
 )
 """The host's own addresses, and those that are claimed whole."""
 OWN_LOCAL, CLAIMED_LOCAL = 1, 2
 MAYBE_LOCAL = Table("fs_maybe_local", TableKind.ARRAY, U32, Array(U8, 2**13), 1)
 """A bit for each IPv4 /16: whether LOCALS has any of it. It saves most packets that look-up."""
-CLAIMS = Table("fs_claims", TableKind.EXACT, CLAIM_KEY, U8, 2**16)
+CLAIMS = Table("fs_claims", TableKind.HASH, CLAIM_KEY, U8, 2**16)
 """1 if the address is claimed whole, 0 if only ports of it are."""
 SEEN_CLAIMS = Table(
     "fs_seen_claims", TableKind.PER_CPU_ARRAY, U32, Layout(stamp=U64, nic=U32, address=U32), 2**6
 )
 """IPv4 addresses that were in CLAIMS. A row holds until the next tick or EDITION: its stamp is
 the sum of the two."""
-FENCES, GUARDED = antispoof.FENCES, antispoof.GUARDED
-REDIRECTS = Table("fs_redirects", TableKind.EXACT, REDIRECT_KEY, redirect.ROW, 2**17)
-RARE = Table("fs_rare", TableKind.EXACT, U32, Array(U64, len(RARE_COUNTERS)), 2**16)
+ANTISPOOF, GUARDED = antispoof.ANTISPOOF, antispoof.GUARDED
+REDIRECTS = Table("fs_redirects", TableKind.HASH, REDIRECT_KEY, redirect.ROW, 2**17)
+RARE = Table("fs_rare", TableKind.HASH, U32, Array(U64, len(RARE_COUNTERS)), 2**16)
 """By service."""
-FAILED = Table("fs_failed", TableKind.EXACT, U32, U8, 2**16)
+FAILED = Table("fs_failed", TableKind.HASH, U32, U8, 2**16)
 """By PM: those that could not do their work."""
-SHAPES = Table(
-    "fs_shapes",
+MASKS = Table(
+    "fs_masks",
     TableKind.ARRAY,
     U32,
-    Layout(count=U64, shapes=Array(SHAPE, MAX_SHAPES)),
+    Layout(count=U64, masks=Array(MASK, MAX_MASKS)),
     4 * MAX_NICS,
 )
 """Two rows for each NIC, and for what is CLAIMED on it: the second is for IPv6."""
-ENTRIES = Table("fs_entries", TableKind.EXACT, ENTRY_KEY, ENTRY, 2**18)
+ENTRIES = Table("fs_entries", TableKind.HASH, ENTRY_KEY, ENTRY, 2**18)
 EDITION = Table("fs_edition", TableKind.ARRAY, U32, U64, 1)
 """It grows with each change of ENTRIES."""
 MEMOS = Table(
     "fs_memos", TableKind.PER_CPU_ARRAY, U32, Layout(edition=U64, key=ENTRY_KEY, entry=ENTRY), 2**6
 )
-"""The last look-up in ENTRIES for a NIC and shape. Its rank is NO_RANK if it found nothing."""
+"""The last look-up in ENTRIES for a NIC and mask. Its rank is NO_RANK if it found nothing."""
 NO_RANK = 2**64 - 1
-EGRESS_KEY = Layout(nic=U32, service=U32, door=U32)
+EGRESS_KEY = Layout(nic=U32, service=U32, interface=U32)
 REPLY_ENTRIES = Table(
     "fs_reply_entry",
-    TableKind.EXACT,
+    TableKind.HASH,
     EGRESS_KEY,
     Layout(owner=U64, tenant=U64, entry=ENTRY),
     ENTRIES.capacity // 4,
@@ -380,18 +389,20 @@ REPLY_ENTRIES = Table(
 service's name, since a later service may get the same row of COUNTERS. `tenant` stands for the
 tenant's name, since its row of TENANTS may be another after a restart."""
 SENDER = Layout(owner=U64, egress=EGRESS_KEY, turn=U32)
-SENT_FLOWS = Table("fs_sent_flows", TableKind.EXACT, replies.FLOW_KEY, SENDER, 2**18)
+SENT_FLOWS = Table("fs_sent_flows", TableKind.HASH, replies.FLOW_KEY, SENDER, 2**18)
 FLOW_TURN_KEY = Layout(tenant=U64, place=U64)
 FLOW_TURN = Layout(flow=replies.FLOW_KEY, owner=U64, turn=U64)
-FLOW_TURNS = Table("fs_sent_log", TableKind.EXACT, FLOW_TURN_KEY, FLOW_TURN, SENT_FLOWS.capacity)
+FLOW_TURNS = Table("fs_sent_log", TableKind.HASH, FLOW_TURN_KEY, FLOW_TURN, SENT_FLOWS.capacity)
 """A ring for each tenant, of the flows that it put on record last."""
-FLOW_COUNTS = Table("fs_sent_count", TableKind.EXACT, U64, U32, REPLY_ENTRIES.capacity)
+FLOW_COUNTS = Table("fs_sent_count", TableKind.HASH, U64, U32, REPLY_ENTRIES.capacity)
 """By tenant: how many turns it has ever taken in its ring."""
 CONTESTED = Table("fs_contested", TableKind.ARRAY, U32, U32, MAX_NICS)
 """By NIC: the size of the rings, or 0 if REPLY_ENTRIES has no row for it."""
-TUNNELS = Table("fs_tunnels", TableKind.EXACT, U32, TUNNEL, 2**16)
-DOORS = Table("fs_doors", TableKind.EXACT, DOOR_KEY, DOOR, 2**17)
-NEAR_DOORS = Table("fs_near_doors", TableKind.ARRAY, U32, Layout(key=U64, value=DOOR), 2**10)
+TUNNELS = Table("fs_tunnels", TableKind.HASH, U32, TUNNEL, 2**16)
+INTERFACES = Table("fs_interfaces", TableKind.HASH, INTERFACE_KEY, INTERFACE, 2**17)
+INTERFACE_CACHE = Table(
+    "fs_iface_cache", TableKind.ARRAY, U32, Layout(key=U64, value=INTERFACE), 2**10
+)
 """The common ones."""
 MACS = Array(U8, 12)
 HOPS = Table(
@@ -402,36 +413,38 @@ HOPS = Table(
     2**6,
 )
 """See `next_hop`. The odd rows are XDP's."""
-PMS = Table("fs_pms", TableKind.EXACT, U32, Array(U32, MAX_PMS), 2**16)
+PMS = Table("fs_pms", TableKind.HASH, U32, Array(U32, MAX_PMS), 2**16)
 """By share: each PM's row of COUNTERS, which also names its other state. Only a share with more
-PMs than a WAY holds has a row."""
-TENANT = Layout(datagrams=U32, early=U32, tickets=U64, queued=U64, queued_at=U64)
+PMs than a DISPATCH holds has a row."""
+TENANT = Layout(datagrams=U32, early=U32, resumes=U64, queued=U64, queued_at=U64)
 TENANTS = Table("fs_tenants", TableKind.ARRAY, U32, TENANT, MAX_SLOTS)
 """How many of each a tenant has ever had. Row 0 is for the traffic that no share takes."""
 DEQUEUED = Table("fs_dequeued", TableKind.ARRAY, U32, U64, TENANTS.capacity)
 """By tenant: how many of its `queued` frames the worker has read."""
-DATAGRAMS = Table("fs_datagrams", TableKind.EXACT, DATAGRAM_KEY, DATAGRAM, 2**18)
+DATAGRAMS = Table("fs_datagrams", TableKind.HASH, DATAGRAM_KEY, DATAGRAM, 2**18)
 """Those of which some fragments have come, and others have not."""
-DATAGRAM_TURNS = Table("fs_datagram_log", TableKind.EXACT, TURN_KEY, DATAGRAM_TURN, 2**18)
+DATAGRAM_TURNS = Table("fs_datagram_log", TableKind.HASH, TURN_KEY, DATAGRAM_TURN, 2**18)
 """A ring for each tenant, of the rows that it added last."""
-EARLY_PIECES = Table("fs_early", TableKind.EXACT, PIECE_KEY, EARLY_PIECE, 2**16)
-EARLY_TURNS = Table("fs_early_log", TableKind.EXACT, TURN_KEY, EARLY_TURN, 2**16)
+EARLY_PIECES = Table("fs_early", TableKind.HASH, PIECE_KEY, EARLY_PIECE, 2**16)
+EARLY_TURNS = Table("fs_early_log", TableKind.HASH, TURN_KEY, EARLY_TURN, 2**16)
 EARLY_COUNT = Table("fs_early_count", TableKind.ARRAY, U32, U32, 1)
 """These three are for `reordering`."""
-CAPTURES = Table("fs_captures", TableKind.EXACT, U32, U64, 2**16)
+CAPTURES = Table("fs_captures", TableKind.HASH, U32, U64, 2**16)
 """By PM: how many chunks it has ever captured."""
-CHUNKS = Table("fs_chunks", TableKind.EXACT, CHUNK_KEY, CHUNK, 2**16)
-TICKETS = Table("fs_tickets", TableKind.EXACT, U32, TICKET, 2**17)
-"""By number. Whoever gets the packet removes its ticket."""
+CHUNKS = Table("fs_chunks", TableKind.HASH, CHUNK_KEY, CHUNK, 2**16)
+RESUME_RECORDS = Table("fs_resumes", TableKind.HASH, U32, RESUME_RECORD, 2**17)
+"""By number. Whoever gets the packet removes its resume record."""
 DEVICES = Table("fs_devices", TableKind.ARRAY, U32, U32, 1)
 """The ifindex of each device of Flowsig's own that is no NIC, or 0."""
-APPLIANCES = Table("fs_appliances", TableKind.EXACT, U32, Layout(way=WAY, start=U32), MAX_NICS)
+APPLIANCES = Table(
+    "fs_appliances", TableKind.HASH, U32, Layout(dispatch=DISPATCH, start=U32), MAX_NICS
+)
 """By NIC: where the frames go on that come out of an appliance there."""
 PROBES = Table("fs_probes", TableKind.ARRAY, U32, U64, MAX_NICS)
 """By NIC: how many have come out."""
-DOCUMENTS = Table("fs_documents", TableKind.EXACT, DOCUMENT_KEY, DOCUMENT_PAGE, 2**18)
+DOCUMENTS = Table("fs_documents", TableKind.HASH, DOCUMENT_KEY, DOCUMENT_PAGE, 2**18)
 """No program reads them. They are here to live and die with the rest."""
-QDISCS = Table("fs_qdiscs", TableKind.EXACT, U32, U8, 2**12)
+QDISCS = Table("fs_qdiscs", TableKind.HASH, U32, U8, 2**12)
 """By ifindex: the NICs that got their clsact qdisc from Flowsig."""
 
 ALL = tuple(each for each in list(vars().values()) if isinstance(each, Table))

@@ -1,7 +1,7 @@
 """Finds the Ethernet addresses with which an IPv4 packet leaves, from the host's own tables.
 
-Those for a door's next hop are kept until the kernel's next tick, 10 ms at most. So they follow
-the host's neighbours and routes with no help from user space.
+Those for an interface's next hop are kept until the kernel's next tick, 10 ms at most. So they
+follow the host's neighbours and routes with no help from user space.
 """
 
 from __future__ import annotations
@@ -57,9 +57,11 @@ def _question(b: StageBuilder, ip: Place) -> Place:
     return route
 
 
-def of_door(b: StageBuilder, door: Place, nic: Place, unknown: Label, in_xdp: bool) -> Place:
+def of_interface(
+    b: StageBuilder, interface: Place, nic: Place, unknown: Label, in_xdp: bool
+) -> Place:
     """In tc, a tick's first packet goes to `unknown`, so the kernel keeps checking the hop."""
-    address = b.variable(U64, door.next_hop4.address.view(BE32))
+    address = b.variable(U64, interface.next_hop4.address.view(BE32))
     index = (address + nic.ifindex * 7) * 2 + int(in_xdp) & layout.HOPS.capacity - 1
     hop, tick = b.lookup(layout.HOPS, index, unknown), b.tick()
     with b.when(hop.tick != tick):

@@ -1,8 +1,9 @@
 """Packets that leave their chain and come back to it: copies, and those that the worker holds.
 
-What the chain knows of such a packet waits in a row of TICKETS. A copy carries the ticket's number
-in its mark, to the ingress of the tunnel device. A frame for the worker carries it in two VLAN
-tags, which survive segmentation; the worker sends the whole ticket back, ahead of the frame.
+What the chain knows of such a packet waits in a row of RESUME_RECORDS. A copy carries the resume
+record's number in its mark, to the ingress of the tunnel device. A frame for the worker carries it
+in two VLAN tags, which survive segmentation; the worker sends the whole resume record back, ahead
+of the frame.
 """
 
 from __future__ import annotations
@@ -29,12 +30,12 @@ from flowstream.programs.builder import TO_INGRESS, StageBuilder
 from flowstream.programs.fragments import tracking
 from flowstream.programs.layout import Exit, Parsing, Stage
 
-FUEL = 1024
+RECIRCULATION_BUDGET = 1024
 """What a packet and all its copies may spend on detours, so that a circle in a PM ends."""
 LEAVING = 1 << 30
 """Plus its exit, the start of a packet that has passed its chain."""
 SOURCE_AT, SIGN = 6, 0xF7F5
-"""The source of a frame from XDP: this, which has the group bit, and its ticket's number."""
+"""The source of a frame from XDP: this, which has the group bit, and its resume record's number."""
 GIVEN_UP = LEAVING - 1
 """The start of a packet for which the worker has no room. It comes back only to be counted."""
 _COST_OF_HOLDING = 16
@@ -46,9 +47,9 @@ def copy(b: StageBuilder, start: int) -> None:
     state = b.state
     with b.block() as done:
         spent = Label()
-        b.goto(spent, state.fuel == 0)
-        share = b.variable(U32, state.fuel // 4)
-        b.set(state.fuel, state.fuel - share - 1)
+        b.goto(spent, state.budget == 0)
+        share = b.variable(U32, state.budget // 4)
+        b.set(state.budget, state.budget - share - 1)
         device = b.lookup(layout.NICS, layout.TUNNEL_DEVICE, spent)
         number = issue(b, start, share, spent)
         mark = b.variable(U32, MARK)
@@ -56,51 +57,62 @@ def copy(b: StageBuilder, start: int) -> None:
         result = b.call(Helper.CLONE_REDIRECT, CONTEXT, device.ifindex, TO_INGRESS)
         b.set(MARK, mark)
         b.goto(done, result == 0)
-        b.delete(layout.TICKETS, number)
+        b.delete(layout.RESUME_RECORDS, number)
         b.mark(spent)
         b.count_for_service("unsent")
 
 
-def issue(b: StageBuilder, start: Operand, fuel: Operand, failed: Label) -> Place:
-    """Files the state's ticket, and gives its number. Each tenant has numbers of its own."""
-    state, ticket = b.state, b.state.ticket
+def issue(b: StageBuilder, start: Operand, budget: Operand, failed: Label) -> Place:
+    """Files the state's resume record, and gives its number. Each tenant has numbers of its own."""
+    state, resume = b.state, b.state.resume
     with b.block():
         count = b.variable()
-        b.emit(FetchAdd(b.lookup(layout.TENANTS, state.way.tenant, failed).tickets, 2, count))
+        b.emit(FetchAdd(b.lookup(layout.TENANTS, state.dispatch.tenant, failed).resumes, 2, count))
         # Odd, and so never the 0 of a packet without a mark.
-        b.fill(ticket, number=state.way.tenant << 16 | count & 0xFFFF | 1, since=b.now(coarse=True))
-    b.fill(ticket, way=state.way, start=start, fuel=fuel, notes=state.notes, origin=state.origin)
+        b.fill(
+            resume,
+            number=state.dispatch.tenant << 16 | count & 0xFFFF | 1,
+            since=b.now(coarse=True),
+        )
+    b.fill(
+        resume,
+        dispatch=state.dispatch,
+        start=start,
+        budget=budget,
+        annotations=state.annotations,
+        origin=state.origin,
+    )
     with b.when(b.packet.fragment_offset != 0):
-        b.set(ticket.flow, b.packet.flow)
-    b.insert(layout.TICKETS, ticket.number, ticket, failed)
-    return ticket.number
+        b.set(resume.flow, b.packet.flow)
+    b.insert(layout.RESUME_RECORDS, resume.number, resume, failed)
+    return resume.number
 
 
 def to_worker() -> Builder:
     b = StageBuilder()
-    state, ticket = b.state, b.state.ticket
+    state, resume = b.state, b.state.resume
     with b.failing_as("unsent") as failed:
-        b.goto(failed, state.fuel < _COST_OF_HOLDING)
+        b.goto(failed, state.budget < _COST_OF_HOLDING)
         device = b.lookup(layout.DEVICES, layout.WORKER_DEVICE, failed)
         b.goto(failed, device == 0)
         _join_queue(b, failed)
-        b.fill(ticket, until=state.until, pm=state.pm, slot=b.slot_of_pm(state.pm), is_punted=0)
+        b.fill(resume, until=state.until, pm=state.pm, slot=b.slot_of_pm(state.pm), is_punted=0)
         with b.when(state.exit == Exit.PUNT):
-            b.set(ticket.is_punted, 1)
-        number = issue(b, state.start, state.fuel - _COST_OF_HOLDING, failed)
+            b.set(resume.is_punted, 1)
+        number = issue(b, state.start, state.budget - _COST_OF_HOLDING, failed)
         tag = resize.on_the_wire(h.ETHERTYPES_VLAN[0])
         with b.block() as untagged:
             for half in (number & 0xFFFF, number >> 16):
                 b.goto(untagged, b.call(Helper.SKB_VLAN_PUSH, CONTEXT, tag, half) != 0)
             b.finish(b.call(Helper.REDIRECT, device, 0))
-        b.delete(layout.TICKETS, number)
+        b.delete(layout.RESUME_RECORDS, number)
         b.goto(failed)
     return b.end()
 
 
 def _join_queue(b: StageBuilder, full: Label) -> None:
     """All tenants share the queue to the worker, so each may have only so many frames in it."""
-    number, queued = b.state.way.tenant, b.state.ticket.queued
+    number, queued = b.state.dispatch.tenant, b.state.resume.queued
     with b.block():
         read = b.variable(U64, b.lookup(layout.DEQUEUED, number, full))
         tenant, now = b.lookup(layout.TENANTS, number, full), b.now(coarse=True)
@@ -115,38 +127,48 @@ def _join_queue(b: StageBuilder, full: Label) -> None:
 
 def from_worker() -> Builder:
     b = StageBuilder()
-    ticket, size = b.state.room.view(layout.TICKET), layout.TICKET.size
-    b.emit(Read(ticket, h.ETHERNET_SIZE, size, b.dropped))
+    resume, size = b.state.scratch.view(layout.RESUME_RECORD), layout.RESUME_RECORD.size
+    b.emit(Read(resume, h.ETHERNET_SIZE, size, b.dropped))
     ethernet = b.read(Array(U8, h.ETHERNET_SIZE), h.ETHERNET_SIZE + size, b.dropped)
-    b.set(b.state.way, ticket.way)
+    b.set(b.state.dispatch, resume.dispatch)
     with b.failing_as("unsent") as failed:
-        b.goto(failed, ticket.start == GIVEN_UP)
+        b.goto(failed, resume.start == GIVEN_UP)
         b.resize(-size - h.ETHERNET_SIZE, failed)
         b.write(ethernet, 0, failed, balanced=True)
-    _redeem(b, ticket)
+    _redeem(b, resume)
     return b.end()
 
 
 def from_copy() -> Builder:
     b = StageBuilder()
-    ticket = b.state.room.view(layout.TICKET)
-    b.set(ticket, b.lookup(layout.TICKETS, MARK, b.dropped))
-    b.delete(layout.TICKETS, MARK)
+    resume = b.state.scratch.view(layout.RESUME_RECORD)
+    b.set(resume, b.lookup(layout.RESUME_RECORDS, MARK, b.dropped))
+    b.delete(layout.RESUME_RECORDS, MARK)
     b.set(MARK, 0)
-    with b.when(ticket.start >= LEAVING):
-        b.write(ticket.source, SOURCE_AT, b.dropped, balanced=True)
-    _redeem(b, ticket)
+    with b.when(resume.start >= LEAVING):
+        b.write(resume.source, SOURCE_AT, b.dropped, balanced=True)
+    _redeem(b, resume)
     return b.end()
 
 
-def _redeem(b: StageBuilder, ticket: Place) -> None:
-    """The ticket stays in the state's room."""
-    state, way = b.state, ticket.way
-    b.fill(state, way=way, start=ticket.start, fuel=ticket.fuel, notes=ticket.notes)
+def _redeem(b: StageBuilder, resume: Place) -> None:
+    """The resume record stays in the state's scratch area."""
+    state, dispatch = b.state, resume.dispatch
+    b.fill(
+        state,
+        dispatch=dispatch,
+        start=resume.start,
+        budget=resume.budget,
+        annotations=resume.annotations,
+    )
     with b.failing_as("unsent") as failed:
         # Its share may be gone, and another may have the place of its program.
-        b.lookup(layout.DOORS, b.record(layout.DOOR_KEY, share=way.share, door=way.door), failed)
-    b.fill(state, origin=ticket.origin, rewritten=0, came_by_nic=0, parsing=Parsing.RESUMED)
+        b.lookup(
+            layout.INTERFACES,
+            b.record(layout.INTERFACE_KEY, share=dispatch.share, interface=dispatch.interface),
+            failed,
+        )
+    b.fill(state, origin=resume.origin, rewritten=0, came_by_nic=0, parsing=Parsing.RESUMED)
     b.clear(state.passed)
     b.hand_to(Stage.PARSE)
 
@@ -159,13 +181,15 @@ def parse() -> Builder:
         ethertype = b.read(BE16, h.ETHERTYPE_AT, b.dropped)
         with b.when(ethertype.view(U16) != KNOWN_ETHERTYPE):
             resize.retype(b)
-    packets.parse(b, packet, state.spare)
+    packets.parse(b, packet, state.scratch_packet)
     with b.block() as done:
         with b.when(state.parsing == Parsing.RESUMED):
             b.goto(done, packet.fragment_offset == 0)
-            b.fill(packet, flow=state.room.view(layout.TICKET).flow, unknown=Unknown.NOTHING)
+            b.fill(
+                packet, flow=state.scratch.view(layout.RESUME_RECORD).flow, unknown=Unknown.NOTHING
+            )
             b.goto(done)
-        arrival = b.variable(U32, state.way.share * layout.MAX_PMS + state.pm | _IN_A_CHAIN)
+        arrival = b.variable(U32, state.dispatch.share * layout.MAX_PMS + state.pm | _IN_A_CHAIN)
         tracking.place(b, arrival, state.origin)
         with b.when(packet.unknown != Unknown.NOTHING):
             # If it has to wait, it comes back here and not to its NIC.
@@ -174,6 +198,6 @@ def parse() -> Builder:
     with b.when(state.start >= LEAVING):
         b.set(state.exit, state.start - LEAVING)
         b.hand_to(Stage.LEAVE)
-    b.hand_to(state.way.program)
+    b.hand_to(state.dispatch.program)
     b.drop_as("unsent")
     return b.end()

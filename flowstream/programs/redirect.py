@@ -1,6 +1,6 @@
 """action-redirect: rewrites a destination, or a reply's source, and goes back to the chain.
 
-The state's `pm` is the door whose redirect it is, and `rewriting` says which way to go.
+The state's `pm` is the interface whose redirect it is, and `rewriting` says which way to go.
 """
 
 from __future__ import annotations
@@ -17,16 +17,16 @@ from flowstream.programs.layout import Rewriting, Stage
 _SIDES: dict[Rewriting, Side] = {Rewriting.DESTINATION: "destination", Rewriting.SOURCE: "source"}
 
 
-class _Site:
+class _Context:
     def __init__(self, b: StageBuilder) -> None:
         self.b: Builder = b
-        self.packet, self.room, self._stage = b.packet, b.state.room, b
+        self.packet, self.scratch, self._stage = b.packet, b.state.scratch, b
 
     def now(self, coarse: bool = False) -> Place:
         return self.b.now(coarse)
 
     def slot(self, missing: Label) -> Operand:
-        return self._stage.state.way.service
+        return self._stage.state.dispatch.service
 
     def drop(self, counter: str) -> None:
         self._stage.drop_as(counter)
@@ -36,34 +36,34 @@ def program() -> Builder:
     b = StageBuilder()
     state, flow = b.state, b.packet.flow
     # In a row, where the verifier does not follow each value that these could have.
-    new = state.room.view(redirect.ENDPOINT)
+    new = state.scratch.view(redirect.ENDPOINT)
     with b.block() as done:
         with b.block() as chosen:
             with b.when(state.rewriting == Rewriting.UNDO):
                 b.set(new, state.before)
                 b.goto(chosen)
             _choose(b, new, chosen, done)
-        for way, side in _SIDES.items():
+        for rewriting, side in _SIDES.items():
             for family in (4, 6):
-                with b.when((state.rewritten == way) & (flow.family == family)):
-                    redirect.apply(_Site(b), side, new, family, b.dropped)
+                with b.when((state.rewritten == rewriting) & (flow.family == family)):
+                    redirect.apply(_Context(b), side, new, family, b.dropped)
                     b.goto(done)
     with b.when(state.rewriting == Rewriting.UNDO):
         b.hand_to(Stage.ANSWER)
         b.goto(b.dropped)
-    b.hand_to(state.way.program)
+    b.hand_to(state.dispatch.program)
     return b.end()
 
 
 def _choose(b: StageBuilder, new: Place, chosen: Label, unchanged: Label) -> None:
     state = b.state
-    key = b.record(layout.REDIRECTS.key, share=state.way.share, door=state.pm)
+    key = b.record(layout.REDIRECTS.key, share=state.dispatch.share, interface=state.pm)
     b.set(key.family, b.packet.flow.family)
     row = b.lookup(layout.REDIRECTS, key, unchanged)
-    for way, side in _SIDES.items():
-        with b.when(state.rewriting == way):
-            old = redirect.choose(_Site(b), row, side, new, unchanged)
+    for rewriting, side in _SIDES.items():
+        with b.when(state.rewriting == rewriting):
+            old = redirect.choose(_Context(b), row, side, new, unchanged)
             with b.when(state.rewritten == 0):
-                b.fill(state, rewritten=way, before=old)
+                b.fill(state, rewritten=rewriting, before=old)
             b.goto(chosen)
     b.goto(b.dropped)

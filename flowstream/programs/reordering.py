@@ -67,32 +67,34 @@ def _remove(b: StageBuilder, number: Place) -> None:
 
 def _take_turn(b: StageBuilder, number: Place, now: Place, failed: Label) -> None:
     """The tenant's own oldest fragment makes room."""
-    way = b.state.way
+    dispatch = b.state.dispatch
     with b.block():
-        turn = b.record(layout.TURN_KEY, tenant=way.tenant)
-        b.emit(FetchAdd(b.lookup(layout.TENANTS, way.tenant, failed).early, 1, turn.turn))
+        turn = b.record(layout.TURN_KEY, tenant=dispatch.tenant)
+        b.emit(FetchAdd(b.lookup(layout.TENANTS, dispatch.tenant, failed).early, 1, turn.turn))
         b.set(turn.turn, turn.turn % layout.EARLY_FRAGMENTS_A_TENANT)
         with b.block() as free:
             oldest = b.lookup(layout.EARLY_TURNS, turn, free)
             _piece(b, oldest.number, 0, free)
             b.count(oldest.service, layout.SERVICE_COUNTERS.index(EARLY_FRAGMENTS))
             _remove(b, oldest.number)
-        noted = b.record(layout.EARLY_TURNS.value, since=now, number=number, service=way.service)
+        noted = b.record(
+            layout.EARLY_TURNS.value, since=now, number=number, service=dispatch.service
+        )
         b.update(layout.EARLY_TURNS, turn, noted, failed)
 
 
 def _store(b: StageBuilder, number: Place, failed: Label) -> None:
     state = b.state
-    piece = state.room.view(layout.EARLY_PIECE)
+    piece = state.scratch.view(layout.EARLY_PIECE)
     b.fill(piece, datagram=state.datagram, previous=0, start=state.start, length=PACKET_LENGTH)
     b.set(piece.ifindex, ARRIVAL_IFINDEX * state.came_by_nic)
     with b.block() as stored:
-        with b.block() as no_room, b.loop(MAX_PIECES) as index:
+        with b.block() as full, b.loop(MAX_PIECES) as index:
             at = index * _PIECE_BYTES
             b.goto(stored, piece.length <= at)
-            b.emit(Read(piece.data, at, piece.length - at, no_room))
+            b.emit(Read(piece.data, at, piece.length - at, full))
             key = b.record(layout.EARLY_PIECES.key, number=number, index=index)
-            b.update(layout.EARLY_PIECES, key, piece, no_room)
+            b.update(layout.EARLY_PIECES, key, piece, full)
             b.goto(stored, piece.length <= at + _PIECE_BYTES)
         _remove(b, number)
         b.goto(failed)
@@ -120,7 +122,7 @@ def resend() -> Builder:
     # It may be for the host, so the NIC's dispatcher gets it again.
     with b.when(ifindex != 0):
         b.finish(b.call(Helper.REDIRECT, ifindex, TO_INGRESS))
-    packets.parse(b, b.packet, state.spare)
+    packets.parse(b, b.packet, state.scratch_packet)
     with b.block() as followed:
         tracking.follow_first(b, followed)
         b.count(layout.PLATFORM_SLOT, layout.PLATFORM_COUNTERS.index("unreadable"))

@@ -1,8 +1,8 @@
 """The programs for XDP. They do what is common, and leave every other packet to tc.
 
 Before its chain, such a packet just goes on, and tc starts afresh. After it, the packet gets a
-ticket (see `detour`), whose number stands in for its Ethernet source: not every kernel and driver
-lets XDP pass metadata on.
+resume record (see `detour`), whose number stands in for its Ethernet source: not every kernel and
+driver lets XDP pass metadata on.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from flowsig.pm.packet.parse import Unknown
 from flowstream.programs import egress, ingress, layout, next_hop, recirculate
 from flowstream.programs.builder import NOT_TAKEN, StageBuilder
 from flowstream.programs.layout import Exit, Listening
-from flowstream.programs.send import count_passage, find_door
+from flowstream.programs.send import count_passage, find_interface
 
 _MAC = Array(U8, 6)
 _SECOND = 10**9
@@ -28,9 +28,9 @@ _SECOND = 10**9
 
 def dispatcher() -> Builder:
     b = StageBuilder()
-    packet, flow, way = b.packet, b.packet.flow, b.state.way
+    packet, flow, dispatch = b.packet, b.packet.flow, b.state.dispatch
     with b.block() as passes:
-        listener = b.lookup_near(layout.LISTENERS, layout.NEAR_LISTENERS, ARRIVAL_IFINDEX, passes)
+        listener = b.lookup_cached(layout.LISTENERS, layout.LISTENER_CACHE, ARRIVAL_IFINDEX, passes)
         b.goto(passes, listener.listening == Listening.APPLIANCE)
         b.goto(b.dropped, b.read(BE16, recirculate.SOURCE_AT, passes) == recirculate.SIGN)
         arrival = b.variable(U64, listener.nic)
@@ -38,16 +38,16 @@ def dispatcher() -> Builder:
         b.set(own.view(_MAC), b.lookup(layout.NICS, arrival, passes).mac)
         is_for_this_nic = b.read(BE64, 0, passes) >> 16 == own.view(BE64) >> 16
         b.goto(passes, (listener.listening == Listening.ROUTED) & ~is_for_this_nic)
-        packets.parse_quickly(b, packet, b.state.spare)
+        packets.parse_quickly(b, packet, b.state.scratch_packet)
         b.goto(passes, (packet.unknown != Unknown.NOTHING) | (flow.is_fragment != 0))
         b.goto(passes, packet.network_at != h.ETHERNET_SIZE)
         b.goto(passes, (listener.listening == Listening.ROUTED) & (flow.family != 4))
         ingress.find_transit(b, listener, arrival, is_for_this_nic, passes)
         ingress.classify(b, arrival)
-        b.goto(passes, way.share == 0)
-        b.fill(b.state, start=way.door, fuel=0)
+        b.goto(passes, dispatch.share == 0)
+        b.fill(b.state, start=dispatch.interface, budget=0)
         b.clear(b.state.passed)
-        b.hand_to(way.program)
+        b.hand_to(dispatch.program)
     b.finish(NOT_TAKEN)
     return b.end()
 
@@ -59,15 +59,15 @@ def program() -> Builder:
     with b.when(b.state.exit == Exit.NONE):
         egress.drop_for_pm(b)
     with b.block() as hard:
-        door, nic = find_door(b, b.state.exit, hard)
+        interface, nic = find_interface(b, b.state.exit, hard)
         b.goto(hard, (nic.has_xdp == 0) | (nic.mtu + h.ETHERNET_SIZE < PACKET_LENGTH))
-        confine(b, b.packet, door, b.drop_as)
-        with b.when(door.is_wire == 0):
-            _route(b, door, nic, hard)
-        count_passage(b, door)
+        confine(b, b.packet, interface, b.drop_as)
+        with b.when(interface.is_wire == 0):
+            _route(b, interface, nic, hard)
+        count_passage(b, interface)
         b.finish(b.call(Helper.REDIRECT, nic.ifindex, 0))
     with b.failing_as("unsent") as failed:
-        b.set(b.state.ticket.source, b.read(_MAC, recirculate.SOURCE_AT, failed))
+        b.set(b.state.resume.source, b.read(_MAC, recirculate.SOURCE_AT, failed))
         number = recirculate.issue(b, b.state.exit + recirculate.LEAVING, 0, failed)
         b.write(b.variable(BE16, recirculate.SIGN), recirculate.SOURCE_AT, failed)
         b.write(number, recirculate.SOURCE_AT + BE16.size, failed)
@@ -75,15 +75,15 @@ def program() -> Builder:
     return b.end()
 
 
-def _route(b: StageBuilder, door: Place, nic: Place, hard: Label) -> None:
+def _route(b: StageBuilder, interface: Place, nic: Place, hard: Label) -> None:
     ip, now = b.read(h.IP4, h.ETHERNET_SIZE, hard), b.now(coarse=True)
-    b.goto(hard, (ip.ttl <= 1) | (door.next_hop4.family > next_hop.AF_INET))
+    b.goto(hard, (ip.ttl <= 1) | (interface.next_hop4.family > next_hop.AF_INET))
     # The kernel checks a neighbour again only if it sends to it itself now and then.
     with b.when(now > b.state.used_neighbour_at + _SECOND):
         b.set(b.state.used_neighbour_at, now)
         b.goto(hard)
-    with b.when(door.next_hop4.family != 0):
-        b.write(next_hop.of_door(b, door, nic, hard, in_xdp=True), 0, hard)
-    with b.when(door.next_hop4.family == 0):
+    with b.when(interface.next_hop4.family != 0):
+        b.write(next_hop.of_interface(b, interface, nic, hard, in_xdp=True), 0, hard)
+    with b.when(interface.next_hop4.family == 0):
         b.write(next_hop.by_route(b, ip, nic, hard), 0, hard)
     routing.lower_ttl(b, ip, h.ETHERNET_SIZE, b.dropped)

@@ -23,7 +23,7 @@ from flowstream.maps.pins import Pins
 from flowstream.programs import layout
 from flowstream.programs.appliance import PROBE_MAC
 from flowstream.shares.loader import Chains
-from flowstream.shares.share import Installed
+from flowstream.shares.share import InstalledShare
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ _PROBE = _probe()
 @dataclass(slots=True, eq=False)
 class _Appliance:
     nics: tuple[str, ...]
-    users: dict[Installed, int] = field(default_factory=dict)
+    users: dict[InstalledShare, int] = field(default_factory=dict)
     """Generations of one service, each with the position of its PM."""
     is_down: bool | None = None
     due: float = 0.0
@@ -54,7 +54,7 @@ class _Appliance:
     misses: tuple[int, ...] = (0, 0)
     """These two have an item for each direction."""
 
-    def served(self) -> tuple[Installed, External]:
+    def served(self) -> tuple[InstalledShare, External]:
         share = max(self.users, key=lambda each: each.is_active)
         module = share.plan.modules[self.users[share]]
         assert isinstance(module, External)
@@ -67,7 +67,7 @@ class Appliances:
         self._by_nics: dict[tuple[str, ...], _Appliance] = {}
         self._socket: socket.socket | None = None
 
-    def reserve(self, share: Installed) -> None:
+    def reserve(self, share: InstalledShare) -> None:
         for position, module in enumerate(share.plan.modules):
             if not module.appliance:
                 continue
@@ -77,20 +77,20 @@ class Appliances:
             appliance = self._by_nics.setdefault(module.appliance, _Appliance(module.appliance))
             appliance.users[share] = position
 
-    def write(self, share: Installed) -> None:
+    def write(self, share: InstalledShare) -> None:
         """What comes out of its appliances goes on in the service's active generation."""
         for appliance in self._of(share):
             if appliance.is_down is None:
                 with self._chains.tables_of(share, appliance.users[share]) as own:
                     appliance.is_down = external.is_down(own)
             self._write_verdict(appliance)
-            self._write_ways(appliance)
+            self._write_dispatch(appliance)
 
-    def release(self, share: Installed) -> None:
+    def release(self, share: InstalledShare) -> None:
         for appliance in self._of(share):
             del appliance.users[share]
             if appliance.users:
-                self._write_ways(appliance)
+                self._write_dispatch(appliance)
                 continue
             del self._by_nics[appliance.nics]
             for name in appliance.nics:
@@ -108,8 +108,8 @@ class Appliances:
                     self._send(name)
         return min((each.due - now for each in self._by_nics.values()), default=None)
 
-    def faults(self) -> dict[Installed, str]:
-        found: dict[Installed, str] = {}
+    def faults(self) -> dict[InstalledShare, str]:
+        found: dict[InstalledShare, str] = {}
         for appliance in self._by_nics.values():
             if appliance.is_down:
                 module = appliance.served()[1]
@@ -122,21 +122,24 @@ class Appliances:
         if self._socket is not None:
             self._socket.close()
 
-    def _of(self, share: Installed) -> list[_Appliance]:
+    def _of(self, share: InstalledShare) -> list[_Appliance]:
         found = (self._by_nics.get(each.appliance) for each in share.plan.modules if each.appliance)
         return [each for each in dict.fromkeys(found) if each and share in each.users]
 
     def _key(self, nic: str) -> bytes:
         return u32(self._nics.by_name[nic].number)
 
-    def _write_ways(self, appliance: _Appliance) -> None:
+    def _write_dispatch(self, appliance: _Appliance) -> None:
         share, _ = appliance.served()
-        for door in share.plan.doors:
-            if door.comeback is not None and door.nic in appliance.nics:
-                way, start = share.way(door.comeback.door), door.comeback.start
-                row = way + u32(start)
+        for interface in share.plan.interfaces:
+            if interface.comeback is not None and interface.nic in appliance.nics:
+                dispatch, start = (
+                    share.dispatch(interface.comeback.interface),
+                    interface.comeback.start,
+                )
+                row = dispatch + u32(start)
                 size = layout.APPLIANCES.value.size
-                self._pins[layout.APPLIANCES][self._key(door.nic)] = row.ljust(size, b"\0")
+                self._pins[layout.APPLIANCES][self._key(interface.nic)] = row.ljust(size, b"\0")
 
     def _write_verdict(self, appliance: _Appliance) -> None:
         for share, position in appliance.users.items():
@@ -170,7 +173,9 @@ class Appliances:
             self._socket.sendto(_PROBE, (nic, 0))
 
 
-def _check_shared(other: _Appliance, share: Installed, nics: tuple[str, ...], nic: str) -> None:
+def _check_shared(
+    other: _Appliance, share: InstalledShare, nics: tuple[str, ...], nic: str
+) -> None:
     owner = next(iter(other.users)).key
     if owner != share.key:
         who = owner if owner.tenant == share.key.tenant else "another tenant's service"

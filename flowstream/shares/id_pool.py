@@ -9,7 +9,7 @@ from flowsig.pipeline.errors import Refusal
 _LEAST_FREE = 512
 
 
-class Leases:
+class IdPool:
     def __init__(self, what: str, numbers: range, preferred: int | None = None) -> None:
         """The first so many numbers are `preferred`, for as long as enough of them are free."""
         self._preferred = len(numbers) if preferred is None else preferred

@@ -12,10 +12,10 @@ from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.platform_api import Share
 from flowsig.pipeline.errors import Refusal
 from flowstream.host.netlink import u32
-from flowstream.host.network import Anchor, Network
+from flowstream.host.network import Endpoint, Network
 from flowstream.maps import counters, interfaces
-from flowstream.maps.antispoof import Fences
-from flowstream.maps.array_cache import Fronted
+from flowstream.maps.antispoof import AntispoofSets
+from flowstream.maps.array_cache import CachedMap
 from flowstream.maps.classifier import Entries, Entry
 from flowstream.maps.nics import Nics
 from flowstream.maps.pins import Pins
@@ -24,10 +24,10 @@ from flowstream.programs import layout
 from flowstream.programs.layout import Listening
 from flowstream.shares.appliances import Appliances
 from flowstream.shares.claims import Claims
-from flowstream.shares.id_pool import Leases
+from flowstream.shares.id_pool import IdPool
 from flowstream.shares.loader import Chains
 from flowstream.shares.saved import Document, Documents
-from flowstream.shares.share import Installed, draft_of
+from flowstream.shares.share import InstalledShare, draft_of
 from flowstream.shares.slow_path import SlowPath
 from flowstream.shares.zones import Zones
 
@@ -51,37 +51,39 @@ class Shares:
         self.chains, self._slow_path = chains, slow_path
         self.appliances = Appliances(pins, nics, chains)
         self.documents = Documents(pins[layout.DOCUMENTS])
-        self.by_key: dict[ServiceKey, dict[int, Installed]] = {}
-        self.by_anchor: dict[Anchor, dict[Installed, None]] = {}
-        self._by_tunnel: dict[int, dict[Installed, None]] = {}
+        self.by_key: dict[ServiceKey, dict[int, InstalledShare]] = {}
+        self.by_endpoint: dict[Endpoint, dict[InstalledShare, None]] = {}
+        self._by_tunnel: dict[int, dict[InstalledShare, None]] = {}
         self._entries = Entries(pins)
-        self._slots = Leases(
+        self._slots = IdPool(
             "services and PMs", range(1, layout.MAX_SLOTS), layout.COUNTERS.capacity - 1
         )
-        self._tenants = Leases("tenants", range(1, layout.TENANTS.capacity))
+        self._tenants = IdPool("tenants", range(1, layout.TENANTS.capacity))
         self._sweeper = Sweeper(pins)
         self._claims = Claims()
-        self._doors = interfaces.CommonDoors(Fronted(pins[layout.DOORS], pins[layout.NEAR_DOORS]))
-        self._fences = Fences(pins[layout.FENCES])
-        self._route_mtus: dict[Anchor, int] = {}
+        self._interfaces = interfaces.SharedInterfaces(
+            CachedMap(pins[layout.INTERFACES], pins[layout.INTERFACE_CACHE])
+        )
+        self._antispoof = AntispoofSets(pins[layout.ANTISPOOF])
+        self._route_mtus: dict[Endpoint, int] = {}
         found = self.documents.recover()
         self._numbers = itertools.count(max((number for number, _ in found), default=0) + 1)
         self._openings = itertools.count(max((opened for _, opened in found), default=0) + 1)
         self._adopt(found)
 
-    def __iter__(self) -> Iterator[Installed]:
+    def __iter__(self) -> Iterator[InstalledShare]:
         return (each for stamps in self.by_key.values() for each in stamps.values())
 
-    def find(self, key: ServiceKey, stamp: int) -> Installed | None:
+    def find(self, key: ServiceKey, stamp: int) -> InstalledShare | None:
         return self.by_key.get(key, {}).get(stamp)
 
-    def draft(self, share: Share, number: int | None = None) -> Installed:
+    def draft(self, share: Share, number: int | None = None) -> InstalledShare:
         """Holds nothing yet."""
         is_adopted = number is not None
         number = number or next(self._numbers) % 2**32 or 1
         return draft_of(share, number, partial(self._nics.is_whole, is_adopted=is_adopted))
 
-    def install(self, draft: Installed, share: Share, activate: bool) -> None:
+    def install(self, draft: InstalledShare, share: Share, activate: bool) -> None:
         """All or nothing."""
         ids = [each for each in draft.tunnel_ids if each is not None]
         for number in ids:
@@ -105,7 +107,7 @@ class Shares:
             self._write(draft)
             for name in {claim.nic for claim in (*draft.claims, *draft.hairpins)}:
                 self._nics.follow_claims(name)
-            nics = [self._nics.by_name[name] for name in {each.nic for each in draft.anchors}]
+            nics = [self._nics.by_name[name] for name in {each.nic for each in draft.endpoints}]
             warnings = (self._nics.write_if_new(nic) for nic in nics)
             draft.notes += tuple(filter(None, warnings))
             self._entries.commit()
@@ -115,7 +117,7 @@ class Shares:
             self.remove(draft)
             raise
 
-    def activate(self, share: Installed) -> None:
+    def activate(self, share: InstalledShare) -> None:
         if share.is_active:
             return
         earlier = [each for each in self.by_key[share.key].values() if each.is_active]
@@ -131,7 +133,7 @@ class Shares:
         for each in earlier:
             self.documents.set_opened(each.number, 0)
 
-    def remove(self, share: Installed) -> None:
+    def remove(self, share: InstalledShare) -> None:
         """Also of one that was installed only in part."""
         pins, holder = self._pins, share.number
         for entry in share.entries:
@@ -142,22 +144,24 @@ class Shares:
         for claim in (*share.claims, *share.hairpins):
             self._claims.release(claim, holder)
             self._nics.unclaim(claim.nic, claim.address, holder)
-        for position, (anchor, number) in enumerate(
-            zip(share.anchors, share.tunnel_ids, strict=True)
+        for position, (endpoint, number) in enumerate(
+            zip(share.endpoints, share.tunnel_ids, strict=True)
         ):
             if number is not None and share in self._by_tunnel.get(number, ()):
                 _drop(self._by_tunnel, number, share)
                 if share.is_active or number not in self._by_tunnel:
                     pins[layout.TUNNELS].discard(u32(number))
-            pins[layout.DOORS].discard(layout.DOOR_KEY.pack(share=holder, door=position))
-            self._doors.release(share.outlets[position], holder)
-            self._nics.release(anchor.nic, holder)
-            _drop(self.by_anchor, anchor, share)
+            pins[layout.INTERFACES].discard(
+                layout.INTERFACE_KEY.pack(share=holder, interface=position)
+            )
+            self._interfaces.release(share.interface_rows[position], holder)
+            self._nics.release(endpoint.nic, holder)
+            _drop(self.by_endpoint, endpoint, share)
         pins[layout.PMS].discard(u32(holder))
         for row_key, _ in share.redirect_rows():
             pins[layout.REDIRECTS].discard(row_key)
-        for fence in share.fences:
-            self._fences.release(fence, holder)
+        for antispoof_set in share.antispoof_sets:
+            self._antispoof.release(antispoof_set, holder)
         self._slow_path.release(share)
         self.chains.release(share)
         self.zones.release(share)
@@ -187,13 +191,13 @@ class Shares:
     def follow_routes(self) -> None:
         """Gives tunnels the MTU that their routes have now."""
         self._entries.stop_learning()
-        self._network.forget_old_footings()
+        self._network.forget_old_statuses()
         earlier = self._route_mtus
-        self._route_mtus = {each: self._network.footing(each).route_mtu for each in self.by_anchor}
-        for anchor, mtu in self._route_mtus.items():
-            if mtu != earlier.get(anchor):
-                for share in self.by_anchor[anchor]:
-                    self._write_doors(share)
+        self._route_mtus = {each: self._network.status(each).route_mtu for each in self.by_endpoint}
+        for endpoint, mtu in self._route_mtus.items():
+            if mtu != earlier.get(endpoint):
+                for share in self.by_endpoint[endpoint]:
+                    self._write_interfaces(share)
 
     def _adopt(self, found: list[tuple[int, int]]) -> None:
         adopted = []
@@ -214,7 +218,7 @@ class Shares:
             if not share.is_active:
                 self.documents.set_opened(share.number, 0)
 
-    def _reserve(self, share: Installed, adopted: Document | None) -> None:
+    def _reserve(self, share: InstalledShare, adopted: Document | None) -> None:
         holder, plan = share.number, share.plan
         self.by_key.setdefault(share.key, {})[share.stamp] = share
         self.chains.reserve(share, adopted.program if adopted else None)
@@ -229,32 +233,34 @@ class Shares:
             if not adopted:
                 self._claims.check(claim, share.key)
             self._claims.take(claim, share.key, holder)
-        for position, door in enumerate(plan.doors):
-            self.by_anchor.setdefault(share.anchors[position], {})[share] = None
+        for position, interface in enumerate(plan.interfaces):
+            self.by_endpoint.setdefault(share.endpoints[position], {})[share] = None
             if (number := share.tunnel_ids[position]) is not None:
                 self._by_tunnel.setdefault(number, {})[share] = None
             try:
-                listens = door.match is not None or door.comeback is not None
+                listens = interface.match is not None or interface.comeback is not None
                 listening = Listening.WIRE if listens and share.is_wire else Listening.ROUTED
-                listening = Listening.APPLIANCE if door.comeback else listening
-                nic = self._nics.take(door.nic, holder, listens, listening)
+                listening = Listening.APPLIANCE if interface.comeback else listening
+                nic = self._nics.take(interface.nic, holder, listens, listening)
                 for is_claimed, match in share.matches[position].items():
                     place = nic.number + layout.CLAIMED * is_claimed
-                    way = share.way(position)
-                    entry = Entry(share.key, place, match, door.is_egress, way, share.origin)
+                    dispatch = share.dispatch(position)
+                    entry = Entry(
+                        share.key, place, match, interface.is_egress, dispatch, share.origin
+                    )
                     if not adopted:
                         self._entries.check(entry)
                     self._entries.reserve(entry)
                     share.entries.append(entry)
             except Refusal as error:
-                raise Refusal(f"{door.title} ({door.nic}): {error}") from None
+                raise Refusal(f"{interface.title} ({interface.nic}): {error}") from None
         for claim in share.claims:
             self._nics.claim(claim.nic, claim.address, holder, claim.ports is None)
         for claim in share.hairpins:
             self._nics.claim(claim.nic, claim.address, holder, is_whole=False)
         self.appliances.reserve(share)
 
-    def _write(self, share: Installed) -> None:
+    def _write(self, share: InstalledShare) -> None:
         pins, plan = self._pins, share.plan
         for slot in (share.service_slot, *share.pm_slots):
             counters.start_counters(pins, slot)
@@ -264,41 +270,43 @@ class Shares:
         for module, slot in zip(plan.modules, share.pm_slots, strict=True):
             if module.captures:
                 counters.start_capture(pins, slot)
-        if len(share.pm_slots) > layout.PMS_IN_WAY:
+        if len(share.pm_slots) > layout.INLINE_PMS:
             slots = struct.pack(f"{len(share.pm_slots)}I", *share.pm_slots)
             pins[layout.PMS][u32(share.number)] = slots.ljust(layout.PMS.value.size, b"\0")
         for claim in (*share.claims, *share.hairpins):
             self._nics.write_claim(claim.nic, claim.address)
-        for fence in share.fences:
-            self._fences.take(fence, share.number)
-        if share.fences or plan.chain.redirecting or plan.chain.guards:
+        for antispoof_set in share.antispoof_sets:
+            self._antispoof.take(antispoof_set, share.number)
+        if share.antispoof_sets or plan.chain.redirecting or plan.chain.guards:
             counters.start_rare_counters(pins, share.service_slot)
         for key, row in share.redirect_rows():
             pins[layout.REDIRECTS][key] = row
-        self._write_doors(share)
+        self._write_interfaces(share)
         self.appliances.write(share)
 
-    def _write_doors(self, share: Installed) -> None:
+    def _write_interfaces(self, share: InstalledShare) -> None:
         tunnels = {}
-        for position, (outlet, number) in enumerate(
-            zip(share.outlets, share.tunnel_ids, strict=True)
+        for position, (interface_row, number) in enumerate(
+            zip(share.interface_rows, share.tunnel_ids, strict=True)
         ):
-            anchor = outlet.anchor
-            mtu = self._route_mtus.setdefault(anchor, self._network.footing(anchor).route_mtu)
-            row = self._doors.write(
-                outlet, share.number, self._nics.by_name[anchor.nic].number, mtu
+            endpoint = interface_row.endpoint
+            mtu = self._route_mtus.setdefault(endpoint, self._network.status(endpoint).route_mtu)
+            row = self._interfaces.write(
+                interface_row, share.number, self._nics.by_name[endpoint.nic].number, mtu
             )
             if number is not None:
                 row = interfaces.with_tunnel_id(row, number)
                 tunnels[number] = interfaces.tunnel_row(
-                    row, share.way(position), anchor.address.version
+                    row, share.dispatch(position), endpoint.address.version
                 )
-            self._pins[layout.DOORS][layout.DOOR_KEY.pack(share=share.number, door=position)] = row
+            self._pins[layout.INTERFACES][
+                layout.INTERFACE_KEY.pack(share=share.number, interface=position)
+            ] = row
         for number, row in tunnels.items():
             if share.is_active or number not in share.borders:
                 self._pins[layout.TUNNELS][u32(number)] = row
 
-    def _open(self, key: ServiceKey, wanted: Installed | None) -> None:
+    def _open(self, key: ServiceKey, wanted: InstalledShare | None) -> None:
         """Makes that generation the service's only active one."""
         crossed = {number for share in self.by_key[key].values() for number in share.borders}
         for share in self.by_key[key].values():
@@ -309,12 +317,12 @@ class Shares:
         if wanted is not None:
             self.appliances.write(wanted)
             if wanted.borders:
-                self._write_doors(wanted)
+                self._write_interfaces(wanted)
         for number in crossed - (wanted.borders if wanted else frozenset()):
             self._pins[layout.TUNNELS].discard(u32(number))
 
 
-def _precedence(share: Installed) -> tuple[bool, int]:
+def _precedence(share: InstalledShare) -> tuple[bool, int]:
     return share.is_active, share.stamp
 
 

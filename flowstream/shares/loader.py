@@ -23,11 +23,11 @@ from flowsig.text import quoted
 from flowstream.host.netlink import u32
 from flowstream.maps import counters
 from flowstream.maps.pins import Pins
-from flowstream.maps.pm_tables import OwnTables, name_for, owner_of
+from flowstream.maps.pm_tables import PmTables, name_for, owner_of
 from flowstream.programs import chain, layout, shared
 from flowstream.programs.inline_table import own_tables, tally_of
-from flowstream.shares.id_pool import Leases
-from flowstream.shares.share import Installed
+from flowstream.shares.id_pool import IdPool
+from flowstream.shares.share import InstalledShare
 
 _PROGRAMS = {Hook.TC: layout.PROGRAMS, Hook.XDP: layout.XDP_PROGRAMS}
 _GENERATORS = {Hook.TC: tc.generate, Hook.XDP: xdp.generate}
@@ -77,15 +77,15 @@ class _WithTally(KernelTables):
 
 
 class Chains:
-    def __init__(self, pins: Pins, pinned: OwnTables, xdp_nics: Collection[str]) -> None:
+    def __init__(self, pins: Pins, pinned: PmTables, xdp_nics: Collection[str]) -> None:
         self._xdp_nics = set(xdp_nics)
         self._pins, self.tables = pins, pinned
         places = range(layout.FIRST_CHAIN, layout.PROGRAMS.capacity)
-        self._programs = Leases("different chains", places)
+        self._programs = IdPool("different chains", places)
 
-    def reserve(self, share: Installed, adopted: int | None) -> None:
+    def reserve(self, share: InstalledShare, adopted: int | None) -> None:
         names = share.own_tables
-        if self._xdp_nics & {door.nic for door in share.plan.doors}:
+        if self._xdp_nics & {interface.nic for interface in share.plan.interfaces}:
             hindrance = self._hindrance_to_xdp(share)
             share.runs_in_xdp = not hindrance
             share.notes += (f"it runs in tc, not in XDP: {hindrance}",) * bool(hindrance)
@@ -104,16 +104,16 @@ class Chains:
         share.program_key = (share.plan.chain, share.runs_in_xdp, *names.values())
         share.program = self._programs.take(share.program_key, share.number, adopted)
 
-    def load(self, share: Installed) -> None:
+    def load(self, share: InstalledShare) -> None:
         if self._programs.is_alone(share.program_key):
             self._load(share)
         for position, module in enumerate(share.plan.modules):
-            if module.lasting:
+            if module.persistent_tables:
                 with self.tables_of(share, position) as own:
                     module.carry_over(own)
 
-    def _load(self, share: Installed) -> None:
-        makes_copies = layout.TICKETS.name in compiled(share.plan.chain, Hook.TC).tables
+    def _load(self, share: InstalledShare) -> None:
+        makes_copies = layout.RESUME_RECORDS.name in compiled(share.plan.chain, Hook.TC).tables
         self._pins.need(shared.needed_by(share.plan.modules, makes_copies))
         with contextlib.ExitStack() as stack:
             maps = self._open_all(share, stack)
@@ -126,7 +126,7 @@ class Chains:
         if self._xdp_nics and not share.runs_in_xdp:
             self._pins[layout.XDP_PROGRAMS].discard(u32(share.program))
 
-    def _load_parts(self, share: Installed, hook: Hook, maps: dict[str, Map]) -> None:
+    def _load_parts(self, share: InstalledShare, hook: Hook, maps: dict[str, Map]) -> None:
         descriptors = {name: each.descriptor for name, each in maps.items()}
         for index, code in reversed(list(enumerate(compiled(share.plan.chain, hook).parts))):
             with self._pins.load("fs_chain", code, descriptors, hook) as program:
@@ -135,14 +135,14 @@ class Chains:
                 if index == 0:
                     self._pins[_PROGRAMS[hook]][u32(share.program)] = u32(program.descriptor)
 
-    def _hindrance_to_xdp(self, share: Installed) -> str:
+    def _hindrance_to_xdp(self, share: InstalledShare) -> str:
         plan = share.plan
-        if any(door.is_tunnel or door.redirects for door in plan.doors):
+        if any(interface.is_tunnel or interface.redirects for interface in plan.interfaces):
             return "it has a tunnel or a redirect here"
         for module in plan.modules:
             if module.captures or module.changes_frames or module.uses_worker or module.appliance:
                 return f"PM {quoted(module.pm.name)} needs tc"
-        if others := {door.nic for door in plan.doors} - self._xdp_nics:
+        if others := {interface.nic for interface in plan.interfaces} - self._xdp_nics:
             return f"{min(others)} is not among xdp-nics"
         try:
             compiled(plan.chain, Hook.XDP)
@@ -150,7 +150,7 @@ class Chains:
             return str(error)
         return ""
 
-    def release(self, share: Installed) -> None:
+    def release(self, share: InstalledShare) -> None:
         if (program := self._programs.release(share.program_key, share.number)) is not None:
             for hook in _hooks(share):
                 self._pins[_PROGRAMS[hook]].discard(u32(program))
@@ -158,7 +158,7 @@ class Chains:
             self.tables.release(name, share.number)
 
     @contextlib.contextmanager
-    def tables_of(self, share: Installed, position: int) -> Iterator[KernelTables]:
+    def tables_of(self, share: InstalledShare, position: int) -> Iterator[KernelTables]:
         slot = share.pm_slots[position]
         if tally := tally_of(share.plan.modules[position]):
             yield _WithTally(self._pins, slot, tally)
@@ -174,11 +174,11 @@ class Chains:
             yield KernelTables(open_map, slot=slot)
 
     def opened(
-        self, share: Installed, position: int, table: Table, rows: Rows | None = None
+        self, share: InstalledShare, position: int, table: Table, rows: Rows | None = None
     ) -> contextlib.AbstractContextManager[Map]:
         return self.tables.opened(share.own_tables[chain.alias(position, table)], table, rows)
 
-    def _open_all(self, share: Installed, stack: contextlib.ExitStack) -> dict[str, Map]:
+    def _open_all(self, share: InstalledShare, stack: contextlib.ExitStack) -> dict[str, Map]:
         maps = {}
         for position, module in enumerate(share.plan.modules):
             for table in own_tables(module):
@@ -187,15 +187,17 @@ class Chains:
         return maps
 
 
-def _hooks(share: Installed) -> tuple[Hook, ...]:
+def _hooks(share: InstalledShare) -> tuple[Hook, ...]:
     return (Hook.TC, Hook.XDP) if share.runs_in_xdp else (Hook.TC,)
 
 
-def _names(pinned: OwnTables, share: Installed, position: int, module: Module) -> dict[str, str]:
+def _names(
+    pinned: PmTables, share: InstalledShare, position: int, module: Module
+) -> dict[str, str]:
     pm, owner = module.pm, owner_of(share.key, module.pm)
     # Another version may lay the same configuration out in other rows.
     sums = [zlib.crc32(each) for rows in _rows(module).values() for each in rows]
     version = hashlib.sha256(repr((pm.config, sums)).encode(errors="backslashreplace")).digest()
-    names = {each: pinned.name_for_lasting(each, owner) for each in module.lasting}
+    names = {each: pinned.name_for_persistent(each, owner) for each in module.persistent_tables}
     names |= {each: name_for(each, owner, version) for each in module.tables}
     return {chain.alias(position, table): name for table, name in names.items()}

@@ -10,7 +10,7 @@ from flowsig.nslp.premise import Premise, PremiseKind
 from flowsig.pattern import Box, Span, contains
 from flowsig.pipeline.errors import Refusal
 from flowstream.host.network import Network
-from flowstream.shares.share import Installed
+from flowstream.shares.share import InstalledShare
 
 # IPv6 goes by the switch for all devices. Linux 6.17 added one for a single device.
 _SWITCHES = {
@@ -19,7 +19,9 @@ _SWITCHES = {
 }
 
 
-def check(premise: Premise, share: Installed, network: Network, protected: Collection[str]) -> None:
+def check(
+    premise: Premise, share: InstalledShare, network: Network, protected: Collection[str]
+) -> None:
     """Raises Refusal."""
     families = [each for each in (4, 6) if premise.family in (0, each)]
     nic = premise.nic
@@ -42,11 +44,11 @@ def _is_on(switch: str) -> bool:
         return False
 
 
-def _lack_of_traffic(share: Installed, network: Network, families: list[int]) -> str:
+def _lack_of_traffic(share: InstalledShare, network: Network, families: list[int]) -> str:
     taken = [
         (is_claimed, box)
-        for door, matches in zip(share.plan.doors, share.matches, strict=True)
-        if not door.is_egress
+        for interface, matches in zip(share.plan.interfaces, share.matches, strict=True)
+        if not interface.is_egress
         for is_claimed, match in matches.items()
         for box in match.boxes
         if box.family in families

@@ -25,7 +25,7 @@ from flowstream.host.network import UP, Network
 from flowstream.maps.pins import Pins
 from flowstream.programs import layout, recirculate
 from flowstream.shares.loader import Chains
-from flowstream.shares.share import Installed
+from flowstream.shares.share import InstalledShare
 from flowstream.shares.worker import MAX_MESSAGE_BYTES, MAX_TABLES, Order
 
 DEVICE_PREFIX = "flowsigw"
@@ -46,13 +46,13 @@ class SlowPath:
     ) -> None:
         self._network, self._pins, self._hooks, self._chains = network, pins, hooks, chains
         self._user = user
-        self._users: dict[int, dict[Installed, int]] = {}
+        self._users: dict[int, dict[InstalledShare, int]] = {}
         """By slot, the shares that have that PM, each with its position."""
         self._device: int | None = None
         self._worker: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._started_at = 0.0
 
-    def take(self, share: Installed) -> None:
+    def take(self, share: InstalledShare) -> None:
         for position, module in enumerate(share.plan.modules):
             if module.uses_worker:
                 slot = share.pm_slots[position]
@@ -67,14 +67,14 @@ class SlowPath:
                     if not module.can_do_without_worker:
                         raise
 
-    def release(self, share: Installed) -> None:
+    def release(self, share: InstalledShare) -> None:
         for slot in share.pm_slots if self._users else ():
             users = self._users.get(slot, {})
             if users.pop(share, None) is not None and not users:
                 del self._users[slot]
                 self._tell(slot)
 
-    def faults(self) -> dict[Installed, str]:
+    def faults(self) -> dict[InstalledShare, str]:
         """Also logs what the worker has to say, and starts it again if it has died."""
         if self._worker is not None:
             process, channel = self._worker
@@ -117,7 +117,7 @@ class SlowPath:
             passed = (
                 theirs.fileno(),
                 self._device,
-                *(self._pins[each].descriptor for each in (layout.TICKETS, layout.DEQUEUED)),
+                *(self._pins[each].descriptor for each in (layout.RESUME_RECORDS, layout.DEQUEUED)),
             )
             command = [sys.executable, "-P", "-m", "flowstream.shares.worker", self._user]
             process = subprocess.Popen(
@@ -144,7 +144,7 @@ class SlowPath:
                 share, position = next(reversed(self._users[slot].items()))
                 module = share.plan.modules[position]
                 order = Order(slot, module.pm)
-                for table in (*module.tables, *module.lasting)[:MAX_TABLES]:
+                for table in (*module.tables, *module.persistent_tables)[:MAX_TABLES]:
                     opened = stack.enter_context(self._chains.opened(share, position, table))
                     descriptors.append(opened.descriptor)
             file = stack.enter_context(open(linux.memfd_create("order"), "w+b"))

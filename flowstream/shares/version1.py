@@ -23,7 +23,7 @@ from flowsig.pm.packet.parse import ADDRESS
 from flowsig.pm.tables import KernelTables
 from flowstream.maps.pins import PinFolder
 from flowstream.maps.pm_tables import name_for, owner_of
-from flowstream.shares.share import Installed
+from flowstream.shares.share import InstalledShare
 from flowstream.shares.zones import Zones
 
 _DEFAULT_CAPACITY = 65536
@@ -43,7 +43,7 @@ _REDIRECT_KEY = Layout(
     service=U32, is_egress=U8, family=U8, protocol=U8, client=_ENDPOINT, target=_ENDPOINT
 )
 _REDIRECT_ROW = Layout(origin=_ENDPOINT, used=U64)
-_REDIRECTS = Table("fs_flows", TableKind.RECENT, _REDIRECT_KEY, _REDIRECT_ROW, 2**16)
+_REDIRECTS = Table("fs_flows", TableKind.LRU_HASH, _REDIRECT_KEY, _REDIRECT_ROW, 2**16)
 
 _Row = dict[str, Any]
 
@@ -63,14 +63,14 @@ def _had_array(module: Module) -> bool:
     return module.connections is not None and module.pm.type in _ARRAYS
 
 
-def without_state(folder: PinFolder, share: Installed) -> Iterator[str]:
+def without_state(folder: PinFolder, share: InstalledShare) -> Iterator[str]:
     """The names of the PMs that track connections now, and did not then."""
     for module in share.plan.modules if _is_pinned(folder) else ():
         if _had_array(module) and not _pin_of(folder, share, module)[1].exists():
             yield module.pm.name
 
 
-def carry_over(folder: PinFolder, shares: Iterable[Installed], zones: Zones) -> None:
+def carry_over(folder: PinFolder, shares: Iterable[InstalledShare], zones: Zones) -> None:
     """It may be repeated, for the connections that the old code has opened meanwhile."""
     if not _is_pinned(folder):
         return
@@ -85,7 +85,7 @@ def carry_over(folder: PinFolder, shares: Iterable[Installed], zones: Zones) -> 
                 zones.admit(slot, found, has_replies=module.pm.type == "LoadBalancer")
 
 
-def _pin_of(folder: PinFolder, share: Installed, module: Module) -> tuple[Slots, Path]:
+def _pin_of(folder: PinFolder, share: InstalledShare, module: Module) -> tuple[Slots, Path]:
     array = _ARRAYS[module.pm.type](module)
     slots = Slots(
         array.name, array.slot, 2 * array.capacity, 2 * array.capacity, 1, is_sparse=False
@@ -93,7 +93,7 @@ def _pin_of(folder: PinFolder, share: Installed, module: Module) -> tuple[Slots,
     return slots, folder.own_tables / name_for(slots.tables[0], owner_of(share.key, module.pm))
 
 
-def _connections(folder: PinFolder, share: Installed, module: Module) -> Iterator[Connection]:
+def _connections(folder: PinFolder, share: InstalledShare, module: Module) -> Iterator[Connection]:
     (slots, path), array = _pin_of(folder, share, module), _ARRAYS[module.pm.type](module)
     if path.exists():
         now = int(time.monotonic())

@@ -1,7 +1,8 @@
 """The worker: what PMs need done outside the kernel, without privileges.
 
-It holds packets until they are due, answers punted frames, and does chores. flowstream starts it
-with a socket for orders, the TAP device and the tables of tickets, and it ends with flowstream.
+It holds packets until they are due, answers punted frames, and does periodic tasks. flowstream
+starts it with a socket for orders, the TAP device and the tables of resume records, and it ends
+with flowstream.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from flowsig.pipeline.graph import start_after
 from flowsig.pm.module import Module
 from flowsig.pm.tables import KernelTables
 from flowsig.runtime import privileges
-from flowstream.programs.layout import DEQUEUED, TICKET, TICKETS
+from flowstream.programs.layout import DEQUEUED, RESUME_RECORD, RESUME_RECORDS
 from flowstream.programs.recirculate import GIVEN_UP
 
 MAX_MESSAGE_BYTES = 4096
@@ -44,7 +45,7 @@ MAX_HELD_BYTES_A_TENANT = 4 * MAX_HELD_BYTES
 
 _SECOND = 10**9
 _READ_AT_ONCE = 64
-_RECENT_TICKETS = 256
+_RECENT_RECORDS = 256
 _TAGS = struct.Struct(">12xHHHH")
 _ENVELOPE = bytes(12) + b"\x08\x00"
 """The kernel shortens only what it takes for IP."""
@@ -59,10 +60,10 @@ class Order(msgspec.Struct):
 class _Running:
     def __init__(self, pm: Pm, descriptors: list[int]) -> None:
         self.module = module = catalogue.configure(pm)
-        owned = zip((*module.tables, *module.lasting), descriptors, strict=False)
+        owned = zip((*module.tables, *module.persistent_tables), descriptors, strict=False)
         self.maps = {table: Map(tc.map_spec(table), each) for table, each in owned}
         self.tables = KernelTables(self.maps.__getitem__)
-        self.ticket: dict[str, Any] | None = None
+        self.resume: dict[str, Any] | None = None
         """That of the last frame that was punted, which shows the way back into the chain."""
         self._socket: socket.socket | None = None
 
@@ -84,16 +85,17 @@ class _Running:
 
 def _has_work(kind: type[Module]) -> bool:
     """One that only holds packets is not compiled here, which would keep all others' waiting."""
-    return kind.slow_path is not Module.slow_path or kind.chore is not Module.chore
+    return kind.slow_path is not Module.slow_path or kind.periodic is not Module.periodic
 
 
 class _Worker:
-    def __init__(self, channel: int, device: int, tickets: int, dequeued: int) -> None:
+    def __init__(self, channel: int, device: int, resumes: int, dequeued: int) -> None:
         self._channel, self._device = socket.socket(fileno=channel), device
         self._channel.setblocking(False)
-        self._tickets = Map(tc.map_spec(TICKETS), tickets)
+        self._resumes = Map(tc.map_spec(RESUME_RECORDS), resumes)
         self._recent: OrderedDict[int, bytes] = OrderedDict()
-        """The tickets that were taken last. All segments of a large packet have the same one."""
+        """The resume records that were taken last. All segments of a large packet have the same
+        one."""
         self._dequeued = Map(tc.map_spec(DEQUEUED), dequeued)
         self._read: dict[int, int] = {}
         """What is to be written there."""
@@ -105,18 +107,18 @@ class _Worker:
         self._trouble: dict[str, None] = {}
 
     def run(self) -> None:
-        chores_due = 0
+        periodic_due = 0
         while True:
             now = time.monotonic_ns()
-            if now >= chores_due:
-                chores_due = now + _SECOND
-                self._do_chores()
+            if now >= periodic_due:
+                periodic_due = now + _SECOND
+                self._run_periodic()
             while self._held and self._held[0][0] <= now:
                 _, _, slot, tenant, message = heapq.heappop(self._held)
                 self._bytes_of_pm[slot] -= len(message)
                 self._bytes_of_tenant[tenant] -= len(message)
                 self._send(message)
-            due = min(chores_due, self._held[0][0]) if self._held else chores_due
+            due = min(periodic_due, self._held[0][0]) if self._held else periodic_due
             waiting = max(due - time.monotonic_ns(), 0) / _SECOND
             ready = select.select([self._channel.fileno(), self._device], [], [], waiting)[0]
             # Orders first: a frame may be for a PM that has just come.
@@ -156,11 +158,11 @@ class _Worker:
         number, frame = high << 16 | low, tagged[:12] + tagged[_TAGS.size :]
         if (row := self._redeem(number)) is None:
             return
-        ticket = TICKET.unpack(row)
-        slot, tenant = ticket["slot"], number >> 16
-        self._read[tenant] = ticket["queued"]
-        if ticket["is_punted"]:
-            self._answer(ticket, frame)
+        resume = RESUME_RECORD.unpack(row)
+        slot, tenant = resume["slot"], number >> 16
+        self._read[tenant] = resume["queued"]
+        if resume["is_punted"]:
+            self._answer(resume, frame)
         elif (
             self._bytes_of_pm[slot] < MAX_HELD_BYTES
             and self._bytes_of_tenant[tenant] < MAX_HELD_BYTES_A_TENANT
@@ -168,44 +170,46 @@ class _Worker:
             message = _ENVELOPE + row + frame
             self._bytes_of_pm[slot] += len(message)
             self._bytes_of_tenant[tenant] += len(message)
-            heapq.heappush(self._held, (ticket["until"], next(self._order), slot, tenant, message))
+            heapq.heappush(self._held, (resume["until"], next(self._order), slot, tenant, message))
         else:
             self._send(
-                _ENVELOPE + TICKET.pack(**ticket | {"start": GIVEN_UP}) + frame[:ETHERNET_SIZE]
+                _ENVELOPE
+                + RESUME_RECORD.pack(**resume | {"start": GIVEN_UP})
+                + frame[:ETHERNET_SIZE]
             )
             self._trouble["a PM or a tenant holds all the bytes that it may; more were dropped"] = (
                 None
             )
 
     def _redeem(self, number: int) -> bytes | None:
-        row = self._tickets.get(index_key(number))
+        row = self._resumes.get(index_key(number))
         if row is None:
             return self._recent.get(number)
-        self._tickets.discard(index_key(number))
+        self._resumes.discard(index_key(number))
         self._recent[number] = row
-        if len(self._recent) > _RECENT_TICKETS:
+        if len(self._recent) > _RECENT_RECORDS:
             self._recent.popitem(last=False)
         return row
 
-    def _answer(self, ticket: dict[str, Any], frame: bytes) -> None:
-        if running := self._pms.get(ticket["slot"]):
-            running.ticket = ticket
+    def _answer(self, resume: dict[str, Any], frame: bytes) -> None:
+        if running := self._pms.get(resume["slot"]):
+            running.resume = resume
             with self._guarded(running):
                 self._let_out(
-                    ticket, running.module.slow_path(running.tables, ticket["start"], frame)
+                    resume, running.module.slow_path(running.tables, resume["start"], frame)
                 )
 
-    def _let_out(self, ticket: dict[str, Any], frames: Iterable[tuple[int, bytes]]) -> None:
+    def _let_out(self, resume: dict[str, Any], frames: Iterable[tuple[int, bytes]]) -> None:
         for port, frame in frames:
-            row = TICKET.pack(**ticket | {"start": start_after(ticket["pm"], port)})
+            row = RESUME_RECORD.pack(**resume | {"start": start_after(resume["pm"], port)})
             self._send(_ENVELOPE + row + frame.ljust(ETHERNET_SIZE, b"\0"))
 
-    def _do_chores(self) -> None:
+    def _run_periodic(self) -> None:
         for running in self._pms.values():
             with self._guarded(running):
-                if running.ticket is not None:
-                    self._let_out(running.ticket, running.module.overdue(running.tables))
-                for datagram in running.module.chore(running.tables):
+                if running.resume is not None:
+                    self._let_out(running.resume, running.module.overdue(running.tables))
+                for datagram in running.module.periodic(running.tables):
                     running.report(datagram)
         # Once a second, so that a flood of bad frames is no flood in the log.
         for text in itertools.islice(self._trouble, 10):

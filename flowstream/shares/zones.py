@@ -30,8 +30,8 @@ from flowsig.pm.module import Module
 from flowsig.text import quoted
 from flowstream.maps.conntrack import ConntrackMaps
 from flowstream.maps.pm_tables import owner_of
-from flowstream.programs.layout import WayFlag
-from flowstream.shares.share import Installed
+from flowstream.programs.layout import DispatchFlag
+from flowstream.shares.share import InstalledShare
 
 FULL_SECONDS = 10
 """A service is degraded for so long after one of its tables was last found full."""
@@ -57,28 +57,28 @@ class Zones:
         self,
         maps: ConntrackMaps,
         tenant_memory: int,
-        had_no_state: Callable[[Installed], Iterable[str]],
+        had_no_state: Callable[[InstalledShare], Iterable[str]],
     ) -> None:
         """`had_no_state` names the PMs of a share that the release before ran without state."""
         self._maps, self._had_no_state = maps, had_no_state
         self._of_a_tenants_share = (tenant_memory << 20) // zones.BYTES_A_CONNECTION
-        self._keeper: tuple[Program, Map] | None = None
+        self._maintenance: tuple[Program, Map] | None = None
         found = self._read() if maps.has(t.ZONES) else {}
         self._by_owner = {row["owner"]: number for number, row in sorted(found.items())}
-        self._holders: dict[int, set[Installed]] = {number: set() for number in found}
+        self._holders: dict[int, set[InstalledShare]] = {number: set() for number in found}
         """A zone that nothing holds is emptied and removed."""
-        self._held: dict[Installed, list[int]] = {}
+        self._held: dict[InstalledShare, list[int]] = {}
         self._numbers = itertools.count(max(found, default=0) + 1)
         self._sweeps: deque[tuple[int, int, int]] = deque()
         """Each is a zone, and the first and the number of its slots that are to be swept."""
         self._round_at = 0
 
     def close(self) -> None:
-        for each in self._keeper or ():
+        for each in self._maintenance or ():
             each.close()
-        self._keeper = None
+        self._maintenance = None
 
-    def inherit(self, share: Installed, earlier: Installed | None) -> None:
+    def inherit(self, share: InstalledShare, earlier: InstalledShare | None) -> None:
         """Lets each PM adopt the connections that it passed without state in the earlier share."""
         if earlier is None:
             return
@@ -93,7 +93,7 @@ class Zones:
                 configs[name] = earlier.adopted[name]
         self._adopt(share, configs)
 
-    def resume(self, share: Installed, adopted: Mapping[str, str]) -> None:
+    def resume(self, share: InstalledShare, adopted: Mapping[str, str]) -> None:
         """Like `inherit`, for a share that was found in the kernel."""
         configs, fresh = {}, set(self._had_no_state(share))
         for module in _tracking(share):
@@ -102,10 +102,10 @@ class Zones:
                 configs[name] = adopted.get(name, module.pm.config)
         self._adopt(share, configs)
 
-    def take(self, share: Installed) -> None:
+    def take(self, share: InstalledShare) -> None:
         users = list(_users(share))
         most = self._maps.capacity // 2
-        if users and WayFlag.MAY_REACH_HOST not in share.flags:
+        if users and DispatchFlag.MAY_REACH_HOST not in share.flags:
             most = max(min(most, self._of_a_tenants_share // len(users)), 1)
         for slot, owner, capacity, module in users:
             if owner not in self._by_owner:
@@ -124,7 +124,7 @@ class Zones:
                 name = quoted(module.pm.name)
                 share.notes += (f"PM {name} has room for {most} connections on this platform",)
 
-    def release(self, share: Installed) -> None:
+    def release(self, share: InstalledShare) -> None:
         for zone in self._held.pop(share, ()):
             self._holders[zone].discard(share)
             if not self._holders[zone]:
@@ -162,7 +162,7 @@ class Zones:
             )
         self._sweep_some()
 
-    def faults(self, shares: Iterable[Installed]) -> dict[Installed, str]:
+    def faults(self, shares: Iterable[InstalledShare]) -> dict[InstalledShare, str]:
         """The shares that have lately found a table full."""
         full, now = set(), _now()
         table = self._maps[t.FULL] if self._maps.has(t.FULL) else None
@@ -181,7 +181,7 @@ class Zones:
                     causes[share] = f"the table of PM {quoted(module.pm.name)} is full"
         return causes
 
-    def _adopt(self, share: Installed, configs: Mapping[str, str]) -> None:
+    def _adopt(self, share: InstalledShare, configs: Mapping[str, str]) -> None:
         if not configs:
             return
         steps = list(share.plan.chain.steps)
@@ -192,7 +192,7 @@ class Zones:
                 config = share.adopted[module.pm.name] = configs[module.pm.name]
                 earlier = catalogue.configure(msgspec.structs.replace(module.pm, config=config))
                 heir = module.adopting(earlier)
-                steps[at] = replace(step, module=heir, shape=(step.shape, heir.shape))
+                steps[at] = replace(step, module=heir, code_key=(step.code_key, heir.code_key))
         chain = share.plan.chain._replace(steps=tuple(steps))
         share.plan = replace(share.plan, chain=chain, modules=tuple(chain.modules))
 
@@ -231,7 +231,7 @@ class Zones:
                     del self._by_owner[row["owner"]]
 
     def _run(self, order: bytes) -> None:
-        if self._keeper is None:
+        if self._maintenance is None:
             with contextlib.ExitStack() as on_failure:
                 orders = Map.create(tc.map_spec(maintenance.ORDER))
                 on_failure.callback(orders.close)
@@ -239,9 +239,9 @@ class Zones:
                 linked = code.link(
                     {maintenance.ORDER.name: orders.descriptor} | self._maps.of(code)
                 )
-                self._keeper = Program.load("fs_ct_keeper", linked, code.callbacks), orders
+                self._maintenance = Program.load("fs_ct_maintain", linked, code.callbacks), orders
                 on_failure.pop_all()
-        program, orders = self._keeper
+        program, orders = self._maintenance
         orders[index_key(0)] = order
         program.run(_NO_FRAME)
 
@@ -253,11 +253,11 @@ class Zones:
         return {int.from_bytes(key, "little"): t.ZONE.unpack(row) for key, row in rows}
 
 
-def _tracking(share: Installed) -> Iterator[Module]:
+def _tracking(share: InstalledShare) -> Iterator[Module]:
     return (each for each in share.plan.modules if each.connections is not None)
 
 
-def _users(share: Installed) -> Iterator[_User]:
+def _users(share: InstalledShare) -> Iterator[_User]:
     if share.plan.chain.redirecting:
         yield _User(share.service_slot, _owner(share.key, None), 0, None)
     for module, slot in zip(share.plan.modules, share.pm_slots, strict=True):

@@ -83,7 +83,7 @@ async def serve(process: daemon.Daemon) -> None:
         for task in tasks:
             task.cancel()
         heads.close()
-        services.proposals.examiner.close()
+        services.proposals.check_pool.close()
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(others, timeout=1)
         await registry.save()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from flowsig.check.worker.pool import Examiner
+from flowsig.check.worker.pool import CheckPool
 from flowsig.nslp.broker import Intent, Plan
 from svcbrokerd import planning, verify
 from svcbrokerd.booking.bookings import Bookings
@@ -34,7 +34,7 @@ def wanted_after(current: Intent | None, sent: Intent) -> Intent:
 class Proposals:
     def __init__(self, bookings: Bookings, providers: Providers | None) -> None:
         self._bookings, self._providers = bookings, providers
-        self.examiner = Examiner()
+        self.check_pool = CheckPool()
 
     def _whole_domain(self) -> View:
         """An end point behind a platform that is lost is ours all the same."""
@@ -66,7 +66,7 @@ class Proposals:
         booking, segment = await self.kept(key, record, intent), planning.segment_of(intent)
         old = record.intent
         unaffected = old.expectations or () if old and is_same_service(old, intent) else ()
-        case = self.examiner, intent, self._whole_domain(), segment
+        case = self.check_pool, intent, self._whole_domain(), segment
         providers = await self.across(intent) if booking is None else self._providers
         if providers and (booking is None or not record.attempt.startswith(INSIDE)):
             if booking is None or record.plan is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from flowsig.check.worker.pool import Case, Examiner, Ruling, without_answer
+from flowsig.check.worker.pool import Case, CheckPool, Ruling, without_answer
 from flowsig.middleboxes import catalogue
 from flowsig.nslp.broker import Intent, Part, Plan
 from flowsig.nslp.model import Expected, Fpr
@@ -33,7 +33,7 @@ def check_patterns(intent: Intent, current: Intent | None) -> None:
 
 
 async def verify(
-    examiner: Examiner,
+    check_pool: CheckPool,
     intent: Intent,
     view: View,
     segment: Segment,
@@ -42,7 +42,7 @@ async def verify(
 ) -> tuple[str, ...]:
     """Returns what could not be told."""
     fpr = planning.fpr_of(view, segment, solution, None, None, intent.service)
-    return _told(await examiner.rule(intent.tenant, Case(fpr, None, unaffected), CHECK_SECONDS))
+    return _told(await check_pool.rule(intent.tenant, Case(fpr, None, unaffected), CHECK_SECONDS))
 
 
 def _told(ruling: Ruling) -> tuple[str, ...]:
@@ -53,7 +53,7 @@ def _told(ruling: Ruling) -> tuple[str, ...]:
 
 
 async def verify_across(
-    examiner: Examiner,
+    check_pool: CheckPool,
     intent: Intent,
     view: View,
     segment: Segment,
@@ -66,4 +66,4 @@ async def verify_across(
         return _told(without_answer(case, "another provider chooses the NAT's address"))
     head = replace(plan.parts[0].route[0], pms=tuple(pm.name for pm in intent.chain))
     solution = Solution(Part(view.provider, route=(head,)), Usage(), intent.chain, "", "", ())
-    return await verify(examiner, intent, view, segment, solution, unaffected)
+    return await verify(check_pool, intent, view, segment, solution, unaffected)

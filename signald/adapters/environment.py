@@ -8,7 +8,7 @@ import random
 import time
 from collections.abc import Callable
 
-from flowsig.check.worker.pool import Case, Examiner, Ruling
+from flowsig.check.worker.pool import Case, CheckPool, Ruling
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Platform
 from flowsig.nslp.nni import DnsName
@@ -39,7 +39,7 @@ class Host:
         self._writer, self._resourced = writer, resourced
         self._helpers = Helpers(settings)
         self._background = Background()
-        self._examiner = Examiner()
+        self._check_pool = CheckPool()
         self._checks: set[asyncio.Future[None]] = set()
         self._dns = None
         if settings.dns is not None:
@@ -71,7 +71,7 @@ class Host:
         self, tenant: str, case: Case, seconds: float, done: Callable[[Ruling], None]
     ) -> None:
         async def run() -> None:
-            done(await self._examiner.rule(tenant, case, seconds))
+            done(await self._check_pool.rule(tenant, case, seconds))
 
         task = asyncio.ensure_future(run())
         self._checks.add(task)
@@ -105,7 +105,7 @@ class Host:
             self._dns.close()
         for task in self._checks:
             task.cancel()
-        self._examiner.close()
+        self._check_pool.close()
         self.link.close()
         self._helpers.close()
         self._resourced.close()

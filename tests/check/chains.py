@@ -152,9 +152,9 @@ class Chain:
     def _actions(self, platforms):
         random, last = self.random, f"{platforms[-1]}-out"
         if random.random() < 0.3:
-            door = f"{random.choice(platforms)}-{random.choice(('in', 'out'))}"
+            interface = f"{random.choice(platforms)}-{random.choice(('in', 'out'))}"
             target, port = random.choice(("198.19.0.3", "fd00:19::3")), random.choice((0, 8080))
-            yield Action("redirect", ActionKind.REDIRECT, door, address=target, port=port)
+            yield Action("redirect", ActionKind.REDIRECT, interface, address=target, port=port)
         if random.random() < 0.25:
             side, pattern = f"{platforms[-1]}-side", self.flows()
             yield Action("turn", ActionKind.REROUTE, last, other_interface=side, pattern=pattern)

@@ -24,7 +24,7 @@ class Sender:
 
     def way(self, edge, packet):
         frame = packet if isinstance(packet, bytes) else parse_packet(packet)
-        (way,) = self.tracer.send(self.edges[edge], frame).ways
+        (way,) = self.tracer.send(self.edges[edge], frame).paths
         return way
 
     def send(self, edge, packet):

@@ -151,16 +151,16 @@ def flow(frame):
 def check_why(host, tally):
     for _ in range(PACKETS):
         asked, side = host.random.choice(host.services), host.random.choice((LAN, WAN))
-        (door,) = (each.name for each in asked.fpr.fpros[0].interfaces if each.nic == side)
+        (interface,) = (each.name for each in asked.fpr.fpros[0].interfaces if each.nic == side)
         beside, text = [each for each in host.services if each is not asked], host.packet(side)
-        (answer,) = why.explain(asked.fpr, text, door, beside, "t")
+        (answer,) = why.explain(asked.fpr, text, interface, beside, "t")
         frame, told = parse_packet(text), f"{asked.name}, {side}: {text}: {answer.summary}\n{host}"
         assert answer.outcome is not why.Outcome.UNKNOWN, told
         tally[answer.outcome] += 1
         tally["by another"] += bool(answer.taken_by)
         for trace in answer.traces:
             takers, heard = host.send(trace.edge.nic, frame)
-            (way,) = trace.ways
+            (way,) = trace.paths
             if not trace.is_taken:
                 # The host forwards it, unless a PM has claimed its address.
                 is_claimable = values_of(frame)["dst"] >> 8 == CLAIMABLE

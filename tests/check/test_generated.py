@@ -38,7 +38,7 @@ class Replay:
         """What came out, as (edge, frame)."""
         ways = trace.delivered()
         came = self._plane.send(trace.edge.name, self._with_drawn(trace.frame), len(ways))
-        story = f"{describe(trace.frame)} at {trace.edge.name} {trace.ways[0].end}"
+        story = f"{describe(trace.frame)} at {trace.edge.name} {trace.paths[0].end}"
         assert [edge for edge, _ in came] == [way.end.edge.name for way in ways], story
         for way, (_, frame) in zip(ways, came, strict=True):
             differing = {each.field for each in changes(way.frame, frame)}
@@ -127,7 +127,7 @@ def examine(plane, chain, tally):
     for frame in (chain.packet() for _ in range(PACKETS)):
         came, traces = converse(replay, tracer, network.ingresses[0], frame)
         tally["sent"] += len(traces)
-        steps = [step for trace in traces for way in trace.ways for step in way.steps]
+        steps = [step for trace in traces for way in trace.paths for step in way.steps]
         met = [each for step in steps for each in step.decisions if each.text]
         assert not [each for each in met if each.origin in dead and "default" not in each.text]
         for each in holding + [Expectation(Demand.CONNECT, "all")] * (connects and bool(came)):

@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 from bench.boxes.rules import Rules
-from flowsig.check.analysis import Inquiry
+from flowsig.check.analysis import Analysis
 from flowsig.check.findings import Budget, Check, Demand, Expectation, Verdict
 from flowsig.check.model.from_click import network_of_configurations
 from flowsig.check.model.from_fpr import Service, network_of
@@ -248,25 +248,25 @@ NETWORKS = {
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_the_interpreter_does_what_was_predicted_for_each_set(name):
-    inquiry, chance, compared = Inquiry(NETWORKS[name](), Budget()), Random(name), 0
-    edge, algebra = inquiry.network.ingresses[0], inquiry.algebra
-    for shape in map(inquiry.shape, (*PLAIN, *chance.sample(ODD[:16], 3))):
+    analysis, chance, compared = Analysis(NETWORKS[name](), Budget()), Random(name), 0
+    edge, algebra = analysis.network.ingresses[0], analysis.algebra
+    for template in map(analysis.template, (*PLAIN, *chance.sample(ODD[:16], 3))):
         arrivals = [
-            each for each in inquiry.explored(edge, shape).arrivals if each.guard.satisfiable()
+            each for each in analysis.explored(edge, template).arrivals if each.guard.satisfiable()
         ]
         for aimed in arrivals:
-            for (frame,) in witnesses([shape], aimed.guard, 2):
+            for (frame,) in witnesses([template], aimed.guard, 2):
                 sent = read(frame)
-                known = {name: sent[name] for name in shape.fields}
-                this = algebra.all_equal(shape.fields.values(), known.values(), by_chance=True)
-                for way in Tracer().send(edge, build.with_checksums(frame)).ways:
+                known = {name: sent[name] for name in template.fields}
+                this = algebra.all_equal(template.fields.values(), known.values(), by_chance=True)
+                for way in Tracer().send(edge, build.with_checksums(frame)).paths:
                     fitting = []
                     for each in (each for each in arrivals if each.end == way.end):
                         where, seen = (
                             each.guard & this,
                             read(way.frame) if way.end.edge else {},
                         )
-                        for field, value in fields_of(inquiry.machine, each.packets).items():
+                        for field, value in fields_of(analysis.machine, each.packets).items():
                             where &= algebra.equal(value, seen.get(field, value))
                         fitting.append(where.satisfiable())
                     assert any(fitting), f"{describe(frame)} {way.end}"

@@ -8,7 +8,7 @@ from ipaddress import IPv4Address
 from scapy.layers.inet import ICMP, IP, TCP, UDP, IPOption_SSRR
 
 from clickc import running
-from flowsig.click.context import ANNOTATIONS, BARE_IP
+from flowsig.click.context import ANNO_FIELDS, BARE_IP
 from flowsig.click.element import Element
 from flowsig.click.elements.printing import Printer
 from flowsig.click.elements.sources import Source
@@ -123,15 +123,15 @@ def _packet(given):
     return bytes(ip / inner / a.data(given.get("payload", "")))
 
 
-def _field(name, data, notes):
+def _field(name, data, anno):
     ip = IP(data)
     if name == "direction":
-        return "><"[_field("link", data, notes)]
+        return "><"[_field("link", data, anno)]
     name = _NAMES.get(name, name)
     if name == "link":
-        return notes["annotations"][ANNOTATIONS["PAINT"]]
+        return anno["user"][ANNO_FIELDS["PAINT"]]
     if name == "timestamp":
-        return f"{notes['timestamp'] / a.SECOND:.6f}"
+        return f"{anno['timestamp'] / a.SECOND:.6f}"
     if name == "payload":
         return '"' + repr(data[ip.ihl * 4 + ip.dataofs * 4 :])[2:-1].replace("\\x00", "\\000") + '"'
     if name == "tcp_opt":
@@ -164,13 +164,13 @@ def stand_ins(case):
             for time, paint, packet in self.packets:
                 yield time + self.is_late, bytes([paint]) + bytes(13) + packet
 
-        def receive(self, hop):
-            hop.b.clear(hop.notes)
-            hop.b.set(hop.annotation("PAINT"), hop.read(U8, 0))
-            hop.b.set(hop.notes.timestamp, hop.site.now())
-            hop.view = BARE_IP
-            hop.b.set(hop.destination, hop.ip().destination)
-            hop.send(0)
+        def receive(self, ctx):
+            ctx.b.clear(ctx.annotations)
+            ctx.b.set(ctx.annotation("PAINT"), ctx.read(U8, 0))
+            ctx.b.set(ctx.annotations.timestamp, ctx.pm.now())
+            ctx.view = BARE_IP
+            ctx.b.set(ctx.destination, ctx.ip().destination)
+            ctx.send(0)
 
     class ToIPSummaryDump(Printer):
         ports, positional, keywords, wanted, pulls = "1/0", "FILE", "FIELDS CONTENTS", 200, True
@@ -179,8 +179,8 @@ def stand_ins(case):
             self.file, self.is_active = args.need("FILE", str), True
             self.fields = args.get("FIELDS", a.words, None) or args.need("CONTENTS", a.words)
 
-        def line(self, data, length, notes):
-            fields = (str(_field(each, data, notes)) for each in self.fields)
+        def line(self, data, length, anno):
+            fields = (str(_field(each, data, anno)) for each in self.fields)
             return f"{'stdout' if self.file == '-' else self.file}\0{' '.join(fields)}"
 
     class DriverManager(Element):

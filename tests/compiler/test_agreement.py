@@ -87,7 +87,7 @@ def test_generated_arithmetic_and_branches():
 
 def test_state_lasts_from_packet_to_packet():
     """Counts the packets of each first byte, forgets the byte at 3, and has room for two."""
-    seen = Table("seen", TableKind.EXACT, U8, U64, 2)
+    seen = Table("seen", TableKind.HASH, U8, U64, 2)
     b, failed = Builder(), Label()
     key = b.read(U8, 14, failed)
     with b.block() as new:

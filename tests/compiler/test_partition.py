@@ -10,11 +10,11 @@ from flowsig.compiler.ebpf import partition
 from flowsig.compiler.ir.types import BE16, U8, U32, U64, Array, Table, TableKind
 from flowsig.compiler.ir.values import PACKET_LENGTH
 from flowsig.pm.module import Module
-from flowsig.pm.standalone.context import LoneSite, check_size
+from flowsig.pm.standalone.context import StandaloneContext, check_size
 from tests.pm.engines import both_of, pm_of
 
 WORDS = Table("words", TableKind.ARRAY, U32, Array(U64, 4), 8)
-SEEN = Table("seen", TableKind.PER_CPU_EXACT, U32, U64, 2)
+SEEN = Table("seen", TableKind.PER_CPU_HASH, U32, U64, 2)
 
 
 def module(body):
@@ -22,14 +22,14 @@ def module(body):
         counters = ("passed", "failed")
         tables = (WORDS, SEEN)
 
-        def emit(self, site, arrival):
+        def emit(self, ctx, arrival):
             if not arrival.is_return:
-                failed, done = site.b.point(), site.b.point()
-                body(site, site.b, failed)
-                site.b.go(done)
-                site.b.enter(failed)
-                site.drop("failed")
-                site.b.enter(done)
+                failed, done = ctx.b.point(), ctx.b.point()
+                body(ctx, ctx.b, failed)
+                ctx.b.go(done)
+                ctx.b.enter(failed)
+                ctx.drop("failed")
+                ctx.b.enter(done)
 
     return Made(pm_of("Made"))
 
@@ -46,7 +46,7 @@ def only(outputs):
 
 @pytest.mark.parametrize("change", [8, 1, -8, -21])
 def test_any_frame_can_be_resized(change):
-    with both_of(module(lambda site, b, failed: b.resize(change, failed))) as box:
+    with both_of(module(lambda ctx, b, failed: b.resize(change, failed))) as box:
         for ethertype in (0x0800, 0x86DD, 0x8864, 0x0806, 0x8100, 0x0040):
             for size in (14, 22, 35, 60, 1514):
                 given = frame(size, ethertype)
@@ -56,7 +56,7 @@ def test_any_frame_can_be_resized(change):
 
 
 def test_the_sum_is_the_internet_checksum():
-    def body(site, b, failed):
+    def body(ctx, b, failed):
         with b.block():
             b.write(b.variable(BE16, b.sum(14, PACKET_LENGTH - 14, failed) ^ 0xFFFF), 0, failed)
             head = b.read(Array(U8, 6), 14, failed)
@@ -69,7 +69,7 @@ def test_the_sum_is_the_internet_checksum():
 
 
 def test_nested_iterations_see_every_row_and_stop():
-    def body(site, b, failed):
+    def body(ctx, b, failed):
         with b.block():
             rows = [b.lookup(WORDS, index, failed) for index in range(4)]
             with b.iterate(PACKET_LENGTH, 50) as (outer, _), b.iterate(9, 9) as (inner, stop):
@@ -85,7 +85,7 @@ def test_nested_iterations_see_every_row_and_stop():
 
 
 def test_only_the_first_inserts_or_exchanges():
-    def body(site, b, failed):
+    def body(ctx, b, failed):
         with b.block():
             before = b.exchange(b.lookup(WORDS, 0, failed)[0], 0, PACKET_LENGTH)
             b.write(b.variable(U8, before), 0, failed)
@@ -98,21 +98,21 @@ def test_only_the_first_inserts_or_exchanges():
 
 
 def counting(pieces, steps):
-    def body(site, b, failed):
+    def body(ctx, b, failed):
         for _ in range(pieces):
             b.enter(b.point())
             b.go(failed, PACKET_LENGTH == 99)
             for _ in range(steps):
-                b.set(site.notes[0], site.notes[0] + 1)
+                b.set(ctx.annotations[0], ctx.annotations[0] + 1)
         with b.block():
-            b.write(b.variable(BE16, site.notes[0]), 0, failed)
+            b.write(b.variable(BE16, ctx.annotations[0]), 0, failed)
 
     return module(body)
 
 
 def test_a_large_program_runs_in_parts():
     large = counting(12, 900)
-    assert len(partition.cut(LoneSite(large).whole)) > 4
+    assert len(partition.cut(StandaloneContext(large).whole)) > 4
     with both_of(large) as box:
         assert only(box.push(frame(60)))[:2] == (12 * 900).to_bytes(2)
         assert box.push(frame(99)) == [] and box.counters == {"passed": 1, "failed": 1}
@@ -127,11 +127,11 @@ def test_a_program_past_the_budgets_is_refused_by_name(pieces, steps, cause):
 
 
 def test_a_circle_ends():
-    def body(site, b, failed):
+    def body(ctx, b, failed):
         again = b.point()
         b.enter(again)
-        b.set(site.notes[0], site.notes[0] + 1)
-        b.go(again, site.notes[0] < PACKET_LENGTH)
+        b.set(ctx.annotations[0], ctx.annotations[0] + 1)
+        b.go(again, ctx.annotations[0] < PACKET_LENGTH)
 
     with both_of(module(body)) as box:
         assert len(box.push(frame(20))) == 1 and box.stranded == 0
@@ -139,17 +139,17 @@ def test_a_circle_ends():
 
 
 def test_copies_and_held_packets_keep_their_notes():
-    def body(site, b, failed):
+    def body(ctx, b, failed):
         copied, held = b.point(), b.point()
-        b.set(site.notes[0], 1)
-        site.copy(copied)
-        b.set(site.notes[0], 2)
+        b.set(ctx.annotations[0], 1)
+        ctx.copy(copied)
+        b.set(ctx.annotations[0], 2)
         with b.block():
-            site.hold(held, site.now() + 500)
+            ctx.hold(held, ctx.now() + 500)
         b.enter(copied)
         b.enter(held)
         with b.block():
-            b.write(b.variable(U8, site.notes[0]), 0, failed)
+            b.write(b.variable(U8, ctx.annotations[0]), 0, failed)
 
     with both_of(module(body)) as box:
         assert [each.frame[0] for each in box.push(frame(60))] == [1]
@@ -158,16 +158,16 @@ def test_copies_and_held_packets_keep_their_notes():
 
 
 def test_a_part_may_lead_to_thousands_of_points_in_others():
-    def body(site, b, failed):
+    def body(ctx, b, failed):
         points = [b.point() for _ in range(1500)]
         for length, point in enumerate(points):
             b.go(point, PACKET_LENGTH.among(length))
         for point in points:
             b.enter(point)
             for _ in range(2):
-                b.set(site.notes[0], site.notes[0] + 1)
+                b.set(ctx.annotations[0], ctx.annotations[0] + 1)
         with b.block():
-            b.write(b.variable(BE16, site.notes[0]), 0, failed)
+            b.write(b.variable(BE16, ctx.annotations[0]), 0, failed)
         b.resize(5000, failed)
 
     with both_of(module(body)) as box:

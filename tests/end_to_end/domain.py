@@ -36,7 +36,7 @@ LONG = 40
 """Seconds for what has to happen, however busy the machine is."""
 
 
-def door(name, direction):
+def address_of(name, direction):
     return f"10.10.{list(PLATFORMS).index(name)}.{1 + (direction is Direction.EGRESS)}"
 
 
@@ -70,7 +70,9 @@ def _furnished(fpro, wanted):
     steps.append((last, f"{name}.out"))
     return replace(
         fpro,
-        interfaces=tuple(replace(e, address=door(name, e.direction)) for e in fpro.interfaces),
+        interfaces=tuple(
+            replace(e, address=address_of(name, e.direction)) for e in fpro.interfaces
+        ),
         pms=tuple(pms),
         connections=tuple(Connection(f"from-{step[0]}", *step) for step in steps),
     )
@@ -105,8 +107,8 @@ def _command_file(platforms):
         chains.hop(
             name,
             PLATFORMS[name].address,
-            f"eth0 {door(name, Direction.INGRESS)}",
-            f"eth1 {door(name, Direction.EGRESS)}",
+            f"eth0 {address_of(name, Direction.INGRESS)}",
+            f"eth1 {address_of(name, Direction.EGRESS)}",
         )
         for name in platforms
     )

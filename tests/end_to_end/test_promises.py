@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from flowsig.nslp import uni
 from flowsig.nslp.model import Action, ActionKind, Demand, Direction, Expected
 from tests.end_to_end import first_format
-from tests.end_to_end.domain import LONG, Domain, door, route, setup
+from tests.end_to_end.domain import LONG, Domain, address_of, route, setup
 from tests.end_to_end.probes import PATIENCE, connects
 from tests.lab import CLIENT, SERVER, SERVER6
 
 NO_TELNET = Expected(Demand.DENY, "tcp dst port 23")
-OWN = door("edge", Direction.INGRESS)
+OWN = address_of("edge", Direction.INGRESS)
 # No packet that the checker tries gets through, but it cannot rule one out.
 ALMOST_SHUT = ("Click", "FromDevice(in) -> RandomSample(0.000001) -> ToDevice(out)")
 FORWARDING = "net.ipv4.conf.all.forwarding", "net.ipv6.conf.all.forwarding"

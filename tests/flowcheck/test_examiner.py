@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from flowsig.check.worker.pool import Case, Examiner, Ruling, _of_death
+from flowsig.check.worker.pool import Case, CheckPool, Ruling, _of_death
 from flowsig.lang import survey
 from flowsig.nslp.model import Demand, Expected
 
@@ -23,27 +23,27 @@ def case(denied, file="one-firewall.svc", **marks):
 
 
 def test_a_check_that_hangs_or_dies_fails_its_own_request_alone():
-    async def scenario(examiner):
+    async def scenario(check_pool):
         holds = case("udp")
-        assert await examiner.rule("a", holds, LONG) == Ruling(proved=(0,))
-        (stalled,) = examiner._idle
+        assert await check_pool.rule("a", holds, LONG) == Ruling(proved=(0,))
+        (stalled,) = check_pool._idle
         stalled.send_signal(signal.SIGSTOP)
-        first, second = (asyncio.create_task(examiner.rule("a", holds, LONG)) for _ in range(2))
+        first, second = (asyncio.create_task(check_pool.rule("a", holds, LONG)) for _ in range(2))
         assert (
-            "time ran out" in (await asyncio.create_task(examiner.rule("a", holds, 0.05))).refusal
+            "time ran out" in (await asyncio.create_task(check_pool.rule("a", holds, 0.05))).refusal
         )
-        assert ":80" in (await examiner.rule("b", case("tcp dst port 80"), LONG)).refusal
+        assert ":80" in (await check_pool.rule("b", case("tcp dst port 80"), LONG)).refusal
         assert not first.done() and not second.done()
         stalled.kill()
         assert "was ended by signal 9" in (await first).refusal
         assert await second == Ruling(proved=(0,))
 
-        (stalled,) = examiner._idle
+        (stalled,) = check_pool._idle
         stalled.send_signal(signal.SIGSTOP)
-        assert "time ran out" in (await examiner.rule("a", holds, 0.05)).refusal
+        assert "time ran out" in (await check_pool.rule("a", holds, 0.05)).refusal
         assert await stalled.wait() == -signal.SIGKILL
 
-    asyncio.run(scenario(Examiner()))
+    asyncio.run(scenario(CheckPool()))
 
 
 def test_one_that_takes_too_long_cannot_tell():

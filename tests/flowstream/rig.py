@@ -44,7 +44,7 @@ FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
 SERVICE_TABLES = (
     layout.ENTRIES,
     layout.TUNNELS,
-    layout.DOORS,
+    layout.INTERFACES,
     layout.PMS,
     layout.LISTENERS,
     layout.CAPTURES,
@@ -57,7 +57,7 @@ SERVICE_TABLES = (
     layout.CARRIED,
     layout.DOCUMENTS,
     layout.CLAIMS,
-    layout.FENCES,
+    layout.ANTISPOOF,
     layout.REDIRECTS,
     layout.RARE,
     layout.FAILED,
@@ -351,10 +351,10 @@ def in_a_row(ingress, pms, egress):
     return tuple(modules), tuple(connections)
 
 
-def with_interface(generation, position, door, **changes):
+def with_interface(generation, position, index, **changes):
     fpro = generation.fpr.fpros[position]
     interfaces = list(fpro.interfaces)
-    interfaces[door] = msgspec.structs.replace(interfaces[door], **changes)
+    interfaces[index] = msgspec.structs.replace(interfaces[index], **changes)
     return with_fpro(generation, position, interfaces=tuple(interfaces))
 
 

@@ -122,7 +122,7 @@ def test_a_pm_gets_only_what_the_configuration_gives(rig, pm, cause):
 
 
 def test_a_tenants_nat_passes_its_fence_and_takes_no_one_elses_replies(rig, made):
-    def anything(self, site, arrival):
+    def anything(self, ctx, arrival):
         pass
 
     def prepare(*pms, **options):
@@ -161,16 +161,16 @@ def test_a_router_forks_and_replies_find_their_way(rig):
 
 
 def test_copies_go_on_and_a_circle_of_them_ends(rig, made):
-    def doubling(self, site, arrival):
-        copied = site.b.point()
-        site.copy(copied)
-        site.b.enter(copied)
+    def doubling(self, ctx, arrival):
+        copied = ctx.b.point()
+        ctx.copy(copied)
+        ctx.b.enter(copied)
 
-    def endless(self, site, arrival):
-        again = site.b.point()
-        site.b.enter(again)
-        site.copy(again)
-        site.copy(again)
+    def endless(self, ctx, arrival):
+        again = ctx.b.point()
+        ctx.b.enter(again)
+        ctx.copy(again)
+        ctx.copy(again)
 
     far, near = rig.server.tap("eth0"), rig.client.tap("eth1")
     sent = (
@@ -189,10 +189,10 @@ def test_copies_go_on_and_a_circle_of_them_ends(rig, made):
 
 
 def test_a_changed_frame_is_judged_anew(rig, made):
-    def to_port_23(self, site, arrival):
+    def to_port_23(self, ctx, arrival):
         if not arrival.is_return:
-            with site.b.block() as short:
-                site.b.write(site.b.variable(U8, 23), 37, short)
+            with ctx.b.block() as short:
+                ctx.b.write(ctx.b.variable(U8, 23), 37, short)
 
     generation = rig.set_up([made(to_port_23, changes_frames=True), wall("udp port 23")])
     assert rig.blocks(7)
@@ -200,9 +200,9 @@ def test_a_changed_frame_is_judged_anew(rig, made):
 
 
 def test_a_chain_too_large_for_one_program_runs_in_parts(rig, made):
-    def long(self, site, arrival):
+    def long(self, ctx, arrival):
         for _ in range(700):
-            site.b.set(site.notes[0], site.notes[0] + 1)
+            ctx.b.set(ctx.annotations[0], ctx.annotations[0] + 1)
 
     _, kind, _ = made(long)
     generation = rig.set_up(

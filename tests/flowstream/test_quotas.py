@@ -61,7 +61,7 @@ def test_one_tenants_copies_take_no_ticket_from_another(one):
     server.settimeout(10)
     assert [server.recv(99) for _ in range(100)] == [bytes(10)] * 100
     wait_until(lambda: one.head.counters(loud)["forwarded"] == 80_000)
-    assert not one.head.controller.plane.pins[layout.TICKETS]
+    assert not one.head.controller.plane.pins[layout.RESUME_RECORDS]
 
 
 def test_what_the_worker_has_no_room_for_is_counted():
@@ -72,8 +72,8 @@ def test_what_the_worker_has_no_room_for_is_counted():
         pins = rig.head.controller.plane.pins
         for _ in range(3):
             send(rig, 7, 500, 60_000)
-            wait_until(lambda: not pins[layout.TICKETS], 20)
-        held = -(-(64 << 20) // (60_000 + 42 + 14 + layout.TICKET.size))
+            wait_until(lambda: not pins[layout.RESUME_RECORDS], 20)
+        held = -(-(64 << 20) // (60_000 + 42 + 14 + layout.RESUME_RECORD.size))
         wait_until(lambda: rig.head.counters(generation)["unsent"] == 1500 - held)
 
 

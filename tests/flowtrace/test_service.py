@@ -6,7 +6,7 @@ import pytest
 
 from flowlab import kernel
 from flowsig.nslp.model import Direction
-from tests.end_to_end.domain import ROUTE, Domain, door, route, setup
+from tests.end_to_end.domain import ROUTE, Domain, address_of, route, setup
 from tests.flowtrace.path import PATIENT, found, passed, run
 from tests.lab import SERVER
 
@@ -30,5 +30,5 @@ def test_the_nat_is_located(lab, place):
     tunnel = {("changed", "tcp.mss", 1, 2)}
     for probe, expected in (((), nat | tunnel), (("-u",), nat), (("-I",), nat)):
         trace = json.loads(lab.call("client", run, "-nj", *PATIENT, *probe, SERVER)[1])
-        assert passed(trace) == [*(door(name, Direction.INGRESS) for name in ROUTE), SERVER]
+        assert passed(trace) == [*(address_of(name, Direction.INGRESS) for name in ROUTE), SERVER]
         assert found(trace) == expected

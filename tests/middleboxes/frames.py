@@ -42,9 +42,9 @@ def one(box, data, port=0):
     return output.frame
 
 
-def chore(box):
+def periodic(box):
     """What each engine's chore gives."""
-    return [list(twin.module.chore(twin.tables)) for twin in box.twins]
+    return [list(twin.module.periodic(twin.tables)) for twin in box.twins]
 
 
 def updated(box, handler, text):
@@ -68,7 +68,9 @@ class _Inheriting:
         box.clock = self._old.clock
         tracks = None not in (box.module.connections, self._old.module.connections)
         tracked = (conntrack.CONNECTIONS, conntrack.SLOTS, conntrack.ZONES, conntrack.ACCOUNTS)
-        for table in {*box.module.lasting} & {*self._old.module.lasting} | {*tracked * tracks}:
+        for table in {*box.module.persistent_tables} & {*self._old.module.persistent_tables} | {
+            *tracked * tracks
+        }:
             for key, row in self._old.tables.items(table):
                 box.tables.put(table, key, row)
         if box.module.connections is not None:

@@ -7,7 +7,7 @@ from scapy.layers import ppp
 from scapy.layers.inet import ICMP, IP, UDP
 from scapy.layers.l2 import ARP, Ether
 
-from tests.middleboxes.frames import SECOND, SERVER, chore, one, refusal, updated
+from tests.middleboxes.frames import SECOND, SERVER, one, periodic, refusal, updated
 from tests.middleboxes.subscriber import Subscriber
 from tests.pm.engines import both
 
@@ -53,7 +53,7 @@ def test_a_session_carries_packets_both_ways_and_is_accounted_for():
         assert box.read("accounts") == "alice 2 116 1 128"
         bob = subscriber(box, 2).connect(b"bob", b"b")
         with updated(box, "users", "bob b") as later:
-            chore(later)
+            periodic(later)
             assert later.push(up(bob)) and not later.push(up(alice))
 
 
@@ -126,13 +126,13 @@ def test_sessions_are_bounded_and_end():
         assert late.session == 0
         box.clock = 60 * SECOND
         box.push(up(busy))
-        chore(box)
+        periodic(box)
         late.connect()
         box.act("disconnect", late.address)
         (told,) = late.ask(late.frame(0xC021, ppp.PPP_LCP_Echo(code=9)), 1)
         assert told[ppp.PPPoED].code == 0xA7
         box.clock = 120 * SECOND
-        chore(box)
+        periodic(box)
         assert [line.split()[1] for line in box.read("sessions").splitlines()] == [busy.mac]
 
 

@@ -16,9 +16,9 @@ from tests.middleboxes.frames import (
     CLIENT,
     SECOND,
     SERVER,
-    chore,
     frame,
     one,
+    periodic,
     ports,
     refusal,
     tcp,
@@ -163,9 +163,9 @@ def test_a_flow_monitor_exports_what_an_independent_decoder_reads():
         box.push(frame(ICMP(type=3, code=4), udp()[14:], destination="10.9.9.9", back=True), 1)
         box.clock = 3 * SECOND
         box.push(tcp(b"12345", flags="FA"))
-        assert chore(box) == [[], []]
+        assert periodic(box) == [[], []]
         box.clock = 5 * SECOND
-        for messages in chore(box):
+        for messages in periodic(box):
             (ended,) = decoded(messages)
             assert struct.unpack_from("!HH4xII", messages[0]) == (10, len(messages[0]), 0, 7)
         assert ended["flowEndMilliseconds"] - ended["flowStartMilliseconds"] == 2000
@@ -174,7 +174,7 @@ def test_a_flow_monitor_exports_what_an_independent_decoder_reads():
         wanted |= {"L4_DST_PORT": 80, "PROTOCOL": 6, "TOS": 8, "IN_PKTS": 2, "IN_BYTES": 85}
         assert numbers(ended).items() >= (wanted | {"TCP_FLAGS": 0x13, "flowEndReason": 3}).items()
         box.clock = 12 * SECOND
-        messages = chore(box)[0]
+        messages = periodic(box)[0]
         error, six = map(numbers, decoded(messages))
         assert (error["IPV4_SRC_ADDR"], error["PROTOCOL"], error["ICMP_TYPE"]) == (
             "10.9.9.9",
@@ -204,9 +204,9 @@ def test_a_long_flow_is_exported_in_deltas_that_add_up():
             box.clock = second * SECOND
             if second <= 10:
                 box.push(udp())
-            messages += chore(box)[0]
+            messages += periodic(box)[0]
         counts = [numbers(each)["IN_PKTS"] for each in decoded(messages)]
-        assert counts == [5, 4, 1] and not box.tables.items(box.module.lasting[3])
+        assert counts == [5, 4, 1] and not box.tables.items(box.module.persistent_tables[3])
 
 
 def test_a_flow_that_ended_while_no_chore_ran_is_not_lost():
@@ -214,7 +214,7 @@ def test_a_flow_that_ended_while_no_chore_ran_is_not_lost():
         for port in range(3):
             box.clock += 100 * SECOND
             box.push(udp(ours=port + 1))
-        assert {each["L4_SRC_PORT"] for each in decoded(chore(box)[0])} == {1, 2}
+        assert {each["L4_SRC_PORT"] for each in decoded(periodic(box)[0])} == {1, 2}
 
 
 def test_a_full_monitor_passes_all_and_many_records_take_several_messages():
@@ -223,7 +223,7 @@ def test_a_full_monitor_passes_all_and_many_records_take_several_messages():
         assert all(box.push(udp(ours=port)) for port in range(50))
         kept = 50 - box.counters["full"]
         box.clock = 99 * SECOND
-        messages = chore(box)[0]
+        messages = periodic(box)[0]
         assert (
             len(decoded(messages)) == kept == 32
             and len(messages) == 2

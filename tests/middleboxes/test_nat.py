@@ -240,7 +240,7 @@ def test_claims_and_what_leaves():
 
 def test_only_another_pool_needs_other_tables():
     def forms(config):
-        return {(each.name, each.capacity) for each in configure(config).lasting}
+        return {(each.name, each.capacity) for each in configure(config).persistent_tables}
 
     assert forms(OUTSIDE) <= forms(f"{OUTSIDE}, UDP_TIMEOUT 10min, PORT_LIMIT 100")
     assert not forms(OUTSIDE) <= forms("203.0.113.2")

@@ -4,7 +4,7 @@ from scapy.layers import ppp
 from scapy.layers.l2 import Ether
 
 from tests.flowstream.rig import Rig, wait_until
-from tests.middleboxes.frames import SECOND, chore
+from tests.middleboxes.frames import SECOND, periodic
 from tests.middleboxes.subscriber import Subscriber
 from tests.middleboxes.test_bras import CONFIG, subscriber
 from tests.pm.engines import both
@@ -41,7 +41,7 @@ def test_it_asks_every_three_seconds_until_it_is_answered_or_gives_up():
         asked = []
         for second in range(1, 40):
             box.clock = second * SECOND
-            chore(box)
+            periodic(box)
             one, other = (list(twin.module.overdue(twin.tables)) for twin in box.twins)
             assert one == other
             for port, frame in one:

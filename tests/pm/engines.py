@@ -89,14 +89,14 @@ def both(kind, config="", ports=PORTS):
 class _GuardedFirewall(Firewall):
     """As on a platform, it never sees what cannot be read."""
 
-    def write(self, site):
-        arrivals = site.arrivals
-        site.arrivals = [each._replace(point=site.b.point()) for each in arrivals]
-        for outer, inner in zip(arrivals, site.arrivals, strict=True):
-            site.b.enter(outer.point)
-            site.b.go(inner.point, site.packet.unknown == parse.Unknown.NOTHING)
-            site.to_host()
-        super().write(site)
+    def write(self, ctx):
+        arrivals = ctx.arrivals
+        ctx.arrivals = [each._replace(point=ctx.b.point()) for each in arrivals]
+        for outer, inner in zip(arrivals, ctx.arrivals, strict=True):
+            ctx.b.enter(outer.point)
+            ctx.b.go(inner.point, ctx.packet.unknown == parse.Unknown.NOTHING)
+            ctx.to_host()
+        super().write(ctx)
 
 
 @contextlib.contextmanager

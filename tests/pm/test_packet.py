@@ -14,26 +14,26 @@ from tests.pm.engines import both_of, pm_of
 class Comparer(Module):
     counters = ("passed", "differs")
 
-    def emit(self, site, arrival):
+    def emit(self, ctx, arrival):
         if arrival.is_return:
             return
-        b, quick = site.b, site.room.view(parse.PACKET)
-        for record in (site.packet, quick):
+        b, quick = ctx.b, ctx.scratch.view(parse.PACKET)
+        for record in (ctx.packet, quick):
             b.clear(record)
-        parse.parse(b, site.packet, site.spare)
-        parse.parse_quickly(b, quick, site.spare)
+        parse.parse(b, ctx.packet, ctx.scratch_packet)
+        parse.parse_quickly(b, quick, ctx.scratch_packet)
         flow = parse.FLOW
         # What lies past the bytes that a flow says it has kept is left over.
         kept = [*range(0, flow.offset("network"), 8), *range(flow.size, parse.PACKET.size, 8)]
         for at in kept:
-            with b.when(quick.view(U64, at) != site.packet.view(U64, at)):
-                site.drop("differs")
+            with b.when(quick.view(U64, at) != ctx.packet.view(U64, at)):
+                ctx.drop("differs")
         for name in ("network", "transport"):
-            ours, theirs = (getattr(each.flow, name) for each in (quick, site.packet))
+            ours, theirs = (getattr(each.flow, name) for each in (quick, ctx.packet))
             for at in range(parse.ALWAYS_KEPT):
                 is_kept = getattr(quick.flow, f"{name}_size") > at
                 with b.when(is_kept & (ours[at] != theirs[at])):
-                    site.drop("differs")
+                    ctx.drop("differs")
 
 
 def test_both_ways_agree_on_sound_and_damaged_packets():

@@ -29,16 +29,16 @@ class Rewriter(Module):
         super().__init__(pm_of("Rewriter"))
         self.family = family
 
-    def emit(self, site, arrival):
-        b, (text, port) = site.b, NEW[self.family]
+    def emit(self, ctx, arrival):
+        b, (text, port) = ctx.b, NEW[self.family]
         address = int(ip_address(text))
         if self.family == 6:
             address = b.record(ADDRESS, high=address >> 64, low=address % 2**64)
         with b.block() as failed:
             side = "destination" if arrival.is_return else "source"
-            rewrite(site, side, address, port, failed, self.family)
-            site.leave(arrival.onward[0])
-        site.drop("failed")
+            rewrite(ctx, side, address, port, failed, self.family)
+            ctx.leave(arrival.onward[0])
+        ctx.drop("failed")
 
 
 @pytest.fixture(scope="module", params=(4, 6))

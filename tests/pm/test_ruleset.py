@@ -26,25 +26,25 @@ class Finder(Module):
     def rows(self):
         return self.rules.rows()
 
-    def find(self, site, is_return):
-        found = self.rules.first_match(site, site.b.variable(value=int(is_return)) != 0)
-        with site.b.when(found.outcome != found.rule * 7):
-            site.to_host()
+    def find(self, ctx, is_return):
+        found = self.rules.first_match(ctx, ctx.b.variable(value=int(is_return)) != 0)
+        with ctx.b.when(found.outcome != found.rule * 7):
+            ctx.to_host()
         return found.rule
 
-    def emit(self, site, arrival):
-        with site.b.block() as short:
-            site.b.write(site.b.variable(BE32, self.find(site, arrival.is_return)), 0, short)
+    def emit(self, ctx, arrival):
+        with ctx.b.block() as short:
+            ctx.b.write(ctx.b.variable(BE32, self.find(ctx, arrival.is_return)), 0, short)
 
 
 class Comparer(Finder):
-    def find(self, site, is_return):
-        b = site.b
+    def find(self, ctx, is_return):
+        b = ctx.b
         number = b.variable(value=len(self.patterns))
         with b.block() as decided:
             for index, pattern in enumerate(self.patterns):
                 seen = swapped(pattern) if is_return else pattern
-                with b.block(), b.when(inline.condition(b, site.packet.flow, seen)):
+                with b.block(), b.when(inline.condition(b, ctx.packet.flow, seen)):
                     b.set(number, index)
                     b.goto(decided)
         return number
@@ -133,7 +133,7 @@ def test_other_rules_are_only_other_rows():
         Finder([f"dst net 10.{n}.0.0/{bits} and tcp port {n + bits}" for n in range(count)]).rules
         for bits, count in ((16, 100), (24, 110))
     )
-    assert one.shape == other.shape
+    assert one.code_key == other.code_key
     assert one.rows() != other.rows()
 
 

@@ -298,9 +298,9 @@ def test_the_routing_helper_has_the_broker_fill_a_gap(lab):
         name = f"a{number}"
         nics = settings.read(lab.folder(name) / "sigmgr.conf").nics
         ends = zip((ingress, egress), Direction, strict=True)
-        doors = (Interface(f"{name}-{way}", nic, way, nics[nic].address) for nic, way in ends)
+        interfaces = (Interface(f"{name}-{way}", nic, way, nics[nic].address) for nic, way in ends)
         through = Connection(f"{name}-through", f"{name}-ingress", f"{name}-egress")
-        return Fpro(Platform(name, f"10.1.0.{number}", 50002), tuple(doors), (), (through,))
+        return Fpro(Platform(name, f"10.1.0.{number}", 50002), tuple(interfaces), (), (through,))
 
     names = {"service": "sketch", "tenant": "acme", "flow": "main", "head": "10.1.0.1"}
     fpr = Fpr("sketch", (fpro(1, "lan0", "net2"), fpro(4, "net2", "lan0")))

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from flowsig.compiler.interpreter import OPERATORS
-from flowsig.symbolic.bdd import Logic
+from flowsig.symbolic.bdd import Bdd
 from flowsig.symbolic.conditions import Algebra
 
 WIDTHS = (4, 8, 8, 16, 16, 32)
@@ -32,12 +32,12 @@ CONSTANTS = (
 
 @pytest.fixture
 def algebra():
-    return Algebra(Logic(1 << 22))
+    return Algebra(Bdd(1 << 22))
 
 
 def inputs(algebra, chance):
     """Terms with their values, and the condition that they have those."""
-    pool, here = [], algebra.logic.true
+    pool, here = [], algebra.bdd.true
     for number, width in enumerate(WIDTHS):
         term = algebra.atom("input", (number,), 0, 2**width - 1)
         value = chance.choice(
@@ -75,7 +75,7 @@ def derived(algebra, chance, pool, here):
 def test_the_true_outcome_of_every_comparison_stays_possible(seed):
     decided = 0
     for round_ in range(25):
-        algebra, chance = Algebra(Logic(1 << 22)), Random(f"{seed} {round_}")
+        algebra, chance = Algebra(Bdd(1 << 22)), Random(f"{seed} {round_}")
         pool, here = inputs(algebra, chance)
         for _ in range(25):
             term, value = derived(algebra, chance, pool, here)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from flowsig.click.router import Configuration, classes
+from flowsig.click.router import ClickRouter, classes
 
 
-def graph(whole: Configuration) -> list[str]:
+def graph(whole: ClickRouter) -> list[str]:
     """DOT. Names hold only letters, digits, `_`, `@` and `/`, and need no escapes."""
     lines = ["digraph click {", "  node [shape=box];"]
     for name, each in whole.elements.items():

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from flowsig.click.elements.devices import Device
 from flowsig.click.elements.sources import Source
-from flowsig.click.router import Configuration
+from flowsig.click.router import ClickRouter
 from flowsig.middleboxes.click import Click
 from flowsig.nslp.model import Direction, Interface, Pm
 from flowsig.pm.standalone.runner import HOST, Output, Standalone
@@ -27,7 +27,7 @@ class Frame(NamedTuple):
 
 
 def module_of(text: str, defined: Mapping[str, str] | None = None) -> Click:
-    whole = Configuration(text, defined)
+    whole = ClickRouter(text, defined)
     devices = [each for each in whole.elements.values() if isinstance(each, Device) and each.device]
     read = dict.fromkeys((each.device for each in devices if each.targets), Direction.INGRESS)
     written = {each.device: Direction.EGRESS for each in devices if each.device not in read}

@@ -13,7 +13,7 @@ from flowsig.check.model.network import Box, BuildError, Edge, Link, Network, Or
 from flowsig.click.elements.devices import Device, ToHost
 from flowsig.click.elements.sources import Source
 from flowsig.click.language import ClickError
-from flowsig.click.router import Configuration
+from flowsig.click.router import ClickRouter
 from flowsig.middleboxes.click import Click
 from flowsig.nslp.model import Direction, Interface, Pm
 from flowsig.pm.module import PmError
@@ -62,7 +62,7 @@ def network_of_configurations(
 
 
 def _module(text: str, defined: Mapping[str, str] | None) -> Click:
-    whole = Configuration(text, defined)
+    whole = ClickRouter(text, defined)
     elements = (each for each in whole.elements.values() if isinstance(each, Device))
     devices = [each for each in elements if not isinstance(each, ToHost | Source)]
     written = [each.device for each in devices if each.inputs]

@@ -26,12 +26,12 @@ from flowsig.nslp.model import Action, ActionKind, Direction, Fpr, Generation, P
 from flowsig.nslp.platform_api import Share
 from flowsig.pattern import PatternError, overlaps
 from flowsig.pipeline import antispoof, replies
-from flowsig.pipeline.branches import Junctions
+from flowsig.pipeline.branches import Branches
 from flowsig.pipeline.errors import Refusal
-from flowsig.pipeline.graph import DOOR, Node, Step
-from flowsig.pipeline.ingress import Claim, Intake, addressed_to
-from flowsig.pipeline.plan import Door, IpAddress, plan_of
-from flowsig.pipeline.traffic_match import Taken
+from flowsig.pipeline.graph import INTERFACE, ChainPort, Step
+from flowsig.pipeline.ingress import Claim, IngressMatches, addressed_to
+from flowsig.pipeline.plan import IpAddress, ShareInterface, plan_of
+from flowsig.pipeline.traffic_match import TrafficMatch
 from flowsig.pm.module import Module, PmError
 from flowsig.symbolic.context import WORK, Passage
 from flowsig.text import quoted
@@ -58,13 +58,13 @@ class _Taker(NamedTuple):
     """One of the matches on a NIC."""
 
     part: _Part
-    door: int
+    interface: int
     is_claimed: bool
-    taken: Taken
+    taken: TrafficMatch
 
     @property
     def is_return(self) -> bool:
-        return self.part.plan.doors[self.door].is_egress
+        return self.part.plan.interfaces[self.interface].is_egress
 
     def rank(self) -> tuple[int, bool]:
         return self.taken.volume(), self.is_return
@@ -72,9 +72,9 @@ class _Taker(NamedTuple):
     def rivals(self) -> Iterator[_Taker]:
         """Another tenant's overlap would be refused, so it takes nothing away here."""
         part = self.part
-        for each in part.host.takers[part.plan.doors[self.door].nic]:
+        for each in part.host.takers[part.plan.interfaces[self.interface].nic]:
             if (
-                (each.part, each.door) != (part, self.door)
+                (each.part, each.interface) != (part, self.interface)
                 and (each.part.service.tenant, each.is_claimed)
                 == (part.service.tenant, self.is_claimed)
                 and overlaps(each.taken.boxes, self.taken.boxes)
@@ -178,27 +178,37 @@ class _Part:
         self.service, self.share, self.platform = service, share, share.fpro.platform.name
         self.host = host = hosts[self.platform]
         self.plan = plan_of(share.fpro, () if share.is_head else share.admitted, share.wire)
-        self._intake = Intake(share, self.plan, lambda _, address: address not in host.addresses)
+        self._intake = IngressMatches(
+            share, self.plan, lambda _, address: address not in host.addresses
+        )
         for claim in (*self._intake.claims, *self._intake.hairpins):
             host.claimed[claim.nic].add(claim.address)
-        for door, matches in enumerate(self._intake.matches):
-            takers = host.takers[self.plan.doors[door].nic]
-            takers += (_Taker(self, door, *each) for each in matches.items())
-        self._junctions = Junctions(self.plan.chain)
+        for interface, matches in enumerate(self._intake.matches):
+            takers = host.takers[self.plan.interfaces[interface].nic]
+            takers += (_Taker(self, interface, *each) for each in matches.items())
+        self._branches = Branches(self.plan.chain)
         self.origin = replies.origin_of(share, self.plan)
         self.interfaces: dict[str, Box] = {}
         self.edges: dict[int, Edge] = {}
 
     def build(self, network: Network) -> None:
         self._network = network
-        doors = self.plan.doors[: len(self.share.fpro.interfaces)]
-        sides = {at: self._door(at, door) for at, door in enumerate(doors) if not door.is_egress}
+        interfaces = self.plan.interfaces[: len(self.share.fpro.interfaces)]
+        sides = {
+            at: self._interface(at, interface)
+            for at, interface in enumerate(interfaces)
+            if not interface.is_egress
+        }
         steps = self.plan.chain.steps
         pms = {at: self._pm(steps[at]) for at in self.plan.chain.order}
-        sides |= {at: self._door(at, door) for at, door in enumerate(doors) if door.is_egress}
-        links = {Node(DOOR, at): Link(box, INSIDE) for at, box in sides.items()}
+        sides |= {
+            at: self._interface(at, interface)
+            for at, interface in enumerate(interfaces)
+            if interface.is_egress
+        }
+        links = {ChainPort(INTERFACE, at): Link(box, INSIDE) for at, box in sides.items()}
         for at, box in pms.items():
-            links |= {Node(at, each.port): Link(box, each.port) for each in box.passages}
+            links |= {ChainPort(at, each.port): Link(box, each.port) for each in box.passages}
         for node, (box, port) in links.items():
             is_return = not any(each.is_return for each in box.passages if each.port == port)
             box.join(port, self._after(node, is_return, links))
@@ -228,31 +238,39 @@ class _Part:
             cause = f"PM {quoted(pm.name)}: ACTS_AS: {error}"
             raise BuildError(cause, self.service.origin("PM", pm.name)) from None
 
-    def _door(self, at: int, door: Door) -> Box:
+    def _interface(self, at: int, interface: ShareInterface) -> Box:
         """Gives the box that faces the PMs."""
         share, service = self.share, self.service
         guarded = antispoof.guarded_keys(service.vxlan_port, service.control_ports)
         duties = Duties(
-            door.is_egress,
+            interface.is_egress,
             share.wire,
-            None if door.is_tunnel else self._listener(at, door),
+            None if interface.is_tunnel else self._listener(at, interface),
             tuple(
                 addressed_to(
-                    e for e in self._intake.claims if e.ports is None and e.nic == door.nic
+                    e for e in self._intake.claims if e.ports is None and e.nic == interface.nic
                 )
             ),
             dict(self.plan.chain.guards).get(at),
-            door.address.version * door.is_tunnel,
-            antispoof.fence_at(share, self.plan, door, self._intake.claims),
+            interface.address.version * interface.is_tunnel,
+            antispoof.antispoof_set_at(share, self.plan, interface, self._intake.claims),
             frozenset(guarded),
         )
-        passages = _both_ways(INSIDE, OUTSIDE) if door.is_egress else _both_ways(OUTSIDE, INSIDE)
-        box = self.box("interface", door.name, platform.Interface(duties), passages)
-        if door.claims_address:
-            box.module.claims = (traffic.Claim(Direction.INGRESS, door.address),)
-        self.interfaces[door.name] = box
-        if not door.is_tunnel or self._actions(ActionKind.TUN_BORDER, door):
-            edge = Edge(door.name, not door.is_egress, Link(box, OUTSIDE), self.platform, door.nic)
+        passages = (
+            _both_ways(INSIDE, OUTSIDE) if interface.is_egress else _both_ways(OUTSIDE, INSIDE)
+        )
+        box = self.box("interface", interface.name, platform.Interface(duties), passages)
+        if interface.claims_address:
+            box.module.claims = (traffic.Claim(Direction.INGRESS, interface.address),)
+        self.interfaces[interface.name] = box
+        if not interface.is_tunnel or self._actions(ActionKind.TUN_BORDER, interface):
+            edge = Edge(
+                interface.name,
+                not interface.is_egress,
+                Link(box, OUTSIDE),
+                self.platform,
+                interface.nic,
+            )
             edge.service, edge.tenant = service.name, service.tenant
             boxes = [box for each in self._intake.matches[at].values() for box in each.boxes]
             texts = traffic.texts_of(each for each in boxes if each.family)
@@ -260,48 +278,52 @@ class _Part:
             box.join(OUTSIDE, edge)
             self._network.edges.append(edge)
             self.edges[at] = edge
-        if not door.redirects:
+        if not interface.redirects:
             return box
-        name = self._actions(ActionKind.REDIRECT, door)[0].name
-        inner = self.box("action", name, platform.Redirect(door), passages)
+        name = self._actions(ActionKind.REDIRECT, interface)[0].name
+        inner = self.box("action", name, platform.Redirect(interface), passages)
         box.join(INSIDE, Link(inner, OUTSIDE))
         inner.join(OUTSIDE, Link(box, INSIDE))
         return inner
 
-    def _listener(self, at: int, door: Door) -> Listener:
+    def _listener(self, at: int, interface: ShareInterface) -> Listener:
         entries: list[Entry] = []
-        for taker in self._takers_at(at, door):
+        for taker in self._takers_at(at, interface):
             entries += (Entry(each.is_claimed, each.taken.boxes, None) for each in taker.narrower())
             entries.append(Entry(taker.is_claimed, taker.taken.boxes, INSIDE, taker.is_contested()))
-        return self.host.listener(door.nic, self.share.wire, entries)
+        return self.host.listener(interface.nic, self.share.wire, entries)
 
-    def _takers_at(self, at: int, door: Door) -> list[_Taker]:
-        return [each for each in self.host.takers[door.nic] if (each.part, each.door) == (self, at)]
+    def _takers_at(self, at: int, interface: ShareInterface) -> list[_Taker]:
+        return [
+            each
+            for each in self.host.takers[interface.nic]
+            if (each.part, each.interface) == (self, at)
+        ]
 
     def note_narrower(self) -> None:
         """Once every part is built."""
         for at, edge in self.edges.items():
-            for taker in self._takers_at(at, self.plan.doors[at]):
+            for taker in self._takers_at(at, self.plan.interfaces[at]):
                 others = (each for each in taker.narrower() if each.part is not self)
-                edge.narrower += (each.part.edges[each.door] for each in others)
+                edge.narrower += (each.part.edges[each.interface] for each in others)
 
-    def _actions(self, kind: ActionKind, door: Door) -> list[Action]:
-        return traffic.actions_at(self.share.fpro, kind, door.name)
+    def _actions(self, kind: ActionKind, interface: ShareInterface) -> list[Action]:
+        return traffic.actions_at(self.share.fpro, kind, interface.name)
 
-    def _after(self, node: Node, is_return: bool, links: Mapping[Node, Link]) -> Link:
-        found: list[Node] = []
-        self._junctions.after(Builder(), WORK.packet.flow, node, lambda to, _: found.append(to))
+    def _after(self, node: ChainPort, is_return: bool, links: Mapping[ChainPort, Link]) -> Link:
+        found: list[ChainPort] = []
+        self._branches.after(Builder(), WORK.packet.flow, node, lambda to, _: found.append(to))
         targets = list(dict.fromkeys(found))
         if len(targets) == 1:
             return links[targets[0]]
         kind, name, listing = "junction", links[node].box.name, None
         if not is_return:
-            actions = self._actions(ActionKind.REROUTE, self.plan.doors[found[-1].port])
+            actions = self._actions(ActionKind.REROUTE, self.plan.interfaces[found[-1].port])
             origins = (self.service.origin("action", each.name) for each in actions)
             texts = [f"reroute {each.pattern} to {each.other_interface}" for each in actions]
             kind, name = "action", actions[0].name
             listing = Listing("", texts, [each.line if each else 0 for each in origins])
-        module = platform.Junction(self._junctions, node, targets, listing)
+        module = platform.Junction(self._branches, node, targets, listing)
         box = self.box(kind, name, module, (Passage(0, is_return, (1,)),))
         box.configured_at = box.origin and box.origin._replace(line=1)
         for port, target in enumerate(targets, 1):
@@ -313,26 +335,39 @@ def _hand_on(part: _Part, action: Action, parts: Sequence[_Part]) -> None:
     """Joins an egress to the services that listen at its next hop."""
     hop, egress = ip_address(action.address), part.interfaces[action.interface]
     for other in parts:
-        nics = [door.nic for door in other.plan.doors if door.address == hop and door.match]
+        nics = [
+            interface.nic
+            for interface in other.plan.interfaces
+            if interface.address == hop and interface.match
+        ]
         if nics:
             break
     else:
         return
     listening = (each for each in other.host.takers[nics[0]] if not each.is_contested())
     takers = sorted(listening, key=_Taker.rank)
-    doors = [each.part.interfaces[each.part.plan.doors[each.door].name] for each in takers]
-    ports = {box: 2 + 2 * index for index, box in enumerate(dict.fromkeys(doors))}
+    interfaces = [
+        each.part.interfaces[each.part.plan.interfaces[each.interface].name] for each in takers
+    ]
+    ports = {box: 2 + 2 * index for index, box in enumerate(dict.fromkeys(interfaces))}
     entries = [
-        Entry(each.is_claimed, each.taken.boxes, ports[door])
-        for each, door in zip(takers, doors, strict=True)
+        Entry(each.is_claimed, each.taken.boxes, ports[interface])
+        for each, interface in zip(takers, interfaces, strict=True)
     ]
     # The kernel sends IPv4 to a next hop of IPv6 if it has none of its own.
-    hops = next(door.next_hops for door in part.plan.doors if door.name == action.interface)
+    hops = next(
+        interface.next_hops
+        for interface in part.plan.interfaces
+        if interface.name == action.interface
+    )
     families = (4, 6) if {each.version for each in hops} == {6} else (hop.version,)
     module = platform.NextHop(families, other.host.listener(nics[0], other.share.wire, entries))
     returns = (Passage(port, True, (port + 1,)) for port in ports.values())
     box = part.box("action", action.name, module, (Passage(0, False, (1,)), *returns))
-    for port, door in {0: egress, **{port: door for door, port in ports.items()}}.items():
-        box.join(port, Link(door, OUTSIDE))
-        box.join(port + 1, door.links[OUTSIDE])
-        door.join(OUTSIDE, Link(box, port))
+    for port, interface in {
+        0: egress,
+        **{port: interface for interface, port in ports.items()},
+    }.items():
+        box.join(port, Link(interface, OUTSIDE))
+        box.join(port + 1, interface.links[OUTSIDE])
+        interface.join(OUTSIDE, Link(box, port))

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from flowsig.pipeline.antispoof import drop_unreadable
-from flowsig.pm.module import Module, Site
+from flowsig.pm.module import Context, Module
 from flowsig.symbolic.context import Code, Passage, code_of
 
 UNTAKEN = "untaken"
@@ -64,7 +64,7 @@ class Box:
     def code(self) -> Code:
         module = self.module
         names = tuple(each.name for each in module.pm.ports if module.forks)
-        same = type(module), module.shape, module.pm.config, module.tables, names
+        same = type(module), module.code_key, module.pm.config, module.tables, names
         return _code(_Source(module, same, self.passages, self.queue_ahead, self.after_changes))
 
     @property
@@ -109,17 +109,17 @@ class _Preceded(Module):
         super().__init__(source.module.pm)
         self._source = source
 
-    def write(self, site: Site) -> None:
-        b, outer, inner = site.b, site.arrivals, []
+    def write(self, ctx: Context) -> None:
+        b, outer, inner = ctx.b, ctx.arrivals, []
         for arrival in outer:
             inner.append(arrival._replace(point=b.point()))
             b.enter(arrival.point)
             if arrival.port in self._source.after_changes:
-                drop_unreadable(b, site.packet, site.drop)
+                drop_unreadable(b, ctx.packet, ctx.drop)
             b.go(inner[-1].point)
-        site.arrivals = inner
-        self._source.module.write(site)
-        site.arrivals = outer
+        ctx.arrivals = inner
+        self._source.module.write(ctx)
+        ctx.arrivals = outer
 
 
 @lru_cache(256)

@@ -13,11 +13,11 @@ from flowsig.compiler.ir.values import ALWAYS, Condition, Place, all_of, any_of
 from flowsig.nslp.model import Pm
 from flowsig.pattern import Box, Pattern, Span
 from flowsig.pipeline import antispoof, redirect, replies, routing
-from flowsig.pipeline.antispoof import FENCES, GUARDED, Fence
-from flowsig.pipeline.branches import Junctions
-from flowsig.pipeline.graph import Node
-from flowsig.pipeline.plan import Door
-from flowsig.pm.module import Arrival, Module, Rows, Site
+from flowsig.pipeline.antispoof import ANTISPOOF, GUARDED, AntispoofSet
+from flowsig.pipeline.branches import Branches
+from flowsig.pipeline.graph import ChainPort
+from flowsig.pipeline.plan import ShareInterface
+from flowsig.pm.module import Arrival, Context, Module, Rows
 from flowsig.pm.packet.parse import ADDRESS
 from flowsig.pm.packet.rewrite import Side, port_of
 
@@ -26,13 +26,13 @@ OUTSIDE, INSIDE = 0, 1
 MTU = 1500
 """Of the links that tunnels run over. It is unknown offline."""
 
-_FENCED_DOOR = Layout(fence=U64, is_egress=U8)
+_CONFINED_INTERFACE = Layout(antispoof_set=U64, is_egress=U8)
 _TARGETS = Table("targets", TableKind.ARRAY, U32, redirect.ROW, 2)
 _FLOW = Layout(
     client=ADDRESS, server=ADDRESS, client_port=U32, server_port=U32, family=U32, protocol=U32
 )
-_HANDED_ON = Table("handed_on", TableKind.RECENT, _FLOW, U32, 2**16)
-_SENT = Table("sent", TableKind.RECENT, replies.FLOW_KEY, U32, 2**16)
+_HANDED_ON = Table("handed_on", TableKind.LRU_HASH, _FLOW, U32, 2**16)
+_SENT = Table("sent", TableKind.LRU_HASH, replies.FLOW_KEY, U32, 2**16)
 
 
 class Entry(NamedTuple):
@@ -53,21 +53,21 @@ class Listener(NamedTuple):
     entries: tuple[Entry, ...]
     """The first that matches wins."""
 
-    def sort(self, site: Site, untaken: Label) -> Iterator[int]:
+    def sort(self, ctx: Context, untaken: Label) -> Iterator[int]:
         """The body of a loop over this is written for each port, and must leave its block."""
-        b, flow = site.b, site.packet.flow
+        b, flow = ctx.b, ctx.packet.flow
         if not self.is_wire:
-            b.goto(untaken, routing.is_never_forwarded(site.packet))
+            b.goto(untaken, routing.is_never_forwarded(ctx.packet))
         is_local = _is_addressed(flow, self.local)
         for entry in self.entries:
             with b.block():
                 ports = flow.transport.view(h.PORTS)
                 if entry.is_claimed:
-                    ports = routing.ports_for_claims(b, site.packet, ALWAYS)
+                    ports = routing.ports_for_claims(b, ctx.packet, ALWAYS)
                 matches = any_of(_lies_in(flow, ports, box) for box in entry.boxes)
                 with b.when(matches if entry.is_claimed else matches & ~is_local) as missed:
                     if entry.is_contested:
-                        b.goto(missed, replies.opens_flow(site.packet))
+                        b.goto(missed, replies.opens_flow(ctx.packet))
                         b.lookup(_SENT, replies.flow_key(b, flow, 0, is_return=True), missed)
                     if entry.port is None:
                         b.goto(untaken)
@@ -106,13 +106,13 @@ def _wide(address: Place, span: Span) -> Condition:
 
 
 class _Plumbing(Module):
-    def __init__(self, shape: Hashable) -> None:
+    def __init__(self, code_key: Hashable) -> None:
         super().__init__(Pm("", type(self).__name__))
-        self._shape = shape
+        self._code_key = code_key
 
     @property
-    def shape(self) -> Hashable:
-        return self._shape
+    def code_key(self) -> Hashable:
+        return self._code_key
 
 
 class Duties(NamedTuple):
@@ -125,7 +125,7 @@ class Duties(NamedTuple):
     claimed: tuple[Box, ...]
     guard: Pattern | None
     tunnel_family: int
-    fence: Fence | None
+    antispoof_set: AntispoofSet | None
     guarded: frozenset[bytes]
 
 
@@ -133,40 +133,46 @@ class Interface(_Plumbing):
     def __init__(self, duties: Duties) -> None:
         super().__init__(duties)
         self._duties = duties
-        self.tables = (FENCES, GUARDED) if duties.fence else ()
+        self.tables = (ANTISPOOF, GUARDED) if duties.antispoof_set else ()
         entries = duties.listener.entries if duties.listener else ()
         self.tables += (_SENT,) * any(each.is_contested for each in entries)
 
     def rows(self) -> Mapping[Table, Rows]:
-        fence = self._duties.fence
-        keys = {FENCES: fence.keys, GUARDED: self._duties.guarded} if fence else {}
+        antispoof_set = self._duties.antispoof_set
+        keys = (
+            {ANTISPOOF: antispoof_set.keys, GUARDED: self._duties.guarded} if antispoof_set else {}
+        )
         return {table: Rows.of((key, b"\1") for key in sorted(keys[table])) for table in keys}
 
-    def emit(self, site: Site, arrival: Arrival) -> None:
-        (self._take if arrival.port == OUTSIDE else self._send)(site)
+    def emit(self, ctx: Context, arrival: Arrival) -> None:
+        (self._take if arrival.port == OUTSIDE else self._send)(ctx)
 
-    def _take(self, site: Site) -> None:
-        b, duties, flow = site.b, self._duties, site.packet.flow
-        antispoof.drop_unreadable(b, site.packet, site.drop)
+    def _take(self, ctx: Context) -> None:
+        b, duties, flow = ctx.b, self._duties, ctx.packet.flow
+        antispoof.drop_unreadable(b, ctx.packet, ctx.drop)
         if duties.listener:
             with b.block() as taken:
                 with b.block() as untaken:
-                    for _ in duties.listener.sort(site, untaken):
+                    for _ in duties.listener.sort(ctx, untaken):
                         b.goto(taken)
                 if not duties.is_wire:
                     is_hosts = _is_addressed(flow, duties.listener.local)
                     is_hosts &= ~_is_addressed(flow, duties.claimed)
-                    with b.when(routing.is_never_forwarded(site.packet) | is_hosts):
-                        site.drop(NOT_TRANSIT)
-                site.drop(UNTAKEN)
+                    with b.when(routing.is_never_forwarded(ctx.packet) | is_hosts):
+                        ctx.drop(NOT_TRANSIT)
+                ctx.drop(UNTAKEN)
         if duties.guard is not None:
-            antispoof.guard_border(b, flow, duties.guard, duties.is_egress, site.drop)
+            antispoof.guard_border(b, flow, duties.guard, duties.is_egress, ctx.drop)
 
-    def _send(self, site: Site) -> None:
-        b, duties, packet, flow = site.b, self._duties, site.packet, site.packet.flow
-        if duties.fence:
-            door = b.record(_FENCED_DOOR, fence=duties.fence.number, is_egress=duties.is_egress)
-            antispoof.confine(b, packet, door, site.drop)
+    def _send(self, ctx: Context) -> None:
+        b, duties, packet, flow = ctx.b, self._duties, ctx.packet, ctx.packet.flow
+        if duties.antispoof_set:
+            interface = b.record(
+                _CONFINED_INTERFACE,
+                antispoof_set=duties.antispoof_set.number,
+                is_egress=duties.is_egress,
+            )
+            antispoof.confine(b, packet, interface, ctx.drop)
         if _SENT in self.tables:
             with b.block() as noted:
                 key = replies.flow_key(b, flow, 0, is_return=False)
@@ -177,23 +183,25 @@ class Interface(_Plumbing):
             with b.block() as failed:
                 b.goto(failed, flow.family == 0)
                 at = packet.network_at
-                routing.route(b, flow, at, lambda: site.drop("ttl-expired"), lambda _: None, failed)
+                routing.route(b, flow, at, lambda: ctx.drop("ttl-expired"), lambda _: None, failed)
                 # Another platform would parse it again. The flow of an ICMP error is its quote.
                 with b.when(flow.network_at == at):
                     b.set(flow.ttl, flow.ttl - 1)
                     b.emit(Read(flow.network, at, h.IP4.size, failed))
                 if duties.tunnel_family:
                     mtu = b.variable(U64, MTU - routing.TUNNEL_OVERHEAD[duties.tunnel_family])
-                    routing.clamp_mss(b, packet, mtu, site.room)
+                    routing.clamp_mss(b, packet, mtu, ctx.scratch)
                 b.goto(sent)
-            site.drop("unsent")
+            ctx.drop("unsent")
 
 
 class Redirect(_Plumbing):
     tables = (_TARGETS,)
 
-    def __init__(self, door: Door) -> None:
-        self._rows = {each.address.version: redirect.row_of(door, each) for each in door.redirects}
+    def __init__(self, interface: ShareInterface) -> None:
+        self._rows = {
+            each.address.version: redirect.row_of(interface, each) for each in interface.redirects
+        }
         super().__init__(tuple(self._rows.items()))
 
     def rows(self) -> Mapping[Table, Rows]:
@@ -202,42 +210,46 @@ class Redirect(_Plumbing):
             _TARGETS: Rows.of(((family // 6).to_bytes(4, "little"), row) for family, row in rows)
         }
 
-    def emit(self, site: Site, arrival: Arrival) -> None:
-        b, new = site.b, site.room.view(redirect.ENDPOINT)
+    def emit(self, ctx: Context, arrival: Arrival) -> None:
+        b, new = ctx.b, ctx.scratch.view(redirect.ENDPOINT)
         side: Side = "source" if arrival.is_return else "destination"
         with b.block() as done:
             for family in self._rows:
-                with b.when(site.packet.flow.family == family):
+                with b.when(ctx.packet.flow.family == family):
                     with b.block() as failed:
                         row = b.lookup(_TARGETS, family // 6, done)
-                        redirect.choose(site, row, side, new, done)
-                        redirect.apply(site, side, new, family, failed)
+                        redirect.choose(ctx, row, side, new, done)
+                        redirect.apply(ctx, side, new, family, failed)
                         b.goto(done)
-                    site.drop("not-redirected")
+                    ctx.drop("not-redirected")
 
 
 class Junction(_Plumbing):
     """Packets come in by port 0, and leave for each of `targets` by the ports from 1 on."""
 
     def __init__(
-        self, junctions: Junctions, node: Node, targets: Sequence[Node], listing: Listing | None
+        self,
+        junctions: Branches,
+        node: ChainPort,
+        targets: Sequence[ChainPort],
+        listing: Listing | None,
     ) -> None:
         super().__init__(object())
-        self._junctions, self._node, self._targets = junctions, node, targets
+        self._branches, self._node, self._targets = junctions, node, targets
         self._listing = listing
 
-    def write(self, site: Site) -> None:
-        b, listing = site.b, self._listing
+    def write(self, ctx: Context) -> None:
+        b, listing = ctx.b, self._listing
         numbers = iter(range(len(listing.texts)) if listing else ())
 
-        def go(node: Node, condition: Condition) -> None:
+        def go(node: ChainPort, condition: Condition) -> None:
             with b.when(condition):
                 if listing and (number := next(numbers, None)) is not None:
                     b.explain(lambda: listing, number)
-                site.leave(1 + self._targets.index(node))
+                ctx.leave(1 + self._targets.index(node))
 
-        b.enter(site.arrivals[0].point)
-        self._junctions.after(b, site.packet.flow, self._node, go)
+        b.enter(ctx.arrivals[0].point)
+        self._branches.after(b, ctx.packet.flow, self._node, go)
 
 
 class NextHop(_Plumbing):
@@ -253,23 +265,23 @@ class NextHop(_Plumbing):
         super().__init__((families, listener))
         self._families, self._listener = families, listener
 
-    def emit(self, site: Site, arrival: Arrival) -> None:
-        b, flow = site.b, site.packet.flow
+    def emit(self, ctx: Context, arrival: Arrival) -> None:
+        b, flow = ctx.b, ctx.packet.flow
         with b.block() as onward:
             if arrival.port:
-                b.lookup(_HANDED_ON, _flow_key(site, "destination", "source"), onward)
-                site.leave(0)
+                b.lookup(_HANDED_ON, _flow_key(ctx, "destination", "source"), onward)
+                ctx.leave(0)
                 return
             b.goto(onward, ~flow.family.among(*self._families))
-            for port in self._listener.sort(site, onward):
+            for port in self._listener.sort(ctx, onward):
                 with b.block() as noted:
-                    key = _flow_key(site, "source", "destination")
+                    key = _flow_key(ctx, "source", "destination")
                     b.update(_HANDED_ON, key, b.variable(U32, 1), noted)
-                site.leave(port)
+                ctx.leave(port)
 
 
-def _flow_key(site: Site, client: Side, server: Side) -> Place:
-    b, flow = site.b, site.packet.flow
+def _flow_key(ctx: Context, client: Side, server: Side) -> Place:
+    b, flow = ctx.b, ctx.packet.flow
     key = b.record(_FLOW, family=flow.family, protocol=flow.protocol)
     b.fill(key, client=getattr(flow, client), client_port=port_of(b, flow, client))
     b.fill(key, server=getattr(flow, server), server_port=port_of(b, flow, server))

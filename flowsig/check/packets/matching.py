@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from flowsig.compiler.ir.statements import Listing
 from flowsig.pattern import Pattern
 from flowsig.pm.classify.ruleset import RuleSet
-from flowsig.pm.module import Arrival, Module, Site
+from flowsig.pm.module import Arrival, Context, Module
 from flowsig.symbolic.bdd import Truth
 from flowsig.symbolic.context import Exit, Passage, code_of
 from flowsig.symbolic.machine import Machine, Packets
@@ -18,11 +18,11 @@ class Matcher(Module):
         self._rules = RuleSet("patterns", patterns, [*[1] * len(patterns), 0])
         self._code = code_of(self, [Passage(0, False, (1,))])
 
-    def emit(self, site: Site, arrival: Arrival) -> None:
-        found = self._rules.first_match(site)
-        site.b.explain(lambda: Listing("", (), ()), found.rule)
-        with site.b.when(found.outcome == 0):
-            site.drop("unmatched")
+    def emit(self, ctx: Context, arrival: Arrival) -> None:
+        found = self._rules.first_match(ctx)
+        ctx.b.explain(lambda: Listing("", (), ()), found.rule)
+        with ctx.b.when(found.outcome == 0):
+            ctx.drop("unmatched")
 
     def first_matches(
         self, machine: Machine, packets: Packets, numbers: Collection[int]
@@ -35,4 +35,4 @@ class Matcher(Module):
         """Any of the patterns."""
         outcome = machine.run(self._code, self._code.starts[0], packets)
         leaving = (each.guard for ending, each in outcome.endings if ending.exit is Exit.LEFT)
-        return machine.algebra.logic.union(leaving)
+        return machine.algebra.bdd.union(leaving)

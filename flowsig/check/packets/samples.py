@@ -11,8 +11,8 @@ from flowsig.compiler.interpreter import OPERATORS
 from flowsig.pattern import And, Bytes, Compare, Const, Field, Header, Not, Or, Pattern
 from flowsig.pattern.names import ICMP, ICMP6, TCP, UDP
 from flowsig.pm.classify import inline
-from flowsig.pm.module import Arrival, Module, Site
-from flowsig.symbolic.concrete import Held, Stepper, parsed
+from flowsig.pm.module import Arrival, Context, Module
+from flowsig.symbolic.concrete import ConcreteExecutor, Held, parsed
 from flowsig.symbolic.context import Exit, Passage, code_of
 
 _MAX_TRIES, _MAX_STEPS = 200, 50_000
@@ -32,14 +32,16 @@ class _Matcher(Module):
     def __init__(self, pattern: Pattern) -> None:
         self._pattern = pattern
 
-    def emit(self, site: Site, arrival: Arrival) -> None:
-        with site.b.when(~inline.condition(site.b, site.packet.flow, self._pattern)):
-            site.drop("dropped")
+    def emit(self, ctx: Context, arrival: Arrival) -> None:
+        with ctx.b.when(~inline.condition(ctx.b, ctx.packet.flow, self._pattern)):
+            ctx.drop("dropped")
 
 
 def matches(pattern: Pattern, frame: bytes) -> bool:
     code = code_of(_Matcher(pattern), [Passage(0, False, (1,))])
-    return Stepper().step(code, code.starts[0], parsed(Held(frame))).ending.exit is Exit.LEFT
+    return (
+        ConcreteExecutor().step(code, code.starts[0], parsed(Held(frame))).ending.exit is Exit.LEFT
+    )
 
 
 def sample(pattern: Pattern, is_return: bool = False) -> bytes | None:

@@ -57,10 +57,10 @@ class Input(NamedTuple):
     usual: int
 
 
-class Shape:
+class Template:
     """All packets of one form, but for the fields that are `given`.
 
-    Shapes with the same `name` have the same variables for their open fields.
+    Templates with the same `name` have the same variables for their open fields.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Shape:
         self.inputs: list[Input] = []
         self.fields: dict[str, Number] = {}
         self.macs: dict[str, Number] = {}
-        self.guard = self._of_form = self._algebra.logic.true
+        self.guard = self._of_form = self._algebra.bdd.true
         self._extra = _EXTRA_BYTES.get((form.family, form.oddity), 0)
         plain = build.outline(form.family, form.protocol)
         self.at = plain._replace(
@@ -198,9 +198,9 @@ class Shape:
         term = algebra.atom((self._name, name, low, high), (), low, high)
         assert isinstance(term, Term)
         bits = algebra.bits(term, 0, high.bit_length())
-        self.guard &= algebra.logic.at_most(bits, high)
+        self.guard &= algebra.bdd.at_most(bits, high)
         if low:
-            self.guard &= ~algebra.logic.at_most(bits, low - 1)
+            self.guard &= ~algebra.bdd.at_most(bits, low - 1)
         self.inputs.append(Input(name, term, usual))
         return term
 
@@ -249,7 +249,7 @@ def _ports_if_any(machine: Machine, packets: Packets) -> dict[str, Number]:
     algebra, memory, found = machine.algebra, machine.memory, {}
     protocol = machine.value(packets, WORK.packet.protocol)
     start = machine.value(packets, WORK.packet.transport_at)
-    has_ports = algebra.logic.union(algebra.equal(protocol, each) for each in WITH_PORTS)
+    has_ports = algebra.bdd.union(algebra.equal(protocol, each) for each in WITH_PORTS)
     for offset, name in ((0, "sport"), (2, "dport")):
         if isinstance(start, int):
             octets = memory.octets(packets.frame, start + offset, start + offset + 2)
@@ -269,10 +269,10 @@ def agree(
 ) -> Truth:
     """Where both have the same values for those fields, or neither has them."""
     algebra = machine.algebra
-    found = algebra.logic.true
+    found = algebra.bdd.true
     for name in names:
         if name in one and name in other:
             found &= algebra.equal(one[name], other[name])
         elif name in one or name in other:
-            return algebra.logic.false
+            return algebra.bdd.false
     return found

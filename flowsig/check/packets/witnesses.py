@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from random import Random
 
 from flowsig.check.packets import build
-from flowsig.check.packets.templates import Input, Shape
+from flowsig.check.packets.templates import Input, Template
 from flowsig.symbolic.bdd import Truth
 from flowsig.symbolic.terms import Atom, Bits, Number, Sum, Term, ones
 
@@ -14,19 +14,21 @@ _VARIED = ("src", "dst", "sport", "icmp-id")
 """What hashes are made of."""
 
 
-def witnesses(shapes: Sequence[Shape], among: Truth, count: int) -> Iterator[list[bytes]]:
-    """Each is a frame for each of the shapes, which together meet the condition, or may."""
-    algebra = shapes[0].machine.algebra
-    inputs = list({each.term: each for shape in shapes[::-1] for each in shape.inputs}.values())
-    for shape in shapes:
-        among &= shape.guard
-        payload = algebra.atoms_named(shape.frame.tail)
+def witnesses(templates: Sequence[Template], among: Truth, count: int) -> Iterator[list[bytes]]:
+    """Each is a frame for each of the templates, which together meet the condition, or may."""
+    algebra = templates[0].machine.algebra
+    inputs = list(
+        {each.term: each for template in templates[::-1] for each in template.inputs}.values()
+    )
+    for template in templates:
+        among &= template.guard
+        payload = algebra.atoms_named(template.frame.tail)
         inputs += (Input("payload", each, 0) for each in payload if algebra.is_tested(each))
     bits = {each.term: algebra.bits(each.term, 0, each.term.high.bit_length()) for each in inputs}
     if not among.satisfiable():
         return
     # Best are those that meet it whatever hashes, chance and shared state do.
-    certain = among.forall(algebra.logic.all_but(bit for each in bits.values() for bit in each))
+    certain = among.forall(algebra.bdd.all_but(bit for each in bits.values() for bit in each))
     for attempt in range(count):
         left, chance = certain if certain.satisfiable() and attempt < 2 else among, Random(attempt)
         values: dict[Term, int] = {}
@@ -34,9 +36,9 @@ def witnesses(shapes: Sequence[Shape], among: Truth, count: int) -> Iterator[lis
             if attempt and name in _VARIED:
                 usual ^= chance.getrandbits(min(4 + attempt, 16))
             left, values[term] = _nearest(
-                left, bits[term], usual, algebra.logic.exactly(bits[term], usual)
+                left, bits[term], usual, algebra.bdd.exactly(bits[term], usual)
             )
-        yield [_frame(shape, values) for shape in shapes]
+        yield [_frame(template, values) for template in templates]
 
 
 def _nearest(among: Truth, bits: list[Truth], usual: int, is_usual: Truth) -> tuple[Truth, int]:
@@ -51,7 +53,7 @@ def _nearest(among: Truth, bits: list[Truth], usual: int, is_usual: Truth) -> tu
     return among, usual
 
 
-def _frame(shape: Shape, values: dict[Term, int]) -> bytes:
+def _frame(template: Template, values: dict[Term, int]) -> bytes:
     def value(number: Number) -> int:
         if isinstance(number, Bits):
             pieces = number.pieces
@@ -60,10 +62,10 @@ def _frame(shape: Shape, values: dict[Term, int]) -> bytes:
             return number.constant + sum(value(term) * factor for term, factor in number.items)
         return number if isinstance(number, int) else values.get(number, 0)
 
-    made = bytearray(map(value, shape.frame.head)).ljust(value(shape.frame.length), b"\0")
+    made = bytearray(map(value, template.frame.head)).ljust(value(template.frame.length), b"\0")
     for term, byte in values.items():
-        if isinstance(term, Atom) and term.name == shape.frame.tail:
+        if isinstance(term, Atom) and term.name == template.frame.tail:
             at = value(term.arguments[0])
-            if len(shape.frame.head) <= at < len(made):
+            if len(template.frame.head) <= at < len(made):
                 made[at] = byte
     return build.with_checksums(bytes(made))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
-from flowsig.check.analysis import Inquiry
+from flowsig.check.analysis import Analysis
 from flowsig.check.findings import Budget, Check, Expectation, Finding, Verdict
 from flowsig.check.model.network import Network, Origin
 from flowsig.check.properties import expectations as expecting
@@ -31,7 +31,7 @@ def check(
     before: Network | None = None,
 ) -> list[Finding]:
     """`before` is what `network` would replace. Raises ValueError for a faulty expectation."""
-    inquiry, found = Inquiry(network, budget), list[Finding]()
+    analysis, found = Analysis(network, budget), list[Finding]()
 
     def ask(
         kind: Check,
@@ -56,13 +56,13 @@ def check(
         )
 
     for each in expectations:
-        question = partial(expecting.judge, inquiry, each)
+        question = partial(expecting.judge, analysis, each)
         ask(Check.EXPECT, expecting.title(each), question, each.service, each.origin, each.stated)
     for kind, function in _AT_EACH_INGRESS.items():
         for edge in network.ingresses:
-            ask(kind, f"from {edge.title}", partial(function, inquiry, edge), edge.service)
-    ask(Check.ISOLATION, "tenants", partial(isolation.tenants, inquiry))
-    ask(Check.RULES, "rules", partial(rules.dead_rules, inquiry))
+            ask(kind, f"from {edge.title}", partial(function, analysis, edge), edge.service)
+    ask(Check.ISOLATION, "tenants", partial(isolation.tenants, analysis))
+    ask(Check.RULES, "rules", partial(rules.dead_rules, analysis))
     if before:
-        ask(Check.UPDATE, "the update", partial(update.differences, inquiry, before))
+        ask(Check.UPDATE, "the update", partial(update.differences, analysis, before))
     return found

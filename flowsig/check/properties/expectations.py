@@ -7,14 +7,14 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-from flowsig.check.analysis import UNPROVEN, Inquiry, Play, Played, across, crosses, sending
+from flowsig.check.analysis import UNPROVEN, Analysis, Play, Played, across, crosses, sending
 from flowsig.check.explore import Arrived, Explored, Logs
 from flowsig.check.findings import Check, Demand, Expectation, Finding, Verdict
 from flowsig.check.model.network import Edge
 from flowsig.check.model.outcomes import Fate
 from flowsig.check.packets.fields import FIELDS, values_of
 from flowsig.check.packets.samples import matches
-from flowsig.check.packets.templates import FLOW_FIELDS, ODD, PLAIN, Shape
+from flowsig.check.packets.templates import FLOW_FIELDS, ODD, PLAIN, Template
 from flowsig.check.packets.text import describe
 from flowsig.check.properties import handshake
 from flowsig.check.properties.reach import changed
@@ -30,7 +30,7 @@ _MAX_NAMED = 4
 class Suspicion(NamedTuple):
     """Packets that may break the expectation. `unknown` says what they reach, if that is why."""
 
-    shapes: tuple[Shape, ...]
+    templates: tuple[Template, ...]
     where: Truth
     play: Play
     unknown: str = ""
@@ -40,7 +40,7 @@ class Opening(NamedTuple):
     """Connections that come before the packets that an expectation is about."""
 
     edge: Edge
-    shape: Shape
+    template: Template
     logs: Logs
     where: Truth
     later: Pattern
@@ -59,14 +59,18 @@ def _as_anothers(logs: Logs) -> Logs:
     return {box: tuple(w._replace(by_another=True) for w in log) for box, log in logs.items()}
 
 
-def _opening(inquiry: Inquiry, expectation: Expectation) -> Opening | None:
-    for edge in _edges(inquiry, expectation._replace(edge="")):
+def _opening(analysis: Analysis, expectation: Expectation) -> Opening | None:
+    for edge in _edges(analysis, expectation._replace(edge="")):
         for form in handshake.FORMS:
-            shape = inquiry.shape(form, name="opening")
-            among = inquiry.matching(expectation.after, shape) & handshake.syns(inquiry, shape)
-            among &= inquiry.all_ordinary(edge, shape)
-            for logs, where in handshake.handshakes(inquiry, edge, shape, among).made:
-                return Opening(edge, shape, _as_anothers(logs), where, parse(expectation.pattern))
+            template = analysis.template(form, name="opening")
+            among = analysis.matching(expectation.after, template) & handshake.syns(
+                analysis, template
+            )
+            among &= analysis.all_ordinary(edge, template)
+            for logs, where in handshake.handshakes(analysis, edge, template, among).made:
+                return Opening(
+                    edge, template, _as_anothers(logs), where, parse(expectation.pattern)
+                )
     return None
 
 
@@ -79,8 +83,8 @@ def title(expectation: Expectation) -> str:
     )
 
 
-def judge(inquiry: Inquiry, expectation: Expectation) -> Iterator[Finding]:
-    own, demand = _edges(inquiry, expectation), expectation.demand
+def judge(analysis: Analysis, expectation: Expectation) -> Iterator[Finding]:
+    own, demand = _edges(analysis, expectation), expectation.demand
     edges = list(dict.fromkeys([*own, *(other for each in own for other in each.narrower)]))
 
     def finding(verdict: Verdict, text: str, traces: tuple[Trace, ...] = ()) -> Finding:
@@ -89,26 +93,29 @@ def judge(inquiry: Inquiry, expectation: Expectation) -> Iterator[Finding]:
 
     forms = {Demand.ALLOW: PLAIN, Demand.CONNECT: handshake.FORMS}.get(demand, PLAIN + ODD)
     sets = {
-        shape: inquiry.matching(expectation.pattern, shape) for shape in map(inquiry.shape, forms)
+        template: analysis.matching(expectation.pattern, template)
+        for template in map(analysis.template, forms)
     }
     if demand is Demand.CONNECT:
-        sets = {shape: where & handshake.syns(inquiry, shape) for shape, where in sets.items()}
-    if not (sets := {shape: where for shape, where in sets.items() if where.satisfiable()}):
+        sets = {
+            template: where & handshake.syns(analysis, template) for template, where in sets.items()
+        }
+    if not (sets := {template: where for template, where in sets.items() if where.satisfiable()}):
         kind = "SYN" if demand is Demand.CONNECT else "packet of the kinds that are checked"
         yield finding(Verdict.UNKNOWN, f"no {kind} matches the pattern")
         return
     opening = None
     if expectation.after:
-        if not (opening := _opening(inquiry, expectation)):
+        if not (opening := _opening(analysis, expectation)):
             yield finding(Verdict.UNKNOWN, "no such earlier connection is known to work")
             return
-        inquiry = inquiry.after(opening.logs, opening.where)
-        sets = {shape: where & opening.where for shape, where in sets.items()}
-    untaken = tuple(_untaken(inquiry, edges, sets)) if demand is Demand.DENY else ()
+        analysis = analysis.after(opening.logs, opening.where)
+        sets = {template: where & opening.where for template, where in sets.items()}
+    untaken = tuple(_untaken(analysis, edges, sets)) if demand is Demand.DENY else ()
     suspect, holding = _DEMANDS[demand]
     try:
-        suspicions = suspect(inquiry, expectation, edges, sets)
-        verdict, text, traces = _tried(inquiry, expectation, edges[0], suspicions, opening)
+        suspicions = suspect(analysis, expectation, edges, sets)
+        verdict, text, traces = _tried(analysis, expectation, edges[0], suspicions, opening)
     except Undecided as error:
         verdict, text, traces = Verdict.UNKNOWN, str(error), ()
     if verdict is Verdict.HOLDS:
@@ -122,20 +129,22 @@ def judge(inquiry: Inquiry, expectation: Expectation) -> Iterator[Finding]:
 
 
 def _tried(
-    inquiry: Inquiry,
+    analysis: Analysis,
     expectation: Expectation,
     edge: Edge,
     suspicions: Iterator[Suspicion],
     opening: Opening | None,
 ) -> tuple[Verdict, str, tuple[Trace, ...]]:
     doubt = None
-    for shapes, where, play, unknown in suspicions:
+    for templates, where, play, unknown in suspicions:
         if not where.satisfiable() or (unknown and doubt):
             continue
         if opening:
-            shapes, play = (opening.shape, *shapes), partial(opening.play, play)
-        plain = where & inquiry.all_ordinary(edge, shapes[-1])
-        traces = inquiry.shown(shapes, plain, play) or inquiry.shown(shapes, where & ~plain, play)
+            templates, play = (opening.template, *templates), partial(opening.play, play)
+        plain = where & analysis.all_ordinary(edge, templates[-1])
+        traces = analysis.shown(templates, plain, play) or analysis.shown(
+            templates, where & ~plain, play
+        )
         if traces and not unknown:
             return Verdict.VIOLATED, _fault(expectation, traces), traces
         text = f"such a packet {unknown}" if unknown else f"it may be broken: {UNPROVEN}"
@@ -149,29 +158,29 @@ def _listed(edges: list[Edge]) -> str:
     return " or ".join(titles[:_MAX_NAMED]) + more
 
 
-def _untaken(inquiry: Inquiry, edges: list[Edge], sets: dict[Shape, Truth]) -> Iterator[Trace]:
+def _untaken(analysis: Analysis, edges: list[Edge], sets: dict[Template, Truth]) -> Iterator[Trace]:
     """For each NIC and family, a packet that a host could forward, and that no edge there takes."""
     places: dict[tuple[str, str], list[Edge]] = {}
     for edge in edges:
         if edge.nic:
             places.setdefault((edge.platform, edge.nic), []).append(edge)
     for (first, *others), family in product(places.values(), (4, 6)):
-        for shape, where in sets.items():
-            if shape.form.family != family:
+        for template, where in sets.items():
+            if template.form.family != family:
                 continue
             for edge in (first, *others):
-                where &= inquiry.left_alone(edge, shape)
-            plain, play = where & inquiry.all_ordinary(first, shape), sending(first, bool)
+                where &= analysis.left_alone(edge, template)
+            plain, play = where & analysis.all_ordinary(first, template), sending(first, bool)
             if where.satisfiable():
-                yield inquiry.shown([shape], plain if plain.satisfiable() else where, play)[0]
+                yield analysis.shown([template], plain if plain.satisfiable() else where, play)[0]
                 break
 
 
-def _edges(inquiry: Inquiry, expectation: Expectation) -> list[Edge]:
+def _edges(analysis: Analysis, expectation: Expectation) -> list[Edge]:
     for name in expectation.fields:
         if name not in FIELDS:
             raise ValueError(f"there is no field {quoted(name)}{suggestion(name, FIELDS)}")
-    own = [each for each in inquiry.network.edges if expectation.service in ("", each.service)]
+    own = [each for each in analysis.network.edges if expectation.service in ("", each.service)]
     wanted = expectation.edge
     if found := [each for each in own if (each.name == wanted if wanted else each.is_ingress)]:
         return found
@@ -189,12 +198,12 @@ def _fault(expectation: Expectation, traces: tuple[Trace, ...]) -> str:
         return handshake.cause(traces)
     if expectation.demand is Demand.KEEP:
         return f"this packet's {_altered(expectation.fields, last)} is changed"
-    way = next((each for each in last.ways if crosses(last.edge, each.end)), last.ways[0])
-    return f"{'the last of these packets' if len(traces) > 1 else 'this packet'} {way.end}"
+    path = next((each for each in last.paths if crosses(last.edge, each.end)), last.paths[0])
+    return f"{'the last of these packets' if len(traces) > 1 else 'this packet'} {path.end}"
 
 
 def _gets_across(trace: Trace) -> bool:
-    return any(crosses(trace.edge, way.end) for way in trace.ways)
+    return any(crosses(trace.edge, path.end) for path in trace.paths)
 
 
 def _is_lost(trace: Trace) -> bool:
@@ -202,125 +211,128 @@ def _is_lost(trace: Trace) -> bool:
 
 
 def _is_unknown(trace: Trace) -> bool:
-    return any(way.end.fate is Fate.UNKNOWN for way in trace.ways)
+    return any(path.end.fate is Fate.UNKNOWN for path in trace.paths)
 
 
 def _altered(names: tuple[str, ...], trace: Trace) -> str:
     before = values_of(trace.frame)
-    afters = [values_of(way.frame) for way in trace.ways if crosses(trace.edge, way.end)]
+    afters = [values_of(path.frame) for path in trace.paths if crosses(trace.edge, path.end)]
     return next((n for n in names for after in afters if before.get(n) != after.get(n)), "")
 
 
 def _unknown(
-    edge: Edge, shapes: tuple[Shape, ...], where: Truth, arrivals: list[Arrived]
+    edge: Edge, templates: tuple[Template, ...], where: Truth, arrivals: list[Arrived]
 ) -> Iterator[Suspicion]:
     for each in arrivals:
-        yield Suspicion(shapes, where & each.guard, sending(edge, _is_unknown), str(each.end))
+        yield Suspicion(templates, where & each.guard, sending(edge, _is_unknown), str(each.end))
 
 
 def _later(
-    inquiry: Inquiry, edge: Edge, earlier: Shape, shape: Shape, where: Truth
+    analysis: Analysis, edge: Edge, earlier: Template, template: Template, where: Truth
 ) -> Iterator[Explored]:
     """The packets, after another of their flow has left state behind."""
-    first = inquiry.explorer.explore(edge, earlier.packets, where & earlier.guard, inquiry.logs)
+    first = analysis.explorer.explore(edge, earlier.packets, where & earlier.guard, analysis.logs)
     if first.written:
-        logs = first.left_behind(inquiry.logs)
-        yield inquiry.explorer.explore(edge, shape.packets, where & earlier.guard, logs)
+        logs = first.left_behind(analysis.logs)
+        yield analysis.explorer.explore(edge, template.packets, where & earlier.guard, logs)
 
 
 def _passes(
-    inquiry: Inquiry, edge: Edge, shape: Shape, where: Truth
-) -> Iterator[tuple[tuple[Shape, ...], Explored]]:
-    yield (shape,), inquiry.explored(edge, shape)
-    if shape.form.oddity or not inquiry.explored(edge, shape).written:
+    analysis: Analysis, edge: Edge, template: Template, where: Truth
+) -> Iterator[tuple[tuple[Template, ...], Explored]]:
+    yield (template,), analysis.explored(edge, template)
+    if template.form.oddity or not analysis.explored(edge, template).written:
         return
-    flow = {each.name: each.term for each in shape.inputs if each.name in FLOW_FIELDS}
-    earlier = inquiry.shape(shape.form, flow, "earlier")
-    for each in _later(inquiry, edge, earlier, shape, where):
-        yield (earlier, shape), each
+    flow = {each.name: each.term for each in template.inputs if each.name in FLOW_FIELDS}
+    earlier = analysis.template(template.form, flow, "earlier")
+    for each in _later(analysis, edge, earlier, template, where):
+        yield (earlier, template), each
 
 
 def _deny(
-    inquiry: Inquiry, _: Expectation, edges: list[Edge], sets: dict[Shape, Truth]
+    analysis: Analysis, _: Expectation, edges: list[Edge], sets: dict[Template, Truth]
 ) -> Iterator[Suspicion]:
     for edge in edges:
-        for shape, where in sets.items():
-            for shapes, explored in _passes(inquiry, edge, shape, where):
-                leaving = where & inquiry.union(across(edge, explored))
-                yield Suspicion(shapes, leaving, sending(edge, _gets_across))
-                yield from _unknown(edge, shapes, where, explored.of(Fate.UNKNOWN))
+        for template, where in sets.items():
+            for templates, explored in _passes(analysis, edge, template, where):
+                leaving = where & analysis.union(across(edge, explored))
+                yield Suspicion(templates, leaving, sending(edge, _gets_across))
+                yield from _unknown(edge, templates, where, explored.of(Fate.UNKNOWN))
 
 
 def _keep(
-    inquiry: Inquiry, expectation: Expectation, edges: list[Edge], sets: dict[Shape, Truth]
+    analysis: Analysis, expectation: Expectation, edges: list[Edge], sets: dict[Template, Truth]
 ) -> Iterator[Suspicion]:
     for edge in edges:
         play = sending(edge, partial(_altered, expectation.fields))
-        for shape, where in sets.items():
-            names = [name for name in expectation.fields if name in shape.compared]
-            for shapes, explored in _passes(inquiry, edge, shape, where) if names else ():
+        for template, where in sets.items():
+            names = [name for name in expectation.fields if name in template.compared]
+            for templates, explored in _passes(analysis, edge, template, where) if names else ():
                 for each in across(edge, explored):
-                    changing = inquiry.logic.union(changed(inquiry, shape, each, names).values())
-                    yield Suspicion(shapes, where & changing, play)
-                yield from _unknown(edge, shapes, where, explored.of(Fate.UNKNOWN))
+                    changing = analysis.bdd.union(changed(analysis, template, each, names).values())
+                    yield Suspicion(templates, where & changing, play)
+                yield from _unknown(edge, templates, where, explored.of(Fate.UNKNOWN))
 
 
 def _meant(
-    inquiry: Inquiry, edges: list[Edge], sets: dict[Shape, Truth]
-) -> Iterator[tuple[Edge, Shape, Truth]]:
+    analysis: Analysis, edges: list[Edge], sets: dict[Template, Truth]
+) -> Iterator[tuple[Edge, Template, Truth]]:
     """The ordinary packets among them, for each edge that is to let them through."""
     limits = []
-    for shape in sets:
-        explored = [inquiry.explored(edge, shape) for edge in edges]
-        for_hosts = inquiry.logic.union(map(inquiry.for_platforms, explored))
-        limits.append([*inquiry.ordinary(edges[0], shape), ~for_hosts])
+    for template in sets:
+        explored = [analysis.explored(edge, template) for edge in edges]
+        for_hosts = analysis.bdd.union(map(analysis.for_platforms, explored))
+        limits.append([*analysis.ordinary(edges[0], template), ~for_hosts])
     for limit in zip(*limits, strict=True):
         narrower = {
-            shape: where & each for (shape, where), each in zip(sets.items(), limit, strict=True)
+            template: where & each
+            for (template, where), each in zip(sets.items(), limit, strict=True)
         }
         if any(each.satisfiable() for each in narrower.values()):
             sets = narrower
-    for shape, where in sets.items():
-        untaken = [inquiry.union(inquiry.explored(edge, shape).untaken(edge)) for edge in edges]
+    for template, where in sets.items():
+        untaken = [
+            analysis.union(analysis.explored(edge, template).untaken(edge)) for edge in edges
+        ]
         for edge, left in zip(edges, untaken, strict=True):
-            yield edge, shape, where & ~left
-        yield edges[0], shape, where & ~inquiry.logic.union(~each for each in untaken)
+            yield edge, template, where & ~left
+        yield edges[0], template, where & ~analysis.bdd.union(~each for each in untaken)
 
 
 def _allow(
-    inquiry: Inquiry, _: Expectation, edges: list[Edge], sets: dict[Shape, Truth]
+    analysis: Analysis, _: Expectation, edges: list[Edge], sets: dict[Template, Truth]
 ) -> Iterator[Suspicion]:
-    for edge, shape, where in _meant(inquiry, edges, sets):
-        explored, play = inquiry.explored(edge, shape), sending(edge, _is_lost)
-        lost = where & ~(inquiry.union(across(edge, explored)) | inquiry.overloaded(explored))
-        yield from _unknown(edge, (shape,), lost, explored.of(Fate.UNKNOWN))
-        lost &= ~inquiry.union(explored.of(Fate.UNKNOWN))
-        if "flags" not in shape.fields or not lost.satisfiable():
-            yield Suspicion((shape,), lost, play)
+    for edge, template, where in _meant(analysis, edges, sets):
+        explored, play = analysis.explored(edge, template), sending(edge, _is_lost)
+        lost = where & ~(analysis.union(across(edge, explored)) | analysis.overloaded(explored))
+        yield from _unknown(edge, (template,), lost, explored.of(Fate.UNKNOWN))
+        lost &= ~analysis.union(explored.of(Fate.UNKNOWN))
+        if "flags" not in template.fields or not lost.satisfiable():
+            yield Suspicion((template,), lost, play)
             continue
-        is_syn = inquiry.algebra.equal(shape.fields["flags"], h.TCP_SYN)
-        yield Suspicion((shape,), lost & is_syn, play)
+        is_syn = analysis.algebra.equal(template.fields["flags"], h.TCP_SYN)
+        yield Suspicion((template,), lost & is_syn, play)
         lost &= ~is_syn
-        syn = inquiry.shape(shape.form, {"flags": h.TCP_SYN})
-        for each in _later(inquiry, edge, syn, shape, lost):
-            yield from _unknown(edge, (syn, shape), lost, each.of(Fate.UNKNOWN))
-            lost &= ~inquiry.union([*across(edge, each), *each.of(Fate.UNKNOWN)])
-            lost &= ~inquiry.overloaded(each)
-        yield Suspicion((syn, shape), lost, play)
+        syn = analysis.template(template.form, {"flags": h.TCP_SYN})
+        for each in _later(analysis, edge, syn, template, lost):
+            yield from _unknown(edge, (syn, template), lost, each.of(Fate.UNKNOWN))
+            lost &= ~analysis.union([*across(edge, each), *each.of(Fate.UNKNOWN)])
+            lost &= ~analysis.overloaded(each)
+        yield Suspicion((syn, template), lost, play)
 
 
 def _connect(
-    inquiry: Inquiry, _: Expectation, edges: list[Edge], sets: dict[Shape, Truth]
+    analysis: Analysis, _: Expectation, edges: list[Edge], sets: dict[Template, Truth]
 ) -> Iterator[Suspicion]:
-    for edge, shape, where in _meant(inquiry, edges, sets):
+    for edge, template, where in _meant(analysis, edges, sets):
         if where.satisfiable():
-            tried = handshake.handshakes(inquiry, edge, shape, where)
+            tried = handshake.handshakes(analysis, edge, template, where)
             failed, play = (
                 where & ~(tried.succeed | tried.excused),
                 partial(handshake.failing, edge, from_the_start=True),
             )
-            yield Suspicion((shape,), failed & ~inquiry.union(tried.unknown), play)
-            yield from _unknown(edge, (shape,), failed, tried.unknown)
+            yield Suspicion((template,), failed & ~analysis.union(tried.unknown), play)
+            yield from _unknown(edge, (template,), failed, tried.unknown)
 
 
 _DEMANDS = {

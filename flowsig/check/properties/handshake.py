@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from flowsig.check.analysis import UNPROVEN, Inquiry, Played, across, crosses
+from flowsig.check.analysis import UNPROVEN, Analysis, Played, across, crosses
 from flowsig.check.explore import Arrived, Logs
 from flowsig.check.findings import Check, Finding, Verdict
 from flowsig.check.model.network import Edge
 from flowsig.check.model.outcomes import Fate
 from flowsig.check.packets import build
 from flowsig.check.packets.fields import family_of, fields_in, headers_of, values_of
-from flowsig.check.packets.templates import MACS, PLAIN, Form, Shape, agree, fields_of, macs_of
+from flowsig.check.packets.templates import MACS, PLAIN, Form, Template, agree, fields_of, macs_of
 from flowsig.check.trace import Trace, Tracer
 from flowsig.compiler import headers as h
 from flowsig.pattern.names import TCP
@@ -38,19 +38,22 @@ class Handshakes(NamedTuple):
     made: list[tuple[Logs, Truth]]
 
 
-def connections(inquiry: Inquiry, edge: Edge) -> Iterator[Finding]:
+def connections(analysis: Analysis, edge: Edge) -> Iterator[Finding]:
     finding = partial(Finding, Check.TCP, service=edge.service)
     tried = {}
-    for shape in map(inquiry.shape, FORMS):
-        tried[shape] = handshakes(
-            inquiry, edge, shape, syns(inquiry, shape) & inquiry.all_ordinary(edge, shape)
+    for template in map(analysis.template, FORMS):
+        tried[template] = handshakes(
+            analysis,
+            edge,
+            template,
+            syns(analysis, template) & analysis.all_ordinary(edge, template),
         )
     some = "some" if any(each.succeed.satisfiable() for each in tried.values()) else "all"
     unknown = [str(arrived.end) for each in tried.values() for arrived in each.unknown]
     doubt = f"a packet {unknown[0]}" if unknown else ""
-    for shape, each in tried.items():
-        broken = each.arrive & ~(each.succeed | each.excused | inquiry.union(each.unknown))
-        if traces := inquiry.shown([shape], broken, partial(failing, edge)):
+    for template, each in tried.items():
+        broken = each.arrive & ~(each.succeed | each.excused | analysis.union(each.unknown))
+        if traces := analysis.shown([template], broken, partial(failing, edge)):
             summary = f"{some} TCP connections from {edge.title} fail after their SYN got through"
             yield finding(Verdict.VIOLATED, f"{summary}: {cause(traces)}", traces=traces)
             return
@@ -68,14 +71,14 @@ def connections(inquiry: Inquiry, edge: Edge) -> Iterator[Finding]:
         )
 
 
-def syns(inquiry: Inquiry, shape: Shape) -> Truth:
-    is_bare = inquiry.algebra.equal(shape.frame.length, shape.at.payload_at)
-    return inquiry.algebra.equal(shape.fields["flags"], h.TCP_SYN) & is_bare
+def syns(analysis: Analysis, template: Template) -> Truth:
+    is_bare = analysis.algebra.equal(template.frame.length, template.at.payload_at)
+    return analysis.algebra.equal(template.fields["flags"], h.TCP_SYN) & is_bare
 
 
-def handshakes(inquiry: Inquiry, edge: Edge, shape: Shape, among: Truth) -> Handshakes:
-    machine, first = inquiry.machine, inquiry.explored(edge, shape)
-    arrive, made = inquiry.logic.false, []
+def handshakes(analysis: Analysis, edge: Edge, template: Template, among: Truth) -> Handshakes:
+    machine, first = analysis.machine, analysis.explored(edge, template)
+    arrive, made = analysis.bdd.false, []
     passes = [first]
 
     def answered(
@@ -88,10 +91,12 @@ def handshakes(inquiry: Inquiry, edge: Edge, shape: Shape, among: Truth) -> Hand
         family = family_of(got)
         more = dict(zip(MACS[::-1], macs_of(machine, before.packets.frame), strict=True))
         if at is edge:
-            more |= {name: shape.fields[name] for name in _CLIENTS_OWN if name in shape.fields}
-        answer = answer_to(inquiry, Form(family, TCP), got, flags, more)
-        passes.append(inquiry.explorer.explore(at, answer.packets, guard, before.logs))
-        wanted = answer_to(inquiry, Form(family_of(sender), TCP), sender, flags).fields
+            more |= {
+                name: template.fields[name] for name in _CLIENTS_OWN if name in template.fields
+            }
+        answer = answer_to(analysis, Form(family, TCP), got, flags, more)
+        passes.append(analysis.explorer.explore(at, answer.packets, guard, before.logs))
+        wanted = answer_to(analysis, Form(family_of(sender), TCP), sender, flags).fields
         names = (*_TURNED, "flags", "ack", *(("seq",) if flags == h.TCP_ACK else ()))
         for each in passes[-1].of(Fate.DELIVERED):
             if each.end.edge is to:
@@ -105,42 +110,44 @@ def handshakes(inquiry: Inquiry, edge: Edge, shape: Shape, among: Truth) -> Hand
         if not far or "seq" not in got or not guard.satisfiable():
             continue
         arrive |= guard
-        sent = answer_to(inquiry, Form(family_of(got), TCP), got, _SYN_ACK).fields
-        for syn_ack, fitting in answered(far, syn, guard, _SYN_ACK, edge, shape.fields):
+        sent = answer_to(analysis, Form(family_of(got), TCP), got, _SYN_ACK).fields
+        for syn_ack, fitting in answered(far, syn, guard, _SYN_ACK, edge, template.fields):
             for ack, done in answered(edge, syn_ack, fitting, h.TCP_ACK, far, sent):
                 made.append((ack.logs, done))
     unknown = [
         a for each in passes for a in each.of(Fate.UNKNOWN) if (a.guard & among).satisfiable()
     ]
-    succeed = inquiry.logic.union(where for _, where in made)
-    excused = inquiry.logic.union(map(inquiry.excused, passes))
+    succeed = analysis.bdd.union(where for _, where in made)
+    excused = analysis.bdd.union(map(analysis.excused, passes))
     return Handshakes(arrive, succeed, excused, unknown, made)
 
 
 def answer_to(
-    inquiry: Inquiry,
+    analysis: Analysis,
     form: Form,
     got: Mapping[str, Number],
     flags: int = _SYN_ACK,
     more: Mapping[str, Number] | None = None,
-) -> Shape:
+) -> Template:
     """What `frames.answer` makes of one packet, for many."""
     usual = values_of(build.build(form.family, {"proto": form.protocol}))
     given: dict[str, Number] = {**usual, "reserved": 0, "urgent": 0, "proto": got["proto"]}
     given |= {name: got[other] for name, other in _TURNED.items() if other in got}
     if form.protocol == TCP:
         given["seq"] = got["ack"] if flags == h.TCP_ACK else build.SERVER_SEQUENCE
-        given["ack"] = inquiry.algebra.wrap(inquiry.algebra.apply("+", got["seq"], 1), 32)
+        given["ack"] = analysis.algebra.wrap(analysis.algebra.apply("+", got["seq"], 1), 32)
         given["flags"] = flags
-    return inquiry.shape(form, {**given, **(more or {})}, "answer")
+    return analysis.template(form, {**given, **(more or {})}, "answer")
 
 
 def failing(edge: Edge, tracer: Tracer, sent: list[bytes], from_the_start: bool = False) -> Played:
     """Plays both hosts. It shows a fault if the SYN arrives, or must, and no connection follows."""
     traces = [tracer.send(edge, sent[-1])]
-    arrived = [way for way in traces[0].ways if crosses(edge, way.end) and build.answer(way.frame)]
-    for way in arrived:
-        at, frame = way.end.edge, way.frame
+    arrived = [
+        path for path in traces[0].paths if crosses(edge, path.end) and build.answer(path.frame)
+    ]
+    for path in arrived:
+        at, frame = path.end.edge, path.frame
         last = traces[0]
         for _ in range(2):
             reply = build.answer(frame)
@@ -157,7 +164,7 @@ def failing(edge: Edge, tracer: Tracer, sent: list[bytes], from_the_start: bool 
             at, frame, last = last.edge, fitting[0].frame, traces[-1]
         else:
             return Played(tuple(traces), False)
-    is_known = all(way.end.fate is not Fate.UNKNOWN for each in traces for way in each.ways)
+    is_known = all(path.end.fate is not Fate.UNKNOWN for each in traces for path in each.paths)
     return Played(tuple(traces), is_known and (from_the_start or bool(arrived)))
 
 
@@ -172,10 +179,10 @@ def _as_client(ack: bytes, syn: bytes) -> bytes:
 def cause(traces: tuple[Trace, ...]) -> str:
     last = traces[-1]
     kind = {h.TCP_SYN: "SYN", _SYN_ACK: "SYN-ACK"}.get(values_of(last.frame)["flags"], "ACK")
-    for way in last.delivered():
-        if kind != "SYN" and way.end.edge is traces[-2].edge:
-            return f"the {kind} arrives with {misfit(traces[-2].frame, way.frame)}"
-    return f"the {kind} {last.ways[0].end}" if last.ways else f"the {kind} is lost"
+    for path in last.delivered():
+        if kind != "SYN" and path.end.edge is traces[-2].edge:
+            return f"the {kind} arrives with {misfit(traces[-2].frame, path.frame)}"
+    return f"the {kind} {last.paths[0].end}" if last.paths else f"the {kind} is lost"
 
 
 def misfit(sent: bytes, received: bytes) -> str:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from ipaddress import IPv4Address, IPv6Address, summarize_address_range
 from itertools import islice
 
-from flowsig.check.analysis import Inquiry
+from flowsig.check.analysis import Analysis
 from flowsig.check.model.network import Edge
-from flowsig.check.packets.templates import Shape
-from flowsig.symbolic.bdd import Logic, Truth
+from flowsig.check.packets.templates import Template
+from flowsig.symbolic.bdd import Bdd, Truth
 from flowsig.symbolic.terms import Term, ones
 
 _SHOWN = ("proto", "src", "dst", "sport", "dport")
@@ -17,26 +17,26 @@ _MAX_RANGES = 4
 
 
 def described(
-    inquiry: Inquiry,
+    analysis: Analysis,
     edge: Edge,
-    sets: Mapping[Shape, Truth],
-    among: Mapping[Shape, Truth] | None = None,
+    sets: Mapping[Template, Truth],
+    among: Mapping[Template, Truth] | None = None,
 ) -> str:
     """`some` says that not all within the ranges are in the set. Only those `among` count."""
     groups: dict[tuple[int, str, str], list[str]] = {}
-    for shape, where in sets.items():
-        possible = shape.guard & among[shape] if among else shape.guard
-        wanted = possible & inquiry.all_ordinary(edge, shape)
-        wanted &= ~inquiry.excused(inquiry.explored(edge, shape))
+    for template, where in sets.items():
+        possible = template.guard & among[template] if among else template.guard
+        wanted = possible & analysis.all_ordinary(edge, template)
+        wanted &= ~analysis.excused(analysis.explored(edge, template))
         wanted = wanted if (where & wanted).satisfiable() else possible
-        words, is_exact = _limits(inquiry, shape, where & wanted, wanted)
+        words, is_exact = _limits(analysis, template, where & wanted, wanted)
         text = "; ".join(words)
         if not is_exact:
             # What is outside may have the simpler form, as for `port 80`, which is either end's.
-            words, is_exact = _limits(inquiry, shape, wanted & ~where, wanted, negated=True)
+            words, is_exact = _limits(analysis, template, wanted & ~where, wanted, negated=True)
             text = " or ".join(words) if is_exact else text
-        key = (shape.form.family, "" if is_exact else "some ", text and f" ({text})")
-        groups.setdefault(key, []).append(shape.form.name)
+        key = (template.form.family, "" if is_exact else "some ", text and f" ({text})")
+        groups.setdefault(key, []).append(template.form.name)
     return ", ".join(
         f"{some}IPv{family}{'' if len(names) == 4 else ' ' + '/'.join(names)}{limits}"
         for (family, some, limits), names in groups.items()
@@ -44,43 +44,43 @@ def described(
 
 
 def _limits(
-    inquiry: Inquiry, shape: Shape, where: Truth, wanted: Truth, negated: bool = False
+    analysis: Analysis, template: Template, where: Truth, wanted: Truth, negated: bool = False
 ) -> tuple[list[str], bool]:
     """The values that each field has in the set, or has not; and whether they say it all."""
     words, covered = [], wanted
     for name in _SHOWN:
-        field = shape.fields.get(name)
+        field = template.fields.get(name)
         if isinstance(field, Term) and covered != where:
-            bits = inquiry.algebra.bits(field, 0, field.high.bit_length())
-            others = inquiry.logic.all_but(bits)
+            bits = analysis.algebra.bits(field, 0, field.high.bit_length())
+            others = analysis.bdd.all_but(bits)
             inside, possible = where.exists(others), wanted.exists(others)
             shown = possible & ~inside if negated else inside
-            if inside != possible and (text := _values(inquiry.logic, bits, shown, possible)):
+            if inside != possible and (text := _values(analysis.bdd, bits, shown, possible)):
                 words.append(f"{name} {text}")
                 covered &= inside
     return words, covered == where
 
 
-def _values(logic: Logic, bits: list[Truth], inside: Truth, possible: Truth) -> str:
+def _values(bdd: Bdd, bits: list[Truth], inside: Truth, possible: Truth) -> str:
     options = []
     for prefix, values in (("", inside), ("not ", possible & ~inside)):
-        ranges = list(islice(_ranges(logic, bits, values, possible), _MAX_RANGES + 1))
+        ranges = list(islice(_ranges(bdd, bits, values, possible), _MAX_RANGES + 1))
         if len(ranges) <= _MAX_RANGES:
             options.append(prefix + " ".join(_shown(*each, len(bits)) for each in ranges))
     return min(options, key=len, default="")
 
 
 def _ranges(
-    logic: Logic, bits: list[Truth], values: Truth, possible: Truth
+    bdd: Bdd, bits: list[Truth], values: Truth, possible: Truth
 ) -> Iterator[tuple[int, int]]:
     """Values that are not possible do not break a range."""
     others = possible & ~values
     while values.satisfiable():
         low = _extreme(values, bits, False)
-        others &= ~logic.at_most(bits, low)
+        others &= ~bdd.at_most(bits, low)
         stop = _extreme(others, bits, False) if others.satisfiable() else ones(len(bits))
-        yield low, _extreme(values & logic.at_most(bits, stop), bits, True)
-        values &= ~logic.at_most(bits, stop)
+        yield low, _extreme(values & bdd.at_most(bits, stop), bits, True)
+        values &= ~bdd.at_most(bits, stop)
 
 
 def _extreme(values: Truth, bits: list[Truth], highest: bool) -> int:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from flowsig import pattern
-from flowsig.check.analysis import Inquiry, sending
+from flowsig.check.analysis import Analysis, sending
 from flowsig.check.findings import Check, Finding, Verdict
 from flowsig.check.model.network import Box, Edge
 from flowsig.check.model.outcomes import Fate
 from flowsig.check.packets.matching import Matcher
-from flowsig.check.packets.templates import MTU, PLAIN, Shape
+from flowsig.check.packets.templates import MTU, PLAIN, Template
 from flowsig.check.trace import Trace
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.statements import Explain, Listing
@@ -29,20 +29,20 @@ _CHECKED_KINDS = pattern.parse(
 )
 
 
-def dead_rules(inquiry: Inquiry) -> Iterator[Finding]:
+def dead_rules(analysis: Analysis) -> Iterator[Finding]:
     lists = {
         (box, each.listing.owner): each.listing
-        for box in inquiry.network.boxes
+        for box in analysis.network.boxes
         if box.kind == "PM"
         for each in box.code.statements
         if isinstance(each, Explain) and each.listing.patterns
     }
     unmet = {key: set(range(len(each.patterns))) for key, each in lists.items()}
-    reached, is_all_known = _strike_met(inquiry, unmet)
+    reached, is_all_known = _strike_met(analysis, unmet)
     shown, is_any_dead = 0, False
     for (box, owner), numbers in unmet.items():
         listing = lists[box, owner]
-        possible, ordinary = _in_any_packet(inquiry, listing, numbers)
+        possible, ordinary = _in_any_packet(analysis, listing, numbers)
         for number in sorted(numbers):
             origin = box.origin_of(listing.lines[number])
             holder = f"{owner} in {box.title}" if owner else box.title
@@ -55,8 +55,8 @@ def dead_rules(inquiry: Inquiry) -> Iterator[Finding]:
                 summary = f"{rule} matches none of the packets that get there from an ingress"
             else:
                 continue
-            traces = _example(inquiry, box, listing, number) if shown < _MAX_SHOWN else ()
-            if verdict is Verdict.VIOLATED and _is_empty(inquiry, listing, number):
+            traces = _example(analysis, box, listing, number) if shown < _MAX_SHOWN else ()
+            if verdict is Verdict.VIOLATED and _is_empty(analysis, listing, number):
                 summary = f"{rule} can never match: it contradicts itself"
             shown += 1
             yield Finding(Check.RULES, verdict, summary, box.service, origin, traces)
@@ -70,25 +70,25 @@ def dead_rules(inquiry: Inquiry) -> Iterator[Finding]:
 
 
 def _strike_met(
-    inquiry: Inquiry, unmet: dict[tuple[Box, str], set[int]]
+    analysis: Analysis, unmet: dict[tuple[Box, str], set[int]]
 ) -> tuple[set[tuple[Box, str]], bool]:
     """Also gives the lists that packets get to, and whether every packet's way is known."""
     reached, is_all_known = set(), True
-    for edge in inquiry.network.ingresses:
-        for shape in map(inquiry.shape, PLAIN):
-            explored = inquiry.explored(edge, shape)
+    for edge in analysis.network.ingresses:
+        for template in map(analysis.template, PLAIN):
+            explored = analysis.explored(edge, template)
             is_all_known &= not explored.of(Fate.UNKNOWN)
             for box, listing, number, before, guard in explored.met:
                 if numbers := unmet.get((box, listing.owner)):
                     here = before & guard
                     if here.satisfiable():
                         reached.add((box, listing.owner))
-                        numbers -= inquiry.machine.explained(number, here, numbers)
+                        numbers -= analysis.machine.explained(number, here, numbers)
     return reached, is_all_known
 
 
 def _in_any_packet(
-    inquiry: Inquiry, listing: Listing, numbers: set[int]
+    analysis: Analysis, listing: Listing, numbers: set[int]
 ) -> tuple[set[int], set[int]]:
     """Of those rules: which some packet can match, and which one of the kinds that are checked."""
     possible, ordinary = set[int](), set[int]()
@@ -96,36 +96,36 @@ def _in_any_packet(
     for family in (4, 6, 0):
         if matcher is None or numbers <= possible:
             break
-        packets = _any_packets(inquiry, family)
-        checked = Matcher([_CHECKED_KINDS]).matches(inquiry.machine, packets)
-        possible |= matcher.first_matches(inquiry.machine, packets, numbers - possible)
+        packets = _any_packets(analysis, family)
+        checked = Matcher([_CHECKED_KINDS]).matches(analysis.machine, packets)
+        possible |= matcher.first_matches(analysis.machine, packets, numbers - possible)
         if family and (wanted := possible - ordinary):
             ordinary |= matcher.first_matches(
-                inquiry.machine, packets._replace(guard=checked), wanted
+                analysis.machine, packets._replace(guard=checked), wanted
             )
     return possible, ordinary
 
 
-def _is_empty(inquiry: Inquiry, listing: Listing, number: int) -> bool:
+def _is_empty(analysis: Analysis, listing: Listing, number: int) -> bool:
     matcher = Matcher([listing.patterns[number]])
-    found = (matcher.matches(inquiry.machine, _any_packets(inquiry, each)) for each in (4, 6, 0))
+    found = (matcher.matches(analysis.machine, _any_packets(analysis, each)) for each in (4, 6, 0))
     return not any(each.satisfiable() for each in found)
 
 
-def _any_packets(inquiry: Inquiry, family: int) -> Packets:
+def _any_packets(analysis: Analysis, family: int) -> Packets:
     """With no tie between the fields, so fragments, errors and damaged packets are among them."""
-    algebra, flow = inquiry.algebra, WORK.packet.flow
+    algebra, flow = analysis.algebra, WORK.packet.flow
     frame = Frame((), "any", 0, algebra.atom("any length", (), 0, ones(16)))
-    state = State(inquiry.logic.true, {}, frame, {})
-    evaluator = Evaluator(algebra, inquiry.machine.memory, None, [])
+    state = State(analysis.bdd.true, {}, frame, {})
+    evaluator = Evaluator(algebra, analysis.machine.memory, None, [])
     if family:
-        # The variables of a shape, because they stand in a good order.
-        known = inquiry.shape(PLAIN[0]._replace(family=family)).fields
+        # The variables of a template, because they stand in a good order.
+        known = analysis.template(PLAIN[0]._replace(family=family)).fields
         for end, name in ((flow.source, "src"), (flow.destination, "dst")):
             evaluator.assign(state, end.low, algebra.slice(known[name], 0, 64))
             evaluator.assign(state, end.high, algebra.slice(known[name], 64, 64))
         evaluator.assign(state, flow.family, family)
-        evaluator.assign(state, flow.protocol, inquiry.shape(PLAIN[3]).fields["proto"])
+        evaluator.assign(state, flow.protocol, analysis.template(PLAIN[3]).fields["proto"])
         for name in (
             "tos",
             "ttl",
@@ -152,22 +152,22 @@ def _any_packets(inquiry: Inquiry, family: int) -> Packets:
     return Packets(state.guard, frame, state.words)
 
 
-def _example(inquiry: Inquiry, box: Box, listing: Listing, number: int) -> tuple[Trace, ...]:
+def _example(analysis: Analysis, box: Box, listing: Listing, number: int) -> tuple[Trace, ...]:
     """A packet that the rule is meant for. Best is one that gets to the rule's box."""
     matcher = Matcher([listing.patterns[number]])
-    options: list[tuple[bool, Edge, Shape, Truth]] = []
-    for edge in inquiry.network.ingresses:
-        for shape in map(inquiry.shape, PLAIN) if edge.service == box.service else ():
-            meant = matcher.matches(inquiry.machine, shape.packets) & inquiry.all_ordinary(
-                edge, shape
+    options: list[tuple[bool, Edge, Template, Truth]] = []
+    for edge in analysis.network.ingresses:
+        for template in map(analysis.template, PLAIN) if edge.service == box.service else ():
+            meant = matcher.matches(analysis.machine, template.packets) & analysis.all_ordinary(
+                edge, template
             )
-            entered = inquiry.explored(edge, shape).entered
-            there = meant & inquiry.logic.union(where for each, where in entered if each is box)
+            entered = analysis.explored(edge, template).entered
+            there = meant & analysis.bdd.union(where for each, where in entered if each is box)
             if meant.satisfiable():
                 options.append(
-                    (there.satisfiable(), edge, shape, there if there.satisfiable() else meant)
+                    (there.satisfiable(), edge, template, there if there.satisfiable() else meant)
                 )
     if not options:
         return ()
-    _, edge, shape, where = max(options, key=lambda each: each[0])
-    return inquiry.shown([shape], where, sending(edge, bool))
+    _, edge, template, where = max(options, key=lambda each: each[0])
+    return analysis.shown([template], where, sending(edge, bool))

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from flowsig.check.analysis import UNPROVEN, Inquiry, Played
+from flowsig.check.analysis import UNPROVEN, Analysis, Played
 from flowsig.check.explore import Explored
 from flowsig.check.findings import Check, Finding, Verdict
 from flowsig.check.model.network import Edge, Network
 from flowsig.check.model.outcomes import Fate
 from flowsig.check.packets.fields import values_of
-from flowsig.check.packets.templates import PLAIN, Shape, agree
+from flowsig.check.packets.templates import PLAIN, Template, agree
 from flowsig.check.properties.ranges import described
 from flowsig.check.trace import Trace, Tracer
 from flowsig.symbolic.bdd import Truth
@@ -19,11 +19,11 @@ from flowsig.symbolic.bdd import Truth
 _GAINED = "these now get through"
 
 
-def differences(inquiry: Inquiry, before: Network) -> Iterator[Finding]:
+def differences(analysis: Analysis, before: Network) -> Iterator[Finding]:
     found: list[Finding] = []
-    for old, new in _pairs(before.ingresses, inquiry.network.ingresses):
+    for old, new in _pairs(before.ingresses, analysis.network.ingresses):
         if old and new:
-            found += _between(inquiry, old, new)
+            found += _between(analysis, old, new)
         elif edge := old or new:
             summary = f"the ingress {edge.title} is {'removed' if old else 'new'}"
             found.append(Finding(Check.UPDATE, Verdict.NOTE, summary, edge.service))
@@ -54,28 +54,30 @@ def _pairs(old: list[Edge], new: list[Edge]) -> Iterator[tuple[Edge | None, Edge
     yield from ((each, None) for each in left)
 
 
-def _between(inquiry: Inquiry, old: Edge, new: Edge) -> Iterator[Finding]:
+def _between(analysis: Analysis, old: Edge, new: Edge) -> Iterator[Finding]:
     finding = partial(Finding, Check.UPDATE, service=new.service)
-    kinds: dict[str, dict[Shape, Truth]] = {}
+    kinds: dict[str, dict[Template, Truth]] = {}
     unknown: dict[str, None] = {}
-    for shape in map(inquiry.shape, PLAIN):
-        was, now = inquiry.explored(old, shape), inquiry.explored(new, shape)
+    for template in map(analysis.template, PLAIN):
+        was, now = analysis.explored(old, template), analysis.explored(new, template)
         lost = [*was.of(Fate.UNKNOWN), *now.of(Fate.UNKNOWN)]
         unknown |= {str(each.end): None for each in lost}
-        known = ~(inquiry.union(lost) | inquiry.overloaded(was) | inquiry.overloaded(now))
-        for kind, where in _changes(inquiry, shape, was, now):
+        known = ~(analysis.union(lost) | analysis.overloaded(was) | analysis.overloaded(now))
+        for kind, where in _changes(analysis, template, was, now):
             if (where := where & known).satisfiable():
                 sets = kinds.setdefault(kind, {})
-                sets[shape] = sets.get(shape, where) | where
+                sets[template] = sets.get(template, where) | where
     for kind, sets in kinds.items():
         play, traces = partial(_differs, old, new), tuple[Trace, ...]()
-        for shape, where in sets.items():
-            plain = where & inquiry.all_ordinary(new, shape)
-            traces = traces or inquiry.shown([shape], plain if plain.satisfiable() else where, play)
+        for template, where in sets.items():
+            plain = where & analysis.all_ordinary(new, template)
+            traces = traces or analysis.shown(
+                [template], plain if plain.satisfiable() else where, play
+            )
         passed = {
-            each: inquiry.union(inquiry.explored(old, each).of(Fate.DELIVERED)) for each in sets
+            each: analysis.union(analysis.explored(old, each).of(Fate.DELIVERED)) for each in sets
         }
-        which = described(inquiry, new, sets, None if kind == _GAINED else passed)
+        which = described(analysis, new, sets, None if kind == _GAINED else passed)
         summary = f"from {new.title}, {kind}: {which}"
         if traces:
             yield finding(Verdict.NOTE, summary, traces=traces[-2:])
@@ -86,21 +88,21 @@ def _between(inquiry: Inquiry, old: Edge, new: Edge) -> Iterator[Finding]:
 
 
 def _changes(
-    inquiry: Inquiry, shape: Shape, was: Explored, now: Explored
+    analysis: Analysis, template: Template, was: Explored, now: Explored
 ) -> Iterator[tuple[str, Truth]]:
-    machine, old, new = inquiry.machine, was.of(Fate.DELIVERED), now.of(Fate.DELIVERED)
-    yield _GAINED, inquiry.union(new) & ~inquiry.union(old)
-    yield "these no longer get through", inquiry.union(old) & ~inquiry.union(new)
+    machine, old, new = analysis.machine, was.of(Fate.DELIVERED), now.of(Fate.DELIVERED)
+    yield _GAINED, analysis.union(new) & ~analysis.union(old)
+    yield "these no longer get through", analysis.union(old) & ~analysis.union(new)
     for ours, theirs, verb in ((new, old, "now"), (old, new, "no longer")):
         for each in ours:
             there = [other for other in theirs if _place(other.end.edge) == _place(each.end.edge)]
-            moved = each.guard & inquiry.union(theirs) & ~inquiry.union(there)
+            moved = each.guard & analysis.union(theirs) & ~analysis.union(there)
             yield f"these {verb} leave by {each.end.edge and each.end.edge.title}", moved
     for each in new:
-        after = shape.compared_in(each.packets)
+        after = template.compared_in(each.packets)
         for other in old:
             if _place(other.end.edge) == _place(each.end.edge):
-                both, before = each.guard & other.guard, shape.compared_in(other.packets)
+                both, before = each.guard & other.guard, template.compared_in(other.packets)
                 for name in {**after, **before}:
                     yield (
                         f"these leave with another {name}",
@@ -111,7 +113,7 @@ def _changes(
 def _differs(old: Edge, new: Edge, tracer: Tracer, sent: list[bytes]) -> Played:
     traces = Tracer().send(old, sent[0]), Tracer().send(new, sent[0])
     was, now = (
-        [(_place(way.end.edge), values_of(way.frame)) for way in each.delivered()]
+        [(_place(path.end.edge), values_of(path.frame)) for path in each.delivered()]
         for each in traces
     )
     return Played(traces, was != now)

@@ -77,7 +77,7 @@ def without_answer(case: Case, cause: str) -> Ruling:
     return Ruling(remarks=(Remark("", f"cannot tell: {cause}"),))
 
 
-class Examiner:
+class CheckPool:
     """Each tenant has one check under way at most, and tenants take turns."""
 
     def __init__(self) -> None:

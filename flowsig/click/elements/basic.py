@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from flowsig.click import segments
-from flowsig.click.context import ANNOTATIONS, Hop, constant, header_length
+from flowsig.click.context import ANNO_FIELDS, ElementContext, constant, header_length
 from flowsig.click.element import Element, annotation, byte, size
 from flowsig.click.elements.devices import ToHostSniffers
 from flowsig.compiler import headers as h
@@ -35,9 +35,9 @@ class Discard(Element):
     counted = ("count",)
     pulls = True
 
-    def push(self, hop: Hop, port: int) -> None:
-        hop.count(count=hop.segments)
-        hop.send(-1)
+    def push(self, ctx: ElementContext, port: int) -> None:
+        ctx.count(count=ctx.segments)
+        ctx.send(-1)
 
 
 class Null(Element):
@@ -64,16 +64,16 @@ class Tee(Element):
         if count != len(self.targets):
             raise PmError(f"it has {count} outputs, of which {len(self.targets)} are connected")
 
-    def push(self, hop: Hop, port: int) -> None:
+    def push(self, ctx: ElementContext, port: int) -> None:
         # A capture is a copy already.
         others = range(1, len(self.targets))
         captured = [at for at in others if isinstance(self.targets[at][0], ToHostSniffers)]
-        captured = [] if hop.start else captured[:1]
-        hop.send_copies(each for each in others if each not in captured)
+        captured = [] if ctx.start else captured[:1]
+        ctx.send_copies(each for each in others if each not in captured)
         if captured:
-            hop.b.go(hop.program.capturing(partial(hop.output, 0), (self, hop.view)))
+            ctx.b.go(ctx.program.capturing(partial(ctx.output, 0), (self, ctx.view)))
         else:
-            hop.send(0)
+            ctx.send(0)
 
 
 class Hub(Element):
@@ -81,10 +81,10 @@ class Hub(Element):
 
     ports = f"1-/1-{MAX_COPIES}"
 
-    def push(self, hop: Hop, port: int) -> None:
+    def push(self, ctx: ElementContext, port: int) -> None:
         first, *others = [each for each in range(len(self.targets)) if each != port] or [-1]
-        hop.send_copies(others)
-        hop.send(first)
+        ctx.send_copies(others)
+        ctx.send(first)
 
 
 class Paint(Element):
@@ -94,10 +94,10 @@ class Paint(Element):
 
     def configure(self, args: a.Arguments) -> None:
         self.color = args.need("COLOR", byte)
-        self.at = args.get("ANNO", annotation(1), ANNOTATIONS["PAINT"])
+        self.at = args.get("ANNO", annotation(1), ANNO_FIELDS["PAINT"])
 
-    def act(self, hop: Hop) -> None:
-        hop.b.set(hop.annotation(self.at), self.color)
+    def act(self, ctx: ElementContext) -> None:
+        ctx.b.set(ctx.annotation(self.at), self.color)
 
 
 class SetAnnoByte(Paint):
@@ -114,9 +114,9 @@ class PaintTee(Paint):
 
     ports = "1/2"
 
-    def act(self, hop: Hop) -> None:
-        with hop.b.when(hop.annotation(self.at) == self.color):
-            hop.send_copies([1])
+    def act(self, ctx: ElementContext) -> None:
+        with ctx.b.when(ctx.annotation(self.at) == self.color):
+            ctx.send_copies([1])
 
 
 class CheckPaint(Paint):
@@ -124,15 +124,15 @@ class CheckPaint(Paint):
 
     ports = "1/1-2"
 
-    def act(self, hop: Hop) -> None:
-        hop.send(1, hop.annotation(self.at) != self.color)
+    def act(self, ctx: ElementContext) -> None:
+        ctx.send(1, ctx.annotation(self.at) != self.color)
 
 
 class SetTimestamp(Element):
     """Sets the timestamp annotation to the present time."""
 
-    def act(self, hop: Hop) -> None:
-        hop.b.set(hop.notes.timestamp, hop.site.now())
+    def act(self, ctx: ElementContext) -> None:
+        ctx.b.set(ctx.annotations.timestamp, ctx.pm.now())
 
 
 class DropBroadcasts(Element):
@@ -142,10 +142,10 @@ class DropBroadcasts(Element):
     counted = ("drops",)
     reads_cast = True
 
-    def act(self, hop: Hop) -> None:
-        with hop.b.when(hop.notes.is_to_group != 0):
-            hop.count(drops=hop.segments)
-            hop.send(1)
+    def act(self, ctx: ElementContext) -> None:
+        with ctx.b.when(ctx.annotations.is_to_group != 0):
+            ctx.count(drops=ctx.segments)
+            ctx.send(1)
 
 
 class _WithLength(Element):
@@ -158,20 +158,20 @@ class _WithLength(Element):
 class Strip(_WithLength):
     """Removes bytes from the front."""
 
-    def act(self, hop: Hop) -> None:
+    def act(self, ctx: ElementContext) -> None:
         # What is left of a joined packet without its IP header can no longer be cut.
-        if hop.view.network is None or hop.start + self.length > hop.view.network:
-            hop.cut(PACKET_LENGTH - hop.site.packet.length < hop.start + self.length)
-        hop.strip(self.length)
+        if ctx.view.network is None or ctx.start + self.length > ctx.view.network:
+            ctx.cut(PACKET_LENGTH - ctx.pm.packet.length < ctx.start + self.length)
+        ctx.strip(self.length)
 
 
 class Unstrip(_WithLength):
     """Puts stripped bytes back."""
 
-    def act(self, hop: Hop) -> None:
-        if self.length > hop.start:
-            hop.cut()
-        hop.unstrip(self.length)
+    def act(self, ctx: ElementContext) -> None:
+        if self.length > ctx.start:
+            ctx.cut()
+        ctx.unstrip(self.length)
 
 
 class StripToNetworkHeader(Element):
@@ -179,28 +179,28 @@ class StripToNetworkHeader(Element):
 
     aliases = "UnstripIPHeader"
 
-    def act(self, hop: Hop) -> None:
-        if hop.network > hop.start:
-            hop.strip(hop.network - hop.start)
+    def act(self, ctx: ElementContext) -> None:
+        if ctx.network > ctx.start:
+            ctx.strip(ctx.network - ctx.start)
         else:
-            hop.unstrip(hop.start - hop.network)
+            ctx.unstrip(ctx.start - ctx.network)
 
 
 class StripIPHeader(Element):
     """Removes the IPv4 header and all before it. The header loses its options."""
 
-    def act(self, hop: Hop) -> None:
-        hop.cut()
-        b, ip, end = hop.b, hop.ip(), hop.network + h.IP4.size
+    def act(self, ctx: ElementContext) -> None:
+        ctx.cut()
+        b, ip, end = ctx.b, ctx.ip(), ctx.network + h.IP4.size
         with b.when(header_length(ip) > h.IP4.size):
             options = b.variable(U64, header_length(ip) - h.IP4.size)
-            b.goto(hop.malformed, options + end > PACKET_LENGTH)
-            hop.move_down(end, options + end, PACKET_LENGTH - end - options)
-            b.set_length(PACKET_LENGTH - options, hop.malformed)
+            b.goto(ctx.malformed, options + end > PACKET_LENGTH)
+            ctx.move_down(end, options + end, PACKET_LENGTH - end - options)
+            b.set_length(PACKET_LENGTH - options, ctx.malformed)
             b.fill(ip, version_and_words=0x45, length=ip.length - options, checksum=0)
             b.set(ip.checksum, b.sum_of(ip) ^ 0xFFFF)
-            hop.write(ip, hop.network)
-        hop.view = hop.view._replace(start=end)
+            ctx.write(ip, ctx.network)
+        ctx.view = ctx.view._replace(start=end)
 
 
 class CheckLength(Element):
@@ -212,10 +212,10 @@ class CheckLength(Element):
     def configure(self, args: a.Arguments) -> None:
         self.length = args.need("LENGTH", a.integer())
 
-    def act(self, hop: Hop) -> None:
-        hop.send(0, hop.longest <= self.length)
-        hop.cut(hop.shortest <= self.length)
-        hop.send(1)
+    def act(self, ctx: ElementContext) -> None:
+        ctx.send(0, ctx.longest <= self.length)
+        ctx.cut(ctx.shortest <= self.length)
+        ctx.send(1)
 
 
 class Truncate(CheckLength):
@@ -224,10 +224,10 @@ class Truncate(CheckLength):
     ports = "1/1"
     ignored = "EXTRA_LENGTH"
 
-    def act(self, hop: Hop) -> None:
-        hop.send(0, hop.longest <= self.length)
-        hop.cut()
-        hop.set_length(self.length)
+    def act(self, ctx: ElementContext) -> None:
+        ctx.send(0, ctx.longest <= self.length)
+        ctx.cut()
+        ctx.set_length(self.length)
 
 
 class Pad(Element):
@@ -239,15 +239,15 @@ class Pad(Element):
     def configure(self, args: a.Arguments) -> None:
         self.length = args.get("LENGTH", a.integer(0, 15000), 0)
 
-    def act(self, hop: Hop) -> None:
-        b = hop.b
+    def act(self, ctx: ElementContext) -> None:
+        b = ctx.b
         if self.length:
-            hop.cut(hop.shortest < self.length)
+            ctx.cut(ctx.shortest < self.length)
         end = b.variable(
-            U64, self.length + hop.start if self.length else hop.ip().length + hop.network
+            U64, self.length + ctx.start if self.length else ctx.ip().length + ctx.network
         )
         with b.when(end > PACKET_LENGTH):
-            b.set_length(end, hop.malformed)
+            b.set_length(end, ctx.malformed)
 
 
 class StoreData(Element):
@@ -260,11 +260,11 @@ class StoreData(Element):
         if len(self.data) > 1500:
             raise PmError("DATA has more than 1500 bytes")
 
-    def act(self, hop: Hop) -> None:
-        b = hop.b
-        segments.cut_for_span(hop, self.offset, len(self.data))
+    def act(self, ctx: ElementContext) -> None:
+        b = ctx.b
+        segments.cut_for_span(ctx, self.offset, len(self.data))
         for at in range(0, len(self.data), _STORED_AT_ONCE):
-            piece, offset = self.data[at:][:_STORED_AT_ONCE], hop.start + self.offset + at
+            piece, offset = self.data[at:][:_STORED_AT_ONCE], ctx.start + self.offset + at
             with b.when(offset < PACKET_LENGTH) as done:
                 source = constant(b, Array(U8, len(piece)), piece)
                 b.emit(Write(source, offset, PACKET_LENGTH - offset, done))

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from flowsig.click import segments
-from flowsig.click.context import Hop, equal, header_length
+from flowsig.click.context import ElementContext, equal, header_length
 from flowsig.click.element import Element
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.statements import Label, Listing, Read
@@ -55,24 +55,24 @@ class Classifier(Element):
     def _listing(self) -> Listing:
         return self.listing(self._texts)
 
-    def push(self, hop: Hop, port: int) -> None:
+    def push(self, ctx: ElementContext, port: int) -> None:
         clauses = (clause for each in self.patterns for clause in each)
-        segments.cut_for_bytes(hop, *((each.offset, each.mask) for each in clauses))
-        self._try(hop, 0)
+        segments.cut_for_bytes(ctx, *((each.offset, each.mask) for each in clauses))
+        self._try(ctx, 0)
 
-    def _try(self, hop: Hop, first: int) -> None:
-        b, following = hop.b, first + _PATTERNS_A_PIECE
+    def _try(self, ctx: ElementContext, first: int) -> None:
+        b, following = ctx.b, first + _PATTERNS_A_PIECE
         for output, clauses in enumerate(self.patterns[first:following], first):
             with b.block() as differs:
                 for is_negated, offset, value, mask in clauses:
                     with b.block() as holds:
                         short = holds if is_negated else differs
-                        seen = hop.read(Array(U8, len(value)), hop.start + offset, short)
+                        seen = ctx.read(Array(U8, len(value)), ctx.start + offset, short)
                         is_equal = equal(seen, value, mask)
                         b.goto(differs, is_equal if is_negated else ~is_equal)
                 b.explain(lambda: self._listing, output)
-                hop.send(output)
-        b.go(hop.step(self._try, following) if following < len(self.patterns) else hop.output(-1))
+                ctx.send(output)
+        b.go(ctx.step(self._try, following) if following < len(self.patterns) else ctx.output(-1))
 
 
 def _check_outputs(element: Element, patterns: int) -> None:
@@ -114,24 +114,24 @@ class IPFilter(Element):
     def rows(self) -> Mapping[Table, Rows]:
         return self._whole.rows() | self._portless.rows()
 
-    def push(self, hop: Hop, port: int) -> None:
-        flow = hop.site.packet.flow
+    def push(self, ctx: ElementContext, port: int) -> None:
+        flow = ctx.pm.packet.flow
         if self._is_uneven:
-            hop.cut()
-        _read_flow(hop, flow)
+            ctx.cut()
+        _read_flow(ctx, flow)
         if self._portless is not self._whole:
-            hop.b.go(hop.step(self._judge, False), flow.transport_size < h.PORTS.size)
-        hop.b.go(hop.step(self._judge, True))
+            ctx.b.go(ctx.step(self._judge, False), flow.transport_size < h.PORTS.size)
+        ctx.b.go(ctx.step(self._judge, True))
 
-    def _judge(self, hop: Hop, has_ports: bool) -> None:
-        found = (self._whole if has_ports else self._portless).first_match(hop.site)
-        if hop.b.explains:
-            number = hop.b.variable(U64, found.rule)
+    def _judge(self, ctx: ElementContext, has_ports: bool) -> None:
+        found = (self._whole if has_ports else self._portless).first_match(ctx.pm)
+        if ctx.b.explains:
+            number = ctx.b.variable(U64, found.rule)
             for first, after in () if has_ports else self._left_out:
-                with hop.b.when(number >= first):
-                    hop.b.set(number, number + (after - first))
-            hop.b.explain(lambda: self._listing, number)
-        hop.send_by(found.outcome, self._outputs)
+                with ctx.b.when(number >= first):
+                    ctx.b.set(number, number + (after - first))
+            ctx.b.explain(lambda: self._listing, number)
+        ctx.send_by(found.outcome, self._outputs)
 
     @cached_property
     def _listing(self) -> Listing:
@@ -208,17 +208,17 @@ def _without_ports(pattern: Pattern) -> Pattern:
     return pattern
 
 
-def _read_flow(hop: Hop, flow: Place) -> None:
+def _read_flow(ctx: ElementContext, flow: Place) -> None:
     """Unlike the platform, Click judges an ICMP error and a later fragment as what they are."""
-    b = hop.b
+    b = ctx.b
     b.clear(flow.view(_FLOW_SCALARS))
-    b.fill(flow, network_at=hop.network, end=PACKET_LENGTH, transport_at=PACKET_LENGTH)
+    b.fill(flow, network_at=ctx.network, end=PACKET_LENGTH, transport_at=PACKET_LENGTH)
     with b.block() as done:
         with b.block() as found:
             ip = flow.network.view(h.IP4)
-            b.emit(Read(ip, hop.network, h.IP4.size, done))
+            b.emit(Read(ip, ctx.network, h.IP4.size, done))
             with b.when(ip.version_and_words >> 4 == 6):
-                _read_flow6(hop, flow, done)
+                _read_flow6(ctx, flow, done)
                 b.goto(found)
             b.set(flow.source.low, ip.source)
             b.set(flow.destination.low, ip.destination)
@@ -227,7 +227,7 @@ def _read_flow(hop: Hop, flow: Place) -> None:
             with b.when(ip.fragment & (h.MORE_FRAGMENTS | h.FRAGMENT_OFFSET) != 0):
                 b.set(flow.is_fragment, 1)
                 b.goto(done, ip.fragment & h.FRAGMENT_OFFSET != 0)
-            b.set(flow.transport_at, header_length(ip) + hop.network)
+            b.set(flow.transport_at, header_length(ip) + ctx.network)
         b.goto(done, flow.transport_at >= PACKET_LENGTH)
         size = b.variable(U64, PACKET_LENGTH - flow.transport_at)
         b.limit(size, h.TCP_HEADER.size)
@@ -235,14 +235,14 @@ def _read_flow(hop: Hop, flow: Place) -> None:
         b.set(flow.transport_size, size)
 
 
-def _read_flow6(hop: Hop, flow: Place, done: Label) -> None:
-    b, ip = hop.b, flow.network.view(h.IP6)
-    b.emit(Read(ip, hop.network, h.IP6.size, done))
+def _read_flow6(ctx: ElementContext, flow: Place, done: Label) -> None:
+    b, ip = ctx.b, flow.network.view(h.IP6)
+    b.emit(Read(ip, ctx.network, h.IP6.size, done))
     b.fill(flow.source, high=ip.source.high, low=ip.source.low)
     b.fill(flow.destination, high=ip.destination.high, low=ip.destination.low)
     b.fill(flow, family=6, tos=ip.version_class_label >> 20, ttl=ip.hop_limit)
     b.fill(flow, length=ip.payload_length + h.IP6.size, network_size=h.IP6.size)
-    b.fill(flow, protocol=ip.next_header, transport_at=hop.network + h.IP6.size)
+    b.fill(flow, protocol=ip.next_header, transport_at=ctx.network + h.IP6.size)
     at, skipped = flow.transport_at, (h.HOP_BY_HOP, h.ROUTING, h.DESTINATION_OPTIONS, h.SHIM6)
     with b.iterate(MAX_EXTENSION_HEADERS, MAX_EXTENSION_HEADERS) as (_, stop):
         b.goto(stop, ~flow.protocol.among(*skipped, h.FRAGMENT, h.AUTHENTICATION))

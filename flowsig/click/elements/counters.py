@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from flowsig.click.context import Hop
+from flowsig.click.context import ElementContext
 from flowsig.click.element import ROW, Element
 from flowsig.compiler.ir.types import U64, Layout
 from flowsig.compiler.ir.values import Operand
@@ -25,8 +25,8 @@ class Counter(Element):
 
     counted = ("count", "byte_count")
 
-    def act(self, hop: Hop) -> None:
-        hop.count(count=hop.segments, byte_count=hop.total_length)
+    def act(self, ctx: ElementContext) -> None:
+        ctx.count(count=ctx.segments, byte_count=ctx.total_length)
 
     def handlers(self) -> dict[str, Handler]:
         reset = Handler("starts again at zero", act=self._reset)
@@ -40,12 +40,12 @@ class Counter(Element):
 class AverageCounter(Counter):
     """Counts packets and bytes, and gives their rates from the first packet to the last."""
 
-    def act(self, hop: Hop) -> None:
-        b, span, now = hop.b, hop.state(_SPAN), hop.site.now()
+    def act(self, ctx: ElementContext) -> None:
+        b, span, now = ctx.b, ctx.state(_SPAN), ctx.pm.now()
         b.set(span.last, now + 1)
         with b.when(span.first == 0):
             b.set(span.first, span.last)
-        super().act(hop)
+        super().act(ctx)
 
     def handlers(self) -> dict[str, Handler]:
         def rate(name: str) -> Handler:
@@ -79,8 +79,8 @@ class Rated(Element):
     def rate_reader(self) -> Callable[[str], int]:
         return a.bandwidth if self.in_bytes else a.integer()
 
-    def cost(self, hop: Hop) -> Operand:
-        return (hop.total_length if self.in_bytes else hop.segments) * a.SECOND // self.rate
+    def cost(self, ctx: ElementContext) -> Operand:
+        return (ctx.total_length if self.in_bytes else ctx.segments) * a.SECOND // self.rate
 
     def handlers(self) -> dict[str, Handler]:
         def edit(text: str) -> str:
@@ -97,16 +97,16 @@ class RatedSplitter(Rated):
 
     ports = "1/1-2"
 
-    def act(self, hop: Hop) -> None:
-        line, now = hop.state(pacing.LINE), hop.site.now()
-        hop.send(1, line.free > now + self.burst)
-        due, cost = hop.b.variable(U64, now), hop.b.variable(U64, self.cost(hop))
+    def act(self, ctx: ElementContext) -> None:
+        line, now = ctx.state(pacing.LINE), ctx.pm.now()
+        ctx.send(1, line.free > now + self.burst)
+        due, cost = ctx.b.variable(U64, now), ctx.b.variable(U64, self.cost(ctx))
         # Its last segment would come after the others, and may then be beyond the burst.
-        with hop.b.when(gso.IS_JOINED):
-            pacing.at_least(hop.b, due, line.free)
-            hop.cut(due + cost - cost // hop.segments > now + self.burst)
-            hop.b.set(due, now)
-        pacing.take_turn(hop.b, line, due, cost)
+        with ctx.b.when(gso.IS_JOINED):
+            pacing.at_least(ctx.b, due, line.free)
+            ctx.cut(due + cost - cost // ctx.segments > now + self.burst)
+            ctx.b.set(due, now)
+        pacing.take_turn(ctx.b, line, due, cost)
 
 
 class BandwidthRatedSplitter(RatedSplitter):
@@ -129,20 +129,20 @@ class Meter(Element):
         if len(self.targets) != len(self.rates) + 1:
             raise PmError(f"{len(self.rates)} rates need {len(self.rates) + 1} outputs")
 
-    def push(self, hop: Hop, port: int) -> None:
+    def push(self, ctx: ElementContext, port: int) -> None:
         """A moving average, in which each tick counts a sixteenth."""
-        b, average = hop.b, hop.state(_AVERAGE)
-        tick = b.variable(U64, hop.site.now() // _TICK)
+        b, average = ctx.b, ctx.state(_AVERAGE)
+        tick = b.variable(U64, ctx.pm.now() // _TICK)
         with b.when(tick > average.tick):
             passed = b.variable(U64, tick - average.tick)
             b.set(average.tick, tick)
             with b.iterate(passed, 512):
                 kept = average.level * (_MEMORY - 1)
                 b.fill(average, level=(kept + average.recent * _SCALE) // _MEMORY, recent=0)
-        b.add(average.recent, hop.total_length if self.in_bytes else hop.segments)
+        b.add(average.recent, ctx.total_length if self.in_bytes else ctx.segments)
         for output, rate in enumerate(self.rates):
-            hop.send(output, average.level < rate * _SCALE * _TICK // a.SECOND)
-        hop.send(len(self.rates))
+            ctx.send(output, average.level < rate * _SCALE * _TICK // a.SECOND)
+        ctx.send(len(self.rates))
 
     def handlers(self) -> dict[str, Handler]:
         def read(tables: Tables) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowsig.click.context import BARE_IP, FRAME, Hop
+from flowsig.click.context import BARE_IP, FRAME, ElementContext
 from flowsig.click.element import Element
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.types import BE16, U8
@@ -23,36 +23,36 @@ class Device(Element):
         name = args.need("DEVNAME", a.string)
         self.device = name.removesuffix(":eth").removesuffix(":ethernet")
 
-    def receive(self, hop: Hop) -> None:
-        b, notes = hop.b, hop.notes
+    def receive(self, ctx: ElementContext) -> None:
+        b, anno = ctx.b, ctx.annotations
         elements = self.whole.elements.values()
-        b.clear(notes)
+        b.clear(anno)
         if any(each.reads_time for each in elements):
-            b.set(notes.timestamp, hop.site.now())
+            b.set(anno.timestamp, ctx.pm.now())
         if self.is_ip:
-            ethertype = hop.read(BE16, h.ETHERTYPE_AT)
-            hop.send(-1, ~ethertype.among(h.ETHERTYPE_IP4, h.ETHERTYPE_IP6))
+            ethertype = ctx.read(BE16, h.ETHERTYPE_AT)
+            ctx.send(-1, ~ethertype.among(h.ETHERTYPE_IP4, h.ETHERTYPE_IP6))
         elif any(each.reads_cast for each in elements):
-            b.set(notes.is_to_group, hop.read(U8, 0) & 1)
-        hop.view = BARE_IP if self.is_ip else FRAME
-        hop.count(count=hop.segments)
-        hop.send(0)
+            b.set(anno.is_to_group, ctx.read(U8, 0) & 1)
+        ctx.view = BARE_IP if self.is_ip else FRAME
+        ctx.count(count=ctx.segments)
+        ctx.send(0)
 
-    def push(self, hop: Hop, port: int) -> None:
-        self.frame(hop)
-        hop.site.leave(hop.program.exits[self.name])
+    def push(self, ctx: ElementContext, port: int) -> None:
+        self.frame(ctx)
+        ctx.pm.leave(ctx.program.exits[self.name])
 
-    def frame(self, hop: Hop) -> None:
-        b = hop.b
+    def frame(self, ctx: ElementContext) -> None:
+        b = ctx.b
         if self.is_ip:
-            hop.make_bare_ip()
+            ctx.make_bare_ip()
             ethertype = b.variable(BE16, h.ETHERTYPE_IP4)
-            with b.when(hop.read(U8, hop.start) >> 4 == 6):
+            with b.when(ctx.read(U8, ctx.start) >> 4 == 6):
                 b.set(ethertype, h.ETHERTYPE_IP6)
-            hop.write(ethertype, h.ETHERTYPE_AT)
+            ctx.write(ethertype, h.ETHERTYPE_AT)
         else:
-            hop.make_frame()
-        hop.count(count=hop.segments)
+            ctx.make_frame()
+        ctx.count(count=ctx.segments)
 
 
 class FromDevice(Device):
@@ -98,9 +98,9 @@ class ToHost(Device):
     def configure(self, args: a.Arguments) -> None:
         self.is_ip = args.get("TYPE", a.choice("ETHER", "IP"), "") == "IP"
 
-    def push(self, hop: Hop, port: int) -> None:
-        self.frame(hop)
-        hop.site.to_host()
+    def push(self, ctx: ElementContext, port: int) -> None:
+        self.frame(ctx)
+        ctx.pm.to_host()
 
 
 class ToHostSniffers(Element):
@@ -110,10 +110,10 @@ class ToHostSniffers(Element):
     positional = "DEVNAME"
     pulls = True
 
-    def push(self, hop: Hop, port: int) -> None:
-        hop.make_frame()
-        program = hop.program
-        hop.b.go(program.capturing(lambda: program.dropping("discarded"), self))
+    def push(self, ctx: ElementContext, port: int) -> None:
+        ctx.make_frame()
+        program = ctx.program
+        ctx.b.go(program.capturing(lambda: program.dropping("discarded"), self))
 
 
 class KernelTun(Device):

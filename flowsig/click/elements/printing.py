@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv6Address
 from typing import Any
 
-from flowsig.click.context import ANNOTATIONS, NOTES, Hop
+from flowsig.click.context import ANNO_FIELDS, ANNOTATIONS, ElementContext
 from flowsig.click.element import Element
 from flowsig.click.elements.ethernet.arp import ARP
 from flowsig.click.elements.ip import icmp
@@ -33,7 +33,8 @@ class Log:
         self._whole = printers[0].whole
         self.cursor = self._whole.new_state()
         data = Array(U8, max(_HEADERS, *(each.wanted for each in printers)))
-        self._line = Layout(notes=NOTES, element=U32, length=U32, taken=U32, data=data)
+        self._line = Layout(annotations=ANNOTATIONS, element=U32, length=U32, taken=U32, data=data)
+        self._line.stored_as(annotations="notes")
         self.table = Table("log", TableKind.ARRAY, U32, self._line, KEPT_LINES)
 
     def read(self, tables: Tables, since: int = 0) -> tuple[list[str], int]:
@@ -44,8 +45,8 @@ class Log:
             row = tables.get(self.table, (number % KEPT_LINES).to_bytes(4, "little"))
             line = self._line.unpack(row or bytes(self._line.size))
             if printer := self._printers.get(line["element"]):
-                data, notes = line["data"][: line["taken"]], NOTES.unpack(line["notes"])
-                lines.append(printer.line(data, line["length"], notes))
+                data, anno = line["data"][: line["taken"]], ANNOTATIONS.unpack(line["annotations"])
+                lines.append(printer.line(data, line["length"], anno))
         return lines, end
 
 
@@ -74,28 +75,30 @@ class Printer(Element):
             for each in printers:
                 each.log = log
 
-    def act(self, hop: Hop) -> None:
-        start = hop.view.network if self.from_network else hop.start
+    def act(self, ctx: ElementContext) -> None:
+        start = ctx.view.network if self.from_network else ctx.start
         if not self.is_active or start is None:
             return
-        b, number = hop.b, hop.b.variable()
+        b, number = ctx.b, ctx.b.variable()
         with b.block() as done:
             b.emit(
-                FetchAdd(b.lookup(hop.program.states, self.log.cursor, done).view(U64), 1, number)
+                FetchAdd(b.lookup(ctx.program.states, self.log.cursor, done).view(U64), 1, number)
             )
             line = b.lookup(self.log.table, number % KEPT_LINES, done)
-            b.fill(line, notes=hop.notes, element=self.index, length=hop.length, taken=0)
+            b.fill(
+                line, annotations=ctx.annotations, element=self.index, length=ctx.length, taken=0
+            )
             b.goto(done, start >= PACKET_LENGTH)
             b.set(line.taken, PACKET_LENGTH - start)
             b.limit(line.taken, self.wanted)
             b.emit(Read(line.data, start, line.taken, done))
 
-    def line(self, data: bytes, length: int, notes: dict[str, Any]) -> str:
-        seconds, rest = divmod(notes["timestamp"], a.SECOND)
+    def line(self, data: bytes, length: int, anno: dict[str, Any]) -> str:
+        seconds, rest = divmod(anno["timestamp"], a.SECOND)
         stamp = f"{seconds}.{rest:09}".removesuffix("000") if self.reads_time else ""
-        return ": ".join(filter(None, (self.label, stamp, self.text(data, length, notes))))
+        return ": ".join(filter(None, (self.label, stamp, self.text(data, length, anno))))
 
-    def text(self, data: bytes, length: int, notes: dict[str, Any]) -> str:
+    def text(self, data: bytes, length: int, anno: dict[str, Any]) -> str:
         raise NotImplementedError
 
 
@@ -117,12 +120,12 @@ class Print(Printer):
         self.wanted *= self.form not in ("none", "false")
         self.shows_annotations = args.get("PRINTANNO", a.boolean, False)
 
-    def text(self, data: bytes, length: int, notes: dict[str, Any]) -> str:
+    def text(self, data: bytes, length: int, anno: dict[str, Any]) -> str:
         shown = data.hex(" ", -4)
         if self.form == "ascii":
             plain = "".join(chr(each) if 32 <= each < 127 else "." for each in data)
             shown = "".join(f" {plain[at : at + 8]}" for at in range(0, len(plain), 8))
-        annotations = notes["annotations"].hex() if self.shows_annotations else ""
+        annotations = anno["user"].hex() if self.shows_annotations else ""
         return " | ".join(filter(None, (f"{length:4}", annotations, shown)))
 
 
@@ -137,14 +140,14 @@ class IPPrint(Printer):
             each for each in self.keywords.split()[:5] if args.get(each, a.boolean, False)
         ]
 
-    def text(self, data: bytes, length: int, notes: dict[str, Any]) -> str:
+    def text(self, data: bytes, length: int, anno: dict[str, Any]) -> str:
         if len(data) < h.IP4.size:
             return "truncated-ip"
         words, tos, size, number, fragment, ttl, protocol = struct.unpack_from("!BBHHHBB", data)
         values = {"ID": number, "TTL": ttl, "TOS": tos, "LENGTH": size}
         text = "".join(f"{each.lower()} {values[each]} " for each in self.shown if each in values)
         if "PAINT" in self.shown:
-            text = f"paint {notes['annotations'][ANNOTATIONS['PAINT']]}: {text}"
+            text = f"paint {anno['user'][ANNO_FIELDS['PAINT']]}: {text}"
         header, offset = (words & 15) * 4, (fragment & h.FRAGMENT_OFFSET) * 8
         ends, inner = [IPv4Address(data[at : at + 4]) for at in (12, 16)], data[header:size]
         name = {names.TCP: "tcp", names.UDP: "udp", names.ICMP: "icmp"}.get(protocol)
@@ -189,7 +192,7 @@ class IP6Print(Printer):
     ignored = "CONTENTS NBYTES"
     stamps_by_default = False
 
-    def text(self, data: bytes, length: int, notes: dict[str, Any]) -> str:
+    def text(self, data: bytes, length: int, anno: dict[str, Any]) -> str:
         if len(data) < h.IP6.size:
             return "truncated-ip6"
         size, following, hops = struct.unpack_from("!4xHBB", data)
@@ -207,7 +210,7 @@ class ARPPrint(Printer):
         super().configure(args)
         self.shows_ethernet = args.get("ETHER", a.boolean, False)
 
-    def text(self, data: bytes, length: int, notes: dict[str, Any]) -> str:
+    def text(self, data: bytes, length: int, anno: dict[str, Any]) -> str:
         if len(data) < ARP.size:
             return "truncated-arp"
         arp = ARP.unpack(data[: ARP.size])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from flowsig.click.context import Hop
+from flowsig.click.context import ElementContext
 from flowsig.click.element import Element
 from flowsig.click.elements.counters import Rated
 from flowsig.click.elements.sources import Source
@@ -29,25 +29,25 @@ class _Pacer(Element):
     def link(self) -> None:
         self._is_last = self.pulls or not any(_pacers(self))
 
-    def push(self, hop: Hop, port: int) -> None:
-        b, line, now = hop.b, hop.state(pacing.LINE), hop.site.now()
-        due = b.variable(U64, hop.notes.due)
+    def push(self, ctx: ElementContext, port: int) -> None:
+        b, line, now = ctx.b, ctx.state(pacing.LINE), ctx.pm.now()
+        due = b.variable(U64, ctx.annotations.due)
         pacing.at_least(b, due, now)
-        self.put_off(hop, line, due)
-        b.set(hop.notes.due, due)
+        self.put_off(ctx, line, due)
+        b.set(ctx.annotations.due, due)
         if self._is_last:
-            pacing.wait(hop.site, line, due, now, hop.step(self._resume))
-        self.go_on(hop)
+            pacing.wait(ctx.pm, line, due, now, ctx.step(self._resume))
+        self.go_on(ctx)
 
-    def put_off(self, hop: Hop, line: Place, due: Place) -> None:
+    def put_off(self, ctx: ElementContext, line: Place, due: Place) -> None:
         raise NotImplementedError
 
-    def go_on(self, hop: Hop) -> None:
-        hop.send(0)
+    def go_on(self, ctx: ElementContext) -> None:
+        ctx.send(0)
 
-    def _resume(self, hop: Hop) -> None:
-        pacing.release(hop.b, hop.state(pacing.LINE))
-        self.go_on(hop)
+    def _resume(self, ctx: ElementContext) -> None:
+        pacing.release(ctx.b, ctx.state(pacing.LINE))
+        self.go_on(ctx)
 
 
 def _pulled_by(start: Element) -> Iterator[Element]:
@@ -86,16 +86,16 @@ class Queue(Element):
         self._pacers = list(_pacers(self))
         self._kept = sum(each.keeps for each in self._pacers)
 
-    def act(self, hop: Hop) -> None:
+    def act(self, ctx: ElementContext) -> None:
         if not self._pacers:
             return
-        b = hop.b
-        line = b.lookup(hop.program.states, self._pacers[-1].index, hop.malformed).view(pacing.LINE)
-        pacing.forget_lost(b, line, hop.site.now())
+        b = ctx.b
+        line = b.lookup(ctx.program.states, self._pacers[-1].index, ctx.malformed).view(pacing.LINE)
+        pacing.forget_lost(b, line, ctx.pm.now())
         with b.when(line.waiting >= self.capacity + self._kept):
-            hop.count(drops=hop.segments)
-            b.go(hop.output(1, "queue-full"))
-        hop.cut(line.waiting + hop.segments > self.capacity + self._kept)
+            ctx.count(drops=ctx.segments)
+            b.go(ctx.output(1, "queue-full"))
+        ctx.cut(line.waiting + ctx.segments > self.capacity + self._kept)
 
     def handlers(self) -> dict[str, Handler]:
         def length(tables: Tables) -> str:
@@ -116,8 +116,8 @@ class Unqueue(Element):
     counted = ("count",)
     pulls = True
 
-    def act(self, hop: Hop) -> None:
-        hop.count(count=hop.segments)
+    def act(self, ctx: ElementContext) -> None:
+        ctx.count(count=ctx.segments)
 
 
 class RoundRobinSched(Element):
@@ -145,8 +145,8 @@ class Shaper(_Pacer, Rated):
 
     keywords = ""
 
-    def put_off(self, hop: Hop, line: Place, due: Place) -> None:
-        pacing.take_turn(hop.b, line, due, self.cost(hop), self.burst if self.pulls else 0)
+    def put_off(self, ctx: ElementContext, line: Place, due: Place) -> None:
+        pacing.take_turn(ctx.b, line, due, self.cost(ctx), self.burst if self.pulls else 0)
 
 
 class BandwidthShaper(Shaper):
@@ -178,9 +178,9 @@ class DelayShaper(_Pacer):
     def configure(self, args: a.Arguments) -> None:
         self.delay = args.need("DELAY", _delay)
 
-    def put_off(self, hop: Hop, line: Place, due: Place) -> None:
-        pacing.at_least(hop.b, due, hop.notes.timestamp + self.delay)
-        hop.b.set(hop.notes.timestamp, due)
+    def put_off(self, ctx: ElementContext, line: Place, due: Place) -> None:
+        pacing.at_least(ctx.b, due, ctx.annotations.timestamp + self.delay)
+        ctx.b.set(ctx.annotations.timestamp, due)
 
     def handlers(self) -> dict[str, Handler]:
         return {"delay": Handler("seconds", lambda _: f"{self.delay / 1e9:g}", self.with_config)}
@@ -203,11 +203,11 @@ class LinkUnqueue(_Pacer):
         if self.rate < 100:
             raise PmError("BANDWIDTH must be at least 100 bytes a second")
 
-    def put_off(self, hop: Hop, line: Place, due: Place) -> None:
-        pacing.take_turn(hop.b, line, due, hop.total_length * a.SECOND // self.rate)
+    def put_off(self, ctx: ElementContext, line: Place, due: Place) -> None:
+        pacing.take_turn(ctx.b, line, due, ctx.total_length * a.SECOND // self.rate)
 
-    def go_on(self, hop: Hop) -> None:
-        due = hop.notes.due
-        hop.b.set(due, hop.total_length * a.SECOND // self.rate + due + self.latency)
-        hop.b.set(hop.notes.timestamp, due)
-        hop.site.hold(hop.output(0), due)
+    def go_on(self, ctx: ElementContext) -> None:
+        due = ctx.annotations.due
+        ctx.b.set(due, ctx.total_length * a.SECOND // self.rate + due + self.latency)
+        ctx.b.set(ctx.annotations.timestamp, due)
+        ctx.pm.hold(ctx.output(0), due)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import count
 
-from flowsig.click.context import Hop, View
+from flowsig.click.context import ElementContext, View
 from flowsig.click.elements.devices import Device
 from flowsig.compiler import headers as h
 from flowsig.pm import arguments as a
@@ -36,15 +36,15 @@ class Source(Device):
         for number in count() if self.limit < 0 else range(self.limit):
             yield number * self.interval, bytes(h.ETHERNET_SIZE) + self.data
 
-    def receive(self, hop: Hop) -> None:
-        hop.b.clear(hop.notes)
-        hop.b.set(hop.notes.timestamp, hop.site.now())
-        hop.view = View(h.ETHERNET_SIZE, None)
+    def receive(self, ctx: ElementContext) -> None:
+        ctx.b.clear(ctx.annotations)
+        ctx.b.set(ctx.annotations.timestamp, ctx.pm.now())
+        ctx.view = View(h.ETHERNET_SIZE, None)
         if len(self.data) >= h.ETHERNET_SIZE + h.IP4.size:
             # It may be a frame, which then shares its code with those from devices.
-            hop.make_frame()
-        hop.count(count=1)
-        hop.send(0)
+            ctx.make_frame()
+        ctx.count(count=1)
+        ctx.send(0)
 
 
 class InfiniteSource(Source):

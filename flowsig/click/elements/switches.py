@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from flowsig.click import segments
-from flowsig.click.context import ANNOTATIONS, Hop
+from flowsig.click.context import ANNO_FIELDS, ElementContext
 from flowsig.click.element import ROW, Element, annotation, size
 from flowsig.compiler.ir.statements import FetchAdd
 from flowsig.compiler.ir.types import U8, U64, Array
@@ -22,8 +22,8 @@ class StaticSwitch(Element):
     def configure(self, args: a.Arguments) -> None:
         self.chosen = args.get("OUTPUT", self._choice, 0)
 
-    def push(self, hop: Hop, port: int) -> None:
-        hop.send(self.chosen)
+    def push(self, ctx: ElementContext, port: int) -> None:
+        ctx.send(self.chosen)
 
     def _choice(self, text: str) -> int:
         number = a.integer(-(2**31), 2**31)(text.strip())
@@ -36,8 +36,8 @@ class Switch(StaticSwitch):
     def first_state(self) -> int:
         return self.chosen
 
-    def push(self, hop: Hop, port: int) -> None:
-        hop.send_by(hop.b.variable(U64, hop.state(U64)))
+    def push(self, ctx: ElementContext, port: int) -> None:
+        ctx.send_by(ctx.b.variable(U64, ctx.state(U64)))
 
     def handlers(self) -> dict[str, Handler]:
         def read(tables: Tables) -> str:
@@ -56,15 +56,15 @@ class PaintSwitch(Element):
     positional = "ANNO"
 
     def configure(self, args: a.Arguments) -> None:
-        self.at = args.get("ANNO", annotation(1), ANNOTATIONS["PAINT"])
+        self.at = args.get("ANNO", annotation(1), ANNO_FIELDS["PAINT"])
 
-    def push(self, hop: Hop, port: int) -> None:
-        paint = hop.annotation(self.at)
+    def push(self, ctx: ElementContext, port: int) -> None:
+        paint = ctx.annotation(self.at)
         if len(self.targets) <= 32 and self._may_be_all():
-            with hop.b.when(paint == 255):
-                hop.send_copies(range(1, len(self.targets)))
-                hop.send(0)
-        hop.send_by(paint)
+            with ctx.b.when(paint == 255):
+                ctx.send_copies(range(1, len(self.targets)))
+                ctx.send(0)
+        ctx.send_by(paint)
 
     def _may_be_all(self) -> bool:
         return any(getattr(each, "color", 0) == 255 for each in self.whole.elements.values())
@@ -75,12 +75,12 @@ class RoundRobinSwitch(Element):
 
     ports = "1/1-"
 
-    def push(self, hop: Hop, port: int) -> None:
+    def push(self, ctx: ElementContext, port: int) -> None:
         if self.targets[1:]:
-            hop.cut()
-        turn = hop.b.variable()
-        hop.b.emit(FetchAdd(hop.state(U64), 1, turn))
-        hop.send_by(hop.b.variable(U64, turn % len(self.targets)))
+            ctx.cut()
+        turn = ctx.b.variable()
+        ctx.b.emit(FetchAdd(ctx.state(U64), 1, turn))
+        ctx.send_by(ctx.b.variable(U64, turn % len(self.targets)))
 
 
 class RandomSwitch(Element):
@@ -88,10 +88,10 @@ class RandomSwitch(Element):
 
     ports = "1/1-"
 
-    def push(self, hop: Hop, port: int) -> None:
+    def push(self, ctx: ElementContext, port: int) -> None:
         if self.targets[1:]:
-            hop.cut()
-        hop.send_by(hop.b.variable(U64, hop.site.random() * len(self.targets) >> 32))
+            ctx.cut()
+        ctx.send_by(ctx.b.variable(U64, ctx.pm.random() * len(self.targets) >> 32))
 
 
 class HashSwitch(Element):
@@ -103,15 +103,15 @@ class HashSwitch(Element):
     def configure(self, args: a.Arguments) -> None:
         self.offset, self.length = args.need("OFFSET", size), args.need("LENGTH", a.integer(1, 64))
 
-    def push(self, hop: Hop, port: int) -> None:
-        b, count = hop.b, len(self.targets)
-        segments.cut_for_span(hop, self.offset, self.length)
-        data = hop.read(Array(U8, self.length), hop.start + self.offset, hop.output(0))
+    def push(self, ctx: ElementContext, port: int) -> None:
+        b, count = ctx.b, len(self.targets)
+        segments.cut_for_span(ctx, self.offset, self.length)
+        data = ctx.read(Array(U8, self.length), ctx.start + self.offset, ctx.output(0))
         total = b.variable(U64, 0)
         for at in range(self.length):
             b.set(total, total + data[at])
         b.set(total, (total ^ total >> 4 if count in (2, 4, 8) else total) % count)
-        hop.send_by(total)
+        ctx.send_by(total)
 
 
 class RandomSample(Element):
@@ -131,9 +131,9 @@ class RandomSample(Element):
             raise PmError("a probability is between 0 and 1")
         self.bound = int(share * 2**32) if args.get("ACTIVE", a.boolean, True) else 2**32
 
-    def act(self, hop: Hop) -> None:
+    def act(self, ctx: ElementContext) -> None:
         if 0 < self.bound < 2**32:
-            hop.cut()
-        with hop.b.when(hop.site.random() >= self.bound):
-            hop.count(drops=hop.segments)
-            hop.send(1)
+            ctx.cut()
+        with ctx.b.when(ctx.pm.random() >= self.bound):
+            ctx.count(drops=ctx.segments)
+            ctx.send(1)

@@ -20,7 +20,7 @@ MAX_CONNECTIONS = 2**17
 _Scopes = Mapping[Body | None, ChainMap[str, str]]
 
 
-class Node(NamedTuple):
+class FlatElement(NamedTuple):
     name: str
     kind: str
     config: str
@@ -30,7 +30,7 @@ class Node(NamedTuple):
 
 
 class Graph(NamedTuple):
-    nodes: list[Node]
+    nodes: list[FlatElement]
     edges: list[Edge]
 
 
@@ -47,7 +47,7 @@ class _Flattener:
     """A junction is a port of a compound or group: what leads to it goes where it leads."""
 
     def __init__(self, text: str, built_in: Collection[str]) -> None:
-        self.nodes: dict[str, Node] = {}
+        self.nodes: dict[str, FlatElement] = {}
         self._text, self._built_in = text, built_in
         self._edges: defaultdict[Port, list[Edge]] = defaultdict(list)
         self._spent: Counter[str] = Counter()
@@ -76,7 +76,9 @@ class _Flattener:
             self._spend("elements", 1, MAX_ELEMENTS, where)
             kind, arguments = _choose(declaration, config, (used[name][0], used[name][1]))
             if isinstance(kind, str):
-                self._add_node(Node(prefix + name, kind, config, where, None if prefix else place))
+                self._add_node(
+                    FlatElement(prefix + name, kind, config, where, None if prefix else place)
+                )
             elif depth >= MAX_DEPTH:
                 raise ClickError(where, f"compounds are nested more than {MAX_DEPTH} deep")
             else:
@@ -110,7 +112,7 @@ class _Flattener:
                     cause = f"port {target.number} of the compound or group leads nowhere"
                     raise ClickError(where, cause)
 
-    def _add_node(self, node: Node) -> None:
+    def _add_node(self, node: FlatElement) -> None:
         if node.kind not in self._built_in:
             hint = suggestion(node.kind, self._built_in)
             cause = f"the element class {quoted(node.kind)} is not supported{hint}"

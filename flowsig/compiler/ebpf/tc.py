@@ -79,12 +79,12 @@ _JUMP_IF_FALSE_AND_IF_TRUE = {
     ">=": (Jump.LT, Jump.GE),
 }
 _MAP_TYPES = {
-    TableKind.EXACT: MapType.HASH,
-    TableKind.RECENT: MapType.LRU_HASH,
-    TableKind.PREFIX: MapType.LPM_TRIE,
+    TableKind.HASH: MapType.HASH,
+    TableKind.LRU_HASH: MapType.LRU_HASH,
+    TableKind.LPM_TRIE: MapType.LPM_TRIE,
     TableKind.ARRAY: MapType.ARRAY,
     TableKind.PER_CPU_ARRAY: MapType.PERCPU_ARRAY,
-    TableKind.PER_CPU_EXACT: MapType.PERCPU_HASH,
+    TableKind.PER_CPU_HASH: MapType.PERCPU_HASH,
     TableKind.PROGRAMS: MapType.PROG_ARRAY,
 }
 
@@ -332,13 +332,13 @@ class Generator:
     def _packet_arguments(
         self, place: Place, offset: Operand, length: Operand, short: Label
     ) -> None:
-        asm, room = self.asm, place.type_.size
+        asm, size = self.asm, place.type_.size
         self._arguments(R1, CONTEXT, offset, Pointer(place), length)
-        if not (isinstance(length, int) and 0 < length <= room):
+        if not (isinstance(length, int) and 0 < length <= size):
             # The verifier wants to see both bounds on the very register.
             fits = Label()
-            asm.jump_immediate(Jump.LE, R4, room, fits)
-            asm.constant(R4, room)
+            asm.jump_immediate(Jump.LE, R4, size, fits)
+            asm.constant(R4, size)
             asm.label(fits)
             asm.jump_immediate(Jump.LT, R4, 1, short)
 

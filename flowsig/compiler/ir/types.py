@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum
 from typing import Any
 
 
@@ -39,10 +39,15 @@ class Array:
 
 
 class Layout:
-    """Named fields, aligned as in C."""
+    """A record of named fields, aligned as in C.
+
+    The fields' names are part of a pinned table's schema, by which an upgrade finds the table
+    again. To rename a field of such a table, give its earlier name to `stored_as`.
+    """
 
     def __init__(self, **fields: Type) -> None:
         self.fields: dict[str, tuple[int, Type]] = {}
+        self.stored_names: dict[str, str] = {}
         self.alignment: int = max(kind.alignment for kind in fields.values())
         self._blank: dict[str, int | bytes] = {}
         codes, end = "<", 0
@@ -66,6 +71,11 @@ class Layout:
         fields = ", ".join(f"{name}={kind!r}" for name, (_, kind) in self.fields.items())
         return f"Layout({fields})"
 
+    def stored_as(self, **earlier: str) -> Layout:
+        """Keeps the names that these fields had when a release first pinned them."""
+        self.stored_names = earlier
+        return self
+
     def offset(self, name: str) -> int:
         return self.fields[name][0]
 
@@ -81,15 +91,17 @@ Type = Int | Array | Layout
 
 
 class TableKind(Enum):
-    EXACT = auto()
-    RECENT = auto()
-    """Exact; when it is full, the row that was used longest ago makes room."""
-    PREFIX = auto()
+    """The kinds of BPF map. The values are hashed into the names of pins, and must never change."""
+
+    HASH = "EXACT"
+    LRU_HASH = "RECENT"
+    """When it is full, the row that was used longest ago is evicted."""
+    LPM_TRIE = "PREFIX"
     """The key starts with a U32 count of bits, and the longest prefix of the rest wins."""
-    ARRAY = auto()
-    PER_CPU_ARRAY = auto()
-    PER_CPU_EXACT = auto()
-    PROGRAMS = auto()
+    ARRAY = "ARRAY"
+    PER_CPU_ARRAY = "PER_CPU_ARRAY"
+    PER_CPU_HASH = "PER_CPU_EXACT"
+    PROGRAMS = "PROGRAMS"
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +118,7 @@ class Table:
 
     @property
     def is_per_cpu(self) -> bool:
-        return self.kind in (TableKind.PER_CPU_ARRAY, TableKind.PER_CPU_EXACT)
+        return self.kind in (TableKind.PER_CPU_ARRAY, TableKind.PER_CPU_HASH)
 
 
 index_key = struct.Struct("I").pack

@@ -13,7 +13,7 @@ from flowsig.nslp.model import (
 )
 from flowsig.text import quoted
 
-MAX_WAYS = 256
+MAX_PATHS = 256
 
 
 class Wiring:
@@ -69,13 +69,13 @@ class Wiring:
     def _check_loops(self) -> None:
         waiting = dict(self.inputs)
         ready = [name for name, count in waiting.items() if not count]
-        ways = dict.fromkeys(waiting, 0) | dict.fromkeys(ready, 1)
+        paths = dict.fromkeys(waiting, 0) | dict.fromkeys(ready, 1)
         for name in ready:
             del waiting[name]
-            if ways[name] > MAX_WAYS:
-                raise InvalidFpr(f"more than {MAX_WAYS} ways lead to {quoted(name)}")
+            if paths[name] > MAX_PATHS:
+                raise InvalidFpr(f"more than {MAX_PATHS} ways lead to {quoted(name)}")
             for target in self.targets[name]:
-                ways[target] += ways[name]
+                paths[target] += paths[name]
                 waiting[target] -= 1
                 if not waiting[target]:
                     ready.append(target)

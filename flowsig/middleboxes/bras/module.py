@@ -33,7 +33,7 @@ from flowsig.middleboxes.bras.sessions import (
 )
 from flowsig.nslp.model import Direction, Pm
 from flowsig.pm.conntrack import flow_key
-from flowsig.pm.module import Arrival, Handler, Keywords, Module, PmError, Site, Tables
+from flowsig.pm.module import Arrival, Context, Handler, Keywords, Module, PmError, Tables
 from flowsig.pm.rule_config import with_setting
 from flowsig.text import quoted
 
@@ -65,7 +65,7 @@ class BRAS(Module):
         self._access, self._network = map(directions.index, (Direction.INGRESS, Direction.EGRESS))
         self._settings = Settings(pm.config)
         self._forms = Forms(self._settings.capacity)
-        self.tables, self.lasting = (flow_key.SWEEP, self._forms.timers), self._forms.all
+        self.tables, self.persistent_tables = (flow_key.SWEEP, self._forms.timers), self._forms.all
 
     @classmethod
     def refusals(cls, pm: Pm) -> Iterator[str]:
@@ -158,7 +158,7 @@ class BRAS(Module):
         for each in found:
             subscribers.end(each)
 
-    def chore(self, tables: Tables) -> Iterable[bytes]:
+    def periodic(self, tables: Tables) -> Iterable[bytes]:
         self._of(tables).expire()
         return ()
 
@@ -175,24 +175,24 @@ class BRAS(Module):
             answers += ((self._network, each) for each in uplink.question(self._settings))
         return answers
 
-    def write(self, site: Site) -> None:
-        b = site.b
-        for arrival in site.arrivals:
+    def write(self, ctx: Context) -> None:
+        b = ctx.b
+        for arrival in ctx.arrivals:
             b.enter(arrival.point)
             with b.block() as foreign:
                 b.goto(foreign, HAS_OUTER_TAG != 0)
-                (self._down if arrival.is_return else self._up)(site, arrival, foreign)
-            site.drop("foreign")
+                (self._down if arrival.is_return else self._up)(ctx, arrival, foreign)
+            ctx.drop("foreign")
 
-    def _up(self, site: Site, arrival: Arrival, foreign: Label) -> None:
-        b, settings = site.b, self._settings
+    def _up(self, ctx: Context, arrival: Arrival, foreign: Label) -> None:
+        b, settings = ctx.b, self._settings
         frame = b.read(_SESSION_FRAME, 0, foreign)
         ethernet, header = frame.ethernet, frame.pppoe
         is_ours = _is(ethernet.destination, settings.ether)
         is_call = (ethernet.type == pppoe.DISCOVERY) & _is(ethernet.destination, pppoe.BROADCAST)
         b.goto(foreign, ~is_call & ~(is_ours & ethernet.type.among(pppoe.SESSION, pppoe.DISCOVERY)))
         with b.when((ethernet.type != pppoe.SESSION) | (header.protocol != pppoe.IP)):
-            _punt(site, arrival, "control")
+            _punt(ctx, arrival, "control")
         with b.block() as unknown:
             link = b.lookup(self._forms.up, header.session, unknown)
             ip = b.read(h.IP4, _SESSION_FRAME.size, foreign)
@@ -201,18 +201,18 @@ class BRAS(Module):
             b.goto(foreign, ip.length + _SESSION_FRAME.size > PACKET_LENGTH)
             is_own = all_of(ethernet.source[at] == link.peer[at] for at in range(MAC.count))
             with b.when(~is_own | (ip.source != link.address)):
-                site.drop("spoofed")
-            self._address(site, arrival, ethernet)
-            _age(site, ip, _SESSION_FRAME.size, foreign)
+                ctx.drop("spoofed")
+            self._address(ctx, arrival, ethernet)
+            _age(ctx, ip, _SESSION_FRAME.size, foreign)
             b.resize(-pppoe.OVERHEAD, foreign)
             b.write(ethernet, 0, foreign, balanced=True)
-            b.set(link.used, site.now(coarse=True))
+            b.set(link.used, ctx.now(coarse=True))
             _account(b, link, ip)
-            site.leave(arrival.onward[0])
-        site.drop("no-session")
+            ctx.leave(arrival.onward[0])
+        ctx.drop("no-session")
 
-    def _address(self, site: Site, arrival: Arrival, ethernet: Place) -> None:
-        b, gateway = site.b, self._settings.gateway
+    def _address(self, ctx: Context, arrival: Arrival, ethernet: Place) -> None:
+        b, gateway = ctx.b, self._settings.gateway
         _set(b, ethernet.source, self._settings.ether)
         b.set(ethernet.type, h.ETHERTYPE_IP4)
         if isinstance(gateway, bytes):
@@ -223,13 +223,13 @@ class BRAS(Module):
                 next_hop = b.lookup(GATEWAY, 0, unknown)
                 b.set(ethernet.destination, next_hop.ether)
                 b.goto(addressed, next_hop.address == int(gateway))
-            _punt(site, arrival, "no-gateway")
+            _punt(ctx, arrival, "no-gateway")
 
-    def _down(self, site: Site, arrival: Arrival, foreign: Label) -> None:
-        b, settings = site.b, self._settings
+    def _down(self, ctx: Context, arrival: Arrival, foreign: Label) -> None:
+        b, settings = ctx.b, self._settings
         ethernet = b.read(_ETHERNET, 0, foreign)
         with b.when(ethernet.type == h.ETHERTYPE_ARP):
-            _punt(site, arrival, "control")
+            _punt(ctx, arrival, "control")
         b.goto(
             foreign, (ethernet.type != h.ETHERTYPE_IP4) | ~_is(ethernet.destination, settings.ether)
         )
@@ -243,10 +243,10 @@ class BRAS(Module):
             # The kernel cannot cut joined segments apart once they are inside PPPoE.
             # It does so on the way to the worker, from which each comes back by itself.
             with b.when(SEGMENT_SIZE != 0):
-                site.hold(arrival.point, 0)
+                ctx.hold(arrival.point, 0)
             with b.when(ip.length > link.mru):
-                _punt(site, arrival, "too-big")
-            _age(site, ip, h.ETHERNET_SIZE, foreign)
+                _punt(ctx, arrival, "too-big")
+            _age(ctx, ip, h.ETHERNET_SIZE, foreign)
             b.resize(pppoe.OVERHEAD, foreign)
             b.fill(ethernet, destination=link.peer, type=pppoe.SESSION)
             _set(b, ethernet.source, settings.ether)
@@ -255,8 +255,8 @@ class BRAS(Module):
             b.write(ethernet, 0, foreign, balanced=True)
             b.write(header, h.ETHERNET_SIZE, foreign)
             _account(b, link, ip)
-            site.leave(arrival.onward[0])
-        site.drop("no-session")
+            ctx.leave(arrival.onward[0])
+        ctx.drop("no-session")
 
 
 def _joined(counts: Iterable[int]) -> str:
@@ -276,15 +276,15 @@ def _set(b: Builder, place: Place, address: bytes) -> None:
         b.set(place[at], word)
 
 
-def _punt(site: Site, arrival: Arrival, counter: str) -> None:
-    site.count(counter)
-    site.punt(arrival.port)
+def _punt(ctx: Context, arrival: Arrival, counter: str) -> None:
+    ctx.count(counter)
+    ctx.punt(arrival.port)
 
 
-def _age(site: Site, ip: Place, at: int, short: Label) -> None:
-    b = site.b
+def _age(ctx: Context, ip: Place, at: int, short: Label) -> None:
+    b = ctx.b
     with b.when(ip.ttl <= 1):
-        site.drop("ttl-expired")
+        ctx.drop("ttl-expired")
     total = b.variable(U64, (ip.checksum ^ 0xFFFF) + 0xFEFF)
     b.fill(ip, ttl=ip.ttl - 1, checksum=total + (total >> 16) ^ 0xFFFF)
     offset = h.IP4.offset("ttl")

@@ -129,16 +129,16 @@ class Session:
 
 class Forms:
     def __init__(self, capacity: int) -> None:
-        self.sessions = Table("sessions", TableKind.EXACT, U32, _SESSION, capacity)
-        self.by_peer = Table("peers", TableKind.EXACT, MAC, U32, capacity)
-        self.leases = Table("leases", TableKind.EXACT, U32, U32, capacity)
-        self.up = Table("up", TableKind.EXACT, U32, LINK, capacity)
-        self.down = Table("down", TableKind.EXACT, U32, LINK, capacity)
+        self.sessions = Table("sessions", TableKind.HASH, U32, _SESSION, capacity)
+        self.by_peer = Table("peers", TableKind.HASH, MAC, U32, capacity)
+        self.leases = Table("leases", TableKind.HASH, U32, U32, capacity)
+        self.up = Table("up", TableKind.HASH, U32, LINK, capacity)
+        self.down = Table("down", TableKind.HASH, U32, LINK, capacity)
         # The kernel starts to evict long before a small table is full.
-        self.ended = Table("ended", TableKind.RECENT, _USER, Array(U64, 4), 4 * capacity + 4096)
+        self.ended = Table("ended", TableKind.LRU_HASH, _USER, Array(U64, 4), 4 * capacity + 4096)
         own = (self.sessions, self.by_peer, self.leases, self.up, self.down, self.ended)
         self.all = (*own, _CURSOR, GATEWAY)
-        self.timers = Table("timers", TableKind.EXACT, U32, U64, capacity)
+        self.timers = Table("timers", TableKind.HASH, U32, U64, capacity)
         """When each session that is not open is to be sent its request again."""
 
 

@@ -46,8 +46,8 @@ class _Template:
         self.record = struct.Struct("!" + "".join(code for _, code in fields))
         specifiers = (_SET_HEADER.pack(each, struct.calcsize(code)) for each, code in fields)
         self.set = _set(_TEMPLATE_SET, _SET_HEADER.pack(number, len(fields)) + b"".join(specifiers))
-        room = MAX_MESSAGE_BYTES - _HEADER.size - len(self.set) - _SET_HEADER.size
-        self.most = room // self.record.size
+        size = MAX_MESSAGE_BYTES - _HEADER.size - len(self.set) - _SET_HEADER.size
+        self.most = size // self.record.size
 
 
 def _set(number: int, body: bytes) -> bytes:

@@ -20,7 +20,7 @@ from flowsig.pm import arguments as a
 from flowsig.pm.conntrack import flow_key
 from flowsig.pm.conntrack.flow_table import FlowTable, seconds
 from flowsig.pm.conntrack.tracker import note_full
-from flowsig.pm.module import Arrival, Handler, Keywords, Module, Site, Tables
+from flowsig.pm.module import Arrival, Context, Handler, Keywords, Module, Tables
 from flowsig.pm.packet.parse import Unknown
 
 IPFIX_PORT = 4739
@@ -29,8 +29,9 @@ LINGER_SECONDS = 2
 
 _EXPORTED = Layout(first=U64, packets=U64, bytes=U64, last=U64)
 _PROGRESS = Layout(swept=U64, next=U64, sequence=U64, opened=U64, standing=U64)
-"""The chore's. A slot is free only once it has seen the flow ended: `swept` is the flows' clock."""
-_CHORE = Table("chore", TableKind.ARRAY, U32, _PROGRESS, 1)
+"""The periodic task's. A slot is free only once it has seen the flow ended: `swept` is the flows'
+clock."""
+_PERIODIC = Table("chore", TableKind.ARRAY, U32, _PROGRESS, 1)
 _OPENED = Table("opened", TableKind.ARRAY, U32, U64, 1)
 _ENDING = h.TCP_FIN | h.TCP_RST
 _ENDPOINT = re.compile(r"\[(.*)\](?::(.*))?|([^:]*):([^:]*)")
@@ -69,8 +70,8 @@ class FlowMonitor(Module):
             last=U64,
         )
         # By slot, and apart from the flows, since user space never writes what packets write.
-        self._exported = Table("exported", TableKind.EXACT, U32, _EXPORTED, 2 * capacity)
-        self.lasting = (*self._flows.tables, self._exported, _CHORE, _OPENED)
+        self._exported = Table("exported", TableKind.HASH, U32, _EXPORTED, 2 * capacity)
+        self.persistent_tables = (*self._flows.tables, self._exported, _PERIODIC, _OPENED)
 
     def describe(self) -> list[str]:
         idle, active = self._idle / a.SECOND, self._active / a.SECOND
@@ -100,10 +101,10 @@ class FlowMonitor(Module):
         )
 
     def losses(self, earlier: Module) -> Iterator[str]:
-        if set(earlier.lasting) != set(self.lasting):
+        if set(earlier.persistent_tables) != set(self.persistent_tables):
             yield "it forgets the counts that it has not exported; no connection ends"
 
-    def chore(self, tables: Tables) -> Iterable[bytes]:
+    def periodic(self, tables: Tables) -> Iterable[bytes]:
         now, progress = tables.now(), _progress(tables)
         opened = int.from_bytes(tables.get(_OPENED, flow_key.FIRST) or b"", "little")
         if now < progress["next"] or (opened == progress["opened"] and not progress["standing"]):
@@ -117,7 +118,7 @@ class FlowMonitor(Module):
             "opened": opened,
             "standing": len(standing),
         }
-        tables.put(_CHORE, flow_key.FIRST, _PROGRESS.pack(**progress))
+        tables.put(_PERIODIC, flow_key.FIRST, _PROGRESS.pack(**progress))
         return list(ipfix.messages(records, self._domain, sequence, int(time.time())))
 
     def _due(
@@ -141,24 +142,24 @@ class FlowMonitor(Module):
         for key in marks:
             tables.delete(self._exported, key)
 
-    def emit(self, site: Site, arrival: Arrival) -> None:
-        b, packet = site.b, site.packet
+    def emit(self, ctx: Context, arrival: Arrival) -> None:
+        b, packet = ctx.b, ctx.packet
         with b.when((packet.flow.family != 0) & (packet.unknown < Unknown.PROTOCOL)) as done:
-            _set_key(b, self._flows.key(site), packet, done)
-            now = site.now(coarse=True)
+            _set_key(b, self._flows.key(ctx), packet, done)
+            now = ctx.now(coarse=True)
             second = b.variable(U64, now // a.SECOND)
             with b.block() as found:
-                clock = b.lookup(_CHORE, 0, done).swept if self.collector else second
-                self._flows.find(site, clock, found, done)
+                clock = b.lookup(_PERIODIC, 0, done).swept if self.collector else second
+                self._flows.find(ctx, clock, found, done)
                 with b.block() as made:
-                    self._flows.make(site, made)
-                    site.count("full")
-                    note_full(site, second)
+                    self._flows.make(ctx, made)
+                    ctx.count("full")
+                    note_full(ctx, second)
                     b.goto(done)
-                b.fill(self._flows.current(site, done), first=now, tos=packet.flow.tos)
+                b.fill(self._flows.current(ctx, done), first=now, tos=packet.flow.tos)
                 b.add(b.lookup(_OPENED, 0, done), 1)
-                site.count("flows")
-            entry = self._flows.current(site, done)
+                ctx.count("flows")
+            entry = self._flows.current(ctx, done)
             flow_key.count(b, entry, packet)
             b.fill(entry, last=now, expires=second + seconds(self._idle))
             with b.when((packet.protocol == TCP) & (packet.unknown == Unknown.NOTHING)):
@@ -169,7 +170,7 @@ class FlowMonitor(Module):
 
 
 def _progress(tables: Tables) -> dict[str, int]:
-    return _PROGRESS.unpack(tables.get(_CHORE, flow_key.FIRST) or bytes(_PROGRESS.size))
+    return _PROGRESS.unpack(tables.get(_PERIODIC, flow_key.FIRST) or bytes(_PROGRESS.size))
 
 
 def _record(

@@ -26,7 +26,17 @@ from flowsig.pm.conntrack.tables import CONNECTIONS, MAX_CONNECTIONS, TRANSLATIO
 from flowsig.pm.conntrack.tcp import State
 from flowsig.pm.conntrack.timeouts import Timeouts
 from flowsig.pm.conntrack.tracker import Tracker, is_passive, is_request
-from flowsig.pm.module import Arrival, Claim, Handler, Keywords, Module, PmError, Rows, Site, Tables
+from flowsig.pm.module import (
+    Arrival,
+    Claim,
+    Context,
+    Handler,
+    Keywords,
+    Module,
+    PmError,
+    Rows,
+    Tables,
+)
 from flowsig.pm.packet.parse import ADDRESS, Unknown
 from flowsig.pm.packet.rewrite import Side, is_echo, rewrite
 from flowsig.pm.rule_config import with_setting
@@ -37,7 +47,7 @@ MAX_BACKENDS = 512
 _BACKEND = re.compile(r"(?:\[([^\]]*)\](?::([^*]*))?|([^:*]*):([^:*]*)|([^*]*))(?:\*(.*))?")
 _TARGET = Layout(address=ADDRESS, port=U16)
 _SLOTS = Table("slots", TableKind.ARRAY, U32, Array(U16, maglev.SLOTS), 1)
-_KNOWN = Table("known", TableKind.EXACT, _TARGET, U64, 4 * MAX_BACKENDS)
+_KNOWN = Table("known", TableKind.HASH, _TARGET, U64, 4 * MAX_BACKENDS)
 """Every back end that it has or had, with when that was last loaded. A packet from one of these
 that belongs to no flow could show the client an address that it never asked for."""
 _WORK = Layout(translation=TRANSLATION, target=_TARGET, is_free=U64)
@@ -128,7 +138,7 @@ class LoadBalancer(Module):
         self._targets = Table("targets", TableKind.ARRAY, U32, _TARGET, len(self._backends) or 1)
         self._members = replace(_KNOWN, name="members", capacity=self._targets.capacity)
         self.connections = args.get("CAPACITY", a.integer(1, MAX_CONNECTIONS), 0)
-        self.tables, self.lasting = (_SLOTS, self._targets, self._members), (_KNOWN,)
+        self.tables, self.persistent_tables = (_SLOTS, self._targets, self._members), (_KNOWN,)
 
     @classmethod
     def refusals(cls, pm: Pm) -> Iterator[str]:
@@ -258,72 +268,74 @@ class LoadBalancer(Module):
             if {(backend.address, backend.port), (backend.address, 0)} & named:
                 tables.delete(CONNECTIONS, key)
 
-    def emit(self, site: Site, arrival: Arrival) -> None:
-        b, packet = site.b, site.packet
-        tracker, work = Tracker(site, self._timeouts, arrival.is_return), site.room.view(_WORK)
+    def emit(self, ctx: Context, arrival: Arrival) -> None:
+        b, packet = ctx.b, ctx.packet
+        tracker, work = Tracker(ctx, self._timeouts, arrival.is_return), ctx.scratch.view(_WORK)
         is_whole = (packet.flow.family == self._family) & (packet.unknown == Unknown.NOTHING)
         with b.when(is_whole) as done:
             with b.block() as failed:
                 tracker.begin(failed)
                 with b.block() as translated:
                     (self._answer if arrival.is_return else self._serve)(
-                        site, tracker, translated, done
+                        ctx, tracker, translated, done
                     )
-                self._rewrite(site, tracker.key, work.translation, arrival.is_return, failed)
+                self._rewrite(ctx, tracker.key, work.translation, arrival.is_return, failed)
                 b.goto(done)
-            site.drop("malformed")
+            ctx.drop("malformed")
 
-    def _rewrite(self, site: Site, key: Place, new: Place, is_return: bool, failed: Label) -> None:
+    def _rewrite(
+        self, ctx: Context, key: Place, new: Place, is_return: bool, failed: Label
+    ) -> None:
         far: Side = "source" if is_return else "destination"
         near: Side = "destination" if is_return else "source"
         address = new.server.low if self._family == 4 else new.server
-        rewrite(site, far, address, new.server_port, failed, self._family)
-        with site.b.when(new.client_port != key.client_port):
-            rewrite(site, near, None, new.client_port, failed, self._family)
+        rewrite(ctx, far, address, new.server_port, failed, self._family)
+        with ctx.b.when(new.client_port != key.client_port):
+            rewrite(ctx, near, None, new.client_port, failed, self._family)
 
-    def _serve(self, site: Site, tracker: Tracker, translated: Label, untouched: Label) -> None:
+    def _serve(self, ctx: Context, tracker: Tracker, translated: Label, untouched: Label) -> None:
         """A flow that goes straight to a back end is tracked too, so its answers are told apart."""
-        b, packet, key = site.b, site.packet, tracker.key
+        b, packet, key = ctx.b, ctx.packet, tracker.key
         new, is_served = (
-            site.room.view(_WORK).translation,
+            ctx.scratch.view(_WORK).translation,
             flow_key.is_at(key.server, self._address),
         )
         with b.when(~is_served):
-            self._look_up(site, _KNOWN, key, key.protocol, untouched)
+            self._look_up(ctx, _KNOWN, key, key.protocol, untouched)
         if self._port:
             is_other = (key.server_port != self._port) | ~key.protocol.among(UDP, TCP)
             with b.when(is_served & is_other):
-                site.drop("not-served")
+                ctx.drop("not-served")
         with b.block() as unknown:
             entry = tracker.find(unknown)
             b.goto(unknown, tracker.is_reopened(entry))
             b.set(new, entry.data.view(TRANSLATION))
             with b.when(tracker.is_stale(entry) | tcp.is_syn(packet)) as stays:
                 b.goto(stays, ~is_served | is_passive(packet))
-                self._leave_former_back_end(site, tracker, unknown)
+                self._leave_former_back_end(ctx, tracker, unknown)
                 b.set(entry.edition, tracker.setting.edition)
             tracker.follow(entry)
             b.goto(translated)
         set_translation(b, new, key)
         with b.when(is_served):
-            self._choose(site, key, new)
+            self._choose(ctx, key, new)
         is_reset = (key.protocol == TCP) & (tcp.header(packet).flags & h.TCP_RST != 0)
         b.goto(translated, is_passive(packet) | is_reset)
-        self._avoid_conflict(site, tracker)
-        self._open(site, tracker)
+        self._avoid_conflict(ctx, tracker)
+        self._open(ctx, tracker)
         with b.when(is_served):
-            site.count("flows")
+            ctx.count("flows")
 
-    def _leave_former_back_end(self, site: Site, tracker: Tracker, moved: Label) -> None:
+    def _leave_former_back_end(self, ctx: Context, tracker: Tracker, moved: Label) -> None:
         """Only a connection has to stay with a back end that was taken out."""
-        b, key, old = site.b, tracker.key, site.room.view(_WORK).translation
+        b, key, old = ctx.b, tracker.key, ctx.scratch.view(_WORK).translation
         if not self._backends:
             return
         with b.block() as stays:
             with b.block() as former:
-                self._look_up(site, self._members, old, key.protocol, former)
+                self._look_up(ctx, self._members, old, key.protocol, former)
                 b.goto(stays)
-            is_connected = key.protocol.among(*_WITH_CONNECTIONS) & ~tcp.is_syn(site.packet)
+            is_connected = key.protocol.among(*_WITH_CONNECTIONS) & ~tcp.is_syn(ctx.packet)
             b.goto(stays, is_connected & self._is_in_pool(old.server))
             b.set(tracker.find_reply(old, moved).expires, tracker.now + _LATE_ANSWER_SECONDS)
             b.goto(moved)
@@ -336,10 +348,10 @@ class LoadBalancer(Module):
         return (address.high & masks[0] == values[0]) & (address.low & masks[1] == values[1])
 
     def _look_up(
-        self, site: Site, table: Table, end: Place, protocol: Place, missing: Label
+        self, ctx: Context, table: Table, end: Place, protocol: Place, missing: Label
     ) -> None:
         """Comes to its end if the table has the server of that KEY or TRANSLATION."""
-        b, target = site.b, site.room.view(_WORK).target
+        b, target = ctx.b, ctx.scratch.view(_WORK).target
         b.clear(target)
         b.set(target.address, end.server)
         if self._port:
@@ -348,8 +360,8 @@ class LoadBalancer(Module):
         with b.block():
             b.lookup(table, target, missing)
 
-    def _choose(self, site: Site, key: Place, new: Place) -> None:
-        b = site.b
+    def _choose(self, ctx: Context, key: Place, new: Place) -> None:
+        b = ctx.b
         with b.block() as chosen:
             with b.block() as missing:
                 if self._backends:
@@ -360,11 +372,11 @@ class LoadBalancer(Module):
                     if self._port:
                         b.set(new.server_port, target.port)
                     b.goto(chosen)
-            site.drop("no-backend")
+            ctx.drop("no-backend")
 
-    def _avoid_conflict(self, site: Site, tracker: Tracker) -> None:
+    def _avoid_conflict(self, ctx: Context, tracker: Tracker) -> None:
         """Two flows must not look the same to a back end. The later gets another client port."""
-        b, key, work = site.b, tracker.key, site.room.view(_WORK)
+        b, key, work = ctx.b, tracker.key, ctx.scratch.view(_WORK)
         new = work.translation
         with b.assumed():
             b.set(work.is_free, 0)
@@ -373,30 +385,30 @@ class LoadBalancer(Module):
                     reply = tracker.find_reply(new, free)
                     b.goto(free, is_same_translation(reply.data.view(TRANSLATION), key))
                     b.goto(free, tracker.find_behind(reply, free).state >= State.LAST_ACK)
-                    is_ping = is_echo(site.packet.flow)
+                    is_ping = is_echo(ctx.packet.flow)
                     b.goto(stop, ~(key.protocol.among(UDP, TCP) | is_ping))
-                    b.set(new.client_port, site.random() | _FIRST_EPHEMERAL_PORT)
+                    b.set(new.client_port, ctx.random() | _FIRST_EPHEMERAL_PORT)
                     with b.when(is_ping):
                         b.set(new.server_port, new.client_port)
                     b.goto(again)
                 b.set(work.is_free, 1)
                 b.goto(stop)
             with b.when(work.is_free == 0):
-                site.drop("conflict")
+                ctx.drop("conflict")
 
-    def _open(self, site: Site, tracker: Tracker) -> None:
-        b, new = site.b, site.room.view(_WORK).translation
+    def _open(self, ctx: Context, tracker: Tracker) -> None:
+        b, new = ctx.b, ctx.scratch.view(_WORK).translation
         with b.block() as opened:
             with b.block() as full:
                 b.set(tracker.draft().view(TRANSLATION), new)
                 tracker.translate(new)
                 tracker.open(full)
                 b.goto(opened)
-            site.drop("full")
+            ctx.drop("full")
 
-    def _answer(self, site: Site, tracker: Tracker, translated: Label, untouched: Label) -> None:
-        b, packet, key = site.b, site.packet, tracker.key
-        new = site.room.view(_WORK).translation
+    def _answer(self, ctx: Context, tracker: Tracker, translated: Label, untouched: Label) -> None:
+        b, packet, key = ctx.b, ctx.packet, tracker.key
+        new = ctx.scratch.view(_WORK).translation
         with b.block() as unknown:
             reply = tracker.find_reply(key, unknown)
             b.set(new, reply.data.view(TRANSLATION))
@@ -405,7 +417,7 @@ class LoadBalancer(Module):
             b.goto(untouched, is_request(packet))
             tracker.follow(entry)
             b.goto(translated)
-        self._look_up(site, _KNOWN, key, key.protocol, untouched)
+        self._look_up(ctx, _KNOWN, key, key.protocol, untouched)
         with b.block() as direct:
             with b.when((key.protocol == TCP) & ~is_passive(packet)):
                 b.goto(direct, tcp.is_syn(packet))
@@ -419,6 +431,6 @@ class LoadBalancer(Module):
                 untouched,
                 is_request(packet) | (NEVER if self._port else asks & (key.protocol == UDP)),
             )
-            site.drop("no-flow")
+            ctx.drop("no-flow")
         set_translation(b, new, key)
-        self._open(site, tracker)
+        self._open(ctx, tracker)

@@ -19,7 +19,7 @@ from flowsig.pattern.names import ICMP, TCP, UDP
 from flowsig.pm.arguments import SECOND
 from flowsig.pm.conntrack.hash_table import WALK, Slots
 from flowsig.pm.conntrack.tracker import note_full
-from flowsig.pm.module import Site, Tables
+from flowsig.pm.module import Context, Tables
 
 PROTOCOLS = {"udp": UDP, "tcp": TCP, "icmp": ICMP}
 
@@ -53,21 +53,21 @@ class Mappings:
         self._addresses = sum(each.num_addresses for each in pool)
         count = self._addresses * len(PROTOCOLS) * self._size
         # Another pool gives the slots another meaning, so it must not inherit them.
-        digest = f"{zlib.crc32(repr((pool, ports)).encode()):08x}"
+        digest = _digest(pool, ports)
         is_sparse = self._addresses <= _MAX_SPARSE_ADDRESSES
         self._slots = Slots(f"slots_{digest}", _SLOT, count, self._size, _MAX_STEPS, is_sparse)
         self.tables = self._slots.tables
         if limit:
-            room = max(4096, 1024 * self._addresses)
-            self._accounts = Table("accounts", TableKind.RECENT, _SUBSCRIBER, _ACCOUNT, room)
+            capacity = max(4096, 1024 * self._addresses)
+            self._accounts = Table("accounts", TableKind.LRU_HASH, _SUBSCRIBER, _ACCOUNT, capacity)
             self.tables += (self._accounts,)
 
     def has_address(self, address: Place) -> Condition:
         return any_of(address - int(each[0]) < each.num_addresses for each in self._pool)
 
-    def inward(self, site: Site, kind: Place, port: Place, now: Place, unmapped: Label) -> Place:
+    def inward(self, ctx: Context, kind: Place, port: Place, now: Place, unmapped: Label) -> Place:
         """The slot of the flow's destination."""
-        b, address = site.b, site.packet.flow.destination.low
+        b, address = ctx.b, ctx.packet.flow.destination.low
         number, before = b.variable(), 0
         with b.block() as known:
             for each in self._pool:
@@ -82,10 +82,16 @@ class Mappings:
         return slot
 
     def outward(
-        self, site: Site, kind: Place, port: Place, now: Place, may_open: Condition, unmapped: Label
+        self,
+        ctx: Context,
+        kind: Place,
+        port: Place,
+        now: Place,
+        may_open: Condition,
+        unmapped: Label,
     ) -> tuple[Place, Place, Value]:
         """The slot of the flow's source, with its outside address and port."""
-        b, work, inside = site.b, site.room.view(_WORK), site.packet.flow.source.low
+        b, work, inside = ctx.b, ctx.scratch.view(_WORK), ctx.packet.flow.source.low
         walk = work.walk
         # Paired pooling: the address follows from the subscriber alone (RFC 6888, REQ-2).
         number = b.variable(U64, (inside * _GOLDEN & 0xFFFFFFFF) * self._addresses >> 32)
@@ -96,9 +102,9 @@ class Mappings:
             return slot.view(U64) & _INSIDE_END == work.end
 
         with b.block() as found:
-            self._slots.find(site, walk, [kind << 48 | work.end], holds, found, unmapped)
+            self._slots.find(ctx, walk, [kind << 48 | work.end], holds, found, unmapped)
             b.goto(unmapped, ~may_open)
-            self._open(site, work, kind, unmapped)
+            self._open(ctx, work, kind, unmapped)
         address, before = b.variable(), 0
         with b.block() as known:
             for each in self._pool:
@@ -118,8 +124,8 @@ class Mappings:
             ends = (slot["address"], slot["port"], addresses[address], at + self._first_port)
             yield Standing(names[kind], *ends, slot["expires"] - now - 1)
 
-    def _open(self, site: Site, work: Place, kind: Place, failed: Label) -> None:
-        b, walk = site.b, work.walk
+    def _open(self, ctx: Context, work: Place, kind: Place, failed: Label) -> None:
+        b, walk = ctx.b, work.walk
 
         def is_free(slot: Place, expires: Place) -> Condition:
             # Late packets for its last user must not reach another (RFC 6888, REQ-8).
@@ -127,13 +133,13 @@ class Mappings:
             return (expires <= walk.now) & (has_rested | (slot.address == work.end.view(U32)))
 
         if self._limit:
-            account = self._admit(site, work, kind, failed)
+            account = self._admit(ctx, work, kind, failed)
         with b.block() as taken:
             self._slots.take(b, walk, is_free, taken)
             with b.assumed():
-                note_full(site, walk.now)
+                note_full(ctx, walk.now)
                 self._slots.take(b, walk, lambda slot, _: states.is_expendable(slot), taken)
-            site.drop("full")
+            ctx.drop("full")
         slot = self._slots.slot(b, walk.first + walk.at, failed)
         b.set(slot.state, states.TENTATIVE)
         is_unrested = (walk.expires != 0) & (walk.expires + self._hold_down > walk.now)
@@ -142,10 +148,10 @@ class Mappings:
         b.set(slot.view(U64), work.end)
         if self._limit:
             b.add(account.ports, 1)
-        site.count("mapped")
+        ctx.count("mapped")
 
-    def _admit(self, site: Site, work: Place, kind: Place, failed: Label) -> Place:
-        b, inside, now = site.b, work.end.view(U32), work.walk.now
+    def _admit(self, ctx: Context, work: Place, kind: Place, failed: Label) -> Place:
+        b, inside, now = ctx.b, work.end.view(U32), work.walk.now
         key = b.record(_SUBSCRIBER, address=inside, protocol=kind)
         with b.block() as exists:
             b.insert(self._accounts, key, b.record(_ACCOUNT), exists)
@@ -161,5 +167,12 @@ class Mappings:
                 b.set(work.at, work.at + 1)
             b.set(account.ports, work.count)
         with b.when(account.ports >= self._limit):
-            site.drop("over-limit")
+            ctx.drop("over-limit")
         return account
+
+
+def _digest(pool: Sequence[IPv4Network], ports: Span) -> str:
+    """Names the pinned table. The text must never change, or an upgrade loses the mappings."""
+    prefixes = ", ".join(f"IPv4Network('{each}')" for each in pool) + "," * (len(pool) == 1)
+    text = f"(({prefixes}), Span(low={ports.low}, high={ports.high}))"
+    return f"{zlib.crc32(text.encode()):08x}"

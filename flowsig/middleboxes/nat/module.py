@@ -18,13 +18,13 @@ from flowsig.pm import arguments as a
 from flowsig.pm.conntrack import records, tcp, timeouts
 from flowsig.pm.conntrack.tracker import is_passive
 from flowsig.pm.module import (
-    ROOM_BYTES,
+    SCRATCH_BYTES,
     Claim,
+    Context,
     Handler,
     Keywords,
     Module,
     PmError,
-    Site,
     Tables,
     leave_by,
 )
@@ -33,7 +33,7 @@ from flowsig.pm.packet.rewrite import port_of, rewrite
 MAX_ADDRESSES, MAX_PREFIXES = 256, 16
 
 _ECHO_REPLY, _ECHO_REQUEST = 0, 8
-_WAY = Layout(onward=U32, back=U32, is_hairpin=U8)
+_PORTS = Layout(onward=U32, back=U32, is_hairpin=U8)
 
 
 class NAT(Module):
@@ -69,13 +69,13 @@ class NAT(Module):
         self._hold_down = given.get("HOLD_DOWN", timeouts.seconds, 120)
         self._timeouts = states.TIMEOUTS.overridden(given)
         self._mappings = Mappings(self._pool, self._ports, self._limit, self._hold_down)
-        self.lasting = self._mappings.tables
+        self.persistent_tables = self._mappings.tables
         self.claims = tuple(
             Claim(Direction.EGRESS, address, self._ports) for each in self._pool for address in each
         )
 
     @property
-    def shape(self) -> Hashable:
+    def code_key(self) -> Hashable:
         ports = tuple(each.direction for each in self.pm.ports)
         return self._pool, self._ports, self._limit, self._hold_down, self._timeouts, ports
 
@@ -111,58 +111,58 @@ class NAT(Module):
                         found[narrowed._replace(source=Span.of(each))] = None
         return list(found)
 
-    def write(self, site: Site) -> None:
-        b, way = site.b, site.room.view(_WAY, ROOM_BYTES - _WAY.size)
+    def write(self, ctx: Context) -> None:
+        b, ports = ctx.b, ctx.scratch.view(_PORTS, SCRATCH_BYTES - _PORTS.size)
         outward, inward, leaving = b.point(), b.point(), b.point()
-        for arrival in site.arrivals:
+        for arrival in ctx.arrivals:
             b.enter(arrival.point)
-            with b.when(site.packet.flow.family != 4):
-                site.leave(arrival.onward[0])
-            b.fill(way, onward=arrival.onward[0], back=arrival.port, is_hairpin=0)
+            with b.when(ctx.packet.flow.family != 4):
+                ctx.leave(arrival.onward[0])
+            b.fill(ports, onward=arrival.onward[0], back=arrival.port, is_hairpin=0)
             b.go(inward if arrival.is_return else outward)
         b.enter(outward)
-        self._outward(site)
-        b.go(leaving, ~self._mappings.has_address(site.packet.flow.destination.low))
-        b.fill(way, onward=way.back, is_hairpin=1)
+        self._outward(ctx)
+        b.go(leaving, ~self._mappings.has_address(ctx.packet.flow.destination.low))
+        b.fill(ports, onward=ports.back, is_hairpin=1)
         b.enter(inward)
-        self._inward(site)
-        with b.when(way.is_hairpin != 0):
-            site.count("hairpinned")
+        self._inward(ctx)
+        with b.when(ports.is_hairpin != 0):
+            ctx.count("hairpinned")
         b.enter(leaving)
         leave_by(
-            site, way.onward, (p for each in site.arrivals for p in (each.port, each.onward[0]))
+            ctx, ports.onward, (p for each in ctx.arrivals for p in (each.port, each.onward[0]))
         )
 
-    def _outward(self, site: Site) -> None:
-        b, packet, flow = site.b, site.packet, site.packet.flow
+    def _outward(self, ctx: Context) -> None:
+        b, packet, flow = ctx.b, ctx.packet, ctx.packet.flow
         untranslatable, unmapped = Label(), Label()
         with b.block() as translated:
-            kind = _kind(site, _ECHO_REQUEST, untranslatable)
-            port, now = port_of(b, flow, "source"), _clock(site)
+            kind = _kind(ctx, _ECHO_REQUEST, untranslatable)
+            port, now = port_of(b, flow, "source"), _clock(ctx)
             resets = (flow.protocol == TCP) & (tcp.header(packet).flags & h.TCP_RST != 0)
             opens_none = is_passive(packet) | resets
             mapping, address, outer_port = self._mappings.outward(
-                site, kind, port, now, ~opens_none, unmapped
+                ctx, kind, port, now, ~opens_none, unmapped
             )
             with b.when(~is_passive(packet)):
                 states.follow_outward(b, packet, mapping, now, self._timeouts)
-            rewrite(site, "source", address, outer_port, untranslatable, any_sender=True)
+            rewrite(ctx, "source", address, outer_port, untranslatable, any_sender=True)
             b.goto(translated)
-            _drops(site, untranslatable, unmapped)
+            _drops(ctx, untranslatable, unmapped)
 
-    def _inward(self, site: Site) -> None:
-        b, packet, flow = site.b, site.packet, site.packet.flow
+    def _inward(self, ctx: Context) -> None:
+        b, packet, flow = ctx.b, ctx.packet, ctx.packet.flow
         untranslatable, unmapped = Label(), Label()
         with b.block() as translated:
-            kind = _kind(site, _ECHO_REPLY, untranslatable)
-            port, now = port_of(b, flow, "destination"), _clock(site)
-            mapping = self._mappings.inward(site, kind, port, now, unmapped)
+            kind = _kind(ctx, _ECHO_REPLY, untranslatable)
+            port, now = port_of(b, flow, "destination"), _clock(ctx)
+            mapping = self._mappings.inward(ctx, kind, port, now, unmapped)
             states.check_sender(b, flow, mapping, unmapped)
             with b.when(~is_passive(packet)):
                 states.follow_inward(b, packet, mapping, now, self._timeouts)
-            rewrite(site, "destination", mapping.address, mapping.port, untranslatable)
+            rewrite(ctx, "destination", mapping.address, mapping.port, untranslatable)
             b.goto(translated)
-            _drops(site, untranslatable, unmapped)
+            _drops(ctx, untranslatable, unmapped)
 
     def _listing(self, tables: Tables) -> str:
         return records.listing(
@@ -188,13 +188,13 @@ def _prefixes(text: str) -> list[IPv4Network]:
     return found
 
 
-def _clock(site: Site) -> Place:
-    return site.b.variable(U64, site.now(coarse=True) // a.SECOND)
+def _clock(ctx: Context) -> Place:
+    return ctx.b.variable(U64, ctx.now(coarse=True) // a.SECOND)
 
 
-def _kind(site: Site, echo: int, untranslatable: Label) -> Place:
+def _kind(ctx: Context, echo: int, untranslatable: Label) -> Place:
     """The protocol's position in PROTOCOLS."""
-    b, packet, flow = site.b, site.packet, site.packet.flow
+    b, packet, flow = ctx.b, ctx.packet, ctx.packet.flow
     kind = b.variable()
     # A redirect or a source quench is an error too, but its flow is not its quote's.
     is_quoted = flow.network_at != packet.network_at
@@ -213,7 +213,7 @@ def _kind(site: Site, echo: int, untranslatable: Label) -> Place:
     return kind
 
 
-def _drops(site: Site, untranslatable: Label, unmapped: Label) -> None:
+def _drops(ctx: Context, untranslatable: Label, unmapped: Label) -> None:
     for label, counter in ((untranslatable, "untranslatable"), (unmapped, "unmapped")):
-        site.b.mark(label)
-        site.drop(counter)
+        ctx.b.mark(label)
+        ctx.drop(counter)

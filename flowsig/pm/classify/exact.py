@@ -33,9 +33,9 @@ class Index:
         if len(entries) > MAX_INLINE:
             width = len(entries[0].words)
             if self._has_prefixes:
-                kind, key = TableKind.PREFIX, Layout(bits=U32, words=Array(BE64, width))
+                kind, key = TableKind.LPM_TRIE, Layout(bits=U32, words=Array(BE64, width))
             else:
-                kind, key = TableKind.EXACT, Layout(words=Array(U64, width))
+                kind, key = TableKind.HASH, Layout(words=Array(U64, width))
             self.tables = (Table("entries", kind, key, _FOUND, len(entries)),)
 
     @property

@@ -27,7 +27,7 @@ class Prefixes:
 
     def __init__(self, name: str, family: int, kind: Type, values: Mapping[Prefix, bytes]) -> None:
         self._family = family
-        self.table = Table(name, TableKind.PREFIX, _KEYS[family], kind, max(len(values), 1))
+        self.table = Table(name, TableKind.LPM_TRIE, _KEYS[family], kind, max(len(values), 1))
         self.rows = Rows.of(
             (prefix.prefixlen.to_bytes(4, "little") + prefix.network_address.packed, value)
             for prefix, value in values.items()

@@ -16,7 +16,7 @@ from flowsig.pm.classify import inline
 from flowsig.pm.classify import terms as t
 from flowsig.pm.classify.tuple_space import MAX_GROUPS, MULTIPLIERS, RuleIndex
 from flowsig.pm.conntrack import tcp
-from flowsig.pm.module import Rows, Site
+from flowsig.pm.module import Context, Rows
 from flowsig.pm.packet.parse import ALWAYS_KEPT
 
 FOUND = Layout(outcome=U32, rule=U32)
@@ -49,28 +49,28 @@ class RuleSet:
         self.tables = self._index.tables if self._index else ()
 
     @property
-    def shape(self) -> Hashable:
+    def code_key(self) -> Hashable:
         """Rule sets of one shape have the same code."""
         if self._index:
-            return self._index.shape
+            return self._index.code_key
         return self.patterns, tuple(self._results)
 
     def rows(self) -> dict[Table, Rows]:
         return self._index.rows() if self._index else {}
 
-    def first_match(self, site: Site, is_return: bool | Condition = False) -> Place:
+    def first_match(self, ctx: Context, is_return: bool | Condition = False) -> Place:
         """A FOUND. Return traffic is seen with its source and destination exchanged."""
-        b, flow = site.b, site.packet.flow
+        b, flow = ctx.b, ctx.packet.flow
         found = b.variable(FOUND)
         if self._index:
-            search, state = _Search(self._index), site.room.view(_SEARCH)
+            search, state = _Search(self._index), ctx.scratch.view(_SEARCH)
             for is_swapped in _directions(b, is_return):
                 search.read_words(b, flow, state.words, is_swapped)
             search.run(b, state)
             b.set(found.view(U64), state.best)
             return found
         is_return = False if self._is_symmetric() else is_return
-        if not isinstance(is_return, bool) and self._by_key(site, is_return, found):
+        if not isinstance(is_return, bool) and self._by_key(ctx, is_return, found):
             return found
         for is_swapped in _directions(b, is_return):
             with b.block() as decided:
@@ -83,7 +83,7 @@ class RuleSet:
         return found
 
     def judge_syn_as_it_is(
-        self, site: Site, found: Place, denying: int, is_return: Condition | None = None
+        self, ctx: Context, found: Place, denying: int, is_return: Condition | None = None
     ) -> None:
         """A SYN is no reply. So one from the return side must also pass the rules unswapped.
 
@@ -91,9 +91,9 @@ class RuleSet:
         """
         if self._is_symmetric():
             return
-        b, is_due = site.b, tcp.is_syn(site.packet) & (found.outcome != denying)
+        b, is_due = ctx.b, tcp.is_syn(ctx.packet) & (found.outcome != denying)
         with b.when(is_due if is_return is None else is_return & is_due):
-            own = self.first_match(site)
+            own = self.first_match(ctx)
             with b.when(own.outcome == denying):
                 b.set(found, own)
 
@@ -103,17 +103,17 @@ class RuleSet:
             _unordered(each) == _unordered(swapped(each)) for each in self.patterns
         )
 
-    def _by_key(self, site: Site, is_return: Condition, found: Place) -> bool:
+    def _by_key(self, ctx: Context, is_return: Condition, found: Place) -> bool:
         """One run of comparisons for both directions, if the rules read only the key."""
         if sum(map(size, self.patterns)) <= _MAX_WRITTEN_TWICE:
             return False
-        b, words = site.b, site.room.view(_SEARCH).words
+        b, words = ctx.b, ctx.scratch.view(_SEARCH).words
         terms = [(term, n) for n, each in enumerate(self.patterns) for term in t.terms(each)]
         if len(terms) > _MAX_INLINE_TESTS or any(term.rest for term, _ in terms):
             return False
         is_wide = any(term.mask >> 64 * t.NARROW_KEY for term, _ in terms)
         for is_swapped in _directions(b, is_return):
-            _read_key(b, site.packet.flow, words, is_swapped, is_wide)
+            _read_key(b, ctx.packet.flow, words, is_swapped, is_wide)
         with b.block() as decided:
             for term, number in terms:
                 with b.when(all_of(_key_tests(words, term))):
@@ -185,7 +185,7 @@ class _Search:
             b.set(state.best, t.WORD)
             index, terms = (b.lookup(table, 0, done) for table in self._index.tables[:2])
             b.fill(state, best=index.unmatched, group=0, term=0)
-            steps = MAX_GROUPS * self._index.room
+            steps = MAX_GROUPS * self._index.capacity
             with b.iterate(steps, steps) as (_, stop), b.block() as passed:
                 with b.when(state.term == 0):
                     b.goto(stop, state.group >= index.count)

@@ -56,9 +56,9 @@ class RuleIndex:
         widest = max((term.mask for term, _, _ in terms), default=0)
         is_wide = self.graph.is_wide or widest >> 64 * t.NARROW_KEY
         self.width = t.WIDE_KEY if is_wide else t.NARROW_KEY
-        self.room = _power_of_two(max(len(terms) + 1, 64))
+        self.capacity = _power_of_two(max(len(terms) + 1, 64))
         self.most_tests = _power_of_two(max(len(self.graph.tests) + 2, 64))
-        self._buckets = self.room * _BUCKETS_A_TERM
+        self._buckets = self.capacity * _BUCKETS_A_TERM
         self.shift = 65 - self._buckets.bit_length()
         key = Array(U64, self.width)
         self._group = Layout(mask=key, best=U64)
@@ -68,7 +68,7 @@ class RuleIndex:
         groups, buckets = Array(self._group, MAX_GROUPS), Array(U16, self._buckets)
         values: dict[str, Layout | Array] = {
             "index": Layout(unmatched=U64, count=U64, groups=groups, buckets=buckets),
-            "terms": Array(self._term, self.room),
+            "terms": Array(self._term, self.capacity),
         }
         if self.graph.tests:
             values["tests"] = Array(_TEST, self.most_tests)
@@ -77,7 +77,7 @@ class RuleIndex:
             for part, value in values.items()
         )
         sizes = tuple((each.name, each.value.size) for each in self.tables)
-        self.shape = sizes, tuple(self.graph.fields)
+        self.code_key = sizes, tuple(self.graph.fields)
         self._keep(terms)
 
     def _keep(self, terms: list[tuple[t.Term, int, int]]) -> None:

@@ -29,7 +29,7 @@ class _Outcome(IntEnum):
 
 
 _SEARCH = Layout(
-    at=t.SLOT_KEY, ring=U32, patience=U32, has_room=U8, may_grow=U8, outcome=U8, evicts=U8
+    at=t.SLOT_KEY, ring=U32, patience=U32, has_capacity=U8, may_grow=U8, outcome=U8, evicts=U8
 )
 WORK = Layout(
     key=t.KEY,
@@ -140,7 +140,7 @@ def _take(b: Builder, work: Place, full: Label) -> None:
                     b.goto(stop)
                 b.set(slot.lock, search.at.number + 1)
                 b.goto(passed)
-            b.goto(passed, search.has_room == 0)
+            b.goto(passed, search.has_capacity == 0)
             b.set(search.outcome, _Outcome.VACANT)
             b.goto(stop)
         b.goto(taken, search.outcome == _Outcome.TAKEN)
@@ -162,11 +162,11 @@ def _plan(b: Builder, work: Place, zone: Place, failed: Label) -> None:
         with b.when(
             b.lookup(t.ACCOUNTS, zone.tenant, failed).rows + platform.rows < platform.limit
         ):
-            b.set(search.has_room, 1)
+            b.set(search.has_capacity, 1)
             with b.when(zone.used < capacity):
                 b.set(search.may_grow, 1)
     is_dense = (search.may_grow != 0) & (zone.rows * 8 >= search.ring * 7)
-    with b.when(is_dense | (zone.rows >= search.ring) | (search.has_room == 0)):
+    with b.when(is_dense | (zone.rows >= search.ring) | (search.has_capacity == 0)):
         b.set(search.patience, _SHORT_SEARCH)
 
 

@@ -15,7 +15,7 @@ from flowsig.compiler.ir.values import Condition, Place
 from flowsig.pm.conntrack import flow_key, records
 from flowsig.pm.conntrack.timeouts import Timeouts
 from flowsig.pm.conntrack.tracker import Tracker, is_passive
-from flowsig.pm.module import Handler, Site, Tables
+from flowsig.pm.module import Context, Handler, Tables
 
 
 class Backup:
@@ -24,23 +24,23 @@ class Backup:
     def __init__(self, timeouts: Timeouts) -> None:
         self._timeouts = timeouts
 
-    def find(self, site: Site, is_return: Place, missing: Label) -> Place:
+    def find(self, ctx: Context, is_return: Place, missing: Label) -> Place:
         """The tracker's entry for the packet's connection."""
-        for direction in _directions(site):
-            tracker = Tracker(site, self._timeouts, direction)
-            with site.b.when(is_return == int(direction)):
+        for direction in _directions(ctx):
+            tracker = Tracker(ctx, self._timeouts, direction)
+            with ctx.b.when(is_return == int(direction)):
                 tracker.begin(missing)
         return tracker.find(missing)
 
     @contextmanager
     def saving(
-        self, site: Site, is_return: Place, opens: Condition, passes: Condition
+        self, ctx: Context, is_return: Place, opens: Condition, passes: Condition
     ) -> Iterator[Place]:
         """Follows a packet that `passes`, and gives its entry's data if there is an entry."""
-        b = site.b
+        b = ctx.b
         with b.block() as absent:
-            for direction in _directions(site):
-                tracker = Tracker(site, self._timeouts, direction)
+            for direction in _directions(ctx):
+                tracker = Tracker(ctx, self._timeouts, direction)
                 with b.when(is_return == int(direction)) as followed:
                     tracker.begin(absent)
                     with b.block() as unknown:
@@ -50,7 +50,7 @@ class Backup:
                         b.goto(followed, ~passes)
                         tracker.follow(entry)
                         b.goto(followed)
-                    b.goto(absent, ~opens | is_passive(site.packet))
+                    b.goto(absent, ~opens | is_passive(ctx.packet))
                     tracker.draft()
                     tracker.open(absent, reports_evictions=False)
             yield tracker.find(absent).data
@@ -68,5 +68,5 @@ def flusher(table: Table, has_backup: bool, summary: str) -> Handler:
     return Handler(summary, act=flush)
 
 
-def _directions(site: Site) -> list[bool]:
-    return sorted({each.is_return for each in site.arrivals})
+def _directions(ctx: Context) -> list[bool]:
+    return sorted({each.is_return for each in ctx.arrivals})

@@ -26,7 +26,7 @@ KEY = Layout(
 """The client is on the ingress's side. Both ports of an ICMP echo are its identifier."""
 
 SWEEP = Table("sweep", TableKind.ARRAY, U32, U64, 1)
-"""When a chore may next read its whole table."""
+"""When a periodic task may next read its whole table."""
 FIRST = bytes(U32.size)
 """The key of an array's first row."""
 

@@ -10,7 +10,7 @@ from flowsig.compiler.ir.types import U16, U32, U64, Array, Layout, Type
 from flowsig.compiler.ir.values import Condition, Operand, Place, all_of
 from flowsig.pm.arguments import SECOND
 from flowsig.pm.conntrack.hash_table import WALK, Slots
-from flowsig.pm.module import Site, Tables
+from flowsig.pm.module import Context, Tables
 
 _MAX_STEPS = 64
 
@@ -32,37 +32,37 @@ class FlowTable:
         self._slots = Slots("flows", self.entry, 2 * capacity, 2 * capacity, _MAX_STEPS, is_sparse)
         self.tables = self._slots.tables
 
-    def key(self, site: Site) -> Place:
+    def key(self, ctx: Context) -> Place:
         """To be filled in before `find`."""
-        return site.room.view(self._work).key
+        return ctx.scratch.view(self._work).key
 
-    def find(self, site: Site, now: Operand, found: Label, failed: Label) -> None:
+    def find(self, ctx: Context, now: Operand, found: Label, failed: Label) -> None:
         """Comes to its end if no entry with the key expires later than `now`."""
-        work = site.room.view(self._work)
+        work = ctx.scratch.view(self._work)
         words = [work.key.view(self._words)[at] for at in range(self._words.count)]
 
         def holds(slot: Place) -> Condition:
             return all_of(slot.key.view(self._words)[at] == each for at, each in enumerate(words))
 
-        site.b.fill(work.walk, first=0, now=now)
-        self._slots.find(site, work.walk, words, holds, found, failed)
+        ctx.b.fill(work.walk, first=0, now=now)
+        self._slots.find(ctx, work.walk, words, holds, found, failed)
 
-    def make(self, site: Site, made: Label) -> None:
+    def make(self, ctx: Context, made: Label) -> None:
         """After `find`. Comes to its end if no slot is free."""
-        b, work = site.b, site.room.view(self._work)
+        b, work = ctx.b, ctx.scratch.view(self._work)
         with b.block() as full:
             with b.block() as taken:
                 self._slots.take(b, work.walk, lambda _, expires: expires <= work.walk.now, taken)
                 b.goto(full)
-            entry = self.current(site, full)
+            entry = self.current(ctx, full)
             for name in self._fields:
                 b.clear(getattr(entry, name))
             b.set(entry.key, work.key)
             b.goto(made)
 
-    def current(self, site: Site, failed: Label) -> Place:
+    def current(self, ctx: Context, failed: Label) -> Place:
         """The entry that was found or made."""
-        return self._slots.slot(site.b, site.room.view(self._work).walk.at, failed)
+        return self._slots.slot(ctx.b, ctx.scratch.view(self._work).walk.at, failed)
 
     def standing(self, tables: Tables, now: int) -> Iterator[tuple[int, dict[str, Any]]]:
         return ((at, self.entry.unpack(each)) for at, each in self._slots.standing(tables, now))

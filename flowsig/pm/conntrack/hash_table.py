@@ -13,7 +13,7 @@ from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label
 from flowsig.compiler.ir.types import U32, U64, Array, Layout, SetOnce, Table, TableKind, index_key
 from flowsig.compiler.ir.values import Condition, Operand, Place, Value
-from flowsig.pm.module import Site, Tables
+from flowsig.pm.module import Context, Tables
 
 WALK = Layout(first=U64, now=U64, home=U64, at=U64, steps=U64, is_found=U64, expires=U64)
 """It covers the slots from `first` on, and `home` and `at` count from there. `expires` is
@@ -52,7 +52,7 @@ class Slots:
         self._secret = SetOnce("secret", TableKind.ARRAY, U32, U64, 1)
         self._blank = Table("blank", TableKind.ARRAY, U32, row, 1) if is_sparse else None
         if is_sparse:
-            self._table = Sparse(name, TableKind.EXACT, U32, row, rows)
+            self._table = Sparse(name, TableKind.HASH, U32, row, rows)
         self.tables: tuple[Table, ...] = (self._table, self._secret, *filter(None, [self._blank]))
 
     def slot(self, b: Builder, number: Operand, missing: Label) -> Place:
@@ -63,7 +63,7 @@ class Slots:
 
     def find(
         self,
-        site: Site,
+        ctx: Context,
         walk: Place,
         key: Sequence[Value],
         holds: Callable[[Place], Condition],
@@ -71,8 +71,8 @@ class Slots:
         failed: Label,
     ) -> None:
         """Goes to `found` with `walk.at` at the entry. Comes to its end if there is none."""
-        b = site.b
-        self._find_home(site, walk, key, failed)
+        b = ctx.b
+        self._find_home(ctx, walk, key, failed)
         b.fill(walk, steps=0, is_found=0)
         with b.block() as unused:
             home = self.slot(b, walk.first + walk.home, unused)
@@ -136,13 +136,13 @@ class Slots:
             if (row := tables.get(self._table, index_key(index))) and row != empty:
                 yield index, row
 
-    def _find_home(self, site: Site, walk: Place, key: Sequence[Value], failed: Label) -> None:
+    def _find_home(self, ctx: Context, walk: Place, key: Sequence[Value], failed: Label) -> None:
         """The secret keeps others from aiming at a slot, or guessing one (RFC 6056)."""
-        b = site.b
+        b = ctx.b
         with b.block():
             secret = b.lookup(self._secret, 0, failed)
             with b.when(secret == 0):
-                b.exchange(secret, 0, b.variable(U64, site.random() << 32 | site.random() | 1))
+                b.exchange(secret, 0, b.variable(U64, ctx.random() << 32 | ctx.random() | 1))
             mixed = b.variable(U64, secret)
             for word in key:
                 b.set(mixed, (word ^ mixed) * MIXERS[0])

@@ -89,14 +89,14 @@ PLATFORM = 0
 SETTING = Layout(zone=U32, edition=U32, capacity=U32, adopts_since=U32)
 
 # A platform gives the first two the size that suits its memory.
-CONNECTIONS = Table("fs_ct_entries", TableKind.EXACT, KEY, ENTRY, 2**17)
-SLOTS = Table("fs_ct_slots", TableKind.EXACT, SLOT_KEY, SLOT, 2**16)
+CONNECTIONS = Table("fs_ct_entries", TableKind.HASH, KEY, ENTRY, 2**17)
+SLOTS = Table("fs_ct_slots", TableKind.HASH, SLOT_KEY, SLOT, 2**16)
 """Each zone's connections by number, since a program cannot walk a hash table."""
-ZONES = Table("fs_ct_zones", TableKind.EXACT, U32, ZONE, 2**17)
-ACCOUNTS = Table("fs_ct_accounts", TableKind.EXACT, U64, ACCOUNT, 2**17)
+ZONES = Table("fs_ct_zones", TableKind.HASH, U32, ZONE, 2**17)
+ACCOUNTS = Table("fs_ct_accounts", TableKind.HASH, U64, ACCOUNT, 2**17)
 SETTINGS = Table("fs_ct_settings", TableKind.ARRAY, U32, SETTING, 2**16)
-"""By `Site.slot`."""
-FULL = Table("fs_ct_full", TableKind.EXACT, U32, U32, 2**12)
-"""By `Site.slot`: when that PM last found its table full."""
+"""By `Context.slot`."""
+FULL = Table("fs_ct_full", TableKind.HASH, U32, U32, 2**12)
+"""By `Context.slot`: when that PM last found its table full."""
 
 ALL = (CONNECTIONS, SLOTS, ZONES, ACCOUNTS, SETTINGS, FULL)

@@ -14,10 +14,10 @@ from flowsig.pm.arguments import SECOND
 from flowsig.pm.conntrack import allocation, tcp
 from flowsig.pm.conntrack import tables as t
 from flowsig.pm.conntrack.timeouts import Timeouts
-from flowsig.pm.module import ROOM_BYTES
+from flowsig.pm.module import SCRATCH_BYTES
 from flowsig.pm.packet.rewrite import Side, has_ports, is_echo
 
-_WORK_AT = ROOM_BYTES - 64 - allocation.WORK.size
+_WORK_AT = SCRATCH_BYTES - 64 - allocation.WORK.size
 """A rule set works at the start of the room, and a PM may keep a few words at its end."""
 _ECHO_REQUESTS = (8, 128)
 
@@ -26,12 +26,12 @@ STREAM_SECONDS = 2
 gets two at once, and is then done."""
 
 
-class TrackingSite(Protocol):
-    """As much of a Site as is needed here."""
+class TrackingContext(Protocol):
+    """As much of a Context as is needed here."""
 
     b: Builder
     packet: Place
-    room: Place
+    scratch: Place
 
     def now(self, coarse: bool = False) -> Place: ...
 
@@ -49,12 +49,12 @@ def is_request(packet: Place) -> Condition:
     return tcp.is_syn(packet) | (is_echo(packet.flow) & asks & (packet.is_icmp_error == 0))
 
 
-def note_full(site: TrackingSite, now: Operand) -> None:
+def note_full(ctx: TrackingContext, now: Operand) -> None:
     """Tells the platform that the PM's table is full, which degrades its service for a while."""
-    b = site.b
+    b = ctx.b
     if not b.explains:
         with b.block() as done:
-            slot = b.variable(U32, site.slot(done))
+            slot = b.variable(U32, ctx.slot(done))
             with b.block() as unnoted:
                 b.set(b.lookup(t.FULL, slot, unnoted), now)
                 b.goto(done)
@@ -64,10 +64,10 @@ def note_full(site: TrackingSite, now: Operand) -> None:
 class Tracker:
     """Writes the code for the packets of one direction. It starts with `begin`."""
 
-    def __init__(self, site: TrackingSite, timeouts: Timeouts, is_return: bool) -> None:
-        self._site, self._b, self._packet = site, site.b, site.packet
+    def __init__(self, ctx: TrackingContext, timeouts: Timeouts, is_return: bool) -> None:
+        self._ctx, self._b, self._packet = ctx, ctx.b, ctx.packet
         self._timeouts, self._is_return = timeouts, is_return
-        self._work = work = site.room.view(allocation.WORK, _WORK_AT)
+        self._work = work = ctx.scratch.view(allocation.WORK, _WORK_AT)
         self.key: Place = work.key
         self.now: Place = work.now
         """In seconds."""
@@ -79,8 +79,8 @@ class Tracker:
         client: Side = "destination" if self._is_return else "source"
         server: Side = "source" if self._is_return else "destination"
         with b.block():
-            b.set(self.setting, b.lookup(t.SETTINGS, self._site.slot(failed), failed))
-            b.set(self.now, self._site.now(coarse=True) // SECOND)
+            b.set(self.setting, b.lookup(t.SETTINGS, self._ctx.slot(failed), failed))
+            b.set(self.now, self._ctx.now(coarse=True) // SECOND)
         b.fill(key, client=getattr(flow, client), server=getattr(flow, server))
         b.set(key.view(U64, t.KEY.offset("protocol")), 0)
         b.fill(key, zone=self.setting.zone, protocol=flow.protocol, family=flow.family)
@@ -155,14 +155,14 @@ class Tracker:
             with b.block() as crowded:
                 allocation.insert(b, self._work, crowded)
                 b.goto(opened, search.evicts == 0 if reports_evictions else ALWAYS)
-            note_full(self._site, self.now)
+            note_full(self._ctx, self.now)
             b.goto(full, ~allocation.has_inserted(self._work))
 
     def unless_lately_full(self, seconds: int, label: Label) -> None:
         """Goes to the label if no connection has had to make room in the last so many seconds."""
         b = self._b
         with b.block():
-            b.goto(label, b.lookup(t.FULL, self._site.slot(label), label) + seconds < self.now)
+            b.goto(label, b.lookup(t.FULL, self._ctx.slot(label), label) + seconds < self.now)
 
     def find_reply(self, key: Place, missing: Label) -> Place:
         """The entry that leads to the connection that its server sees as this TRANSLATION."""

@@ -20,7 +20,7 @@ from flowsig.pattern.names import TCP
 from flowsig.pm.conntrack import flow_key
 from flowsig.pm.conntrack.flow_backup import Backup
 from flowsig.pm.dpi import streams
-from flowsig.pm.module import Site
+from flowsig.pm.module import Context
 
 _SIDE = Layout(
     origin=U32,
@@ -60,21 +60,21 @@ class Restart(IntEnum):
 
 
 class Normaliser:
-    """The site needs the counter `invalid`."""
+    """The context needs the counter `invalid`."""
 
     def __init__(self, capacity: int, backup: Backup) -> None:
         self._backup = backup
-        self.table = Table("connections", TableKind.RECENT, flow_key.KEY, _CONNECTION, capacity)
+        self.table = Table("connections", TableKind.LRU_HASH, flow_key.KEY, _CONNECTION, capacity)
 
     def run(
-        self, site: Site, key: Place, is_return: Place, follows: Condition, drops: Condition
+        self, ctx: Context, key: Place, is_return: Place, follows: Condition, drops: Condition
     ) -> None:
         """After `streams.locate`. It learns from each packet of a connection that it follows.
 
         `follows` makes it take a connection up. Of TCP, it leaves `opens` at 0 in the piece, and
         gives `restart` in its place.
         """
-        b, packet, piece = site.b, site.packet, streams.piece(site)
+        b, packet, piece = ctx.b, ctx.packet, streams.piece(ctx)
         with b.when(streams.is_part(packet)) as done:
             invalid = Label()
             # A close that the receiver ignores would make the tracker forget the connection.
@@ -84,22 +84,22 @@ class Normaliser:
             b.goto(done, (packet.protocol != TCP) | (packet.flow.is_fragment != 0))
             b.set(piece.opens, 0)
             with b.block():
-                make = partial(self._make, site, key, is_return, follows)
+                make = partial(self._make, ctx, key, is_return, follows)
                 row = flow_key.row_of(b, self.table, key, make, done)
-                _Segment(site, row, is_return).judge(invalid, done)
+                _Segment(ctx, row, is_return).judge(invalid, done)
             b.goto(done)
             b.mark(invalid)
             with b.when(drops):
-                site.drop("invalid")
+                ctx.drop("invalid")
 
-    def _make(self, site: Site, key: Place, is_return: Place, follows: Condition) -> None:
-        b = site.b
+    def _make(self, ctx: Context, key: Place, is_return: Place, follows: Condition) -> None:
+        b = ctx.b
         with b.when(follows) as made:
-            row = site.room.view(_CONNECTION)
+            row = ctx.scratch.view(_CONNECTION)
             b.clear(row)
             if not b.explains:
                 with b.block() as unknown:
-                    _restore(b, row, self._backup.find(site, is_return, unknown), unknown)
+                    _restore(b, row, self._backup.find(ctx, is_return, unknown), unknown)
             b.insert(self.table, key, row, made)
 
 
@@ -117,9 +117,9 @@ def _restore(b: Builder, row: Place, entry: Place, unknown: Label) -> None:
 
 
 class _Segment:
-    def __init__(self, site: Site, row: Place, is_return: Place) -> None:
-        self._b, self._packet, self._piece = site.b, site.packet, streams.piece(site)
-        self._tcp = site.packet.flow.transport.view(h.TCP_HEADER)
+    def __init__(self, ctx: Context, row: Place, is_return: Place) -> None:
+        self._b, self._packet, self._piece = ctx.b, ctx.packet, streams.piece(ctx)
+        self._tcp = ctx.packet.flow.transport.view(h.TCP_HEADER)
         self._row, self._own, self._peer = row, row.sides[is_return], row.sides[is_return ^ 1]
 
     def judge(self, invalid: Label, done: Label) -> None:

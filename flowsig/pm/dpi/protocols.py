@@ -17,7 +17,7 @@ from flowsig.pm.conntrack.timeouts import Timeouts
 from flowsig.pm.dpi import streams
 from flowsig.pm.dpi.normaliser import Normaliser, Restart
 from flowsig.pm.dpi.regex import dfa, scan
-from flowsig.pm.module import Handler, Module, PmError, Site, Tables
+from flowsig.pm.module import Context, Handler, Module, PmError, Tables
 from flowsig.pm.packet.parse import Unknown
 from flowsig.text import quoted, suggestion
 
@@ -42,7 +42,7 @@ BUILT_IN = {
     "bittorrent": r"^\x13bittorrent protocol",
 }
 
-NOTES = Layout(key=flow_key.KEY, arrival=U32, is_return=U32)
+ANNOTATIONS = Layout(key=flow_key.KEY, arrival=U32, is_return=U32)
 
 COUNTERS = ("passed", "dropped", "unconnected", "reordered", "invalid")
 
@@ -78,7 +78,7 @@ def _digest(text: str) -> int:
 
 
 class Classifier:
-    """Protocols go by their positions in `names`. The site needs COUNTERS."""
+    """Protocols go by their positions in `names`. The context needs COUNTERS."""
 
     def __init__(
         self,
@@ -103,15 +103,20 @@ class Classifier:
         self._timeout = args.get("UDP_TIMEOUT", a.time, 120 * a.SECOND)
         self._edition = _digest(config)
         self.scanner = scan.Scanner(tuple(expressions.values()), FLAGS, resumes=False)
-        self._flows = Table("flows", TableKind.RECENT, flow_key.KEY, _FLOW, flow_key.capacity(args))
+        self._flows = Table(
+            "flows", TableKind.LRU_HASH, flow_key.KEY, _FLOW, flow_key.capacity(args)
+        )
         self._backup = flow_backup.Backup(Timeouts(udp=min(self._timeout // a.SECOND, 2**30)))
         self.connections = 0 if guards or decides else None
         """As for a Module."""
         self._normaliser = Normaliser(self._flows.capacity, self._backup) if guards else None
-        self.lasting = (self._flows, *([self._normaliser.table] if self._normaliser else []))
+        self.persistent_tables = (
+            self._flows,
+            *([self._normaliser.table] if self._normaliser else []),
+        )
 
     def losses(self, earlier: Module) -> Iterator[str]:
-        if self._flows not in earlier.lasting and earlier.connections is None:
+        if self._flows not in earlier.persistent_tables and earlier.connections is None:
             yield "another CAPACITY forgets each flow's protocol, so those that depend on it end"
 
     def describe(self) -> str:
@@ -132,90 +137,90 @@ class Classifier:
             for key, row in tables.items(self._flows)
         )
 
-    def gather(self, site: Site) -> Place:
+    def gather(self, ctx: Context) -> Place:
         """Leads every arrival here, and gives the NOTES."""
-        b, notes, here = site.b, site.notes.view(NOTES), site.b.point()
-        for arrival in site.arrivals:
+        b, anno, here = ctx.b, ctx.annotations.view(ANNOTATIONS), ctx.b.point()
+        for arrival in ctx.arrivals:
             b.enter(arrival.point)
-            b.fill(notes, arrival=arrival.port, is_return=int(arrival.is_return))
-            flow_key.set_key(b, notes.key, site.packet, arrival.is_return)
+            b.fill(anno, arrival=arrival.port, is_return=int(arrival.is_return))
+            flow_key.set_key(b, anno.key, ctx.packet, arrival.is_return)
             b.go(here)
         b.enter(here)
-        return notes
+        return anno
 
     @contextmanager
-    def classified(self, site: Site) -> Iterator[Place]:
+    def classified(self, ctx: Context) -> Iterator[Place]:
         """Gives the flow's row, after this packet. A frame that is not IP skips the block."""
-        b, notes = site.b, site.notes.view(NOTES)
-        with b.when(site.packet.flow.family != 0) as skipped:
-            row = flow_key.row_of(b, self._flows, notes.key, partial(self._make, site), skipped)
-            piece = streams.locate(site)
+        b, anno = ctx.b, ctx.annotations.view(ANNOTATIONS)
+        with b.when(ctx.packet.flow.family != 0) as skipped:
+            row = flow_key.row_of(b, self._flows, anno.key, partial(self._make, ctx), skipped)
+            piece = streams.locate(ctx)
             with b.when(row.edition != self._edition):
-                self._adopt(site, row)
-            with b.when(site.packet.protocol == UDP):
-                now = site.now(coarse=True)
+                self._adopt(ctx, row)
+            with b.when(ctx.packet.protocol == UDP):
+                now = ctx.now(coarse=True)
                 with b.when(row.used + self._timeout < now):
-                    self._begin(site, row)
+                    self._begin(ctx, row)
                 b.set(row.used, now)
             if self._normaliser:
-                self._normalise(site, self._normaliser, row)
+                self._normalise(ctx, self._normaliser, row)
             else:
-                with b.when(flow_key.opens(site.packet) & (row.origin != piece.position)):
-                    self._begin(site, row)
+                with b.when(flow_key.opens(ctx.packet) & (row.origin != piece.position)):
+                    self._begin(ctx, row)
                     b.set(row.origin, piece.position)
             with b.when(row.protocol == self.pending):
-                half = row.halves[notes.is_return]
-                self._examine(site, row, half, piece)
+                half = row.halves[anno.is_return]
+                self._examine(ctx, row, half, piece)
             yield row
-        self._save(site)
+        self._save(ctx)
 
-    def _normalise(self, site: Site, normaliser: Normaliser, row: Place) -> None:
+    def _normalise(self, ctx: Context, normaliser: Normaliser, row: Place) -> None:
         """A flow is classified anew once its new SYN is answered: else a stray one would do."""
-        b, notes, piece = site.b, site.notes.view(NOTES), streams.piece(site)
+        b, anno, piece = ctx.b, ctx.annotations.view(ANNOTATIONS), streams.piece(ctx)
         is_pending = row.protocol == self.pending
-        normaliser.run(site, notes.key, notes.is_return, ALWAYS, is_pending)
+        normaliser.run(ctx, anno.key, anno.is_return, ALWAYS, is_pending)
         with b.when(piece.restart != Restart.NO) as done:
-            half = row.halves[notes.is_return]
+            half = row.halves[anno.is_return]
             b.goto(done, (piece.restart == Restart.ANSWERED) & (half.next == piece.origin))
             with b.when((piece.restart == Restart.NEW) & (half.is_placed != 0)):
-                self._begin(site, row)
+                self._begin(ctx, row)
             b.fill(half, next=piece.origin, state=dfa.START, is_placed=_FROM_START)
 
-    def _make(self, site: Site) -> None:
-        b, notes, row = site.b, site.notes.view(NOTES), site.room.view(_FLOW)
+    def _make(self, ctx: Context) -> None:
+        b, anno, row = ctx.b, ctx.annotations.view(ANNOTATIONS), ctx.scratch.view(_FLOW)
         b.clear(row)
         if self.connections is not None and not b.explains:
             with b.block() as unknown:
-                saved = self._backup.find(site, notes.is_return, unknown).data.view(_SAVED)
+                saved = self._backup.find(ctx, anno.is_return, unknown).data.view(_SAVED)
                 b.fill(row, **{each: getattr(saved, each) for each in _SAVED_FIELDS})
-                b.fill(row, used=site.now(coarse=True), protocol=self.pending)
+                b.fill(row, used=ctx.now(coarse=True), protocol=self.pending)
                 # Without an edition, `_adopt` finds the protocol by its name.
                 with b.when(row.name != 0):
                     b.set(row.edition, 0)
         with b.block() as made:
-            b.insert(self._flows, notes.key, row, made)
+            b.insert(self._flows, anno.key, row, made)
 
-    def _save(self, site: Site) -> None:
-        b, notes = site.b, site.notes.view(NOTES)
+    def _save(self, ctx: Context) -> None:
+        b, anno = ctx.b, ctx.annotations.view(ANNOTATIONS)
         if self.connections is not None and not b.explains:
-            is_readable = site.packet.unknown == Unknown.NOTHING
+            is_readable = ctx.packet.unknown == Unknown.NOTHING
             with (
-                b.when(site.packet.protocol.among(TCP, UDP) & is_readable) as done,
-                self._backup.saving(site, notes.is_return, ALWAYS, ALWAYS) as data,
+                b.when(ctx.packet.protocol.among(TCP, UDP) & is_readable) as done,
+                self._backup.saving(ctx, anno.is_return, ALWAYS, ALWAYS) as data,
             ):
-                row = b.lookup(self._flows, notes.key, done)
+                row = b.lookup(self._flows, anno.key, done)
                 b.fill(data.view(_SAVED), **{each: getattr(row, each) for each in _SAVED_FIELDS})
 
-    def _begin(self, site: Site, row: Place) -> None:
-        site.b.clear(row)
-        site.b.fill(row, edition=self._edition, protocol=self.pending)
+    def _begin(self, ctx: Context, row: Place) -> None:
+        ctx.b.clear(row)
+        ctx.b.fill(row, edition=self._edition, protocol=self.pending)
 
-    def _adopt(self, site: Site, row: Place) -> None:
+    def _adopt(self, ctx: Context, row: Place) -> None:
         """The row is new, or another configuration's. A protocol that still has a name stays."""
-        b = site.b
+        b = ctx.b
         with b.block() as adopted:
             with b.when(row.name == 0):
-                self._begin(site, row)
+                self._begin(ctx, row)
                 b.goto(adopted)
             b.fill(row, protocol=self.unknown, memo=0, edition=self._edition)
             for number, name in enumerate(self.names[: self.unknown]):
@@ -223,8 +228,8 @@ class Classifier:
                     b.set(row.protocol, number)
                     b.goto(adopted)
 
-    def _examine(self, site: Site, row: Place, half: Place, piece: Place) -> None:
-        b, packet = site.b, site.packet
+    def _examine(self, ctx: Context, row: Place, half: Place, piece: Place) -> None:
+        b, packet = ctx.b, ctx.packet
         with b.block() as done:
             with b.block() as unknown:
                 b.goto(unknown, ~packet.flow.protocol.among(TCP, UDP))
@@ -233,8 +238,8 @@ class Classifier:
                     b.fill(half, next=piece.position, is_placed=1)
                 b.goto(done, piece.start == piece.end)
                 if self._normaliser:
-                    self._keep_order(site, half, piece, done)
-                self._search(site, row, half, piece, done)
+                    self._keep_order(ctx, half, piece, done)
+                self._search(ctx, row, half, piece, done)
                 with b.block() as uncounted:
                     if self._normaliser:
                         # Else a sender could use the packets up by sending a byte at a time.
@@ -242,23 +247,23 @@ class Classifier:
                         b.goto(uncounted, is_in_turn & (half.state != dfa.ADRIFT))
                     b.set(row.packets, row.packets + 1)
                 b.goto(done, (row.packets < self._packets) & (row.bytes < self._bytes))
-            self._settle(site, row, self.unknown)
+            self._settle(ctx, row, self.unknown)
 
-    def _keep_order(self, site: Site, half: Place, piece: Place, repeated: Label) -> None:
+    def _keep_order(self, ctx: Context, half: Place, piece: Place, repeated: Label) -> None:
         """Early and repeated segments must not use up the packets that are examined."""
-        b = site.b
-        with b.when((site.packet.protocol == TCP) & (half.is_placed == _FROM_START)) as in_turn:
+        b = ctx.b
+        with b.when((ctx.packet.protocol == TCP) & (half.is_placed == _FROM_START)) as in_turn:
             with streams.when_near(b, piece.position, half.next) as seen:
                 b.goto(repeated, seen >= piece.end - piece.start)
                 b.goto(in_turn)
-            site.drop("reordered")
+            ctx.drop("reordered")
 
-    def _search(self, site: Site, row: Place, half: Place, piece: Place, found: Label) -> None:
-        b = site.b
+    def _search(self, ctx: Context, row: Place, half: Place, piece: Place, found: Label) -> None:
+        b = ctx.b
         with b.block() as skipped:
             start, end = b.variable(U64, piece.start), b.variable(U64, piece.end)
             state = b.variable(U64, half.state)
-            with b.when((piece.opens != 0) & (site.packet.protocol != TCP)):
+            with b.when((piece.opens != 0) & (ctx.packet.protocol != TCP)):
                 b.set(state, dfa.START)
                 b.set(half.is_placed, 0)
             with b.when(half.is_placed != 0):
@@ -266,7 +271,7 @@ class Classifier:
                 b.set(start, start + b.variable(U32, half.next - piece.position))
                 b.goto(skipped, start >= end)
             b.limit(end, start + self._bytes - row.bytes)
-            self.scanner.scan(site, state, start, end)
+            self.scanner.scan(ctx, state, start, end)
             b.fill(half, next=piece.position + piece.end - piece.start, state=state)
             b.set(half.is_placed, half.is_placed | 1)
             b.set(row.bytes, row.bytes + end - start)
@@ -274,8 +279,8 @@ class Classifier:
             b.goto(skipped, state < machine.first_hit)
             for at, hit in enumerate(machine.hits):
                 with b.when(state == machine.first_hit + at):
-                    self._settle(site, row, hit.rules[0])
+                    self._settle(ctx, row, hit.rules[0])
                     b.goto(found)
 
-    def _settle(self, site: Site, row: Place, protocol: int) -> None:
-        site.b.fill(row, protocol=protocol, name=_digest(self.names[protocol]), memo=0)
+    def _settle(self, ctx: Context, row: Place, protocol: int) -> None:
+        ctx.b.fill(row, protocol=protocol, name=_digest(self.names[protocol]), memo=0)

@@ -14,7 +14,7 @@ from flowsig.pm.conntrack import flow_key
 from flowsig.pm.dpi import streams
 from flowsig.pm.dpi.normaliser import Restart
 from flowsig.pm.dpi.regex import dfa, scan
-from flowsig.pm.module import Site
+from flowsig.pm.module import Context
 
 _LOW = 0xFFFFFFFF
 _STREAM = Layout(
@@ -63,40 +63,40 @@ A packet `fills` if it starts where the gap does, and `mends` if the seam matter
 class Search:
     """With `in_order` it drops a TCP segment that comes early, rather than leave a gap.
 
-    The site needs the counters `blocked` and `reordered`.
+    The context needs the counters `blocked` and `reordered`.
     """
 
     def __init__(self, scanner: scan.Scanner, capacity: int, in_order: bool, name: str) -> None:
         self._scanner, self._in_order = scanner, in_order
         self._edition = zlib.crc32(scanner.dfa.transitions) >> 1
-        self.table = Table(name, TableKind.RECENT, flow_key.KEY, _STREAM, capacity)
+        self.table = Table(name, TableKind.LRU_HASH, flow_key.KEY, _STREAM, capacity)
 
-    def run(self, site: Site, on_hit: scan.OnHit, blocks: Condition, saved: Saved | None) -> None:
+    def run(self, ctx: Context, on_hit: scan.OnHit, blocks: Condition, saved: Saved | None) -> None:
         """After `streams.locate`. `blocks` holds once `on_hit` has found what ends the stream."""
-        b, piece, scanner = site.b, streams.piece(site), self._scanner
-        plan = site.room.view(_PLAN, streams.FREE_AT)
+        b, piece, scanner = ctx.b, streams.piece(ctx), self._scanner
+        plan = ctx.scratch.view(_PLAN, streams.FREE_AT)
         b.fill(plan, fresh=piece.start, old_state=dfa.ADRIFT, state=dfa.START)
         b.fill(plan, advances=0, fills=0, mends=0)
-        is_part, has_news = streams.is_part(site.packet), piece.start < piece.end
+        is_part, has_news = streams.is_part(ctx.packet), piece.start < piece.end
         is_tracked = is_part & (has_news | (piece.opens != 0))
         with b.when(is_part & (has_news | (piece.opens | piece.restart != 0))) as placed:
-            flow_key.set_key(b, plan.key, site.packet, is_return=False)
+            flow_key.set_key(b, plan.key, ctx.packet, is_return=False)
             if self._in_order:
-                self._restart(site, plan.key, piece)
+                self._restart(ctx, plan.key, piece)
                 b.goto(placed, ~is_tracked)
-            self._place(site, piece, plan, saved)
+            self._place(ctx, piece, plan, saved)
         with b.block() as searched:
-            scanner.scan(site, plan.old_state, piece.start, plan.fresh, on_hit)
+            scanner.scan(ctx, plan.old_state, piece.start, plan.fresh, on_hit)
             b.goto(searched, blocks)
             with b.when((plan.fills != 0) | (plan.mends > plan.advances)):
                 b.set(plan.state, plan.old_state)
-            scanner.skim(site, plan.state, plan.fresh, piece.end, searched)
-            scanner.scan(site, plan.state, plan.fresh, piece.end, on_hit)
+            scanner.skim(ctx, plan.state, plan.fresh, piece.end, searched)
+            scanner.scan(ctx, plan.state, plan.fresh, piece.end, on_hit)
         with b.when(is_tracked) as done:
             row = b.lookup(self.table, plan.key, done)
             after = b.variable(U32, piece.position + piece.end - piece.start)
             with b.when((plan.mends != 0) & ~blocks):
-                self._mend(site, row, after, plan, on_hit)
+                self._mend(ctx, row, after, plan, on_hit)
             with b.when(blocks):
                 b.set(row.is_blocked, 1)
                 b.goto(done)
@@ -104,68 +104,68 @@ class Search:
             found = b.exchange(row.cursor, plan.cursor, plan.state << 32 | after)
             # Another CPU has moved the cursor, perhaps by less than this segment would.
             with b.when((found != plan.cursor) & (row.is_whole != 0)):
-                site.drop("reordered")
+                ctx.drop("reordered")
 
-    def save(self, site: Site, saved: Place) -> None:
+    def save(self, ctx: Context, saved: Place) -> None:
         """After `run`, for a TCP segment."""
-        b, piece = site.b, streams.piece(site)
+        b, piece = ctx.b, streams.piece(ctx)
         with b.when((piece.start < piece.end) | (piece.restart != Restart.NO)) as done:
-            row = b.lookup(self.table, site.room.view(_PLAN, streams.FREE_AT).key, done)
+            row = b.lookup(self.table, ctx.scratch.view(_PLAN, streams.FREE_AT).key, done)
             b.fill(saved, is_set=1, **{each: getattr(row, each) for each in _SAVED_FIELDS})
 
-    def _restore(self, site: Site, key: Place, find: Saved) -> None:
-        b = site.b
-        with b.when(site.packet.protocol == TCP) as done:
-            saved, row = find(done), site.room.view(_STREAM)
+    def _restore(self, ctx: Context, key: Place, find: Saved) -> None:
+        b = ctx.b
+        with b.when(ctx.packet.protocol == TCP) as done:
+            saved, row = find(done), ctx.scratch.view(_STREAM)
             b.goto(done, saved.is_set == 0)
             b.clear(row)
             b.fill(row, **{each: getattr(saved, each) for each in _SAVED_FIELDS})
             b.insert(self.table, key, row, done)
 
-    def _restart(self, site: Site, key: Place, piece: Place) -> None:
-        b = site.b
+    def _restart(self, ctx: Context, key: Place, piece: Place) -> None:
+        b = ctx.b
         with b.when(piece.restart != Restart.NO) as done:
             with b.when(piece.restart == Restart.ANSWERED) as absent:
                 b.goto(done, b.lookup(self.table, key, absent).cursor & _LOW == piece.origin)
-            row = site.room.view(_STREAM)
+            row = ctx.scratch.view(_STREAM)
             b.clear(row)
             b.fill(row, cursor=piece.origin + (dfa.START << 32), origin=piece.origin, is_whole=1)
             b.set(row.edition, self._edition)
             b.update(self.table, key, row, done)
 
-    def _place(self, site: Site, piece: Place, plan: Place, saved: Saved | None) -> None:
-        b, is_tcp = site.b, site.packet.protocol == TCP
+    def _place(self, ctx: Context, piece: Place, plan: Place, saved: Saved | None) -> None:
+        b, is_tcp = ctx.b, ctx.packet.protocol == TCP
         b.set(plan.advances, 1)
         with b.block() as placed:
             with b.block() as new:
                 if saved:
-                    restore = partial(self._restore, site, plan.key, saved)
+                    restore = partial(self._restore, ctx, plan.key, saved)
                     row = flow_key.row_of(b, self.table, plan.key, restore, new)
                 else:
                     row = b.lookup(self.table, plan.key, new)
                 # A SYN that comes twice must not set the cursor back.
                 b.goto(new, (piece.opens != 0) & (~is_tcp | (row.origin != piece.position)))
                 with b.when((row.is_blocked != 0) & is_tcp):
-                    site.drop("blocked")
+                    ctx.drop("blocked")
                 if self._in_order:
                     with b.when(row.edition != self._edition):
                         b.fill(row, edition=self._edition, has_gap=0, seam_size=0)
                         b.set(row.cursor, (row.cursor & _LOW) + (dfa.ADRIFT << 32))
-                    _follow_receiver(site, row, piece)
-                self._follow(site, row, piece, plan, placed)
+                    _follow_receiver(ctx, row, piece)
+                self._follow(ctx, row, piece, plan, placed)
                 b.goto(placed)
-            row = site.room.view(_STREAM)
+            row = ctx.scratch.view(_STREAM)
             b.clear(row)
             with b.when(piece.opens == 0):
                 b.set(plan.state, dfa.ADRIFT)
-                _keep_seam(site, row, piece)
+                _keep_seam(ctx, row, piece)
             b.set(plan.cursor, plan.state << 32 | piece.position)
             b.fill(row, cursor=plan.cursor, origin=piece.position - (piece.opens ^ 1))
             b.set(row.edition, self._edition)
             b.update(self.table, plan.key, row, placed)
 
-    def _follow(self, site: Site, row: Place, piece: Place, plan: Place, done: Label) -> None:
-        b, is_datagram = site.b, site.packet.protocol != TCP
+    def _follow(self, ctx: Context, row: Place, piece: Place, plan: Place, done: Label) -> None:
+        b, is_datagram = ctx.b, ctx.packet.protocol != TCP
         b.set(plan.cursor, row.cursor)
         expected = b.variable(U32, plan.cursor)
         with streams.when_near(b, piece.position, expected) as seen:
@@ -188,28 +188,30 @@ class Search:
                     b.set(row.has_gap, 1)
                     b.set(plan.fills, 1)
                     b.goto(done)
-                self._refuse_if(site, is_datagram)
+                self._refuse_if(ctx, is_datagram)
             b.goto(done)
         has_gap = (row.has_gap != 0) & (row.seam_size != 0)
-        self._refuse_if(site, (row.is_whole != 0) | (is_datagram & has_gap))
+        self._refuse_if(ctx, (row.is_whole != 0) | (is_datagram & has_gap))
         b.set(plan.state, dfa.ADRIFT)
         b.fill(row, has_gap=1, gap=plan.cursor)
-        _keep_seam(site, row, piece)
+        _keep_seam(ctx, row, piece)
 
-    def _refuse_if(self, site: Site, would_leave_a_gap: Condition) -> None:
+    def _refuse_if(self, ctx: Context, would_leave_a_gap: Condition) -> None:
         """Nobody sends a fragment again, so a datagram may have the one gap that is followed."""
         if self._in_order:
-            with site.b.when(would_leave_a_gap):
-                site.drop("reordered")
+            with ctx.b.when(would_leave_a_gap):
+                ctx.drop("reordered")
 
-    def _mend(self, site: Site, row: Place, after: Place, plan: Place, on_hit: scan.OnHit) -> None:
-        b, piece = site.b, streams.piece(site)
+    def _mend(
+        self, ctx: Context, row: Place, after: Place, plan: Place, on_hit: scan.OnHit
+    ) -> None:
+        b, piece = ctx.b, streams.piece(ctx)
         with b.when(plan.fills != 0):
             b.set(row.gap, plan.state << 32 | after)
         with streams.when_near(b, row.gap_end, after) as covered, b.block() as joined:
             b.goto(joined, covered >= piece.end - piece.start)
             with b.when(covered < row.seam_size):
-                self._scanner.step(site, plan.state, row.seam, covered, row.seam_size, on_hit)
+                self._scanner.step(ctx, plan.state, row.seam, covered, row.seam_size, on_hit)
             b.goto(joined, plan.fills == 0)
             size = b.variable(U64, row.seam_size)
             b.set(row.seam_size, 0)
@@ -219,12 +221,12 @@ class Search:
             b.goto(joined, plan.cursor & _LOW != end)
             b.exchange(row.cursor, plan.cursor, plan.state << 32 | end)
         with b.when(plan.fills == 0):
-            _widen_seam(site, row, piece)
+            _widen_seam(ctx, row, piece)
 
 
-def _follow_receiver(site: Site, row: Place, piece: Place) -> None:
+def _follow_receiver(ctx: Context, row: Place, piece: Place) -> None:
     """What it has acknowledged is past, though it came by another way or before the search did."""
-    b = site.b
+    b = ctx.b
     with b.when(piece.is_acked != 0):
         expected = b.variable(U32, row.cursor)
         with streams.when_near(b, expected, piece.acked) as unseen:
@@ -233,8 +235,8 @@ def _follow_receiver(site: Site, row: Place, piece: Place) -> None:
                 b.set(row.cursor, piece.acked + (dfa.ADRIFT << 32))
 
 
-def _keep_seam(site: Site, row: Place, piece: Place) -> None:
-    b = site.b
+def _keep_seam(ctx: Context, row: Place, piece: Place) -> None:
+    b = ctx.b
     with b.block() as empty:
         size = b.variable(U64, piece.end - piece.start)
         b.limit(size, scan.CHUNK.size)
@@ -242,9 +244,9 @@ def _keep_seam(site: Site, row: Place, piece: Place) -> None:
         b.fill(row, gap_end=piece.position, seam_size=size)
 
 
-def _widen_seam(site: Site, row: Place, piece: Place) -> None:
+def _widen_seam(ctx: Context, row: Place, piece: Place) -> None:
     """By a segment right behind the seam, or right before it with more of the gap left."""
-    b, chunk, most = site.b, site.room.view(scan.CHUNK), scan.CHUNK.size
+    b, chunk, most = ctx.b, ctx.scratch.view(scan.CHUNK), scan.CHUNK.size
     with b.block() as done:
         size, kept = b.variable(U64, piece.end - piece.start), b.variable(U64, row.seam_size)
         is_behind = (b.variable(U32, row.gap_end + kept) == piece.position) & (kept < most)

@@ -10,7 +10,7 @@ from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.types import U8, U32, U64, Layout
 from flowsig.compiler.ir.values import PACKET_LENGTH, Condition, Place
 from flowsig.pattern.names import TCP
-from flowsig.pm.module import Site
+from flowsig.pm.module import Context
 from flowsig.pm.packet.parse import Unknown
 
 WINDOW = 1 << 25
@@ -37,9 +37,9 @@ FREE_AT = _PIECE_AT + PIECE.size
 """The room from here on, like that before the piece, is the caller's."""
 
 
-def piece(site: Site) -> Place:
+def piece(ctx: Context) -> Place:
     """It lies in the room, where the verifier does not follow each value that it could have."""
-    return site.room.view(PIECE, _PIECE_AT)
+    return ctx.scratch.view(PIECE, _PIECE_AT)
 
 
 def is_part(packet: Place) -> Condition:
@@ -51,9 +51,9 @@ def _is_readable(packet: Place) -> Condition:
     return (packet.flow.family != 0) & (packet.unknown == Unknown.NOTHING)
 
 
-def locate(site: Site) -> Place:
+def locate(ctx: Context) -> Place:
     """Fills in the piece. Of a frame that cannot be read, all is payload."""
-    b, packet, found = site.b, site.packet, piece(site)
+    b, packet, found = ctx.b, ctx.packet, piece(ctx)
     start, end, position, opens = found.start, found.end, found.position, found.opens
     b.fill(found, start=h.ETHERNET_SIZE, end=PACKET_LENGTH, position=0)
     b.fill(found, opens=1, restart=0, is_acked=0)

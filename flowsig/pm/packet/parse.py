@@ -88,8 +88,8 @@ class Unknown(IntEnum):
     ADDRESSES = 3
 
 
-def parse(b: Builder, packet: Place, spare: Place) -> None:
-    """Fills in `packet`. `spare` is another PACKET, to work in."""
+def parse(b: Builder, packet: Place, scratch_packet: Place) -> None:
+    """Fills in `packet`. `scratch_packet` is another PACKET, to work in."""
     with b.block() as done:
         _start(b, packet)
         _ethernet(b, packet, done)
@@ -97,16 +97,16 @@ def parse(b: Builder, packet: Place, spare: Place) -> None:
         b.goto(done, packet.flow.end > PACKET_LENGTH)
         _transport(b, packet, done)
         b.set(packet.unknown, Unknown.NOTHING)
-        _icmp(b, packet, spare, done)
+        _icmp(b, packet, scratch_packet, done)
 
 
-def parse_quickly(b: Builder, packet: Place, spare: Place) -> None:
+def parse_quickly(b: Builder, packet: Place, scratch_packet: Place) -> None:
     """The same as `parse`, with more code: a short way for untagged, whole IPv4 TCP and UDP."""
     with b.block() as done:
         with b.block() as unusual:
             _plain(b, packet, unusual)
             b.goto(done)
-        parse(b, packet, spare)
+        parse(b, packet, scratch_packet)
 
 
 def _plain(b: Builder, packet: Place, unusual: Label) -> None:

@@ -19,7 +19,7 @@ _IP4_CHECKSUM_AT = h.IP4.offset("checksum")
 
 
 class Surroundings(Protocol):
-    """As much of a Site as is needed here."""
+    """As much of a Context as is needed here."""
 
     b: Builder
     packet: Place
@@ -45,7 +45,7 @@ def port_of(b: Builder, flow: Place, side: Side) -> Place:
 
 
 def rewrite(
-    site: Surroundings,
+    ctx: Surroundings,
     side: Side,
     address: Operand | None,
     port: Operand | None,
@@ -53,12 +53,12 @@ def rewrite(
     family: int = 4,
     any_sender: bool = False,
 ) -> None:
-    """Gives that end of `site.packet.flow` another address and port. None keeps what is there.
+    """Gives that end of `ctx.packet.flow` another address and port. None keeps what is there.
 
     An IPv6 address is a `packet.ADDRESS`. An ICMP error keeps its sender's address, unless that is
     the one to be replaced or `any_sender` is set.
     """
-    b, packet = site.b, site.packet
+    b, packet = ctx.b, ctx.packet
     with b.block() as done:
         change = _Change(b, packet, side, family, failed)
         change.note(address, port)

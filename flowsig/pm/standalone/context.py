@@ -1,4 +1,4 @@
-"""The site of a PM that runs alone, on frames that are handed to it."""
+"""The context of a PM that runs alone, on frames that are handed to it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,14 @@ from flowsig.compiler.ir.statements import Handover, Label, Point, Read, Write
 from flowsig.compiler.ir.types import U8, U32, U64, Array, Layout, Table, TableKind
 from flowsig.compiler.ir.values import PACKET_LENGTH, Operand, Place
 from flowsig.nslp.model import Direction
-from flowsig.pm.module import MAX_COUNTERS, NOTES_BYTES, ROOM_BYTES, Arrival, Module, PmError
+from flowsig.pm.module import (
+    ANNOTATION_BYTES,
+    MAX_COUNTERS,
+    SCRATCH_BYTES,
+    Arrival,
+    Module,
+    PmError,
+)
 from flowsig.pm.packet import parse as packets
 
 CAPTURE = 2**32 - 1
@@ -27,7 +34,7 @@ class Fate(IntEnum):
     STRANDED = 5
 
 
-NOTES = Array(U64, NOTES_BYTES // 8)
+ANNOTATIONS = Array(U64, ANNOTATION_BYTES // 8)
 RUN = Layout(
     first=U32,
     length=U32,
@@ -39,17 +46,20 @@ RUN = Layout(
     until=U64,
     seed=U64,
     counters=Array(U64, MAX_COUNTERS),
-    notes=NOTES,
+    annotations=ANNOTATIONS,
     head=Array(U8, 128),
 )
 """What user space and the program tell each other. `where` is a port, or a held packet's point.
 A timed run first writes `restored` bytes of `head` over what the run before did to the frame."""
 _WORK = Layout(
-    packet=packets.PACKET, spare=packets.PACKET, start=U32, room=Array(U64, ROOM_BYTES // 8)
+    packet=packets.PACKET,
+    scratch_packet=packets.PACKET,
+    start=U32,
+    scratch=Array(U64, SCRATCH_BYTES // 8),
 )
-STATE = Table("fs_lone_state", TableKind.ARRAY, U32, Layout(run=RUN, work=_WORK), 1)
-COPY = Layout(point=U32, length=U32, notes=NOTES, data=Array(U8, 16000))
-COPIES = Table("fs_lone_copies", TableKind.ARRAY, U32, COPY, 64)
+STATE = Table("fs_sa_state", TableKind.ARRAY, U32, Layout(run=RUN, work=_WORK), 1)
+COPY = Layout(point=U32, length=U32, annotations=ANNOTATIONS, data=Array(U8, 16000))
+COPIES = Table("fs_sa_copies", TableKind.ARRAY, U32, COPY, 64)
 
 
 def entry() -> Builder:
@@ -62,7 +72,7 @@ def entry() -> Builder:
     with b.when(run.restored != 0):
         b.emit(Write(run.head, 0, run.restored, failed))
         b.set(run.copies, 0)
-    packets.parse(b, work.packet, work.spare)
+    packets.parse(b, work.packet, work.scratch_packet)
     b.set(work.start, run.first)
     with b.when(run.parses_only == 0):
         b.emit(Handover(PARTS, 0))
@@ -71,7 +81,7 @@ def entry() -> Builder:
     return b
 
 
-class LoneSite:
+class StandaloneContext:
     """Every ingress port leads to every egress port. A port's number is that of its arrival."""
 
     queue_ahead = 0
@@ -81,8 +91,12 @@ class LoneSite:
         self._module, no_state = module, Label()
         state = b.lookup(STATE, 0, no_state)
         self._run, work = state.run, state.work
-        self.packet, self.spare, self.room = work.packet, work.spare, work.room
-        self.notes = self._run.notes
+        self.packet, self.scratch_packet, self.scratch = (
+            work.packet,
+            work.scratch_packet,
+            work.scratch,
+        )
+        self.annotations = self._run.annotations
         returning = [each.direction is Direction.EGRESS for each in module.pm.ports]
         self.arrivals: Sequence[Arrival] = [
             Arrival(port, is_return, onward, Point())
@@ -158,10 +172,10 @@ class LoneSite:
         with b.block() as done:
             copy = b.lookup(COPIES, run.copies, done)
             b.emit(Read(copy.data, 0, PACKET_LENGTH, done))
-            b.fill(copy, point=number, length=PACKET_LENGTH, notes=run.notes)
+            b.fill(copy, point=number, length=PACKET_LENGTH, annotations=run.annotations)
             b.set(run.copies, run.copies + 1)
 
 
 def check_size(module: Module) -> None:
     """Raises BudgetError if the kernel would refuse the PM for its size."""
-    cut(LoneSite(module).whole)
+    cut(StandaloneContext(module).whole)

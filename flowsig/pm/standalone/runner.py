@@ -23,7 +23,7 @@ from flowsig.pm.conntrack import tables as conntrack
 from flowsig.pm.conntrack import zones
 from flowsig.pm.module import Module, PmError
 from flowsig.pm.standalone import context
-from flowsig.pm.standalone.context import CAPTURE, COPIES, COPY, RUN, STATE, Fate, LoneSite
+from flowsig.pm.standalone.context import CAPTURE, COPIES, COPY, RUN, STATE, Fate, StandaloneContext
 from flowsig.pm.tables import InterpretedTables, KernelTables
 
 HOST = -1
@@ -44,7 +44,7 @@ class Output(NamedTuple):
 class _Waiting(NamedTuple):
     point: int
     frame: bytes
-    notes: bytes = b""
+    annotations: bytes = b""
 
 
 class Standalone:
@@ -59,9 +59,9 @@ class Standalone:
         self._run = RUN.unpack(bytes(RUN.size))
         self._closer = contextlib.ExitStack()
         self.tables: KernelTables | InterpretedTables
-        site = LoneSite(module)
-        self._ports = {each.port for each in site.arrivals}
-        made = partition.cut(site.whole)
+        ctx = StandaloneContext(module)
+        self._ports = {each.port for each in ctx.arrivals}
+        made = partition.cut(ctx.whole)
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self._closer)
             (self._start_kernel if engine == "kernel" else self._start_interpreter)(made)
@@ -128,7 +128,14 @@ class Standalone:
 
     def _start_kernel(self, made: list[partition.Part]) -> None:
         module = self.module
-        known = (*module.tables, *module.lasting, *conntrack.ALL, STATE, COPIES, partition.PARTS)
+        known = (
+            *module.tables,
+            *module.persistent_tables,
+            *conntrack.ALL,
+            STATE,
+            COPIES,
+            partition.PARTS,
+        )
         tables = {each.name: each for each in known}
 
         @functools.cache
@@ -137,7 +144,7 @@ class Standalone:
 
         def load(code: Code) -> Program:
             descriptors = {name: open_map(tables[name]).descriptor for _, name in code.maps}
-            program = Program.load("fs_lone", code.link(descriptors), code.callbacks)
+            program = Program.load("fs_standalone", code.link(descriptors), code.callbacks)
             return self._closer.enter_context(program)
 
         for index, part in enumerate(made):
@@ -157,7 +164,9 @@ class Standalone:
 
     def _tell(self, waiting: _Waiting, **more: int | bytes) -> None:
         told = {"first": waiting.point, "length": len(waiting.frame), "clock": self.clock}
-        run = RUN.pack(**{**self._run, **told, "notes": waiting.notes, "copies": 0, **more})
+        run = RUN.pack(
+            **{**self._run, **told, "annotations": waiting.annotations, "copies": 0, **more}
+        )
         self.tables.put(STATE, index_key(0), run.ljust(STATE.value.size, b"\0"))
 
     def _follow(self, first: _Waiting) -> list[Output]:
@@ -182,9 +191,9 @@ class Standalone:
                 answers = self.module.slow_path(self.tables, run["where"], frame)
                 outputs += (Output(*each, self.clock) for each in answers)
             elif fate == Fate.HELD and run["until"] <= self.clock and not self._held:
-                queue.append(_Waiting(run["where"], frame, run["notes"]))
+                queue.append(_Waiting(run["where"], frame, run["annotations"]))
             elif fate == Fate.HELD:
-                held = _Waiting(run["where"], frame, run["notes"])
+                held = _Waiting(run["where"], frame, run["annotations"])
                 heapq.heappush(self._held, (run["until"], next(self._order), held))
             self.stranded += fate == Fate.STRANDED
         self.stranded += len(queue)
@@ -198,7 +207,7 @@ class Standalone:
             if copy["point"] == CAPTURE:
                 self.captured.append(frame)
             else:
-                found.append(_Waiting(copy["point"], frame, copy["notes"]))
+                found.append(_Waiting(copy["point"], frame, copy["annotations"]))
         return found
 
 

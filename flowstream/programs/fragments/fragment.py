@@ -1,7 +1,7 @@
 """Fragments an IPv4 packet that is too big for its way out, where the kernel will not.
 
 A program can send copies of its packet, but not by the neighbour table. So each fragment is a
-copy that goes to the ingress of the tunnel device, with its door in place of its Ethernet
+copy that goes to the ingress of the tunnel device, with its interface in place of its Ethernet
 addresses, and `send_piece` sends it on from there.
 """
 
@@ -17,12 +17,12 @@ from flowsig.pattern.names import TCP, UDP
 from flowstream.programs import layout
 from flowstream.programs.builder import DROPPED, TO_INGRESS, StageBuilder
 from flowstream.programs.fragments import tracking
-from flowstream.programs.send import count_passage, find_door, send
+from flowstream.programs.send import count_passage, find_interface, send
 
 MAX_PIECES = 64
 
 _IP_AT = h.ETHERNET_SIZE
-_NOTE = Layout(unicast=U32, share=U32, door=U32)
+_NOTE = Layout(unicast=U32, share=U32, interface=U32)
 _WORK = Layout(
     header_size=U64,
     left=U64,
@@ -39,7 +39,7 @@ _MAX_CUT_AT_ONCE = 4088
 
 def program() -> Builder:
     b = StageBuilder()
-    work = b.state.room.view(_WORK)
+    work = b.state.scratch.view(_WORK)
     with b.failing_as("too-big") as failed:
         _finish_checksum(b, work, failed)
         with b.when(b.packet.flow.is_fragment == 0):
@@ -47,17 +47,17 @@ def program() -> Builder:
             b.set(b.packet.fragment_id, b.read(h.IP4, _IP_AT, failed).id)
             tracking.renumber(b, b.packet.flow.transport.view(U64), failed)
         _send_copies(b, work, failed)
-        count_passage(b, find_door(b, b.state.exit, failed)[0])
+        count_passage(b, find_interface(b, b.state.exit, failed)[0])
         b.finish(DROPPED)
     return b.end()
 
 
 def send_piece(b: StageBuilder, failed: Label) -> None:
     note, ip = b.read(_NOTE, 0, failed), b.read(h.IP4, _IP_AT, failed)
-    b.fill(b.state.way, share=note.share, exit=layout.Exit.NONE)
+    b.fill(b.state.dispatch, share=note.share, exit=layout.Exit.NONE)
     b.set(b.packet.flow.family, 4)
     b.goto(failed, b.call(Helper.SKB_CHANGE_TAIL, CONTEXT, ip.length + _IP_AT, 0) != 0)
-    send(b, *find_door(b, note.door, failed), failed)
+    send(b, *find_interface(b, note.interface, failed), failed)
 
 
 def _send_copies(b: StageBuilder, work: Place, failed: Label) -> None:
@@ -72,7 +72,9 @@ def _send_copies(b: StageBuilder, work: Place, failed: Label) -> None:
     b.set(ip.ttl, ip.ttl - 1)
     b.set(work.left, ip.length - work.header_size)
     b.set(work.at, ip.fragment)
-    b.write(b.record(_NOTE, unicast=2, share=b.state.way.share, door=b.state.exit), 0, failed)
+    b.write(
+        b.record(_NOTE, unicast=2, share=b.state.dispatch.share, interface=b.state.exit), 0, failed
+    )
     b.set(MARK, 0)
     device = b.lookup(layout.NICS, layout.TUNNEL_DEVICE, failed)
     with b.block() as sent:

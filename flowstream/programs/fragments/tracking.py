@@ -60,9 +60,11 @@ def follow_first(b: StageBuilder, followed: Label) -> None:
         now = b.now()
         datagram = b.lookup(layout.DATAGRAMS, key, orphan)
         b.goto(orphan, (datagram.since + LIFETIME_NS < now) | (datagram.waiting != 0))
-        b.set(b.state.way, datagram.way)
+        b.set(b.state.dispatch, datagram.dispatch)
         # It would overwrite headers that have been judged (RFC 1858).
-        with b.when((packet.fragment_offset < datagram.headers_end) & (datagram.way.share != 0)):
+        with b.when(
+            (packet.fragment_offset < datagram.headers_end) & (datagram.dispatch.share != 0)
+        ):
             b.drop_as("malformed")
         size = b.variable(U64, packet.flow.end - packet.fragment_at)
         b.fill(packet, flow=datagram.flow, unknown=Unknown.NOTHING)
@@ -76,11 +78,11 @@ def follow_first(b: StageBuilder, followed: Label) -> None:
 
 def remember_first(b: StageBuilder) -> None:
     """Also one that no share takes: its later fragments must pass by as well."""
-    packet, way = b.packet, b.state.way
+    packet, dispatch = b.packet, b.state.dispatch
     with b.when((packet.flow.is_fragment != 0) & (packet.unknown == Unknown.NOTHING)) as done:
-        with b.when(way.share == 0):
-            b.fill(way, tenant=0, service=layout.PLATFORM_SLOT)
-        with b.when(way.share != 0):
+        with b.when(dispatch.share == 0):
+            b.fill(dispatch, tenant=0, service=layout.PLATFORM_SLOT)
+        with b.when(dispatch.share != 0):
             b.count_for_service("fragmented")
         datagram = new_row(b)
         b.fill(
@@ -91,7 +93,7 @@ def remember_first(b: StageBuilder) -> None:
         )
         # The bytes beyond those that the flow keeps are not in the later fragments.
         b.set(datagram.flow.end, 0)
-        waiting = b.state.room.view(U32, layout.DATAGRAM.size)
+        waiting = b.state.scratch.view(U32, layout.DATAGRAM.size)
         b.set(waiting, 0)
         with b.block() as alone:
             b.set(waiting, b.lookup(layout.DATAGRAMS, b.state.datagram, alone).waiting)
@@ -101,9 +103,9 @@ def remember_first(b: StageBuilder) -> None:
 
 
 def new_row(b: StageBuilder) -> Place:
-    """Of DATAGRAMS, in the state's room."""
-    row = b.state.room.view(layout.DATAGRAM)
-    b.fill(row, way=b.state.way, since=b.now(), total=0, waiting=0, owner=0)
+    """Of DATAGRAMS, in the state's scratch area."""
+    row = b.state.scratch.view(layout.DATAGRAM)
+    b.fill(row, dispatch=b.state.dispatch, since=b.now(), total=0, waiting=0, owner=0)
     return row
 
 
@@ -111,7 +113,7 @@ def add_row(b: StageBuilder, row: Place, failed: Label, only_new: bool = False) 
     """The tenant's own oldest row makes room for it, and never another tenant's."""
     key = b.state.datagram
     with b.block():
-        turn = b.record(layout.TURN_KEY, tenant=row.way.tenant)
+        turn = b.record(layout.TURN_KEY, tenant=row.dispatch.tenant)
         b.emit(FetchAdd(b.lookup(layout.TENANTS, turn.tenant, failed).datagrams, 1, turn.turn))
         b.set(turn.turn, turn.turn % layout.DATAGRAMS_A_TENANT)
         with b.block() as free:

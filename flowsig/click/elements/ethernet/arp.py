@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowsig.click.context import ETHERNET, MAC, Hop, constant, equal, store
+from flowsig.click.context import ETHERNET, MAC, ElementContext, constant, equal, store
 from flowsig.click.element import size
 from flowsig.click.elements.ethernet.neighbours import Querier, Responder
 from flowsig.click.elements.ip.checks import Check
@@ -28,10 +28,10 @@ _ARP_TEMPLATE = bytes(12) + h.ETHERTYPE_ARP.to_bytes(2) + _ETHERNET_AND_IP + b"\
 _REQUEST, _REPLY = 1, 2
 
 
-def _read_arp(hop: Hop, operation: int, other: Label) -> Place:
-    arp = hop.read(ARP, hop.start, other)
-    hop.b.goto(other, (arp.ethernet.type != h.ETHERTYPE_ARP) | (arp.operation != operation))
-    hop.b.goto(other, ~equal(arp.kinds, _ETHERNET_AND_IP))
+def _read_arp(ctx: ElementContext, operation: int, other: Label) -> Place:
+    arp = ctx.read(ARP, ctx.start, other)
+    ctx.b.goto(other, (arp.ethernet.type != h.ETHERTYPE_ARP) | (arp.operation != operation))
+    ctx.b.goto(other, ~equal(arp.kinds, _ETHERNET_AND_IP))
     return arp
 
 
@@ -43,30 +43,30 @@ class CheckARPHeader(Check):
     def configure(self, args: a.Arguments) -> None:
         self.offset = args.get("OFFSET", size, 0)
 
-    def check(self, hop: Hop, bad: Label) -> None:
+    def check(self, ctx: ElementContext, bad: Label) -> None:
         fixed = Layout(hardware=BE16, protocol=BE16, link_size=U8, ip_size=U8, operation=BE16)
-        arp = hop.read(fixed, hop.start + self.offset, bad)
-        hop.b.goto(bad, hop.length < (arp.link_size + arp.ip_size) * 2 + fixed.size + self.offset)
-        hop.b.goto(bad, (arp.hardware == 1) & (arp.link_size != MAC.size))
-        hop.b.goto(bad, (arp.protocol == h.ETHERTYPE_IP4) & (arp.ip_size != 4))
-        hop.b.goto(bad, (arp.protocol == h.ETHERTYPE_IP6) & (arp.ip_size != 16))
-        hop.mark_network(self.offset)
+        arp = ctx.read(fixed, ctx.start + self.offset, bad)
+        ctx.b.goto(bad, ctx.length < (arp.link_size + arp.ip_size) * 2 + fixed.size + self.offset)
+        ctx.b.goto(bad, (arp.hardware == 1) & (arp.link_size != MAC.size))
+        ctx.b.goto(bad, (arp.protocol == h.ETHERTYPE_IP4) & (arp.ip_size != 4))
+        ctx.b.goto(bad, (arp.protocol == h.ETHERTYPE_IP6) & (arp.ip_size != 16))
+        ctx.mark_network(self.offset)
 
 
 class ARPResponder(Responder):
     """Answers ARP requests for `PREFIX... ETHERNET`; other packets go to output 1."""
 
-    def act(self, hop: Hop) -> None:
-        b, other = hop.b, hop.output(1)
-        request = _read_arp(hop, _REQUEST, other)
+    def act(self, ctx: ElementContext) -> None:
+        b, other = ctx.b, ctx.output(1)
+        request = _read_arp(ctx, _REQUEST, other)
         wanted = b.variable(BE32, request.target_ip[0] << 16 | request.target_ip[1])
         own = self.prefixes.find(b, wanted, other)
         reply = constant(b, ARP, _ARP_TEMPLATE)
         b.fill(reply.ethernet, destination=request.sender, source=own)
         b.fill(reply, operation=_REPLY, sender=own, sender_ip=request.target_ip)
         b.fill(reply, target=request.sender, target_ip=request.sender_ip)
-        hop.replace(ARP.size)
-        hop.write(reply, 0)
+        ctx.replace(ARP.size)
+        ctx.write(reply, 0)
 
 
 class ARPQuerier(Querier):
@@ -80,12 +80,12 @@ class ARPQuerier(Querier):
         self.ip, broadcast = args.need("IP", self.names.interface)
         self.broadcasts = {args.get("BROADCAST", self.names.ip, broadcast), 2**32 - 1} - {self.ip}
 
-    def wanted(self, hop: Hop) -> Place:
-        return hop.destination
+    def wanted(self, ctx: ElementContext) -> Place:
+        return ctx.destination
 
-    def address_of_group(self, hop: Hop, target: Place, found: Label) -> None:
-        b, wanted = hop.b, hop.destination
-        b.go(hop.step(self.give_up), wanted == 0)
+    def address_of_group(self, ctx: ElementContext, target: Place, found: Label) -> None:
+        b, wanted = ctx.b, ctx.destination
+        b.go(ctx.step(self.give_up), wanted == 0)
         with b.when(wanted.among(*sorted(self.broadcasts))):
             store(b, target, b"\xff" * MAC.size)
             b.goto(found)
@@ -95,14 +95,14 @@ class ARPQuerier(Querier):
             b.set(target[2], wanted)
             b.goto(found)
 
-    def answer(self, hop: Hop) -> tuple[Place, Place]:
-        arp = _read_arp(hop, _REPLY, hop.output(-1))
-        return hop.b.variable(BE32, arp.sender_ip[0] << 16 | arp.sender_ip[1]), arp.sender
+    def answer(self, ctx: ElementContext) -> tuple[Place, Place]:
+        arp = _read_arp(ctx, _REPLY, ctx.output(-1))
+        return ctx.b.variable(BE32, arp.sender_ip[0] << 16 | arp.sender_ip[1]), arp.sender
 
-    def query(self, hop: Hop) -> None:
+    def query(self, ctx: ElementContext) -> None:
         sender = _REQUEST.to_bytes(2) + self.own + self.ip.to_bytes(4)
-        request = constant(hop.b, ARP, b"\xff" * 6 + self.own + _ARP_TEMPLATE[12:20] + sender)
-        hop.b.set(request.target_ip, hop.destination)
-        hop.replace(ARP.size)
-        hop.write(request, 0)
-        hop.send(len(self.targets) - 1)
+        request = constant(ctx.b, ARP, b"\xff" * 6 + self.own + _ARP_TEMPLATE[12:20] + sender)
+        ctx.b.set(request.target_ip, ctx.destination)
+        ctx.replace(ARP.size)
+        ctx.write(request, 0)
+        ctx.send(len(self.targets) - 1)

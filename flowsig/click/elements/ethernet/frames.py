@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from flowsig.click import segments
-from flowsig.click.context import ETHERNET, MAC, Hop, constant, equal, store
+from flowsig.click.context import ETHERNET, MAC, ElementContext, constant, equal, store
 from flowsig.click.element import Element, size
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.types import BE16, U8, Layout
@@ -15,9 +15,9 @@ _VLAN_ID = 0xFFF
 _ethertype = a.integer(0, 0xFFFF)
 
 
-def put_header(hop: Hop, header: Place) -> None:
-    hop.unstrip(header.type_.size)
-    hop.write(header, hop.start)
+def put_header(ctx: ElementContext, header: Place) -> None:
+    ctx.unstrip(header.type_.size)
+    ctx.write(header, ctx.start)
 
 
 class EtherEncap(Element):
@@ -29,21 +29,21 @@ class EtherEncap(Element):
         addresses = args.need("DST", self.names.ethernet) + args.need("SRC", self.names.ethernet)
         self.header = addresses + args.need("ETHERTYPE", _ethertype).to_bytes(2)
 
-    def act(self, hop: Hop) -> None:
+    def act(self, ctx: ElementContext) -> None:
         # The kernel cuts only what it finds right behind an Ethernet header for IP.
         is_for_ip = int.from_bytes(self.header[-2:]) in (h.ETHERTYPE_IP4, h.ETHERTYPE_IP6)
-        if not is_for_ip or hop.start < h.ETHERNET_SIZE:
-            hop.cut()
-        put_header(hop, constant(hop.b, ETHERNET, self.header))
+        if not is_for_ip or ctx.start < h.ETHERNET_SIZE:
+            ctx.cut()
+        put_header(ctx, constant(ctx.b, ETHERNET, self.header))
 
 
 class EtherMirror(Element):
     """Swaps the Ethernet addresses."""
 
-    def act(self, hop: Hop) -> None:
-        header = hop.read(ETHERNET, hop.start)
-        hop.b.swap(header.source, header.destination)
-        hop.write(header, hop.start, balanced=True)
+    def act(self, ctx: ElementContext) -> None:
+        header = ctx.read(ETHERNET, ctx.start)
+        ctx.b.swap(header.source, header.destination)
+        ctx.write(header, ctx.start, balanced=True)
 
 
 class EtherRewrite(Element):
@@ -54,10 +54,10 @@ class EtherRewrite(Element):
     def configure(self, args: a.Arguments) -> None:
         self.data = args.need("DST", self.names.ethernet) + args.need("SRC", self.names.ethernet)
 
-    def act(self, hop: Hop) -> None:
-        header = hop.read(ETHERNET, hop.start)
-        store(hop.b, header, self.data)
-        hop.write(header, hop.start)
+    def act(self, ctx: ElementContext) -> None:
+        header = ctx.read(ETHERNET, ctx.start)
+        store(ctx.b, header, self.data)
+        ctx.write(header, ctx.start)
 
 
 class StoreEtherAddress(Element):
@@ -72,10 +72,10 @@ class StoreEtherAddress(Element):
             "OFFSET", lambda text: size({"dst": "0", "src": "6"}.get(text, text))
         )
 
-    def act(self, hop: Hop) -> None:
-        segments.cut_for_span(hop, self.offset, MAC.size)
-        address = constant(hop.b, MAC, self.address)
-        hop.b.write(address, hop.start + self.offset, hop.output(1, "malformed"))
+    def act(self, ctx: ElementContext) -> None:
+        segments.cut_for_span(ctx, self.offset, MAC.size)
+        address = constant(ctx.b, MAC, self.address)
+        ctx.b.write(address, ctx.start + self.offset, ctx.output(1, "malformed"))
 
 
 class HostEtherFilter(Element):
@@ -91,13 +91,16 @@ class HostEtherFilter(Element):
         self.drops_other = args.get("DROP_OTHER", a.boolean, True)
         self.offset = args.get("OFFSET", size, 0)
 
-    def act(self, hop: Hop) -> None:
-        header, is_to_group = hop.read(ETHERNET, hop.start + self.offset), hop.notes.is_to_group
+    def act(self, ctx: ElementContext) -> None:
+        header, is_to_group = (
+            ctx.read(ETHERNET, ctx.start + self.offset),
+            ctx.annotations.is_to_group,
+        )
         if self.drops_own:
-            hop.send(1, equal(header.source, self.address))
-        hop.b.set(is_to_group, header.view(U8) & 1)
+            ctx.send(1, equal(header.source, self.address))
+        ctx.b.set(is_to_group, header.view(U8) & 1)
         if self.drops_other:
-            hop.send(1, (is_to_group == 0) & ~equal(header.destination, self.address))
+            ctx.send(1, (is_to_group == 0) & ~equal(header.destination, self.address))
 
 
 class SetVLANAnno(Element):
@@ -114,11 +117,11 @@ class SetVLANAnno(Element):
             self._tag = args.get("VLAN_TCI", _ethertype, number) | priority << 13
         self.native = args.get("NATIVE_VLAN", a.integer(-1, _VLAN_ID), 0)
 
-    def tag(self, hop: Hop) -> Operand:
-        return hop.annotation("VLAN_TCI", BE16) if self._tag is None else self._tag
+    def tag(self, ctx: ElementContext) -> Operand:
+        return ctx.annotation("VLAN_TCI", BE16) if self._tag is None else self._tag
 
-    def act(self, hop: Hop) -> None:
-        hop.b.set(hop.annotation("VLAN_TCI", BE16), self.tag(hop))
+    def act(self, ctx: ElementContext) -> None:
+        ctx.b.set(ctx.annotation("VLAN_TCI", BE16), self.tag(ctx))
 
 
 class VLANEncap(SetVLANAnno):
@@ -130,14 +133,14 @@ class VLANEncap(SetVLANAnno):
         super().configure(args)
         self.type = args.get("ETHERTYPE", _ethertype, h.ETHERTYPES_VLAN[0])
 
-    def act(self, hop: Hop) -> None:
-        b = hop.b
-        tagged, header = b.variable(_TAGGED), hop.read(ETHERNET, hop.start)
+    def act(self, ctx: ElementContext) -> None:
+        b = ctx.b
+        tagged, header = b.variable(_TAGGED), ctx.read(ETHERNET, ctx.start)
         b.set(tagged.view(ETHERNET), header)
-        b.fill(tagged, type=self.type, tag=self.tag(hop), inner_type=header.type)
-        hop.send(0, tagged.tag & _VLAN_ID == self.native)
-        hop.strip(h.ETHERNET_SIZE)
-        put_header(hop, tagged)
+        b.fill(tagged, type=self.type, tag=self.tag(ctx), inner_type=header.type)
+        ctx.send(0, tagged.tag & _VLAN_ID == self.native)
+        ctx.strip(h.ETHERNET_SIZE)
+        put_header(ctx, tagged)
 
 
 class EtherVLANEncap(VLANEncap):
@@ -152,13 +155,13 @@ class EtherVLANEncap(VLANEncap):
         self.header = addresses + args.need("ETHERTYPE", _ethertype).to_bytes(2)
         self.type = h.ETHERTYPES_VLAN[0]
 
-    def act(self, hop: Hop) -> None:
+    def act(self, ctx: ElementContext) -> None:
         # The kernel cuts only what it finds right behind an Ethernet header for IP.
         is_for_ip = int.from_bytes(self.header[-2:]) in (h.ETHERTYPE_IP4, h.ETHERTYPE_IP6)
-        if not is_for_ip or hop.start < h.ETHERNET_SIZE:
-            hop.cut()
-        put_header(hop, constant(hop.b, ETHERNET, self.header))
-        super().act(hop)
+        if not is_for_ip or ctx.start < h.ETHERNET_SIZE:
+            ctx.cut()
+        put_header(ctx, constant(ctx.b, ETHERNET, self.header))
+        super().act(ctx)
 
 
 class VLANDecap(Element):
@@ -171,18 +174,18 @@ class VLANDecap(Element):
         self.keeps = args.get("ANNO", a.boolean, True)
         self.type = args.get("ETHERTYPE", _ethertype, h.ETHERTYPES_VLAN[0])
 
-    def act(self, hop: Hop) -> None:
-        b = hop.b
-        kept = hop.annotation("VLAN_TCI", BE16) if self.keeps else b.variable(BE16)
+    def act(self, ctx: ElementContext) -> None:
+        b = ctx.b
+        kept = ctx.annotation("VLAN_TCI", BE16) if self.keeps else b.variable(BE16)
         b.set(kept, 0)
-        tagged = hop.read(_TAGGED, hop.start, hop.output(0))
-        hop.send(0, tagged.type != self.type)
+        tagged = ctx.read(_TAGGED, ctx.start, ctx.output(0))
+        ctx.send(0, tagged.type != self.type)
         b.set(kept, tagged.tag)
         b.set(tagged.type, tagged.inner_type)
-        if hop.view.network == hop.start + h.ETHERNET_SIZE:
-            hop.mark_network(_TAGGED.size)
-        hop.strip(h.VLAN_TAG_SIZE)
-        hop.write(tagged.view(ETHERNET), hop.start)
+        if ctx.view.network == ctx.start + h.ETHERNET_SIZE:
+            ctx.mark_network(_TAGGED.size)
+        ctx.strip(h.VLAN_TAG_SIZE)
+        ctx.write(tagged.view(ETHERNET), ctx.start)
 
 
 class StripEtherVLANHeader(Element):
@@ -194,14 +197,14 @@ class StripEtherVLANHeader(Element):
     def configure(self, args: a.Arguments) -> None:
         self.native = args.get("NATIVE_VLAN", a.integer(-1, _VLAN_ID), 0)
 
-    def push(self, hop: Hop, port: int) -> None:
-        b, view, kept = hop.b, hop.view, hop.annotation("VLAN_TCI", BE16)
-        with b.when(hop.read(ETHERNET, hop.start).type == h.ETHERTYPES_VLAN[0]):
-            b.set(kept, hop.read(_TAGGED, hop.start).tag)
-            hop.strip(_TAGGED.size)
-            hop.send(0)
-        hop.view = view
+    def push(self, ctx: ElementContext, port: int) -> None:
+        b, view, kept = ctx.b, ctx.view, ctx.annotation("VLAN_TCI", BE16)
+        with b.when(ctx.read(ETHERNET, ctx.start).type == h.ETHERTYPES_VLAN[0]):
+            b.set(kept, ctx.read(_TAGGED, ctx.start).tag)
+            ctx.strip(_TAGGED.size)
+            ctx.send(0)
+        ctx.view = view
         if self.native >= 0:
             b.set(kept, self.native)
-            hop.strip(h.ETHERNET_SIZE)
-        hop.send(int(self.native < 0))
+            ctx.strip(h.ETHERNET_SIZE)
+        ctx.send(int(self.native < 0))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from ipaddress import ip_address
 
 from flowsig.click.address_info import attempt
-from flowsig.click.context import ETHERNET, MAC, Hop, constant
+from flowsig.click.context import ETHERNET, MAC, ElementContext, constant
 from flowsig.click.element import Element
 from flowsig.click.elements.ethernet.frames import put_header
 from flowsig.compiler import headers as h
@@ -68,55 +68,55 @@ class Querier(Element):
         self._most_waiting = args.get("ENTRY_PACKET_CAPACITY", a.integer(), 0) or 64
         capacity = max(args.get("ENTRY_CAPACITY", a.integer(0, 2**20), 0), 4096)
         key = BE32 if self.ethertype == h.ETHERTYPE_IP4 else h.ADDRESS6
-        self._table = Table(f"n{self.index}", TableKind.RECENT, key, _NEIGHBOUR, capacity)
+        self._table = Table(f"n{self.index}", TableKind.LRU_HASH, key, _NEIGHBOUR, capacity)
         self.tables = (self._table,)
 
-    def push(self, hop: Hop, port: int) -> None:
+    def push(self, ctx: ElementContext, port: int) -> None:
         if port == 0:
-            hop.b.set(hop.notes.waited, 0)
-            hop.b.go(hop.step(self._resolve))
+            ctx.b.set(ctx.annotations.waited, 0)
+            ctx.b.go(ctx.step(self._resolve))
             return
-        b = hop.b
-        key, address = self.answer(hop)
-        hop.count(responses=1)
-        hop.send(-1, address.view(U8) & 1 != 0)
-        known = b.record(_NEIGHBOUR, address=address, is_known=1, heard=hop.site.now())
-        b.update(self._table, key, known, hop.output(-1))
-        hop.send(-1)
+        b = ctx.b
+        key, address = self.answer(ctx)
+        ctx.count(responses=1)
+        ctx.send(-1, address.view(U8) & 1 != 0)
+        known = b.record(_NEIGHBOUR, address=address, is_known=1, heard=ctx.pm.now())
+        b.update(self._table, key, known, ctx.output(-1))
+        ctx.send(-1)
 
-    def wanted(self, hop: Hop) -> Place:
+    def wanted(self, ctx: ElementContext) -> Place:
         raise NotImplementedError
 
-    def address_of_group(self, hop: Hop, target: Place, found: Label) -> None:
+    def address_of_group(self, ctx: ElementContext, target: Place, found: Label) -> None:
         raise NotImplementedError
 
-    def answer(self, hop: Hop) -> tuple[Place, Place]:
+    def answer(self, ctx: ElementContext) -> tuple[Place, Place]:
         raise NotImplementedError
 
-    def query(self, hop: Hop) -> None:
+    def query(self, ctx: ElementContext) -> None:
         raise NotImplementedError
 
-    def _resolve(self, hop: Hop) -> None:
-        b, lost, waited = hop.b, hop.step(self.give_up), hop.notes.waited
+    def _resolve(self, ctx: ElementContext) -> None:
+        b, lost, waited = ctx.b, ctx.step(self.give_up), ctx.annotations.waited
         header = constant(b, ETHERNET, bytes(6) + self.own + self.ethertype.to_bytes(2))
         with b.block() as found:
-            self.address_of_group(hop, header.destination, found)
+            self.address_of_group(ctx, header.destination, found)
             if b.explains:
                 # A check takes it that every neighbour answers.
                 b.set(header.destination[0], 0x0200)
                 b.goto(found)
             with b.block() as present:
                 with b.block() as absent:
-                    b.lookup(self._table, self.wanted(hop), absent)
+                    b.lookup(self._table, self.wanted(ctx), absent)
                     b.goto(present)
-                b.insert(self._table, self.wanted(hop), b.record(_NEIGHBOUR), present)
-            entry, now = b.lookup(self._table, self.wanted(hop), lost), hop.site.now()
+                b.insert(self._table, self.wanted(ctx), b.record(_NEIGHBOUR), present)
+            entry, now = b.lookup(self._table, self.wanted(ctx), lost), ctx.pm.now()
             is_known = (entry.is_known != 0) & (entry.heard + self._timeout > now)
             is_stale = ~is_known | (entry.heard + self._poll <= now)
             with b.when(is_stale & (entry.next_query <= now) & (waited == 0)):
                 b.fill(entry, next_query=now + _QUERY_GAP, waiting=0)
-                hop.count(queries=1)
-                hop.site.copy(hop.step(self.query))
+                ctx.count(queries=1)
+                ctx.pm.copy(ctx.step(self.query))
             b.set(header.destination, entry.address)
             b.goto(found, is_known)
             with b.when(waited == 0):
@@ -125,13 +125,13 @@ class Querier(Element):
             b.goto(lost, waited >= _WAITS)
             until = b.variable(U64, (b.variable(U64, _FIRST_WAIT) << waited) + now)
             b.set(waited, waited + 1)
-            hop.site.hold(hop.step(self._resolve), until)
-        put_header(hop, header)
-        hop.send(0)
+            ctx.pm.hold(ctx.step(self._resolve), until)
+        put_header(ctx, header)
+        ctx.send(0)
 
-    def give_up(self, hop: Hop) -> None:
-        hop.count(drops=hop.segments)
-        hop.site.drop("unresolved")
+    def give_up(self, ctx: ElementContext) -> None:
+        ctx.count(drops=ctx.segments)
+        ctx.pm.drop("unresolved")
 
     def handlers(self) -> dict[str, Handler]:
         def table(tables: Tables) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowsig.click.context import Hop, folded, header_length
+from flowsig.click.context import ElementContext, folded, header_length
 from flowsig.click.element import Element, size
 from flowsig.click.elements.ip import checksums as sums
 from flowsig.compiler import headers as h
@@ -24,23 +24,23 @@ class Check(Element):
     ignored = "VERBOSE DETAILS"
     counted = ("drops",)
 
-    def push(self, hop: Hop, port: int) -> None:
-        view = hop.view
-        with hop.b.block() as bad:
-            self.check(hop, bad)
-            hop.send(0)
-        hop.view = view
-        hop.count(drops=hop.segments)
-        hop.b.go(hop.output(1, "malformed"))
+    def push(self, ctx: ElementContext, port: int) -> None:
+        view = ctx.view
+        with ctx.b.block() as bad:
+            self.check(ctx, bad)
+            ctx.send(0)
+        ctx.view = view
+        ctx.count(drops=ctx.segments)
+        ctx.b.go(ctx.output(1, "malformed"))
 
-    def check(self, hop: Hop, bad: Label) -> None:
+    def check(self, ctx: ElementContext, bad: Label) -> None:
         raise NotImplementedError
 
 
-def trim(hop: Hop, end: Place) -> None:
+def trim(ctx: ElementContext, end: Place) -> None:
     """Cuts off what pads the frame. An IP header lies before `end`, so a frame remains."""
-    with hop.b.when(end < PACKET_LENGTH):
-        hop.b.set_length(end, hop.malformed)
+    with ctx.b.when(end < PACKET_LENGTH):
+        ctx.b.set_length(end, ctx.malformed)
 
 
 class CheckIPHeader(Check):
@@ -69,19 +69,19 @@ class CheckIPHeader(Check):
         if len(self.bad_sources) + len(self.good_destinations) > MAX_LISTED:
             raise PmError(f"it lists more than {MAX_LISTED} addresses; an IPFilter takes more")
 
-    def check(self, hop: Hop, bad: Label) -> None:
-        b = hop.b
-        hop.mark_network(self.offset)
-        ip = hop.ip(bad)
+    def check(self, ctx: ElementContext, bad: Label) -> None:
+        b = ctx.b
+        ctx.mark_network(self.offset)
+        ip = ctx.ip(bad)
         b.goto(bad, (ip.version_and_words < 0x45) | (ip.version_and_words > 0x4F))
-        end = b.variable(U64, ip.length + hop.network)
+        end = b.variable(U64, ip.length + ctx.network)
         b.goto(bad, (end > PACKET_LENGTH) | (ip.length < header_length(ip)))
         if self.sums:
-            b.goto(bad, header_sum(hop, ip) != 0xFFFF)
+            b.goto(bad, header_sum(ctx, ip) != 0xFFFF)
         is_spared = ip.destination.among(*self.good_destinations)
         b.goto(bad, ip.source.among(*self.bad_sources) & ~is_spared)
-        b.set(hop.destination, ip.destination)
-        trim(hop, end)
+        b.set(ctx.destination, ip.destination)
+        trim(ctx, end)
 
 
 class CheckIPHeader2(CheckIPHeader):
@@ -90,68 +90,70 @@ class CheckIPHeader2(CheckIPHeader):
     sums_by_default = False
 
 
-def header_sum(hop: Hop, ip: Place) -> Place:
+def header_sum(ctx: ElementContext, ip: Place) -> Place:
     """Of that header, and of the options that follow it in the packet."""
-    b = hop.b
+    b = ctx.b
     total = b.sum_of(ip)
     with b.when(header_length(ip) > h.IP4.size):
-        options = b.sum(hop.network + h.IP4.size, header_length(ip) - h.IP4.size, hop.malformed)
+        options = b.sum(ctx.network + h.IP4.size, header_length(ip) - h.IP4.size, ctx.malformed)
         b.set(total, folded(b, total + options))
     return total
 
 
-def write_with_checksum(hop: Hop, ip: Place) -> None:
-    hop.b.set(ip.checksum, 0)
-    hop.b.set(ip.checksum, header_sum(hop, ip) ^ 0xFFFF)
-    hop.write(ip, hop.network)
+def write_with_checksum(ctx: ElementContext, ip: Place) -> None:
+    ctx.b.set(ip.checksum, 0)
+    ctx.b.set(ip.checksum, header_sum(ctx, ip) ^ 0xFFFF)
+    ctx.write(ip, ctx.network)
 
 
-def _segment(hop: Hop, ip: Place, least: int, bad: Label) -> tuple[Place, Place]:
+def _segment(ctx: ElementContext, ip: Place, least: int, bad: Label) -> tuple[Place, Place]:
     """Where the IP packet's payload starts, and its length."""
-    b = hop.b
-    b.goto(bad, (ip.length < header_length(ip) + least) | (ip.length + hop.network > PACKET_LENGTH))
-    return b.variable(U64, hop.transport_at(ip)), b.variable(U64, ip.length - header_length(ip))
+    b = ctx.b
+    b.goto(bad, (ip.length < header_length(ip) + least) | (ip.length + ctx.network > PACKET_LENGTH))
+    return b.variable(U64, ctx.transport_at(ip)), b.variable(U64, ip.length - header_length(ip))
 
 
-def _check_sum(hop: Hop, ip: Place, at: Place, length: Place, protocol: int, bad: Label) -> None:
-    b = hop.b
-    with b.when(sums.is_unfinished(hop, at + sums.CHECKSUM_AT[protocol]) == 0):
-        total = b.sum(at, length, bad) + sums.routed_pseudo_sum(hop, ip, length)
+def _check_sum(
+    ctx: ElementContext, ip: Place, at: Place, length: Place, protocol: int, bad: Label
+) -> None:
+    b = ctx.b
+    with b.when(sums.is_unfinished(ctx, at + sums.CHECKSUM_AT[protocol]) == 0):
+        total = b.sum(at, length, bad) + sums.routed_pseudo_sum(ctx, ip, length)
         b.goto(bad, folded(b, total) != 0xFFFF)
 
 
 class CheckTCPHeader(Check):
     """Checks the lengths and the checksum of TCP in IPv4."""
 
-    def check(self, hop: Hop, bad: Label) -> None:
-        b, ip = hop.b, hop.ip(bad)
+    def check(self, ctx: ElementContext, bad: Label) -> None:
+        b, ip = ctx.b, ctx.ip(bad)
         b.goto(bad, ip.protocol != TCP)
-        at, length = _segment(hop, ip, h.TCP_HEADER.size, bad)
-        stated = (hop.read(h.TCP_HEADER, at, bad).words >> 4) * 4
+        at, length = _segment(ctx, ip, h.TCP_HEADER.size, bad)
+        stated = (ctx.read(h.TCP_HEADER, at, bad).words >> 4) * 4
         b.goto(bad, (stated < h.TCP_HEADER.size) | (stated > length))
-        _check_sum(hop, ip, at, length, TCP, bad)
+        _check_sum(ctx, ip, at, length, TCP, bad)
 
 
 class CheckUDPHeader(Check):
     """Checks the length and the checksum of UDP in IPv4."""
 
-    def check(self, hop: Hop, bad: Label) -> None:
-        b, ip = hop.b, hop.ip(bad)
-        at = b.variable(U64, hop.transport_at(ip))
-        udp = hop.read(sums.UDP_HEADER, at, bad)
+    def check(self, ctx: ElementContext, bad: Label) -> None:
+        b, ip = ctx.b, ctx.ip(bad)
+        at = b.variable(U64, ctx.transport_at(ip))
+        udp = ctx.read(sums.UDP_HEADER, at, bad)
         b.goto(bad, (ip.protocol != UDP) | (udp.length < sums.UDP_HEADER.size))
         b.goto(bad, at + udp.length > PACKET_LENGTH)
         with b.when(udp.checksum != 0):
-            _check_sum(hop, ip, at, udp.length, UDP, bad)
+            _check_sum(ctx, ip, at, udp.length, UDP, bad)
 
 
 class CheckICMPHeader(Check):
     """Checks the length and the checksum of ICMP."""
 
-    def check(self, hop: Hop, bad: Label) -> None:
-        b, ip = hop.b, hop.ip(bad)
-        at = b.variable(U64, hop.transport_at(ip))
-        kind, length = hop.read(h.ICMP_HEADER, at, bad).type, PACKET_LENGTH - at
+    def check(self, ctx: ElementContext, bad: Label) -> None:
+        b, ip = ctx.b, ctx.ip(bad)
+        at = b.variable(U64, ctx.transport_at(ip))
+        kind, length = ctx.read(h.ICMP_HEADER, at, bad).type, PACKET_LENGTH - at
         b.goto(bad, (ip.protocol != ICMP) | (kind.among(*ICMP_ERRORS) & (length < 36)))
         for number, exact in _ICMP_LENGTHS.items():
             b.goto(bad, (kind == number) & (length != exact))
@@ -161,22 +163,22 @@ class CheckICMPHeader(Check):
 class SetIPChecksum(Element):
     """Sets the IPv4 header's checksum."""
 
-    def act(self, hop: Hop) -> None:
-        if hop.view.network is None:
-            hop.mark_network(0)
-        ip = hop.ip()
-        hop.b.goto(hop.malformed, header_length(ip) < h.IP4.size)
-        write_with_checksum(hop, ip)
+    def act(self, ctx: ElementContext) -> None:
+        if ctx.view.network is None:
+            ctx.mark_network(0)
+        ip = ctx.ip()
+        ctx.b.goto(ctx.malformed, header_length(ip) < h.IP4.size)
+        write_with_checksum(ctx, ip)
 
 
 class SetTCPChecksum(Element):
     """Sets the checksum of TCP in IPv4."""
 
-    def act(self, hop: Hop) -> None:
-        ip = hop.ip()
-        at, length = _segment(hop, ip, h.TCP_HEADER.size, hop.malformed)
+    def act(self, ctx: ElementContext) -> None:
+        ip = ctx.ip()
+        at, length = _segment(ctx, ip, h.TCP_HEADER.size, ctx.malformed)
         sums.set_checksum(
-            hop, at, length, sums.CHECKSUM_AT[TCP], sums.routed_pseudo_sum(hop, ip, length)
+            ctx, at, length, sums.CHECKSUM_AT[TCP], sums.routed_pseudo_sum(ctx, ip, length)
         )
 
 
@@ -185,11 +187,11 @@ class SetUDPChecksum(Element):
 
     ports = "1/1-2"
 
-    def act(self, hop: Hop) -> None:
-        b, ip, bad = hop.b, hop.ip(), hop.output(1, "malformed")
-        at = b.variable(U64, hop.transport_at(ip))
-        length = hop.read(sums.UDP_HEADER, at, bad).length
+    def act(self, ctx: ElementContext) -> None:
+        b, ip, bad = ctx.b, ctx.ip(), ctx.output(1, "malformed")
+        at = b.variable(U64, ctx.transport_at(ip))
+        length = ctx.read(sums.UDP_HEADER, at, bad).length
         b.goto(bad, ip.fragment & (h.MORE_FRAGMENTS | h.FRAGMENT_OFFSET) != 0)
         b.goto(bad, at + length > PACKET_LENGTH)
-        pseudo = sums.routed_pseudo_sum(hop, ip, length)
-        sums.set_checksum(hop, at, length, sums.CHECKSUM_AT[UDP], pseudo, is_udp=True)
+        pseudo = sums.routed_pseudo_sum(ctx, ip, length)
+        sums.set_checksum(ctx, at, length, sums.CHECKSUM_AT[UDP], pseudo, is_udp=True)

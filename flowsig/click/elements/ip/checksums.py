@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowsig.click.context import Hop, folded, header_length
+from flowsig.click.context import ElementContext, folded, header_length
 from flowsig.click.elements.ip import options
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.statements import AdjustChecksum
@@ -14,39 +14,39 @@ UDP_HEADER = Layout(ports=h.PORTS, length=BE16, checksum=BE16)
 CHECKSUM_AT = {TCP: h.TCP_HEADER.offset("checksum"), UDP: UDP_HEADER.offset("checksum")}
 
 
-def pseudo_sum(hop: Hop, ip: Place, length: Operand) -> Place:
+def pseudo_sum(ctx: ElementContext, ip: Place, length: Operand) -> Place:
     """Of the pseudo-header, for an IPv4 or IPv6 header."""
-    b = hop.b
+    b = ctx.b
     protocol = ip.protocol if ip.type_ is h.IP4 else ip.next_header
     return folded(b, b.sum_of(ip.source) + b.sum_of(ip.destination) + protocol + length)
 
 
-def routed_pseudo_sum(hop: Hop, ip: Place, length: Operand) -> Place:
+def routed_pseudo_sum(ctx: ElementContext, ip: Place, length: Operand) -> Place:
     """Under a source route, the pseudo-header has the route's last address."""
-    b, final = hop.b, hop.b.variable(h.IP4, ip)
-    with b.when(header_length(ip) > h.IP4.size), options.walk(hop, ip) as (now, stop):
+    b, final = ctx.b, ctx.b.variable(h.IP4, ip)
+    with b.when(header_length(ip) > h.IP4.size), options.walk(ctx, ip) as (now, stop):
         is_route = now.kind.among(options.LOOSE_ROUTE, options.STRICT_ROUTE)
         with b.when(is_route & (now.length >= 7)):
             for at in range(4):
                 b.set(final.destination.view(U8, at), now.old[now.next + at - 4])
             b.goto(stop)
-    return pseudo_sum(hop, final, length)
+    return pseudo_sum(ctx, final, length)
 
 
-def is_unfinished(hop: Hop, at: Operand) -> Place:
+def is_unfinished(ctx: ElementContext, at: Operand) -> Place:
     """Not 0 if the checksum there is left to the NIC: the kernel then declines to adjust it."""
-    b, found = hop.b, hop.b.variable(U64, 0)
+    b, found = ctx.b, ctx.b.variable(U64, 0)
     with b.block() as done:
-        before = hop.read(BE16, at, done)
+        before = ctx.read(BE16, at, done)
         b.emit(AdjustChecksum(at, b.variable(BE16, 0), b.variable(BE16, 1), False))
-        with b.when(hop.read(BE16, at, done) == before):
+        with b.when(ctx.read(BE16, at, done) == before):
             b.set(found, 1)
-        hop.write(before, at, balanced=True)
+        ctx.write(before, at, balanced=True)
     return found
 
 
 def set_checksum(
-    hop: Hop,
+    ctx: ElementContext,
     start: Operand,
     length: Operand,
     field: int,
@@ -54,33 +54,33 @@ def set_checksum(
     is_udp: bool = False,
 ) -> None:
     """Of `length` bytes from `start`, among which it stands at `field`."""
-    b = hop.b
+    b = ctx.b
     with b.block() as done:
         at, checksum = b.variable(U64, start + field), b.variable(BE16, 0)
         if pseudo is not None:
-            with b.when(is_unfinished(hop, at) != 0):
-                hop.write(b.variable(BE16, pseudo), at)
+            with b.when(is_unfinished(ctx, at) != 0):
+                ctx.write(b.variable(BE16, pseudo), at)
                 b.goto(done)
-        hop.write(checksum, at)
-        total = b.sum(start, length, hop.malformed)
+        ctx.write(checksum, at)
+        total = b.sum(start, length, ctx.malformed)
         b.set(checksum, (total if pseudo is None else folded(b, total + pseudo)) ^ 0xFFFF)
         if is_udp:
             with b.when(checksum == 0):
                 b.set(checksum, 0xFFFF)
-        hop.write(checksum, at)
+        ctx.write(checksum, at)
 
 
-def adjust_transport(hop: Hop, ip: Place, *changes: tuple[Place, Place, bool]) -> None:
+def adjust_transport(ctx: ElementContext, ip: Place, *changes: tuple[Place, Place, bool]) -> None:
     """Each is (old, new, whether it is in the pseudo-header). Others than TCP and UDP need none."""
-    b = hop.b
+    b = ctx.b
     with b.when(ip.protocol.among(TCP, UDP) & (ip.fragment & h.FRAGMENT_OFFSET == 0)) as done:
-        at = b.variable(U64, hop.transport_at(ip) + CHECKSUM_AT[TCP])
+        at = b.variable(U64, ctx.transport_at(ip) + CHECKSUM_AT[TCP])
         with b.when(ip.protocol == UDP):
-            b.set(at, hop.transport_at(ip) + CHECKSUM_AT[UDP])
-            b.goto(done, hop.read(BE16, at, done) == 0)
+            b.set(at, ctx.transport_at(ip) + CHECKSUM_AT[UDP])
+            b.goto(done, ctx.read(BE16, at, done) == 0)
         b.goto(done, at + 2 > PACKET_LENGTH)
         for change in changes:
             b.emit(AdjustChecksum(at, *change))
         b.goto(done, ip.protocol != UDP)
-        b.goto(done, hop.read(BE16, at, done) != 0)
-        hop.write(b.variable(BE16, 0xFFFF), at, balanced=True)
+        b.goto(done, ctx.read(BE16, at, done) != 0)
+        ctx.write(b.variable(BE16, 0xFFFF), at, balanced=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowsig.click.context import Hop, constant
+from flowsig.click.context import ElementContext, constant
 from flowsig.click.element import Element, Rewrite, byte, named, only
 from flowsig.click.elements.ip import checksums as sums
 from flowsig.click.elements.ip import icmp
@@ -38,31 +38,31 @@ class _Encap(Element):
         )
         self.rewrites = (Rewrite(source, destination, self.family, is_new_packet=True),)
 
-    def act(self, hop: Hop) -> None:
-        b, kind = hop.b, h.IP4 if self.family == 4 else h.IP6
+    def act(self, ctx: ElementContext) -> None:
+        b, kind = ctx.b, h.IP4 if self.family == 4 else h.IP6
         # Afterwards the kernel could no longer cut a packet that stands for several.
-        hop.cut()
-        b.go(hop.program.dropping("too-big"), (SEGMENT_SIZE != 0) | (hop.length > 0xFFFF - 48))
-        hop.push(kind.size + self.inner_size)
-        hop.mark_network(0)
+        ctx.cut()
+        b.go(ctx.program.dropping("too-big"), (SEGMENT_SIZE != 0) | (ctx.length > 0xFFFF - 48))
+        ctx.push(kind.size + self.inner_size)
+        ctx.mark_network(0)
         number = b.variable()
-        b.emit(FetchAdd(hop.state(U64), 1, number))
+        b.emit(FetchAdd(ctx.state(U64), 1, number))
         ip = constant(
             b, kind, bytes(kind.offset("source")) + self.source + (self.destination or b"")
         )
-        annotation = hop.destination if self.family == 4 else hop.destination6
+        annotation = ctx.destination if self.family == 4 else ctx.destination6
         b.set(*((annotation, ip.destination) if self.destination else (ip.destination, annotation)))
         if self.family == 4:
-            b.fill(ip, version_and_words=0x45, tos=self.tos, length=hop.length, id=number)
+            b.fill(ip, version_and_words=0x45, tos=self.tos, length=ctx.length, id=number)
             b.fill(ip, fragment=self.fragment, ttl=self.hops, protocol=self.protocol)
             b.set(ip.checksum, b.sum_of(ip) ^ 0xFFFF)
         else:
             b.fill(ip, version_class_label=6 << 28 | self.tos << 20, hop_limit=self.hops)
-            b.fill(ip, payload_length=hop.length - kind.size, next_header=self.protocol)
-        hop.write(ip, hop.start)
-        self.inner(hop, ip, hop.start + kind.size, b.variable(U64, hop.length - kind.size), number)
+            b.fill(ip, payload_length=ctx.length - kind.size, next_header=self.protocol)
+        ctx.write(ip, ctx.start)
+        self.inner(ctx, ip, ctx.start + kind.size, b.variable(U64, ctx.length - kind.size), number)
 
-    def inner(self, hop: Hop, ip: Place, at: int, length: Place, number: Place) -> None:
+    def inner(self, ctx: ElementContext, ip: Place, at: int, length: Place, number: Place) -> None:
         """Writes the header that follows. `number` counts the packets."""
 
 
@@ -110,13 +110,13 @@ class UDPIPEncap(_Encap):
         )
         self.sums = args.get("CHECKSUM", a.boolean, True)
 
-    def inner(self, hop: Hop, ip: Place, at: int, length: Place, number: Place) -> None:
-        udp = constant(hop.b, sums.UDP_HEADER, self.both)
-        hop.b.set(udp.length, length)
-        hop.write(udp, at)
+    def inner(self, ctx: ElementContext, ip: Place, at: int, length: Place, number: Place) -> None:
+        udp = constant(ctx.b, sums.UDP_HEADER, self.both)
+        ctx.b.set(udp.length, length)
+        ctx.write(udp, at)
         if self.sums:
-            pseudo = sums.pseudo_sum(hop, ip, length)
-            sums.set_checksum(hop, at, length, sums.CHECKSUM_AT[names.UDP], pseudo, is_udp=True)
+            pseudo = sums.pseudo_sum(ctx, ip, length)
+            sums.set_checksum(ctx, at, length, sums.CHECKSUM_AT[names.UDP], pseudo, is_udp=True)
 
 
 class UDPIP6Encap(UDPIPEncap):
@@ -140,9 +140,9 @@ class ICMPPingEncap(_Encap):
         super().configure(args)
         self.identifier = args.get("IDENTIFIER", a.integer(0, 0xFFFF), 0)
 
-    def inner(self, hop: Hop, ip: Place, at: int, length: Place, number: Place) -> None:
+    def inner(self, ctx: ElementContext, ip: Place, at: int, length: Place, number: Place) -> None:
         rest = number + 1 & 0xFFFF | self.identifier << 16
-        with hop.changing(ip):
-            hop.b.set(ip.id, number + 1)
-        hop.write(hop.b.record(h.ICMP_HEADER, type=icmp.ECHO, rest=rest), at)
-        sums.set_checksum(hop, at, length, h.ICMP_HEADER.offset("checksum"), None)
+        with ctx.changing(ip):
+            ctx.b.set(ip.id, number + 1)
+        ctx.write(ctx.b.record(h.ICMP_HEADER, type=icmp.ECHO, rest=rest), at)
+        sums.set_checksum(ctx, at, length, h.ICMP_HEADER.offset("checksum"), None)

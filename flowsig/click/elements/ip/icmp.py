@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowsig.click.context import Hop, folded, header_length, mend
+from flowsig.click.context import ElementContext, folded, header_length, mend
 from flowsig.click.element import Element, named
 from flowsig.click.elements.ip import checksums, options
 from flowsig.click.elements.ip.checks import ICMP_ERRORS, MAX_LISTED, write_with_checksum
@@ -31,28 +31,28 @@ _HEADERS = h.IP4.size + h.ICMP_HEADER.size
 _ORDER = Layout(header=h.ICMP_HEADER, source=U32, mtu=U32, fixes=U32, element=U32)
 
 
-def quote_only(hop: Hop, room: int, most: Operand) -> None:
+def quote_only(ctx: ElementContext, headroom: int, most: Operand) -> None:
     """Leaves up to `most` bytes from the IP header on, with room for headers before them."""
-    hop.view = hop.view._replace(start=hop.network)
-    hop.make_bare_ip()
-    with hop.b.when(hop.length > most) as kept:
+    ctx.view = ctx.view._replace(start=ctx.network)
+    ctx.make_bare_ip()
+    with ctx.b.when(ctx.length > most) as kept:
         # The kernel will not cut into a checksum that is still to be finished.
-        hop.b.set_length(most + hop.start, kept)
-    hop.push(room)
-    hop.mark_network(0)
+        ctx.b.set_length(most + ctx.start, kept)
+    ctx.push(headroom)
+    ctx.mark_network(0)
 
 
-def sum_as_sent(hop: Hop, at: Operand, transport_at: Place, protocol: Place) -> Place:
+def sum_as_sent(ctx: ElementContext, at: Operand, transport_at: Place, protocol: Place) -> Place:
     """From `at` to the end, once a NIC has finished the checksum of a quoted segment."""
-    b, total = hop.b, hop.b.variable()
+    b, total = ctx.b, ctx.b.variable()
     with b.block() as done:
         for number, field in checksums.CHECKSUM_AT.items():
             with b.when(protocol == number) as finished:
-                b.goto(finished, checksums.is_unfinished(hop, transport_at + field) == 0)
-                before = b.sum(at, transport_at - at, hop.malformed)
-                b.set(total, folded(b, (hop.read(BE16, transport_at + field) ^ 0xFFFF) + before))
+                b.goto(finished, checksums.is_unfinished(ctx, transport_at + field) == 0)
+                before = b.sum(at, transport_at - at, ctx.malformed)
+                b.set(total, folded(b, (ctx.read(BE16, transport_at + field) ^ 0xFFFF) + before))
                 b.goto(done)
-        b.set(total, b.sum(at, PACKET_LENGTH - at, hop.malformed))
+        b.set(total, b.sum(at, PACKET_LENGTH - at, ctx.malformed))
     return total
 
 
@@ -81,74 +81,74 @@ class ICMPError(Element):
     def link(self) -> None:
         self._all = [each for each in self.whole.elements.values() if isinstance(each, ICMPError)]
 
-    def push(self, hop: Hop, port: int) -> None:
-        hop.cut()
-        b, ip, order = hop.b, hop.ip(), _order(hop)
-        hop.send(-1, ip.destination.among(*self.bad) | ip.source.among(*self.bad))
+    def push(self, ctx: ElementContext, port: int) -> None:
+        ctx.cut()
+        b, ip, order = ctx.b, ctx.ip(), _order(ctx)
+        ctx.send(-1, ip.destination.among(*self.bad) | ip.source.among(*self.bad))
         b.fill(order, source=self.source, mtu=self.mtu, fixes=int(self.fixes), element=self.index)
-        b.fill(order.header, type=self.type, code=self.code, checksum=0, rest=self._detail(hop))
+        b.fill(order.header, type=self.type, code=self.code, checksum=0, rest=self._detail(ctx))
         # A router has four for each interface, so they share their code.
         first = self._all[0]
-        b.go(hop.program.step(first, hop.view, first._screen))
+        b.go(ctx.program.step(first, ctx.view, first._screen))
 
-    def _detail(self, hop: Hop) -> Operand:
+    def _detail(self, ctx: ElementContext) -> Operand:
         if self.type == REDIRECT:
-            return hop.destination
+            return ctx.destination
         if (self.type, self.code) == (BAD_HEADER, 0):
-            return hop.annotation("ICMP_PARAMPROB") << 24
+            return ctx.annotation("ICMP_PARAMPROB") << 24
         return self.path_mtu if (self.type, self.code) == (UNREACHABLE, _TOO_BIG) else 0
 
-    def _screen(self, hop: Hop) -> None:
-        b, ip = hop.b, hop.ip()
-        hop.send(-1, (hop.notes.is_to_group != 0) | (ip.fragment & h.FRAGMENT_OFFSET != 0))
-        hop.send(-1, (ip.destination >> 28 == 0xE) | (header_length(ip) < h.IP4.size))
-        hop.send(-1, (ip.source >> 28 >= 0xE) | (ip.source >> 24).among(0, 127))
+    def _screen(self, ctx: ElementContext) -> None:
+        b, ip = ctx.b, ctx.ip()
+        ctx.send(-1, (ctx.annotations.is_to_group != 0) | (ip.fragment & h.FRAGMENT_OFFSET != 0))
+        ctx.send(-1, (ip.destination >> 28 == 0xE) | (header_length(ip) < h.IP4.size))
+        ctx.send(-1, (ip.source >> 28 >= 0xE) | (ip.source >> 24).among(0, 127))
         with b.when(ip.protocol == ICMP):
-            hop.send(-1, hop.read(U8, hop.transport_at(ip)).among(*ICMP_ERRORS))
-        with b.when(header_length(ip) > h.IP4.size), b.when(_way_back(hop, ip) != 0):
-            hop.send(-1, _order(hop).header.type == REDIRECT)
-            b.go(hop.step(self._answer, True))
-        b.go(hop.step(self._answer, False))
+            ctx.send(-1, ctx.read(U8, ctx.transport_at(ip)).among(*ICMP_ERRORS))
+        with b.when(header_length(ip) > h.IP4.size), b.when(_way_back(ctx, ip) != 0):
+            ctx.send(-1, _order(ctx).header.type == REDIRECT)
+            b.go(ctx.step(self._answer, True))
+        b.go(ctx.step(self._answer, False))
 
-    def _answer(self, hop: Hop, has_route: bool) -> None:
-        b, old, route, order = hop.b, hop.ip(), options.state(hop), _order(hop)
-        quote_only(hop, _HEADERS + options.MAX_BYTES * has_route, order.mtu - _HEADERS)
-        at = b.variable(U64, hop.start + h.IP4.size)
+    def _answer(self, ctx: ElementContext, has_route: bool) -> None:
+        b, old, route, order = ctx.b, ctx.ip(), options.state(ctx), _order(ctx)
+        quote_only(ctx, _HEADERS + options.MAX_BYTES * has_route, order.mtu - _HEADERS)
+        at = b.variable(U64, ctx.start + h.IP4.size)
         if has_route:
-            b.emit(Write(route.new, at, route.made, hop.malformed))
+            b.emit(Write(route.new, at, route.made, ctx.malformed))
             b.set(at, at + route.made)
-            quoted = hop.start + _HEADERS + options.MAX_BYTES
-            hop.move_down(at + h.ICMP_HEADER.size, quoted, PACKET_LENGTH - quoted)
+            quoted = ctx.start + _HEADERS + options.MAX_BYTES
+            ctx.move_down(at + h.ICMP_HEADER.size, quoted, PACKET_LENGTH - quoted)
             end = b.variable(U64, PACKET_LENGTH + route.made - options.MAX_BYTES)
-            b.limit(end, order.mtu + hop.start)
-            b.set_length(end, hop.malformed)
-        hop.write(order.header, at)
+            b.limit(end, order.mtu + ctx.start)
+            b.set_length(end, ctx.malformed)
+        ctx.write(order.header, at)
         inner = b.variable(U64, header_length(old) + at + h.ICMP_HEADER.size)
-        b.set(order.header.checksum, sum_as_sent(hop, at, inner, old.protocol) ^ 0xFFFF)
-        hop.write(order.header, at)
+        b.set(order.header.checksum, sum_as_sent(ctx, at, inner, old.protocol) ^ 0xFFFF)
+        ctx.write(order.header, at)
         number = b.variable()
-        b.emit(FetchAdd(hop.state(U64), 1, number))
-        ip = b.record(h.IP4, version_and_words=(at - hop.start) // 4 | 0x40, length=hop.length)
+        b.emit(FetchAdd(ctx.state(U64), 1, number))
+        ip = b.record(h.IP4, version_and_words=(at - ctx.start) // 4 | 0x40, length=ctx.length)
         b.fill(ip, id=number + 1, ttl=200, protocol=ICMP)
         b.fill(ip, source=order.source, destination=old.source)
-        write_with_checksum(hop, ip)
-        b.clear(hop.notes.annotations)
-        b.set(hop.destination, old.source)
-        b.set(hop.annotation("FIX_IP_SRC"), order.fixes)
-        b.set(hop.notes.timestamp, hop.site.now())
+        write_with_checksum(ctx, ip)
+        b.clear(ctx.annotations.user)
+        b.set(ctx.destination, old.source)
+        b.set(ctx.annotation("FIX_IP_SRC"), order.fixes)
+        b.set(ctx.annotations.timestamp, ctx.pm.now())
         for each in self._all:
-            b.go(hop.program.entry(*each.targets[0], hop.view), order.element == each.index)
-        hop.send(-1)
+            b.go(ctx.program.entry(*each.targets[0], ctx.view), order.element == each.index)
+        ctx.send(-1)
 
 
-def _order(hop: Hop) -> Place:
-    return hop.site.room.view(_ORDER, hop.site.room.type_.size - _ORDER.size)
+def _order(ctx: ElementContext) -> Place:
+    return ctx.pm.scratch.view(_ORDER, ctx.pm.scratch.type_.size - _ORDER.size)
 
 
-def _way_back(hop: Hop, ip: Place) -> Place:
+def _way_back(ctx: ElementContext, ip: Place) -> Place:
     """Builds the reverse of the packet's source route, and gives its length."""
-    b, header = hop.b, _order(hop).header
-    with options.walk(hop, ip) as (now, stop):
+    b, header = ctx.b, _order(ctx).header
+    with options.walk(ctx, ip) as (now, stop):
         pointer, blamed = b.variable(U64, now.old[now.at + 2]), header.rest >> 24
         is_route = now.kind.among(options.LOOSE_ROUTE, options.STRICT_ROUTE)
         with b.when(is_route & (pointer >= 4) & (pointer & 3 == 0) & (pointer <= now.length + 1)):
@@ -169,24 +169,24 @@ class ICMPPingResponder(Element):
 
     ports = "1/1-2"
 
-    def act(self, hop: Hop) -> None:
-        b, ip = hop.b, hop.ip()
-        at = b.variable(U64, hop.transport_at(ip))
-        echo = hop.read(h.ICMP_HEADER, at, hop.output(1))
-        hop.send(1, (ip.protocol != ICMP) | (echo.type != ECHO))
-        with hop.changing(ip):
+    def act(self, ctx: ElementContext) -> None:
+        b, ip = ctx.b, ctx.ip()
+        at = b.variable(U64, ctx.transport_at(ip))
+        echo = ctx.read(h.ICMP_HEADER, at, ctx.output(1))
+        ctx.send(1, (ip.protocol != ICMP) | (echo.type != ECHO))
+        with ctx.changing(ip):
             b.swap(ip.source, ip.destination)
             b.fill(ip, fragment=0, ttl=255)
         mend(b, echo.checksum, echo.view(BE16), 0)
         b.fill(echo, type=ECHO_REPLY, code=0)
-        write_echo(hop, echo, at)
-        b.set(hop.destination, ip.destination)
-        b.set(hop.annotation("PAINT"), 0)
-        b.set(hop.notes.timestamp, hop.site.now())
+        write_echo(ctx, echo, at)
+        b.set(ctx.destination, ip.destination)
+        b.set(ctx.annotation("PAINT"), 0)
+        b.set(ctx.annotations.timestamp, ctx.pm.now())
 
 
-def write_echo(hop: Hop, echo: Place, at: Place) -> None:
+def write_echo(ctx: ElementContext, echo: Place, at: Place) -> None:
     """A message of zeros alone needs the checksum 0xffff, which is right wherever 0 is."""
-    with hop.b.when(echo.checksum == 0):
-        hop.b.set(echo.checksum, 0xFFFF)
-    hop.write(echo, at, balanced=True)
+    with ctx.b.when(echo.checksum == 0):
+        ctx.b.set(echo.checksum, 0xFFFF)
+    ctx.write(echo, at, balanced=True)

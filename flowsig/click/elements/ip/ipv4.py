@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from flowsig.click import segments
-from flowsig.click.context import Hop, header_length
+from flowsig.click.context import ElementContext, header_length
 from flowsig.click.element import Element, Rewrite, annotation, named, only, size
 from flowsig.click.elements.ip import checksums, options
 from flowsig.click.elements.ip.checks import write_with_checksum
@@ -30,8 +30,8 @@ class MarkIPHeader(Element):
     def configure(self, args: a.Arguments) -> None:
         self.offset = args.get("OFFSET", size, 0)
 
-    def act(self, hop: Hop) -> None:
-        hop.mark_network(self.offset)
+    def act(self, ctx: ElementContext) -> None:
+        ctx.mark_network(self.offset)
 
 
 class MarkMACHeader(MarkIPHeader):
@@ -43,9 +43,9 @@ class MarkMACHeader(MarkIPHeader):
         self.length = args.get("LENGTH", size, 0)
         self.offset = args.get("OFFSET", size, 0) + self.length
 
-    def act(self, hop: Hop) -> None:
+    def act(self, ctx: ElementContext) -> None:
         if self.length:
-            super().act(hop)
+            super().act(ctx)
 
 
 class GetIPAddress(Element):
@@ -60,10 +60,10 @@ class GetIPAddress(Element):
         self.offset, self.at = args.get("OFFSET", size, 0), args.get("ANNO", annotation(4), 0)
         self.side = _SIDES.get(args.get("IP", a.choice(*_SIDES), ""))
 
-    def act(self, hop: Hop) -> None:
-        offset = hop.network + h.IP4.offset(self.side) if self.side else hop.start + self.offset
-        segments.cut_for_span(hop, offset - hop.start, BE32.size)
-        hop.b.set(hop.annotation(self.at, BE32), hop.read(BE32, offset))
+    def act(self, ctx: ElementContext) -> None:
+        offset = ctx.network + h.IP4.offset(self.side) if self.side else ctx.start + self.offset
+        segments.cut_for_span(ctx, offset - ctx.start, BE32.size)
+        ctx.b.set(ctx.annotation(self.at, BE32), ctx.read(BE32, offset))
 
 
 class SetIPAddress(Element):
@@ -75,8 +75,8 @@ class SetIPAddress(Element):
         self.address = args.need("IPADDR", self.names.ip)
         self.at = args.get("ANNO", annotation(4), 0)
 
-    def act(self, hop: Hop) -> None:
-        hop.b.set(hop.annotation(self.at, BE32), self.address)
+    def act(self, ctx: ElementContext) -> None:
+        ctx.b.set(ctx.annotation(self.at, BE32), self.address)
 
 
 class StoreIPAddress(Element):
@@ -97,18 +97,18 @@ class StoreIPAddress(Element):
             span = only(self.address)
             self.rewrites = (Rewrite(span, None) if self.side == "source" else Rewrite(None, span),)
 
-    def act(self, hop: Hop) -> None:
-        b, failed = hop.b, hop.output(1, "malformed")
-        new = b.variable(BE32, hop.destination if self.address is None else self.address)
+    def act(self, ctx: ElementContext) -> None:
+        b, failed = ctx.b, ctx.output(1, "malformed")
+        new = b.variable(BE32, ctx.destination if self.address is None else self.address)
         if self.side is None:
-            segments.cut_for_span(hop, self.offset, BE32.size)
+            segments.cut_for_span(ctx, self.offset, BE32.size)
             if self.address is None:
                 b.go(failed, new == 0)
-            b.write(new, hop.start + self.offset, failed)
+            b.write(new, ctx.start + self.offset, failed)
             return
-        ip = hop.ip(failed)
-        checksums.adjust_transport(hop, ip, (getattr(ip, self.side), new, True))
-        with hop.changing(ip):
+        ip = ctx.ip(failed)
+        checksums.adjust_transport(ctx, ip, (getattr(ip, self.side), new, True))
+        with ctx.changing(ip):
             b.set(getattr(ip, self.side), new)
 
 
@@ -120,11 +120,11 @@ class FixIPSrc(Element):
     def configure(self, args: a.Arguments) -> None:
         self.address = args.need("IPADDR", self.names.ip)
 
-    def act(self, hop: Hop) -> None:
-        is_wanted = hop.annotation("FIX_IP_SRC")
-        with hop.b.when(is_wanted != 0), hop.changing(ip := hop.ip()):
-            hop.b.set(is_wanted, 0)
-            hop.b.set(ip.source, self.address)
+    def act(self, ctx: ElementContext) -> None:
+        is_wanted = ctx.annotation("FIX_IP_SRC")
+        with ctx.b.when(is_wanted != 0), ctx.changing(ip := ctx.ip()):
+            ctx.b.set(is_wanted, 0)
+            ctx.b.set(ip.source, self.address)
 
 
 class DecIPTTL(Element):
@@ -138,16 +138,16 @@ class DecIPTTL(Element):
         self.is_active = args.get("ACTIVE", a.boolean, True)
         self.lowers_multicast = args.get("MULTICAST", a.boolean, True)
 
-    def act(self, hop: Hop) -> None:
+    def act(self, ctx: ElementContext) -> None:
         if not self.is_active:
             return
-        b, ip = hop.b, hop.ip()
+        b, ip = ctx.b, ctx.ip()
         if not self.lowers_multicast:
-            hop.send(0, ip.destination >> 28 == 0xE)
+            ctx.send(0, ip.destination >> 28 == 0xE)
         with b.when(ip.ttl <= 1):
-            hop.count(drops=hop.segments)
-            hop.send(1)
-        with hop.changing(ip):
+            ctx.count(drops=ctx.segments)
+            ctx.send(1)
+        with ctx.changing(ip):
             b.set(ip.ttl, ip.ttl - 1)
 
 
@@ -160,9 +160,9 @@ class SetIPDSCP(Element):
     def configure(self, args: a.Arguments) -> None:
         self.bits = args.need("DSCP", a.integer(0, 63)) << 2
 
-    def act(self, hop: Hop) -> None:
-        with hop.changing(ip := hop.ip()):
-            hop.b.set(ip.tos, ip.tos & self.kept | self.bits)
+    def act(self, ctx: ElementContext) -> None:
+        with ctx.changing(ip := ctx.ip()):
+            ctx.b.set(ip.tos, ip.tos & self.kept | self.bits)
 
 
 class SetIPECN(SetIPDSCP):
@@ -184,12 +184,12 @@ class MarkIPCE(SetIPECN):
     def configure(self, args: a.Arguments) -> None:
         self.bits, self.forces = _ECN["ce"], args.get("FORCE", a.boolean, False)
 
-    def act(self, hop: Hop) -> None:
+    def act(self, ctx: ElementContext) -> None:
         if not self.forces:
-            with hop.b.when(hop.ip().tos & 3 == 0):
-                hop.count(drops=hop.segments)
-                hop.send(-1)
-        super().act(hop)
+            with ctx.b.when(ctx.ip().tos & 3 == 0):
+                ctx.count(drops=ctx.segments)
+                ctx.send(-1)
+        super().act(ctx)
 
 
 class IPMirror(Element):
@@ -200,23 +200,23 @@ class IPMirror(Element):
     def configure(self, args: a.Arguments) -> None:
         self.annotates = args.get("DST_ANNO", a.boolean, True)
 
-    def act(self, hop: Hop) -> None:
-        hop.cut()
-        b, ip = hop.b, hop.ip()
+    def act(self, ctx: ElementContext) -> None:
+        ctx.cut()
+        b, ip = ctx.b, ctx.ip()
         b.swap(ip.source, ip.destination)
-        hop.write(ip, hop.network, balanced=True)
+        ctx.write(ip, ctx.network, balanced=True)
         if self.annotates:
-            b.set(hop.destination, ip.destination)
+            b.set(ctx.destination, ip.destination)
         with b.when(ip.protocol.among(TCP, UDP) & (ip.fragment & h.FRAGMENT_OFFSET == 0)) as done:
-            at = b.variable(U64, hop.transport_at(ip))
+            at = b.variable(U64, ctx.transport_at(ip))
             b.goto(done, at + 8 > PACKET_LENGTH)
-            ports = hop.read(h.PORTS, at)
+            ports = ctx.read(h.PORTS, at)
             b.swap(ports.source, ports.destination)
-            hop.write(ports, at, balanced=True)
+            ctx.write(ports, at, balanced=True)
             b.goto(done, ip.protocol != TCP)
-            numbers = hop.read(_SEQUENCES, at + h.PORTS.size, done)
+            numbers = ctx.read(_SEQUENCES, at + h.PORTS.size, done)
             b.swap(numbers.sequence, numbers.acknowledgement)
-            hop.write(numbers, at + h.PORTS.size, balanced=True)
+            ctx.write(numbers, at + h.PORTS.size, balanced=True)
 
 
 class IPGWOptions(Element):
@@ -230,67 +230,67 @@ class IPGWOptions(Element):
         self.address = args.need("MYADDR", self.names.ip)
         self.addresses = [self.address, *args.get("OTHERADDRS", self.names.ips, [])[:64]]
 
-    def act(self, hop: Hop) -> None:
-        b, ip = hop.b, hop.ip()
-        hop.send(0, header_length(ip) <= h.IP4.size)
+    def act(self, ctx: ElementContext) -> None:
+        b, ip = ctx.b, ctx.ip()
+        ctx.send(0, header_length(ip) <= h.IP4.size)
         # eBPF has no time of day, and RFC 791 has a bit that says so.
-        stamp = b.variable(U64, hop.site.now() // 10**6 | _NOT_SINCE_MIDNIGHT)
-        with options.walk(hop, ip) as (now, stop):
+        stamp = b.variable(U64, ctx.pm.now() // 10**6 | _NOT_SINCE_MIDNIGHT)
+        with options.walk(ctx, ip) as (now, stop):
             with b.when(now.kind == options.RECORD_ROUTE):
-                self._record(hop, now, stop)
+                self._record(ctx, now, stop)
             with b.when(now.kind == options.TIMESTAMP):
-                self._stamp(hop, now, stamp, stop)
+                self._stamp(ctx, now, stamp, stop)
         with b.when(now.fault != 0):
-            hop.count(drops=hop.segments)
-            b.set(hop.annotation("ICMP_PARAMPROB"), now.fault)
-            b.go(hop.output(1, "malformed"))
-        hop.send(0, now.made == 0)
-        b.emit(Write(now.old, hop.network, now.size, hop.malformed))
-        write_with_checksum(hop, ip)
+            ctx.count(drops=ctx.segments)
+            b.set(ctx.annotation("ICMP_PARAMPROB"), now.fault)
+            b.go(ctx.output(1, "malformed"))
+        ctx.send(0, now.made == 0)
+        b.emit(Write(now.old, ctx.network, now.size, ctx.malformed))
+        write_with_checksum(ctx, ip)
 
-    def _record(self, hop: Hop, now: Place, stop: Label) -> None:
+    def _record(self, ctx: ElementContext, now: Place, stop: Label) -> None:
         pointer = now.old[now.at + 2]
-        with hop.b.when(pointer != now.length + 1):
-            with hop.b.when((pointer < 4) | (pointer + 3 > now.length)):
-                _blame(hop, now, 2, stop)
-            _append(hop, now, self.address)
+        with ctx.b.when(pointer != now.length + 1):
+            with ctx.b.when((pointer < 4) | (pointer + 3 > now.length)):
+                _blame(ctx, now, 2, stop)
+            _append(ctx, now, self.address)
 
-    def _stamp(self, hop: Hop, now: Place, stamp: Place, stop: Label) -> None:
-        b, pointer, flags = hop.b, now.old[now.at + 2], now.old[now.at + 3]
+    def _stamp(self, ctx: ElementContext, now: Place, stamp: Place, stop: Label) -> None:
+        b, pointer, flags = ctx.b, now.old[now.at + 2], now.old[now.at + 3]
         kind = b.variable(U64, flags & 15)
         with b.block() as done:
             with b.when(pointer < 5):
-                _blame(hop, now, 2, stop)
+                _blame(ctx, now, 2, stop)
             with b.when(kind == 3):
                 with b.when(pointer + 7 > now.length):
-                    _blame(hop, now, 3, stop)
+                    _blame(ctx, now, 3, stop)
                 named, at = b.variable(BE32, 0), b.variable(U64, now.at + pointer - 1)
                 for offset in range(4):
                     b.set(named, named << 8 | now.old[at + offset])
                 b.goto(done, ~named.among(*self.addresses))
-                _append(hop, now, named)
-                _append(hop, now, stamp)
+                _append(ctx, now, named)
+                _append(ctx, now, stamp)
                 b.goto(done)
             with b.when(kind > 1):
-                _blame(hop, now, 3, stop)
+                _blame(ctx, now, 3, stop)
             with b.when(kind * 4 + pointer + 3 > now.length):
                 with b.when(flags >= 0xF0):
-                    _blame(hop, now, 3, stop)
+                    _blame(ctx, now, 3, stop)
                 b.set(flags, flags + 0x10)
                 b.set(now.made, 1)
                 b.goto(done)
             with b.when(kind == 1):
-                _append(hop, now, self.address)
-            _append(hop, now, stamp)
+                _append(ctx, now, self.address)
+            _append(ctx, now, stamp)
 
 
-def _blame(hop: Hop, now: Place, offset: int, stop: Label) -> None:
-    hop.b.set(now.fault, now.at + offset)
-    hop.b.goto(stop)
+def _blame(ctx: ElementContext, now: Place, offset: int, stop: Label) -> None:
+    ctx.b.set(now.fault, now.at + offset)
+    ctx.b.goto(stop)
 
 
-def _append(hop: Hop, now: Place, word: Operand) -> None:
-    b, pointer = hop.b, now.old[now.at + 2]
+def _append(ctx: ElementContext, now: Place, word: Operand) -> None:
+    b, pointer = ctx.b, now.old[now.at + 2]
     with b.block():
         at = b.variable(U64, now.at + pointer - 1)
         for offset in range(4):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowsig.click.context import Hop, constant, equal, folded, store
+from flowsig.click.context import ElementContext, constant, equal, folded, store
 from flowsig.click.element import Element, byte, size
 from flowsig.click.elements.ip import checksums, icmp
 from flowsig.click.elements.ip.checks import MAX_LISTED, Check, trim
@@ -30,15 +30,15 @@ class CheckIP6Header(Check):
         if len(listed) > MAX_LISTED:
             raise PmError(f"it lists more than {MAX_LISTED} addresses; an IPFilter takes more")
 
-    def check(self, hop: Hop, bad: Label) -> None:
-        b = hop.b
-        hop.mark_network(self.offset)
-        ip = hop.read(h.IP6, hop.network, bad)
-        end = b.variable(U64, ip.payload_length + hop.network + h.IP6.size)
+    def check(self, ctx: ElementContext, bad: Label) -> None:
+        b = ctx.b
+        ctx.mark_network(self.offset)
+        ip = ctx.read(h.IP6, ctx.network, bad)
+        end = b.variable(U64, ip.payload_length + ctx.network + h.IP6.size)
         b.goto(bad, (ip.version_class_label >> 28 != 6) | (end > PACKET_LENGTH))
         for each in self.bad_sources:
             b.goto(bad, equal(ip.source, each))
-        trim(hop, end)
+        trim(ctx, end)
 
 
 class GetIP6Address(Element):
@@ -49,8 +49,8 @@ class GetIP6Address(Element):
     def configure(self, args: a.Arguments) -> None:
         self.offset = args.need("OFFSET", size)
 
-    def act(self, hop: Hop) -> None:
-        hop.b.set(hop.destination6, hop.read(h.ADDRESS6, hop.start + self.offset))
+    def act(self, ctx: ElementContext) -> None:
+        ctx.b.set(ctx.destination6, ctx.read(h.ADDRESS6, ctx.start + self.offset))
 
 
 class SetIP6Address(Element):
@@ -61,8 +61,8 @@ class SetIP6Address(Element):
     def configure(self, args: a.Arguments) -> None:
         self.address = args.need("ADDR", self.names.ip6)
 
-    def act(self, hop: Hop) -> None:
-        store(hop.b, hop.destination6, self.address)
+    def act(self, ctx: ElementContext) -> None:
+        store(ctx.b, ctx.destination6, self.address)
 
 
 class DecIP6HLIM(Element):
@@ -71,13 +71,13 @@ class DecIP6HLIM(Element):
     ports = "1/1-2"
     counted = ("drops",)
 
-    def act(self, hop: Hop) -> None:
-        ip = hop.read(h.IP6, hop.network)
-        with hop.b.when(ip.hop_limit <= 1):
-            hop.count(drops=hop.segments)
-            hop.send(1)
-        hop.b.set(ip.hop_limit, ip.hop_limit - 1)
-        hop.write(ip.view(U64), hop.network)
+    def act(self, ctx: ElementContext) -> None:
+        ip = ctx.read(h.IP6, ctx.network)
+        with ctx.b.when(ip.hop_limit <= 1):
+            ctx.count(drops=ctx.segments)
+            ctx.send(1)
+        ctx.b.set(ip.hop_limit, ip.hop_limit - 1)
+        ctx.write(ip.view(U64), ctx.network)
 
 
 class SetIP6DSCP(Element):
@@ -88,10 +88,10 @@ class SetIP6DSCP(Element):
     def configure(self, args: a.Arguments) -> None:
         self.bits = args.need("DSCP", a.integer(0, 63)) << 22
 
-    def act(self, hop: Hop) -> None:
-        word = hop.read(h.IP6, hop.network).version_class_label
-        hop.b.set(word, word & 0xF03FFFFF | self.bits)
-        hop.write(word, hop.network)
+    def act(self, ctx: ElementContext) -> None:
+        word = ctx.read(h.IP6, ctx.network).version_class_label
+        ctx.b.set(word, word & 0xF03FFFFF | self.bits)
+        ctx.write(word, ctx.network)
 
 
 class ICMP6Error(Element):
@@ -104,30 +104,30 @@ class ICMP6Error(Element):
         self.source = args.need("SRC", self.names.ip6)
         self.type, self.code = args.need("TYPE", a.integer(1, 4)), args.need("CODE", byte)
 
-    def act(self, hop: Hop) -> None:
-        b, old = hop.b, hop.read(h.IP6, hop.network)
-        hop.send(-1, (hop.notes.is_to_group != 0) | (old.destination.view(U8) == 0xFF))
-        hop.send(-1, (old.source.view(U8) == 0xFF) | equal(old.source, bytes(16)))
+    def act(self, ctx: ElementContext) -> None:
+        b, old = ctx.b, ctx.read(h.IP6, ctx.network)
+        ctx.send(-1, (ctx.annotations.is_to_group != 0) | (old.destination.view(U8) == 0xFF))
+        ctx.send(-1, (old.source.view(U8) == 0xFF) | equal(old.source, bytes(16)))
         with b.when(old.next_header == ICMP6):
-            hop.send(-1, hop.read(U8, hop.network + h.IP6.size) < _FIRST_QUERY)
-        icmp.quote_only(hop, h.IP6.size + h.ICMP_HEADER.size, _MAX_QUOTED)
-        at = hop.start + h.IP6.size
+            ctx.send(-1, ctx.read(U8, ctx.network + h.IP6.size) < _FIRST_QUERY)
+        icmp.quote_only(ctx, h.IP6.size + h.ICMP_HEADER.size, _MAX_QUOTED)
+        at = ctx.start + h.IP6.size
         ip = constant(b, h.IP6, b"\x60" + bytes(7) + self.source)
         b.fill(ip, payload_length=PACKET_LENGTH - at, next_header=ICMP6, hop_limit=255)
         b.set(ip.destination, old.source)
-        hop.write(ip, hop.start)
+        ctx.write(ip, ctx.start)
         details: dict[int, Operand] = {
             _TOO_BIG: 1500,
-            _BAD_HEADER: hop.annotation("ICMP_PARAMPROB"),
+            _BAD_HEADER: ctx.annotation("ICMP_PARAMPROB"),
         }
         header = b.record(h.ICMP_HEADER, type=self.type, code=self.code)
         b.set(header.rest, 0 if self.code else details.get(self.type, 0))
-        hop.write(header, at)
+        ctx.write(header, at)
         inner = b.variable(U64, at + h.ICMP_HEADER.size + h.IP6.size)
-        total = icmp.sum_as_sent(hop, at, inner, old.next_header)
-        total = folded(b, total + checksums.pseudo_sum(hop, ip, ip.payload_length))
+        total = icmp.sum_as_sent(ctx, at, inner, old.next_header)
+        total = folded(b, total + checksums.pseudo_sum(ctx, ip, ip.payload_length))
         b.set(header.checksum, total ^ 0xFFFF)
-        hop.write(header, at)
-        b.clear(hop.notes.annotations)
-        b.set(hop.destination6, old.source)
-        b.set(hop.annotation("FIX_IP_SRC"), 1)
+        ctx.write(header, at)
+        b.clear(ctx.annotations.user)
+        b.set(ctx.destination6, old.source)
+        b.set(ctx.annotation("FIX_IP_SRC"), 1)

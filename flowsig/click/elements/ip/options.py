@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from flowsig.click.context import Hop, header_length
+from flowsig.click.context import ElementContext, header_length
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.statements import Label, Read
 from flowsig.compiler.ir.types import U8, U32, Array, Layout
@@ -23,18 +23,18 @@ of a byte that is wrong, or 0. `new` and `made` are for options that the caller 
 _PAST_MOVES = 1024
 
 
-def state(hop: Hop) -> Place:
-    """In the site's room, where the verifier does not follow each value that it could have."""
-    return hop.site.room.view(_WALK, _PAST_MOVES)
+def state(ctx: ElementContext) -> Place:
+    """In the context's room, where the verifier does not follow each value that it could have."""
+    return ctx.pm.scratch.view(_WALK, _PAST_MOVES)
 
 
 @contextmanager
-def walk(hop: Hop, ip: Place) -> Iterator[tuple[Place, Label]]:
+def walk(ctx: ElementContext, ip: Place) -> Iterator[tuple[Place, Label]]:
     """Runs the body for each option that has a length. Gives the state, and the loop's end."""
-    b, now = hop.b, state(hop)
+    b, now = ctx.b, state(ctx)
     b.clear(now)
     b.fill(now, size=header_length(ip), next=h.IP4.size)
-    b.emit(Read(now.old, hop.network, now.size, hop.malformed))
+    b.emit(Read(now.old, ctx.network, now.size, ctx.malformed))
     with b.iterate(MAX_BYTES, MAX_BYTES) as (_, stop):
         b.set(now.at, now.next)
         b.fill(now, kind=now.old[now.at], length=now.old[now.at + 1], next=now.at + 1)

@@ -7,7 +7,7 @@ from functools import cached_property
 from ipaddress import ip_address
 from typing import NamedTuple
 
-from flowsig.click.context import Hop, equal
+from flowsig.click.context import ElementContext, equal
 from flowsig.click.element import Element
 from flowsig.compiler.ir.statements import Listing
 from flowsig.compiler.ir.types import U32, U64, Array, Layout, Table
@@ -46,10 +46,10 @@ class RadixIPLookup(Element):
     def rows(self) -> Mapping[Table, Rows]:
         return {self._prefixes.table: self._prefixes.rows}
 
-    def push(self, hop: Hop, port: int) -> None:
-        b = hop.b
-        wanted = hop.destination if self.family == 4 else hop.destination6
-        route = self._prefixes.find(b, wanted, hop.program.dropping("unresolved"))
+    def push(self, ctx: ElementContext, port: int) -> None:
+        b = ctx.b
+        wanted = ctx.destination if self.family == 4 else ctx.destination6
+        route = self._prefixes.find(b, wanted, ctx.program.dropping("unresolved"))
         if b.explains:
             numbered = reversed([*enumerate(self._texts)])
             routes = {self._prefix(text.split()[0]): number for number, text in numbered}
@@ -57,7 +57,7 @@ class RadixIPLookup(Element):
             explain_route(b, lambda: self._listing, routes, halves)
         with b.when(~equal(route.gateway, bytes(wanted.type_.size))):
             b.set(wanted.view(route.gateway.type_), route.gateway)
-        hop.send_by(b.variable(U64, route.output))
+        ctx.send_by(b.variable(U64, route.output))
 
     def handlers(self) -> dict[str, Handler]:
         def add(text: str, replaces: bool = False) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from ipaddress import IPv4Address
 
-from flowsig.click.context import Hop
+from flowsig.click.context import ElementContext
 from flowsig.click.element import Element, annotation
 from flowsig.click.elements.rewriter.mappings import FLOW, MAPPING, WORK, Mappings
 from flowsig.click.elements.rewriter.patterns import Pattern, Recipe, read_pattern
@@ -63,12 +63,12 @@ class Rewriter(Element):
         self.kept_at = args.get("REPLY_ANNO", annotation(1), None)
         self.guarantee = args.get("GUARANTEE", a.time, 5 * a.SECOND)
         self._reaping = args.get("REAP_INTERVAL", a.time, 900 * a.SECOND) or FOR_EVER
-        self._keeper, self._capacity = self, DEFAULT_CAPACITY
+        self._table_owner, self._capacity = self, DEFAULT_CAPACITY
         for name in ("CAPACITY", "MAPPING_CAPACITY"):
             if args.get(name, str, "0")[:1].isdigit():
                 self._capacity = args.get(name, a.integer(1, 2**22), self._capacity)
             else:
-                self._keeper = args.need(name, self.other(Rewriter, "a rewriter"))
+                self._table_owner = args.need(name, self.other(Rewriter, "a rewriter"))
         self.recipes: list[Recipe] = []
         self.choices: list[range] = []
         """For each input, the recipes that it uses in turn."""
@@ -84,17 +84,21 @@ class Rewriter(Element):
         self.rewrites = tuple(each.pattern.rewrite for each in self.recipes)
 
     def link(self) -> None:
-        keeper = self._keeper
-        if keeper._keeper is not keeper:
-            raise PmError(f"{keeper.name} has no MAPPING_CAPACITY of its own to share")
+        table_owner = self._table_owner
+        if table_owner._table_owner is not table_owner:
+            raise PmError(f"{table_owner.name} has no MAPPING_CAPACITY of its own to share")
         # By these the flows outlast a change to the rest of the configuration.
-        name = f"{keeper.name} {keeper.node.kind} {keeper.node.config}".encode(errors="replace")
-        sharing = [each for each in self.whole.elements.values() if isinstance(each, Rewriter)]
-        self.owner = [each for each in sharing if each._keeper is keeper].index(self)
-        self.mappings = Mappings(
-            f"{zlib.crc32(name):08x}", keeper._capacity, self._reaping, self.is_echo
+        name = f"{table_owner.name} {table_owner.node.kind} {table_owner.node.config}".encode(
+            errors="replace"
         )
-        self.lasting = (self.mappings.table, self.mappings.slots) if keeper is self else ()
+        sharing = [each for each in self.whole.elements.values() if isinstance(each, Rewriter)]
+        self.owner = [each for each in sharing if each._table_owner is table_owner].index(self)
+        self.mappings = Mappings(
+            f"{zlib.crc32(name):08x}", table_owner._capacity, self._reaping, self.is_echo
+        )
+        self.persistent_tables = (
+            (self.mappings.table, self.mappings.slots) if table_owner is self else ()
+        )
 
     def specify(self, words: list[str]) -> None:
         (kind, *rest), first = words, len(self.recipes)
@@ -125,83 +129,83 @@ class Rewriter(Element):
                 return Recipe(each.patterns[words[0]], *outputs)
         raise PmError(f"no IPRewriterPatterns has a pattern {quoted(words[0])}")
 
-    def read_flow(self, hop: Hop, flow: Place, unfit: Label) -> None:
+    def read_flow(self, ctx: ElementContext, flow: Place, unfit: Label) -> None:
         raise NotImplementedError
 
-    def lifetime(self, hop: Hop, row: Place, partner: Place) -> tuple[Operand, Operand]:
+    def lifetime(self, ctx: ElementContext, row: Place, partner: Place) -> tuple[Operand, Operand]:
         """The time-out and the guarantee. It may note in the row what it has seen."""
         return self.timeout, self.guarantee
 
-    def outlives(self, hop: Hop, flow: Place) -> Operand:
+    def outlives(self, ctx: ElementContext, flow: Place) -> Operand:
         """A new flow takes the place only of one that expires within this time."""
         return FOR_EVER if self.guarantee else self.timeout
 
-    def apply(self, hop: Hop, work: Place) -> None:
+    def apply(self, ctx: ElementContext, work: Place) -> None:
         raise NotImplementedError
 
-    def other_flow(self, hop: Hop, flow: Place) -> Place | None:
+    def other_flow(self, ctx: ElementContext, flow: Place) -> Place | None:
         """A second key under which the packet may be known."""
         return None
 
-    def push(self, hop: Hop, port: int) -> None:
-        work = hop.site.room.view(WORK)
-        hop.b.clear(work.flow)
-        hop.b.set(work.flow.owner, self.owner)
-        self.read_flow(hop, work.flow, hop.output(self._passes[port], "unresolved"))
-        hop.b.set(work.input, port)
-        hop.b.go(hop.step(self._find))
+    def push(self, ctx: ElementContext, port: int) -> None:
+        work = ctx.pm.scratch.view(WORK)
+        ctx.b.clear(work.flow)
+        ctx.b.set(work.flow.owner, self.owner)
+        self.read_flow(ctx, work.flow, ctx.output(self._passes[port], "unresolved"))
+        ctx.b.set(work.input, port)
+        ctx.b.go(ctx.step(self._find))
 
-    def make(self, hop: Hop, recipe: int, failed: Label) -> None:
-        kept = None if self.kept_at is None else hop.annotation(self.kept_at)
-        outlives = self.outlives(hop, hop.site.room.view(WORK).flow)
-        self.mappings.make(hop, self.recipes[recipe], kept, outlives, failed)
+    def make(self, ctx: ElementContext, recipe: int, failed: Label) -> None:
+        kept = None if self.kept_at is None else ctx.annotation(self.kept_at)
+        outlives = self.outlives(ctx, ctx.pm.scratch.view(WORK).flow)
+        self.mappings.make(ctx, self.recipes[recipe], kept, outlives, failed)
 
-    def _follow(self, hop: Hop, flow: Place) -> None:
-        b, work, now = hop.b, hop.site.room.view(WORK), hop.site.now()
+    def _follow(self, ctx: ElementContext, flow: Place) -> None:
+        b, work, now = ctx.b, ctx.pm.scratch.view(WORK), ctx.pm.now()
         with self.mappings.found(b, flow, now) as (row, partner):
-            timeout, guarantee = self.lifetime(hop, row, partner)
+            timeout, guarantee = self.lifetime(ctx, row, partner)
             b.fill(row, expires=now + timeout, guaranteed=now + guarantee)
             at_least(b, row.expires, row.guaranteed)
             b.fill(partner, expires=row.expires, guaranteed=row.guaranteed)
             b.fill(work, mapping=row, back=partner.shift)
-            b.go(hop.step(self._rewrite))
+            b.go(ctx.step(self._rewrite))
 
-    def _find(self, hop: Hop) -> None:
-        b, work = hop.b, hop.site.room.view(WORK)
-        self._follow(hop, work.flow)
-        if (other := self.other_flow(hop, work.flow)) is not None:
-            self._follow(hop, other)
+    def _find(self, ctx: ElementContext) -> None:
+        b, work = ctx.b, ctx.pm.scratch.view(WORK)
+        self._follow(ctx, work.flow)
+        if (other := self.other_flow(ctx, work.flow)) is not None:
+            self._follow(ctx, other)
         for port, choices in enumerate(self.choices):
             with b.when(work.input == port):
-                passed = hop.output(self._passes[port], "unresolved")
-                b.go(passed, work.flow.way != 0)
+                passed = ctx.output(self._passes[port], "unresolved")
+                b.go(passed, work.flow.direction != 0)
                 if len(choices) > 1:
                     turn, index = b.variable(), self._mappers[port].index
-                    b.emit(FetchAdd(b.lookup(hop.program.states, index, passed).view(U64), 1, turn))
+                    b.emit(FetchAdd(b.lookup(ctx.program.states, index, passed).view(U64), 1, turn))
                     for at, each in enumerate(choices[1:], 1):
-                        b.go(hop.step(self._add, each), turn % len(choices) == at)
-                b.go(hop.step(self._add, choices[0]) if choices else passed)
-        hop.send(-1)
+                        b.go(ctx.step(self._add, each), turn % len(choices) == at)
+                b.go(ctx.step(self._add, choices[0]) if choices else passed)
+        ctx.send(-1)
 
-    def _add(self, hop: Hop, recipe: int) -> None:
-        self.make(hop, recipe, hop.step(self._fail))
-        hop.b.go(hop.step(self._follow_new))
+    def _add(self, ctx: ElementContext, recipe: int) -> None:
+        self.make(ctx, recipe, ctx.step(self._fail))
+        ctx.b.go(ctx.step(self._follow_new))
 
-    def _follow_new(self, hop: Hop) -> None:
-        self._follow(hop, hop.site.room.view(WORK).flow)
-        hop.b.go(hop.step(self._fail))
+    def _follow_new(self, ctx: ElementContext) -> None:
+        self._follow(ctx, ctx.pm.scratch.view(WORK).flow)
+        ctx.b.go(ctx.step(self._fail))
 
-    def _fail(self, hop: Hop) -> None:
-        hop.count(mapping_failures=hop.segments)
-        hop.site.drop("unresolved")
+    def _fail(self, ctx: ElementContext) -> None:
+        ctx.count(mapping_failures=ctx.segments)
+        ctx.pm.drop("unresolved")
 
-    def _rewrite(self, hop: Hop) -> None:
-        b, work = hop.b, hop.site.room.view(WORK)
-        self.apply(hop, work)
+    def _rewrite(self, ctx: ElementContext) -> None:
+        b, work = ctx.b, ctx.pm.scratch.view(WORK)
+        self.apply(ctx, work)
         if self.kept_at is not None:
             with b.when(work.mapping.is_reply != 0):
-                b.set(hop.annotation(self.kept_at), work.mapping.kept)
-        hop.send_by(work.mapping.output)
+                b.set(ctx.annotation(self.kept_at), work.mapping.kept)
+        ctx.send_by(work.mapping.output)
 
     def handlers(self) -> dict[str, Handler]:
         def own(tables: Tables) -> list[tuple[bytes, bytes]]:

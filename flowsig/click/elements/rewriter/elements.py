@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowsig.click.context import Hop, folded, header_length, mend
+from flowsig.click.context import ElementContext, folded, header_length, mend
 from flowsig.click.element import Element, annotation
 from flowsig.click.elements.ip import checksums, icmp
 from flowsig.click.elements.ip.checks import ICMP_ERRORS
@@ -20,11 +20,11 @@ from flowsig.pm.module import PmError
 _DONE, _DATA, _AGAIN = 1, 2, 4
 
 
-def _set_addresses(hop: Hop, ip: Place, to: Place, annotates: bool) -> None:
-    with hop.changing(ip):
-        hop.b.fill(ip, source=to.source, destination=to.destination)
+def _set_addresses(ctx: ElementContext, ip: Place, to: Place, annotates: bool) -> None:
+    with ctx.changing(ip):
+        ctx.b.fill(ip, source=to.source, destination=to.destination)
     if annotates:
-        hop.b.set(hop.destination, to.destination)
+        ctx.b.set(ctx.destination, to.destination)
 
 
 def _address_changes(ip: Place, to: Place) -> list[tuple[Place, Place, bool]]:
@@ -60,20 +60,20 @@ class IPRewriter(Rewriter):
         self._udp_guarantee = args.get("UDP_GUARANTEE", a.time, udp_guarantee)
         self.guarantee = args.get("TCP_GUARANTEE", a.time, self.guarantee)
 
-    def read_flow(self, hop: Hop, flow: Place, unfit: Label) -> None:
-        b, ip = hop.b, hop.ip(unfit)
+    def read_flow(self, ctx: ElementContext, flow: Place, unfit: Label) -> None:
+        b, ip = ctx.b, ctx.ip(unfit)
         b.goto(unfit, ~ip.protocol.among(*self.protocols) | (ip.fragment & h.FRAGMENT_OFFSET != 0))
         b.fill(flow, source=ip.source, destination=ip.destination, protocol=ip.protocol)
-        b.set(_ports(flow), hop.read(U64, hop.transport_at(ip), unfit).view(U32))
+        b.set(_ports(flow), ctx.read(U64, ctx.transport_at(ip), unfit).view(U32))
 
-    def lifetime(self, hop: Hop, row: Place, partner: Place) -> tuple[Operand, Operand]:
-        b, ip = hop.b, hop.ip()
+    def lifetime(self, ctx: ElementContext, row: Place, partner: Place) -> tuple[Operand, Operand]:
+        b, ip = ctx.b, ctx.ip()
         found, guarantee = b.variable(U64, self._udp), b.variable(U64, self._udp_guarantee)
         with b.block() as done:
             with b.when(NEVER if isinstance(self, UDPRewriter) else ip.protocol == TCP):
                 b.set(found, self._opening)
                 b.set(guarantee, self.guarantee)
-                self._note_tcp(hop, ip, row, partner, done)
+                self._note_tcp(ctx, ip, row, partner, done)
                 for flag, timeout in ((_DATA, self._tcp), (_DONE, self._done)):
                     with b.when(row.seen & partner.seen & flag != 0):
                         b.set(found, timeout)
@@ -84,14 +84,16 @@ class IPRewriter(Rewriter):
                 b.set(found, self._streaming)
         return found, guarantee
 
-    def outlives(self, hop: Hop, flow: Place) -> Operand:
-        found = hop.b.variable(U64, FOR_EVER if self._udp_guarantee else self._udp)
-        with hop.b.when(NEVER if isinstance(self, UDPRewriter) else flow.protocol == TCP):
-            hop.b.set(found, FOR_EVER if self.guarantee else self._opening)
+    def outlives(self, ctx: ElementContext, flow: Place) -> Operand:
+        found = ctx.b.variable(U64, FOR_EVER if self._udp_guarantee else self._udp)
+        with ctx.b.when(NEVER if isinstance(self, UDPRewriter) else flow.protocol == TCP):
+            ctx.b.set(found, FOR_EVER if self.guarantee else self._opening)
         return found
 
-    def _note_tcp(self, hop: Hop, ip: Place, row: Place, partner: Place, short: Label) -> None:
-        b, tcp = hop.b, hop.read(h.TCP_HEADER, hop.transport_at(ip), short)
+    def _note_tcp(
+        self, ctx: ElementContext, ip: Place, row: Place, partner: Place, short: Label
+    ) -> None:
+        b, tcp = ctx.b, ctx.read(h.TCP_HEADER, ctx.transport_at(ip), short)
         if self.shifts:
             tcp_seq.age(b, row.shift, tcp.sequence)
         has_data = ip.length > (tcp.words >> 4) * 4 + header_length(ip)
@@ -104,15 +106,15 @@ class IPRewriter(Rewriter):
         with b.when(tcp.flags & h.TCP_RST != 0):
             b.set(partner.seen, partner.seen | _DONE)
 
-    def apply(self, hop: Hop, work: Place) -> None:
-        ip, to = hop.ip(), work.mapping.to
+    def apply(self, ctx: ElementContext, work: Place) -> None:
+        ip, to = ctx.ip(), work.mapping.to
         ports = (_ports(work.flow), _ports(to), False)
-        checksums.adjust_transport(hop, ip, *_address_changes(ip, to), ports)
-        hop.write(_ports(to), hop.transport_at(ip), balanced=True)
-        _set_addresses(hop, ip, to, self.annotates)
+        checksums.adjust_transport(ctx, ip, *_address_changes(ip, to), ports)
+        ctx.write(_ports(to), ctx.transport_at(ip), balanced=True)
+        _set_addresses(ctx, ip, to, self.annotates)
         if self.shifts:
-            with hop.b.when(ip.protocol == TCP) as done:
-                tcp_seq.shift(hop, ip, work.mapping.shift, work.back, done)
+            with ctx.b.when(ip.protocol == TCP) as done:
+                tcp_seq.shift(ctx, ip, work.mapping.shift, work.back, done)
 
 
 class TCPRewriter(IPRewriter):
@@ -130,14 +132,14 @@ class IPAddrPairRewriter(Rewriter):
 
     default_timeout = 7200 * a.SECOND
 
-    def read_flow(self, hop: Hop, flow: Place, unfit: Label) -> None:
-        ip = hop.ip(unfit)
-        hop.b.fill(flow, source=ip.source, destination=ip.destination)
+    def read_flow(self, ctx: ElementContext, flow: Place, unfit: Label) -> None:
+        ip = ctx.ip(unfit)
+        ctx.b.fill(flow, source=ip.source, destination=ip.destination)
 
-    def apply(self, hop: Hop, work: Place) -> None:
-        ip, to = hop.ip(), work.mapping.to
-        checksums.adjust_transport(hop, ip, *_address_changes(ip, to))
-        _set_addresses(hop, ip, to, self.annotates)
+    def apply(self, ctx: ElementContext, work: Place) -> None:
+        ip, to = ctx.ip(), work.mapping.to
+        checksums.adjust_transport(ctx, ip, *_address_changes(ip, to))
+        _set_addresses(ctx, ip, to, self.annotates)
 
 
 class IPAddrRewriter(IPAddrPairRewriter):
@@ -148,19 +150,19 @@ class IPAddrRewriter(IPAddrPairRewriter):
         if any(each.pattern.destination for each in self.recipes):
             raise PmError("its patterns keep the destination: write '-' for it")
 
-    def read_flow(self, hop: Hop, flow: Place, unfit: Label) -> None:
-        hop.b.set(flow.source, hop.ip(unfit).source)
+    def read_flow(self, ctx: ElementContext, flow: Place, unfit: Label) -> None:
+        ctx.b.set(flow.source, ctx.ip(unfit).source)
 
-    def other_flow(self, hop: Hop, flow: Place) -> Place:
-        return hop.b.record(FLOW, destination=hop.ip().destination, owner=self.owner)
+    def other_flow(self, ctx: ElementContext, flow: Place) -> Place:
+        return ctx.b.record(FLOW, destination=ctx.ip().destination, owner=self.owner)
 
-    def apply(self, hop: Hop, work: Place) -> None:
-        b, ip, to = hop.b, hop.ip(), work.mapping.to
+    def apply(self, ctx: ElementContext, work: Place) -> None:
+        b, ip, to = ctx.b, ctx.ip(), work.mapping.to
         with b.when(work.mapping.is_reply == 0):
             b.set(to.destination, ip.destination)
         with b.when(work.mapping.is_reply != 0):
             b.set(to.source, ip.source)
-        super().apply(hop, work)
+        super().apply(ctx, work)
 
 
 class ICMPPingRewriter(Rewriter):
@@ -175,26 +177,26 @@ class ICMPPingRewriter(Rewriter):
             args.rest = [f"pattern {' '.join(args.rest)} 0-65535 0 {min(len(self.targets) - 1, 1)}"]
         super().configure(args)
 
-    def read_flow(self, hop: Hop, flow: Place, unfit: Label) -> None:
-        b, ip = hop.b, hop.ip(unfit)
-        echo = hop.read(h.ICMP_HEADER, hop.transport_at(ip), unfit)
+    def read_flow(self, ctx: ElementContext, flow: Place, unfit: Label) -> None:
+        b, ip = ctx.b, ctx.ip(unfit)
+        echo = ctx.read(h.ICMP_HEADER, ctx.transport_at(ip), unfit)
         b.goto(unfit, (ip.protocol != ICMP) | (ip.fragment & h.FRAGMENT_OFFSET != 0))
         b.goto(unfit, ~echo.type.among(icmp.ECHO, icmp.ECHO_REPLY))
         b.fill(flow, source=ip.source, destination=ip.destination, protocol=ICMP)
         b.set(flow.source_port, echo.rest >> 16)
         with b.when(echo.type == icmp.ECHO_REPLY):
-            b.fill(flow, destination_port=flow.source_port, source_port=0, way=1)
+            b.fill(flow, destination_port=flow.source_port, source_port=0, direction=1)
 
-    def apply(self, hop: Hop, work: Place) -> None:
-        b, ip, to = hop.b, hop.ip(), work.mapping.to
-        at = b.variable(U64, hop.transport_at(ip))
-        echo, new = hop.read(h.ICMP_HEADER, at), b.variable(U64, to.source_port)
-        with b.when(to.way != 0):
+    def apply(self, ctx: ElementContext, work: Place) -> None:
+        b, ip, to = ctx.b, ctx.ip(), work.mapping.to
+        at = b.variable(U64, ctx.transport_at(ip))
+        echo, new = ctx.read(h.ICMP_HEADER, at), b.variable(U64, to.source_port)
+        with b.when(to.direction != 0):
             b.set(new, to.destination_port)
         mend(b, echo.checksum, echo.rest.view(BE16), new)
         b.set(echo.rest.view(BE16), new)
-        icmp.write_echo(hop, echo, at)
-        _set_addresses(hop, ip, to, self.annotates)
+        icmp.write_echo(ctx, echo, at)
+        _set_addresses(ctx, ip, to, self.annotates)
 
 
 class ICMPRewriter(Element):
@@ -220,70 +222,72 @@ class ICMPRewriter(Element):
         if not 1 <= len(self.maps) <= 16:
             raise PmError("MAPS names 1 to 16 rewriters")
 
-    def push(self, hop: Hop, port: int) -> None:
-        b, ip, unmapped = hop.b, hop.ip(), hop.output(1, "unresolved")
-        work = hop.site.room.view(WORK)
-        hop.send(-1, ip.protocol != ICMP)
-        at = b.variable(U64, hop.transport_at(ip))
-        b.go(unmapped, ~hop.read(U8, at, unmapped).among(*ICMP_ERRORS))
-        inner = hop.read(h.IP4, at + h.ICMP_HEADER.size, unmapped)
+    def push(self, ctx: ElementContext, port: int) -> None:
+        b, ip, unmapped = ctx.b, ctx.ip(), ctx.output(1, "unresolved")
+        work = ctx.pm.scratch.view(WORK)
+        ctx.send(-1, ip.protocol != ICMP)
+        at = b.variable(U64, ctx.transport_at(ip))
+        b.go(unmapped, ~ctx.read(U8, at, unmapped).among(*ICMP_ERRORS))
+        inner = ctx.read(h.IP4, at + h.ICMP_HEADER.size, unmapped)
         b.go(unmapped, (inner.version_and_words < 0x45) | (inner.version_and_words > 0x4F))
         b.go(unmapped, inner.fragment & h.FRAGMENT_OFFSET != 0)
-        start = hop.read(h.ICMP_HEADER, header_length(inner) + at + h.ICMP_HEADER.size, unmapped)
+        start = ctx.read(h.ICMP_HEADER, header_length(inner) + at + h.ICMP_HEADER.size, unmapped)
         flow, ports = work.flow, start.view(h.PORTS)
         b.fill(flow, source=inner.destination, destination=inner.source, protocol=inner.protocol)
-        b.fill(flow, source_port=ports.destination, destination_port=ports.source, way=0)
+        b.fill(flow, source_port=ports.destination, destination_port=ports.source, direction=0)
         with b.when(inner.protocol == ICMP):
             b.go(unmapped, start.type != icmp.ECHO)
-            b.fill(flow, source_port=0, destination_port=start.rest >> 16, way=1)
-        now = hop.site.now()
+            b.fill(flow, source_port=0, destination_port=start.rest >> 16, direction=1)
+        now = ctx.pm.now()
         for rewriter, first in self.maps:
             b.set(flow.owner, rewriter.owner)
             with rewriter.mappings.found(b, flow, now) as (row, _):
                 b.set(work.mapping, row)
                 b.set(work.mapping.output, 0 if first is None else row.output + first)
-                b.go(hop.step(self._rewrite))
+                b.go(ctx.step(self._rewrite))
         b.go(unmapped)
 
-    def _rewrite(self, hop: Hop) -> None:
-        b, ip, work = hop.b, hop.ip(), hop.site.room.view(WORK)
-        to, at = work.mapping.to, b.variable(U64, hop.transport_at(ip))
+    def _rewrite(self, ctx: ElementContext) -> None:
+        b, ip, work = ctx.b, ctx.ip(), ctx.pm.scratch.view(WORK)
+        to, at = work.mapping.to, b.variable(U64, ctx.transport_at(ip))
         with b.when(ip.destination == work.flow.destination):
-            with hop.changing(ip):
+            with ctx.changing(ip):
                 b.set(ip.destination, to.destination)
             if self.annotates:
-                b.set(hop.destination, to.destination)
+                b.set(ctx.destination, to.destination)
         if self.kept_at is not None:
             with b.when(work.mapping.is_reply != 0):
-                b.set(hop.annotation(self.kept_at), work.mapping.kept)
-        inner = hop.read(h.IP4, at + h.ICMP_HEADER.size)
+                b.set(ctx.annotation(self.kept_at), work.mapping.kept)
+        inner = ctx.read(h.IP4, at + h.ICMP_HEADER.size)
         old = folded(b, b.sum_of(inner.source) + b.sum_of(inner.destination))
         b.fill(inner, source=to.destination, destination=to.source)
         new = folded(b, b.sum_of(inner.source) + b.sum_of(inner.destination))
         mend(b, inner.checksum, old, new)
-        hop.write(inner, at + h.ICMP_HEADER.size, balanced=True)
+        ctx.write(inner, at + h.ICMP_HEADER.size, balanced=True)
         inner_at = b.variable(U64, header_length(inner) + at + h.ICMP_HEADER.size)
         with b.block() as done:
             with b.when(inner.protocol == ICMP):
-                echo = hop.read(h.ICMP_HEADER, inner_at)
+                echo = ctx.read(h.ICMP_HEADER, inner_at)
                 mend(b, echo.checksum, echo.rest.view(BE16), to.destination_port)
                 b.set(echo.rest.view(BE16), to.destination_port)
-                hop.write(echo, inner_at, balanced=True)
+                ctx.write(echo, inner_at, balanced=True)
                 b.goto(done)
-            self._rewrite_ports(hop, inner, inner_at, (old, new))
-        checksums.set_checksum(hop, at, PACKET_LENGTH - at, h.ICMP_HEADER.offset("checksum"), None)
-        hop.send_by(work.mapping.output)
+            self._rewrite_ports(ctx, inner, inner_at, (old, new))
+        checksums.set_checksum(ctx, at, PACKET_LENGTH - at, h.ICMP_HEADER.offset("checksum"), None)
+        ctx.send_by(work.mapping.output)
 
-    def _rewrite_ports(self, hop: Hop, inner: Place, at: Place, sums: tuple[Place, Place]) -> None:
-        b, to = hop.b, hop.site.room.view(WORK).mapping.to
-        ports = hop.read(h.PORTS, at)
+    def _rewrite_ports(
+        self, ctx: ElementContext, inner: Place, at: Place, sums: tuple[Place, Place]
+    ) -> None:
+        b, to = ctx.b, ctx.pm.scratch.view(WORK).mapping.to
+        ports = ctx.read(h.PORTS, at)
         old = folded(b, sums[0] + ports.source + ports.destination)
         b.fill(ports, source=to.destination_port, destination=to.source_port)
         new = folded(b, sums[1] + ports.source + ports.destination)
-        hop.write(ports, at)
+        ctx.write(ports, at)
         for protocol, field in checksums.CHECKSUM_AT.items():
             with b.when(inner.protocol == protocol) as done:
-                checksum = hop.read(BE16, at + field, done)
+                checksum = ctx.read(BE16, at + field, done)
                 b.goto(done, (checksum == 0) & (inner.protocol == UDP))
                 mend(b, checksum, old, new)
-                hop.write(checksum, at + field)
+                ctx.write(checksum, at + field)

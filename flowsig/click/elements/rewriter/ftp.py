@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowsig.click.context import Hop, equal
+from flowsig.click.context import ElementContext, equal
 from flowsig.click.element import Element
 from flowsig.click.elements.ip import checksums
 from flowsig.click.elements.rewriter import tcp_seq
@@ -52,15 +52,15 @@ class FTPPortMapper(Element):
             raise PmError("that input of the data rewriter needs a pattern")
         self.recipe, self.control.shifts = choices[0], True
 
-    def push(self, hop: Hop, port: int) -> None:
-        b, text, passes = hop.b, hop.site.room.view(_TEXT), hop.output(0)
+    def push(self, ctx: ElementContext, port: int) -> None:
+        b, text, passes = ctx.b, ctx.pm.scratch.view(_TEXT), ctx.output(0)
         b.clear(text.control)
         b.set(text.control.owner, self.control.owner)
-        self.control.read_flow(hop, text.control, passes)
+        self.control.read_flow(ctx, text.control, passes)
         b.go(passes, text.control.protocol != TCP)
-        hop.cut()
-        at = b.variable(U64, hop.transport_at(hop.ip()))
-        tcp = hop.read(h.TCP_HEADER, at, passes)
+        ctx.cut()
+        at = b.variable(U64, ctx.transport_at(ctx.ip()))
+        tcp = ctx.read(h.TCP_HEADER, at, passes)
         b.fill(text, payload_at=(tcp.words >> 4) * 4 + at, sequence=tcp.sequence)
         b.set(text.size, PACKET_LENGTH - text.payload_at)
         b.go(passes, (text.size <= len(_COMMAND)) | (text.size > _MAX_COMMAND_BYTES))
@@ -90,15 +90,15 @@ class FTPPortMapper(Element):
                 b.set(text.end, index + len(_COMMAND))
             b.goto(stop)
         b.go(passes, (text.end == 0) | (text.commas != 5))
-        b.go(hop.step(self._map))
+        b.go(ctx.step(self._map))
 
-    def _map(self, hop: Hop) -> None:
-        b, text, now = hop.b, hop.site.room.view(_TEXT), hop.site.now()
+    def _map(self, ctx: ElementContext) -> None:
+        b, text, now = ctx.b, ctx.pm.scratch.view(_TEXT), ctx.pm.now()
         flow, numbers = text.work.flow, text.numbers
         with b.block() as known:
             with self.control.mappings.found(b, text.control, now):
                 b.goto(known)
-            hop.send(0)
+            ctx.send(0)
         b.set(flow, text.control)
         b.set(flow.owner, self.data.owner)
         b.set(flow.source, ((numbers[0] << 8 | numbers[1]) << 8 | numbers[2]) << 8 | numbers[3])
@@ -109,41 +109,41 @@ class FTPPortMapper(Element):
         )
         for is_new in (False, True):
             if is_new:
-                self.data.make(hop, self.recipe, hop.output(0))
+                self.data.make(ctx, self.recipe, ctx.output(0))
             with self.data.mappings.found(b, flow, now) as (row, partner):
                 b.set(text.work.mapping, row)
                 for each in (row, partner):
                     b.set(each.expires, now + self.data.default_timeout)
                     b.set(each.guaranteed, now + self.data.guarantee)
-                b.go(hop.step(self._rewrite))
-        hop.send(0)
+                b.go(ctx.step(self._rewrite))
+        ctx.send(0)
 
-    def _rewrite(self, hop: Hop) -> None:
-        b, text = hop.b, hop.site.room.view(_TEXT)
+    def _rewrite(self, ctx: ElementContext) -> None:
+        b, text = ctx.b, ctx.pm.scratch.view(_TEXT)
         numbers = text.work.mapping.to.view(Array(U8, 16))
         b.set(text.new.view(text.old.type_), text.old)
         for at in (0, 1, 2, 3, 8, 9):
             if at:
-                _put(hop, text, ord(","))
+                _put(ctx, text, ord(","))
             for power in (100, 10, 1):
                 with b.when(numbers[at] >= power * (power > 1)):
-                    _put(hop, text, numbers[at] // power % 10 + ord("0"))
+                    _put(ctx, text, numbers[at] // power % 10 + ord("0"))
         with b.iterate(text.size - text.end, _MAX_COMMAND_BYTES) as (index, _):
-            _put(hop, text, text.old[text.end + index])
-        with self.control.mappings.found(b, text.control, hop.site.now()) as (row, _):
+            _put(ctx, text, text.old[text.end + index])
+        with self.control.mappings.found(b, text.control, ctx.pm.now()) as (row, _):
             trigger = b.variable(U32, text.sequence + text.size)
             tcp_seq.note(b, row.shift, trigger, text.made - text.size)
-        b.set_length(text.payload_at + text.made, hop.malformed)
-        b.emit(Write(text.new, text.payload_at, text.made, hop.malformed))
-        with hop.changing(ip := hop.ip()):
-            b.set(ip.length, PACKET_LENGTH - hop.network)
-        start = b.variable(U64, hop.transport_at(ip))
+        b.set_length(text.payload_at + text.made, ctx.malformed)
+        b.emit(Write(text.new, text.payload_at, text.made, ctx.malformed))
+        with ctx.changing(ip := ctx.ip()):
+            b.set(ip.length, PACKET_LENGTH - ctx.network)
+        start = b.variable(U64, ctx.transport_at(ip))
         length = b.variable(U64, PACKET_LENGTH - start)
-        pseudo = checksums.pseudo_sum(hop, ip, length)
-        checksums.set_checksum(hop, start, length, checksums.CHECKSUM_AT[TCP], pseudo)
-        hop.send(0)
+        pseudo = checksums.pseudo_sum(ctx, ip, length)
+        checksums.set_checksum(ctx, start, length, checksums.CHECKSUM_AT[TCP], pseudo)
+        ctx.send(0)
 
 
-def _put(hop: Hop, text: Place, character: Operand) -> None:
-    hop.b.set(text.new[text.made], character)
-    hop.b.set(text.made, text.made + 1)
+def _put(ctx: ElementContext, text: Place, character: Operand) -> None:
+    ctx.b.set(text.new[text.made], character)
+    ctx.b.set(text.made, text.made + 1)

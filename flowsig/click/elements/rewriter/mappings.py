@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from flowsig.click.context import Hop
+from flowsig.click.context import ElementContext
 from flowsig.click.elements.rewriter.patterns import Pattern, Recipe
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import FetchAdd, Label
@@ -22,11 +22,11 @@ FLOW = Layout(
     source_port=BE16,
     destination_port=BE16,
     protocol=U8,
-    way=U8,
+    direction=U8,
     owner=U16,
-)
+).stored_as(direction="way")
 """An echo's identifier is the source port of a request and the destination port of a reply, and
-`way` tells the two apart. `owner` does so for rewriters that share their capacity."""
+`direction` tells the two apart. `owner` does so for rewriters that share their capacity."""
 SHIFTS_KEPT = 4
 SHIFT = Layout(triggers=Array(U32, SHIFTS_KEPT), amounts=Array(U32, SHIFTS_KEPT + 1))
 """What is added to TCP's sequence numbers from each trigger on, the latest first."""
@@ -57,7 +57,7 @@ class Mappings:
 
     def __init__(self, name: str, capacity: int, reaping: int, is_echo: bool) -> None:
         rows = 2 * capacity + _ROWS_IN_THE_MAKING
-        self.table = Table(f"m{name}", TableKind.EXACT, FLOW, MAPPING, rows)
+        self.table = Table(f"m{name}", TableKind.HASH, FLOW, MAPPING, rows)
         self.slots = Table(f"s{name}", TableKind.ARRAY, U32, _SLOT, capacity + 1)
         self.capacity, self.reaping, self._is_echo = capacity, reaping, is_echo
 
@@ -72,12 +72,17 @@ class Mappings:
             yield row, partner
 
     def make(
-        self, hop: Hop, recipe: Recipe, kept: Place | None, outlives: Operand, failed: Label
+        self,
+        ctx: ElementContext,
+        recipe: Recipe,
+        kept: Place | None,
+        outlives: Operand,
+        failed: Label,
     ) -> None:
         """For the flow in the WORK. The caller finds it next, and says how long it lasts."""
-        b, work, pattern = hop.b, hop.site.room.view(WORK), recipe.pattern
+        b, work, pattern = ctx.b, ctx.pm.scratch.view(WORK), recipe.pattern
         with b.block() as done:
-            row, now = work.mapping, hop.site.now()
+            row, now = work.mapping, ctx.pm.now()
             counts = b.lookup(self.slots, self.capacity, failed).view(_COUNTS)
             b.clear(row)
             b.emit(FetchAdd(counts.serial, 1, row.serial))
@@ -90,7 +95,7 @@ class Mappings:
             b.fill(reply, to=self._reverse(b, work.flow), output=recipe.reply_output, is_reply=1)
             b.set(reply.kept, 0 if kept is None else kept)
             if pattern.choices > 1:
-                self._choose(hop, pattern, reply, now, failed)
+                self._choose(ctx, pattern, reply, now, failed)
             else:
                 b.update(self.table, self._reverse(b, row.to), reply, failed)
             with b.block() as refused:
@@ -109,11 +114,13 @@ class Mappings:
         back = b.variable(FLOW)
         b.fill(back, source=flow.destination, destination=flow.source, protocol=flow.protocol)
         b.fill(back, source_port=flow.destination_port, destination_port=flow.source_port)
-        b.fill(back, way=flow.way ^ int(self._is_echo), owner=flow.owner)
+        b.fill(back, direction=flow.direction ^ int(self._is_echo), owner=flow.owner)
         return back
 
-    def _choose(self, hop: Hop, pattern: Pattern, reply: Place, now: Place, failed: Label) -> None:
-        b, work = hop.b, hop.site.room.view(WORK)
+    def _choose(
+        self, ctx: ElementContext, pattern: Pattern, reply: Place, now: Place, failed: Label
+    ) -> None:
+        b, work = ctx.b, ctx.pm.scratch.view(WORK)
         name, search = "source" if pattern.varies_address else "source_port", work.search
         chosen, first = getattr(work.mapping.to, name), getattr(pattern, name)
 
@@ -134,10 +141,10 @@ class Mappings:
                 with b.when((chosen >= first) & (chosen < first + pattern.choices)):
                     take(done)
             if pattern.order == "#":
-                cursor = b.lookup(hop.program.states, pattern.cursor, done).view(U64)
+                cursor = b.lookup(ctx.program.states, pattern.cursor, done).view(U64)
             else:
                 cursor = search.cursor
-                b.set(cursor, hop.site.random())
+                b.set(cursor, ctx.pm.random())
             with b.iterate(pattern.choices, _MAX_PORTS_TRIED) as (_, stop):
                 b.set(chosen, cursor % pattern.choices + first)
                 b.set(cursor, cursor + 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowsig.click.context import Hop
+from flowsig.click.context import ElementContext
 from flowsig.click.element import Element
 from flowsig.click.elements.rewriter import tcp_seq
 from flowsig.compiler import headers as h
@@ -21,15 +21,15 @@ class TCPSequenceRandomizer(Element):
 
     def configure(self, args: a.Arguments) -> None:
         capacity = args.get("CAPACITY", a.integer(1, 2**22), 65536)
-        self._shifts = Table(f"q{self.index}", TableKind.RECENT, _CONNECTION, U32, capacity)
-        self.lasting = (self._shifts,)
+        self._shifts = Table(f"q{self.index}", TableKind.LRU_HASH, _CONNECTION, U32, capacity)
+        self.persistent_tables = (self._shifts,)
 
-    def push(self, hop: Hop, port: int) -> None:
-        b, ip = hop.b, hop.ip()
+    def push(self, ctx: ElementContext, port: int) -> None:
+        b, ip = ctx.b, ctx.ip()
         with b.block() as done:
             b.goto(done, (ip.version_and_words >> 4 != 4) | (ip.protocol != TCP))
             b.goto(done, ip.fragment & h.FRAGMENT_OFFSET != 0)
-            tcp = hop.read(h.TCP_HEADER, hop.transport_at(ip))
+            tcp = ctx.read(h.TCP_HEADER, ctx.transport_at(ip))
             old, key = b.variable(h.TCP_HEADER, tcp), b.variable(_CONNECTION)
             near, far = ("server", "client") if port else ("client", "server")
             b.fill(key, **{near: ip.source, f"{near}_port": tcp.ports.source})
@@ -37,14 +37,14 @@ class TCPSequenceRandomizer(Element):
             if port == 0:
                 # A SYN that is sent again finds its row, and keeps its number.
                 with b.when(tcp.flags & (h.TCP_SYN | h.TCP_ACK) == h.TCP_SYN) as known:
-                    b.insert(self._shifts, key, b.variable(U32, hop.site.random()), known)
+                    b.insert(self._shifts, key, b.variable(U32, ctx.pm.random()), known)
             shift = b.variable(U64, b.lookup(self._shifts, key, done))
             if port == 0:
                 b.set(tcp.sequence, tcp.sequence + shift)
             else:
                 b.goto(done, tcp.flags & h.TCP_ACK == 0)
                 b.set(tcp.acknowledgement, tcp.acknowledgement - shift)
-            tcp_seq.write_numbers(hop, ip, old, tcp)
+            tcp_seq.write_numbers(ctx, ip, old, tcp)
             if port:
-                tcp_seq.shift_sack(hop, ip, tcp, lambda edge: b.set(edge, edge - shift), done)
-        hop.send(port)
+                tcp_seq.shift_sack(ctx, ip, tcp, lambda edge: b.set(edge, edge - shift), done)
+        ctx.send(port)

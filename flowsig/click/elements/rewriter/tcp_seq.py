@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from flowsig.click.context import Hop, header_length
+from flowsig.click.context import ElementContext, header_length
 from flowsig.click.elements.ip import checksums
 from flowsig.click.elements.rewriter.mappings import SHIFTS_KEPT, WORK
 from flowsig.compiler import headers as h
@@ -20,11 +20,11 @@ _BEFORE = 1 << 31
 _WALK = Layout(work=WORK, at=U32, end=U32)
 
 
-def shift(hop: Hop, ip: Place, own: Place, back: Place, done: Label) -> None:
+def shift(ctx: ElementContext, ip: Place, own: Place, back: Place, done: Label) -> None:
     """`own` and `back` are the SHIFTs of the segment's direction and of the other."""
-    b = hop.b
+    b = ctx.b
     b.goto(done, own.triggers[0] | back.triggers[0] == 0)
-    tcp = hop.read(h.TCP_HEADER, hop.transport_at(ip), done)
+    tcp = ctx.read(h.TCP_HEADER, ctx.transport_at(ip), done)
     old = b.variable(h.TCP_HEADER, tcp)
     with b.block() as shifted:
         for at in range(SHIFTS_KEPT):
@@ -32,36 +32,38 @@ def shift(hop: Hop, ip: Place, own: Place, back: Place, done: Label) -> None:
             b.goto(shifted, old.sequence - own.triggers[at] & _BEFORE == 0)
         b.set(tcp.sequence, old.sequence + own.amounts[SHIFTS_KEPT])
     _shift_back(b, tcp.acknowledgement, back)
-    write_numbers(hop, ip, old, tcp)
-    shift_sack(hop, ip, tcp, lambda edge: _shift_back(b, edge, back), done)
+    write_numbers(ctx, ip, old, tcp)
+    shift_sack(ctx, ip, tcp, lambda edge: _shift_back(b, edge, back), done)
 
 
-def write_numbers(hop: Hop, ip: Place, old: Place, tcp: Place) -> None:
-    hop.write(tcp, hop.transport_at(ip), balanced=True)
+def write_numbers(ctx: ElementContext, ip: Place, old: Place, tcp: Place) -> None:
+    ctx.write(tcp, ctx.transport_at(ip), balanced=True)
     sent, acknowledged = (old.sequence, tcp.sequence), (old.acknowledgement, tcp.acknowledgement)
-    checksums.adjust_transport(hop, ip, (*sent, False), (*acknowledged, False))
+    checksums.adjust_transport(ctx, ip, (*sent, False), (*acknowledged, False))
 
 
-def shift_sack(hop: Hop, ip: Place, tcp: Place, move: Callable[[Place], None], done: Label) -> None:
-    b, walk = hop.b, hop.site.room.view(_WALK)
-    start = b.variable(U64, hop.transport_at(ip))
+def shift_sack(
+    ctx: ElementContext, ip: Place, tcp: Place, move: Callable[[Place], None], done: Label
+) -> None:
+    b, walk = ctx.b, ctx.pm.scratch.view(_WALK)
+    start = b.variable(U64, ctx.transport_at(ip))
     b.fill(walk, at=start + h.TCP_HEADER.size, end=(tcp.words >> 4) * 4 + start)
     b.goto(done, (walk.at >= walk.end) | (ip.fragment & h.MORE_FRAGMENTS != 0))
     with b.iterate(_MAX_OPTIONS, _MAX_OPTIONS) as (_, stop), b.block() as skipped:
-        option = hop.read(Array(U8, 2), walk.at, stop)
+        option = ctx.read(Array(U8, 2), walk.at, stop)
         b.goto(stop, option[0].among(_END, _SACK) | (walk.at >= walk.end))
         b.set(walk.at, walk.at + 1)
         b.goto(skipped, option[0] == _NOTHING)
         b.set(walk.at, walk.at + option[1] - 1)
-    option = hop.read(Array(U8, 2), walk.at, done)
+    option = ctx.read(Array(U8, 2), walk.at, done)
     b.goto(done, (option[0] != _SACK) | (option[1] < 2) | (walk.at + option[1] > walk.end))
     with b.iterate((option[1] - 2) // 4, _MAX_EDGES) as (index, stop):
-        edge = hop.read(BE32, index * 4 + walk.at + 2, stop)
+        edge = ctx.read(BE32, index * 4 + walk.at + 2, stop)
         move(edge)
         b.write(edge, index * 4 + walk.at + 2, stop)
     length = b.variable(U64, ip.length - header_length(ip))
-    pseudo = checksums.pseudo_sum(hop, ip, length)
-    checksums.set_checksum(hop, start, length, checksums.CHECKSUM_AT[TCP], pseudo)
+    pseudo = checksums.pseudo_sum(ctx, ip, length)
+    checksums.set_checksum(ctx, start, length, checksums.CHECKSUM_AT[TCP], pseudo)
 
 
 def note(b: Builder, own: Place, trigger: Place, change: Value) -> None:

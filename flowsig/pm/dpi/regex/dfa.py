@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from flowsig.pm.dpi.regex import syntax
-from flowsig.pm.dpi.regex.syntax import Bytes, Choice, Node, Repeat, Row
+from flowsig.pm.dpi.regex.syntax import Bytes, Choice, Expression, Repeat, Row
 from flowsig.pm.module import PmError
 
 MAX_STATES = 8192
@@ -63,7 +63,7 @@ def _bits(number: int) -> Iterator[int]:
 
 
 class _Positions:
-    def __init__(self, expressions: tuple[Node, ...]) -> None:
+    def __init__(self, expressions: tuple[Expression, ...]) -> None:
         self.members, self.follow = [0], [0]
         self.anywhere = self.final = self.work = 0
         self.rule_of, self.of_rule = [0], []
@@ -80,7 +80,7 @@ class _Positions:
         if self.work > MAX_WORK:
             raise PmError(f"the expressions take too long to compile; {_ADVICE}")
 
-    def _piece(self, node: Node) -> _Piece:
+    def _piece(self, node: Expression) -> _Piece:
         self.spend(1)
         match node:
             case Bytes(members):

@@ -9,7 +9,7 @@ from flowsig.compiler.ir.types import U8, U16, U32, U64, Array, Table, TableKind
 from flowsig.compiler.ir.values import Operand, Place, Value
 from flowsig.pm import arguments
 from flowsig.pm.dpi.regex import dfa, syntax
-from flowsig.pm.module import Rows, Site
+from flowsig.pm.module import Context, Rows
 
 MAX_PACKET_BYTES = 1 << 19
 """Joined segments reach this size (BIG TCP)."""
@@ -41,9 +41,9 @@ class Scanner:
         row = self.dfa.transitions.ljust(self.table.value.size, b"\0")
         return {self.table: Rows(bytes(U32.size), row)}
 
-    def skim(self, site: Site, state: Place, start: Place, end: Place, clean: Label) -> None:
+    def skim(self, ctx: Context, state: Place, start: Place, end: Place, clean: Label) -> None:
         """Moves `state` on and goes to `clean`, if there are few bytes and no hit: saves a scan."""
-        b, chunk = site.b, site.room.view(CHUNK)
+        b, chunk = ctx.b, ctx.scratch.view(CHUNK)
         with b.when((end - start <= _SHORT) & (end >= _SHORT)) as other:
             table = b.lookup(self.table, 0, other)
             size, reached = b.variable(U64, end - start), b.variable(U64, state)
@@ -62,10 +62,10 @@ class Scanner:
             b.goto(clean)
 
     def scan(
-        self, site: Site, state: Place, start: Place, end: Place, on_hit: OnHit | None = None
+        self, ctx: Context, state: Place, start: Place, end: Place, on_hit: OnHit | None = None
     ) -> None:
         """Moves `state` on. Without `on_hit` it stops at the first hit, and stays there."""
-        b, chunk = site.b, site.room.view(CHUNK)
+        b, chunk = ctx.b, ctx.scratch.view(CHUNK)
         with b.when(start < end) as done:
             table = b.lookup(self.table, 0, done)
             chunks = (end - start + (CHUNK.size - 1)) // CHUNK.size
@@ -74,24 +74,24 @@ class Scanner:
                 size, before = b.variable(U64, end - at), b.variable(U64, state)
                 b.limit(size, CHUNK.size)
                 b.emit(Read(chunk, at, size, stop))
-                self._run(site, table, state, size)
+                self._run(ctx, table, state, size)
                 if on_hit is not None:
                     # Only a chunk with a hit is read again, a byte at a time.
                     with b.when(state >= self.dfa.first_hit):
                         b.set(state, before)
-                        self._step(site, table, state, chunk, 0, size, on_hit)
+                        self._step(ctx, table, state, chunk, 0, size, on_hit)
                 b.goto(stop, state >= self.dfa.first_hit)
 
     def step(
-        self, site: Site, state: Place, chunk: Place, start: Place, end: Place, on_hit: OnHit
+        self, ctx: Context, state: Place, chunk: Place, start: Place, end: Place, on_hit: OnHit
     ) -> None:
         """Over a part of a CHUNK in a row."""
-        with site.b.block() as done:
-            self._step(site, site.b.lookup(self.table, 0, done), state, chunk, start, end, on_hit)
+        with ctx.b.block() as done:
+            self._step(ctx, ctx.b.lookup(self.table, 0, done), state, chunk, start, end, on_hit)
 
     def _step(
         self,
-        site: Site,
+        ctx: Context,
         table: Place,
         state: Place,
         chunk: Place,
@@ -99,14 +99,14 @@ class Scanner:
         end: Place,
         on_hit: OnHit,
     ) -> None:
-        b = site.b
+        b = ctx.b
         with b.iterate(end - start, CHUNK.size) as (index, halt):
             b.set(state, table[state << 8 | chunk[index + start]])
             with b.when(state >= self.dfa.first_hit):
                 on_hit(state, halt)
 
-    def _run(self, site: Site, table: Place, state: Place, size: Place) -> None:
-        b, chunk = site.b, site.room.view(CHUNK)
+    def _run(self, ctx: Context, table: Place, state: Place, size: Place) -> None:
+        b, chunk = ctx.b, ctx.scratch.view(CHUNK)
         with b.block() as rest:
             for at in range(0, CHUNK.size, _STEPS_AT_ONCE):
                 b.goto(rest, size < at + _STEPS_AT_ONCE)

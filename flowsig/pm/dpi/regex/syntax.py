@@ -24,20 +24,20 @@ class Start(NamedTuple):
 
 
 class Row(NamedTuple):
-    parts: tuple[Node, ...]
+    parts: tuple[Expression, ...]
 
 
 class Choice(NamedTuple):
-    parts: tuple[Node, ...]
+    parts: tuple[Expression, ...]
 
 
 class Repeat(NamedTuple):
-    part: Node
+    part: Expression
     least: int
     most: int | None
 
 
-Node = Bytes | Start | Row | Choice | Repeat
+Expression = Bytes | Start | Row | Choice | Repeat
 
 
 def _span(first: int, last: int) -> int:
@@ -73,7 +73,7 @@ _HEX = re.compile(r"x([0-9a-fA-F]{2})")
 _PLAIN_GROUP = re.compile(r"\?:")
 
 
-def parse(text: str, flags: str = "") -> Node:
+def parse(text: str, flags: str = "") -> Expression:
     """The flags are `i`, for either case, and `s`, for a dot that takes a line feed too."""
     parser = _Parser(text.encode(errors="replace").decode("latin-1"), flags)
     tree = parser.choice(0)
@@ -84,7 +84,7 @@ def parse(text: str, flags: str = "") -> Node:
     return tree
 
 
-def is_nullable(node: Node) -> bool:
+def is_nullable(node: Expression) -> bool:
     match node:
         case Row(parts):
             return all(map(is_nullable, parts))
@@ -119,7 +119,7 @@ class _Parser:
     def error(self, cause: str) -> PmError:
         return PmError(f"at character {min(self.at + 1, len(self.text))}: {cause}")
 
-    def choice(self, depth: int) -> Node:
+    def choice(self, depth: int) -> Expression:
         if depth > MAX_NESTING:
             raise self.error(f"groups nest more than {MAX_NESTING} deep")
         parts = [self._row(depth)]
@@ -127,7 +127,7 @@ class _Parser:
             parts.append(self._row(depth))
         return Choice(tuple(parts)) if parts[1:] else parts[0]
 
-    def _row(self, depth: int) -> Node:
+    def _row(self, depth: int) -> Expression:
         parts = []
         while self.peek() not in ("", "|", ")"):
             part = self._atom(depth)
@@ -146,7 +146,7 @@ class _Parser:
             raise self.error(f"a repeat's bounds must rise, to {MAX_REPEATS} at most")
         return least, int(most) if most else None
 
-    def _atom(self, depth: int) -> Node:
+    def _atom(self, depth: int) -> Expression:
         if _REPEAT.match(self.text, self.at):
             raise self.error("there is nothing to repeat")
         if self.peek() == "$":
