@@ -40,18 +40,14 @@ class Brokered(Provider):
 
     def fill(self, count):
         """One after the other, on a standing connection. The first service takes pings."""
-
-        def send_all():
-            with BrokerClient(self.settings()) as client:
-                for number in range(count):
-                    only = f"udp dst port {number}" if number else "icmp"
-                    intent = Intent(
-                        f"s{number}", "t", CLIENT, SERVER, (WALL,), only, 1, objective="delay"
-                    )
-                    reply = client.send(api.Send(intent), PATIENCE)
-                    assert reply.ok, reply
-
-        self.call("operator", send_all)
+        with BrokerClient(self.settings()) as client:
+            for number in range(count):
+                only = f"udp dst port {number}" if number else "icmp"
+                intent = Intent(
+                    f"s{number}", "t", CLIENT, SERVER, (WALL,), only, 1, objective="delay"
+                )
+                reply = self.call("operator", client.send, api.Send(intent), PATIENCE)
+                assert reply.ok, reply
 
     def services(self):
         return self.do(api.Show()).services

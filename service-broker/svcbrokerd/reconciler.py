@@ -172,8 +172,9 @@ class Reconciler:
         known = observer.bookings.get(booking_id)
         if known and not is_claimed:
             need = observer.of_booking(booking_id, known).need
-            if need in _MOVES and BOOKINGS + booking_id in observer.failures:
-                # That there is still no plan is found without a write to the store.
+            is_doubtful = self._without_room or BOOKINGS + booking_id in observer.failures
+            if need in _MOVES and is_doubtful:
+                # That there is no plan is found without a write to the store.
                 await asyncio.sleep(0)
                 accounts, segment = self._bookings.accounts, known.layout.segment
                 replan(accounts, observer.ledger, known, segment, *self._given_up(need, known))
