@@ -19,7 +19,7 @@ def later_version(folder):
     path = folder / "flowstream/programs/layout.py"
     text = path.read_text()
     changes = {f"LAYOUT_VERSION = {LAYOUT_VERSION}": f"LAYOUT_VERSION = {LAYOUT_VERSION + 1}"}
-    for record in ("DOOR", "TUNNEL", "STATE_ROW"):
+    for record in ("INTERFACE", "TUNNEL", "STATE_ROW"):
         changes[f"\n{record} = Layout("] = f"\n{record} = Layout(novelty=U64,"
     for old, new in changes.items():
         assert old in text
