@@ -21,7 +21,7 @@ from flowsig.runtime.settings import FlowstreamSection, SignaldSection
 from flowsig.text import quoted
 from flowstream import guard, inspection
 from flowstream.dataplane import DataPlane, flush
-from flowstream.host import multicast, protection, vxlan
+from flowstream.host import multicast, protection, tunnel_device
 from flowstream.host.network import Endpoint, Network
 from flowstream.host.nftables import NftError
 from flowstream.maps import antispoof, counters
@@ -54,7 +54,7 @@ class Controller:
         self._pool = Pool(settings, self._control_ports)
         self._collectors = [ip_network(each) for each in settings.collectors]
         self._folder = PinFolder(settings.pin_dir)
-        self.network = Network(settings.vxlan_port)
+        self.network = Network(settings.tunnel_port)
         self._guard = guard.Guard(self.network, settings.protect)
         self._plane: DataPlane | None = self._start()
 
@@ -67,7 +67,7 @@ class Controller:
         settings = self._settings
         protect(self.network, settings.protect)
         plane = DataPlane(settings, self._folder, self.network, self._user)
-        antispoof.guard_ports(plane.pins[layout.GUARDED], settings.vxlan_port, self._control_ports)
+        antispoof.guard_ports(plane.pins[layout.GUARDED], settings.tunnel_port, self._control_ports)
         return plane
 
     def answer(self, message: bytes) -> bytes:
@@ -194,7 +194,7 @@ class Controller:
         for interface, endpoint in zip(share.plan.interfaces, share.endpoints, strict=True):
             status = self.network.status(endpoint)
             cause = status.missing and "; ".join(filter(None, (status.missing, status.outage)))
-            if interface.nic == vxlan.DEVICE:
+            if interface.nic == tunnel_device.DEVICE:
                 cause = f"{interface.nic} is Flowsig's own device"
             elif interface.comeback is not None:
                 if interface.nic not in self._settings.appliance_nics:

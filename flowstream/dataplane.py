@@ -15,7 +15,7 @@ from flowsig.compiler.ebpf import tc
 from flowsig.pipeline.errors import Refusal
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.settings import FlowstreamSection
-from flowstream.host import vxlan
+from flowstream.host import tunnel_device
 from flowstream.host.hooks import Hooks
 from flowstream.host.network import PROMISCUOUS, Link, Network
 from flowstream.maps import counters, upgrade
@@ -91,7 +91,7 @@ class DataPlane:
         on_switch: Callable[[], None] = lambda: None,
     ) -> None:
         self.hooks = hooks
-        self.nics = Nics(network, self.pins, hooks, settings.vxlan_port, settings.xdp_nics)
+        self.nics = Nics(network, self.pins, hooks, settings.tunnel_port, settings.xdp_nics)
         on_switch()
         chains = Chains(self.pins, PmTables(folder.own_tables), settings.xdp_nics)
         self.slow_path = SlowPath(network, self.pins, hooks, chains, self._user)
@@ -123,7 +123,7 @@ def flush(folder: PinFolder, network: Network) -> None:
     network.read()
     qdiscs, nics = folder.open(tables.QDISCS), folder.open(tables.NICS)
     try:
-        vxlan.remove(network)
+        tunnel_device.remove(network)
         hooks = Hooks(network.netlink, qdiscs, use_tcx=True)
         for link in network.links.values():
             hooks.detach(link)

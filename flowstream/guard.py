@@ -16,7 +16,7 @@ from flowsig.nslp.platform_api import Awaited
 from flowsig.pattern import Box
 from flowsig.pipeline.traffic_match import traffic_match_of
 from flowstream.dataplane import DataPlane
-from flowstream.host import nftables, vxlan
+from flowstream.host import nftables, tunnel_device
 from flowstream.host.network import SHARING_KINDS, Network
 from flowstream.host.nftables import NftError
 
@@ -45,7 +45,9 @@ def remove_tables() -> None:
 
 
 def host_forwards(network: Network) -> bool:
-    return any(each.forwards for each in network.links.values() if each.name != vxlan.DEVICE)
+    return any(
+        each.forwards for each in network.links.values() if each.name != tunnel_device.DEVICE
+    )
 
 
 class Guard:

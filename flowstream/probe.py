@@ -22,7 +22,7 @@ from flowsig.runtime.errors import StartError
 from flowsig.runtime.process import daemon
 from flowsig.runtime.settings import FlowstreamSection
 from flowstream import guard
-from flowstream.host import protection, vxlan
+from flowstream.host import protection, tunnel_device
 from flowstream.host.hooks import Hooks
 from flowstream.host.network import Network
 from flowstream.host.nftables import NftError
@@ -48,9 +48,9 @@ def _trials(section: FlowstreamSection, forwards: bool) -> Iterator[str]:
     syscall.mount_bpffs(scratch, "probe")
     yield "ebpf"
     pins = Pins(PinFolder(scratch), bool(section.xdp_nics))
-    yield "vxlan"
+    yield "tunnel"
     network = Network()
-    link = vxlan.make(network, section.vxlan_port)
+    link = tunnel_device.make(network, section.tunnel_port)
     yield "tcx" if section.hook != "tc" and programs.has_tcx() else "tc"
     hooks = Hooks(network.netlink, pins[layout.QDISCS], section.hook != "tc")
     hooks.attach(link, pins.tunnel_dispatcher)
@@ -74,7 +74,7 @@ def main() -> None:
         }
         forwards = guard.host_forwards(network)
         try:
-            vxlan.check(network, section.vxlan_port)
+            tunnel_device.check(network, section.tunnel_port)
         except Refusal as error:
             obstacle = str(error)
     tried: dict[str, str] = {}
@@ -84,7 +84,7 @@ def main() -> None:
             tried[feature] = ""
     except (OSError, ValueError, Refusal, StartError, NftError) as error:
         tried[feature] = getattr(error, "strerror", None) or str(error)
-    print(json.dumps({"nics": nics, "vxlan": obstacle, "kernel": tried}))
+    print(json.dumps({"nics": nics, "tunnel": obstacle, "kernel": tried}))
 
 
 if __name__ == "__main__":

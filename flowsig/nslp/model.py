@@ -88,7 +88,7 @@ class Action(Object, frozen=True):
     ttl: Annotated[int, Tag(10)] = 0
     """Attract-DNS: seconds."""
     tunnel_id: Annotated[int, Tag(11)] = 0
-    """Border: the VXLAN id, the same in every generation."""
+    """Border: the tunnel id, the same in every generation."""
 
 
 class Platform(Object, frozen=True, dict=True):
@@ -218,7 +218,7 @@ class Generation(Object, frozen=True, dict=True):
     """Of the head's store when it was made."""
     fpr: Annotated[Fpr, Tag(5)]
     tunnel_ids: Annotated[tuple[int, ...], Tag(6)] = ()
-    """One VXLAN id for each tun-downstream action, in route order."""
+    """One tunnel id for each tun-downstream action, in route order."""
     by_admin: Annotated[bool, Tag(7)] = False
     """An administrator asked for it, so the tenant's limits do not apply."""
     proved: Annotated[tuple[int, ...], Tag(8, optional=True)] = ()

@@ -18,7 +18,7 @@ MIXED_ORIGIN = "/"
 
 
 class Tunnel(msgspec.Struct, frozen=True):
-    """This platform's end of a VXLAN tunnel. Both directions use the one id."""
+    """This platform's end of a tunnel. Both directions use the one id."""
 
     interface: str
     peer: str

@@ -96,8 +96,8 @@ def antispoof_set_at(
     return _set_of((*share.prefixes, *whole), tuple(ports))
 
 
-def guarded_keys(vxlan_port: int, control_ports: Iterable[int]) -> set[bytes]:
-    ports = [(UDP, vxlan_port), *((each, port) for port in control_ports for each in (TCP, UDP))]
+def guarded_keys(tunnel_port: int, control_ports: Iterable[int]) -> set[bytes]:
+    ports = [(UDP, tunnel_port), *((each, port) for port in control_ports for each in (TCP, UDP))]
     return {GUARDED_KEY.pack(protocol=each, port=port) for each, port in ports}
 
 

@@ -74,7 +74,7 @@ class FlowstreamSection(_Section, frozen=True):
     start: Literal["auto", "yes", "no"] = "auto"
     socket: Path | None = None
     pin_dir: Path = Path("/sys/fs/bpf/flowsig")
-    vxlan_port: Port = 4789
+    tunnel_port: Port = msgspec.field(default=4789, name="vxlan-port")
     wire_nics: tuple[str, ...] = ()
     appliance_nics: tuple[str, ...] = ()
     xdp_nics: tuple[str, ...] = ()

@@ -30,9 +30,9 @@ class AntispoofSets:
                 self._table.discard(key)
 
 
-def guard_ports(table: Map, vxlan_port: int, control_ports: Iterable[int]) -> None:
+def guard_ports(table: Map, tunnel_port: int, control_ports: Iterable[int]) -> None:
     """Those to which no tenant's traffic may be addressed."""
-    wanted = guarded_keys(vxlan_port, control_ports)
+    wanted = guarded_keys(tunnel_port, control_ports)
     for key in wanted:
         table[key] = b"\1"
     for key in set(table) - wanted:

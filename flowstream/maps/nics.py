@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from flowsig.bpf.maps import Map
 from flowsig.compiler.ir.types import Table
 from flowsig.pipeline.errors import Refusal
-from flowstream.host import ethtool, multicast, vxlan, xdp
+from flowstream.host import ethtool, multicast, tunnel_device, xdp
 from flowstream.host.hooks import Hooks
 from flowstream.host.netlink import number, text, u32
 from flowstream.host.network import PROMISCUOUS, SHARING_KINDS, UP, IpAddress, Link, Network
@@ -55,10 +55,15 @@ class Nic:
 
 class Nics:
     def __init__(
-        self, network: Network, pins: Pins, hooks: Hooks, vxlan_port: int, xdp_nics: Collection[str]
+        self,
+        network: Network,
+        pins: Pins,
+        hooks: Hooks,
+        tunnel_port: int,
+        xdp_nics: Collection[str],
     ) -> None:
         self._network, self._pins, self._hooks = network, pins, hooks
-        self._vxlan_port = vxlan_port
+        self._vxlan_port = tunnel_port
         self._listeners = CachedMap(pins[layout.LISTENERS], pins[layout.LISTENER_CACHE])
         self.by_name = {nic.name: nic for nic in pinned_nics(pins[layout.NICS])}
         self.tunnel_fault = ""
@@ -75,7 +80,7 @@ class Nics:
         self._rows = {each: dict(pins[each].items()) for each in (layout.LOCALS, layout.VLANS)}
         self._pinned_claims = dict(pins[layout.CLAIMS].items())
         for link in network.links.values():
-            if link.name != vxlan.DEVICE and hooks.replace(link, pins.nic_dispatcher):
+            if link.name != tunnel_device.DEVICE and hooks.replace(link, pins.nic_dispatcher):
                 self._warnings[link.index] = ""
                 # At once, since the two dispatchers of one layout hand packets to each other.
                 self._follow_xdp(link)
@@ -303,7 +308,7 @@ class Nics:
     def _has_rules_for(self, name: str) -> bool:
         """Whether a look-up as if from the tunnel device may meet other rules than tc's does."""
         network = self._network
-        return name in network.ruled_out or bool(network.ruled_in & {"lo", vxlan.DEVICE})
+        return name in network.ruled_out or bool(network.ruled_in & {"lo", tunnel_device.DEVICE})
 
     def _xdp_egress(self, link: Link) -> XdpEgress:
         if not self.has_xdp(link.name) or link.name in self._mute:
@@ -323,7 +328,7 @@ class Nics:
 
     def mend_tunnel_device(self) -> None:
         try:
-            link = vxlan.make(self._network, self._vxlan_port)
+            link = tunnel_device.make(self._network, self._vxlan_port)
             if link.index not in self._warnings:
                 self._warnings[link.index] = self._hooks.attach(link, self._pins.tunnel_dispatcher)
             # Switching ip_forward off takes this away.
@@ -335,7 +340,7 @@ class Nics:
         except Refusal as error:
             fault, ifindex = str(error), 0
         except OSError as error:
-            fault, ifindex = f"cannot bring up {vxlan.DEVICE}: {error.strerror}", 0
+            fault, ifindex = f"cannot bring up {tunnel_device.DEVICE}: {error.strerror}", 0
         self._pins[layout.NICS][u32(layout.TUNNEL_DEVICE)] = layout.NIC.pack(ifindex=ifindex)
         if fault and fault != self.tunnel_fault:
             log.warning("there can be no tunnels: %s", fault)

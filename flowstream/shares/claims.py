@@ -24,7 +24,7 @@ class Pool:
         self._prefixes = [ip_network(each) for each in settings.claim_addresses]
         self._ranges = sorted(settings.claim_ports)
         self._kept = dict.fromkeys(control_ports, "a control port")
-        self._kept |= {settings.vxlan_port: "the tunnels' port", SSH_PORT: "the SSH port"}
+        self._kept |= {settings.tunnel_port: "the tunnels' port", SSH_PORT: "the SSH port"}
 
     def has(self, address: IpAddress) -> bool:
         return any(address in each for each in self._prefixes)

@@ -88,7 +88,7 @@ class Shares:
         ids = [each for each in draft.tunnel_ids if each is not None]
         for number in ids:
             if number not in _TUNNEL_IDS:
-                raise Refusal(f"{number} is not a VXLAN id")
+                raise Refusal(f"{number} is not a tunnel id")
             is_border = number in draft.borders
             rivals = (
                 not (is_border and other.key == draft.key and number in other.borders)

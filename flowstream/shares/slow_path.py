@@ -19,7 +19,7 @@ from flowsig.compiler.ebpf import tc
 from flowsig.pipeline.errors import Refusal
 from flowsig.runtime import linux
 from flowstream.host import netlink as nl
-from flowstream.host import vxlan
+from flowstream.host import tunnel_device
 from flowstream.host.hooks import Hooks
 from flowstream.host.network import UP, Network
 from flowstream.maps.pins import Pins
@@ -168,7 +168,7 @@ class SlowPath:
                 raise Refusal(f"a PM needs the worker, and that a TAP device: {error}") from None
             self._network.read()
             link = self._network.links[name]
-            vxlan.keep_without_address(self._network, link)
+            tunnel_device.keep_without_address(self._network, link)
             queue = nl.attribute(_IFLA_TXQLEN, nl.u32(_MAX_QUEUE))
             self._network.netlink.ask(nl.NEW_LINK, nl.LINK.pack(0, 0, link.index, 0, 0), queue)
             code = tc.generate(recirculate.from_worker().statements)

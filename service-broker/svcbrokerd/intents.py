@@ -179,7 +179,7 @@ class Services:
                     await self._attempt(job, job.record.intent or intent)
             raise
 
-    async def _attempt(self, job: ServiceJob, intent: Intent) -> None:
+    async def _attempt(self, job: ServiceJob, intent: Intent, tries: int = 3) -> None:
         providers = await self.proposals.across(intent)
         attempt = ("" if providers else INSIDE) + secrets.token_hex(16)
         await job.save(doomed=(*job.record.doomed, attempt))
@@ -192,9 +192,12 @@ class Services:
                 layout = await self._bookings.set_up(attempt, names, segment, purpose)
                 plan = ownership.plan_of(layout)
             await job.save(intent=intent, attempt=attempt, plan=plan, doomed=job.others(attempt))
-        except (Infeasible, StoreRefused):
+        except (Infeasible, StoreRefused) as error:
             await self._undo(job)
-            raise
+            # A border's id is drawn at random, and only its platforms know which are in use.
+            if not (isinstance(error, Infeasible) and error.constraint == "tunnel" and tries > 1):
+                raise
+            await self._attempt(job, intent, tries - 1)
 
     async def delete(self, tenant: str, service: str) -> tuple[bool, str]:
         """Whether there was such a service, and why something of it is left, if it is."""

@@ -3,7 +3,7 @@
 import pytest
 
 from flowsig import lang
-from flowsig.click.router import Configuration
+from flowsig.click.router import ClickRouter
 from flowsig.fpr.validate import validate
 from flowsig.runtime import settings
 from tests.docs.console import ROOT, blocks
@@ -28,4 +28,4 @@ def test_the_configurations_fit_into_one_file(tmp_path):
 
 
 def test_the_click_configuration():
-    assert len(Configuration(blocks("docs/elements.md", "")[0]).graph.nodes) == 5
+    assert len(ClickRouter(blocks("docs/elements.md", "")[0]).graph.nodes) == 5

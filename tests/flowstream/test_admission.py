@@ -159,7 +159,7 @@ def test_a_tunnel_id_counts_only_from_its_peer():
 
 
 def test_tunnels_are_plain_vxlan_on_the_port_that_was_set():
-    with Rig(2, vxlan_port=8472) as rig:
+    with Rig(2, tunnel_port=8472) as rig:
         generation = rig.set_up()
         link = rig.tail.tap("eth0")
         assert rig.echoes(7)

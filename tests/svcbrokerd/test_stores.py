@@ -107,6 +107,8 @@ def test_compare_and_swap(open_store):
             first = await store.commit({"a/ä": ABSENT}, {"a/ä": b"\0\xff", "a/b": b"", "b": b"3"})
             assert await store.commit({"a/ä": ABSENT}, {"b": None}) is None
             assert await store.items("a/") == {"a/b": (b"", first), "a/ä": (b"\0\xff", first)}
+            revisions = await store.items("a/", with_values=False)
+            assert revisions == {"a/b": (b"", first), "a/ä": (b"", first)}
             assert await store.commit({"a/ä": first, "b": first}, {"b": None})
             assert await store.commit({}, {"b": b"again"}) > first
             assert await store.commit({"b": first}, {"b": None}) is None

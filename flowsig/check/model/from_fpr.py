@@ -46,7 +46,7 @@ class Service(NamedTuple):
     configuration of the PM of that name begins."""
     prefixes: tuple[str, ...] | None = None
     """The tenant's. None for an administrator, whose traffic is not confined."""
-    vxlan_port: int = 4789
+    tunnel_port: int = 4789
     control_ports: tuple[int, ...] = (50001, 50002)
 
     def origin(self, kind: str, name: str) -> Origin | None:
@@ -241,7 +241,7 @@ class _Part:
     def _interface(self, at: int, interface: ShareInterface) -> Box:
         """Gives the box that faces the PMs."""
         share, service = self.share, self.service
-        guarded = antispoof.guarded_keys(service.vxlan_port, service.control_ports)
+        guarded = antispoof.guarded_keys(service.tunnel_port, service.control_ports)
         duties = Duties(
             interface.is_egress,
             share.wire,

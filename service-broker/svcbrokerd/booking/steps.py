@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 import time
 from collections.abc import Callable, Collection
 from typing import Any
@@ -32,7 +33,8 @@ def words_of(reply: uni.Reply) -> str:
 
 class Refused(Infeasible):
     def __init__(self, reply: uni.Reply) -> None:
-        super().__init__("platform", words_of(reply))
+        is_clash = re.fullmatch(r"the tunnel id \d+ is in use", reply.cause)
+        super().__init__("tunnel" if is_clash else "platform", words_of(reply))
         self.platform = reply.platform
 
 

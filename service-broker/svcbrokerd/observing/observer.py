@@ -139,12 +139,15 @@ class Observer:
     async def _read_all(
         self, prefix: str, kind: type[_Record], copies: Mapping[str, _Record], left_out: str
     ) -> dict[str, _Record]:
-        """A copy that is up to date saves decoding the record, and comparing the two later."""
+        """Reads only the revisions, as long as they show that every copy is up to date."""
+        entries = await self._store.items(prefix, with_values=False)
+        if any(self._revisions.get(key) != each.revision for key, each in entries.items()):
+            entries = await self._store.items(prefix)
         return {
             key: copies[key.removeprefix(left_out)]
             if self._revisions.get(key) == entry.revision
             else msgspec.json.decode(entry.value, type=kind)
-            for key, entry in (await self._store.items(prefix)).items()
+            for key, entry in entries.items()
         }
 
     async def read_ledger(self) -> None:

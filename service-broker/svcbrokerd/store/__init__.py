@@ -45,8 +45,11 @@ class Store(Protocol):
 
     async def get(self, key: str) -> Entry | None: ...
 
-    async def items(self, prefix: str) -> dict[str, Entry]:
-        """All under the prefix, as they were at one moment."""
+    async def items(self, prefix: str, *, with_values: bool = True) -> dict[str, Entry]:
+        """Reads all keys under the prefix, as they were at one moment.
+
+        Without values, each entry has only its revision, which is far quicker.
+        """
 
     def watch(self, prefix: str) -> AsyncGenerator[Change, None]:
         """Yields all under the prefix, and then what any broker commits there, in order.

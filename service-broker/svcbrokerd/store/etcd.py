@@ -50,15 +50,17 @@ class EtcdStore:
         pairs = (await self._gateway.call("kv/range", {"key": self._key(key)})).get("kvs")
         return _entry(pairs[0]) if pairs else None
 
-    async def items(self, prefix: str) -> dict[str, Entry]:
+    async def items(self, prefix: str, *, with_values: bool = True) -> dict[str, Entry]:
         for _ in range(MAX_READS - 1):
             with contextlib.suppress(RevisionGone):
-                return (await self._read(prefix))[0]
-        return (await self._read(prefix))[0]
+                return (await self._read(prefix, with_values))[0]
+        return (await self._read(prefix, with_values))[0]
 
-    async def _read(self, prefix: str) -> tuple[dict[str, Entry], int]:
+    async def _read(self, prefix: str, with_values: bool = True) -> tuple[dict[str, Entry], int]:
         """Reads page by page at one revision, and returns that too."""
-        request, found = self._under(prefix) | {"limit": FIRST_PAGE}, dict[str, Entry]()
+        page_size = FIRST_PAGE if with_values else MAX_PAGE
+        request = self._under(prefix) | {"limit": page_size, "keys_only": not with_values}
+        found: dict[str, Entry] = {}
         while True:
             try:
                 reply = await self._gateway.call("kv/range", request)

@@ -91,14 +91,15 @@ class SqliteStore:
     async def get(self, key: str) -> Entry | None:
         return await self._run(lambda: self._get(key))
 
-    def _items(self, prefix: str) -> dict[str, Entry]:
-        query = "SELECT key, value, revision FROM entries WHERE key >= ? AND key < ? ORDER BY key"
+    def _items(self, prefix: str, with_values: bool = True) -> dict[str, Entry]:
+        columns = "key, value, revision" if with_values else "key, x'', revision"
+        query = f"SELECT {columns} FROM entries WHERE key >= ? AND key < ? ORDER BY key"
         bounds = prefix.encode(), prefix.encode() + b"\xff"
         rows = self._db.execute(query, bounds)
         return {key.decode(): Entry(value, revision) for key, value, revision in rows}
 
-    async def items(self, prefix: str) -> dict[str, Entry]:
-        return await self._run(lambda: self._items(prefix))
+    async def items(self, prefix: str, *, with_values: bool = True) -> dict[str, Entry]:
+        return await self._run(lambda: self._items(prefix, with_values))
 
     async def watch(self, prefix: str) -> AsyncGenerator[Change, None]:
         watcher, loop = _Watcher(prefix), asyncio.get_running_loop()

@@ -34,8 +34,8 @@ class Probed(msgspec.Struct):
     """What `flowstream.probe` prints."""
 
     nics: dict[str, Nic]
-    vxlan: str
-    """What keeps the VXLAN device from being made, if anything."""
+    tunnel: str
+    """What keeps the tunnel device from being made, if anything."""
     kernel: dict[str, str]
     """The features that were tried, each with why it failed, if it did."""
 

@@ -24,7 +24,7 @@ SET_THE_CLOCK = "run `timedatectl set-ntp true`, or chrony, on every host and at
 _FEATURES = {
     "bpffs": ("the BPF file system", "CONFIG_BPF_SYSCALL"),
     "ebpf": ("Flowsig's eBPF programs", "CONFIG_BPF_SYSCALL and CONFIG_NET_CLS_BPF"),
-    "vxlan": ("VXLAN", "CONFIG_VXLAN (`modprobe vxlan`)"),
+    "tunnel": ("VXLAN", "CONFIG_VXLAN (`modprobe vxlan`)"),
     "tcx": ("the tcx hook", "CONFIG_NET_XGRESS, or set `hook = tc` in [flowstream]"),
     "tc": ("the tc hook", "CONFIG_NET_SCH_INGRESS and CONFIG_NET_CLS_BPF"),
     "packet-sockets": ("packet sockets", "CONFIG_PACKET"),
@@ -147,8 +147,8 @@ def _port_problems(host: Host) -> Iterator[tuple[Status, str, str]]:
         yield Status.WARNING, text, "put the address of the control interface there"
     if not settings.starts_flowstream:
         return
-    if host.probed.vxlan:
-        text, _, remedy = host.probed.vxlan.partition("; ")
+    if host.probed.tunnel:
+        text, _, remedy = host.probed.tunnel.partition("; ")
         yield Status.FAILED, text, remedy or "rename that device"
     own = settings.flowstream
     for name in (*settings.nics, *own.wire_nics, *own.appliance_nics, *own.xdp_nics, *own.protect):

@@ -79,7 +79,7 @@ def _arrivals(host: Host, known: Known) -> Iterator[Packet]:
         anywhere = "::" if ":" in section.sigmgr_api_addr else "0.0.0.0"
         tunnels: list[tuple[str, str | None]] = [*sorted(known.tunnels)]
         for address, peer in tunnels or [(anywhere, None)]:
-            yield from packets("udp", host.settings.flowstream.vxlan_port, address, peer)
+            yield from packets("udp", host.settings.flowstream.tunnel_port, address, peer)
 
 
 def _firewall(host: Host, known: Known) -> Iterator[Finding]:

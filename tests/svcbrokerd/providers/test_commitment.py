@@ -5,7 +5,9 @@ import pytest
 from flowsig.nslp.model import ActionKind
 from svcbrokerd import providers
 from svcbrokerd.domain import Infeasible
+from svcbrokerd.intents import Services
 from svcbrokerd.providers import hosting, messages
+from svcbrokerd.store.locks import Work
 from tests.svcbrokerd.providers.rig import (
     NAMES,
     heavy,
@@ -158,3 +160,18 @@ async def test_requests_at_once_never_take_the_same_capacity(tmp_path, method):
         for broker in brokers.values():
             assert len(broker.heads.running) == len(await broker.domain.all()) == 3
             assert max((await broker.domain.view()).booked.cycles.values()) < 3e9
+
+
+@pytest.mark.parametrize("refuser", ["alpha", "beta"])
+@in_a_loop
+async def test_a_border_whose_id_is_in_use_gets_another(tmp_path, refuser):
+    async with row(tmp_path) as brokers:
+        alpha, causes = brokers["alpha"], ["the tunnel id 7 is in use"]
+
+        async def refuse_once():
+            return causes.pop() if causes else ""
+
+        brokers[refuser].heads.before_setup = refuse_once
+        intents = Services(alpha.store, Work(alpha.store), alpha.domain, alpha.providers)
+        await intents.send(intent())
+        assert not causes and [len(each.heads.running) for each in brokers.values()] == [1, 1, 1]
