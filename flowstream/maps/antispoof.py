@@ -7,25 +7,22 @@ from collections.abc import Iterable
 
 from flowsig.bpf.maps import Map
 from flowsig.pipeline.antispoof import AntispoofSet, guarded_keys
+from flowstream.refcount import RefCounter
 
 
 class AntispoofSets:
+    """Writes a set's rows for its first share, and deletes them after its last."""
+
     def __init__(self, table: Map) -> None:
-        self._table = table
-        self._holders: dict[int, set[int]] = {}
+        self._table, self._refs = table, RefCounter()
 
     def take(self, antispoof_set: AntispoofSet, holder: int) -> None:
-        holders = self._holders.setdefault(antispoof_set.number, set())
-        holders.add(holder)
-        if len(holders) == 1:
+        if self._refs.take(antispoof_set.number, holder):
             for key in antispoof_set.keys:
                 self._table[key] = b"\1"
 
     def release(self, antispoof_set: AntispoofSet, holder: int) -> None:
-        holders = self._holders.get(antispoof_set.number, set())
-        holders.discard(holder)
-        if not holders:
-            self._holders.pop(antispoof_set.number, None)
+        if self._refs.release(antispoof_set.number, holder):
             for key in antispoof_set.keys:
                 self._table.discard(key)
 

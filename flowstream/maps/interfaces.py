@@ -13,6 +13,7 @@ from flowstream.host.netlink import u32
 from flowstream.host.network import Endpoint, IpAddress
 from flowstream.maps.array_cache import CachedMap
 from flowstream.programs import layout
+from flowstream.refcount import RefCounter
 
 _OUTER_TTL = 64
 _TUNNEL_AT = layout.INTERFACE.offset("tunnel")
@@ -36,9 +37,9 @@ class InterfaceRow(NamedTuple):
 
 
 @lru_cache(1024)
-def _key(interface_row: InterfaceRow) -> bytes:
+def _key(wanted: InterfaceRow) -> bytes:
     """It is the same after a restart. Its last bit sets it apart from shares' own rows' keys."""
-    endpoint, address, is_egress, is_wire, next_hops, antispoof_set, is_appliance = interface_row
+    endpoint, address, is_egress, is_wire, next_hops, antispoof_set, is_appliance = wanted
     ends = (endpoint.nic, endpoint.address, endpoint.peer or "-", address.hex(), *next_hops)
     text = f"{is_egress:d}{is_wire:d}{is_appliance:d} {antispoof_set} {' '.join(map(str, ends))}"
     digest = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
@@ -47,44 +48,38 @@ def _key(interface_row: InterfaceRow) -> bytes:
 
 class SharedInterfaces:
     def __init__(self, table: CachedMap) -> None:
-        self._table = table
-        self._holders: dict[bytes, set[int]] = {}
+        self._table, self._refs = table, RefCounter()
         self._rows: dict[bytes, bytes] = {}
 
-    def write(self, interface_row: InterfaceRow, holder: int, nic: int, route_mtu: int) -> bytes:
+    def write(self, wanted: InterfaceRow, holder: int, nic: int, route_mtu: int) -> bytes:
         """Returns the row."""
-        key, row = interface_row.key, _row(interface_row, nic, route_mtu)
-        self._holders.setdefault(key, set()).add(holder)
+        key, row = wanted.key, _row(wanted, nic, route_mtu)
+        self._refs.take(key, holder)
         if self._rows.get(key) != row:
-            self._table[key] = row
-            self._rows[key] = row
+            self._table[key] = self._rows[key] = row
         return row
 
-    def release(self, interface_row: InterfaceRow, holder: int) -> None:
-        key = interface_row.key
-        holders = self._holders.get(key, set())
-        holders.discard(holder)
-        if not holders:
-            self._holders.pop(key, None)
+    def release(self, wanted: InterfaceRow, holder: int) -> None:
+        if self._refs.release(key := wanted.key, holder):
             self._rows.pop(key, None)
             self._table.discard(key)
 
 
 @lru_cache(1024)
-def _row(interface_row: InterfaceRow, nic: int, route_mtu: int) -> bytes:
-    endpoint = interface_row.endpoint
+def _row(wanted: InterfaceRow, nic: int, route_mtu: int) -> bytes:
+    endpoint = wanted.endpoint
     # The kernel sends IPv4 to a next hop of either family, but IPv6 only to one of its own.
-    hops = {hop.version: _next_hop(hop) for hop in interface_row.next_hops}
+    hops = {hop.version: _next_hop(hop) for hop in wanted.next_hops}
     return layout.INTERFACE.pack(
-        address=interface_row.address,
+        address=wanted.address,
         family=endpoint.address.version,
-        is_egress=interface_row.is_egress,
+        is_egress=wanted.is_egress,
         is_tunnel=endpoint.peer is not None,
-        is_wire=interface_row.is_wire,
-        is_appliance=interface_row.is_appliance,
+        is_wire=wanted.is_wire,
+        is_appliance=wanted.is_appliance,
         nic=nic,
         route_mtu=route_mtu,
-        antispoof_set=interface_row.antispoof_set,
+        antispoof_set=wanted.antispoof_set,
         tunnel=_tunnel_key(endpoint.address, endpoint.peer) if endpoint.peer else b"",
         next_hop4=hops.get(4) or hops.get(6, b""),
         next_hop6=hops.get(6, b""),
@@ -107,9 +102,9 @@ def with_tunnel_id(row: bytes, number: int) -> bytes:
     return row[:_ID_AT] + u32(number) + row[_ID_AT + 4 :]
 
 
-def tunnel_row(interface_row: bytes, dispatch: bytes, family: int) -> bytes:
+def tunnel_row(row: bytes, dispatch: bytes, family: int) -> bytes:
     """Of TUNNELS, for the same tunnel."""
-    key = interface_row[_TUNNEL_AT : _TUNNEL_AT + layout.TUNNEL_KEY.size]
+    key = row[_TUNNEL_AT : _TUNNEL_AT + layout.TUNNEL_KEY.size]
     return layout.TUNNEL.pack(
         dispatch=dispatch, is_ip6=layout.TUNNEL_IS_IP6 * (family == 6), key=key
     )

@@ -20,6 +20,7 @@ from flowsig.pm.module import Rows
 from flowsig.pm.tables import KernelTables
 from flowstream.maps import upgrade
 from flowstream.maps.conntrack import PIN_PREFIX
+from flowstream.refcount import RefCounter
 
 
 def name_for(table: Table, *purpose: str | int | bytes | tuple[str, ...]) -> str:
@@ -35,8 +36,7 @@ def owner_of(key: ServiceKey, pm: Pm) -> tuple[str, ...]:
 
 class PmTables:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._holders: dict[str, set[int]] = {}
+        self._folder, self._refs = folder, RefCounter()
 
     def name_for_persistent(self, table: Table, owner: tuple[str, ...]) -> str:
         """A sparse table that is pinned as a dense one goes on as that, with all its rows."""
@@ -45,13 +45,10 @@ class PmTables:
         return name_for(table, owner)
 
     def take(self, name: str, holder: int) -> None:
-        self._holders.setdefault(name, set()).add(holder)
+        self._refs.take(name, holder)
 
     def release(self, name: str, holder: int) -> None:
-        holders = self._holders.get(name, set())
-        holders.discard(holder)
-        if not holders:
-            self._holders.pop(name, None)
+        if self._refs.release(name, holder):
             (self._folder / name).unlink(missing_ok=True)
 
     @contextlib.contextmanager
@@ -72,5 +69,5 @@ class PmTables:
 
     def drop_unused(self) -> None:
         for path in self._folder.glob("*"):
-            if path.name not in self._holders and not path.name.startswith(PIN_PREFIX):
+            if not self._refs.count(path.name) and not path.name.startswith(PIN_PREFIX):
                 path.unlink()

@@ -5,50 +5,45 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from flowsig.pipeline.errors import Refusal
+from flowstream.refcount import RefCounter
 
-_LEAST_FREE = 512
+_MIN_FREE = 512
 
 
 class IdPool:
     def __init__(self, what: str, numbers: range, preferred: int | None = None) -> None:
         """The first so many numbers are `preferred`, for as long as enough of them are free."""
         self._preferred = len(numbers) if preferred is None else preferred
-        self._what = what
-        self._numbers = numbers
+        self._what, self._numbers = what, numbers
         self._turn = 0
         self._used: set[int] = set()
-        self._leases: dict[Hashable, tuple[int, set[int]]] = {}
+        self._by_key: dict[Hashable, int] = {}
+        self._refs = RefCounter()
 
     def take(self, key: Hashable, holder: int, number: int | None = None) -> int:
         """`number` is the one that the key had before a restart."""
-        if key not in self._leases:
-            if number is None:
-                number = self._free_number()
-            self._used.add(number)
-            self._leases[key] = (number, set())
-        number, holders = self._leases[key]
-        holders.add(holder)
-        return number
+        if (found := self._by_key.get(key)) is None:
+            found = self._by_key[key] = self._free_number() if number is None else number
+            self._used.add(found)
+        self._refs.take(key, holder)
+        return found
 
     def __contains__(self, number: object) -> bool:
         return number in self._used
 
     def is_alone(self, key: Hashable) -> bool:
-        return len(self._leases[key][1]) == 1
+        return self._refs.count(key) == 1
 
     def release(self, key: Hashable, holder: int) -> int | None:
         """The number, if that was its last holder."""
-        number, holders = self._leases.get(key, (None, set()))
-        holders.discard(holder)
-        if number is None or holders:
-            return None
-        del self._leases[key]
-        self._used.discard(number)
+        number = self._by_key.pop(key, None) if self._refs.release(key, holder) else None
+        if number is not None:
+            self._used.discard(number)
         return number
 
     def _free_number(self) -> int:
         """In turn, so that a packet still on its way does not meet the number's next holder."""
-        numbers = self._numbers[: max(self._preferred, len(self._used) + _LEAST_FREE)]
+        numbers = self._numbers[: max(self._preferred, len(self._used) + _MIN_FREE)]
         for _ in numbers:
             self._turn %= len(numbers)
             number = numbers[self._turn]
