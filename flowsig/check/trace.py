@@ -10,7 +10,7 @@ from flowsig.check.model import outcomes
 from flowsig.check.model.network import Box, Edge, Link, Origin
 from flowsig.check.model.outcomes import MAX_VISITS, End, Fate
 from flowsig.compiler.ir.statements import Point
-from flowsig.symbolic.concrete import ConcreteExecutor, Held, Met, parsed
+from flowsig.symbolic.concrete import ConcreteExecutor, ConcretePacket, Met, parsed
 
 MAX_PATHS = 256
 """Of a packet and its copies. Those beyond are left out."""
@@ -57,7 +57,7 @@ class Trace(NamedTuple):
 
 class _Place(NamedTuple):
     link: Link
-    packet: Held
+    packet: ConcretePacket
     steps: tuple[Step, ...] = ()
     visited: tuple[tuple[Hashable, int], ...] = ()
     """Each place, with the frame's length there."""
@@ -76,7 +76,7 @@ class Tracer:
         if edge.entry is None:
             return Trace(edge, frame, (Path((), outcomes.NO_ENTRY, frame),))
         paths: list[Path] = []
-        waiting = deque([_Place(edge.entry, parsed(Held(frame)).handed_on())])
+        waiting = deque([_Place(edge.entry, parsed(ConcretePacket(frame)).handed_on())])
         while waiting and len(paths) < MAX_PATHS:
             # Depth first, so that a loop which multiplies packets is seen to be one.
             for each in reversed(list(self._advance(waiting.popleft()))):
@@ -102,7 +102,7 @@ class Tracer:
             yield Path((*steps, step), end, frame)
             return
 
-        def so_far(met: Met, packet: Held) -> tuple[Step, ...]:
+        def so_far(met: Met, packet: ConcretePacket) -> tuple[Step, ...]:
             decisions = step.decisions + _decisions(box, met)
             return *steps, step._replace(decisions=decisions, after=packet.frame)
 

@@ -25,7 +25,7 @@ def attempt(reader: Callable[[str], T], text: str) -> T | None:
     return None
 
 
-class Names:
+class AddressNames:
     """As one element sees them: those of its compound hide those further out."""
 
     def __init__(self, named: Named, element: str) -> None:

@@ -7,13 +7,16 @@ Strip costs nothing, and the frame changes its size only to grow, or when it lea
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cached_property
+from typing import ClassVar, NamedTuple
 
+from flowsig.click.codegen import CodeGenerator
+from flowsig.click.language import ClickError, FlatElement
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.builder import Builder
-from flowsig.compiler.ir.statements import Label, Point, Read, Write
+from flowsig.compiler.ir.statements import Label, Listing, Point, Read, Write
 from flowsig.compiler.ir.types import BE16, BE32, U8, U32, U64, Array, Layout, Type
 from flowsig.compiler.ir.values import (
     ALWAYS,
@@ -26,10 +29,7 @@ from flowsig.compiler.ir.values import (
 )
 from flowsig.pm.module import PmError
 from flowsig.pm.packet import gso
-
-if TYPE_CHECKING:
-    from flowsig.click.codegen import Program
-    from flowsig.click.element import Element
+from flowsig.text import comma_hint
 
 USER_ANNO_BYTES = 48
 ANNOTATIONS = Layout(
@@ -54,6 +54,7 @@ ANNO_FIELDS = {
 MAC = Array(BE16, 3)
 ETHERNET = Layout(destination=MAC, source=MAC, type=BE16)
 
+MAX_VIEWS = 16
 MAX_DOUBLINGS = 16
 """Of one packet into copies, so that a loop through a Tee comes to an end."""
 _MOVED_AT_ONCE = Array(U64, 128)
@@ -68,8 +69,45 @@ FRAME = View(0, h.ETHERNET_SIZE)
 BARE_IP = View(h.ETHERNET_SIZE, h.ETHERNET_SIZE)
 
 
+class ElementBase:
+    """The part of an element that code generation needs. `element.Element` adds the rest."""
+
+    counted: ClassVar[tuple[str, ...]] = ()
+    """The names of its counters. Each is also a handler."""
+    ignores = False
+    """It discards every packet, so a Tee need not make a copy for it."""
+    leads_to_host = False
+    """A ToHost lies behind it. The host takes only a packet that comes straight from its NIC."""
+    cuts_packets = False
+    """It has GSO packets cut into segments. This is known once its code has been written."""
+    targets: Sequence[tuple[ElementBase, int]]
+    """For each output, the element and the input that it leads to."""
+
+    def __init__(self, node: FlatElement, index: int) -> None:
+        self.node, self.name, self.index = node, node.name, index
+
+    def push(self, ctx: ElementContext, port: int) -> None:
+        raise NotImplementedError
+
+    @cached_property
+    def itself(self) -> Listing:
+        return Listing(f"{self.name} :: {self.node.kind}", [""], [self.node.where.line])
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Gives an error this element's name and place."""
+        try:
+            yield
+        except ClickError:
+            raise
+        except PmError as error:
+            label = self.name if "@" in self.name else f"{self.name} :: {self.node.kind}"
+            hint = "" if "comma" in str(error) else comma_hint(self.node.config)
+            raise ClickError(self.node.where, f"{label}: {error}{hint}") from None
+
+
 class ElementContext:
-    def __init__(self, program: Program, element: Element, view: View) -> None:
+    def __init__(self, program: CodeGenerator, element: ElementBase, view: View) -> None:
         self.program, self.element, self.view = program, element, view
         self.pm = program.pm
         self.b = self.pm.b
@@ -106,8 +144,8 @@ class ElementContext:
         A program cannot do that. The kernel does so on the way to the worker, from which each
         segment comes back to the start of this piece of code.
         """
-        if not self.b.explains and not self.program.leads_to_host(self.element):
-            self.program.whole.cuts_packets = True
+        if not self.b.explains and not self.element.leads_to_host:
+            self.element.cuts_packets = True
             with self.b.when(gso.IS_JOINED & condition):
                 self.pm.hold(self.program.current, 0)
 
@@ -137,8 +175,13 @@ class ElementContext:
         """Where the packet, as it is now, goes by that output. If there is none, it is dropped."""
         if not 0 <= port < len(self.element.targets):
             return self.program.dropping(otherwise)
-        target, entry = self.element.targets[port]
-        return self.program.entry(target, entry, self.view)
+        return self.entry(*self.element.targets[port])
+
+    def entry(self, element: ElementBase, port: int) -> Point:
+        """The point at which the packet, as it is now, enters that input of that element."""
+        if element.ignores:
+            return self.program.dropping("discarded")
+        return self.step(element.push, port, of=element)
 
     def send(self, port: int, condition: Condition = ALWAYS) -> None:
         self.b.go(self.output(port), condition)
@@ -164,9 +207,26 @@ class ElementContext:
             self.send(each, port == each)
         self.send(-1)
 
-    def step(self, write: Callable[..., None], *arguments: int) -> Point:
-        """More of this element's code, which `write(hop, *arguments)` writes once for each View."""
-        return self.program.step(self.element, self.view, write, *arguments)
+    def step(self, write: Callable[..., None], *args: int, of: ElementBase | None = None) -> Point:
+        """The point at which more code of this element, or `of` another, starts.
+
+        `write(ctx, *args)` writes that code later, once for each View that reaches it.
+        """
+        program, element, view = self.program, of or self.element, self.view
+
+        def written() -> None:
+            with element.blamed(), self.b.block():
+                program.views[write, args] += 1
+                if program.views[write, args] > MAX_VIEWS:
+                    raise PmError(
+                        f"packets reach it with headers in more than {MAX_VIEWS} places; "
+                        "does a loop add or strip a header each time round?"
+                    )
+                if write == element.push:
+                    self.b.explain(lambda: element.itself)
+                write(ElementContext(program, element, view), *args)
+
+        return program.piece_for((write, args, view), written)
 
     def state(self, kind: Type) -> Place:
         """The element's own row, which all CPUs share."""

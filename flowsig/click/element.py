@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, NamedTuple, TypeVar
 
-from flowsig.click.address_info import Names
-from flowsig.click.context import ANNO_FIELDS, USER_ANNO_BYTES, ElementContext
-from flowsig.click.language import ClickError, FlatElement
+from flowsig.click.address_info import AddressNames, Named
+from flowsig.click.context import ANNO_FIELDS, USER_ANNO_BYTES, ElementBase, ElementContext
+from flowsig.click.language import FlatElement
 from flowsig.compiler.ir.statements import Listing
-from flowsig.compiler.ir.types import U64, Array, Table
+from flowsig.compiler.ir.types import U32, U64, Array, Table, TableKind
 from flowsig.pattern import Pattern, Span
 from flowsig.pm import arguments as a
 from flowsig.pm.module import Handler, PmError, Rows, Tables
-from flowsig.text import comma_hint, quoted, suggestion
-
-if TYPE_CHECKING:
-    from flowsig.click.router import ClickRouter
+from flowsig.text import quoted, suggestion
 
 ROW = Array(U64, 4)
 """An element's state, and also its counts."""
@@ -39,7 +34,25 @@ class Rewrite(NamedTuple):
     is_new_packet: bool = False
 
 
-class Element:
+class RouterState:
+    """What the elements of one configuration share. `router.ClickRouter` fills it in."""
+
+    states: Table
+    """A row for each element, and one for each `new_state`. It exists once all are configured."""
+
+    def __init__(self, size: int) -> None:
+        self.elements: dict[str, Element] = {}
+        self.named: Named = {}
+        self.counts = Table("counts", TableKind.PER_CPU_ARRAY, U32, ROW, size)
+        self._state_rows = size
+
+    def new_state(self) -> int:
+        """Adds a row to `states`, and returns its index."""
+        self._state_rows += 1
+        return self._state_rows - 1
+
+
+class Element(ElementBase):
     """A subclass with a docstring is a class of the language, and its first line the summary."""
 
     aliases: ClassVar[str] = ""
@@ -50,13 +63,9 @@ class Element:
     ignored: ClassVar[str] = ""
     """Keywords that have no effect here."""
     takes_rest: ClassVar[bool] = False
-    counted: ClassVar[tuple[str, ...]] = ()
-    """Each is also a handler."""
     rank: ClassVar[int] = 1
     """Those of a lower rank are configured first."""
 
-    ignores = False
-    """Nothing comes of a packet that it gets, so it needs no copy."""
     pulls = False
     """In Click it takes packets from a queue, so the shapers behind that queue end here."""
     reads_time = reads_cast = uses_worker = needs_wire = gives_to_host = False
@@ -69,9 +78,10 @@ class Element:
             own = vars(cls).get("aliases", "")
             CLASSES.update(dict.fromkeys([cls.__name__, *own.split()], cls))
 
-    def __init__(self, node: FlatElement, index: int, whole: ClickRouter) -> None:
-        self.node, self.name, self.index, self.whole = node, node.name, index, whole
-        self.names = Names(whole.named, node.name)
+    def __init__(self, node: FlatElement, index: int, router: RouterState) -> None:
+        super().__init__(node, index)
+        self.router = router
+        self.names = AddressNames(router.named, node.name)
         self.targets: list[tuple[Element, int]] = []
         self.inputs = 0
 
@@ -80,10 +90,6 @@ class Element:
 
     def link(self) -> None:
         """Runs once all elements are configured."""
-
-    @cached_property
-    def itself(self) -> Listing:
-        return Listing(f"{self.name} :: {self.node.kind}", [""], [self.node.where.line])
 
     def listing(
         self, arguments: Sequence[str], *defaults: str, patterns: Sequence[Pattern] = ()
@@ -120,12 +126,12 @@ class Element:
         return self.index.to_bytes(4, "little")
 
     def counts(self, tables: Tables) -> dict[str, int]:
-        row = tables.get(self.whole.counts, self.key) or bytes(ROW.size)
+        row = tables.get(self.router.counts, self.key) or bytes(ROW.size)
         return dict(zip(self.counted, memoryview(row).cast("Q"), strict=False))
 
     def state(self, tables: Tables) -> list[int]:
         return list(
-            memoryview(tables.get(self.whole.states, self.key) or bytes(ROW.size)).cast("Q")
+            memoryview(tables.get(self.router.states, self.key) or bytes(ROW.size)).cast("Q")
         )
 
     def with_config(self, config: str) -> str:
@@ -146,7 +152,7 @@ class Element:
         """A reader of another element's name."""
 
         def read(name: str) -> _Kind:
-            known = self.whole.elements
+            known = self.router.elements
             found = next((known[each] for each in self.names.scoped(name) if each in known), None)
             if found is None:
                 raise PmError(f"there is no element {quoted(name)}{suggestion(name, known)}")
@@ -161,18 +167,6 @@ class Element:
         if number >= len(self.targets):
             raise PmError(f"its output {number} is not connected")
         return number
-
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Gives an error this element's name and place."""
-        try:
-            yield
-        except ClickError:
-            raise
-        except PmError as error:
-            label = self.name if "@" in self.name else f"{self.name} :: {self.node.kind}"
-            hint = "" if "comma" in str(error) else comma_hint(self.node.config)
-            raise ClickError(self.node.where, f"{label}: {error}{hint}") from None
 
 
 def annotation(width: int) -> Callable[[str], int]:

@@ -7,8 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from flowsig.click import language
-from flowsig.click.address_info import Named
-from flowsig.click.element import CLASSES, ROW, Element
+from flowsig.click.element import CLASSES, ROW, Element, RouterState
 from flowsig.click.language import ClickError
 from flowsig.compiler.ir.types import U32, Table, TableKind
 from flowsig.pm import arguments as a
@@ -27,20 +26,18 @@ def classes() -> Mapping[str, type[Element]]:
     return CLASSES
 
 
-class ClickRouter:
-    cuts_packets = False
-    """Some element has joined packets cut. It is known once the code has been written."""
+class ClickRouter(RouterState):
+    """A parsed configuration whose elements are connected and configured. It raises ClickError."""
 
     def __init__(self, text: str, defined: Mapping[str, str] | None = None) -> None:
         self.graph = language.read(text, classes(), defined)
-        self.named: Named = {}
-        self._state_rows = count = max(len(self.graph.nodes), 1)
-        self.counts = Table("counts", TableKind.PER_CPU_ARRAY, U32, ROW, count)
+        super().__init__(max(len(self.graph.nodes), 1))
         self.elements = {
             node.name: CLASSES[node.kind](node, index, self)
             for index, node in enumerate(self.graph.nodes)
         }
         self._connect()
+        self._mark_paths_to_host()
         for each in sorted(self.elements.values(), key=lambda each: each.rank):
             keywords, rest = f"{each.keywords} {each.ignored}", each.takes_rest
             with each.blamed():
@@ -52,10 +49,16 @@ class ClickRouter:
                 each.link()
         self.states = Table("states", TableKind.ARRAY, U32, ROW, self._state_rows)
 
-    def new_state(self) -> int:
-        """The index of one more row of `states`. Each element has the row of its own index."""
-        self._state_rows += 1
-        return self._state_rows - 1
+    def _mark_paths_to_host(self) -> None:
+        sources = defaultdict(list)
+        for element in self.elements.values():
+            for target, _ in element.targets:
+                sources[target].append(element)
+        waiting = [each for each in sources if each.gives_to_host]
+        for element in waiting:
+            if not element.leads_to_host:
+                element.leads_to_host = True
+                waiting += sources[element]
 
     def _connect(self) -> None:
         inputs: defaultdict[str, set[int]] = defaultdict(set)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from flowsig.bpf.asm import BudgetError
-from flowsig.click.codegen import Program
+from flowsig.click.codegen import CodeGenerator
 from flowsig.click.context import FRAME, ElementContext
 from flowsig.click.element import ROW, Element, Rewrite
 from flowsig.click.elements import printing
@@ -35,15 +35,15 @@ class Click(Module):
     )
     changes_frames = forks = True
 
-    def __init__(self, pm: Pm, whole: ClickRouter | None = None) -> None:
+    def __init__(self, pm: Pm, router: ClickRouter | None = None) -> None:
         super().__init__(pm)
-        self.whole = whole or ClickRouter(pm.config)
-        self._elements = elements = list(self.whole.elements.values())
+        self.router = router or ClickRouter(pm.config)
+        self._elements = elements = list(self.router.elements.values())
         if not elements:
             raise PmError("the configuration has no element")
         self.log = printing.log_of(elements)
         own = (table for each in elements for table in each.tables)
-        self.tables = (self.whole.states, self.whole.counts, *own)
+        self.tables = (self.router.states, self.router.counts, *own)
         self.persistent_tables = tuple(
             table for each in elements for table in each.persistent_tables
         )
@@ -65,7 +65,7 @@ class Click(Module):
         except BudgetError as error:
             raise PmError(str(error)) from None
         self.can_do_without_worker = not self.uses_worker
-        self.uses_worker |= self.whole.cuts_packets
+        self.uses_worker |= any(each.cuts_packets for each in elements)
 
     def describe(self) -> list[str]:
         lines = [
@@ -74,7 +74,7 @@ class Click(Module):
         ]
         lines += (
             f"{source.element} [{source.number}] -> [{target.number}] {target.element}"
-            for source, target, _ in self.whole.graph.edges
+            for source, target, _ in self.router.graph.edges
         )
         return lines + [
             f"no element reads {port.nic}, so return traffic bypasses this PM"
@@ -87,7 +87,9 @@ class Click(Module):
         states = ((each.key, each.first_state()) for each in self._elements)
         first = Rows.of((key, word.to_bytes(ROW.size, "little")) for key, word in states if word)
         return {
-            table: rows for table, rows in (found | {self.whole.states: first}).items() if rows.keys
+            table: rows
+            for table, rows in (found | {self.router.states: first}).items()
+            if rows.keys
         }
 
     def handlers(self) -> Mapping[str, Handler]:
@@ -108,7 +110,7 @@ class Click(Module):
         ]
 
     def write(self, ctx: Context) -> None:
-        program = Program(self.whole, ctx, self._exits)
+        program = CodeGenerator(ctx, self.router.states, self.router.counts, self._exits)
         starts: dict[Point, Callable[[], None]] = {}
         for arrival in ctx.arrivals:
             if reader := self._readers.get(arrival.port):

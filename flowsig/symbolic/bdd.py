@@ -19,10 +19,10 @@ class Undecided(Exception):
 
 
 class Bdd:
-    def __init__(self, most_nodes: int) -> None:
+    def __init__(self, max_nodes: int) -> None:
         # Else it reserves a gigabyte, and aborts the process where that is refused.
         os.environ.setdefault("OXIDD_STACK_SIZE", str(32 << 20))
-        self._manager = BCDDManager(most_nodes, _CACHE_ENTRIES, 1)
+        self._manager = BCDDManager(max_nodes, _CACHE_ENTRIES, 1)
         self.true, self.false = self._manager.true(), self._manager.false()
 
     def fresh(self, count: int) -> list[Truth]:

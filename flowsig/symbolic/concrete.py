@@ -15,26 +15,26 @@ from flowsig.symbolic.context import NOW, WORK, Code, Ending, parser
 Met = tuple[tuple[Listing, int], ...]
 
 
-class Held(NamedTuple):
+class ConcretePacket(NamedTuple):
     """A packet between two runs of code."""
 
     frame: bytes
     work: bytes = b""
     """The start of WORK."""
 
-    def handed_on(self) -> Held:
-        return Held(self.frame, self.work[: WORK.packet.type_.size])
+    def handed_on(self) -> ConcretePacket:
+        return ConcretePacket(self.frame, self.work[: WORK.packet.type_.size])
 
 
 class Forked(NamedTuple):
     point: Point
-    packet: Held
+    packet: ConcretePacket
     met: Met
 
 
-class Stepped(NamedTuple):
+class StepResult(NamedTuple):
     ending: Ending
-    packet: Held
+    packet: ConcretePacket
     met: Met
     forks: list[Forked]
 
@@ -51,16 +51,16 @@ class ConcreteExecutor(Interpreter):
         for table, rows in module.rows().items() if module else ():
             InterpretedTables(self, lambda: NOW).fill(table, rows)
 
-    def step(self, code: Code, start: Point, packet: Held) -> Stepped:
+    def step(self, code: Code, start: Point, packet: ConcretePacket) -> StepResult:
         self._begin(packet.frame)
         self._memory[WORK.root_] = bytearray(packet.work.ljust(WORK.type_.size, b"\0"))
         self._marks[id(code.statements)] = code.statements, code.positions
         self._met, self._forks = [], []
         ending = code.endings[self._run(code.statements, 0, code.positions[start])]
-        return Stepped(ending, self._held(), tuple(self._met), self._forks)
+        return StepResult(ending, self._held(), tuple(self._met), self._forks)
 
-    def _held(self) -> Held:
-        return Held(bytes(self._packet), bytes(self._memory[WORK.root_]))
+    def _held(self) -> ConcretePacket:
+        return ConcretePacket(bytes(self._packet), bytes(self._memory[WORK.root_]))
 
     def _execute(self, statement: Statement) -> Label | None:
         match statement:
@@ -78,5 +78,5 @@ class ConcreteExecutor(Interpreter):
         return None
 
 
-def parsed(packet: Held) -> Held:
+def parsed(packet: ConcretePacket) -> ConcretePacket:
     return ConcreteExecutor().step(parser(), parser().starts[0], packet).packet

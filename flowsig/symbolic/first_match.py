@@ -21,7 +21,7 @@ class Ranking:
         self, bdd: Bdd, matches: list[tuple[Truth, int]], anywhere: dict[int, bool]
     ) -> None:
         self._anywhere = anywhere
-        self._logic, self._matches = bdd, matches
+        self._bdd, self._matches = bdd, matches
         self._unions: dict[tuple[int, int], Truth] = {}
 
     def _union(self, level: int, at: int) -> Truth:
@@ -35,7 +35,7 @@ class Ranking:
 
     def first_of(self, wanted: set[int]) -> Truth:
         """The packets whose first match is at one of these positions."""
-        found = self._logic.false
+        found = self._bdd.false
         pieces = self._aligned(wanted)
         # From the last, so that a long run of other matches is taken away in one step.
         for level, at, is_wanted in reversed(pieces):

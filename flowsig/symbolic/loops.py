@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from flowsig.compiler.ir import statements as s
 from flowsig.compiler.ir.values import Place
 from flowsig.symbolic.bdd import Undecided
@@ -11,11 +9,9 @@ from flowsig.symbolic.context import Code
 from flowsig.symbolic.frame_access import FrameAccess
 from flowsig.symbolic.paths import Paths
 from flowsig.symbolic.state import State, is_in_table
-from flowsig.symbolic.tables import Contents, Found, Log, RowField, Written
+from flowsig.symbolic.tables import Contents, Log, RowField, TableRow, Written
 from flowsig.symbolic.terms import bounds
-
-if TYPE_CHECKING:
-    from flowsig.symbolic.machine import Machine
+from flowsig.symbolic.workspace import Workspace
 
 _MAX_ROUNDS, _MAX_OPEN_ROUNDS = 48, 4
 """That are unrolled: of a loop with a known count, and of another."""
@@ -23,8 +19,10 @@ _TARGETS = ("target", "before", "index", "counter", "result")
 
 
 class Loops(Paths):
-    def __init__(self, machine: Machine, code: Code, contents: Contents | None, log: Log) -> None:
-        super().__init__(machine, code, contents, log)
+    def __init__(
+        self, workspace: Workspace, code: Code, contents: Contents | None, log: Log
+    ) -> None:
+        super().__init__(workspace, code, contents, log)
         self._access = FrameAccess(self)
         self._summed_up: dict[s.Iterate, bool] = {}
         """The loops that are in the round that stands for all the rest. True if they write."""
@@ -83,7 +81,9 @@ class Loops(Paths):
                     changed.append(tables[place.root_])
                 else:
                     self.spoil(state, place)
-            self.log += (Written(state.guard, RowField(Found(t, ()), 0, 0), None) for t in changed)
+            self.log += (
+                Written(state.guard, RowField(TableRow(t, ()), 0, 0), None) for t in changed
+            )
         most = self.value(state, loop.count)
         self.assign(state, loop.index, self.algebra.unknown(min(bounds(most)[1], 2**32) - 1))
         is_first_to_write = writes and self._access.changed is None

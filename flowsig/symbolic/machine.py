@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from functools import lru_cache
 
 from flowsig.compiler.ir.statements import Point
 from flowsig.compiler.ir.values import Place
-from flowsig.symbolic.bdd import Bdd, Truth, Undecided
-from flowsig.symbolic.conditions import Algebra
+from flowsig.symbolic.bdd import Truth
 from flowsig.symbolic.context import Code, parser
-from flowsig.symbolic.first_match import Ranking
-from flowsig.symbolic.memory import Frame, Memory, Words
+from flowsig.symbolic.memory import Frame, Words
 from flowsig.symbolic.run import Outcome as Outcome
 from flowsig.symbolic.run import Packets as Packets
 from flowsig.symbolic.run import Run
 from flowsig.symbolic.state import Evaluator, State
 from flowsig.symbolic.tables import Contents, Log
 from flowsig.symbolic.terms import Number
+from flowsig.symbolic.workspace import Workspace
 
 
-class Machine:
-    def __init__(self, most_steps: int, most_nodes: int) -> None:
-        self.algebra = Algebra(Bdd(most_nodes))
-        self.memory = Memory(self.algebra)
-        self.most_steps, self._steps = most_steps, 0
-        self.nodes_in = lru_cache(4)(Truth.node_count)
-        self.rankings: dict[Number, Ranking] = {}
+class Machine(Workspace):
+    """Runs code on sets of packets. Their terms have a meaning only within one machine."""
+
+    def __init__(self, max_steps: int, max_nodes: int) -> None:
+        super().__init__(max_steps, max_nodes)
         self._parsed: dict[tuple[Truth, Frame], Words] = {}
 
     def run(
@@ -37,7 +33,7 @@ class Machine:
         contents: Contents | None = None,
         log: Log = (),
     ) -> Outcome:
-        return Run(self, code, contents, log).run(start, packets)
+        return Run(self, code, contents, log, self.parsed).run(start, packets)
 
     def parsed(self, packets: Packets) -> Packets:
         guard, frame, words = packets
@@ -50,19 +46,9 @@ class Machine:
         state = State(packets.guard, packets.words, packets.frame, {})
         return Evaluator(self.algebra, self.memory, None, []).value(state, place)
 
-    @property
-    def steps(self) -> int:
-        return self._steps + self.algebra.size()
-
     def explained(self, number: Number, among: Truth, wanted: Collection[int]) -> set[int]:
         """Those of the wanted values that an Explain's number has for some of the packets."""
         if number in self.rankings:
             return set(self.rankings[number].met(among, wanted))
         values = self.algebra.values(number)
         return {each for where, each in values if each in wanted and (where & among).satisfiable()}
-
-    def spend(self, steps: int) -> None:
-        """Each new term or condition counts as a step too."""
-        self._steps += steps
-        if self.steps > self.most_steps:
-            raise Undecided(f"it needs more than the budget of {self.most_steps:,} steps")

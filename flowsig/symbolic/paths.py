@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 from functools import partial
-from typing import TYPE_CHECKING
 
 from flowsig.compiler.ir.statements import Label
 from flowsig.symbolic.bdd import Truth
@@ -12,9 +11,7 @@ from flowsig.symbolic.context import Code
 from flowsig.symbolic.state import Evaluator, State
 from flowsig.symbolic.tables import Contents, Log
 from flowsig.symbolic.terms import Number, bounds
-
-if TYPE_CHECKING:
-    from flowsig.symbolic.machine import Machine
+from flowsig.symbolic.workspace import Workspace
 
 _MAX_NODES_A_CASE, _NODES_A_STEP = 600, 20
 
@@ -22,12 +19,14 @@ _MAX_NODES_A_CASE, _NODES_A_STEP = 600, 20
 class Paths(Evaluator):
     """`_jump` returns True if the state goes no further from where it is."""
 
-    def __init__(self, machine: Machine, code: Code, contents: Contents | None, log: Log) -> None:
-        super().__init__(machine.algebra, machine.memory, contents, list(log))
-        self._machine, self._code = machine, code
+    def __init__(
+        self, workspace: Workspace, code: Code, contents: Contents | None, log: Log
+    ) -> None:
+        super().__init__(workspace.algebra, workspace.memory, contents, list(log))
+        self._workspace, self._code = workspace, code
         self._waiting: dict[int, list[State]] = {}
         self._positions: list[int] = []
-        self._most_nodes = _MAX_NODES_A_CASE
+        self._max_nodes = _MAX_NODES_A_CASE
 
     def _send(self, state: State, label: Label) -> None:
         self._wait(state, self._code.positions[label])
@@ -54,10 +53,10 @@ class Paths(Evaluator):
 
     def _either(self, where: Truth, there: Truth, one: Number, other: Number) -> Number:
         """Where the ways have become too intricate to tell apart, only the range is kept."""
-        nodes = self._machine.nodes_in(there)
+        nodes = self._workspace.nodes_in(there)
         if nodes > _NODES_A_STEP:
-            self._machine.spend(nodes // _NODES_A_STEP)
-        if nodes <= self._most_nodes:
+            self._workspace.spend(nodes // _NODES_A_STEP)
+        if nodes <= self._max_nodes:
             return self.algebra.either((there, other), (where, one))
         lows, highs = zip(bounds(one), bounds(other), strict=True)
         return self.algebra.unknown(max(highs), min(lows))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable
 from itertools import repeat
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from flowsig.compiler.ir import statements as s
 from flowsig.compiler.ir.statements import Listing, Point
@@ -19,11 +19,9 @@ from flowsig.symbolic.first_match import first_match
 from flowsig.symbolic.loops import Loops
 from flowsig.symbolic.memory import Frame, Words
 from flowsig.symbolic.state import WORK_AT, State
-from flowsig.symbolic.tables import IS_THERE, Contents, Found, Log, RowField, Written
+from flowsig.symbolic.tables import IS_THERE, Contents, Log, RowField, TableRow, Written
 from flowsig.symbolic.terms import Number, ones
-
-if TYPE_CHECKING:
-    from flowsig.symbolic.machine import Machine
+from flowsig.symbolic.workspace import Workspace
 
 _NODES_A_RULE, _STEPS_BETWEEN_COUNTS = 400, 200
 _PACKET_WORDS = range(WORK_AT // 8, (WORK_AT + WORK.packet.type_.size + 7) // 8)
@@ -41,6 +39,9 @@ class Packets(NamedTuple):
         return self._replace(words=_of_packet(self.words))
 
 
+_Parse = Callable[[Packets], Packets]
+
+
 class Outcome(NamedTuple):
     endings: list[tuple[Ending, Packets]]
     forks: list[tuple[Point, Packets]]
@@ -54,14 +55,17 @@ class Outcome(NamedTuple):
 class Run(Loops):
     """A statement's method returns True if the state goes no further from there."""
 
-    def __init__(self, machine: Machine, code: Code, contents: Contents | None, log: Log) -> None:
-        super().__init__(machine, code, contents, log)
+    def __init__(
+        self, workspace: Workspace, code: Code, contents: Contents | None, log: Log, parse: _Parse
+    ) -> None:
+        super().__init__(workspace, code, contents, log)
+        self._parse = parse
         self._ended: dict[int, list[State]] = {}
         self._forks: list[tuple[Point, Packets]] = []
         self._explained: list[tuple[Truth, Listing, Number]] = []
 
     def run(self, start: Point, packets: Packets) -> Outcome:
-        self._most_nodes += packets.guard.node_count()
+        self._max_nodes += packets.guard.node_count()
         statements, waiting, methods = self._code.statements, self._waiting, _METHODS
         self._send(State(packets.guard, packets.words.copy(), packets.frame, {}), start)
         steps = 0
@@ -85,9 +89,9 @@ class Run(Loops):
                     break
             steps += position - first
             if steps > _STEPS_BETWEEN_COUNTS:
-                self._machine.spend(steps)
+                self._workspace.spend(steps)
                 steps = 0
-        self._machine.spend(steps)
+        self._workspace.spend(steps)
         endings = [
             (self._code.endings[verdict], Packets(state.guard, state.frame, state.words))
             for verdict, states in self._ended.items()
@@ -158,7 +162,7 @@ class Run(Loops):
         self._access.set_length(state, self.algebra.wrap(length, 32))
         return False
 
-    def _is_there(self, state: State, row: Found) -> Truth:
+    def _is_there(self, state: State, row: TableRow) -> Truth:
         if row.table.is_array:
             return self.algebra.compare("<", row.key[0], row.table.capacity)
         assert self.contents
@@ -167,17 +171,17 @@ class Run(Loops):
         )
 
     def _lookup(self, state: State, statement: s.Lookup) -> bool:
-        row = Found(statement.table, self.words(state, statement.key))
+        row = TableRow(statement.table, self.words(state, statement.key))
         if self._jump(state, ~self._is_there(state, row), statement.missing):
             return True
         state.rows = {**state.rows, statement.row: row}
         if self.contents and not isinstance(row.key[0], int):
-            self._most_nodes += self.contents.count(row.table) * _NODES_A_RULE
+            self._max_nodes += self.contents.count(row.table) * _NODES_A_RULE
         return False
 
     def _update(self, state: State, statement: s.Update) -> bool:
         """A table is taken to have room."""
-        row = Found(statement.table, self.words(state, statement.key))
+        row = TableRow(statement.table, self.words(state, statement.key))
         is_refused: Truth | bool = statement.only_new
         if statement.only_new != row.table.is_array:
             is_there = self._is_there(state, row)
@@ -191,7 +195,7 @@ class Run(Loops):
         return False
 
     def _delete(self, state: State, statement: s.Delete) -> None:
-        row = Found(statement.table, self.words(state, statement.key))
+        row = TableRow(statement.table, self.words(state, statement.key))
         self.log.append(Written(state.guard, RowField(row, IS_THERE, 1), 0))
 
     def _explain(self, state: State, statement: s.Explain) -> None:
@@ -203,12 +207,12 @@ class Run(Loops):
         index = statement.index
         assert isinstance(index, RuleIndex)
         used = statement.words.view(Array(U64, WIDE_KEY + len(index.graph.fields)))
-        self._machine.spend(index.capacity)
+        self._workspace.spend(index.capacity)
         result = first_match(
-            self.algebra, index, self.words(state, used), state.guard, self._machine.rankings
+            self.algebra, index, self.words(state, used), state.guard, self._workspace.rankings
         )
         self.assign(state, statement.result, result)
-        self._most_nodes += index.capacity * _NODES_A_RULE
+        self._max_nodes += index.capacity * _NODES_A_RULE
         return self._jump(state, True, statement.done)
 
     def _assume(self, state: State, statement: s.Assume) -> bool:
@@ -220,9 +224,7 @@ class Run(Loops):
 
     def _fork(self, state: State, statement: s.Fork) -> None:
         packets = _packets(state)
-        self._forks.append(
-            (statement.point, self._machine.parsed(packets) if statement.parses else packets)
-        )
+        self._forks.append((statement.point, self._parse(packets) if statement.parses else packets))
 
 
 def _of_packet(words: Words) -> Words:

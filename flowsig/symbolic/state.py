@@ -24,7 +24,7 @@ from flowsig.symbolic.bdd import Truth, Undecided
 from flowsig.symbolic.conditions import Algebra
 from flowsig.symbolic.context import WORK
 from flowsig.symbolic.memory import Frame, Memory, Words
-from flowsig.symbolic.tables import Contents, Found, RowField, Written, extent
+from flowsig.symbolic.tables import Contents, RowField, TableRow, Written, extent
 from flowsig.symbolic.terms import Number, bounds, ones
 
 WORK_AT = STACK_BYTES
@@ -38,7 +38,9 @@ _MAX_ITEMS_TOLD_APART = 64
 class State:
     __slots__ = ("frame", "guard", "rows", "words")
 
-    def __init__(self, guard: Truth, words: Words, frame: Frame, rows: dict[object, Found]) -> None:
+    def __init__(
+        self, guard: Truth, words: Words, frame: Frame, rows: dict[object, TableRow]
+    ) -> None:
         self.guard, self.words, self.frame, self.rows = guard, words, frame, rows
 
     def copy(self, guard: Truth) -> State:

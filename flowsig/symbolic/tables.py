@@ -30,14 +30,14 @@ IS_THERE = -1
 _MAX_ITEMS_TOLD_APART, _MAX_ROWS_TOLD_APART = 64, 256
 
 
-class Found(NamedTuple):
+class TableRow(NamedTuple):
     table: Table
     key: tuple[Number, ...]
     """In words, as it lies in memory."""
 
 
 class RowField(NamedTuple):
-    row: Found
+    row: TableRow
     offset: int
     size: int
     item: Number = 0
@@ -46,7 +46,7 @@ class RowField(NamedTuple):
 
 class Written(NamedTuple):
     where: Truth
-    row_field: RowField
+    field: RowField
     value: Number | None
     """None says that nothing is known of the whole table."""
     by_another: bool = False
@@ -63,29 +63,27 @@ class Contents:
         self._algebra, self._module, self._code = algebra, module, code
         self._at_first: dict[RowField, Number] = {}
         self._values: dict[Hashable, list[int]] = {}
-        self._matches: dict[Found, list[tuple[Truth, bytes]]] = {}
+        self._matches: dict[TableRow, list[tuple[Truth, bytes]]] = {}
 
-    def load(self, row_field: RowField, log: Sequence[Written], guard: Truth) -> Number:
-        algebra, table = self._algebra, row_field.row.table
+    def load(self, field: RowField, log: Sequence[Written], guard: Truth) -> Number:
+        algebra, table = self._algebra, field.row.table
         if table.is_per_cpu:
-            return algebra.unknown(_most(row_field))
-        if row_field not in self._at_first:
-            self._at_first[row_field] = self._first(row_field)
-        value = self._at_first[row_field]
+            return algebra.unknown(_max_value(field))
+        if field not in self._at_first:
+            self._at_first[field] = self._first(field)
+        value = self._at_first[field]
         for where, other, written, by_chance in log:
             if other.row.table is not table and other.row.table != table:
                 continue
             if written is None:
-                value = algebra.choose(where, algebra.unknown(_most(row_field)), value)
+                value = algebra.choose(where, algebra.unknown(_max_value(field)), value)
                 continue
-            for same_item, distance in self._overlaps(row_field, other, by_chance):
+            for same_item, distance in self._overlaps(field, other, by_chance):
                 applies = (
-                    where
-                    & same_item
-                    & algebra.all_equal(row_field.row.key, other.row.key, by_chance)
+                    where & same_item & algebra.all_equal(field.row.key, other.row.key, by_chance)
                 )
                 if (applies & guard).satisfiable():
-                    start, end = max(distance, 0), min(distance + other.size, row_field.size)
+                    start, end = max(distance, 0), min(distance + other.size, field.size)
                     width = 8 * (end - start)
                     part = algebra.slice(written, 8 * (start - distance), width)
                     if not guard.imp(applies).valid():
@@ -117,54 +115,51 @@ class Contents:
         elif _reach(ours).start < _reach(theirs).stop and _reach(theirs).start < _reach(ours).stop:
             raise Undecided(f"the table {ours.row.table.name} is read as two kinds of array")
 
-    def _first(self, row_field: RowField) -> Number:
-        algebra, (table, key) = self._algebra, row_field.row
-        if self._is_shared(row_field):
-            name = (self, table, row_field.offset, row_field.size)
-            return algebra.atom(name, (*key, row_field.item), 0, _most(row_field))
+    def _first(self, field: RowField) -> Number:
+        algebra, (table, key) = self._algebra, field.row
+        if self._is_shared(field):
+            name = (self, table, field.offset, field.size)
+            return algebra.atom(name, (*key, field.item), 0, _max_value(field))
         if table not in self._rows:
             return 0
         is_long = len(self._rows[table]) > _MAX_ROWS_TOLD_APART
         if table.is_array and is_long and not _is_fixed(key[0]):
-            return self._one_of(row_field, list(self._rows[table].values()))
+            return self._one_of(field, list(self._rows[table].values()))
         by_value: defaultdict[Number, list[Truth]] = defaultdict(list)
-        for where, row in self._matching(row_field.row):
-            by_value[self._in_row(row_field, row)].append(where)
+        for where, row in self._matching(field.row):
+            by_value[self._in_row(field, row)].append(where)
         cases = [(algebra.bdd.union(where), value) for value, where in by_value.items()]
         return algebra.cases([*cases, (~algebra.bdd.union(where for where, _ in cases), 0)])
 
-    def _in_row(self, row_field: RowField, row: bytes) -> Number:
-        if row_field.offset == IS_THERE:
+    def _in_row(self, field: RowField, row: bytes) -> Number:
+        if field.offset == IS_THERE:
             return 1
-        if (
-            isinstance(row_field.item, Bits | Atom)
-            and len(row) <= row_field.stride * _MAX_ROWS_TOLD_APART
-        ):
-            return self._algebra.cases(self._runs(row_field, row))
-        if not _is_fixed(row_field.item) and _count(row_field.item) > _MAX_ITEMS_TOLD_APART:
-            return self._one_of(row_field, [row])
-        items = self._algebra.values(row_field.item)
-        return self._algebra.cases((where, _item(row_field, row, item)) for where, item in items)
+        if isinstance(field.item, Bits | Atom) and len(row) <= field.stride * _MAX_ROWS_TOLD_APART:
+            return self._algebra.cases(self._runs(field, row))
+        if not _is_fixed(field.item) and _count(field.item) > _MAX_ITEMS_TOLD_APART:
+            return self._one_of(field, [row])
+        items = self._algebra.values(field.item)
+        return self._algebra.cases((where, _item(field, row, item)) for where, item in items)
 
-    def _runs(self, row_field: RowField, row: bytes) -> Iterator[Case]:
-        low, high = bounds(row_field.item)
-        for value, items in groupby(range(low, high + 1), partial(_item, row_field, row)):
+    def _runs(self, field: RowField, row: bytes) -> Iterator[Case]:
+        low, high = bounds(field.item)
+        for value, items in groupby(range(low, high + 1), partial(_item, field, row)):
             first, *rest = items
-            yield self._algebra.within(row_field.item, first, first + len(rest)), value
+            yield self._algebra.within(field.item, first, first + len(rest)), value
 
-    def _one_of(self, row_field: RowField, rows: list[bytes]) -> Number:
+    def _one_of(self, field: RowField, rows: list[bytes]) -> Number:
         """Which it is does not follow from the packet here: mostly a hash decides."""
-        algebra, (table, key) = self._algebra, row_field.row
-        name = (self, table, row_field.offset, row_field.size, row_field.stride, *rows)
+        algebra, (table, key) = self._algebra, field.row
+        name = (self, table, field.offset, field.size, field.stride, *rows)
         if name not in self._values:
-            self._values[name] = _values_in(row_field, rows)
-        values, arguments = self._values[name], (*key, row_field.item)
+            self._values[name] = _values_in(field, rows)
+        values, arguments = self._values[name], (*key, field.item)
         if len(values) > MAX_CASES or len(values) > values[-1] - values[0]:
             return algebra.atom(name, arguments, values[0], values[-1])
         choice = algebra.atom(name, arguments, 0, len(values) - 1)
         return algebra.cases((where, values[at]) for where, at in algebra.values(choice))
 
-    def _matching(self, found: Found) -> list[tuple[Truth, bytes]]:
+    def _matching(self, found: TableRow) -> list[tuple[Truth, bytes]]:
         if found not in self._matches:
             rows, key = self._rows[found.table], self._algebra.join(_placed(found.key))
             if found.table.kind is TableKind.LPM_TRIE:
@@ -196,13 +191,13 @@ class Contents:
             yield covers & left, rows[name]
             left &= ~covers
 
-    def _is_shared(self, row_field: RowField) -> bool:
-        table, key = row_field.row
+    def _is_shared(self, field: RowField) -> bool:
+        table, key = field.row
         if isinstance(table, SetOnce) or not table.is_array:
             return False
-        if not all(map(_is_fixed, (*key, row_field.item))):
+        if not all(map(_is_fixed, (*key, field.item))):
             return False
-        ours = _reach(row_field)
+        ours = _reach(field)
         return any(
             (row is None or bounds(key[0])[0] <= row <= bounds(key[0])[1])
             and theirs.start < ours.stop
@@ -240,21 +235,21 @@ def extent(place: Place) -> range:
     return range(place.offset_, place.offset_ + place.type_.size + more)
 
 
-def _most(row_field: RowField) -> int:
-    return 1 if row_field.offset == IS_THERE else ones(8 * row_field.size)
+def _max_value(field: RowField) -> int:
+    return 1 if field.offset == IS_THERE else ones(8 * field.size)
 
 
-def _reach(row_field: RowField) -> range:
-    low, high = bounds(row_field.item)
+def _reach(field: RowField) -> range:
+    low, high = bounds(field.item)
     return range(
-        row_field.offset + low * row_field.stride,
-        row_field.offset + high * row_field.stride + row_field.size,
+        field.offset + low * field.stride,
+        field.offset + high * field.stride + field.size,
     )
 
 
-def _item(row_field: RowField, row: bytes, item: int) -> int:
-    start = row_field.offset + item * row_field.stride
-    return int.from_bytes(row[start : start + row_field.size], "little")
+def _item(field: RowField, row: bytes, item: int) -> int:
+    start = field.offset + item * field.stride
+    return int.from_bytes(row[start : start + field.size], "little")
 
 
 def _count(number: Number) -> int:
@@ -264,13 +259,13 @@ def _count(number: Number) -> int:
     return bounds(number)[1] - bounds(number)[0] + 1
 
 
-def _values_in(row_field: RowField, rows: list[bytes]) -> list[int]:
+def _values_in(field: RowField, rows: list[bytes]) -> list[int]:
     """Of any item of any of the rows."""
     found: set[tuple[int, ...]] = set()
     for row in rows:
-        starts = range(row_field.offset, row_field.offset + row_field.size)
-        found |= set(zip(*(row[at :: row_field.stride or len(row)] for at in starts), strict=False))
-    if 1 < len(rows) < row_field.row.table.capacity:
+        starts = range(field.offset, field.offset + field.size)
+        found |= set(zip(*(row[at :: field.stride or len(row)] for at in starts), strict=False))
+    if 1 < len(rows) < field.row.table.capacity:
         found.add((0,))
     return sorted({int.from_bytes(each, "little") for each in found})
 

@@ -80,7 +80,7 @@ def test_fake_iprouter():
     with conf("fake-iprouter") as router:
         list(running.run(router.module, router.box, running.made(router.module, 0, 20), print))
         counts = {
-            name: router.box.read(f"{router.module.whole.elements[name].targets[0][0].name}.count")
+            name: router.box.read(f"{router.module.router.elements[name].targets[0][0].name}.count")
             for name in ("out0", "out1")
         }
         assert counts == {"out0": "20", "out1": "0"}

@@ -5,17 +5,17 @@ from __future__ import annotations
 from flowsig.click.router import ClickRouter, classes
 
 
-def graph(whole: ClickRouter) -> list[str]:
+def graph(router: ClickRouter) -> list[str]:
     """DOT. Names hold only letters, digits, `_`, `@` and `/`, and need no escapes."""
     lines = ["digraph click {", "  node [shape=box];"]
-    for name, each in whole.elements.items():
+    for name, each in router.elements.items():
         is_anonymous = "@" in name.rpartition("/")[2]
         label = each.node.kind if is_anonymous else f"{name}\\n{each.node.kind}"
         lines.append(f'  "{name}" [label="{label}"];')
-    for source, target, _ in whole.graph.edges:
+    for source, target, _ in router.graph.edges:
         ends = (
-            ("taillabel", source.number, len(whole.elements[source.element].targets)),
-            ("headlabel", target.number, whole.elements[target.element].inputs),
+            ("taillabel", source.number, len(router.elements[source.element].targets)),
+            ("headlabel", target.number, router.elements[target.element].inputs),
         )
         labels = ", ".join(f'{name}="{port}"' for name, port, count in ends if count > 1)
         lines.append(f'  "{source.element}" -> "{target.element}" [{labels}];')

@@ -66,12 +66,12 @@ def _module(options: argparse.Namespace) -> Click:
 def _check(options: argparse.Namespace) -> None:
     module = _module(options)
     check_size(module)
-    graph = module.whole.graph
+    graph = module.router.graph
     _say(f"{options.file}: {len(graph.nodes)} elements, {len(graph.edges)} connections")
 
 
 def _graph(options: argparse.Namespace) -> None:
-    print("\n".join(listing.graph(_module(options).whole)))
+    print("\n".join(listing.graph(_module(options).router)))
 
 
 def _elements(options: argparse.Namespace) -> None:

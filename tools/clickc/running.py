@@ -27,24 +27,26 @@ class Frame(NamedTuple):
 
 
 def module_of(text: str, defined: Mapping[str, str] | None = None) -> Click:
-    whole = ClickRouter(text, defined)
-    devices = [each for each in whole.elements.values() if isinstance(each, Device) and each.device]
+    router = ClickRouter(text, defined)
+    devices = [
+        each for each in router.elements.values() if isinstance(each, Device) and each.device
+    ]
     read = dict.fromkeys((each.device for each in devices if each.targets), Direction.INGRESS)
     written = {each.device: Direction.EGRESS for each in devices if each.device not in read}
     # An ingress takes packets only if there is an egress.
     named = read | (written or {"": Direction.EGRESS})
     ports = tuple(Interface(name, name, direction) for name, direction in named.items())
-    return Click(Pm("clickc", "Click", ports, text), whole)
+    return Click(Pm("clickc", "Click", ports, text), router)
 
 
 def inputs_of(module: Click) -> list[str]:
     """The devices that it reads."""
-    devices = (each for each in module.whole.elements.values() if isinstance(each, Device))
+    devices = (each for each in module.router.elements.values() if isinstance(each, Device))
     return [each.device for each in devices if each.targets and not isinstance(each, Source)]
 
 
 def outputs_of(module: Click) -> list[str]:
-    devices = (each for each in module.whole.elements.values() if isinstance(each, Device))
+    devices = (each for each in module.router.elements.values() if isinstance(each, Device))
     written = (each.device for each in devices if each.inputs and each.device)
     return [*dict.fromkeys(written), TO_HOST, TO_SNIFFERS]
 
@@ -60,7 +62,7 @@ def made(module: Click, start: int, limit: int | None) -> Iterator[Frame]:
         if source.stops and number >= 0:
             yield time, number, True, source.device, b""
 
-    sources = [each for each in module.whole.elements.values() if isinstance(each, Source)]
+    sources = [each for each in module.router.elements.values() if isinstance(each, Source)]
     for time, _, stops, device, data in heapq.merge(*map(emitted, sources), key=lambda at: at[:3]):
         if stops:
             return

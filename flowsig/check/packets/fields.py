@@ -10,7 +10,7 @@ from typing import NamedTuple
 from flowsig.pattern import Header, names
 from flowsig.pattern.names import ICMP, ICMP6, TCP
 from flowsig.pm.packet.parse import FLOW, PACKET, Unknown
-from flowsig.symbolic.concrete import Held, parsed
+from flowsig.symbolic.concrete import ConcretePacket, parsed
 
 TCP_FLAGS = {"syn": 2} | names.TCP_FLAGS | {"ece": 64, "cwr": 128}
 PROTOCOLS = {name: each[0] for name, each in names.PROTOCOLS.items() if len(each) == 1}
@@ -32,7 +32,7 @@ class Headers(NamedTuple):
 
 @lru_cache(1024)
 def headers_of(frame: bytes) -> Headers:
-    packet = PACKET.unpack(parsed(Held(frame)).work[: PACKET.size])
+    packet = PACKET.unpack(parsed(ConcretePacket(frame)).work[: PACKET.size])
     family = FLOW.unpack(packet["flow"])["family"] if packet["unknown"] < Unknown.ADDRESSES else 0
     return Headers(
         family,

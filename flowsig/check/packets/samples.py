@@ -12,7 +12,7 @@ from flowsig.pattern import And, Bytes, Compare, Const, Field, Header, Not, Or, 
 from flowsig.pattern.names import ICMP, ICMP6, TCP, UDP
 from flowsig.pm.classify import inline
 from flowsig.pm.module import Arrival, Context, Module
-from flowsig.symbolic.concrete import ConcreteExecutor, Held, parsed
+from flowsig.symbolic.concrete import ConcreteExecutor, ConcretePacket, parsed
 from flowsig.symbolic.context import Exit, Passage, code_of
 
 _MAX_TRIES, _MAX_STEPS = 200, 50_000
@@ -40,7 +40,8 @@ class _Matcher(Module):
 def matches(pattern: Pattern, frame: bytes) -> bool:
     code = code_of(_Matcher(pattern), [Passage(0, False, (1,))])
     return (
-        ConcreteExecutor().step(code, code.starts[0], parsed(Held(frame))).ending.exit is Exit.LEFT
+        ConcreteExecutor().step(code, code.starts[0], parsed(ConcretePacket(frame))).ending.exit
+        is Exit.LEFT
     )
 
 

@@ -33,7 +33,7 @@ class Counter(Element):
         return super().handlers() | {"reset": reset, "reset_counts": reset}
 
     def _reset(self, tables: Tables, _: str) -> None:
-        for table in (self.whole.counts, self.whole.states):
+        for table in (self.router.counts, self.router.states):
             tables.put(table, self.key, bytes(ROW.size))
 
 

@@ -25,7 +25,7 @@ class Device(Element):
 
     def receive(self, ctx: ElementContext) -> None:
         b, anno = ctx.b, ctx.annotations
-        elements = self.whole.elements.values()
+        elements = self.router.elements.values()
         b.clear(anno)
         if any(each.reads_time for each in elements):
             b.set(anno.timestamp, ctx.pm.now())

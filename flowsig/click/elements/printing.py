@@ -30,8 +30,8 @@ class Log:
 
     def __init__(self, printers: list[Printer]) -> None:
         self._printers = {each.index: each for each in printers}
-        self._whole = printers[0].whole
-        self.cursor = self._whole.new_state()
+        self._router = printers[0].router
+        self.cursor = self._router.new_state()
         data = Array(U8, max(_HEADERS, *(each.wanted for each in printers)))
         self._line = Layout(annotations=ANNOTATIONS, element=U32, length=U32, taken=U32, data=data)
         self._line.stored_as(annotations="notes")
@@ -39,7 +39,7 @@ class Log:
 
     def read(self, tables: Tables, since: int = 0) -> tuple[list[str], int]:
         """The lines from that number on, and the number of the next."""
-        cursor = tables.get(self._whole.states, self.cursor.to_bytes(4, "little")) or b""
+        cursor = tables.get(self._router.states, self.cursor.to_bytes(4, "little")) or b""
         end, lines = int.from_bytes(cursor[:8], "little"), []
         for number in range(max(since, end - KEPT_LINES), end):
             row = tables.get(self.table, (number % KEPT_LINES).to_bytes(4, "little"))
@@ -69,7 +69,7 @@ class Printer(Element):
 
     def link(self) -> None:
         if not hasattr(self, "log"):
-            printers = [each for each in self.whole.elements.values() if isinstance(each, Printer)]
+            printers = [each for each in self.router.elements.values() if isinstance(each, Printer)]
             log = Log(printers)
             self.tables = (log.table,)
             for each in printers:

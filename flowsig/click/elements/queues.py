@@ -133,7 +133,7 @@ class RoundRobinSched(Element):
                 f"a scheduler before a shaper ({shaper.name}) is not supported: packets that are "
                 "held cannot be put in another order"
             )
-        for each in self.whole.elements.values():
+        for each in self.router.elements.values():
             if isinstance(each, Source) and self in _pulled_by(each):
                 raise PmError(
                     f"a scheduler that pulls from a source ({each.name}) is not supported"

@@ -44,7 +44,9 @@ class Switch(StaticSwitch):
             return str(-1 if (chosen := self.state(tables)[0]) == _NONE else chosen)
 
         def act(tables: Tables, text: str) -> None:
-            tables.put(self.whole.states, self.key, self._choice(text).to_bytes(ROW.size, "little"))
+            tables.put(
+                self.router.states, self.key, self._choice(text).to_bytes(ROW.size, "little")
+            )
 
         return {"switch": Handler("the output", read, act=act)}
 
@@ -67,7 +69,7 @@ class PaintSwitch(Element):
         ctx.send_by(paint)
 
     def _may_be_all(self) -> bool:
-        return any(getattr(each, "color", 0) == 255 for each in self.whole.elements.values())
+        return any(getattr(each, "color", 0) == 255 for each in self.router.elements.values())
 
 
 class RoundRobinSwitch(Element):

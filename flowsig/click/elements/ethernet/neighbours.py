@@ -65,7 +65,7 @@ class Querier(Element):
         self.own = self.names.ethernet(args.get("ETH", str, None) or args.need("IP", str))
         self._timeout = args.get("TIMEOUT", a.time, 300 * a.SECOND) or 2**62
         self._poll = args.get("POLL_TIMEOUT", a.time, 60 * a.SECOND) or 2**62
-        self._most_waiting = args.get("ENTRY_PACKET_CAPACITY", a.integer(), 0) or 64
+        self._max_waiting = args.get("ENTRY_PACKET_CAPACITY", a.integer(), 0) or 64
         capacity = max(args.get("ENTRY_CAPACITY", a.integer(0, 2**20), 0), 4096)
         key = BE32 if self.ethertype == h.ETHERTYPE_IP4 else h.ADDRESS6
         self._table = Table(f"n{self.index}", TableKind.LRU_HASH, key, _NEIGHBOUR, capacity)
@@ -120,7 +120,7 @@ class Querier(Element):
             b.set(header.destination, entry.address)
             b.goto(found, is_known)
             with b.when(waited == 0):
-                b.goto(lost, entry.waiting >= self._most_waiting)
+                b.goto(lost, entry.waiting >= self._max_waiting)
                 b.add(entry.waiting, 1)
             b.goto(lost, waited >= _WAITS)
             until = b.variable(U64, (b.variable(U64, _FIRST_WAIT) << waited) + now)

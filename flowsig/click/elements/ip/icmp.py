@@ -79,7 +79,7 @@ class ICMPError(Element):
         self.fixes = args.get("SET_FIX_ANNO", a.boolean, True)
 
     def link(self) -> None:
-        self._all = [each for each in self.whole.elements.values() if isinstance(each, ICMPError)]
+        self._all = [each for each in self.router.elements.values() if isinstance(each, ICMPError)]
 
     def push(self, ctx: ElementContext, port: int) -> None:
         ctx.cut()
@@ -89,7 +89,7 @@ class ICMPError(Element):
         b.fill(order.header, type=self.type, code=self.code, checksum=0, rest=self._detail(ctx))
         # A router has four for each interface, so they share their code.
         first = self._all[0]
-        b.go(ctx.program.step(first, ctx.view, first._screen))
+        b.go(ctx.step(first._screen, of=first))
 
     def _detail(self, ctx: ElementContext) -> Operand:
         if self.type == REDIRECT:
@@ -137,7 +137,7 @@ class ICMPError(Element):
         b.set(ctx.annotation("FIX_IP_SRC"), order.fixes)
         b.set(ctx.annotations.timestamp, ctx.pm.now())
         for each in self._all:
-            b.go(ctx.program.entry(*each.targets[0], ctx.view), order.element == each.index)
+            b.go(ctx.entry(*each.targets[0]), order.element == each.index)
         ctx.send(-1)
 
 

@@ -91,7 +91,7 @@ class Rewriter(Element):
         name = f"{table_owner.name} {table_owner.node.kind} {table_owner.node.config}".encode(
             errors="replace"
         )
-        sharing = [each for each in self.whole.elements.values() if isinstance(each, Rewriter)]
+        sharing = [each for each in self.router.elements.values() if isinstance(each, Rewriter)]
         self.owner = [each for each in sharing if each._table_owner is table_owner].index(self)
         self.mappings = Mappings(
             f"{zlib.crc32(name):08x}", table_owner._capacity, self._reaping, self.is_echo
@@ -124,7 +124,7 @@ class Rewriter(Element):
         outputs = map(self.output_number, words[-2:])
         if len(words) > 3:
             return Recipe(read_pattern(self, words[:-2]), *outputs)
-        for each in self.whole.elements.values():
+        for each in self.router.elements.values():
             if isinstance(each, IPRewriterPatterns) and words[0] in each.patterns:
                 return Recipe(each.patterns[words[0]], *outputs)
         raise PmError(f"no IPRewriterPatterns has a pattern {quoted(words[0])}")

@@ -67,7 +67,7 @@ def read_pattern(element: Element, words: list[str]) -> Pattern:
         last - first + 1,
         varies_address,
         order,
-        element.whole.new_state() if order == "#" else 0,
+        element.router.new_state() if order == "#" else 0,
     )
 
 
