@@ -63,7 +63,7 @@ class Nics:
         xdp_nics: Collection[str],
     ) -> None:
         self._network, self._pins, self._hooks = network, pins, hooks
-        self._vxlan_port = tunnel_port
+        self._tunnel_port = tunnel_port
         self._listeners = CachedMap(pins[layout.LISTENERS], pins[layout.LISTENER_CACHE])
         self.by_name = {nic.name: nic for nic in pinned_nics(pins[layout.NICS])}
         self.tunnel_fault = ""
@@ -328,7 +328,7 @@ class Nics:
 
     def mend_tunnel_device(self) -> None:
         try:
-            link = tunnel_device.make(self._network, self._vxlan_port)
+            link = tunnel_device.make(self._network, self._tunnel_port)
             if link.index not in self._warnings:
                 self._warnings[link.index] = self._hooks.attach(link, self._pins.tunnel_dispatcher)
             # Switching ip_forward off takes this away.
