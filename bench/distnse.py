@@ -17,7 +17,7 @@ from bench.federation import Federation, Site
 from flowsig.nslp.broker import Intent, WantedPm
 from svcbrokerd.domain import Infeasible
 from svcbrokerd.planning import segment_of
-from svcbrokerd.providers.bids import Survey, price_of
+from svcbrokerd.providers.bids import BidRound, price_of
 
 PAPER_SAVING = 40
 PROVIDERS, PLATFORMS = 6, 8
@@ -26,7 +26,7 @@ CAPACITY = 20e9
 NO_LIMITS = {"max_services": 10**6, "max_bandwidth": 1e9, "max_cycles": 1e15}
 
 
-def world(random: Random, folder: Path, spread: float) -> Federation:
+def inputs(random: Random, folder: Path, spread: float) -> Federation:
     """Providers in a row. Each is a ring with chords, and has a prefix behind each platform."""
     sites = [Site(f"p{at}", at, PLATFORMS, CAPACITY) for at in range(PROVIDERS)]
     for site in sites:
@@ -66,15 +66,15 @@ def request(random: Random, length: int) -> Intent:
 async def first_willing(brokers: Federation, intent: Intent) -> float:
     """The paper's baseline, after PolyViNE: each provider in turn takes as much as it can."""
     home = brokers["p0"].providers
-    survey = Survey("p0", segment_of(intent), home.host, home.links)
-    hops = survey.hops(tuple(brokers))
-    return price_of(survey.embedding(hops, await survey.partition(hops)))
+    bid_round = BidRound("p0", segment_of(intent), home.host, home.links)
+    hops = bid_round.hops(tuple(brokers))
+    return price_of(bid_round.embedding(hops, await bid_round.partition(hops)))
 
 
 async def run(random: Random, spread: float, rows: list[dict[str, float]]) -> None:
     """Each request is set up and stays. The baseline is priced on the same state, just before."""
     with tempfile.TemporaryDirectory() as folder:
-        async with world(random, Path(folder), spread) as brokers:
+        async with inputs(random, Path(folder), spread) as brokers:
             for length in random.sample(LENGTHS, len(LENGTHS)):
                 intent = request(random, length)
                 try:

@@ -21,8 +21,8 @@ from flowsig.runtime.settings import PeerSection, Settings, SignaldSection, Svcb
 from svcbrokerd.booking.bookings import Bookings
 from svcbrokerd.observing.registry import Registry
 from svcbrokerd.providers import Providers
-from svcbrokerd.store import Notebook
-from svcbrokerd.store.locks import Work
+from svcbrokerd.store import PeerStore
+from svcbrokerd.store.locks import RecordLocks
 from svcbrokerd.store.sqlite import SqliteStore
 
 SOURCE, DESTINATION = "198.18.0.2/32", "198.19.0.2/32"
@@ -102,8 +102,8 @@ class Broker:
     def __init__(self, site, settings, folder):
         self.site, self.settings, self.heads = site, settings, StandIns()
         self.store = store = SqliteStore(folder)
-        self.notes, self.registry = Notebook(store), _Registry(store, 1e9)
-        self.domain = Bookings(site.name, store, Work(store), self.registry, self.heads)
+        self.peer_store, self.registry = PeerStore(store), _Registry(store, 1e9)
+        self.domain = Bookings(site.name, store, RecordLocks(store), self.registry, self.heads)
         self.register()
 
     def register(self):
@@ -111,7 +111,7 @@ class Broker:
             self.registry.hear(each)
 
     async def start(self):
-        self.providers = Providers(self.settings, self.domain, self.notes)
+        self.providers = Providers(self.settings, self.domain, self.peer_store)
         self._task = asyncio.create_task(self.providers.serve())
         await asyncio.sleep(0)
 

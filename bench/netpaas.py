@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from bench.domains import domain_of, prefix
 from flowsig.nslp.netpaas import Allocate, Rank
-from svcbrokerd.netpaas import Atlas, allocate, rank
+from svcbrokerd.netpaas import NetworkMap, allocate, rank
 from svcbrokerd.netpaas.allocation import problem_of
 from svcbrokerd.netpaas.exact import least_cost
 from svcbrokerd.netpaas.search import Search
@@ -42,7 +42,7 @@ KM_A_MS = 200
 
 
 class Network(NamedTuple):
-    atlas: Atlas
+    network_map: NetworkMap
     demands: dict[int, float]
     background: Counter[str]
     """Mbit/s on each link."""
@@ -59,7 +59,7 @@ def network_of(name: str, random: Random) -> Network:
         (at[edge["source"]], at[edge["target"]]): (max(edge["dist"], 1) / KM_A_MS, DEMAND)
         for edge in topology["edges"]
     }
-    atlas = Atlas(domain_of(links, [0.0] * len(at)))
+    network_map = NetworkMap(domain_of(links, [0.0] * len(at)))
     given = topology["graph"].get("demands", {})
     matrix = [(at[a], at[b], rate) for a, row in given.items() for b, rate in row.items()]
     if not matrix:
@@ -74,18 +74,18 @@ def network_of(name: str, random: Random) -> Network:
         demands.update({one: rate / total / 2 * DEMAND})
         demands.update({other: rate / total / 2 * DEMAND})
     factor = DEMAND * (1 - CDN_SHARE) / CDN_SHARE / total
-    background = carried(atlas, [(a, b, rate * factor) for a, b, rate in matrix])
-    return Network(atlas, dict(demands), background, max(round(500 / len(at)), 1))
+    background = carried(network_map, [(a, b, rate * factor) for a, b, rate in matrix])
+    return Network(network_map, dict(demands), background, max(round(500 / len(at)), 1))
 
 
-def path_of(atlas: Atlas, user: int, server: int) -> Any:
-    return atlas.path(atlas.place(prefix(user)), atlas.place(prefix(server)))
+def path_of(network_map: NetworkMap, user: int, server: int) -> Any:
+    return network_map.path(network_map.place(prefix(user)), network_map.place(prefix(server)))
 
 
-def carried(atlas: Atlas, flows: list[tuple[int, int, float]]) -> Counter[str]:
+def carried(network_map: NetworkMap, flows: list[tuple[int, int, float]]) -> Counter[str]:
     loads: Counter[str] = Counter()
     for user, server, rate in flows:
-        for link in path_of(atlas, user, server).links():
+        for link in path_of(network_map, user, server).links():
             loads[link.name] += rate
     return loads
 
@@ -95,7 +95,7 @@ def by_ranking(network: Network, servers: dict[int, float], random: Random) -> l
     left = {prefix(at): rate for at, rate in servers.items()}
     pops = {prefix(at): at for at in servers}
     rankings = {
-        user: rank(network.atlas, Rank(prefix(user), tuple(left))).ranking
+        user: rank(network.network_map, Rank(prefix(user), tuple(left))).ranking
         for user in network.demands
     }
     requests = [(user, rate / 10) for user, rate in network.demands.items()] * 10
@@ -111,8 +111,10 @@ def by_ranking(network: Network, servers: dict[int, float], random: Random) -> l
 
 
 def figures(network: Network, flows: list[Any], base: list[Any]) -> dict[str, float]:
-    now, before = (carried(network.atlas, each) + network.background for each in (flows, base))
-    delay = sum(path_of(network.atlas, user, at).delay * rate for user, at, rate in flows)
+    now, before = (
+        carried(network.network_map, each) + network.background for each in (flows, base)
+    )
+    delay = sum(path_of(network.network_map, user, at).delay * rate for user, at, rate in flows)
     return {
         "mean_delay_ms": delay / DEMAND,
         "same_pop": 100 * sum(rate for user, at, rate in flows if user == at) / DEMAND,
@@ -122,7 +124,7 @@ def figures(network: Network, flows: list[Any], base: list[Any]) -> dict[str, fl
 
 
 def clusters_of(network: Network, random: Random) -> dict[int, float]:
-    size = len(network.atlas.names)
+    size = len(network.network_map.names)
     pops = random.sample(range(size), round(CLUSTERS * size))
     return dict.fromkeys(pops, HEADROOM * DEMAND / len(pops))
 
@@ -146,12 +148,12 @@ def experiment(network: Network, random: Random) -> dict[str, dict[str, float]]:
     }
     for count in (10, 50):
         asked, started = question(network, clusters, count // network.scale), time.process_time()
-        sites = allocate(network.atlas, asked).sites
+        sites = allocate(network.network_map, asked).sites
         seconds = time.process_time() - started
         servers = Counter({int(e.platform[1:]): e.servers * asked.bandwidth for e in sites})
         flows = by_ranking(network, servers + Counter(clusters), random)
         rows[f"top {count}"] = figures(network, flows, base) | {"cpu_seconds": seconds}
-    everywhere = dict.fromkeys(range(len(network.atlas.names)), DEMAND)
+    everywhere = dict.fromkeys(range(len(network.network_map.names)), DEMAND)
     rows["all"] = figures(network, by_ranking(network, everywhere, random), base)
     return rows
 
@@ -162,7 +164,7 @@ def accuracy(network: Network, random: Random, rounds: int) -> dict[str, float]:
     for _ in range(rounds):
         clusters = clusters_of(network, random)
         for servers in (3, 5, 10):
-            problem = problem_of(network.atlas, question(network, clusters, servers))
+            problem = problem_of(network.network_map, question(network, clusters, servers))
             search, optimum = Search(problem), least_cost(problem)
             search.run()
             assert optimum
@@ -172,12 +174,12 @@ def accuracy(network: Network, random: Random, rounds: int) -> dict[str, float]:
 
 def ranking_speed(network: Network, random: Random) -> dict[str, float]:
     """Of 50 servers, in this process, with the paths known. The paper: 90,000 on 8 cores."""
-    size = len(network.atlas.names)
+    size = len(network.network_map.names)
     servers = tuple(map(prefix, random.sample(range(size), 50)))
     asked = [Rank(prefix(user), servers) for user in random.choices(list(network.demands), k=5000)]
     started = time.process_time()
     for each in asked:
-        rank(network.atlas, each)
+        rank(network.network_map, each)
     seconds = time.process_time() - started
     return {"a_cpu_second": len(asked) / seconds, "mean_ms": 1000 * seconds / len(asked)}
 

@@ -107,6 +107,7 @@ local OBJECTS = {
         [7] = { "fpr", "Fpr" },
         [8] = { "expected", "number" },
         [9] = { "drops_expectations", "flag" },
+        [10] = { "owner", "Owner" },
     },
     DeleteRequest = {
         [1] = { "id", "text" },
@@ -116,6 +117,7 @@ local OBJECTS = {
         [5] = { "flow", "text" },
         [6] = { "head", "text" },
         [8] = { "expected", "number" },
+        [9] = { "releases", "flag" },
     },
     NotifyRequest = {
         [1] = { "id", "text" },
@@ -135,6 +137,7 @@ local OBJECTS = {
         [1] = { "id", "text" },
         [2] = { "timeout_ms", "number" },
         [3] = { "service", "text" },
+        [8] = { "owned_flow", "text" },
     },
     CaptureRequest = {
         [1] = { "id", "text" },
@@ -155,6 +158,7 @@ local OBJECTS = {
         [2] = { "timeout_ms", "number" },
         [7] = { "platform", "text" },
         [8] = { "as_head", "flag" },
+        [9] = { "flow", "text" },
     },
     ReadRequest = {
         [1] = { "id", "text" },
@@ -195,6 +199,7 @@ local OBJECTS = {
         [5] = { "cause", "text" },
         [6] = { "floor", "number" },
         [7] = { "remarks", "Remark" },
+        [8] = { "knows_premises", "flag" },
     },
     Abort = {
         [1] = { "key", "ServiceKey" },
@@ -283,6 +288,7 @@ local OBJECTS = {
         [7] = { "fpr", "Fpr" },
         [8] = { "shares", "ShareInfo" },
         [9] = { "proved", "number" },
+        [10] = { "owner", "Owner" },
     },
     Event = {
         [1] = { "time", "number" },
@@ -300,6 +306,13 @@ local OBJECTS = {
         [2] = { "fpros", "Fpro" },
         [3] = { "standbys", "Standby" },
         [4] = { "expectations", "Expected" },
+        [5] = { "confined_to", "text" },
+    },
+    Owner = {
+        [1] = { "booking", "text" },
+        [2] = { "version", "number" },
+        [3] = { "annotation", "bytes" },
+        [4] = { "is_edited", "flag" },
     },
     Platform = {
         [1] = { "name", "text" },
@@ -315,6 +328,7 @@ local OBJECTS = {
         [6] = { "tunnel_ids", "number" },
         [7] = { "by_admin", "flag" },
         [8] = { "proved", "number" },
+        [9] = { "owner", "Owner" },
     },
     Premise = {
         [1] = { "platform", "text" },
@@ -350,6 +364,7 @@ local OBJECTS = {
         [9] = { "asked", "bytes" },
         [10] = { "unverified", "flag" },
         [11] = { "published", "DnsName" },
+        [12] = { "is_released", "flag" },
     },
     ShareInfo = {
         [1] = { "platform", "text" },

@@ -28,7 +28,9 @@ def interface(fpro: Json, direction: str) -> str:
 def connect(fpro: Json) -> None:
     steps, last = [], interface(fpro, "ingress")
     for pm in fpro["pms"]:
-        into, out = (only(pm.get("ports", []), way, pm["name"]) for way in ("ingress", "egress"))
+        into, out = (
+            only(pm.get("ports", []), direction, pm["name"]) for direction in ("ingress", "egress")
+        )
         steps += [
             {"source": last, "target": into},
             {"source": into, "target": out, "pm": pm["name"]},

@@ -56,8 +56,8 @@ def _part(fpro: Fpro, replaces: str = "") -> Part:
         nodes[each.name] = Vertex("interface", each.name, notes)
     for pm in fpro.pms:
         nodes |= dict.fromkeys((port.name for port in pm.ports), Vertex("pm", pm.name, (pm.type,)))
-        ways_out = [port.name for port in pm.ports if port.direction is Direction.EGRESS]
-        ports |= {name: name for name in ways_out if len(ways_out) > 1}
+        outputs = [port.name for port in pm.ports if port.direction is Direction.EGRESS]
+        ports |= {name: name for name in outputs if len(outputs) > 1}
     wires = [(each.source, each.target) for each in fpro.connections if not each.pm]
     for action in fpro.actions_of(ActionKind.REROUTE):
         ahead = (each.source for each in fpro.connections if each.target == action.interface)
@@ -172,10 +172,10 @@ def _drawn(part: Part, frame: _Box, boxes: dict[Vertex, _Box]) -> Iterator[str]:
         a, b = boxes[source], boxes[target]
         start, end = f"M{a.right:.0f} {a.middle:.0f}", f"{b.x:.0f} {b.middle:.0f}"
         if part.depths[target] - part.depths[source] == 1:
-            way = f"c20 0 10 {b.middle - a.middle:.0f} 30 {b.middle - a.middle:.0f}L{end}"
+            curve = f"c20 0 10 {b.middle - a.middle:.0f} 30 {b.middle - a.middle:.0f}L{end}"
         else:  # round the nodes between, or it would seem to pass through them
-            way = f"h12V{frame.y + frame.height - 12:.0f}H{b.x - 20:.0f}V{b.middle:.0f}L{end}"
-        yield f'<path class="way" d="{start}{way}"/>'
+            curve = f"h12V{frame.y + frame.height - 12:.0f}H{b.x - 20:.0f}V{b.middle:.0f}L{end}"
+        yield f'<path class="way" d="{start}{curve}"/>'
         if port:
             yield _text(b.x - _width(port) - 12, b.middle - 6, port)
     for node, box in boxes.items():
@@ -192,9 +192,9 @@ def _tunnels(parts: list[Part], rows: list[tuple[_Box, dict[Vertex, _Box]]]) -> 
             a, b = interfaces[at].get(each.interface), interfaces[at + 1].get(each.other_interface)
             if a and b:
                 shift = 5 * (rank % 3)
-                way = f"M{a.right:.0f} {a.middle:.0f}H{frame.right + 6 + shift:.0f}"
-                way += f"V{frame.y + frame.height + 18 + shift:.0f}H{16 - shift}V{b.middle:.0f}"
-                yield f'<path class="tunnel" d="{way}H{b.x:.0f}"/>'
+                curve = f"M{a.right:.0f} {a.middle:.0f}H{frame.right + 6 + shift:.0f}"
+                curve += f"V{frame.y + frame.height + 18 + shift:.0f}H{16 - shift}V{b.middle:.0f}"
+                yield f'<path class="tunnel" d="{curve}H{b.x:.0f}"/>'
 
 
 def _text(x: float, y: float, text: str, kind: str = "", *, is_cut: bool = True) -> str:

@@ -46,13 +46,15 @@ class Shaper(Module):
         self.uses_worker = self._capacity != 0
 
     def describe(self) -> list[str]:
-        way = "each way" if self._direction == "both" else f"{self._direction} only"
+        directions = "each way" if self._direction == "both" else f"{self._direction} only"
         lines = []
         if self._rate or self._packets:
             rate = f"{self._rate * 8} bits" if self._rate else f"{self._packets} packets"
-            lines.append(f"pass {rate} a second, {way}, in bursts of {self._burst / 1e6:g} ms")
+            lines.append(
+                f"pass {rate} a second, {directions}, in bursts of {self._burst / 1e6:g} ms"
+            )
         if self._delay:
-            lines.append(f"delay by {self._delay / 1e6:g} ms, {way}")
+            lines.append(f"delay by {self._delay / 1e6:g} ms, {directions}")
         if self._capacity is None:
             return [*lines, f"hold what a SimpleQueue ahead says, or {_DEFAULT_CAPACITY} packets"]
         return [*lines, f"hold up to {self._capacity} packets"]

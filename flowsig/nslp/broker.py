@@ -112,7 +112,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
     key: ServiceKey
     version: int
     is_edited: bool = False
-    trouble: str = ""
+    health_error: str = ""
     """From the head: why the service is degraded."""
 
 

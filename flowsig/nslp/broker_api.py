@@ -148,7 +148,7 @@ def decode_reply(line: bytes) -> Reply:
     return reply
 
 
-def flaw(intent: Intent) -> str:
+def validation_error(intent: Intent) -> str:
     """What is wrong with an intent in any domain. The PMs' configurations are not looked at."""
     names = [pm.name for pm in intent.chain]
     if not all(

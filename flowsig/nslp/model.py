@@ -200,7 +200,7 @@ class Owner(Object, frozen=True):
     booking: Annotated[str, Tag(1)]
     version: Annotated[int, Tag(2)]
     """Grows with each change that the broker makes. A head refuses to go back."""
-    note: Annotated[bytes, Tag(3)] = b""
+    annotation: Annotated[bytes, Tag(3)] = b""
     """What the broker needs to take the service back after it has lost its store."""
     is_edited: Annotated[bool, Tag(4)] = False
     """Someone else has changed the service since."""

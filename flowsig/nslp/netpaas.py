@@ -77,7 +77,7 @@ class Answer(Struct, frozen=True, omit_defaults=True):
     """The search ran out of time, and this is the best that it had found."""
 
 
-def flaw(question: Question) -> str:
+def validation_error(question: Question) -> str:
     """What is wrong with a question in any domain."""
     match question:
         case Rank(user, servers):

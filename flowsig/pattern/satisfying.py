@@ -25,29 +25,29 @@ _Tests = Mapping[Field | Bytes, tuple[tuple[Compare, bool], ...]]
 
 def is_satisfiable(pattern: Pattern) -> bool:
     """A search through the alternatives, each with the tests that it has met so far."""
-    ways: list[tuple[_Goals, _Tests]] = [(((pattern, True), None), {})]
+    branches: list[tuple[_Goals, _Tests]] = [(((pattern, True), None), {})]
     steps = 0
-    while ways:
-        goals, tests = ways.pop()
+    while branches:
+        goals, tests = branches.pop()
         if goals is None or steps > _MAX_STEPS:
             return True
         steps += 1
         (goal, is_wanted), rest = goals
         if isinstance(goal, Not):
-            ways.append((((goal.term, not is_wanted), rest), tests))
+            branches.append((((goal.term, not is_wanted), rest), tests))
         elif isinstance(goal, Const):
-            ways += [(rest, tests)] * (goal.value == is_wanted)
+            branches += [(rest, tests)] * (goal.value == is_wanted)
         elif isinstance(goal, Compare):
             own = (*tests.get(goal.field, ()), (goal, is_wanted))
             steps += len(own) // 8
             if _have_a_value(own):
-                ways.append((rest, {**tests, goal.field: own}))
+                branches.append((rest, {**tests, goal.field: own}))
         elif isinstance(goal, And if is_wanted else Or):
             for term in reversed(goal.terms):
                 rest = (term, is_wanted), rest
-            ways.append((rest, tests))
+            branches.append((rest, tests))
         else:
-            ways += ((((term, is_wanted), rest), tests) for term in reversed(goal.terms))
+            branches += ((((term, is_wanted), rest), tests) for term in reversed(goal.terms))
     return False
 
 

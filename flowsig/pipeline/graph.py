@@ -55,7 +55,7 @@ class Step:
         for ingress, egress in sorted(self.through):
             onward.setdefault((ingress, False), []).append(egress)
             onward.setdefault((egress, True), []).append(ingress)
-        return [(*way, tuple(ports)) for way, ports in sorted(onward.items())]
+        return [(*entry, tuple(ports)) for entry, ports in sorted(onward.items())]
 
 
 class Chain(NamedTuple):

@@ -14,17 +14,18 @@ from flowsig.runtime.errors import StartError
 from flowsig.runtime.process import daemon
 from flowsig.runtime.security import tls
 from svcbrokerd import metrics
-from svcbrokerd.api.requests import Desk
+from svcbrokerd.api.requests import RequestHandler
 from svcbrokerd.api.server import Server
 from svcbrokerd.booking.bookings import Bookings
 from svcbrokerd.booking.uni_client import Heads
-from svcbrokerd.intents import Services
+from svcbrokerd.intents import Intents
 from svcbrokerd.observing.registry import Registry
-from svcbrokerd.reconciling.loop import Upkeep
+from svcbrokerd.reconciling.loop import ControlLoop
 from svcbrokerd.reconciling.reconciler import Reconciler
 from svcbrokerd.reconciling.recovery import Recovery
-from svcbrokerd.store import Notebook, Store, StoreError, StoreRefused, check_format, open_store
-from svcbrokerd.store.locks import Work
+from svcbrokerd.store import PeerStore, Store, StoreError, StoreRefused, check_format
+from svcbrokerd.store.locks import RecordLocks
+from svcbrokerd.store.opening import open_store
 
 STORE_WAIT = 30.0
 """Seconds for an etcd that starts at the same time."""
@@ -51,23 +52,27 @@ async def serve(process: daemon.Daemon) -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     store = open_store(own)
-    work, registry, heads = Work(store), Registry(store, section.lost_after), Heads(credentials)
+    work, registry, heads = (
+        RecordLocks(store),
+        Registry(store, section.lost_after),
+        Heads(credentials),
+    )
     await _join(store, registry, section.provider)
     bookings = Bookings(section.provider, store, work, registry, heads)
     providers = None
     if section.inter_as_address:
         from svcbrokerd.providers import Providers
 
-        providers = Providers(own, bookings, Notebook(store))
-    services = Services(store, work, bookings, providers)
+        providers = Providers(own, bookings, PeerStore(store))
+    services = Intents(store, work, bookings, providers)
     reconciler = Reconciler(store, bookings, services, Recovery(bookings, services, providers))
-    upkeep = Upkeep(store, work, bookings, reconciler)
-    desk = Desk(own, store, bookings, services)
-    process.on_reload.append(partial(setattr, desk, "settings"))
-    process.metrics.append(partial(metrics.samples, section.provider, registry, desk))
-    server = Server(credentials, desk.answer)
+    control_loop = ControlLoop(store, work, bookings, reconciler)
+    handler = RequestHandler(own, store, bookings, services)
+    process.on_reload.append(partial(setattr, handler, "settings"))
+    process.metrics.append(partial(metrics.samples, section.provider, registry, handler))
+    server = Server(credentials, handler.answer)
     server.listen(section)
-    tasks = [asyncio.create_task(each) for each in (upkeep.run(), _refresh(credentials))]
+    tasks = [asyncio.create_task(each) for each in (control_loop.run(), _refresh(credentials))]
     if providers is not None:
         tasks.append(asyncio.create_task(providers.serve()))
     try:

@@ -14,13 +14,13 @@ from msgspec.structs import replace
 from flowsig.nslp.broker import Intent, Plan
 from svcbrokerd import ownership, planning, verify
 from svcbrokerd.booking.bookings import Bookings
-from svcbrokerd.booking.steps import Ended, Job
+from svcbrokerd.booking.steps import BookingSteps, Ended
 from svcbrokerd.domain import Infeasible, Undecided
 from svcbrokerd.observing import conditions
 from svcbrokerd.observing.conditions import Need
 from svcbrokerd.proposals import Proposals, is_same_service, wanted_after
 from svcbrokerd.store import Store, StoreRefused, records
-from svcbrokerd.store.locks import Turn, Work
+from svcbrokerd.store.locks import RecordLock, RecordLocks
 from svcbrokerd.store.records import INSIDE, Booking, Service
 
 if TYPE_CHECKING:
@@ -33,10 +33,10 @@ log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 
 
-class ServiceJob:
+class LockedService:
     """One service, during one turn."""
 
-    def __init__(self, turn: Turn, record: Service) -> None:
+    def __init__(self, turn: RecordLock, record: Service) -> None:
         self._turn, self.key, self.record = turn, turn.key, record
 
     async def save(self, **changes: Any) -> None:
@@ -54,19 +54,19 @@ class ServiceJob:
         return tuple(each for each in self.record.doomed if each != attempt)
 
 
-class Services:
+class Intents:
     def __init__(
-        self, store: Store, work: Work, bookings: Bookings, providers: Providers | None
+        self, store: Store, work: RecordLocks, bookings: Bookings, providers: Providers | None
     ) -> None:
         self._store, self._work = store, work
         self._bookings, self._providers = bookings, providers
         self.proposals = Proposals(bookings, providers)
 
-    async def on(self, key: str, step: Callable[[ServiceJob], Awaitable[_Result]]) -> _Result:
+    async def on(self, key: str, step: Callable[[LockedService], Awaitable[_Result]]) -> _Result:
         """Runs `step` while no other task and no other broker works on the service."""
 
-        async def run(turn: Turn) -> _Result:
-            job = ServiceJob(turn, await records.read(self._store, key, Service) or Service())
+        async def run(turn: RecordLock) -> _Result:
+            job = LockedService(turn, await records.read(self._store, key, Service) or Service())
             # Whatever is left undone shows in the records, where the reconciler finds it.
             turn.due = None
             return await step(job)
@@ -97,7 +97,7 @@ class Services:
         """Returns once the service runs and is on disk: with whether anything has changed, and
         with remarks on its expectations and its health."""
 
-        async def step(job: ServiceJob) -> tuple[Plan, bool, tuple[str, ...]]:
+        async def step(job: LockedService) -> tuple[Plan, bool, tuple[str, ...]]:
             await self._undo(job)
             old = job.record
             wanted, remarks = await self._wanted(job.key, old, intent)
@@ -116,12 +116,12 @@ class Services:
 
         return await self.on(records.services_of(intent.tenant) + intent.service, step)
 
-    async def _health(self, job: ServiceJob) -> tuple[str, ...]:
+    async def _health(self, job: LockedService) -> tuple[str, ...]:
         booking = await self._bookings.get(job.record.attempt)
         cause = self._bookings.observer.of_service(job.key, job.record, booking).cause
         return (f"the service is degraded: {cause}",) if cause else ()
 
-    async def _converge(self, job: ServiceJob, intent: Intent) -> bool:
+    async def _converge(self, job: LockedService, intent: Intent) -> bool:
         """Makes the platforms run the intent, and tells whether they ran something else."""
         record = job.record
         booking = await self.proposals.kept(job.key, record, intent)
@@ -136,7 +136,7 @@ class Services:
         await job.save(intent=intent, plan=ownership.plan_of(layout))
         return has_changed
 
-    async def _converge_across(self, job: ServiceJob, intent: Intent) -> bool:
+    async def _converge_across(self, job: LockedService, intent: Intent) -> bool:
         record, providers = job.record, self._providers
         if providers is None or record.plan is None:
             raise Infeasible("provider", _NO_PEERS)
@@ -160,7 +160,7 @@ class Services:
         await job.save(intent=intent)
         return has_changed or was_mended or were_mended
 
-    async def _replace(self, job: ServiceJob, intent: Intent) -> None:
+    async def _replace(self, job: LockedService, intent: Intent) -> None:
         """The old one goes first, since platforms refuse two services for the same traffic."""
         if attempt := job.record.attempt:
             # Nothing is taken down unless there is a plan for what comes after it.
@@ -179,7 +179,7 @@ class Services:
                     await self._attempt(job, job.record.intent or intent)
             raise
 
-    async def _attempt(self, job: ServiceJob, intent: Intent, tries: int = 3) -> None:
+    async def _attempt(self, job: LockedService, intent: Intent, tries: int = 3) -> None:
         providers = await self.proposals.across(intent)
         attempt = ("" if providers else INSIDE) + secrets.token_hex(16)
         await job.save(doomed=(*job.record.doomed, attempt))
@@ -202,7 +202,7 @@ class Services:
     async def delete(self, tenant: str, service: str) -> tuple[bool, str]:
         """Whether there was such a service, and why something of it is left, if it is."""
 
-        async def step(job: ServiceJob) -> tuple[bool, str]:
+        async def step(job: LockedService) -> tuple[bool, str]:
             existed, attempt = job.record != Service(), job.record.attempt
             await job.doom(intent=None)
             if cause := await self._undo(job):
@@ -211,7 +211,7 @@ class Services:
 
         return await self.on(records.services_of(tenant) + service, step)
 
-    async def _undo(self, job: ServiceJob) -> str:
+    async def _undo(self, job: LockedService) -> str:
         """Releases the doomed attempts. Returns why something is left, if it is."""
         cause = ""
         for attempt in job.record.doomed:
@@ -233,7 +233,7 @@ class Services:
     async def settle(self, key: str) -> None:
         """Undoes what was never acknowledged, and restores what was."""
 
-        async def step(job: ServiceJob) -> None:
+        async def step(job: LockedService) -> None:
             left = await self._undo(job)
             record, intent = job.record, job.record.intent
             booking = await self._bookings.get(record.attempt) if record.attempt else None
@@ -241,7 +241,7 @@ class Services:
             if intent is not None and need in (Need.SETTLE, Need.REPLACE):
                 try:
                     if record.attempt:
-                        await self._bookings.on(record.attempt, Job.check_not_deleted)
+                        await self._bookings.on(record.attempt, BookingSteps.check_not_deleted)
                     await self._converge(job, intent)
                 except Ended:
                     if not job.record.attempt:

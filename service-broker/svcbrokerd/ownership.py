@@ -15,11 +15,11 @@ from svcbrokerd.domain import Border, Infeasible, Segment, Solution
 from svcbrokerd.store import records
 from svcbrokerd.store.records import Booking, Layout, Purpose
 
-NOTE_FORMAT = 1
-MAX_NOTE_BYTES = 32 << 20
+ANNOTATION_FORMAT = 1
+MAX_ANNOTATION_BYTES = 32 << 20
 
 
-class _Note(msgspec.Struct, omit_defaults=True):
+class _Annotation(msgspec.Struct, omit_defaults=True):
     """Platforms store it, as compressed JSON."""
 
     format: int
@@ -64,8 +64,10 @@ def plan_of(layout: Layout, parts: tuple[Part, ...] = ()) -> Plan:
 def owner_of(booking_id: str, booking: Booking, layout: Layout) -> Owner:
     segment, solution = layout.segment, layout.solution
     solution = replace(solution, chain=_without_configs(solution.chain, segment), reasons=())
-    note = _Note(NOTE_FORMAT, segment, solution, layout.purpose, booking.entry, booking.exit)
-    return Owner(booking_id, layout.version, zlib.compress(msgspec.json.encode(note), 1))
+    annotation = _Annotation(
+        ANNOTATION_FORMAT, segment, solution, layout.purpose, booking.entry, booking.exit
+    )
+    return Owner(booking_id, layout.version, zlib.compress(msgspec.json.encode(annotation), 1))
 
 
 def booking_of(shown: uni.ServiceInfo) -> Booking:
@@ -73,24 +75,26 @@ def booking_of(shown: uni.ServiceInfo) -> Booking:
     owner, key = shown.owner, shown.key
     assert owner is not None
     try:
-        text = zlib.decompressobj().decompress(owner.note, MAX_NOTE_BYTES)
-        note = msgspec.json.decode(text, type=_Note)
+        text = zlib.decompressobj().decompress(owner.annotation, MAX_ANNOTATION_BYTES)
+        annotation = msgspec.json.decode(text, type=_Annotation)
     except (zlib.error, msgspec.DecodeError) as error:
         raise Infeasible("platform", f"its note cannot be read: {error}") from None
-    if note.format != NOTE_FORMAT:
-        raise Infeasible("platform", f"its note has format {note.format}, not {NOTE_FORMAT}")
-    chain = _with_configs(note.solution.chain, note.segment)
-    solution = replace(note.solution, chain=chain, reasons=("taken back from the platforms",))
+    if annotation.format != ANNOTATION_FORMAT:
+        raise Infeasible(
+            "platform", f"its note has format {annotation.format}, not {ANNOTATION_FORMAT}"
+        )
+    chain = _with_configs(annotation.solution.chain, annotation.segment)
+    solution = replace(annotation.solution, chain=chain, reasons=("taken back from the platforms",))
     # An FPR that someone has edited must not pass for the intended one. It is made anew.
     fpr = Fpr(key.service) if owner.is_edited else shown.fpr
-    layout = Layout(note.segment, solution, fpr, note.purpose, owner.version)
+    layout = Layout(annotation.segment, solution, fpr, annotation.purpose, owner.version)
     intent = intent_of(layout)
     if (
         key.flow != records.flow_of(owner.booking)
         or layout.platforms != [each.name for each in shown.route]
         or (intent and (intent.tenant, intent.service) != (key.tenant, key.service))
-        or (intent and broker_api.flaw(intent))
+        or (intent and broker_api.validation_error(intent))
     ):
         raise Infeasible("platform", "its note is about another service")
-    names, borders = (key.tenant, key.service, key.flow), (note.entry, note.exit)
+    names, borders = (key.tenant, key.service, key.flow), (annotation.entry, annotation.exit)
     return Booking(*names, layout, solution.usage, None, *borders, shown.generation)

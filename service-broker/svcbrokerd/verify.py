@@ -16,9 +16,9 @@ CHECK_SECONDS = 20.0
 
 
 class Violated(Infeasible):
-    def __init__(self, text: str, way: tuple[str, ...]) -> None:
+    def __init__(self, text: str, trace: tuple[str, ...]) -> None:
         super().__init__("expectation", text)
-        self.way = way
+        self.trace = trace
 
 
 def check_patterns(intent: Intent, current: Intent | None) -> None:

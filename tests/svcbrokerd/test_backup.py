@@ -20,8 +20,9 @@ from flowsig.nslp.broker import Intent, WantedPm
 from flowsig.runtime import settings
 from flowsig.runtime.errors import StartError
 from svcbrokerd.backup import commands, snapshot
-from svcbrokerd.store import StoreError, open_store, sqlite
+from svcbrokerd.store import StoreError, sqlite
 from svcbrokerd.store.etcd import EtcdStore
+from svcbrokerd.store.opening import open_store
 from tests.end_to_end.probes import eventually
 from tests.lab import CLIENT, SERVER
 from tests.svcbrokerd.etcd import cluster
@@ -250,7 +251,7 @@ def test_work_in_flight_is_not_restored(tmp_path):
         "services/t/changing": {"intent": intent, "attempt": "2"},
         "bookings/2": booking(2, is_unverified=True),
         asked + "2": ["beta"],
-        "bookings/own-3": booking(100, held=usage(4), is_released=True, spare={}),
+        "bookings/own-3": booking(100, held=usage(4), is_released=True, alternate={}),
         "bookings/own-8": booking(100, held={}, is_released=True, awaited=["two"]),
         "bookings/own-9": booking(16, is_unverified=True),
         "bookings/10@beta": booking(32, is_unverified=True),
@@ -263,7 +264,7 @@ def test_work_in_flight_is_not_restored(tmp_path):
         "work/bookings/2": {"broker": "b"},
         "brokers/b": {},
         "services/t/changing": kept["services/t/changing"] | {"doomed": ["5"]},
-        "bookings/2": booking(2, held=usage(50), coming={}, spare={}),
+        "bookings/2": booking(2, held=usage(50), coming={}, alternate={}),
         "bookings/5": booking(100),
         asked + "5": ["beta"],
         "services/t/deleted": {"doomed": ["own-3"]},

@@ -19,14 +19,14 @@ from flowsig.runtime.errors import StartError
 from flowsig.runtime.settings import SvcbrokerdSection
 from svcbrokerd import daemon
 from svcbrokerd.booking.bookings import Bookings
-from svcbrokerd.booking.steps import Job
+from svcbrokerd.booking.steps import BookingSteps
 from svcbrokerd.booking.uni_client import Heads
 from svcbrokerd.domain import Infeasible, Usage
 from svcbrokerd.observing import registry
 from svcbrokerd.planning import segment_of
-from svcbrokerd.store import ABSENT, Notebook, StoreError, StoreRefused, check_format
+from svcbrokerd.store import ABSENT, PeerStore, StoreError, StoreRefused, check_format
 from svcbrokerd.store.etcd import EtcdStore
-from svcbrokerd.store.locks import Work
+from svcbrokerd.store.locks import RecordLocks
 from svcbrokerd.store.sqlite import SqliteStore
 from tests.end_to_end.probes import eventually
 from tests.svcbrokerd.etcd import cluster, section_of
@@ -91,7 +91,7 @@ def open_store(request, tmp_path):
 def domain_on(store):
     platforms = registry.Registry(store, 3600)
     platforms.hear(PLATFORM)
-    work = Work(store)
+    work = RecordLocks(store)
     return Bookings("alpha", store, work, platforms, Heads(None)), work
 
 
@@ -112,9 +112,9 @@ def test_compare_and_swap(open_store):
             assert await store.commit({"a/ä": first, "b": first}, {"b": None})
             assert await store.commit({}, {"b": b"again"}) > first
             assert await store.commit({"b": first}, {"b": None}) is None
-            await Notebook(store).put("x/1", b"kept")
+            await PeerStore(store).put("x/1", b"kept")
         async with open_store() as store:
-            assert await Notebook(store).items("x/") == {"x/1": b"kept"}
+            assert await PeerStore(store).items("x/") == {"x/1": b"kept"}
             with pytest.raises(StartError, match="that of provider alpha"):
                 await check_format(store, "beta")
             await store.commit({}, {"format": b"3 alpha"})
@@ -440,7 +440,7 @@ def test_a_lease_ends_also_after_a_restart(open_store):
             with pytest.raises(Infeasible, match="has ended"):
                 await domain.confirm("brief")
             assert await work.due() == ["bookings/brief"]
-            await domain.on("brief", Job.settle)
+            await domain.on("brief", BookingSteps.settle)
             assert (await domain.view()).booked == solution.usage
             with pytest.raises(Infeasible, match="cannot reach one"):
                 await domain.build("kept", None, None)
@@ -474,12 +474,12 @@ def test_a_broker_that_was_taken_for_dead_can_write_nothing(etcd):
         async with opened(EtcdStore(section)) as stalled, opened(EtcdStore(section)) as other:
 
             async def late(turn):
-                assert await Work(other).due() == ["record"]
-                await Work(other).on("record", lambda own: own.write(b"other"))
+                assert await RecordLocks(other).due() == ["record"]
+                await RecordLocks(other).on("record", lambda own: own.write(b"other"))
                 with pytest.raises(StoreError, match="taken the work over"):
                     await turn.write(b"stalled")
 
-            await Work(stalled).on("record", late)
+            await RecordLocks(stalled).on("record", late)
             assert (await other.get("record")).value == b"other"
 
     asyncio.run(run())

@@ -142,8 +142,8 @@ def _note_addresses(service: Service, hosts: Mapping[str, _Host]) -> None:
         validate(service.fpr)
     except InvalidFpr as error:
         raise BuildError(str(error)) from None
-    if lack := incompleteness(service.fpr):
-        raise BuildError(f"the FPR {quoted(service.fpr.name)} is incomplete: {lack}")
+    if missing := incompleteness(service.fpr):
+        raise BuildError(f"the FPR {quoted(service.fpr.name)} is incomplete: {missing}")
     for fpro in service.fpr.fpros:
         claiming = {each.interface for each in fpro.actions_of(ActionKind.ATTRACT_DNS)}
         own = [each.address for each in fpro.interfaces if each.name not in claiming]
@@ -167,7 +167,7 @@ def _parts(service: Service, hosts: Mapping[str, _Host]) -> Iterator[_Part]:
             raise BuildError(f"platform {quoted(fpro.platform.name)}: {error}", origin) from None
 
 
-def _both_ways(forward: int, back: int) -> tuple[Passage, ...]:
+def _both_directions(forward: int, back: int) -> tuple[Passage, ...]:
     return Passage(forward, False, (back,)), Passage(back, True, (forward,))
 
 
@@ -257,7 +257,9 @@ class _Part:
             frozenset(guarded),
         )
         passages = (
-            _both_ways(INSIDE, OUTSIDE) if interface.is_egress else _both_ways(OUTSIDE, INSIDE)
+            _both_directions(INSIDE, OUTSIDE)
+            if interface.is_egress
+            else _both_directions(OUTSIDE, INSIDE)
         )
         box = self.box("interface", interface.name, platform.Interface(duties), passages)
         if interface.claims_address:

@@ -118,7 +118,7 @@ def _remarks(lines: list[str]) -> tuple[Remark, ...]:
     return tuple(Remark("", each[:_MAX_REMARK_LENGTH]) for each in lines[-_MAX_REMARKS:])
 
 
-def _give_way() -> None:
+def _lower_priority() -> None:
     """To the daemons, for processor time and for memory."""
     os.nice(10)
     # The library's threads would reserve 1 GiB each, which counts against the limit.
@@ -133,7 +133,7 @@ def _give_way() -> None:
 
 
 def main() -> None:
-    _give_way()
+    _lower_priority()
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
         signal.alarm(_HUNG_AFTER)

@@ -365,32 +365,32 @@ class Generator:
             self._value(value, R1)
             self._store(target, R1, R2)
 
-    def _store(self, target: Place, source: int, spare: int) -> None:
+    def _store(self, target: Place, source: int, temporary: int) -> None:
         kind = target.integer()
         self._note_write(target)
         if kind.big_endian:
             self.asm.to_big_endian(source, kind.size)
-        self.asm.store(kind.size, *self._address(target, spare), source)
+        self.asm.store(kind.size, *self._address(target, temporary), source)
 
-    def _address(self, place: Place, spare: int) -> tuple[int, int]:
+    def _address(self, place: Place, temporary: int) -> tuple[int, int]:
         root = place.root_
         if isinstance(root, Area):
             if root is CONTEXT:
                 return CONTEXT_REGISTER, place.offset_
             return self._stack, place.offset_ - STACK_BYTES
         if place.index_ is None:
-            return self._row(root, spare), place.offset_
+            return self._row(root, temporary), place.offset_
         index, array = place.index_
-        self._value((index & (array.count - 1)) * array.item.size, spare)
-        other = spare if root.number < len(self._rows) else next_register(spare)
-        self.asm.alu(Alu.ADD, spare, self._row(root, other))
-        return spare, place.offset_
+        self._value((index & (array.count - 1)) * array.item.size, temporary)
+        other = temporary if root.number < len(self._rows) else next_register(temporary)
+        self.asm.alu(Alu.ADD, temporary, self._row(root, other))
+        return temporary, place.offset_
 
-    def _row(self, row: Row, spare: int) -> int:
+    def _row(self, row: Row, temporary: int) -> int:
         if row.number < len(self._rows):
             return _ROWS[row.number]
-        self.asm.load(8, spare, self._stack, row.stack_offset - STACK_BYTES)
-        return spare
+        self.asm.load(8, temporary, self._stack, row.stack_offset - STACK_BYTES)
+        return temporary
 
     def _value(self, value: Operand, register: int) -> None:
         asm = self.asm

@@ -81,8 +81,8 @@ def _validate_standbys(fpr: Fpr) -> None:
     for each in fpr.standbys:
         moved = replace(standby.switched(fpr, each), standbys=())
         validate(moved)
-        if lack := incompleteness(moved):
-            raise InvalidFpr(f"a standby must be complete: {lack}")
+        if missing := incompleteness(moved):
+            raise InvalidFpr(f"a standby must be complete: {missing}")
 
 
 def validate_at(fpr: Fpr, position: int, is_plain: traffic.IsPlain | None = None) -> None:

@@ -77,7 +77,7 @@ broker = Group("The Service Broker")
 
 
 def _checked(intent: Intent) -> Intent:
-    if cause := api.flaw(intent):
+    if cause := api.validation_error(intent):
         raise CommandError(cause)
     return intent
 

@@ -40,7 +40,7 @@ cdn = Group("NetPaaS")
 
 
 def _ask(question: netpaas.Question) -> Ask:
-    if cause := netpaas.flaw(question):
+    if cause := netpaas.validation_error(question):
         raise CommandError(cause)
     return Ask(broker_api.NetPaas(question), WAIT_MS)
 

@@ -27,8 +27,8 @@ from svcbrokerd import planning
 from svcbrokerd.api import status
 from svcbrokerd.booking.bookings import Bookings
 from svcbrokerd.domain import Infeasible, Undecided
-from svcbrokerd.intents import Services
-from svcbrokerd.netpaas import Adviser
+from svcbrokerd.intents import Intents
+from svcbrokerd.netpaas import NetPaasService
 from svcbrokerd.observing import registry
 from svcbrokerd.planning.confining import is_within
 from svcbrokerd.reconciling import draining
@@ -81,18 +81,18 @@ def _overreach(limits: TenantSection, intent: Intent) -> str:
     return ""
 
 
-class Desk:
+class RequestHandler:
     def __init__(
         self,
         settings: Settings,
         store: Store,
         bookings: Bookings,
-        services: Services,
+        services: Intents,
     ) -> None:
         self.settings = settings
         self.answered = Counter[tuple[type[api.Request], Outcome]]()
         self._store, self._bookings, self._services = store, bookings, services
-        self._adviser = Adviser()
+        self._netpaas = NetPaasService()
         self._allowances = defaultdict[tuple[Role, str], Allowance](Allowance)
         self._tenants: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -103,7 +103,7 @@ class Desk:
         except (Refusal, StoreRefused) as error:
             reply = api.Reply(Outcome.REFUSED, str(error))
         except Violated as error:
-            reply = api.Reply(Outcome.REFUSED, str(error), error.constraint, error.way)
+            reply = api.Reply(Outcome.REFUSED, str(error), error.constraint, error.trace)
         except Infeasible as error:
             reply = api.Reply(Outcome.REFUSED, str(error), error.constraint)
         except (StoreError, Undecided) as error:
@@ -147,7 +147,7 @@ class Desk:
         match request:
             case api.Register(registration, news):
                 known = self._bookings.registry.known.get(registration.platform.name)
-                if registration != known and (cause := registry.flaw(registration)):
+                if registration != known and (cause := registry.validation_error(registration)):
                     raise Refusal(cause)
                 self._bookings.registry.hear(registration, news)
                 return api.Reply(Outcome.DONE)
@@ -179,11 +179,11 @@ class Desk:
             case api.Drain(platform) | api.Undrain(platform):
                 return await self._drain(platform, isinstance(request, api.Drain))
             case api.NetPaas(question):
-                if cause := netpaas.flaw(question):
+                if cause := netpaas.validation_error(question):
                     raise Refusal(cause)
                 if tenant is not None and tenant not in self.settings.tenants:
                     raise Refusal(f"the broker's configuration has no section [tenant {tenant}]")
-                answer = await self._adviser.answer(await self._bookings.view(), question, tenant)
+                answer = await self._netpaas.answer(await self._bookings.view(), question, tenant)
                 return api.Reply(Outcome.DONE, netpaas=answer)
         assert_never(request)
 
@@ -194,7 +194,7 @@ class Desk:
 
     async def _checked(self, intent: Intent, tenant: str | None) -> Intent:
         """With the prefixes that a tenant is confined to, whatever the caller has put there."""
-        if cause := api.flaw(intent):
+        if cause := api.validation_error(intent):
             raise Refusal(cause)
         prefixes, budget = tuple[str, ...](), cost.ADMIN_SECONDS
         if tenant is not None:

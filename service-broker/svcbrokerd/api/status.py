@@ -80,6 +80,6 @@ def _state(booking: Booking | None, condition: Condition) -> tuple[api.ServiceSt
         return "deleting", text
     if condition.cause:
         return "degraded", text
-    if booking and (booking.coming or booking.spare):
+    if booking and (booking.coming or booking.alternate):
         return "changing", text
     return "reserved" if booking and booking.expires is not None else "active", text

@@ -22,10 +22,10 @@ from svcbrokerd.store import (
     StoreRefused,
     check_mark,
     mark_of,
-    open_store,
     sqlite,
 )
 from svcbrokerd.store.etcd import LEASE_SECONDS
+from svcbrokerd.store.opening import open_store
 from svcbrokerd.store.records import SERVICES
 
 ABSENCE_SECONDS = LEASE_SECONDS + 2

@@ -73,7 +73,7 @@ def _settled(bookings: _Records, unowned: set[str], changing: set[str]) -> _Reco
                 continue
             booking["held"] = booking["layout"]["solution"]["usage"]
             booking.pop("coming", None)
-            is_changing = booking.pop("spare", None) is not None or key in changing
+            is_changing = booking.pop("alternate", None) is not None or key in changing
             # It may run a change that its intent or its holding does not show yet. Only its head
             # knows how that ended, and a head has no word on a layout without a version.
             if is_changing and booking["layout"].get("version"):

@@ -15,15 +15,15 @@ from msgspec.structs import replace
 
 from flowsig.nslp.broker_api import MAX_NAME_LENGTH
 from svcbrokerd import planning
-from svcbrokerd.booking.capacity import Accounts
+from svcbrokerd.booking.capacity import CapacityLedger
 from svcbrokerd.booking.replan import replan
-from svcbrokerd.booking.steps import Ended, Job, Refused
+from svcbrokerd.booking.steps import BookingSteps, Ended, Refused
 from svcbrokerd.booking.uni_client import Heads
 from svcbrokerd.domain import NOTHING, Border, Infeasible, Segment, Solution, View
 from svcbrokerd.observing.observer import Observer
 from svcbrokerd.observing.registry import Registry
 from svcbrokerd.store import Store, records
-from svcbrokerd.store.locks import Turn, Work
+from svcbrokerd.store.locks import RecordLock, RecordLocks
 from svcbrokerd.store.records import BOOKINGS, Booking, Layout, Ledger, Purpose
 
 LEASE_SECONDS = 60.0
@@ -34,10 +34,10 @@ _Result = TypeVar("_Result")
 
 class Bookings:
     def __init__(
-        self, provider: str, store: Store, work: Work, registry: Registry, heads: Heads
+        self, provider: str, store: Store, work: RecordLocks, registry: Registry, heads: Heads
     ) -> None:
         self.provider, self.registry, self.heads = provider, registry, heads
-        self.accounts = Accounts(provider, store, registry)
+        self.accounts = CapacityLedger(provider, store, registry)
         self.observer = Observer(provider, store, registry)
         self._store, self._work = store, work
 
@@ -47,11 +47,13 @@ class Bookings:
     async def all(self) -> dict[str, Booking]:
         return await self.observer.read_bookings()
 
-    async def on(self, booking: str, step: Callable[[Job], Awaitable[_Result]]) -> _Result:
+    async def on(self, booking: str, step: Callable[[BookingSteps], Awaitable[_Result]]) -> _Result:
         """Runs `step` while no other task and no other broker works on the booking."""
 
-        async def run(turn: Turn) -> _Result:
-            job = Job(self.accounts, self.registry, self.heads, turn, await self.get(booking))
+        async def run(turn: RecordLock) -> _Result:
+            job = BookingSteps(
+                self.accounts, self.registry, self.heads, turn, await self.get(booking)
+            )
             try:
                 return await step(job)
             finally:
@@ -83,7 +85,7 @@ class Bookings:
         The platforms know it by `service`, or else by the booking's id.
         """
 
-        async def step(job: Job) -> Solution:
+        async def step(job: BookingSteps) -> Solution:
             if job.booking is None:
                 names = tenant, service
                 await job.book(lambda ledger: self._new(ledger, booking, names, segment, lease))
@@ -101,7 +103,7 @@ class Bookings:
     ) -> None:
         """Sets the segment up on its platforms. Raises Infeasible with their refusal."""
 
-        async def step(job: Job) -> None:
+        async def step(job: BookingSteps) -> None:
             old = job.standing()
             if old.generation and (old.entry, old.exit) == (entry, exit):
                 return
@@ -121,7 +123,7 @@ class Bookings:
     async def confirm(self, booking: str) -> None:
         """Raises Infeasible if the lease has ended."""
 
-        async def step(job: Job) -> None:
+        async def step(job: BookingSteps) -> None:
             job.standing()
             await job.save(expires=None)
 
@@ -132,7 +134,7 @@ class Bookings:
     ) -> Layout:
         """Reserves, builds and confirms in one turn. `names` are the tenant and the service."""
 
-        async def step(job: Job) -> Layout:
+        async def step(job: BookingSteps) -> Layout:
             def decide(ledger: Ledger) -> Booking:
                 new = self._new(ledger, booking, names, segment, LEASE_SECONDS)
                 return replace(
@@ -149,7 +151,7 @@ class Bookings:
 
     async def release(self, booking: str) -> None:
         """Raises Undecided if a platform has yet to let go. The reconciler then goes on."""
-        await self.on(booking, Job.release)
+        await self.on(booking, BookingSteps.release)
 
     async def plan_update(self, booking: Booking, segment: Segment) -> Solution:
         """What `update` or `prepare` would do now."""
@@ -158,7 +160,7 @@ class Bookings:
     async def update(self, booking: str, segment: Segment, purpose: Purpose) -> tuple[Layout, bool]:
         """Makes a service run as the segment says, and tells whether that changed it."""
 
-        async def step(job: Job) -> tuple[Layout, bool]:
+        async def step(job: BookingSteps) -> tuple[Layout, bool]:
             await job.settle()
             layout = job.standing().layout
             if (layout.segment, layout.purpose) == (segment, purpose):
@@ -172,7 +174,7 @@ class Bookings:
         await self.registry.warm()
         return await self.on(booking, step)
 
-    async def _verify(self, job: Job) -> bool:
+    async def _verify(self, job: BookingSteps) -> bool:
         """Goes by the head's word and the offers of this moment. Tells whether it had to mend."""
         if self.observer.of_booking(job.id, job.standing()).must_move:
             await job.move()
@@ -182,7 +184,7 @@ class Bookings:
     async def prepare(self, booking: str, segment: Segment, purpose: Purpose) -> Solution:
         """Books room for another revision of a part. No packet notices until `apply`."""
 
-        async def step(job: Job) -> Solution:
+        async def step(job: BookingSteps) -> Solution:
             await job.settle()
             return await job.prepare(segment, purpose)
 
@@ -191,10 +193,10 @@ class Bookings:
     async def apply(self, booking: str, revision: str) -> None:
         """Runs a revision that is prepared, and keeps the room for the one that ran."""
 
-        async def step(job: Job) -> None:
+        async def step(job: BookingSteps) -> None:
             await job.settle()
             old = job.standing()
-            if old.spare and old.spare.purpose.revision == revision:
+            if old.alternate and old.alternate.purpose.revision == revision:
                 await job.swap()
             elif old.layout.purpose.revision != revision:
                 raise Ended
@@ -207,19 +209,19 @@ class Bookings:
         Returns the booking as it then is, and whether the head had run something else.
         """
 
-        async def step(job: Job) -> tuple[Booking | None, bool]:
+        async def step(job: BookingSteps) -> tuple[Booking | None, bool]:
             has_changed = False
             with contextlib.suppress(Infeasible):
                 await job.settle()
                 old = job.standing()
-                if old.spare is None:
+                if old.alternate is None:
                     has_changed = await self._verify(job)
-                elif old.spare.purpose.revision == revision:
+                elif old.alternate.purpose.revision == revision:
                     await job.swap()
                     has_changed = True
             if job.booking is None or not job.booking.is_standing:
                 return None, False
-            await job.drop_spare()
+            await job.drop_alternate()
             return job.booking, has_changed
 
         return await self.on(booking, step)

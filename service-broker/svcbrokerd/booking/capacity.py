@@ -15,7 +15,7 @@ from svcbrokerd import planning
 from svcbrokerd.domain import NOTHING, Usage, View
 from svcbrokerd.observing.registry import Registry
 from svcbrokerd.store import ABSENT, Store, StoreError, StoreRefused
-from svcbrokerd.store.locks import Turn
+from svcbrokerd.store.locks import RecordLock
 from svcbrokerd.store.records import LEDGER, Booking, Ledger
 
 # etcd takes 128 operations and 1.5 MiB in a transaction.
@@ -26,7 +26,7 @@ MAX_BATCH_SECONDS = 0.1
 
 
 class _Order(NamedTuple):
-    turn: Turn
+    turn: RecordLock
     held: Usage
     decide: Callable[[Ledger], Booking | None]
     result: asyncio.Future[Booking | None]
@@ -49,7 +49,7 @@ def either(one: Usage, other: Usage) -> Usage:
     return Usage(*map(larger, astuple(one), astuple(other)))
 
 
-class Accounts:
+class CapacityLedger:
     def __init__(self, provider: str, store: Store, registry: Registry) -> None:
         self._provider, self._store, self._registry = provider, store, registry
         self._poster: asyncio.Task[None] | None = None
@@ -70,7 +70,7 @@ class Accounts:
         return View(self._provider, platforms, booked, outdated=self._registry.outdated)
 
     async def book(
-        self, turn: Turn, held: Usage, decide: Callable[[Ledger], Booking | None]
+        self, turn: RecordLock, held: Usage, decide: Callable[[Ledger], Booking | None]
     ) -> Booking | None:
         """Stores a booking, or its end, together with the difference that it makes.
 

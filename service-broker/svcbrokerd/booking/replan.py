@@ -8,14 +8,14 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from svcbrokerd import planning
-from svcbrokerd.booking.capacity import Accounts
+from svcbrokerd.booking.capacity import CapacityLedger
 from svcbrokerd.domain import Infeasible, Segment, Solution, Usage, View
 from svcbrokerd.planning import confining, costs
 from svcbrokerd.store.records import Booking, Ledger
 
 
 def replan(
-    accounts: Accounts,
+    accounts: CapacityLedger,
     ledger: Ledger,
     booking: Booking,
     segment: Segment,

@@ -14,12 +14,12 @@ from msgspec.structs import replace
 
 from flowsig.nslp import uni
 from svcbrokerd import ownership, planning
-from svcbrokerd.booking.capacity import Accounts, either
+from svcbrokerd.booking.capacity import CapacityLedger, either
 from svcbrokerd.booking.replan import replan
 from svcbrokerd.booking.uni_client import Heads
 from svcbrokerd.domain import NOTHING, Infeasible, Segment, Solution, Undecided, Usage, View
 from svcbrokerd.observing.registry import Registry
-from svcbrokerd.store.locks import Turn
+from svcbrokerd.store.locks import RecordLock
 from svcbrokerd.store.records import BOOKINGS, Booking, Layout, Ledger, Purpose
 
 MAX_TRIES = 3
@@ -45,9 +45,9 @@ class Ended(Infeasible):
         super().__init__("lease", "the reservation has ended")
 
 
-def _needs(layout: Layout, spare: Layout | None) -> Usage:
+def _needs(layout: Layout, alternate: Layout | None) -> Usage:
     usage = layout.solution.usage
-    return either(usage, spare.solution.usage) if spare else usage
+    return either(usage, alternate.solution.usage) if alternate else usage
 
 
 def _version_after(earlier: int) -> int:
@@ -55,15 +55,15 @@ def _version_after(earlier: int) -> int:
     return max(earlier + 1, time.time_ns() // 1000)
 
 
-class Job:
+class BookingSteps:
     """One booking, during one turn."""
 
     def __init__(
         self,
-        accounts: Accounts,
+        accounts: CapacityLedger,
         registry: Registry,
         heads: Heads,
-        turn: Turn,
+        turn: RecordLock,
         booking: Booking | None,
     ) -> None:
         self._accounts, self._registry, self._heads, self._turn = accounts, registry, heads, turn
@@ -171,7 +171,7 @@ class Job:
         awaited: set[str] = set()
         if booking.layout.fpr is not None:
             await self.save(is_released=True)
-            layouts = filter(None, (booking.layout, booking.coming, booking.spare))
+            layouts = filter(None, (booking.layout, booking.coming, booking.alternate))
             involved = {name for each in layouts for name in each.platforms}.union(booking.awaited)
             head = booking.layout.platforms[0]
             if not is_gone(head):
@@ -183,7 +183,9 @@ class Job:
                 await self._clear(involved.union(self._registry.holders(self.id)) - {head})
             awaited = set(filter(is_gone, involved))
         if awaited:
-            await self.save(held=NOTHING, coming=None, spare=None, awaited=tuple(sorted(awaited)))
+            await self.save(
+                held=NOTHING, coming=None, alternate=None, awaited=tuple(sorted(awaited))
+            )
         else:
             await self.book(lambda _: None)
 
@@ -231,15 +233,17 @@ class Job:
         if reply.outcome is uni.Outcome.UNKNOWN or (may_have_come and is_unreached):
             raise Undecided(words_of(reply))
         if not reply.ok:
-            await self.save(held=_needs(old.layout, old.spare), coming=None)
+            await self.save(held=_needs(old.layout, old.alternate), coming=None)
             raise Refused(reply)
-        is_swap = old.spare is not None and coming.purpose.revision == old.spare.purpose.revision
-        spare = old.layout if is_swap else old.spare
+        is_swap = (
+            old.alternate is not None and coming.purpose.revision == old.alternate.purpose.revision
+        )
+        alternate = old.layout if is_swap else old.alternate
         await self.save(
             layout=coming,
             coming=None,
-            spare=spare,
-            held=_needs(coming, spare),
+            alternate=alternate,
+            held=_needs(coming, alternate),
             generation=reply.generation,
             is_unverified=False,
         )
@@ -267,23 +271,23 @@ class Job:
         old = self.standing()
 
         def decide(ledger: Ledger) -> Booking:
-            spare = self._replanned(ledger, segment, purpose)
-            return replace(old, held=_needs(old.layout, spare), spare=spare)
+            alternate = self._replanned(ledger, segment, purpose)
+            return replace(old, held=_needs(old.layout, alternate), alternate=alternate)
 
         await self.book(decide)
-        spare = self.standing().spare
-        assert spare is not None
-        return spare.solution
+        alternate = self.standing().alternate
+        assert alternate is not None
+        return alternate.solution
 
     async def swap(self) -> None:
         """Runs the spare layout, and keeps the room for the one that ran."""
         old = self.standing()
-        assert old.spare is not None
-        await self.save(coming=replace(old.spare, version=_version_after(old.layout.version)))
+        assert old.alternate is not None
+        await self.save(coming=replace(old.alternate, version=_version_after(old.layout.version)))
         await self._switch()
 
-    async def drop_spare(self) -> None:
-        await self.save(spare=None, held=self.standing().layout.solution.usage)
+    async def drop_alternate(self) -> None:
+        await self.save(alternate=None, held=self.standing().layout.solution.usage)
 
 
 def _named(booking: Booking) -> str:

@@ -2,7 +2,7 @@
 
 from svcbrokerd.netpaas.allocation import allocate
 from svcbrokerd.netpaas.lookup import discover, rank
-from svcbrokerd.netpaas.network_map import Atlas
-from svcbrokerd.netpaas.service import Adviser
+from svcbrokerd.netpaas.network_map import NetworkMap
+from svcbrokerd.netpaas.service import NetPaasService
 
-__all__ = ["Adviser", "Atlas", "allocate", "discover", "rank"]
+__all__ = ["NetPaasService", "NetworkMap", "allocate", "discover", "rank"]

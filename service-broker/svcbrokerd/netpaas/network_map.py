@@ -55,7 +55,7 @@ def _bits(prefix: str) -> tuple[int, int, int]:
     return network.max_prefixlen, network.prefixlen, int(network.network_address)
 
 
-class Atlas:
+class NetworkMap:
     """Traffic takes the path of least delay: NetPaaS changes no routing."""
 
     def __init__(self, view: View, *, for_tenant: bool = False) -> None:
@@ -89,8 +89,8 @@ class Atlas:
         width, length, first = _bits(prefix)
         for family, known in self._lengths:
             if family == width and known <= length:
-                spare = width - known
-                if place := self._places.get((width, known, first >> spare << spare)):
+                free = width - known
+                if place := self._places.get((width, known, first >> free << free)):
                     return place
         return ()
 

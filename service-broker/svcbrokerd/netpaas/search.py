@@ -72,7 +72,7 @@ class Search:
                 heapq.heappush(queue, (promise, count, at))
             elif not promise:
                 return
-            elif self._leaves_room(at):
+            elif self._leaves_capacity(at):
                 grown = self.assignment.copy()
                 grown.grow(at, problem.capacity)
                 self.assignment = grown
@@ -80,14 +80,14 @@ class Search:
                 worths = self.assignment.worths()
                 heapq.heappush(queue, (promise, count, at))
 
-    def _leaves_room(self, site: int) -> bool:
+    def _leaves_capacity(self, site: int) -> bool:
         """Whether enough servers for the demand still fit into the locations, if this is one."""
         problem, taken = self.problem, {*self.placed, site}
-        if (spare := problem.locations - len(taken)) < 0:
+        if (free := problem.locations - len(taken)) < 0:
             return False
-        others = [at for at in self._roomiest if at not in taken][:spare]
-        room = sum(problem.slots[at] for at in (*taken, *others)) * problem.capacity
-        return room + sum(problem.existing) >= sum(problem.demands)
+        others = [at for at in self._roomiest if at not in taken][:free]
+        capacity = sum(problem.slots[at] for at in (*taken, *others)) * problem.capacity
+        return capacity + sum(problem.existing) >= sum(problem.demands)
 
     def _move(self, source: int, count: int) -> bool:
         problem, capacity = self.problem, count * self.problem.capacity

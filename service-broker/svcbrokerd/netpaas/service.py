@@ -8,25 +8,25 @@ from flowsig.nslp.netpaas import Answer, Discover, Question, Rank
 from svcbrokerd.domain import Infeasible, View
 from svcbrokerd.netpaas.allocation import allocate
 from svcbrokerd.netpaas.lookup import discover, rank
-from svcbrokerd.netpaas.network_map import Atlas
+from svcbrokerd.netpaas.network_map import NetworkMap
 
 SEARCH_SECONDS = 20.0
 
 
-class Adviser:
+class NetPaasService:
     def __init__(self) -> None:
-        self._atlases: dict[bool, Atlas] = {}
+        self._atlases: dict[bool, NetworkMap] = {}
         self._worker = asyncio.Lock()
         self._waiting: set[str] = set()
 
     async def answer(self, view: View, question: Question, tenant: str | None) -> Answer:
         """The tenant is None for an administrator. Raises Infeasible."""
         for_tenant = tenant is not None
-        atlas = self._atlases.get(for_tenant)
-        if atlas is None or atlas.view != view:
-            atlas = self._atlases[for_tenant] = Atlas(view, for_tenant=for_tenant)
+        network_map = self._atlases.get(for_tenant)
+        if network_map is None or network_map.view != view:
+            network_map = self._atlases[for_tenant] = NetworkMap(view, for_tenant=for_tenant)
         if isinstance(question, Rank):
-            return rank(atlas, question)
+            return rank(network_map, question)
         if tenant in self._waiting:
             raise Infeasible("busy", f"tenant {tenant} has a discovery or an allocation under way")
         if tenant is not None:
@@ -34,7 +34,7 @@ class Adviser:
         try:
             async with self._worker:
                 if isinstance(question, Discover):
-                    return await asyncio.to_thread(discover, atlas, question)
-                return await asyncio.to_thread(allocate, atlas, question, SEARCH_SECONDS)
+                    return await asyncio.to_thread(discover, network_map, question)
+                return await asyncio.to_thread(allocate, network_map, question, SEARCH_SECONDS)
         finally:
             self._waiting.discard(tenant)

@@ -64,7 +64,7 @@ class Condition(NamedTuple):
         why = f"{_FAILED.get(self.need, 'it cannot be mended')}: {failure}"
         if self.need in (Need.DRAIN, Need.UNDO):
             return self._replace(remark=_joined(self.remark, why))
-        is_cut = self.is_cut or (self.must_move and lacks_room(failure))
+        is_cut = self.is_cut or (self.must_move and is_unschedulable(failure))
         return self._replace(cause=_joined(self.cause, why), is_cut=is_cut)
 
 
@@ -76,7 +76,7 @@ _FAILED = {
 }
 
 
-def lacks_room(failure: Exception | None) -> bool:
+def is_unschedulable(failure: Exception | None) -> bool:
     """No plan fits. That lasts until something changes, unlike a refusal or a silence."""
     return isinstance(failure, Infeasible) and failure.constraint not in ("platform", "provider")
 
@@ -149,7 +149,7 @@ def _at_head(facts: Facts, booking_id: str, booking: Booking, changed_at: float)
         # The head has it without an owner. Our own get theirs together with their intent.
         return Condition(need=Need.RESTORE if records.peer_of(booking_id) else None)
     if report and report.version == layout.version and not report.is_edited:
-        return Condition(report.trouble)
+        return Condition(report.health_error)
     if not is_current:
         return Condition(is_provisional=True)
     if report is None:
@@ -273,7 +273,7 @@ def of_service(
     elif peers.need is not None:
         need = peers.need
     elif (
-        booking.spare
+        booking.alternate
         or layout.purpose.revision != service.revision
         or ownership.intent_of(layout) != service.intent
     ):

@@ -95,7 +95,7 @@ class Observer:
         yield from (BOOKINGS + each for each in self.bookings)
         yield from self.services
 
-    def lacks(self, booking_id: str) -> bool:
+    def is_missing(self, booking_id: str) -> bool:
         """Whether neither the store nor any platform has the booking."""
         is_stored = booking_id in self.bookings
         return not is_stored and self.is_ready and not self._registry.holders(booking_id)

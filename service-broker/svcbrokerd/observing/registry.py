@@ -24,7 +24,7 @@ SILENT_AFTER = 3 * HEARTBEAT
 log = logging.getLogger(__name__)
 
 
-def flaw(registration: Registration) -> str:
+def validation_error(registration: Registration) -> str:
     """One platform's mistake must not upset the planning of all."""
     figures = [registration.capacity, registration.load, registration.stated_load]
     try:

@@ -8,7 +8,7 @@ from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro
 from flowsig.text import quoted
 from svcbrokerd.domain import Infeasible, View
 from svcbrokerd.planning import routes, search
-from svcbrokerd.planning.graph import Gate, Graph
+from svcbrokerd.planning.graph import Graph, Terminal
 from svcbrokerd.planning.problem import Problem
 
 
@@ -25,8 +25,8 @@ def complete(view: View, fpr: Fpr) -> Fpr:
 def _between(view: View, before: Fpro, after: Fpro, taken: set[str]) -> list[Fpro]:
     """The quickest platforms from the one's egress to the other's ingress."""
     nics = {
-        before.platform.name: routes.door(before, Direction.EGRESS).nic,
-        after.platform.name: routes.door(after, Direction.INGRESS).nic,
+        before.platform.name: routes.external_interface(before, Direction.EGRESS).nic,
+        after.platform.name: routes.external_interface(after, Direction.INGRESS).nic,
     }
     platforms = {name: each for name, each in view.platforms.items() if name not in taken}
     for name, nic in nics.items():
@@ -37,7 +37,9 @@ def _between(view: View, before: Fpro, after: Fpro, taken: set[str]) -> list[Fpr
             return []
         platforms[name] = msgspec.structs.replace(known, attachments=offered)
     graph = Graph(view._replace(platforms=platforms))
-    entry, exit_ = (Gate(graph.positions[name], platforms[name].attachments[0]) for name in nics)
+    entry, exit_ = (
+        Terminal(graph.positions[name], platforms[name].attachments[0]) for name in nics
+    )
     graph.free[entry.platform] = graph.free[exit_.platform] = 1.0
     walk = search.best_walk(
         Problem(graph, [entry], [exit_], [], [], 0.0, 0.0, float("inf"), 1.0, 0.0)

@@ -38,19 +38,21 @@ def least_cost(problem: Problem) -> float | None:
         loads[platform].append(taken * (problem.forwarding / max(graph.free[platform], 1.0)))
         return taken
 
-    for gate in filter(problem.has_room, problem.entries):
-        ends["source"][gate.platform].append(visit(gate.platform, 0, problem.way_cost(gate, 0.0)))
-    for gate in filter(problem.has_room, problem.exits):
-        taken = choice(problem.way_cost(gate, gate.delay))
-        ends["destination"][gate.platform].append(taken)
-        balance[gate.platform, total].append(-1 * taken)
-        delays.append(taken * gate.delay)
+    for terminal in filter(problem.has_capacity, problem.entries):
+        ends["source"][terminal.platform].append(
+            visit(terminal.platform, 0, problem.edge_cost(terminal, 0.0))
+        )
+    for terminal in filter(problem.has_capacity, problem.exits):
+        taken = choice(problem.edge_cost(terminal, terminal.delay))
+        ends["destination"][terminal.platform].append(taken)
+        balance[terminal.platform, total].append(-1 * taken)
+        delays.append(taken * terminal.delay)
     if not all(ends.values()):
         return None
     for here, links in enumerate(graph.links):
-        for link in filter(problem.has_room, links):
+        for link in filter(problem.has_capacity, links):
             for placed in range(total + 1):
-                taken = visit(link.target, placed, problem.way_cost(link, link.delay))
+                taken = visit(link.target, placed, problem.edge_cost(link, link.delay))
                 balance[here, placed].append(-1 * taken)
                 delays.append(taken * link.delay)
         for placed, (demand, near) in enumerate(zip(problem.demands, problem.near, strict=True)):

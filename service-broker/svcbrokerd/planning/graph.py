@@ -23,7 +23,7 @@ class Link(NamedTuple):
     ingress: Attachment
 
 
-class Gate(NamedTuple):
+class Terminal(NamedTuple):
     """A place where a segment can begin or end."""
 
     platform: int
@@ -55,7 +55,7 @@ class Graph:
             for each in nic.providers
         }
         """The bandwidth of each link and border, by its name."""
-        self._gates: dict[End, list[Gate]] = {}
+        self._gates: dict[End, list[Terminal]] = {}
         self.links: list[list[Link]] = [[] for _ in platforms]
         # A link counts once both of its ends have named each other.
         named: dict[tuple[int, int], list[tuple[Attachment, float, float]]] = {}
@@ -80,22 +80,22 @@ class Graph:
         free = self.widths[link] - self.view.booked.bandwidth.get(link, 0.0)
         return max(free, self.view.granted.bandwidth.get(link, free))
 
-    def gates(self, end: End) -> list[Gate]:
+    def terminals(self, end: End) -> list[Terminal]:
         if end not in self._gates:
             self._gates[end] = self._find_gates(end)
         return self._gates[end]
 
-    def _find_gates(self, end: End) -> list[Gate]:
+    def _find_gates(self, end: End) -> list[Terminal]:
         view = self.view
         if not end.provider:
-            return [Gate(self.positions[name], nic) for name, nic in _nearest(view, end.prefix)]
+            return [Terminal(self.positions[name], nic) for name, nic in _nearest(view, end.prefix)]
         found = []
         for position, name in enumerate(self.names):
             for nic in view.platforms[name].attachments:
                 for each in nic.providers:
                     if each.name == end.provider:
                         link = _border(name, nic, each.name)
-                        found.append(Gate(position, nic, each.delay, self._free(link), link))
+                        found.append(Terminal(position, nic, each.delay, self._free(link), link))
         return found
 
 

@@ -8,7 +8,7 @@ from flowsig import pattern
 from flowsig.fpr import traffic
 from flowsig.nslp.broker import Placed
 from svcbrokerd.domain import End, Infeasible, Segment, Solution, Usage, View
-from svcbrokerd.planning.graph import Gate, Graph, Link
+from svcbrokerd.planning.graph import Graph, Link, Terminal
 from svcbrokerd.planning.problem import Walk
 
 NAT_PORTS = 2048
@@ -34,7 +34,7 @@ def barred(view: View, segment: Segment) -> dict[str, str]:
     return found
 
 
-def blocks(graph: Graph, exit: Gate) -> list[str]:
+def blocks(graph: Graph, exit: Terminal) -> list[str]:
     """All the configurations that a NAT could get at an exit, booked or not."""
     return [
         f"{exit.attachment.address}, PORTS {low}-{low + NAT_PORTS - 1}"
@@ -51,8 +51,8 @@ def walk_of(graph: Graph, segment: Segment, solution: Solution) -> Walk:
     """
     route = solution.part.route
     first, last = route[0], route[-1]
-    entry = _gate(graph, segment.entry, first.platform, first.ingress, solution.entry_address)
-    exit = _gate(graph, segment.exit, last.platform, last.egress, solution.exit_address)
+    entry = _terminal(graph, segment.entry, first.platform, first.ingress, solution.entry_address)
+    exit = _terminal(graph, segment.exit, last.platform, last.egress, solution.exit_address)
     walk = Walk(entry, tuple(_link(graph, *pair) for pair in pairwise(route)), exit, ())
     own = {each.platform: graph.view.platforms[each.platform] for each in route}
     for cause in barred(graph.view._replace(platforms=own), segment).values():
@@ -63,13 +63,13 @@ def walk_of(graph: Graph, segment: Segment, solution: Solution) -> Walk:
     return walk
 
 
-def _gate(graph: Graph, end: End, platform: str, nic: str, address: str) -> Gate:
-    for gate in graph.gates(end):
-        if (graph.names[gate.platform], gate.attachment.nic) == (platform, nic):
+def _terminal(graph: Graph, end: End, platform: str, nic: str, address: str) -> Terminal:
+    for terminal in graph.terminals(end):
+        if (graph.names[terminal.platform], terminal.attachment.nic) == (platform, nic):
             # The other provider's tunnel still leads to the earlier address.
-            if end.provider and gate.attachment.address != address:
+            if end.provider and terminal.attachment.address != address:
                 raise Infeasible("end-point", f"the border at {platform} has another address")
-            return gate
+            return terminal
     raise Infeasible("end-point", f"{nic} of {platform} no longer has {named(end)}")
 
 

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from svcbrokerd.domain import Segment
 from svcbrokerd.planning import costs
-from svcbrokerd.planning.graph import Gate, Graph, Link
+from svcbrokerd.planning.graph import Graph, Link, Terminal
 
 _TIE_BREAK = 1e-6
 
 
 class Walk(NamedTuple):
-    entry: Gate
+    entry: Terminal
     links: tuple[Link, ...]
-    exit: Gate
+    exit: Terminal
     places: tuple[int, ...]
     """For each PM, how many links lie ahead of its platform."""
 
@@ -24,7 +24,7 @@ class Walk(NamedTuple):
         return [self.entry.platform, *(each.target for each in self.links)]
 
     @property
-    def ways(self) -> list[Link | Gate]:
+    def edges(self) -> list[Link | Terminal]:
         return [self.entry, *self.links, self.exit]
 
     @property
@@ -36,8 +36,8 @@ class Walk(NamedTuple):
 @dataclass(frozen=True)
 class Problem:
     graph: Graph
-    entries: list[Gate]
-    exits: list[Gate]
+    entries: list[Terminal]
+    exits: list[Terminal]
     demands: list[float]
     near: list[str]
     forwarding: float
@@ -52,8 +52,8 @@ class Problem:
         bandwidth, size = segment.bandwidth, segment.packet_size
         return cls(
             graph,
-            graph.gates(segment.entry),
-            graph.gates(segment.exit),
+            graph.terminals(segment.entry),
+            graph.terminals(segment.exit),
             [costs.cycles_of(each, bandwidth, size) for each in segment.chain],
             [each.near for each in segment.chain],
             costs.FORWARDING * costs.packets_a_second(bandwidth, size),
@@ -62,11 +62,11 @@ class Problem:
             *((1.0, _TIE_BREAK) if segment.objective == "delay" else (_TIE_BREAK, 1.0)),
         )
 
-    def way_cost(self, way: Link | Gate, delay: float) -> float:
-        return self.delay_weight * delay + self.load_weight * self.bandwidth / max(way.free, 1e-9)
+    def edge_cost(self, edge: Link | Terminal, delay: float) -> float:
+        return self.delay_weight * delay + self.load_weight * self.bandwidth / max(edge.free, 1e-9)
 
-    def has_room(self, way: Link | Gate) -> bool:
-        return way.free >= self.bandwidth
+    def has_capacity(self, edge: Link | Terminal) -> bool:
+        return edge.free >= self.bandwidth
 
     def price(self, platform: int) -> float:
         """Of a cycle a second."""
@@ -80,9 +80,9 @@ class Problem:
         return used
 
     def cost(self, walk: Walk) -> float:
-        ways = sum(self.way_cost(each, each.delay) for each in walk.ways[1:])
+        edges = sum(self.edge_cost(each, each.delay) for each in walk.edges[1:])
         loads = sum(self.price(platform) * used for platform, used in self.cycles(walk).items())
-        return self.way_cost(walk.entry, 0.0) + ways + loads
+        return self.edge_cost(walk.entry, 0.0) + edges + loads
 
     def allows(self, walk: Walk) -> bool:
         ends = {"source": 0, "destination": len(walk.links)}
@@ -92,7 +92,7 @@ class Problem:
             and all(
                 ends.get(near, at) == at for near, at in zip(self.near, walk.places, strict=True)
             )
-            and all(map(self.has_room, walk.ways))
+            and all(map(self.has_capacity, walk.edges))
             and all(used <= self.graph.free[at] for at, used in self.cycles(walk).items())
             and walk.delay <= self.most_delay + 1e-9
         )

@@ -59,18 +59,18 @@ def only(interfaces: tuple[Interface, ...], direction: Direction, owner: str) ->
     return found[0]
 
 
-def door(fpro: Fpro, direction: Direction) -> Interface:
+def external_interface(fpro: Fpro, direction: Direction) -> Interface:
     return only(fpro.interfaces, direction, fpro.platform.name)
 
 
 def connected(fpro: Fpro) -> Fpro:
     """With its PMs in a row, in their order."""
-    steps, last = [], door(fpro, Direction.INGRESS).name
+    steps, last = [], external_interface(fpro, Direction.INGRESS).name
     for pm in fpro.pms:
         into, out = (only(pm.ports, each, pm.name).name for each in Direction)
         steps += [(last, into, ""), (into, out, pm.name)]
         last = out
-    steps.append((last, door(fpro, Direction.EGRESS).name, ""))
+    steps.append((last, external_interface(fpro, Direction.EGRESS).name, ""))
     made = tuple(Connection(f"from-{source}", source, target, pm) for source, target, pm in steps)
     return replace(fpro, connections=made)
 
@@ -80,7 +80,10 @@ def joined(fpros: list[Fpro]) -> list[Fpro]:
     made = list(fpros)
     for position, (before, after) in enumerate(pairwise(fpros)):
         if not before.actions_of(ActionKind.TUN_DOWNSTREAM):
-            out, into = door(before, Direction.EGRESS).name, door(after, Direction.INGRESS).name
+            out, into = (
+                external_interface(before, Direction.EGRESS).name,
+                external_interface(after, Direction.INGRESS).name,
+            )
             made[position] = _with_actions(
                 made[position], _tunnel(ActionKind.TUN_DOWNSTREAM, out, into)
             )

@@ -12,42 +12,44 @@ from dataclasses import replace
 from itertools import accumulate, count
 from typing import Any
 
-from svcbrokerd.planning.graph import Gate, Link
+from svcbrokerd.planning.graph import Link, Terminal
 from svcbrokerd.planning.problem import Problem, Walk
 
 _FAR = float("inf")
 _EFFORT = 1200
 """Platforms, times the ways that each state keeps."""
-_MAX_WAYS = 64
+_MAX_LABELS = 64
 
 _Trail = tuple[Any, ...]
 """The trail before it, and one step: a Gate, a Link, or None for placing a PM."""
 
 
 def best_walk(problem: Problem) -> Walk | None:
-    ways = max(1, min(_EFFORT // max(len(problem.graph.names), 1), _MAX_WAYS))
-    walk = _search(problem, ways)
+    labels = max(1, min(_EFFORT // max(len(problem.graph.names), 1), _MAX_LABELS))
+    walk = _search(problem, labels)
     if walk is None and problem.most_delay < _FAR:
         # Cheap ways may have crowded out the only one that is quick enough.
-        walk = _search(replace(problem, delay_weight=1.0, load_weight=0.0), ways)
-    return walk or (_search(problem, 4) if ways < 4 else None)
+        walk = _search(replace(problem, delay_weight=1.0, load_weight=0.0), labels)
+    return walk or (_search(problem, 4) if labels < 4 else None)
 
 
-def distances(problem: Problem, weigh: Callable[[Link | Gate], float]) -> list[float]:
+def distances(problem: Problem, weigh: Callable[[Link | Terminal], float]) -> list[float]:
     """From each platform to the nearest exit, by the links that have the bandwidth."""
     links, found = problem.graph.links, [_FAR] * len(problem.graph.names)
-    heap = sorted((weigh(each), each.platform) for each in problem.exits if problem.has_room(each))
+    heap = sorted(
+        (weigh(each), each.platform) for each in problem.exits if problem.has_capacity(each)
+    )
     while heap:
         distance, here = heapq.heappop(heap)
         if found[here] == _FAR:
             found[here] = distance
             for link in links[here]:
-                if found[link.target] == _FAR and problem.has_room(link):
+                if found[link.target] == _FAR and problem.has_capacity(link):
                     heapq.heappush(heap, (distance + weigh(link), link.target))
     return found
 
 
-def _search(problem: Problem, ways: int) -> Walk | None:
+def _search(problem: Problem, labels: int) -> Walk | None:
     graph, demands, near, forwarding = (
         problem.graph,
         problem.demands,
@@ -60,40 +62,40 @@ def _search(problem: Problem, ways: int) -> Walk | None:
     unplaced = [cheapest * each for each in accumulate(reversed(demands), initial=0.0)][::-1]
     least_cost = distances(
         problem,
-        lambda way: (
-            problem.way_cost(way, way.delay) + cheapest * forwarding * isinstance(way, Link)
+        lambda edge: (
+            problem.edge_cost(edge, edge.delay) + cheapest * forwarding * isinstance(edge, Link)
         ),
     )
     least_delay = (
-        distances(problem, lambda way: way.delay) if most_delay < _FAR else [0.0] * len(free)
+        distances(problem, lambda edge: edge.delay) if most_delay < _FAR else [0.0] * len(free)
     )
-    exits: dict[int, list[Gate]] = {}
-    for gate in filter(problem.has_room, problem.exits):
-        exits.setdefault(gate.platform, []).append(gate)
+    exits: dict[int, list[Terminal]] = {}
+    for terminal in filter(problem.has_capacity, problem.exits):
+        exits.setdefault(terminal.platform, []).append(terminal)
     leave_head_at = max((at + 1 for at, each in enumerate(near) if each == "source"), default=0)
     stay_from = next((at for at, each in enumerate(near) if each == "destination"), total)
     onward: dict[int, list[tuple[Link, int, float]]] = {}
     reached = [0] * (len(free) * (total + 1) * 2)
     heap: list[tuple[Any, ...]] = []
     order, push = count(), heapq.heappush
-    for gate in filter(problem.has_room, problem.entries):
-        at = gate.platform
+    for terminal in filter(problem.has_capacity, problem.entries):
+        at = terminal.platform
         if free[at] >= forwarding and least_cost[at] < _FAR:
-            cost = problem.way_cost(gate, 0.0) + prices[at] * forwarding
-            push(heap, (0.0, next(order), cost, at, 0, forwarding, 0.0, 1 << at, ((), gate)))
+            cost = problem.edge_cost(terminal, 0.0) + prices[at] * forwarding
+            push(heap, (0.0, next(order), cost, at, 0, forwarding, 0.0, 1 << at, ((), terminal)))
     while heap:
         _, _, cost, here, placed, used, delay, seen, trail = heapq.heappop(heap)
         if here < 0:
             return _walk(trail)
         state = (here * (total + 1) + placed) * 2 + (used > forwarding)
-        if reached[state] >= ways:
+        if reached[state] >= labels:
             continue
         reached[state] += 1
         if placed == total:
-            for gate in exits.get(here, ()):
-                if delay + gate.delay <= most_delay:
-                    whole = cost + problem.way_cost(gate, gate.delay)
-                    push(heap, (whole, next(order), whole, -1, 0, 0, 0, 0, (trail, gate)))
+            for terminal in exits.get(here, ()):
+                if delay + terminal.delay <= most_delay:
+                    whole = cost + problem.edge_cost(terminal, terminal.delay)
+                    push(heap, (whole, next(order), whole, -1, 0, 0, 0, 0, (trail, terminal)))
         elif used + demands[placed] <= free[here] and (placed < stay_from or here in exits):
             more = cost + prices[here] * demands[placed]
             hope = more + least_cost[here] + unplaced[placed + 1]
@@ -106,13 +108,13 @@ def _search(problem: Problem, ways: int) -> Walk | None:
                 (
                     link,
                     link.target,
-                    problem.way_cost(link, link.delay) + prices[link.target] * forwarding,
+                    problem.edge_cost(link, link.delay) + prices[link.target] * forwarding,
                 )
                 for link in graph.links[here]
-                if problem.has_room(link) and free[link.target] >= forwarding
+                if problem.has_capacity(link) and free[link.target] >= forwarding
             ]
         for link, there, step in onward[here]:
-            if reached[(there * (total + 1) + placed) * 2] >= ways or seen >> there & 1:
+            if reached[(there * (total + 1) + placed) * 2] >= labels or seen >> there & 1:
                 continue
             if (later := delay + link.delay) + least_delay[there] <= most_delay:
                 hope = cost + step + least_cost[there] + unplaced[placed]

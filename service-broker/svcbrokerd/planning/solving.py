@@ -14,7 +14,7 @@ from flowsig.middleboxes import catalogue
 from flowsig.nslp.broker import Intent, Part, Placed, WantedPm
 from svcbrokerd.domain import End, Infeasible, Segment, Solution, Usage, View
 from svcbrokerd.planning import confining, offers, search
-from svcbrokerd.planning.graph import Gate, Graph
+from svcbrokerd.planning.graph import Graph, Terminal
 from svcbrokerd.planning.problem import Problem, Walk
 
 _FAR = float("inf")
@@ -67,8 +67,8 @@ def solve(view: View, segment: Segment, keep: Solution | None = None) -> Solutio
         entries = [g for g in problem.entries if _is(names, g, first.platform, first.ingress)]
         exits = [g for g in problem.exits if _is(names, g, last.platform, last.egress)]
         problem = replace(problem, entries=entries, exits=exits)
-    for gates, end in ((problem.entries, segment.entry), (problem.exits, segment.exit)):
-        if not gates:
+    for terminals, end in ((problem.entries, segment.entry), (problem.exits, segment.exit)):
+        if not terminals:
             raise Infeasible("end-point", f"no platform that is up has {offers.named(end)}")
     if needing := [each for each in segment.chain if catalogue.needs_address(each)]:
         if segment.exit.provider:
@@ -116,13 +116,13 @@ def solve_in_place(view: View, segment: Segment, keep: Solution) -> Solution:
     return msgspec.structs.replace(found, reasons=(ends, stays, *others))
 
 
-def _is(names: list[str], gate: Gate, platform: str, nic: str) -> bool:
-    return (names[gate.platform], gate.attachment.nic) == (platform, nic)
+def _is(names: list[str], terminal: Terminal, platform: str, nic: str) -> bool:
+    return (names[terminal.platform], terminal.attachment.nic) == (platform, nic)
 
 
-def _blocks(problem: Problem, gate: Gate, keep: Solution | None) -> list[str]:
+def _blocks(problem: Problem, terminal: Terminal, keep: Solution | None) -> list[str]:
     """The configurations that a NAT could get at an exit, those that `keep` has first."""
-    made = offers.blocks(problem.graph, gate)
+    made = offers.blocks(problem.graph, terminal)
     kept = [each for each in keep.usage.blocks if each in made] if keep else []
     booked = problem.graph.view.booked.blocks
     return [*kept, *(each for each in made if each not in booked and each not in kept)]
@@ -202,9 +202,9 @@ def _obstacle(problem: Problem, segment: Segment) -> Infeasible:
 
     def least_delay(bandwidth: float) -> float:
         relaxed = replace(problem, bandwidth=bandwidth)
-        found = search.distances(relaxed, lambda way: way.delay)
+        found = search.distances(relaxed, lambda edge: edge.delay)
         return min(
-            (found[g.platform] for g in problem.entries if relaxed.has_room(g)), default=_FAR
+            (found[g.platform] for g in problem.entries if relaxed.has_capacity(g)), default=_FAR
         )
 
     between = f"from {offers.named(segment.entry)} to {offers.named(segment.exit)}".replace(
@@ -220,8 +220,8 @@ def _obstacle(problem: Problem, segment: Segment) -> Infeasible:
     most = max(problem.graph.free) - problem.forwarding
     for pm, demand in zip(segment.chain, problem.demands, strict=True):
         if demand > most:
-            spare = f"no platform has more than {_rate(max(most, 0))} to spare"
-            return Infeasible("capacity", f"{pm.name} needs {_rate(demand)}, and {spare}")
+            free = f"no platform has more than {_rate(max(most, 0))} to spare"
+            return Infeasible("capacity", f"{pm.name} needs {_rate(demand)}, and {free}")
     if any(problem.near) and search.best_walk(replace(problem, near=[""] * len(problem.near))):
         held = ", ".join(pm.name for pm in segment.chain if pm.near)
         return Infeasible("proximity", f"the route's ends have no room for {held}, in that order")

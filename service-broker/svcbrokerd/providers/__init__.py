@@ -16,14 +16,14 @@ from svcbrokerd.domain import Infeasible, Segment, Undecided
 from svcbrokerd.providers import distnse, midas, watching
 from svcbrokerd.providers import messages as m
 from svcbrokerd.providers.amending import Amender
-from svcbrokerd.providers.bids import Embedding, Survey
+from svcbrokerd.providers.bids import BidRound, Embedding
 from svcbrokerd.providers.discovery import Discovery
-from svcbrokerd.providers.hosting import Host
+from svcbrokerd.providers.hosting import PartHost
 from svcbrokerd.providers.links import Links
 from svcbrokerd.providers.mpc import Comparisons
-from svcbrokerd.providers.rationing import Rations
-from svcbrokerd.providers.two_phase import Leader, Outbid, part_of, segments_of
-from svcbrokerd.store import Notebook, records
+from svcbrokerd.providers.rationing import ComparisonQuota
+from svcbrokerd.providers.two_phase import Coordinator, Outbid, part_of, segments_of
+from svcbrokerd.store import PeerStore, records
 from svcbrokerd.store.records import Booking, Service
 
 __all__ = ["Providers"]
@@ -37,18 +37,18 @@ log = logging.getLogger(__name__)
 
 
 class Providers:
-    def __init__(self, settings: Settings, domain: Bookings, notes: Notebook) -> None:
+    def __init__(self, settings: Settings, domain: Bookings, peer_store: PeerStore) -> None:
         self._domain, self._address = domain, settings.svcbrokerd.inter_as_address
         if domain.provider in settings.peers:
             raise StartError(f"{settings.path}: [peer {domain.provider}] names this provider")
         self.links = links = Links(settings, self._answer)
-        self.host = host = Host(settings, domain, notes, links)
+        self.host = host = PartHost(settings, domain, peer_store, links)
         self._discovery = Discovery(domain.provider, settings.peers, links, host)
-        self._rations = rations = Rations(settings.peers, notes)
+        self._rations = rations = ComparisonQuota(settings.peers, peer_store)
         self._comparisons = Comparisons(
             domain.provider, self._address, links, rations, self._utilisation
         )
-        self._leader = Leader(settings, domain, notes, links, host)
+        self._coordinator = Coordinator(settings, domain, peer_store, links, host)
         self._amender = amender = Amender(settings, domain, links, host)
         self.verify, self.change = amender.verify, amender.change
         self._peers, self._feeds = settings.peers, watching.Feeds()
@@ -84,7 +84,7 @@ class Providers:
         while True:
             whole, embedding, reasons = await self._choose(intent)
             try:
-                parts, own = await self._leader.set_up(intent, attempt, whole, embedding)
+                parts, own = await self._coordinator.set_up(intent, attempt, whole, embedding)
             except Outbid:
                 if not (tries := tries - 1):
                     raise
@@ -97,14 +97,14 @@ class Providers:
 
     async def remove(self, attempt: str) -> list[str]:
         """Asks the peers to let go. Returns those that have yet to say that they have."""
-        return await self._leader.remove(attempt)
+        return await self._coordinator.remove(attempt)
 
     async def take_back(self, booking_id: str, booking: Booking) -> None:
         """Notes again what was agreed with other providers about a booking."""
         if records.peer_of(booking_id):
             await self.host.take_back(booking_id, booking)
         else:
-            await self._leader.take_back(booking_id, booking.layout.purpose)
+            await self._coordinator.take_back(booking_id, booking.layout.purpose)
 
     async def _choose(
         self, intent: Intent, instead_of: str = ""
@@ -115,8 +115,8 @@ class Providers:
         if whole.most_delay is not None and whole.objective != "delay":
             # Each provider's best balance may keep the bound, though their sum does not.
             wholes.append(replace(whole, objective="delay"))
-        surveys = [
-            Survey(self._domain.provider, each, self.host, self.links, instead_of)
+        bid_rounds = [
+            BidRound(self._domain.provider, each, self.host, self.links, instead_of)
             for each in wholes
         ]
         failure: Infeasible | None = None
@@ -124,17 +124,17 @@ class Providers:
         for method in ("midas", "distnse") if intent.method == "auto" else (intent.method,):
             if failure is not None:
                 remarks.append(f"MIDAS finds no plan: {failure}")
-            for survey in surveys:
+            for bid_round in bid_rounds:
                 try:
                     embedding, reasons = await (
-                        midas.choose(survey, paths[0], peers, self._comparisons)
+                        midas.choose(bid_round, paths[0], peers, self._comparisons)
                         if method == "midas"
-                        else distnse.choose(survey, paths)
+                        else distnse.choose(bid_round, paths)
                     )
                 except Infeasible as error:
                     failure = error
                 else:
-                    return survey.whole, embedding, remarks + reasons
+                    return bid_round.whole, embedding, remarks + reasons
         assert failure is not None
         raise failure
 
@@ -187,14 +187,14 @@ class Providers:
         return m.Done()
 
     async def _keep_up(self) -> None:
-        trouble = ""
+        health_error = ""
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
             self.links.refresh()
             try:
                 await self.host.sweep()
-                await self._leader.release_strays()
+                await self._coordinator.release_strays()
             except Exception as error:
-                if repr(error) != trouble:
+                if repr(error) != health_error:
                     log.error("cannot look after the parts held for peers: %r", error)
-                trouble = repr(error)
+                health_error = repr(error)

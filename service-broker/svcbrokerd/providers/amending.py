@@ -22,8 +22,8 @@ from svcbrokerd.booking.bookings import Bookings
 from svcbrokerd.domain import Infeasible, PartState, Undecided
 from svcbrokerd.providers import distnse, watching
 from svcbrokerd.providers import messages as m
-from svcbrokerd.providers.bids import Award, Embedding, Survey
-from svcbrokerd.providers.hosting import Host
+from svcbrokerd.providers.bids import Award, BidRound, Embedding
+from svcbrokerd.providers.hosting import PartHost
 from svcbrokerd.providers.links import PATIENCE, Links
 from svcbrokerd.providers.two_phase import part_of, segments_of, together
 from svcbrokerd.store import records
@@ -32,19 +32,19 @@ from svcbrokerd.store.records import Service
 DRAIN_SECONDS = 0.25
 """For the packets that are past a PM's new place, and have yet to reach its old one."""
 
-_LACKS = ("capacity", "proximity", "policy", "quota", "delay")
+_REASSIGNABLE = ("capacity", "proximity", "policy", "quota", "delay")
 """The refusals that another share-out of the PMs may get round."""
 
 
-def _as_it_runs(survey: Survey, parts: tuple[Part, ...]) -> Embedding:
+def _as_it_runs(bid_round: BidRound, parts: tuple[Part, ...]) -> Embedding:
     """Each PM stays with its provider, where its state is. A new one joins the one ahead of it."""
     earlier = {name: at for at, part in enumerate(parts) for name in part.pms}
-    places = list(accumulate((earlier.get(pm.name, 0) for pm in survey.whole.chain), max))
+    places = list(accumulate((earlier.get(pm.name, 0) for pm in bid_round.whole.chain), max))
     inner = (bisect_left(places, at) for at in range(1, len(parts)))
-    cuts = [0, *(min(max(cut, survey.head), survey.tail) for cut in inner), survey.length]
-    hops = survey.hops(tuple(each.provider for each in parts))
+    cuts = [0, *(min(max(cut, bid_round.head), bid_round.tail) for cut in inner), bid_round.length]
+    hops = bid_round.hops(tuple(each.provider for each in parts))
     bids = (m.Bid(each.price, each.delay) for each in parts)
-    return survey.in_time(tuple(map(Award, hops, pairwise(cuts), bids)))
+    return bid_round.in_time(tuple(map(Award, hops, pairwise(cuts), bids)))
 
 
 def _in_order(old: Sequence[Part], new: Sequence[Part]) -> list[tuple[str, bool]]:
@@ -74,7 +74,7 @@ def _in_order(old: Sequence[Part], new: Sequence[Part]) -> list[tuple[str, bool]
 
 
 class Amender:
-    def __init__(self, own: Settings, domain: Bookings, links: Links, host: Host) -> None:
+    def __init__(self, own: Settings, domain: Bookings, links: Links, host: PartHost) -> None:
         self._lease = own.svcbrokerd.lease
         self._domain, self._links, self._host = domain, links, host
 
@@ -122,24 +122,24 @@ class Amender:
         assert record.plan is not None
         parts = record.plan.parts
         whole = replace(planning.segment_of(intent), expectations=())
-        survey = Survey(self._domain.provider, whole, self._host, self._links, record.attempt)
+        bid_round = BidRound(self._domain.provider, whole, self._host, self._links, record.attempt)
         path = tuple(each.provider for each in parts)
         reasons = [f"the path {' -> '.join(path)} stays, so that no packet is lost"]
         try:
             try:
-                embedding = _as_it_runs(survey, parts)
-                return await self._book(intent, record, revision, survey, embedding, reasons)
+                embedding = _as_it_runs(bid_round, parts)
+                return await self._book(intent, record, revision, bid_round, embedding, reasons)
             except Infeasible as error:
-                if error.constraint not in _LACKS:
+                if error.constraint not in _REASSIGNABLE:
                     raise
                 reasons.append(f"the PMs are shared out anew: {error}")
                 try:
-                    embedding, _ = await distnse.choose(survey, [path])
+                    embedding, _ = await distnse.choose(bid_round, [path])
                 except Infeasible:
                     raise error from None
-            return await self._book(intent, record, revision, survey, embedding, reasons)
+            return await self._book(intent, record, revision, bid_round, embedding, reasons)
         except Infeasible as error:
-            if error.constraint not in (*_LACKS, "bandwidth"):
+            if error.constraint not in (*_REASSIGNABLE, "bandwidth"):
                 raise
             hint = "a change keeps the service's path, so for another, delete it and send it again"
             raise Infeasible(error.constraint, f"{error}; {hint}") from None
@@ -149,12 +149,12 @@ class Amender:
         intent: Intent,
         record: Service,
         revision: str | None,
-        survey: Survey,
+        bid_round: BidRound,
         embedding: Embedding,
         reasons: list[str],
     ) -> Plan:
         domain, attempt = self._domain, record.attempt
-        first, *others = segments_of(survey.whole, embedding)
+        first, *others = segments_of(bid_round.whole, embedding)
 
         async def ask(peer: str, request: m.Amend) -> Part:
             try:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from svcbrokerd.domain import End, Infeasible, Segment
 from svcbrokerd.providers import chains
 from svcbrokerd.providers.discovery import Path
-from svcbrokerd.providers.hosting import Host
+from svcbrokerd.providers.hosting import PartHost
 from svcbrokerd.providers.links import PATIENCE, Links, Unreachable
 from svcbrokerd.providers.messages import MAX_RANGES, Ask, Bid, Bids, Range
 from svcbrokerd.store import records
@@ -45,14 +45,14 @@ def delay_of(embedding: Embedding) -> float:
     return sum(each.bid.delay for each in embedding)
 
 
-class Survey:
+class BidRound:
     """`whole` is the service as one segment, from its source to its destination.
 
     What the attempt `instead_of` holds is counted as free.
     """
 
     def __init__(
-        self, provider: str, whole: Segment, host: Host, links: Links, instead_of: str = ""
+        self, provider: str, whole: Segment, host: PartHost, links: Links, instead_of: str = ""
     ) -> None:
         self._instead_of = instead_of
         self._provider, self.whole, self._host, self._links = provider, whole, host, links

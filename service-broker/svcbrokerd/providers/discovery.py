@@ -10,7 +10,7 @@ from ipaddress import ip_network
 from flowsig.runtime.settings import PeerSection
 from svcbrokerd.domain import Infeasible
 from svcbrokerd.providers import addresses
-from svcbrokerd.providers.hosting import Host
+from svcbrokerd.providers.hosting import PartHost
 from svcbrokerd.providers.links import Links
 from svcbrokerd.providers.messages import Locate, Reach
 
@@ -59,7 +59,7 @@ def paths_in(reaches: Mapping[str, Reach], origin: str) -> list[Path]:
 
 class Discovery:
     def __init__(
-        self, provider: str, peers: Mapping[str, PeerSection], links: Links, host: Host
+        self, provider: str, peers: Mapping[str, PeerSection], links: Links, host: PartHost
     ) -> None:
         self._provider, self._peers, self._links, self._host = provider, peers, links, host
         self._silent: dict[str, str] = {}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import combinations_with_replacement
 
 from svcbrokerd.domain import Infeasible
-from svcbrokerd.providers.bids import Award, Embedding, Hop, Survey, delay_of, price_of
+from svcbrokerd.providers.bids import Award, BidRound, Embedding, Hop, delay_of, price_of
 from svcbrokerd.providers.discovery import Path
 from svcbrokerd.providers.messages import Bid, Range
 
@@ -17,10 +17,10 @@ SHORT_CHAIN = 4
 _MAX_KEPT = 64
 
 
-async def choose(survey: Survey, paths: Sequence[Path]) -> tuple[Embedding, list[str]]:
+async def choose(bid_round: BidRound, paths: Sequence[Path]) -> tuple[Embedding, list[str]]:
     async def attempt(path: Path) -> Embedding | Infeasible:
         try:
-            return await _cheapest(survey, survey.hops(path))
+            return await _cheapest(bid_round, bid_round.hops(path))
         except Infeasible as error:
             return error
 
@@ -37,9 +37,9 @@ async def choose(survey: Survey, paths: Sequence[Path]) -> tuple[Embedding, list
     return min(embeddings, key=price_of), ["DistNSE: the cheapest bids win", *lines]
 
 
-async def _cheapest(survey: Survey, hops: Sequence[Hop]) -> Embedding:
-    head, tail, length = survey.head, survey.tail, survey.length
-    first_fit = await survey.partition(hops)
+async def _cheapest(bid_round: BidRound, hops: Sequence[Hop]) -> Embedding:
+    head, tail, length = bid_round.head, bid_round.tail, bid_round.length
+    first_fit = await bid_round.partition(hops)
     inner = range(head, tail + 1) if tail - head <= SHORT_CHAIN else {head, tail, *first_fit[1:-1]}
     cuts = sorted(inner)
     ranges: list[list[Range]] = [
@@ -47,21 +47,21 @@ async def _cheapest(survey: Survey, hops: Sequence[Hop]) -> Embedding:
         *[list(combinations_with_replacement(cuts, 2))] * (len(hops) - 2),
         [(start, length) for start in cuts],
     ]
-    answers = await asyncio.gather(*map(survey.ask, hops, ranges))
-    ways: dict[int, list[Embedding]] = {0: [()]}
+    answers = await asyncio.gather(*map(bid_round.ask, hops, ranges))
+    embeddings: dict[int, list[Embedding]] = {0: [()]}
     """By the number of PMs that they place."""
     for hop, bids in zip(hops, answers, strict=True):
         longer: dict[int, list[Embedding]] = {}
         for (start, end), bid in bids.items():
-            if isinstance(bid, Bid) and start in ways:
+            if isinstance(bid, Bid) and start in embeddings:
                 award = Award(hop, (start, end), bid)
-                longer.setdefault(end, []).extend((*each, award) for each in ways[start])
-        ways = {placed: _unbeaten(found) for placed, found in longer.items()}
-    if length not in ways:
-        return survey.embedding(hops, first_fit)
-    most = survey.whole.most_delay
-    quick = (each for each in ways[length] if most is None or delay_of(each) <= most + 1e-9)
-    return survey.in_time(next(quick, ways[length][-1]))
+                longer.setdefault(end, []).extend((*each, award) for each in embeddings[start])
+        embeddings = {placed: _unbeaten(found) for placed, found in longer.items()}
+    if length not in embeddings:
+        return bid_round.embedding(hops, first_fit)
+    most = bid_round.whole.most_delay
+    quick = (each for each in embeddings[length] if most is None or delay_of(each) <= most + 1e-9)
+    return bid_round.in_time(next(quick, embeddings[length][-1]))
 
 
 def _unbeaten(embeddings: list[Embedding]) -> list[Embedding]:

@@ -30,8 +30,10 @@ def checked(segment: Segment) -> Segment:
         raise Infeasible("end-point", "a segment ends at either a prefix or a border")
     prefix = segment.exit.prefix or "::/0"
     figures = segment.bandwidth, segment.packet_size, segment.most_delay
-    if flaw := broker_api.flaw(Intent("-", "-", prefix, prefix, segment.chain, "", *figures)):
-        raise Infeasible("message", flaw)
+    if validation_error := broker_api.validation_error(
+        Intent("-", "-", prefix, prefix, segment.chain, "", *figures)
+    ):
+        raise Infeasible("message", validation_error)
     try:
         counts = [len(pattern.parse_filter(each)) for each in segment.traffic[:MAX_ALTERNATIVES]]
         confined_to = tuple(str(ip_network(each)) for each in segment.confined_to[:MAX_PREFIXES])

@@ -23,7 +23,7 @@ from svcbrokerd.providers import chains, guards, policy
 from svcbrokerd.providers import messages as m
 from svcbrokerd.providers.addresses import PeerSources
 from svcbrokerd.providers.links import Links
-from svcbrokerd.store import Notebook
+from svcbrokerd.store import PeerStore
 from svcbrokerd.store.records import Booking, Purpose
 
 HELD = "providers/1/held/"
@@ -55,10 +55,12 @@ class Holding(msgspec.Struct, frozen=True):
         return cls(*sizes, segment.entry.provider, segment.exit.provider, expires)
 
 
-class Host:
-    def __init__(self, own: Settings, domain: Bookings, notes: Notebook, links: Links) -> None:
+class PartHost:
+    def __init__(
+        self, own: Settings, domain: Bookings, peer_store: PeerStore, links: Links
+    ) -> None:
         self._peers, self._lease = own.peers, own.svcbrokerd.lease
-        self._domain, self._notes, self._links = domain, notes, links
+        self._domain, self._peer_store, self._links = domain, peer_store, links
         self.policy = policy.Policy(own)
         self._quotas: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._planning: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -68,7 +70,7 @@ class Host:
 
     async def follow(self) -> None:
         """Keeps the copy up to date, until it is cancelled."""
-        async for entries, is_whole in self._notes.watch(HELD):
+        async for entries, is_whole in self._peer_store.watch(HELD):
             if is_whole:
                 self._known.clear()
             for key, entry in entries.items():
@@ -128,7 +130,7 @@ class Host:
     async def _held_for(self, peer: str, without: str = "") -> list[Holding]:
         return [
             _decode(note)
-            for key, note in (await self._notes.items(HELD)).items()
+            for key, note in (await self._peer_store.items(HELD)).items()
             if key.partition("@")[2] == peer and key != HELD + without
         ]
 
@@ -156,11 +158,11 @@ class Host:
         return self._locks.setdefault(booking, asyncio.Lock())
 
     async def _holding(self, booking: str) -> Holding | None:
-        note = await self._notes.get(HELD + booking)
+        note = await self._peer_store.get(HELD + booking)
         return None if note is None else _decode(note)
 
     async def _note(self, booking: str, holding: Holding) -> None:
-        await self._notes.put(HELD + booking, msgspec.json.encode(holding))
+        await self._peer_store.put(HELD + booking, msgspec.json.encode(holding))
         self._known[booking] = holding
 
     async def _leased(self, booking: str) -> Holding:
@@ -291,7 +293,7 @@ class Host:
         # If a platform has yet to let go, the reconciler goes on.
         with contextlib.suppress(Undecided):
             await self._domain.release(booking)
-        await self._notes.delete(HELD + booking)
+        await self._peer_store.delete(HELD + booking)
         self._known.pop(booking, None)
 
     async def standing(self, request: m.Inquire) -> m.Standing:
@@ -309,7 +311,7 @@ class Host:
                 due.append(self._settle(booking, holding, is_evicted=True))
             elif is_over and (not holding.is_confirmed or holding.witness):
                 due.append(self._settle(booking, holding, is_evicted=False))
-            elif is_over and (holding.fallback is not None or observer.lacks(booking)):
+            elif is_over and (holding.fallback is not None or observer.is_missing(booking)):
                 due.append(self._go_back(booking, holding))
         await asyncio.gather(*due)
 

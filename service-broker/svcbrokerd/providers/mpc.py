@@ -31,7 +31,7 @@ import msgspec
 from svcbrokerd.domain import Infeasible
 from svcbrokerd.providers.links import PATIENCE, Links
 from svcbrokerd.providers.messages import Compare, Shares
-from svcbrokerd.providers.rationing import Rations
+from svcbrokerd.providers.rationing import ComparisonQuota
 
 PRIME = 2**61 - 1
 LEVELS = 101
@@ -104,7 +104,7 @@ class Comparisons:
         provider: str,
         address: str,
         links: Links,
-        rations: Rations,
+        rations: ComparisonQuota,
         utilisation: Callable[[], Awaitable[float]],
     ) -> None:
         self._provider, self._address = provider, address

@@ -14,7 +14,7 @@ import msgspec
 
 from flowsig.runtime.settings import PeerSection
 from svcbrokerd.domain import Infeasible
-from svcbrokerd.store import Notebook
+from svcbrokerd.store import PeerStore
 
 COMPARED = "providers/1/compared/"
 """By peer: when it compared, as a JSON list. So a restart or another broker gives it no more."""
@@ -25,9 +25,9 @@ MAX_BIDS = 4096
 """That are remembered for one peer."""
 
 
-class Rations:
-    def __init__(self, peers: Mapping[str, PeerSection], notes: Notebook) -> None:
-        self._peers, self._notes = peers, notes
+class ComparisonQuota:
+    def __init__(self, peers: Mapping[str, PeerSection], peer_store: PeerStore) -> None:
+        self._peers, self._peer_store = peers, peer_store
         self._bids: defaultdict[str, dict[str, float]] = defaultdict(dict)
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -42,7 +42,7 @@ class Rations:
         if self._bids[peer].pop(session, 0) < time.monotonic():
             raise Infeasible("comparison", "we have made no bid for this request")
         async with self._turns[peer]:
-            note, now = await self._notes.get(COMPARED + peer), time.time()
+            note, now = await self._peer_store.get(COMPARED + peer), time.time()
             times = msgspec.json.decode(note or b"[]", type=list[float])
             recent, most = (
                 [at for at in times if at > now - PERIOD],
@@ -50,4 +50,4 @@ class Rations:
             )
             if len(recent) >= most:
                 raise Infeasible("ration", f"it has had its max-comparisons, {most} in 24 hours")
-            await self._notes.put(COMPARED + peer, msgspec.json.encode([*recent, now]))
+            await self._peer_store.put(COMPARED + peer, msgspec.json.encode([*recent, now]))

@@ -22,9 +22,9 @@ from svcbrokerd.domain import Border, Infeasible, Segment, Solution, Undecided
 from svcbrokerd.providers import chains, guards
 from svcbrokerd.providers import messages as m
 from svcbrokerd.providers.bids import Embedding, delay_of
-from svcbrokerd.providers.hosting import Host
+from svcbrokerd.providers.hosting import PartHost
 from svcbrokerd.providers.links import PATIENCE, Links
-from svcbrokerd.store import Notebook, records
+from svcbrokerd.store import PeerStore, records
 from svcbrokerd.store.records import Purpose
 
 ASKED = "providers/1/asked/"
@@ -67,12 +67,12 @@ async def together(steps: Iterable[Awaitable[Any]]) -> list[Any]:
     return results
 
 
-class Leader:
+class Coordinator:
     def __init__(
-        self, own: Settings, domain: Bookings, notes: Notebook, links: Links, host: Host
+        self, own: Settings, domain: Bookings, peer_store: PeerStore, links: Links, host: PartHost
     ) -> None:
         self._peers, self._lease = own.peers, own.svcbrokerd.lease
-        self._domain, self._notes, self._links, self._host = domain, notes, links, host
+        self._domain, self._peer_store, self._links, self._host = domain, peer_store, links, host
         self._unreleased: set[str] = set()
         self._strays: dict[tuple[str, str], float] = {}
 
@@ -82,7 +82,7 @@ class Leader:
         """Returns the parts, and the solution of our own."""
         peers = [each.hop.provider for each in embedding[1:]]
         segments, booking = segments_of(whole, embedding), records.part_id(attempt)
-        await self._notes.put(ASKED + attempt, msgspec.json.encode(peers))
+        await self._peer_store.put(ASKED + attempt, msgspec.json.encode(peers))
         is_reserved = False
         try:
             requests = (
@@ -157,7 +157,7 @@ class Leader:
 
     async def remove(self, attempt: str) -> list[str]:
         """Asks the peers to let go. Returns those that have yet to say that they have."""
-        note = await self._notes.get(ASKED + attempt)
+        note = await self._peer_store.get(ASKED + attempt)
         if note is None:
             return []
         reports = self._domain.registry.reports.peers
@@ -182,13 +182,13 @@ class Leader:
         if left := [peer for peer, is_done in zip(peers, done, strict=True) if not is_done]:
             self._unreleased.add(attempt)
             return left
-        await self._notes.delete(ASKED + attempt)
+        await self._peer_store.delete(ASKED + attempt)
         self._unreleased.discard(attempt)
         return []
 
     async def take_back(self, attempt: str, purpose: Purpose) -> None:
         if peers := [each.provider for each in purpose.parts[1:]]:
-            await self._notes.put(ASKED + attempt, msgspec.json.encode(peers))
+            await self._peer_store.put(ASKED + attempt, msgspec.json.encode(peers))
 
     async def release_strays(self) -> None:
         """Those are left where our store and our head have both forgotten a service."""
@@ -204,7 +204,7 @@ class Leader:
         due = [each for each, since in self._strays.items() if now - since > STRAY_SECONDS]
         if not due:
             return
-        attempts = [key.removeprefix(ASKED) for key in await self._notes.items(ASKED)]
+        attempts = [key.removeprefix(ASKED) for key in await self._peer_store.items(ASKED)]
         ours = set(map(records.part_id, (*attempts, *registry.reports.bookings())))
         for peer, part in due:
             self._strays[peer, part] = now

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 
 from svcbrokerd.booking.bookings import Bookings
-from svcbrokerd.booking.steps import Job
+from svcbrokerd.booking.steps import BookingSteps
 from svcbrokerd.domain import Infeasible, Undecided
 from svcbrokerd.reconciling.reconciler import MAX_AT_ONCE
 from svcbrokerd.store.records import Booking
@@ -24,7 +24,7 @@ async def vacate(bookings: Bookings, platform: str) -> tuple[list[str], list[str
         if platform not in booking.layout.platforms[1:-1] and not booking.coming:
             return ""
 
-        async def step(job: Job) -> None:
+        async def step(job: BookingSteps) -> None:
             await job.settle()
             now = job.booking
             if now and now.is_standing and platform in now.layout.platforms[1:-1]:

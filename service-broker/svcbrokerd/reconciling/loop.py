@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from svcbrokerd.booking.bookings import Bookings
 from svcbrokerd.reconciling.reconciler import Reconciler
 from svcbrokerd.store import Store, StoreError, StoreRefused
-from svcbrokerd.store.locks import Work
+from svcbrokerd.store.locks import RecordLocks
 
 LOOK_SECONDS = 0.1
 STORE_SECONDS = 0.5
@@ -18,14 +18,14 @@ STORE_SECONDS = 0.5
 log = logging.getLogger(__name__)
 
 
-class Upkeep:
+class ControlLoop:
     def __init__(
-        self, store: Store, work: Work, bookings: Bookings, reconciler: Reconciler
+        self, store: Store, work: RecordLocks, bookings: Bookings, reconciler: Reconciler
     ) -> None:
         self._store, self._work = store, work
         self._bookings, self._reconciler = bookings, reconciler
         self._running: dict[str, asyncio.Task[None]] = {}
-        self._trouble = ""
+        self._last_error = ""
 
     async def run(self) -> None:
         registry, stored_at = self._bookings.registry, 0.0
@@ -47,16 +47,16 @@ class Upkeep:
             for task in (following, *self._running.values()):
                 task.cancel()
 
-    def _start(self, name: str, chore: Callable[[], Awaitable[object]]) -> None:
+    def _start(self, name: str, work: Callable[[], Awaitable[object]]) -> None:
         """Unless it is still running."""
 
         async def run() -> None:
             try:
-                await chore()
+                await work()
             except (StoreError, StoreRefused) as error:
-                if str(error) != self._trouble:
+                if str(error) != self._last_error:
                     log.error("cannot %s: %s", name, error)
-                self._trouble = str(error)
+                self._last_error = str(error)
             except Exception:
                 log.exception("cannot %s", name)
             finally:

@@ -10,9 +10,9 @@ from collections.abc import Collection
 
 from svcbrokerd.booking.bookings import Bookings
 from svcbrokerd.booking.replan import replan
-from svcbrokerd.booking.steps import Ended, Job
+from svcbrokerd.booking.steps import BookingSteps, Ended
 from svcbrokerd.domain import Infeasible, Undecided
-from svcbrokerd.intents import Services
+from svcbrokerd.intents import Intents
 from svcbrokerd.observing import conditions
 from svcbrokerd.observing.conditions import Need
 from svcbrokerd.reconciling.recovery import Recovery
@@ -26,7 +26,7 @@ HEAD_START = 1.0
 RETRY_SECONDS = 2.0
 RETRY_SPACING = 1.0
 """Between two tries that no event has prompted, however many services wait."""
-ROOM_SECONDS = 5.0
+FREED_RETRY_SECONDS = 5.0
 """Between two rounds of tries that freed capacity has prompted."""
 
 _REQUESTED = (Need.SETTLE, Need.UNDO, Need.DRAIN)
@@ -37,18 +37,18 @@ log = logging.getLogger(__name__)
 
 class Reconciler:
     def __init__(
-        self, store: Store, bookings: Bookings, services: Services, recovery: Recovery
+        self, store: Store, bookings: Bookings, services: Intents, recovery: Recovery
     ) -> None:
         self._store, self._bookings, self._services = store, bookings, services
         self._recovery, self._observer = recovery, bookings.observer
         self._waiting: dict[str, float] = {}
         """When each is to be tried."""
         self._running: dict[str, asyncio.Task[None]] = {}
-        self._without_room: OrderedDict[str, float] = OrderedDict()
+        self._unschedulable: OrderedDict[str, float] = OrderedDict()
         self._faulty: OrderedDict[str, float] = OrderedDict()
         """These two have been tried, at these times. Many of the first hold no other up."""
         self._places, self._relief = asyncio.Semaphore(MAX_AT_ONCE), asyncio.Lock()
-        self._world: tuple[object, ...] = ()
+        self._inputs: tuple[object, ...] = ()
         self._freed, self._freed_at, self._retried_at = 0, 0.0, 0.0
         self._to_drain: set[str] = set()
         """Those that wait to leave a drained platform."""
@@ -87,23 +87,23 @@ class Reconciler:
 
     def _forget(self, key: str) -> None:
         self._to_drain.discard(key)
-        for each in (self._waiting, self._without_room, self._faulty):
+        for each in (self._waiting, self._unschedulable, self._faulty):
             each.pop(key, None)
 
     def _retry(self, now: float) -> None:
         observer, registry = self._observer, self._bookings.registry
         silent = {name for name, each in registry.reports.peers.items() if each.silence}
-        world = registry.changes, registry.reports.connections, observer.ledger.drained, silent
-        if world != self._world:
-            self._world = world
-            self._wake([*self._without_room, *self._faulty])
-        if self._freed != observer.freed and now > self._freed_at + ROOM_SECONDS:
+        inputs = registry.changes, registry.reports.connections, observer.ledger.drained, silent
+        if inputs != self._inputs:
+            self._inputs = inputs
+            self._wake([*self._unschedulable, *self._faulty])
+        if self._freed != observer.freed and now > self._freed_at + FREED_RETRY_SECONDS:
             self._freed, self._freed_at = observer.freed, now
-            self._wake([key for key in self._without_room if key.startswith(BOOKINGS)])
+            self._wake([key for key in self._unschedulable if key.startswith(BOOKINGS)])
         # A measured load, or another provider's domain, changes without an event.
         if now > self._retried_at + RETRY_SPACING:
             self._retried_at = now
-            for queue in filter(None, (self._without_room, self._faulty)):
+            for queue in filter(None, (self._unschedulable, self._faulty)):
                 key, tried_at = next(iter(queue.items()))
                 if now > tried_at + RETRY_SECONDS:
                     del queue[key]
@@ -142,11 +142,13 @@ class Reconciler:
             del self._running[key]
         observer.note_try(key, failure)
         if key in observer.needs and key not in self._waiting:
-            queue = self._without_room if conditions.lacks_room(failure) else self._faulty
+            queue = self._unschedulable if conditions.is_unschedulable(failure) else self._faulty
             queue[key] = time.monotonic()
         if earlier is not None and failure is None:
             # What has let this one through may let others through.
-            self._wake([*(self._without_room if conditions.lacks_room(earlier) else self._faulty)])
+            self._wake(
+                [*(self._unschedulable if conditions.is_unschedulable(earlier) else self._faulty)]
+            )
 
     def _named(self, key: str) -> str:
         booking = self._observer.bookings.get(key.removeprefix(BOOKINGS))
@@ -172,14 +174,14 @@ class Reconciler:
         known = observer.bookings.get(booking_id)
         if known and not is_claimed:
             need = observer.of_booking(booking_id, known).need
-            is_doubtful = self._without_room or BOOKINGS + booking_id in observer.failures
+            is_doubtful = self._unschedulable or BOOKINGS + booking_id in observer.failures
             if need in _MOVES and is_doubtful:
                 # That there is no plan is found without a write to the store.
                 await asyncio.sleep(0)
                 accounts, segment = self._bookings.accounts, known.layout.segment
                 replan(accounts, observer.ledger, known, segment, *self._given_up(need, known))
 
-        async def step(job: Job) -> None:
+        async def step(job: BookingSteps) -> None:
             await job.settle()
             if job.booking is None:
                 return

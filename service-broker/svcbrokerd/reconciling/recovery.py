@@ -11,9 +11,9 @@ from flowsig.nslp import uni
 from flowsig.nslp.model import ServiceKey
 from svcbrokerd import ownership
 from svcbrokerd.booking.bookings import Bookings
-from svcbrokerd.booking.steps import Job, words_of
+from svcbrokerd.booking.steps import BookingSteps, words_of
 from svcbrokerd.domain import Undecided
-from svcbrokerd.intents import ServiceJob, Services
+from svcbrokerd.intents import Intents, LockedService
 from svcbrokerd.store import records
 from svcbrokerd.store.records import Booking
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class Recovery:
-    def __init__(self, bookings: Bookings, services: Services, providers: Providers | None) -> None:
+    def __init__(self, bookings: Bookings, services: Intents, providers: Providers | None) -> None:
         self._bookings, self._services, self._providers = bookings, services, providers
 
     async def take_back(self, booking_id: str) -> None:
@@ -36,12 +36,14 @@ class Recovery:
             await self._bookings.on(booking_id, lambda job: self._adopt(job, key, None))
             return
 
-        async def step(service: ServiceJob) -> None:
+        async def step(service: LockedService) -> None:
             await self._bookings.on(booking_id, lambda job: self._adopt(job, key, service))
 
         await self._services.on(records.services_of(key.tenant) + key.service, step)
 
-    async def _adopt(self, job: Job, key: ServiceKey, service: ServiceJob | None) -> None:
+    async def _adopt(
+        self, job: BookingSteps, key: ServiceKey, service: LockedService | None
+    ) -> None:
         """The booking is stored last, so that a broker that dies meanwhile starts again."""
         old = job.booking
         if old is not None and (not old.is_standing or old.coming):
@@ -79,7 +81,7 @@ class Recovery:
                     return replace(ownership.booking_of(shown), is_unverified=name != key.head)
         return None
 
-    async def _adopt_intent(self, job: ServiceJob, attempt: str, found: Booking) -> None:
+    async def _adopt_intent(self, job: LockedService, attempt: str, found: Booking) -> None:
         record, layout = job.record, found.layout
         if attempt in record.doomed:
             return

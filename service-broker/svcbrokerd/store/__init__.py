@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import NamedTuple, Protocol
 
 from flowsig.runtime.errors import StartError
-from flowsig.runtime.settings import Settings
 
 FORMAT = 2
 """It adds optional fields to format 1, which a broker of that format would drop."""
@@ -75,16 +74,6 @@ class Store(Protocol):
     async def close(self) -> None: ...
 
 
-def open_store(own: Settings) -> Store:
-    if own.svcbrokerd.etcd:
-        from svcbrokerd.store.etcd import EtcdStore
-
-        return EtcdStore(own.svcbrokerd)
-    from svcbrokerd.store.sqlite import SqliteStore
-
-    return SqliteStore(own.sigmgr.state_dir)
-
-
 def mark_of(provider: str, number: int | str = FORMAT) -> bytes:
     """What the key `format` holds."""
     return f"{number} {provider}".encode()
@@ -112,7 +101,7 @@ async def check_format(store: Store, provider: str) -> None:
         await store.commit({"format": found.revision if found else ABSENT}, {"format": own})
 
 
-class Notebook:
+class PeerStore:
     """What is agreed with other providers, in a corner of the store."""
 
     _CORNER = "notes/"

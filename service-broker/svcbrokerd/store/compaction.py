@@ -40,7 +40,7 @@ class Compactor:
         if self._bytes_left <= 0 or time.monotonic() > self._round_due:
             self._start(self._compact)
 
-    def make_room(self) -> None:
+    def reclaim_space(self) -> None:
         if time.monotonic() > self._reclaim_due:
             self._start(self._reclaim)
 
@@ -49,10 +49,10 @@ class Compactor:
             await asyncio.wait([self._task], timeout=PATIENCE)
             self._task.cancel()
 
-    def _start(self, chore: Callable[[], Awaitable[None]]) -> None:
+    def _start(self, work: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:
             try:
-                await chore()
+                await work()
             except (StoreError, StoreRefused) as error:
                 log.warning("cannot compact etcd: %s", error)
 

@@ -159,7 +159,7 @@ class EtcdStore:
             return await self._gateway.call(method, request, may_repeat=may_repeat)
         except NoSpace:
             if self._compactor is not None:
-                self._compactor.make_room()
+                self._compactor.reclaim_space()
             raise
 
     async def brokers(self) -> set[str]:

@@ -32,7 +32,7 @@ class _Claim(msgspec.Struct, omit_defaults=True):
     """With no broker: when to look at the record again, in seconds since 1970."""
 
 
-class Turn:
+class RecordLock:
     """The right to change one record."""
 
     def __init__(self, store: Store, key: str, revision: int) -> None:
@@ -55,12 +55,12 @@ class Turn:
             raise StoreError(_TAKEN_OVER)
 
 
-class Work:
+class RecordLocks:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def on(self, key: str, step: Callable[[Turn], Awaitable[_Result]]) -> _Result:
+    async def on(self, key: str, step: Callable[[RecordLock], Awaitable[_Result]]) -> _Result:
         """Runs `step` in its turn, and from the start again while the store fails."""
         async with self._locks.setdefault(key, asyncio.Lock()):
             deadline = time.monotonic() + STORE_PATIENCE
@@ -72,8 +72,10 @@ class Work:
                         raise
                 await asyncio.sleep(0.1)
 
-    async def _take_turn(self, key: str, step: Callable[[Turn], Awaitable[_Result]]) -> _Result:
-        turn = Turn(self._store, key, await self._claim(PREFIX + key))
+    async def _take_turn(
+        self, key: str, step: Callable[[RecordLock], Awaitable[_Result]]
+    ) -> _Result:
+        turn = RecordLock(self._store, key, await self._claim(PREFIX + key))
         try:
             return await step(turn)
         except (StoreError, StoreRefused, asyncio.CancelledError):

@@ -69,7 +69,7 @@ class Booking(Struct, frozen=True, omit_defaults=True):
     """The head's, when it last took `layout`; 0 if it never has."""
     coming: Layout | None = None
     """A change whose outcome is not known yet."""
-    spare: Layout | None = None
+    alternate: Layout | None = None
     """During a change across providers: the new layout, and once that runs, the old one."""
     is_released: bool = False
     awaited: tuple[str, ...] = ()

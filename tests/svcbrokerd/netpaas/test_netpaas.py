@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from bench.domains import domain_of, prefix, random_domain
 from flowsig.nslp.netpaas import Allocate, Discover, Rank, Site
 from svcbrokerd.domain import Infeasible, Usage
-from svcbrokerd.netpaas import Adviser, Atlas, allocate, discover, rank
+from svcbrokerd.netpaas import NetPaasService, NetworkMap, allocate, discover, rank
 from svcbrokerd.netpaas.allocation import problem_of
 from svcbrokerd.netpaas.exact import least_cost
 from svcbrokerd.netpaas.search import Problem, Search
@@ -31,7 +31,7 @@ def placed(answer):
 )
 def test_ranking_follows_the_goal_and_puts_those_out_of_reach_last(goal, order):
     servers = ("192.0.2.1", P3, P6, P5, "::1", P2)
-    answer = rank(Atlas(BUSY), Rank("198.18.0.7", servers, goal))
+    answer = rank(NetworkMap(BUSY), Rank("198.18.0.7", servers, goal))
     assert answer.ranking == (*order, "192.0.2.1", P6, "::1")
 
 
@@ -41,16 +41,20 @@ def test_the_longest_prefix_counts_and_may_be_behind_two_platforms():
         lan, *others = platforms[name].attachments
         lan = replace(lan, prefixes=("198.18.0.128/25", "2001:db8::/32"))
         platforms[name] = replace(platforms[name], attachments=(lan, *others))
-    atlas = Atlas(VIEW._replace(platforms=platforms))
-    assert [atlas.find(e) for e in ("198.18.0.129", "2001:db8::1", P0)] == [(3, 5), (3, 5), (0,)]
-    assert rank(atlas, Rank("2001:db8::1", (P0, P4))).ranking == (P4, P0)
-    assert atlas.path((0,), (3, 5)).delay == 8
+    network_map = NetworkMap(VIEW._replace(platforms=platforms))
+    assert [network_map.find(e) for e in ("198.18.0.129", "2001:db8::1", P0)] == [
+        (3, 5),
+        (3, 5),
+        (0,),
+    ]
+    assert rank(network_map, Rank("2001:db8::1", (P0, P4))).ranking == (P4, P0)
+    assert network_map.path((0,), (3, 5)).delay == 8
 
 
 def test_discovery_counts_what_is_booked():
-    atlas = Atlas(VIEW._replace(booked=Usage(cycles={"p2": 1.5e9})))
-    assert placed(discover(atlas, Discover(2e9))) == {"p3": 1, "p5": 1}
-    sites = discover(atlas, Discover(1e9, (P0, P4))).sites
+    network_map = NetworkMap(VIEW._replace(booked=Usage(cycles={"p2": 1.5e9})))
+    assert placed(discover(network_map, Discover(2e9))) == {"p3": 1, "p5": 1}
+    sites = discover(network_map, Discover(1e9, (P0, P4))).sites
     assert [(e.platform, e.servers, e.users, e.delay) for e in sites] == [
         ("p1", 1, (P0,), 1),
         ("p2", 1, (), 2),
@@ -60,21 +64,21 @@ def test_discovery_counts_what_is_booked():
 
 
 def test_allocation_splits_demand_and_adds_no_useless_server():
-    atlas, demands = Atlas(VIEW), ((P1, 1500.0), (P3, 400.0))
-    answer = allocate(atlas, Allocate(demands, servers=9))
+    network_map, demands = NetworkMap(VIEW), ((P1, 1500.0), (P3, 400.0))
+    answer = allocate(network_map, Allocate(demands, servers=9))
     sent = [(e.platform, e.servers, e.bandwidth) for e in answer.sites]
     assert sent == [("p1", 1, 1000), ("p2", 1, 500), ("p3", 1, 400)]
     assert (answer.mean_delay, answer.worst_link) == (500 / 1900, 0.5)
-    assert placed(allocate(atlas, Allocate(demands))) == {"p1": 1, "p2": 1}
-    assert placed(allocate(atlas, Allocate(demands, locations=1))) == {"p2": 2}
-    assert placed(allocate(atlas, Allocate(demands, ((P1, 1500.0),)))) == {"p3": 1}
-    assert placed(allocate(atlas, Allocate(demands, ((P1, 1900.0),)))) == {}
+    assert placed(allocate(network_map, Allocate(demands))) == {"p1": 1, "p2": 1}
+    assert placed(allocate(network_map, Allocate(demands, locations=1))) == {"p2": 2}
+    assert placed(allocate(network_map, Allocate(demands, ((P1, 1500.0),)))) == {"p3": 1}
+    assert placed(allocate(network_map, Allocate(demands, ((P1, 1900.0),)))) == {}
 
 
 def test_allocation_by_load_avoids_the_full_link():
     question = Allocate(((P0, 100.0),))
-    assert placed(allocate(Atlas(BUSY), question)) == {"p1": 1}
-    assert placed(allocate(Atlas(BUSY), replace(question, goal="load"))) == {"p5": 1}
+    assert placed(allocate(NetworkMap(BUSY), question)) == {"p1": 1}
+    assert placed(allocate(NetworkMap(BUSY), replace(question, goal="load"))) == {"p5": 1}
 
 
 @pytest.mark.parametrize(
@@ -93,7 +97,7 @@ def test_allocation_by_load_avoids_the_full_link():
 )
 def test_no_answer_names_the_constraint(ask, question, constraint):
     with pytest.raises(Infeasible) as caught:
-        ask(Atlas(VIEW), question)
+        ask(NetworkMap(VIEW), question)
     assert caught.value.constraint == constraint
 
 
@@ -102,18 +106,18 @@ def test_a_search_that_is_cut_short_still_meets_the_demand(monkeypatch):
         raise TimeoutError
 
     monkeypatch.setattr(Search, "_move", out_of_time)
-    answer = allocate(Atlas(VIEW), Allocate(((P0, 2500.0),)))
+    answer = allocate(NetworkMap(VIEW), Allocate(((P0, 2500.0),)))
     assert answer.is_cut_short and sum(site.bandwidth for site in answer.sites) == 2500
 
 
 def test_a_tenant_cannot_tell_close_loads_apart_and_gets_no_figure():
     def answers(cycles, bandwidth, for_tenant):
         booked = Usage({"p2": cycles}, {"p0/to1|p1/to0": bandwidth, "p0/to3|p3/to0": 150})
-        atlas = Atlas(VIEW._replace(booked=booked), for_tenant=for_tenant)
+        network_map = NetworkMap(VIEW._replace(booked=booked), for_tenant=for_tenant)
         return (
-            rank(atlas, Rank(P0, (P3, P2), "load")),
-            discover(atlas, Discover(1.0, (P0,))),
-            allocate(atlas, Allocate(((P2, 3000.0),), cycles=0.95e9)),
+            rank(network_map, Rank(P0, (P3, P2), "load")),
+            discover(network_map, Discover(1.0, (P0,))),
+            allocate(network_map, Allocate(((P2, 3000.0),), cycles=0.95e9)),
         )
 
     one, other = (1e7, 110), (2.4e8, 190)
@@ -126,7 +130,7 @@ def test_a_tenant_cannot_tell_close_loads_apart_and_gets_no_figure():
 
 def test_the_adviser_follows_the_view_and_lets_a_tenant_queue_once():
     async def run():
-        adviser, question = Adviser(), Rank(P0, (P2, P5), "load")
+        adviser, question = NetPaasService(), Rank(P0, (P2, P5), "load")
         assert (await adviser.answer(VIEW, question, None)).ranking == (P2, P5)
         assert (await adviser.answer(BUSY, question, None)).ranking == (P5, P2)
         asked = (adviser.answer(VIEW, Discover(3e9), each) for each in ("cdn", "cdn", "other"))
@@ -156,9 +160,9 @@ def test_users_are_split_over_the_chosen_servers_as_well_as_can_be(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_local_search_is_near_the_optimum(seed):
     random = Random(seed)
-    atlas = Atlas(random_domain(random, 12))
+    network_map = NetworkMap(random_domain(random, 12))
     demands = tuple((prefix(at), random.uniform(10, 500)) for at in range(12))
-    problem = problem_of(atlas, Allocate(demands, servers=5))
+    problem = problem_of(network_map, Allocate(demands, servers=5))
     search = Search(problem)
     search.run()
     assert 0.9999 <= search.assignment.cost() / least_cost(problem) <= 1.05

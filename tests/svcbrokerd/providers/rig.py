@@ -64,9 +64,11 @@ async def leftovers(*brokers):
     found = {}
     for broker in brokers:
         booked = (await broker.domain.view()).booked
-        notes = [each for each in await broker.notes.items("") if not each.startswith(COMPARED)]
+        peer_store = [
+            each for each in await broker.peer_store.items("") if not each.startswith(COMPARED)
+        ]
         bookings = await broker.domain.all()
-        if left := [*notes, *bookings, *broker.heads.running, *[booked] * (booked != Usage())]:
+        if left := [*peer_store, *bookings, *broker.heads.running, *[booked] * (booked != Usage())]:
             found[broker.site.name] = left
     return found
 

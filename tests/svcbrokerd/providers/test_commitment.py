@@ -5,9 +5,9 @@ import pytest
 from flowsig.nslp.model import ActionKind
 from svcbrokerd import providers
 from svcbrokerd.domain import Infeasible
-from svcbrokerd.intents import Services
+from svcbrokerd.intents import Intents
 from svcbrokerd.providers import hosting, messages
-from svcbrokerd.store.locks import Work
+from svcbrokerd.store.locks import RecordLocks
 from tests.svcbrokerd.providers.rig import (
     NAMES,
     heavy,
@@ -27,7 +27,7 @@ def quick_sweeps(monkeypatch):
 
 async def end_leases(broker):
     """As the passing of time would."""
-    for key, note in (await broker.notes.items(hosting.HELD)).items():
+    for key, note in (await broker.peer_store.items(hosting.HELD)).items():
         holding = hosting._decode(note)
         ended = hosting.replace(holding, expires=0)
         await broker.providers.host._note(key.removeprefix(hosting.HELD), ended)
@@ -141,7 +141,7 @@ async def test_a_whole_service_outlives_its_leases_and_its_broker_until_evicted(
         for broker in (beta, gamma):
             await end_leases(broker)
             await broker.providers.host.sweep()
-            (note,) = (await broker.notes.items(hosting.HELD)).values()
+            (note,) = (await broker.peer_store.items(hosting.HELD)).values()
             assert broker.heads.running and not hosting._decode(note).witness
         beta.settings.peers["alpha"] = hosting.replace(beta.settings.peers["alpha"], max_services=0)
         await until_clear(beta)
@@ -172,6 +172,6 @@ async def test_a_border_whose_id_is_in_use_gets_another(tmp_path, refuser):
             return causes.pop() if causes else ""
 
         brokers[refuser].heads.before_setup = refuse_once
-        intents = Services(alpha.store, Work(alpha.store), alpha.domain, alpha.providers)
+        intents = Intents(alpha.store, RecordLocks(alpha.store), alpha.domain, alpha.providers)
         await intents.send(intent())
         assert not causes and [len(each.heads.running) for each in brokers.values()] == [1, 1, 1]
