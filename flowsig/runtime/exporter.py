@@ -10,21 +10,23 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from http import HTTPStatus
 from typing import NamedTuple
 
+import h11
 import prometheus_client
 
 from flowsig import __version__
+from flowsig.runtime.http import HttpConnection
 from flowsig.runtime.logs import printable
 from flowsig.runtime.metrics import BUILD, Metric, Sample, Source
 
 MAX_CONNECTIONS = 8
-MAX_REQUEST_BYTES = 8192
 REQUEST_SECONDS = 5.0
 SCRAPE_SECONDS = 60.0
 SLICE_SECONDS = 0.0005
 _SAMPLES_A_SLICE = 25
-_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+_HEADERS = (("Content-Type", "text/plain; version=0.0.4; charset=utf-8"), ("Connection", "close"))
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +50,7 @@ class Exporter:
     async def listen(self, address: str, port: int) -> asyncio.Server | None:
         """Services matter more than their metrics, so a port that is taken stops no daemon."""
         try:
-            return await asyncio.start_server(self._serve, address, port, limit=MAX_REQUEST_BYTES)
+            return await asyncio.start_server(self._serve, address, port)
         except OSError as error:
             cause = os.strerror(error.errno or 0)
             log.error("no metrics: cannot listen on %s port %d: %s", address, port, cause)
@@ -57,25 +59,26 @@ class Exporter:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._connections += 1
         try:
-            with contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError):
+            with contextlib.suppress(OSError):
                 if self._connections <= MAX_CONNECTIONS:
-                    await self._answer(reader, writer)
+                    await self._answer(HttpConnection(reader, writer, is_server=True))
         finally:
             self._connections -= 1
             writer.transport.abort()
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _answer(self, http: HttpConnection) -> None:
         async with asyncio.timeout(REQUEST_SECONDS):
-            request = await reader.readuntil(b"\r\n\r\n")
+            request = await http.head(h11.Request)
         async with asyncio.timeout(SCRAPE_SECONDS):
-            status, body = "404 Not Found", b"The metrics are at GET /metrics\n"
-            if request.startswith((b"GET /metrics ", b"GET /metrics?")):
+            status, body = HTTPStatus.NOT_FOUND, b"The metrics are at GET /metrics\n"
+            if (request.method, request.target.partition(b"?")[0]) == (b"GET", b"/metrics"):
                 async with self._scraping:
-                    status, body = "200 OK", await self.scrape()
-            head = f"HTTP/1.1 {status}\r\nContent-Type: {_FORMAT}\r\nConnection: close\r\n"
-            writer.writelines((f"{head}Content-Length: {len(body)}\r\n\r\n".encode(), body))
-            writer.close()
-            await writer.wait_closed()
+                    status, body = HTTPStatus.OK, await self.scrape()
+            headers = [*_HEADERS, ("Content-Length", str(len(body)))]
+            response = h11.Response(status_code=status, reason=status.phrase, headers=headers)
+            http.send(response, b"" if request.method == b"HEAD" else body)
+            http.writer.close()
+            await http.writer.wait_closed()
 
     async def scrape(self) -> bytes:
         grouped = defaultdict[Metric, list[Sample]](list)

@@ -6,13 +6,15 @@ import asyncio
 import contextlib
 import socket
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
+import h11
 import msgspec
 
 from flowsig.runtime.errors import StartError
+from flowsig.runtime.http import HttpConnection
 from flowsig.runtime.security import tls
 from flowsig.runtime.settings import SvcbrokerdSection
 from svcbrokerd.store import StoreError, StoreRefused
@@ -31,9 +33,8 @@ MAX_CONNECTIONS = 16
 _DEFINITE_CODES = (3, 7, 8, 15, 16)
 _OUT_OF_RANGE = 11
 _DEFINITE_STATUSES = (400, 401, 403, 413)
-_FAILURES = (OSError, EOFError, ValueError)
+_FAILURES = (OSError, ValueError)
 
-_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 Json = dict[str, Any]
 
 
@@ -55,7 +56,7 @@ class Gateway:
         self.revision = 0
         """The cluster had reached it by its last reply."""
         self._urls = list(section.etcd)
-        self._idle: dict[str, list[_Streams]] = {url: [] for url in self._urls}
+        self._idle: dict[str, list[HttpConnection]] = {url: [] for url in self._urls}
         self._places = asyncio.Semaphore(MAX_CONNECTIONS)
         self._context = _context(section) if section.etcd_authority else None
 
@@ -75,8 +76,8 @@ class Gateway:
                 url = self._urls[0]
                 try:
                     with self._blaming(url):
-                        streams, is_sent = await self._connect(url), True
-                        return await self._exchange(url, streams, method, request, patience)
+                        http, is_sent = await self._connect(url), True
+                        return await self._exchange(url, http, method, request, patience)
                 except RevisionGone:
                     raise
                 except StoreRefused as refusal:
@@ -105,27 +106,25 @@ class Gateway:
         """
         url = self._urls[0]
 
-        async def monitor(transport: asyncio.WriteTransport) -> None:
+        async def monitor(http: HttpConnection) -> None:
             try:
                 with contextlib.suppress(StoreError, StoreRefused):
                     while True:
                         await asyncio.sleep(PROBE_SECONDS)
                         await self.call_member(url, "kv/range", probe)
             finally:
-                transport.abort()
+                http.abort()
 
         yield await self.call_member(url, "kv/range", probe)
         with self._blaming(url):
-            reader, writer = streams = await self._connect(url)
-            monitoring = asyncio.create_task(monitor(writer.transport))
+            http = await self._connect(url)
+            monitoring = asyncio.create_task(monitor(http))
             try:
-                _keep_alive(writer.get_extra_info("socket"))
+                _keep_alive(http.writer.get_extra_info("socket"))
                 async with asyncio.timeout(PATIENCE):
-                    status, headers = await _post(
-                        streams, url, method, msgspec.json.encode(request)
-                    )
+                    status = await _post(http, url, method, msgspec.json.encode(request))
                 line = bytearray()
-                async for chunk in _body(reader, headers):
+                async for chunk in http.body():
                     first, *others = chunk.split(b"\n")
                     line += first
                     for other in others:
@@ -135,7 +134,7 @@ class Gateway:
                 raise ConnectionError("it has ended the stream")
             finally:
                 monitoring.cancel()
-                writer.transport.abort()
+                http.abort()
 
     @contextlib.contextmanager
     def _blaming(self, url: str) -> Iterator[None]:
@@ -150,62 +149,50 @@ class Gateway:
 
     def _hang_up(self, url: str) -> None:
         while self._idle[url]:
-            self._idle[url].pop()[1].transport.abort()
+            self._idle[url].pop().abort()
 
-    async def _connect(self, url: str) -> _Streams:
+    async def _connect(self, url: str) -> HttpConnection:
         while self._idle[url]:
-            reader, writer = self._idle[url].pop()
-            if not (reader.at_eof() or writer.is_closing()):
-                return reader, writer
-            writer.transport.abort()
+            http = self._idle[url].pop()
+            if http.reuse():
+                return http
+            http.abort()
         parts = urlsplit(url)
         context = self._context if parts.scheme == "https" else None
         async with asyncio.timeout(PATIENCE):
-            return await asyncio.open_connection(parts.hostname, parts.port, ssl=context)
+            ends = await asyncio.open_connection(parts.hostname, parts.port, ssl=context)
+        return HttpConnection(*ends, is_server=False)
 
     async def _exchange(
-        self, url: str, streams: _Streams, method: str, request: Json, patience: float
+        self, url: str, http: HttpConnection, method: str, request: Json, patience: float
     ) -> Json:
         clock, content = asyncio.get_running_loop().time, bytearray()
         body = msgspec.json.encode(request)
         try:
             async with asyncio.timeout(patience + len(body) / BYTES_A_SECOND) as timeout:
-                status, headers = await _post(streams, url, method, body)
-                async for chunk in _body(streams[0], headers):
+                status = await _post(http, url, method, body)
+                async for chunk in http.body():
                     content += chunk
                     timeout.reschedule(clock() + PATIENCE)
             reply = _decode(status, content)
         except BaseException:
-            streams[1].transport.abort()
+            http.abort()
             raise
-        self._idle[url].append(streams)
+        self._idle[url].append(http)
         self.revision = int(reply.get("header", {}).get("revision", self.revision))
         return reply
 
 
-async def _post(
-    streams: _Streams, url: str, method: str, body: bytes
-) -> tuple[int, dict[str, str]]:
-    """Returns the reply's status and headers."""
-    reader, writer = streams
-    # Without the last header, a member that is cut off would let the request wait.
-    head = (
-        f"POST /v3/{method} HTTP/1.1\r\nHost: {urlsplit(url).netloc}\r\n"
-        f"Content-Length: {len(body)}\r\nGrpc-Metadata-hasleader: true\r\n\r\n"
-    )
-    writer.write(head.encode() + body)
-    first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").lower().split("\r\n")
-    return int(first.partition(" ")[2][:3]), dict(line.partition(": ")[::2] for line in lines)
-
-
-async def _body(reader: asyncio.StreamReader, headers: dict[str, str]) -> AsyncIterator[bytes]:
-    if headers.get("transfer-encoding") != "chunked":
-        yield await reader.readexactly(int(headers.get("content-length", 0)))
-        return
-    while size := int((await reader.readuntil()).partition(b";")[0], 16):
-        yield (await reader.readexactly(size + 2))[:-2]
-    while (await reader.readuntil()).strip():
-        pass
+async def _post(http: HttpConnection, url: str, method: str, body: bytes) -> int:
+    """Sends a request and returns the reply's status. The reply's body is still to be read."""
+    headers = [
+        ("Host", urlsplit(url).netloc),
+        ("Content-Length", str(len(body))),
+        # Without this header, a member that is cut off would let the request wait.
+        ("Grpc-Metadata-hasleader", "true"),
+    ]
+    http.send(h11.Request(method="POST", target=f"/v3/{method}", headers=headers), body)
+    return (await http.head(h11.Response)).status_code
 
 
 def _decode(status: int, content: bytes | bytearray) -> Json:
