@@ -289,7 +289,7 @@ class Firewall(Module):
 def _split(config: str) -> tuple[list[str], str]:
     """The options at its start, and the rules, each still on the line that it was on."""
     # Else a comment would hide all the rules of a text whose lines end in a bare CR.
-    config, options, end = re.sub(r"\r\n?", "\n", config.removeprefix("\ufeff")), [], 0
+    config, options, end = re.sub(r"\r\n?", "\n", config), [], 0
     while found := _OPTION.match(config, end):
         options.append(" ".join(found[1].split()))
         end = found.end()

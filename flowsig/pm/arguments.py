@@ -42,7 +42,7 @@ def split(text: str, lines: bool = False) -> list[str]:
     """The arguments, without comments. With `lines`, a line's end also ends one, `#` starts a
     comment, and empty ones are left out."""
     found: list[list[str]] = [[]]
-    for piece in (_PIECE_OF_LINES if lines else _PIECE).finditer(text.removeprefix("\ufeff")):
+    for piece in (_PIECE_OF_LINES if lines else _PIECE).finditer(text):
         if piece[0] == '"':
             raise PmError(f"a quote is never closed: {quoted(piece.string[piece.start() :])}")
         if not piece[1] and piece[0][0] not in "\"'" and (word := curly_quote(piece[0])):
@@ -60,7 +60,7 @@ def split(text: str, lines: bool = False) -> list[str]:
 def line_numbers(text: str, arguments: Sequence[str], lines: bool = False) -> list[int]:
     """From 1: where these start, which are some of what `split` gives, in order."""
     starts, line, is_new = [], 1, True
-    for piece in (_PIECE_OF_LINES if lines else _PIECE).finditer(text.removeprefix("\ufeff")):
+    for piece in (_PIECE_OF_LINES if lines else _PIECE).finditer(text):
         if piece[0] == "," or (lines and piece[0] == "\n"):
             is_new = True
         elif is_new and not piece[1] and piece[0].strip():

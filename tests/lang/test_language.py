@@ -77,7 +77,7 @@ VARIANTS = {
     "cr": TEXT.replace("\n", "\r").encode(),
     "bom": codecs.BOM_UTF8 + TEXT.encode(),
     "utf-16": TEXT.encode("utf-16"),
-    "utf-16 without a mark": TEXT.encode("utf-16-be"),
+    "big-endian utf-16": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
     "tabs and blanks": re.sub(r"(?m)^(\S+) +(.*)", "\t\\1\t\\2 \t\n", TEXT).encode(),
     "no final newline": TEXT.rstrip().encode(),
     "upper case": re.sub(
@@ -245,6 +245,9 @@ def test_a_faulty_file_takes_no_effect(session, tmp_path):
         (b"apply a.svc", r"a\.svc:1: .*a\.svc is no service file"),
         (b"help\n# caf\xe9\n", r"a\.svc:2: this is not UTF-8"),
         (b"\x7fELF\0\0", "not a text file"),
+        ("help\n".encode("utf-16-le"), r"a\.svc:1: .*UTF-16 with no byte-order mark"),
+        ("help\n".encode("utf-32"), r"a\.svc:1: .*UTF-32"),
+        ("help\nhelp".encode("utf-16")[:-1], r"a\.svc:2: this is not UTF-16"),
     ],
 )
 def test_files_that_cannot_run(content, cause, tmp_path):

@@ -64,7 +64,7 @@ SAVED = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
     "utf-16 with crlf": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "big-endian utf-16": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "tabs": lambda text: re.sub(r"(?m)^(\S+) +", "\t\\1\t", text).encode(),
     "trailing blanks": lambda text: text.replace("\n", " \t\n").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n \n")).encode(),

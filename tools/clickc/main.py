@@ -51,7 +51,7 @@ def _module(options: argparse.Namespace) -> Click:
     if len(data) > _MAX_FILE_BYTES:
         raise _BadInput(f"{options.file} has more than {_MAX_FILE_BYTES} bytes")
     try:
-        text = decoded(data, errors="replace")  # old configurations have Latin-1 in comments
+        text = decoded(data)
     except NotText as error:
         raise _BadInput(f"{options.file}:{error.line}: {error}") from None
     defined = {}

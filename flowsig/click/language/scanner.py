@@ -9,7 +9,7 @@ from flowsig.pm.arguments import COMMENT, QUOTED
 from flowsig.pm.module import PmError
 from flowsig.text import CURLY_QUOTES, quoted
 
-_SPACE = re.compile(r"(?:[\s\ufeff]+|//[^\r\n]*|/\*.*?\*/|(?<![^\r\n])#[^\r\n]*)*", re.S)
+_SPACE = re.compile(r"(?:\s+|//[^\r\n]*|/\*.*?\*/|(?<![^\r\n])#[^\r\n]*)*", re.S)
 _NAME = r"[A-Za-z0-9_@]+(?:/[A-Za-z0-9_@]+)*"
 _WORD = re.compile(rf"{_NAME}|\$\w+|->|=>|::|\|\||\.\.\.|/\*|.|", re.S | re.A)
 _UPPER_CASE_STATEMENT = re.compile(r"(?:DEFINE|REQUIRE)\s*\(|ELEMENTCLASS\s+\w")
