@@ -51,9 +51,3 @@ TCP_FIN, TCP_SYN, TCP_RST, TCP_ACK = 0x01, 0x02, 0x04, 0x10
 ICMP_HEADER = Layout(type=U8, code=U8, checksum=BE16, rest=BE32)
 ECHOES = {ICMP: (0, 8), ICMP6: (128, 129)}
 """The types of a ping and its reply, by protocol."""
-
-
-def checksum(data: bytes | bytearray, added: int = 0) -> int:
-    """RFC 1071, with `added` for a pseudo-header. It is 0 for data that hold their own checksum."""
-    # 2**16 is 1 modulo 0xFFFF, so the remainder is the ones'-complement sum of the words.
-    return -(int.from_bytes(data + bytes(len(data) % 2)) + added) % 0xFFFF

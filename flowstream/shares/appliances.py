@@ -12,7 +12,7 @@ import struct
 import time
 from dataclasses import dataclass, field
 
-from flowsig.compiler import headers
+from flowsig.checksum import checksum
 from flowsig.middleboxes import external
 from flowsig.middleboxes.external import External
 from flowsig.pipeline.errors import Refusal
@@ -34,10 +34,9 @@ def _probe() -> bytes:
     udp = struct.pack(">4H", 9, 9, 8 + len(payload), 0) + payload
     addresses = socket.inet_aton("169.254.102.1") + socket.inet_aton("169.254.102.2")
     start = struct.pack(">BBHHHBB", 0x45, 0, 20 + len(udp), 0, 0, 64, socket.IPPROTO_UDP)
-    checksum = headers.checksum(start + addresses)
     # No station has the destination, so a bridge floods it.
     ethernet = PROBE_MAC[:-1] + b"\0" + PROBE_MAC + b"\x08\x00"
-    return ethernet + start + checksum.to_bytes(2) + addresses + udp
+    return ethernet + start + checksum(start + addresses).to_bytes(2) + addresses + udp
 
 
 _PROBE = _probe()

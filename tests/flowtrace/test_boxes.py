@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from flowtrace.packet import checksum
+from flowsig.checksum import checksum
 from tests.flowtrace.path import HASTY, ROUTERS, SERVER, address, found, passed
 
 both_versions = pytest.mark.parametrize("version", [4, 6])

@@ -6,6 +6,8 @@ import struct
 from ipaddress import IPv4Address, IPv4Network
 from typing import NamedTuple
 
+from flowsig.checksum import checksum
+
 CRC_SIZE = 4
 SMALLEST = 64
 FIRST_PORT, PORTS = 1024, 64512
@@ -36,8 +38,8 @@ class Traffic(NamedTuple):
         payload = struct.pack("<I2xIi", token, 0, -1).ljust(length - 28, b"\0")
         ip = bytearray(struct.pack(">BBHHHBB10x", 0x45, 0, length, 0, 0x4000, 64, 17))
         udp = bytearray(struct.pack(">2xHH2x", self.port, length - 20) + payload)
-        ip[10:12] = _sum(ip).to_bytes(2)
-        udp[6:8] = _sum(struct.pack(">HH", 17, length - 20) + udp).to_bytes(2)
+        ip[10:12] = (0xFFFF - checksum(ip)).to_bytes(2)
+        udp[6:8] = (0xFFFF - checksum(udp, 17 + length - 20)).to_bytes(2)
         return self.to_mac + self.from_mac + b"\x08\x00" + ip + udp
 
     def frame(self, flow: int = 0) -> bytes:
@@ -49,8 +51,8 @@ class Traffic(NamedTuple):
         ends = (source + flow % sources, destination + flow % destinations)
         struct.pack_into(">IIH", made, SOURCE_AT, *ends, FIRST_PORT + flow // sources)
         for at, end in ((IP_CHECKSUM_AT, PORT_AT), (UDP_CHECKSUM_AT, PORT_AT + 2)):
-            checksum = 0xFFFF - _sum(made[at : at + 2] + made[SOURCE_AT:end])
-            made[at : at + 2] = (checksum or 0xFFFF * (at == UDP_CHECKSUM_AT)).to_bytes(2)
+            total = checksum(made[at : at + 2] + made[SOURCE_AT:end])
+            made[at : at + 2] = (total or 0xFFFF * (at == UDP_CHECKSUM_AT)).to_bytes(2)
         return bytes(made)
 
 
@@ -60,7 +62,3 @@ def hosts(prefix: IPv4Network) -> tuple[int, int]:
     if prefix.num_addresses <= 2:
         return int(first), prefix.num_addresses
     return int(first) + 1, min(prefix.num_addresses - 2, 2**31 - 1)
-
-
-def _sum(data: bytes | bytearray) -> int:
-    return (int.from_bytes(bytes(data) + bytes(len(data) % 2)) - 1) % 0xFFFF + 1

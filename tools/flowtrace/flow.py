@@ -10,6 +10,7 @@ from __future__ import annotations
 import secrets
 from ipaddress import ip_address
 
+from flowsig.checksum import checksum
 from flowtrace import packet as p
 from flowtrace.errors import BadInput
 from flowtrace.packet import Packet
@@ -77,7 +78,7 @@ class Flow:
     def _sum(self, header: dict[str, int], body: bytes) -> int:
         data = p.pack(p.HEADERS[self.probe.layer], header) + body
         pseudo = p.pseudo_header(self._source, self._destination, self.protocol, len(data))
-        return p.checksum(pseudo + data)
+        return checksum(pseudo + data)
 
     def _summed(self, header: dict[str, int], body: bytes) -> bytes:
         # In UDP, 0 says that there is no checksum.
@@ -99,7 +100,7 @@ class Flow:
         } | self.probe.ip
         if header["id"] == 0:
             raise BadInput("probe: Linux would replace an id of 0 with its own")
-        header["checksum"] = p.checksum(p.pack(layout, header) + options)
+        header["checksum"] = checksum(p.pack(layout, header) + options)
         return p.pack(layout, header) + options + transport
 
 

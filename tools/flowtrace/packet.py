@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from ipaddress import ip_address
 from typing import Any
 
+from flowsig.checksum import checksum
+
 ICMP, TCP, UDP, ICMP6 = 1, 6, 17, 58
 FIN, SYN, RST, ACK = 1, 2, 4, 16
 TCP_FLAGS = ("FIN", "SYN", "RST", "PSH", "ACK", "URG", "ECE", "CWR")
@@ -57,11 +59,6 @@ def _unpack(layout: Layout, data: bytes) -> Iterator[tuple[str, int]]:
         if left < 0:
             return
         yield name, number >> left & (1 << bits) - 1
-
-
-def checksum(data: bytes) -> int:
-    """RFC 1071. It is 0 for data that hold their own checksum."""
-    return -int.from_bytes(data + bytes(len(data) % 2)) % 0xFFFF
 
 
 def pseudo_header(source: str, destination: str, protocol: int, size: int) -> bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from flowsig.checksum import checksum
 from flowtrace import packet as p
 from flowtrace.packet import Packet
 
@@ -89,7 +90,7 @@ def _split(error: Packet) -> tuple[bytes, bytes]:
         size = 8 * error.transport[4] if error["icmp.type"] in (1, 3) else 0
     # Routers older than the RFC give no length, and start at a fixed place (its section 5.5).
     rest = body[_PADDED_QUOTE:]
-    if size < _PADDED_QUOTE and len(rest) >= 8 and rest[0] == 0x20 and p.checksum(rest) == 0:
+    if size < _PADDED_QUOTE and len(rest) >= 8 and rest[0] == 0x20 and checksum(rest) == 0:
         return body[: size or _PADDED_QUOTE], rest
     return (body[:size], body[size:]) if size else (body, b"")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from flowsig.check.packets.fields import Headers, fields_in, headers_of, values_of
+from flowsig.checksum import checksum
 from flowsig.compiler import headers as h
 from flowsig.pattern import names
 from flowsig.pattern.names import DCCP, ICMP, ICMP6, SCTP, TCP, UDP, UDPLITE
@@ -57,7 +58,7 @@ def with_checksums(frame: bytes) -> bytes:
             if not (added or any(summed)) or (start, at.protocol) == (at.transport_at, UDP)
             else 0
         )
-        made[offset : offset + 2] = (h.checksum(summed, added) or zero).to_bytes(2)
+        made[offset : offset + 2] = (checksum(summed, added) or zero).to_bytes(2)
 
     if at.family == 4 and at.network_at + h.IP4.size <= at.transport_at <= len(frame):
         put(at.network_at + h.IP4.offset("checksum"), at.network_at, at.transport_at)

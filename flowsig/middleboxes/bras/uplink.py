@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 
+from flowsig.checksum import checksum
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.types import index_key
 from flowsig.middleboxes.bras import pppoe
@@ -74,4 +75,4 @@ def _too_big(subscribers: Subscribers, frame: bytes) -> list[bytes]:
 
 
 def _summed(data: bytes, at: int) -> bytes:
-    return data[:at] + h.checksum(data).to_bytes(2) + data[at + 2 :]
+    return data[:at] + checksum(data).to_bytes(2) + data[at + 2 :]

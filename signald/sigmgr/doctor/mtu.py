@@ -9,6 +9,7 @@ import socket
 import struct
 import time
 
+from flowsig.checksum import checksum
 from signald.sigmgr.doctor.findings import Finding, Status, family_of
 
 _PATIENCE = 0.25
@@ -25,10 +26,10 @@ def _echoes(link: socket.socket, size: int) -> bool:
     for _ in range(2):
         mark = os.urandom(4)
         # The rest is zeros, which add nothing to the sum. For IPv6 the kernel sums.
-        checksum = ~(((kind << 8) + sum(struct.unpack("!2H", mark))) % 0xFFFF) & 0xFFFF
+        total = checksum(mark, kind << 8)
         deadline = time.monotonic() + _PATIENCE
         try:
-            link.send(struct.pack("!BxH4s", kind, checksum, mark).ljust(size - header, b"\0"))
+            link.send(struct.pack("!BxH4s", kind, total, mark).ljust(size - header, b"\0"))
             while (left := deadline - time.monotonic()) > 0 and select.select([link], [], [], left)[
                 0
             ]:

@@ -4,7 +4,7 @@ import struct
 from ipaddress import IPv4Address
 from typing import NamedTuple
 
-from flowsig.compiler.headers import checksum
+from flowsig.checksum import checksum
 
 CLIENT, SERVER = "198.18.0.2", "198.19.0.2"
 SECOND = 10**9
