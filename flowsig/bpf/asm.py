@@ -28,6 +28,8 @@ class BudgetError(ValueError):
 
 
 class Alu(IntEnum):
+    """The arithmetic operations, each with its bits of the opcode."""
+
     ADD = 0x00
     SUB = 0x10
     MUL = 0x20
@@ -42,7 +44,7 @@ class Alu(IntEnum):
 
 
 class Jump(IntEnum):
-    """The comparisons are unsigned."""
+    """The conditional jumps, each with its bits of the opcode. All compare unsigned numbers."""
 
     EQ = 0x10
     GT = 0x20
@@ -53,7 +55,7 @@ class Jump(IntEnum):
 
 
 class Helper(IntEnum):
-    """From linux/bpf.h. Linux 6.1 has them all."""
+    """The kernel's helper functions, numbered as in linux/bpf.h. Linux 6.1 has them all."""
 
     MAP_LOOKUP_ELEM = 1
     MAP_UPDATE_ELEM = 2
@@ -83,25 +85,26 @@ class Helper(IntEnum):
 
 
 def fits_immediate(value: int) -> bool:
-    """Immediates have 32 bits, and are sign-extended."""
+    """Whether an instruction can hold the value. An immediate has 32 bits, and is sign-extended."""
     return -(2**31) <= value < 2**31
 
 
 @dataclass(frozen=True, slots=True)
 class Code:
-    """Instructions that still name their maps."""
+    """An assembled program that still refers to its maps by name."""
 
     instructions: bytes
     maps: tuple[tuple[int, str], ...]
     callbacks: tuple[int, ...] = ()
-    """Where each function after the first starts."""
+    """The position of the first instruction of each callback function."""
     steps: int = 0
-    """The instructions, with those in a bounded loop counted for each round."""
+    """An estimate of the verifier's work, in which a bounded loop counts once for each round."""
 
     def __len__(self) -> int:
         return len(self.instructions) // _INSTRUCTION.size
 
     def link(self, descriptors: Mapping[str, int]) -> bytes:
+        """Returns the instructions with each map's descriptor filled in, ready to be loaded."""
         linked = bytearray(self.instructions)
         for position, name in self.maps:
             struct.pack_into("<i", linked, position * _INSTRUCTION.size + 4, descriptors[name])
@@ -109,6 +112,8 @@ class Code:
 
 
 class Assembler:
+    """Collects the instructions of one function. `assemble` resolves its labels."""
+
     def __init__(self) -> None:
         self._code: list[tuple[int, int, int, int]] = []
         self._labels: dict[Hashable, int] = {}
@@ -151,7 +156,7 @@ class Assembler:
         self._emit(0)
 
     def repeats(self, label: Hashable, rounds: int) -> None:
-        """Notes that the verifier walks the code since the label so many times."""
+        """Records that the verifier walks the code since the label `rounds` times."""
         self._repeated += (len(self._code) + self._repeated - self._steps_at[label]) * (rounds - 1)
 
     def to_big_endian(self, target: int, size: int) -> None:
@@ -170,7 +175,8 @@ class Assembler:
         self._emit(_STX | _ATOMIC | _SIZE[size], base, source, offset, Alu.ADD | _FETCH)
 
     def compare_exchange(self, size: int, base: int, offset: int, source: int) -> None:
-        """R0 holds what is expected, and then what was there."""
+        """Swaps atomically. R0 holds the expected value before, and the value that was
+        found after."""
         self._emit(_STX | _ATOMIC | _SIZE[size], base, source, offset, _COMPARE_EXCHANGE)
 
     def call(self, helper: Helper) -> None:
@@ -199,6 +205,7 @@ class Assembler:
         self._reachable |= label in self._jumps
 
     def assemble(self) -> Code:
+        """Appends the callbacks and resolves the jumps. Raises BudgetError past a kernel limit."""
         code, maps = self._code, list(self._maps)
         starts: list[int] = []
         end, steps, functions = len(code), len(code) + self._repeated, []

@@ -1,4 +1,4 @@
-"""What a traffic generator needs of bpf(2): runs that send, and programs that last as it does."""
+"""The calls of bpf(2) that a traffic generator needs: test runs that send, and BPF links."""
 
 from __future__ import annotations
 
@@ -23,6 +23,6 @@ def run_live(program: Program, frame: bytes, rounds: int, batch: int) -> None:
 
 
 def link(program: Program, ifindex: int, hook: Hook) -> int:
-    """Puts it on a device's ingress until the descriptor that this gives is closed."""
+    """Attaches a program to a device's ingress, until the returned descriptor is closed."""
     attributes = struct.pack("4I", program.descriptor, ifindex, _ATTACH_TYPES[hook], 0)
     return bpf(Command.LINK_CREATE, attributes)

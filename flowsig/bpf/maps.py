@@ -20,6 +20,8 @@ _BATCH = 256
 
 
 class MapType(IntEnum):
+    """The types of map that Flowsig uses, numbered as in linux/bpf.h."""
+
     HASH = 1
     ARRAY = 2
     PROG_ARRAY = 3
@@ -31,6 +33,8 @@ class MapType(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class MapSpec:
+    """All that the kernel needs to create a map."""
+
     name: str
     type: MapType
     key_size: int
@@ -40,12 +44,16 @@ class MapSpec:
 
 @functools.cache
 def possible_cpus() -> int:
+    """The number of CPUs that the host could ever have. A per-CPU map has a value for each."""
     spans = Path("/sys/devices/system/cpu/possible").read_text().strip().split(",")
     return sum(int(span.split("-")[-1]) - int(span.split("-")[0]) + 1 for span in spans)
 
 
 class Map:
-    """A per-CPU map's value is that of each possible CPU in turn, each padded to 8 bytes."""
+    """An open map whose keys and values are bytes.
+
+    In a per-CPU map, a value holds that of each possible CPU in turn, each padded to 8 bytes.
+    """
 
     def __init__(self, spec: MapSpec, descriptor: int) -> None:
         self.spec = spec
@@ -71,7 +79,7 @@ class Map:
 
     @classmethod
     def pinned(cls, spec: MapSpec, path: Path) -> Map:
-        """The map at `path`, which is made if there is none."""
+        """Opens the map that is pinned at `path`, or else creates one and pins it there."""
         try:
             descriptor = syscall.open_pinned(path)
         except FileNotFoundError:
@@ -100,7 +108,7 @@ class Map:
         bpf(Command.MAP_UPDATE_ELEM, self._with_value)
 
     def fill(self, keys: bytes, values: bytes) -> None:
-        """Many rows in one call: the keys one after the other, and likewise the values."""
+        """Writes many rows in one call. `keys` and `values` are each a plain concatenation."""
         count = len(keys) // self.spec.key_size
         if (len(keys), len(values)) != (count * self.spec.key_size, count * self.value_size):
             raise ValueError(f"those are not rows of {self.spec.name}")
@@ -118,14 +126,15 @@ class Map:
         return self._next_key(None) is not None
 
     def __iter__(self) -> Iterator[bytes]:
-        """The keys, of a map that nothing changes meanwhile."""
+        """Yields the keys. Nothing may change the map meanwhile; `items` has no such limit."""
         key = self._next_key(None)
         while key is not None:
             yield key
             key = self._next_key(key)
 
     def items(self) -> list[tuple[bytes, bytes]]:
-        """Of a hash or an array. Safe while programs change it."""
+        """Reads all rows of a hash or an array in batches. It is safe while programs
+        change them."""
         key_size, value_size = self.spec.key_size, self.value_size
         batch = _BATCH if value_size < 4096 else min(_BATCH, self.spec.capacity)
         keys, values = buffer(batch * key_size), buffer(batch * value_size)

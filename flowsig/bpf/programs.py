@@ -1,4 +1,4 @@
-"""Programs: loading, test runs, and the tcx hook of Linux 6.6 and later."""
+"""Loads programs, runs them on test frames, and attaches them by tcx (Linux 6.6 and later)."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MAX_GROWTH = 16 << 10
 
 
 class Hook(IntEnum):
-    """The types of program."""
+    """The types of program, numbered as in linux/bpf.h."""
 
     TC = 3
     XDP = 6
@@ -36,6 +36,8 @@ class VerifierError(ValueError):
 
 
 class Program:
+    """A descriptor of a loaded program. The kernel keeps the program while anything uses it."""
+
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
 
@@ -43,6 +45,7 @@ class Program:
     def load(
         cls, name: str, instructions: bytes, callbacks: Sequence[int] = (), kind: Hook = Hook.TC
     ) -> Program:
+        """Loads linked instructions. Raises VerifierError with the end of the verifier's log."""
         code = buffer(instructions)
         head = struct.pack(
             "IIQQ", kind, len(instructions) // 8, addressof(code), addressof(_LICENCE)
@@ -81,11 +84,11 @@ class Program:
 
     @property
     def verified_steps(self) -> int:
-        """The instructions that the verifier walked, of the million that it allows."""
+        """How many instructions the verifier walked, of the million that it allows."""
         return int.from_bytes(syscall.information(self.descriptor, 220)[216:], "little")
 
     def run(self, frame: bytes) -> tuple[int, bytes]:
-        """The verdict on one frame, and what became of the frame. Nothing is sent."""
+        """Runs it on one frame, and returns the verdict and the changed frame. Nothing is sent."""
         given, taken = buffer(frame), buffer(len(frame) + _MAX_GROWTH)
         pointers = (addressof(given), addressof(taken))
         attributes = buffer(
@@ -96,7 +99,8 @@ class Program:
         return verdict, taken.raw[:size]
 
     def time(self, frame: bytes, rounds: int) -> int:
-        """Nanoseconds a run, over so many runs on one frame, which keeps what each does to it."""
+        """Returns the mean nanoseconds of a run. Each round sees the frame as the last
+        one left it."""
         given = buffer(frame)
         sizes = (self.descriptor, 0, len(frame), 0)
         attributes = buffer(struct.pack("4IQ8xI44x", *sizes, addressof(given), rounds))
@@ -104,7 +108,9 @@ class Program:
         return int(struct.unpack_from("I", attributes, 36)[0])
 
     def attach_first(self, ifindex: int) -> None:
-        """Puts it ahead of all that runs on a device's ingress. It outlives the process."""
+        """Attaches it ahead of all else on a device's ingress. It stays there when the process
+        ends.
+        """
         self._tcx(Command.PROG_ATTACH, ifindex, _BEFORE)
 
     def attach_in_place_of(self, ifindex: int, other: Program) -> None:
@@ -128,7 +134,8 @@ class Program:
 
 @functools.cache
 def _types() -> int:
-    """The least BTF with which the kernel takes a callback: `static int f()`, for them all."""
+    """Loads the least BTF with which the kernel takes callbacks: `static int f()` serves
+    for all."""
     names = b"\0int\0f\0"
     integer = struct.pack("4I", 1, 1 << 24, 4, 32)
     prototype, function = struct.pack("3I", 0, 13 << 24, 1), struct.pack("3I", 5, 12 << 24, 2)
@@ -149,10 +156,12 @@ def _attached_ids(ifindex: int) -> tuple[int, ...]:
 
 
 def by_number(number: int) -> Program:
+    """Opens the program that has this id in the kernel."""
     return Program(bpf(Command.PROG_GET_FD_BY_ID, struct.pack("I", number)))
 
 
 def has_tcx() -> bool:
+    """Whether the kernel has the tcx hook."""
     loopback = 1
     try:
         _attached_ids(loopback)
@@ -162,7 +171,7 @@ def has_tcx() -> bool:
 
 
 def attached(ifindex: int, name: str) -> Program | None:
-    """The program of that name on a device's tcx ingress."""
+    """Finds the program of that name on a device's tcx ingress."""
     for number in _attached_ids(ifindex):
         with contextlib.suppress(FileNotFoundError):
             program = by_number(number)

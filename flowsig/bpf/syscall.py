@@ -1,4 +1,4 @@
-"""bpf(2), and what maps and programs have in common."""
+"""The bpf(2) system call, and the pins and file system that maps and programs have in common."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def buffer(content: bytes | int) -> Buffer:
 
 
 def bpf(command: Command, attributes: bytes | Buffer) -> int:
-    """Commands that answer in their attributes need a Buffer."""
+    """Makes the system call. A command that answers in its attributes needs them in a Buffer."""
     if _NUMBER is None:
         raise OSError(errno.ENOSYS, f"bpf(2) is not supported on {platform.machine()}")
     result: int = _syscall(_NUMBER, command, attributes, len(attributes))
@@ -60,22 +60,24 @@ def bpf(command: Command, attributes: bytes | Buffer) -> int:
 
 
 def object_name(name: str) -> bytes:
-    """The kernel keeps 15 characters, and takes few kinds."""
+    """Makes a name that the kernel accepts: at most 15 letters, digits, dots and underscores."""
     return re.sub(rb"[^\w.]", b"_", name.encode())[:15]
 
 
 def pin(descriptor: int, path: Path) -> None:
+    """Gives a map or program a path in a BPF file system, so that it outlives the process."""
     text = buffer(bytes(path))
     bpf(Command.OBJ_PIN, struct.pack("QI", ctypes.addressof(text), descriptor))
 
 
 def open_pinned(path: Path) -> int:
+    """Returns a new descriptor of the object that is pinned at `path`."""
     text = buffer(bytes(path))
     return bpf(Command.OBJ_GET, struct.pack("Q", ctypes.addressof(text)))
 
 
 def information(descriptor: int, size: int) -> bytes:
-    """The first bytes of bpf_map_info or bpf_prog_info."""
+    """Returns the first `size` bytes of the object's bpf_map_info or bpf_prog_info."""
     answer = buffer(size)
     attributes = struct.pack("IIQ", descriptor, size, ctypes.addressof(answer))
     bpf(Command.OBJ_GET_INFO_BY_FD, buffer(attributes))
@@ -83,7 +85,7 @@ def information(descriptor: int, size: int) -> bytes:
 
 
 def capacity_of_pinned(path: Path) -> int:
-    """The most rows that the map there may have."""
+    """Returns how many rows the map that is pinned at `path` can hold."""
     descriptor = open_pinned(path)
     try:
         return int(struct.unpack("5I", information(descriptor, 20))[4])
@@ -92,18 +94,21 @@ def capacity_of_pinned(path: Path) -> int:
 
 
 def is_on_bpffs(path: Path) -> bool:
+    """Whether the path lies on a BPF file system."""
     answer = buffer(256)
     found = _libc.statfs(bytes(path), answer) == 0
     return found and struct.unpack_from("I", answer) == (_FILE_SYSTEM_MAGIC,)
 
 
 def mount_bpffs(path: Path, source: str) -> None:
+    """Mounts a new BPF file system that only root can enter."""
     if _libc.mount(source.encode(), bytes(path), b"bpf", 0, b"mode=700") != 0:
         number = ctypes.get_errno()
         raise OSError(number, f"cannot mount a bpf file system on {path}: {os.strerror(number)}")
 
 
 def unmount(path: Path) -> None:
+    """Detaches the file system at `path`, even if it is still in use."""
     detach = 2
     if _libc.umount2(bytes(path), detach) != 0:
         number = ctypes.get_errno()

@@ -14,25 +14,27 @@ from flowsig.pm.module import PmError
 T = TypeVar("T")
 
 Named = dict[tuple[str, str], str]
-"""From a name, with its compound's, and a kind such as `ipnet`, to the text that it stands for."""
+"""Maps a name, with its compound's prefix, and a kind such as `ipnet` to the text it stands for."""
 
 _KINDS = {"ip4": "ip", "ip4net": "ipnet", "ethernet": "eth"}
 
 
 def attempt(reader: Callable[[str], T], text: str) -> T | None:
+    """Returns what the reader makes of the text, or None if it refuses it."""
     with contextlib.suppress(PmError):
         return reader(text)
     return None
 
 
 class AddressNames:
-    """As one element sees them: those of its compound hide those further out."""
+    """Resolves names for one element. Those of its own compound hide those further out."""
 
     def __init__(self, named: Named, element: str) -> None:
         self._named = named
         self._scope = element.split("/")[:-1]
 
     def scoped(self, name: str) -> Iterator[str]:
+        """Yields the full names that a name may mean here, from the innermost compound outwards."""
         for depth in range(len(self._scope), -1, -1):
             yield "/".join([*self._scope[:depth], name])
 
@@ -40,7 +42,8 @@ class AddressNames:
         self._named[next(self.scoped(name)), kind] = text
 
     def find(self, text: str, *kinds: str) -> str:
-        """What it stands for as the first of these kinds that it has, or the text itself."""
+        """Returns what the text names, as the first of these kinds that it has, or else
+        the text."""
         name, _, suffix = text.partition(":")
         suffix = _KINDS.get(suffix, suffix)
         for each in self.scoped(name):
@@ -60,14 +63,14 @@ class AddressNames:
         return a.address6(self.find(text, "ip6")).packed
 
     def prefix(self, text: str) -> IPv4Network:
-        """A bare name is its address, if it has one."""
+        """Reads an IPv4 prefix. A name without a suffix means its address, if it has one."""
         return a.prefix4(self.find(text, "ip", "ipnet", "bcast"))
 
     def prefix6(self, text: str) -> IPv6Network:
         return a.prefix6(self.find(text, "ip6", "ip6net"))
 
     def interface(self, text: str) -> tuple[int, int]:
-        """An address, and the broadcast address of its prefix."""
+        """Reads an address, and returns it with the broadcast address of its prefix."""
         network = a.prefix4(self.find(text, "ipnet", "ip"))
         address = attempt(self.ip, text.partition("/")[0].removesuffix(":ipnet"))
         return address or int(network.network_address), int(network.broadcast_address)

@@ -12,11 +12,14 @@ from flowsig.compiler.ir.values import ALWAYS
 from flowsig.pm.module import Context, PmError
 
 MAX_STATEMENTS = 100_000
-"""More than all parts of a program hold. It bounds the work that a configuration can cause."""
+"""This is more than a program can hold. It bounds the work that a configuration can cause."""
 
 
 class CodeGenerator:
-    """A piece is the code from a point on. It is written when something first leads there."""
+    """Writes a configuration's code in pieces, each of which starts at a Point.
+
+    A piece is written only once some other piece jumps to it, so unreachable elements cost nothing.
+    """
 
     def __init__(self, pm: Context, states: Table, counts: Table, exits: Mapping[str, int]) -> None:
         self.pm, self.states, self.counts = pm, states, counts
@@ -29,13 +32,16 @@ class CodeGenerator:
         self._following: list[Point] = []
         self._size = 0
         self.current = Point()
-        """Where the piece that is being written starts."""
+        """The start of the piece that is being written."""
 
     def dropping(self, counter: str) -> Point:
+        """Returns the point at which a packet is dropped, and counted under that name."""
         return self.piece_for(counter, partial(self.pm.drop, counter))
 
     def capturing(self, then: Callable[[], Point], key: Hashable) -> Point:
-        """A capture stands in no block, so it is a piece of its own."""
+        """Returns a point that captures the frame. It is a piece, since no block may hold a
+        capture.
+        """
 
         def written() -> None:
             self.pm.capture()
@@ -44,6 +50,7 @@ class CodeGenerator:
         return self.piece_for(key, written)
 
     def write(self, starts: dict[Point, Callable[[], None]]) -> None:
+        """Writes the pieces that start at these points, and all that they lead to."""
         self._writers |= starts
         statements = self.pm.b.statements
         pieces = [self._pieces_from(start) for start in reversed(starts)]
@@ -55,6 +62,8 @@ class CodeGenerator:
             statements += piece
 
     def piece_for(self, key: Hashable, write: Callable[[], None]) -> Point:
+        """Returns the start of the piece with that key. If the key is new, `write` will
+        write it."""
         if key not in self._points:
             self._points[key] = self.pm.b.point()
             self._writers[self._points[key]] = write
@@ -62,7 +71,7 @@ class CodeGenerator:
         return self._points[key]
 
     def _pieces_from(self, start: Point) -> Iterable[list[Statement]]:
-        """Those not yet written, in reverse postorder."""
+        """Writes the new pieces that `start` leads to, and returns them in reverse postorder."""
         finished = []
         path = [self._piece(start)]
         while path:

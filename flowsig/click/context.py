@@ -1,6 +1,6 @@
-"""A packet on its way into one element: what the element's code is written with.
+"""The context in which an element writes its code: the packet, its annotations and the outputs.
 
-Click's packet is the end of the real frame, from `start` on. Where it starts, and where its IP
+Click's packet is the tail of the real frame, from `start` on. Where it starts, and where its IP
 header is, are known while compiling: an element is written once for each View that reaches it. So
 Strip costs nothing, and the frame changes its size only to grow, or when it leaves.
 """
@@ -40,7 +40,8 @@ ANNOTATIONS = Layout(
     is_to_group=U8,
     doublings=U8,
 ).stored_as(user="annotations")
-"""`due` is when the shapers so far let it go; `waited` counts its waits for a neighbour."""
+"""What a packet carries from element to element. `user` is Click's annotation area. `due` is when
+the shapers so far let the packet go, and `waited` counts its waits for a neighbour."""
 ANNO_FIELDS = {
     "DST_IP": 0,
     "DST_IP6": 0,
@@ -51,16 +52,19 @@ ANNO_FIELDS = {
     "AGGREGATE": 20,
     "MISC_IP": 20,
 }
+"""The offsets in the user annotations that have names."""
 MAC = Array(BE16, 3)
 ETHERNET = Layout(destination=MAC, source=MAC, type=BE16)
 
 MAX_VIEWS = 16
 MAX_DOUBLINGS = 16
-"""Of one packet into copies, so that a loop through a Tee comes to an end."""
+"""How often one packet may double into copies, so that a loop through a Tee comes to an end."""
 _MOVED_AT_ONCE = Array(U64, 128)
 
 
 class View(NamedTuple):
+    """The offsets in the frame of Click's packet, and of its IP header if that is marked."""
+
     start: int
     network: int | None
 
@@ -107,6 +111,11 @@ class ElementBase:
 
 
 class ElementContext:
+    """What one element's code is written with, for the packets that reach it with one View.
+
+    `pm` is the context of the whole PM, and `b` is its builder.
+    """
+
     def __init__(self, program: CodeGenerator, element: ElementBase, view: View) -> None:
         self.program, self.element, self.view = program, element, view
         self.pm = program.pm
@@ -123,7 +132,9 @@ class ElementContext:
 
     @property
     def segments(self) -> Operand:
-        """How many packets it stands for. Like the next three, it writes code."""
+        """The number of segments of a GSO packet, or 1. Like the three lengths below, it writes
+        code.
+        """
         return gso.count(self.b, self.pm.packet)
 
     @property
@@ -139,9 +150,9 @@ class ElementContext:
         return gso.shortest(self.b, self.pm.packet, self.length)
 
     def cut(self, condition: Condition = ALWAYS) -> None:
-        """Has a joined packet cut, so this must come before all that the element changes.
+        """Has a GSO packet cut into its segments. Call it before the element changes anything.
 
-        A program cannot do that. The kernel does so on the way to the worker, from which each
+        A program cannot cut a packet. The kernel does so on the way to the worker, from which each
         segment comes back to the start of this piece of code.
         """
         if not self.b.explains and not self.element.leads_to_host:
@@ -172,7 +183,7 @@ class ElementContext:
         return self.annotations.user.view(kind, offset)
 
     def output(self, port: int, otherwise: str = "discarded") -> Point:
-        """Where the packet, as it is now, goes by that output. If there is none, it is dropped."""
+        """Returns the point to which that output leads. If there is no such output, it drops."""
         if not 0 <= port < len(self.element.targets):
             return self.program.dropping(otherwise)
         return self.entry(*self.element.targets[port])
@@ -184,6 +195,7 @@ class ElementContext:
         return self.step(element.push, port, of=element)
 
     def send(self, port: int, condition: Condition = ALWAYS) -> None:
+        """Sends the packet out by that output. Output -1 drops it."""
         self.b.go(self.output(port), condition)
 
     def send_copies(self, ports: Iterable[int]) -> None:
@@ -195,7 +207,7 @@ class ElementContext:
                     self.pm.copy(self.output(each))
 
     def send_by(self, port: Value, among: list[int] | None = None) -> None:
-        """A number that is not among the outputs drops the packet."""
+        """Sends the packet by an output that is chosen at run time. An unknown number drops it."""
         ports = list(range(len(self.element.targets))) if among is None else among
         if len(ports) > 4:
             half = len(ports) // 2
@@ -229,7 +241,7 @@ class ElementContext:
         return program.piece_for((write, args, view), written)
 
     def state(self, kind: Type) -> Place:
-        """The element's own row, which all CPUs share."""
+        """Looks up the element's own row, which all CPUs share."""
         return self.b.lookup(self.program.states, self.element.index, self.malformed).view(kind)
 
     def count(self, **amounts: Operand) -> None:
@@ -260,7 +272,8 @@ class ElementContext:
         self.view = self.view._replace(start=self.start - count)
 
     def push(self, count: int) -> None:
-        """Makes room for a header that is no Ethernet header, and keeps the place of one."""
+        """Makes space for a header in front of the packet, and for an Ethernet header
+        before that."""
         missing = count + h.ETHERNET_SIZE - self.start
         if missing > 0:
             self.shift(missing, keeps_head=self.start >= h.ETHERNET_SIZE)
@@ -278,11 +291,11 @@ class ElementContext:
         self.view = View(start + count, (network or 0) + count if is_kept else None)
 
     def make_frame(self) -> None:
-        """The frame becomes the packet alone."""
+        """Strips the frame down to Click's packet."""
         self.shift(-self.start)
 
     def make_bare_ip(self) -> None:
-        """The packet comes to stand right after the frame's Ethernet header."""
+        """Moves the packet so that it starts right after the frame's Ethernet header."""
         self.shift(h.ETHERNET_SIZE - self.start, keeps_head=self.start >= h.ETHERNET_SIZE)
 
     def set_length(self, length: Operand) -> None:
@@ -293,7 +306,8 @@ class ElementContext:
         self.b.set_length(length + self.start, self.malformed)
 
     def replace(self, length: int) -> None:
-        """Makes it a new frame without annotations, all of whose bytes are yet to be written."""
+        """Turns it into a new frame without annotations, all of whose bytes are yet to be
+        written."""
         self.b.set_length(length, self.malformed)
         self.b.clear(self.annotations.user)
         self.b.set(self.annotations.is_to_group, 0)

@@ -1,4 +1,4 @@
-"""What every element has."""
+"""The base class of all elements, and readers for the arguments that many of them take."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from flowsig.pm.module import Handler, PmError, Rows, Tables
 from flowsig.text import quoted, suggestion
 
 ROW = Array(U64, 4)
-"""An element's state, and also its counts."""
+"""The type of an element's row of state, and of its row of counters."""
 CLASSES: dict[str, type[Element]] = {}
 byte = a.integer(0, 255)
 size = a.integer(0, 4000)
@@ -53,28 +53,33 @@ class RouterState:
 
 
 class Element(ElementBase):
-    """A subclass with a docstring is a class of the language, and its first line the summary."""
+    """An element of a configuration.
+
+    A subclass with a docstring becomes a class of the language, with that docstring's first line as
+    its summary. A base class opts out with `abstract=True`, or by a name that starts with `_`.
+    """
 
     aliases: ClassVar[str] = ""
     ports: ClassVar[str] = "1/1"
-    """How many inputs and outputs: a number, `1-2`, or `1-` for one or more."""
+    """The number of inputs and of outputs. Each is a number, a range `1-2`, or `1-` for one or
+    more."""
     positional: ClassVar[str] = ""
     keywords: ClassVar[str] = ""
     ignored: ClassVar[str] = ""
-    """Keywords that have no effect here."""
+    """Click's keywords that are accepted, but have no effect here."""
     takes_rest: ClassVar[bool] = False
     rank: ClassVar[int] = 1
-    """Those of a lower rank are configured first."""
+    """Elements of a lower rank are configured first, so that others can refer to them."""
 
     pulls = False
-    """In Click it takes packets from a queue, so the shapers behind that queue end here."""
+    """In Click it pulls packets from a queue, so the shapers behind that queue end here."""
     reads_time = reads_cast = uses_worker = needs_wire = gives_to_host = False
     tables: tuple[Table, ...] = ()
     persistent_tables: tuple[Table, ...] = ()
     rewrites: tuple[Rewrite, ...] = ()
 
-    def __init_subclass__(cls) -> None:
-        if cls.__doc__ and not cls.__name__.startswith("_"):
+    def __init_subclass__(cls, abstract: bool = False) -> None:
+        if cls.__doc__ and not abstract and not cls.__name__.startswith("_"):
             own = vars(cls).get("aliases", "")
             CLASSES.update(dict.fromkeys([cls.__name__, *own.split()], cls))
 
@@ -86,14 +91,17 @@ class Element(ElementBase):
         self.inputs = 0
 
     def configure(self, args: a.Arguments) -> None:
-        """Its ports are connected by now."""
+        """Reads the element's arguments. Its ports are already connected."""
 
     def link(self) -> None:
-        """Runs once all elements are configured."""
+        """Runs after all elements are configured, for what depends on the others."""
 
     def listing(
         self, arguments: Sequence[str], *defaults: str, patterns: Sequence[Pattern] = ()
     ) -> Listing:
+        """Returns the arguments with their line numbers, so that flowcheck can name a deciding
+        rule.
+        """
         where, place = self.node.where, self.node.place
         first = (where._replace(offset=place.start) if place else where).line - 1
         lines = [first + each for each in a.line_numbers(self.node.config, arguments)]
@@ -101,18 +109,19 @@ class Element(ElementBase):
         return Listing(self.itself.owner, texts, lines + [0] * len(defaults), patterns)
 
     def push(self, ctx: ElementContext, port: int) -> None:
-        """The code for one input. It ends by sending the packet somewhere."""
+        """Writes the code for one input. That code must end by sending the packet somewhere."""
         self.act(ctx)
         ctx.send(0)
 
     def act(self, ctx: ElementContext) -> None:
-        """A packet that comes out at the end of this code goes to output 0."""
+        """Writes the code of an element that sends to output 0 whatever it does not send
+        elsewhere."""
 
     def rows(self) -> Mapping[Table, Rows]:
         return {}
 
     def first_state(self) -> int:
-        """The first word of its state."""
+        """Returns the initial value of the first word of its state."""
         return 0
 
     def handlers(self) -> dict[str, Handler]:
@@ -135,7 +144,7 @@ class Element(ElementBase):
         )
 
     def with_config(self, config: str) -> str:
-        """The whole configuration's text, with other arguments for this element."""
+        """Returns the whole configuration's text, with other arguments for this element."""
         text, place = self.node.where.text, self.node.place
         if place is None:
             raise PmError(f"{self.name} is in a compound, or has no '()': write 'config' instead")
@@ -149,7 +158,7 @@ class Element(ElementBase):
         return text[: place.start] + config + end + text[place.stop :]
 
     def other(self, kind: type[_Kind], what: str) -> Callable[[str], _Kind]:
-        """A reader of another element's name."""
+        """Returns a reader for an argument that names another element of that kind."""
 
         def read(name: str) -> _Kind:
             known = self.router.elements
@@ -170,7 +179,7 @@ class Element(ElementBase):
 
 
 def annotation(width: int) -> Callable[[str], int]:
-    """A reader of an annotation's name or offset."""
+    """Returns a reader for the name or the offset of an annotation of that width."""
 
     def read(text: str) -> int:
         if text in ANNO_FIELDS:
@@ -185,7 +194,7 @@ def annotation(width: int) -> Callable[[str], int]:
 
 
 def named(numbers: Mapping[str, int], most: int = 255) -> Callable[[str], int]:
-    """A reader of a number that may have a name."""
+    """Returns a reader for a number that may also be given by its name."""
 
     def read(text: str) -> int:
         if text[:1].isalpha() and text not in numbers:

@@ -1,4 +1,4 @@
-"""A configuration with its elements made, connected and configured."""
+"""Makes a configuration's elements, connects them and configures them."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ _FAMILIES = (
 
 
 def classes() -> Mapping[str, type[Element]]:
+    """Returns the element classes by name. It imports their modules when first called."""
     for name in _FAMILIES.split():
         importlib.import_module(f"{__package__}.elements.{name}")
     return CLASSES

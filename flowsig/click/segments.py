@@ -1,4 +1,7 @@
-"""Finds the tests and changes whose outcome differs between the segments of a joined packet."""
+"""Finds the tests and changes whose outcome differs between the segments of a GSO packet.
+
+Such a packet has to be cut first. All others stay whole, which is much faster.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,10 @@ from flowsig.pattern.tree import Bytes, Header, equals
 from flowsig.pm.packet import gso
 
 _IN_IP4 = (range(2, 6), range(10, 12))
-"""The length and the identifier, and the checksum."""
+"""The bytes that differ between segments: the length, the identifier and the checksum."""
 _IN_IP6 = (range(4, 6),)
 _IN_TRANSPORT = (range(4, 8), range(16, 18))
-"""TCP's sequence number, where UDP has its length and checksum; and TCP's checksum."""
+"""The same for TCP's sequence number (where UDP has its length and checksum) and its checksum."""
 _FLAGS_AT, _UNEVEN_FLAGS = 13, 0x89
 """Only the first segment has CWR, and only the last PSH and FIN."""
 _PORTS_END, _TCP_SIZE = 24, 20
@@ -24,7 +27,7 @@ _MAX_SPANS = 4
 
 
 def cut_for_bytes(ctx: ElementContext, *fields: tuple[int, bytes]) -> None:
-    """For an element that reads or writes these: each is an offset in its packet, and a mask."""
+    """Cuts a GSO packet if its segments differ in these fields, each an offset and a mask."""
     used: dict[int, int] = {}
     for offset, mask in fields:
         for at, bits in enumerate(mask, ctx.start + offset):
@@ -53,7 +56,7 @@ def cut_for_span(ctx: ElementContext, offset: int, size: int) -> None:
 
 
 def _is_even(ctx: ElementContext, at: int) -> bool:
-    """All segments have the same byte there, whatever their protocols."""
+    """Whether all segments have the same byte there, whatever their protocols."""
     if ctx.view.network is None:
         return False
     within = at - ctx.view.network
@@ -79,7 +82,7 @@ def _meet(spans: list[range], header_at: Value, fields: Iterable[range]) -> Cond
 
 
 def is_uneven(pattern: Pattern, is_tcp: bool = False) -> bool:
-    """It may match some segments of a packet, and not others."""
+    """Whether the pattern may match some segments of a packet and not others."""
     match pattern:
         case Compare(field=Bytes(Header.NETWORK, offset, length)):
             read = range(offset, offset + length)

@@ -37,7 +37,7 @@ class Arithmetic(Terms):
         return found
 
     def swapped(self, number: Number, size: int) -> Number:
-        """With its bytes in the other order."""
+        """Returns the number with its `size` bytes in the other order."""
         if isinstance(number, int):
             return int.from_bytes(number.to_bytes(size), "little")
         found = self._results.get((number, size))
@@ -47,7 +47,7 @@ class Arithmetic(Terms):
         return found
 
     def spliced(self, whole: Number, start: int, width: int, part: Number) -> Number:
-        """A word with some of its bits replaced."""
+        """Returns the word with `width` bits from `start` on replaced by `part`."""
         if isinstance(whole, int) and isinstance(part, int):
             return whole & ~(ones(width) << start) | part << start
         found = self._results.get((whole, start, width, part))
@@ -142,7 +142,7 @@ def _mask(term: Term) -> int:
 
 
 def _runs(mask: int) -> Iterator[tuple[int, int]]:
-    """Where each run of ones starts, and its length."""
+    """Yields the start and the length of each run of ones."""
     while mask:
         lowest = mask & -mask
         run = mask & ~(mask + lowest)

@@ -19,6 +19,8 @@ class Undecided(Exception):
 
 
 class Bdd:
+    """Makes and combines the diagrams of one analysis. Each of them is a Truth."""
+
     def __init__(self, max_nodes: int) -> None:
         # Else it reserves a gigabyte, and aborts the process where that is refused.
         os.environ.setdefault("OXIDD_STACK_SIZE", str(32 << 20))
@@ -26,11 +28,13 @@ class Bdd:
         self.true, self.false = self._manager.true(), self._manager.false()
 
     def fresh(self, count: int) -> list[Truth]:
-        """From the least significant. That comes last in the order, so prefixes stay small."""
+        """Makes new variables, least significant first. That one is tested last, so prefixes stay
+        small.
+        """
         return [self._manager.var(each) for each in reversed(self._manager.add_vars(count))]
 
     def all_but(self, bits: Iterable[Truth]) -> Truth:
-        """The other variables, in the form in which `exists` and `forall` take them."""
+        """Returns all other variables, in the form that `exists` and `forall` take."""
         found, kept = self.true, {each.node_var() for each in bits}
         for each in reversed(range(self._manager.num_vars())):
             if each not in kept:
@@ -38,7 +42,8 @@ class Bdd:
         return found
 
     def any_point(self, bits: Iterable[Truth]) -> dict[int, bool]:
-        """A value for the variables of those bits. Rules name round numbers, so it is none."""
+        """Picks values for those bits at random. Rules name round numbers, so few will
+        match them."""
         chance, variables = Random(0), (bit.node_var() for bit in bits)
         return {each: bool(chance.getrandbits(1)) for each in variables if each is not None}
 
@@ -46,7 +51,8 @@ class Bdd:
         return self.true if holds else self.false
 
     def union(self, parts: Iterable[Truth]) -> Truth:
-        """In pairs, as most of the work would go into a growing first operand."""
+        """Joins the sets pairwise. Joining them in a row would rework an ever larger
+        first operand."""
         level = list(parts) or [self.false]
         while len(level) > 1:
             odd = level[-1:] if len(level) % 2 else []

@@ -1,4 +1,4 @@
-"""Internet sums. A term is followed modulo 65535, where byte order and carries do not matter."""
+"""Follows Internet checksums modulo 65535, where neither byte order nor carries matter."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from flowsig.symbolic.terms import Bits, Number, Sum, Term, Terms, bounds, ones
 MODULUS = 0xFFFF
 
 Residue = dict[Hashable, int]
-"""Factors of unknowns. That of None is the constant."""
+"""A linear form modulo 65535: the factor of each unknown, and the constant under the key None."""
 
 
 class Checksums:
@@ -18,7 +18,7 @@ class Checksums:
         self._residues: dict[Term, Residue] = {}
 
     def folded(self, total: Term, width: int) -> Number:
-        """The low `width` bits plus the others. `width` is a multiple of 16."""
+        """Adds the low `width` bits to the bits above them. `width` is a multiple of 16."""
         top = total.high >> width
         high = max(ones(width) + top - 1, (total.high & ones(width)) + top)
         return self._congruent(("folded", width), total, min(total.low, 1), high)

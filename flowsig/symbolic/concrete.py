@@ -1,4 +1,4 @@
-"""The interpreter for code that is checked: it tells what a packet met on its way."""
+"""Runs the code that is analysed on one real packet, and reports the rules that it met."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ Met = tuple[tuple[Listing, int], ...]
 
 
 class ConcretePacket(NamedTuple):
-    """A packet between two runs of code."""
+    """One packet between two runs of code."""
 
     frame: bytes
     work: bytes = b""
-    """The start of WORK."""
+    """The first bytes of WORK. The rest is zero."""
 
     def handed_on(self) -> ConcretePacket:
         return ConcretePacket(self.frame, self.work[: WORK.packet.type_.size])
@@ -40,7 +40,7 @@ class StepResult(NamedTuple):
 
 
 class ConcreteExecutor(Interpreter):
-    """Holds one PM's tables."""
+    """An interpreter that keeps one PM's tables from packet to packet."""
 
     def __init__(self, module: Module | None = None, seed: int = 0) -> None:
         super().__init__()
@@ -79,4 +79,5 @@ class ConcreteExecutor(Interpreter):
 
 
 def parsed(packet: ConcretePacket) -> ConcretePacket:
+    """Returns the packet with its headers parsed into `WORK.packet`."""
     return ConcreteExecutor().step(parser(), parser().starts[0], packet).packet

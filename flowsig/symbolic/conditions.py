@@ -1,6 +1,7 @@
-"""For which packets a comparison of terms holds.
+"""Finds the packets for which a comparison of terms holds.
 
-Where that is not known, the answer depends on a new variable. Both outcomes are then followed.
+Where that cannot be worked out, the answer depends on a new variable, so both outcomes are
+followed.
 """
 
 from __future__ import annotations
@@ -25,12 +26,14 @@ from flowsig.symbolic.terms import (
 )
 
 _MAX_TRIED, _MAX_MATCHED = 64, 8
-"""A term with so few values is taken value by value: in a sum, and to compare it with another."""
+"""A term with at most this many values is tried value by value: in a sum, and in an equality."""
 _ENDLESS = 1 << 256
 _DIFFERENCES = {"<": (-_ENDLESS, -1), "<=": (-_ENDLESS, 0), ">": (1, _ENDLESS), ">=": (0, _ENDLESS)}
 
 
 class Algebra(Arithmetic):
+    """Adds comparisons to the arithmetic on terms. Each gives a set of packets."""
+
     def __init__(self, bdd: Bdd) -> None:
         super().__init__(bdd)
         self._known: dict[Hashable, Truth] = {}
@@ -60,7 +63,7 @@ class Algebra(Arithmetic):
         return found
 
     def equal(self, one: Number, other: Number, by_chance: bool = True) -> Truth:
-        """Without `by_chance`, two terms that have nothing to do with each other differ."""
+        """Returns the packets for which they are equal. Unrelated terms are so only `by_chance`."""
         if isinstance(other, int):
             return self.within(one, other, other)
         if isinstance(one, int):
@@ -80,7 +83,7 @@ class Algebra(Arithmetic):
         return found
 
     def either(self, one: Case, other: Case) -> Number:
-        """Code that writes a field only if it differs leaves one value there, and not two."""
+        """Merges two cases. If they are known to be equal on one side, a single value is enough."""
         (where, first), (there, second) = one, other
         if first == second:
             return first
@@ -92,7 +95,8 @@ class Algebra(Arithmetic):
         return self.choose(where, first, second)
 
     def values(self, number: Number) -> Iterable[tuple[Truth, int]]:
-        """Each value that it can have. For a term with few of them."""
+        """Yields each value of the number, with its packets. It is meant for terms with
+        few values."""
         if isinstance(number, Cases):
             for where, each in number.cases:
                 if isinstance(each, int):
@@ -104,7 +108,8 @@ class Algebra(Arithmetic):
             yield from ((self.within(number, each, each), each) for each in range(low, high + 1))
 
     def fitted(self, number: Number, width: int, guard: Truth) -> Number:
-        """Modulo 2**width. A sum that does not overflow for these packets stays a sum."""
+        """Reduces it modulo 2**width. A sum that does not overflow for these packets
+        stays a sum."""
         found = self.wrap(number, width)
         if isinstance(found, Cases) and found.has_cases:
             return self.cases((at, self.fitted(v, width, guard & at)) for at, v in found.cases)
@@ -119,7 +124,8 @@ class Algebra(Arithmetic):
         return term in self._blasted
 
     def bits(self, number: Number, start: int, width: int) -> list[Truth]:
-        """From the least significant."""
+        """Returns the sets of packets for which each of those bits is 1, least
+        significant first."""
         if isinstance(number, int):
             return [self.bdd.of(number >> at & 1) for at in range(start, start + width)]
         if number not in self._blasted:
@@ -266,7 +272,7 @@ class Algebra(Arithmetic):
         return alike | self.bdd.fresh(1)[0] if by_chance else alike
 
     def _alike(self, one: Term, other: Term) -> Truth:
-        """Where the two are the same function of equal arguments."""
+        """Returns the packets for which the two are the same function of equal arguments."""
         found = self._known.get(("alike", one, other))
         if found is None:
             (form, ours), (other_form, theirs) = _parts(one), _parts(other)
@@ -300,7 +306,7 @@ def _is_like(one: Term, other: Term) -> bool:
 
 
 def _parts(term: Term) -> tuple[Hashable, tuple[Number, ...]]:
-    """The function that the term applies, and its arguments."""
+    """Returns the function that the term applies, and its arguments."""
     if isinstance(term, Atom):
         return (term.name, len(term.arguments)), term.arguments
     if isinstance(term, Sum):

@@ -1,4 +1,5 @@
-"""The context of a PM that is checked: its code says how each packet ends, and sends nothing."""
+"""The context in which a PM writes code for analysis: it reports each packet's end, and
+sends none."""
 
 from __future__ import annotations
 
@@ -27,12 +28,14 @@ WORK = Place(
         scratch=Array(U64, SCRATCH_BYTES // 8),
     ),
 )
-"""A row that is there from the start. `packet` goes on to the next PM, and the rest does not."""
+"""The row in which the code works. Only its `packet` goes on to the next PM."""
 NOW = 10**15
-"""No time passes, so nothing expires."""
+"""The time during an analysis. It stands still, so nothing expires."""
 
 
 class Exit(Enum):
+    """The ways in which a PM can be done with a packet."""
+
     LEFT = auto()
     DROPPED = auto()
     TO_HOST = auto()
@@ -43,13 +46,15 @@ class Exit(Enum):
 
 
 class Ending(NamedTuple):
+    """An Exit, with the port by which the packet left or the counter under which it was dropped."""
+
     exit: Exit
     port: int = 0
     counter: str = ""
 
 
 class Passage(NamedTuple):
-    """An Arrival without its point."""
+    """Says where packets come in and may go on. It is an Arrival that has no code yet."""
 
     port: int
     is_return: bool
@@ -57,7 +62,10 @@ class Passage(NamedTuple):
 
 
 class Code:
-    """Jumps lead forward, but in bounded loops. A verdict is a position in `endings`."""
+    """A PM's statements, ready for analysis.
+
+    Only bounded loops jump backwards. A Return's verdict is an index into `endings`.
+    """
 
     def __init__(self, b: Builder, starts: dict[int, Point], endings: Sequence[Ending]) -> None:
         statements, self._used = b.statements, b.used_at
@@ -67,13 +75,14 @@ class Code:
         }
 
     def unused_at(self, position: int) -> int:
-        """So many of the stack's first bytes hold no variable at that Mark."""
+        """Returns how many bytes at the start of the stack hold no variable at that Mark."""
         mark = self.statements[position]
         assert isinstance(mark, s.Mark)
         return STACK_BYTES - self._used[mark.label]
 
 
 def code_of(module: Module, passages: Sequence[Passage], queue_ahead: int = 0) -> Code:
+    """Has the PM write its code for those passages."""
     ctx = _CheckedContext(passages, queue_ahead)
     module.write(ctx)
     ctx.fork_backward_jumps()
@@ -83,7 +92,7 @@ def code_of(module: Module, passages: Sequence[Passage], queue_ahead: int = 0) -
 
 @functools.cache
 def parser() -> Code:
-    """Fills in `WORK.packet`, from port 0."""
+    """Returns the code that parses the frame into `WORK.packet`. It starts at port 0."""
     b, start = Builder(explains=True), Point()
     b.enter(start)
     packets.parse(b, WORK.packet, WORK.scratch_packet)
@@ -140,7 +149,7 @@ class _CheckedContext:
         self.b.enter(Point())
 
     def fork_backward_jumps(self) -> None:
-        """So whoever runs the code can count the rounds of a loop between elements."""
+        """Turns each jump back into a Fork, so that the caller can count the rounds of a loop."""
         statements = self.b.statements
         behind: set[Label] = set()
         detours: dict[Point, Label] = {}

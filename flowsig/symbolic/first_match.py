@@ -1,4 +1,4 @@
-"""A long list of rules, read from its index term by term, without the hashes that speed it up."""
+"""Evaluates a long list of rules from its tuple-space index, without following the hashes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ _MAX_TOLD_APART = 64
 
 
 class Ranking:
-    """Sets of packets in order. The unions of the first so many are never all made."""
+    """The sets of packets that the rules match, in the rules' order.
+
+    Unions of the first N sets are costly, so they are built on demand from aligned blocks.
+    """
 
     def __init__(
         self, bdd: Bdd, matches: list[tuple[Truth, int]], anywhere: dict[int, bool]
@@ -25,7 +28,7 @@ class Ranking:
         self._unions: dict[tuple[int, int], Truth] = {}
 
     def _union(self, level: int, at: int) -> Truth:
-        """Of 2**level sets, which start at a multiple of that."""
+        """Returns the union of block `at`, which has 2**level sets."""
         if not level:
             return self._matches[at][0]
         if (level, at) not in self._unions:
@@ -34,7 +37,7 @@ class Ranking:
         return self._unions[level, at]
 
     def first_of(self, wanted: set[int]) -> Truth:
-        """The packets whose first match is at one of these positions."""
+        """Returns the packets whose first match is at one of these positions."""
         found = self._bdd.false
         pieces = self._aligned(wanted)
         # From the last, so that a long run of other matches is taken away in one step.
@@ -54,7 +57,7 @@ class Ranking:
         return pieces
 
     def met(self, among: Truth, numbers: Collection[int]) -> Iterator[int]:
-        """Those of the rules that are the first to match some of the packets."""
+        """Yields those of the rules that are the first match of some of the packets."""
         for at, (where, result) in enumerate(self._matches):
             if result >> 32 in numbers and (cube := (where & among).pick_cube()):
                 levels = (level for level in range(at.bit_length()) if at >> level & 1)
@@ -78,7 +81,10 @@ def first_match(
     guard: Truth,
     rankings: dict[Number, Ranking],
 ) -> Number:
-    """The rule's number is the high half. Of a long list it is unknown, and has a Ranking."""
+    """Returns the search's result, with the rule's number in its high half.
+
+    For a long list that number is an unknown, for which a Ranking is added to `rankings`.
+    """
     search = _Search(algebra, index, words)
     listed = ((search.matching(term, test), result) for term, result, test in index.listed())
     matches = [(where, result) for where, result in listed if where is not None]
@@ -126,7 +132,7 @@ class _Search:
                 yield from self._algebra.bits(field, 0, every.bit_length())
 
     def matching(self, term: t.Term, test: int) -> Truth | None:
-        """None if the fields that are constant rule it out."""
+        """Returns the packets that match the term, or None if constant fields rule it out."""
         if (term.value ^ self._constant) & term.mask & self._fixed:
             return None
         algebra, found = self._algebra, self._test(test)

@@ -19,7 +19,8 @@ class FrameAccess:
         self._evaluator = evaluator
         self._algebra, self._memory = evaluator.algebra, evaluator.memory
         self.changed: list[tuple[int, int]] | None = None
-        """While one round of a loop stands for many that write: the bytes that they may write."""
+        """The spans that a long loop may write, while one round stands for all. It is None
+        otherwise."""
 
     def span(self, state: State, statement: s.Read | s.Write) -> tuple[Number, Number]:
         algebra, value = self._algebra, self._evaluator.value

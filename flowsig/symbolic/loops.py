@@ -1,4 +1,4 @@
-"""Loops. A short one is unrolled, and of a long one a single round stands for all."""
+"""Runs loops. A short loop is unrolled, and one round of a long loop stands for all its rounds."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from flowsig.symbolic.terms import bounds
 from flowsig.symbolic.workspace import Workspace
 
 _MAX_ROUNDS, _MAX_OPEN_ROUNDS = 48, 4
-"""That are unrolled: of a loop with a known count, and of another."""
+"""How many rounds are unrolled, if the loop's count is known, and if it is not."""
 _TARGETS = ("target", "before", "index", "counter", "result")
 
 
@@ -25,7 +25,8 @@ class Loops(Paths):
         super().__init__(workspace, code, contents, log)
         self._access = FrameAccess(self)
         self._summed_up: dict[s.Iterate, bool] = {}
-        """The loops that are in the round that stands for all the rest. True if they write."""
+        """The loops that are now in the round that stands for all the rest. The value is True for
+        the one that began to record writes to the frame."""
 
     def _repeat(self, state: State, statement: s.Repeat) -> bool:
         rounds = self.algebra.apply("+", self.value(state, statement.counter), 1)
@@ -58,7 +59,7 @@ class Loops(Paths):
         return True
 
     def _sum_up(self, state: State, loop: s.Iterate) -> None:
-        """Forgets all that the loop can change. So its next round is any round, and the last."""
+        """Forgets all that the loop can change, so that its next round stands for any round."""
         statements, end = self._code.statements, self._code.positions[loop.stop]
         closing = statements[end - 1]
         assert isinstance(closing, s.Iterated)

@@ -1,4 +1,4 @@
-"""What the runs of one analysis share: terms, the budget, and packets that were parsed."""
+"""The entry point of symbolic execution: runs code on a set of packets, and reads the results."""
 
 from __future__ import annotations
 
@@ -33,9 +33,12 @@ class Machine(Workspace):
         contents: Contents | None = None,
         log: Log = (),
     ) -> Outcome:
+        """Runs the code from `start`. `log` holds what earlier runs wrote to the PM's tables."""
         return Run(self, code, contents, log, self.parsed).run(start, packets)
 
     def parsed(self, packets: Packets) -> Packets:
+        """Returns the packets with their headers parsed into `WORK.packet`. The result is
+        cached."""
         guard, frame, words = packets
         if (guard, frame) not in self._parsed:
             outcome = self.run(parser(), parser().starts[0], Packets(guard, frame, {}))
@@ -43,11 +46,12 @@ class Machine(Workspace):
         return Packets(guard, frame, words | self._parsed[guard, frame])
 
     def value(self, packets: Packets, place: Place) -> Number:
+        """Returns the term that a field of WORK has for these packets."""
         state = State(packets.guard, packets.words, packets.frame, {})
         return Evaluator(self.algebra, self.memory, None, []).value(state, place)
 
     def explained(self, number: Number, among: Truth, wanted: Collection[int]) -> set[int]:
-        """Those of the wanted values that an Explain's number has for some of the packets."""
+        """Returns those `wanted` values that an Explain's number takes for some of the packets."""
         if number in self.rankings:
             return set(self.rankings[number].met(among, wanted))
         values = self.algebra.values(number)

@@ -1,4 +1,4 @@
-"""Bytes that are terms: the words of a program's variables, and the octets of a frame."""
+"""Models memory whose bytes are terms: a program's variables, and the frame."""
 
 from __future__ import annotations
 
@@ -17,9 +17,11 @@ ZEROS = "zeros"
 
 
 class Frame(NamedTuple):
+    """A frame whose first bytes are terms, and whose length may be one too."""
+
     head: tuple[Number, ...]
     tail: Hashable
-    """Names the bytes after the head: ZEROS, or unknown ones."""
+    """A name for the bytes after the head. They are unknown, unless it is ZEROS."""
     shift: int
     """How far the tail has moved since it got its name."""
     length: Number
@@ -48,7 +50,7 @@ class Memory:
             words[number] = self._algebra.spliced(words.get(number, 0), 8 * start, 8 * size, value)
 
     def joined(self, octets: tuple[Number, ...]) -> Number:
-        """The first is the least significant."""
+        """Makes one number of the bytes, of which the first is the least significant."""
         found = self._joined.get(octets)
         if found is None:
             found = self._algebra.join(zip(range(0, 8 * len(octets), 8), octets, strict=True))
@@ -59,7 +61,9 @@ class Memory:
         return [self._algebra.slice(value, at, 8) for at in range(0, 8 * size, 8)]
 
     def merge(self, ours: Words, theirs: Words, choose: Choose, dead: range) -> None:
-        """Bytes that agree stay as they are, so a field has no cases because its neighbour has."""
+        """Merges `theirs` into `ours`. Bytes that agree are left alone, which keeps the terms
+        small.
+        """
         algebra = self._algebra
         for number in {number for number, _ in ours.items() ^ theirs.items()}:
             if number not in dead:
@@ -93,7 +97,7 @@ class Memory:
         return frame._replace(head=head)
 
     def spoiled(self, frame: Frame, start: int, end: int) -> Frame:
-        """With bytes of which nothing is known any more."""
+        """Returns the frame with nothing known of the bytes from `start` to `end`."""
         if end <= len(frame.head):
             return self.written(frame, start, self.unknown_octets(end - start))
         return frame._replace(head=frame.head[:start], tail=object())
@@ -113,7 +117,7 @@ class Memory:
         return Frame(frame.head[:least], object(), 0, length)
 
     def merged(self, ours: Frame, theirs: Frame, choose: Choose) -> Frame:
-        """Of two with the same tail."""
+        """Merges two frames that have the same tail."""
         if ours == theirs:
             return ours
         size = max(len(ours.head), len(theirs.head))

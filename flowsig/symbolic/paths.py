@@ -1,4 +1,4 @@
-"""The ways of a run. They part at a condition, and are merged again where they meet."""
+"""The paths of a run. They part at a condition, and are merged again where they meet."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MAX_NODES_A_CASE, _NODES_A_STEP = 600, 20
 
 
 class Paths(Evaluator):
-    """`_jump` returns True if the state goes no further from where it is."""
+    """Keeps the states that wait at labels, and hands them out in the order of the code."""
 
     def __init__(
         self, workspace: Workspace, code: Code, contents: Contents | None, log: Log
@@ -52,7 +52,8 @@ class Paths(Evaluator):
         states.append(state)
 
     def _either(self, where: Truth, there: Truth, one: Number, other: Number) -> Number:
-        """Where the ways have become too intricate to tell apart, only the range is kept."""
+        """Merges the values of two paths. If their conditions are too large, it keeps
+        only a range."""
         nodes = self._workspace.nodes_in(there)
         if nodes > _NODES_A_STEP:
             self._workspace.spend(nodes // _NODES_A_STEP)
@@ -62,6 +63,7 @@ class Paths(Evaluator):
         return self.algebra.unknown(max(highs), min(lows))
 
     def _jump(self, state: State, condition: Truth | bool, label: Label) -> bool:
+        """Sends the packets that meet the condition to the label. Returns True if none is left."""
         if condition is False:
             return False
         if condition is not True:

@@ -29,13 +29,14 @@ _VARIABLES = range(WORK_AT // 8)
 
 
 class Packets(NamedTuple):
-    """Between two runs of code."""
+    """A set of packets between two runs of code: its condition, its frame and its variables."""
 
     guard: Truth
     frame: Frame
     words: Words
 
     def handed_on(self) -> Packets:
+        """Returns the packets as the next PM gets them, with only the parsed headers kept."""
         return self._replace(words=_of_packet(self.words))
 
 
@@ -43,17 +44,23 @@ _Parse = Callable[[Packets], Packets]
 
 
 class Outcome(NamedTuple):
+    """All that one run found: how the packets ended, and which copies go on elsewhere."""
+
     endings: list[tuple[Ending, Packets]]
     forks: list[tuple[Point, Packets]]
     explained: list[tuple[Truth, Listing, Number]]
     log: Log
     reads: tuple[tuple[int, int], ...] | None
-    """The addresses and sizes in the parsed packet on which it all depends. None if it also
-    depends on the frame or on state, or changes anything."""
+    """The address and size of each part of the parsed packet on which the outcome depends. It is
+    None if the code also reads the frame or state, or changes anything."""
 
 
 class Run(Loops):
-    """A statement's method returns True if the state goes no further from there."""
+    """One run of one PM's code.
+
+    Each statement has a method, which returns True if the state does not go on to the next
+    statement.
+    """
 
     def __init__(
         self, workspace: Workspace, code: Code, contents: Contents | None, log: Log, parse: _Parse
@@ -180,7 +187,7 @@ class Run(Loops):
         return False
 
     def _update(self, state: State, statement: s.Update) -> bool:
-        """A table is taken to have room."""
+        """Writes a row. The analysis assumes that a table is never full."""
         row = TableRow(statement.table, self.words(state, statement.key))
         is_refused: Truth | bool = statement.only_new
         if statement.only_new != row.table.is_array:

@@ -1,4 +1,4 @@
-"""A set of packets at one place in a program, and what the IR's values come to for them."""
+"""The state of a set of packets at one place in a program, and the value of expressions in it."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from flowsig.symbolic.tables import Contents, RowField, TableRow, Written, exten
 from flowsig.symbolic.terms import Number, bounds, ones
 
 WORK_AT = STACK_BYTES
-"""Where WORK lies in the words, after the variables."""
+"""The address of WORK among the words. It lies after the stack's variables."""
 
 _PACKET = range(WORK_AT, WORK_AT + WORK.packet.type_.size)
 _BASES: dict[object, int] = {STACK: 0, WORK.root_: WORK_AT}
@@ -36,6 +36,8 @@ _MAX_ITEMS_TOLD_APART = 64
 
 
 class State:
+    """The packets that meet `guard`, with their variables, their frame and the rows looked up."""
+
     __slots__ = ("frame", "guard", "rows", "words")
 
     def __init__(
@@ -48,7 +50,7 @@ class State:
 
 
 class Evaluator:
-    """For one run of one PM's code."""
+    """Reads and writes places during one run, and records what the run depends on."""
 
     def __init__(
         self, algebra: Algebra, memory: Memory, contents: Contents | None, log: list[Written]
@@ -104,10 +106,11 @@ class Evaluator:
         self.put(state, target, 0, kind.size, value)
 
     def is_forgotten(self, state: State, target: Place) -> bool:
+        """Whether a write can be ignored. A per-CPU row is taken to hold anything."""
         return target.root_ in state.rows and state.rows[target.root_].table.is_per_cpu
 
     def raw(self, state: State, place: Place, at: int, size: int) -> Number:
-        """Up to eight of its bytes, the first as the least significant."""
+        """Reads up to eight bytes of the place, as a little-endian number."""
         base = _BASES.get(place.root_)
         if base is not None:
             if place.index_ is None:
@@ -151,7 +154,7 @@ class Evaluator:
                 memory.store(state.words, base + offset + at, size, new)
 
     def spoil(self, state: State, place: Place) -> None:
-        """Nothing is known any more of a place that is in no table."""
+        """Forgets all that is known of a place that lies in no table."""
         reach, self.is_pure = extent(place), False
         for at, size in chunks(reach.start, len(reach)):
             unknown = self.algebra.unknown(ones(8 * size))
@@ -198,7 +201,7 @@ def is_in_table(place: Place) -> bool:
 
 
 def chunks(offset: int, count: int) -> Iterator[tuple[int, int]]:
-    """Cuts so many bytes at the borders of words. Gives each part's start among them, and size."""
+    """Cuts `count` bytes at word boundaries, and yields each part's relative start and size."""
     at = 0
     while at < count:
         size = min(8 - (offset + at) % 8, count - at)

@@ -25,18 +25,22 @@ from flowsig.symbolic.context import Code
 from flowsig.symbolic.terms import MAX_CASES, Atom, Bits, Case, Cases, Number, bounds, ones
 
 IS_THERE = -1
-"""The offset of a byte that says whether the table has the row."""
+"""The offset of an imaginary byte, which says whether the table has the row."""
 
 _MAX_ITEMS_TOLD_APART, _MAX_ROWS_TOLD_APART = 64, 256
 
 
 class TableRow(NamedTuple):
+    """A row of a table, named by a key that may depend on the packet."""
+
     table: Table
     key: tuple[Number, ...]
-    """In words, as it lies in memory."""
+    """The key as it lies in memory, in words of eight bytes."""
 
 
 class RowField(NamedTuple):
+    """Some bytes of a row. In an array they lie `item` times `stride` bytes further on."""
+
     row: TableRow
     offset: int
     size: int
@@ -45,10 +49,12 @@ class RowField(NamedTuple):
 
 
 class Written(NamedTuple):
+    """A write to a table, which happened for the packets `where`."""
+
     where: Truth
     field: RowField
     value: Number | None
-    """None says that nothing is known of the whole table."""
+    """None means that nothing is known of the whole table any more."""
     by_another: bool = False
     """Another flow wrote it, whose fields may be this one's by chance."""
 
@@ -57,7 +63,7 @@ Log = tuple[Written, ...]
 
 
 class Contents:
-    """Of one PM."""
+    """The tables of one PM, as its configuration fills them."""
 
     def __init__(self, algebra: Algebra, module: Module, code: Code) -> None:
         self._algebra, self._module, self._code = algebra, module, code
@@ -66,6 +72,7 @@ class Contents:
         self._matches: dict[TableRow, list[tuple[Truth, bytes]]] = {}
 
     def load(self, field: RowField, log: Sequence[Written], guard: Truth) -> Number:
+        """Returns the field's value, after those writes of the log that may have hit it."""
         algebra, table = self._algebra, field.row.table
         if table.is_per_cpu:
             return algebra.unknown(_max_value(field))
@@ -92,13 +99,14 @@ class Contents:
         return value
 
     def count(self, table: Table) -> int:
-        """Of the rows that the configuration gives it."""
+        """Returns the number of rows that the configuration puts into the table."""
         return 0 if table.is_per_cpu else len(self._rows.get(table, ()))
 
     def _overlaps(
         self, ours: RowField, theirs: RowField, by_chance: bool
     ) -> Iterator[tuple[Truth, int]]:
-        """How far after our start the other begins, and when."""
+        """Yields each case in which two fields overlap, with the distance from our start
+        to theirs."""
         algebra, distance = self._algebra, theirs.offset - ours.offset
         stride = ours.stride or theirs.stride
         if not stride or IS_THERE in (ours.offset, theirs.offset):
@@ -148,7 +156,7 @@ class Contents:
             yield self._algebra.within(field.item, first, first + len(rest)), value
 
     def _one_of(self, field: RowField, rows: list[bytes]) -> Number:
-        """Which it is does not follow from the packet here: mostly a hash decides."""
+        """Returns any value of those rows. The packet does not say which: mostly a hash decides."""
         algebra, (table, key) = self._algebra, field.row
         name = (self, table, field.offset, field.size, field.stride, *rows)
         if name not in self._values:
@@ -229,7 +237,7 @@ class Contents:
 
 
 def extent(place: Place) -> range:
-    """The bytes that it may be."""
+    """Returns the offsets that the place can cover, whatever its index."""
     array = place.index_[1] if place.index_ else None
     more = array.size - array.item.size if array else 0
     return range(place.offset_, place.offset_ + place.type_.size + more)
@@ -253,14 +261,14 @@ def _item(field: RowField, row: bytes, item: int) -> int:
 
 
 def _count(number: Number) -> int:
-    """Of the values that it can have, at most."""
+    """Returns an upper bound on the number of values that it can have."""
     if isinstance(number, Cases):
         return sum(_count(value) for _, value in number.cases)
     return bounds(number)[1] - bounds(number)[0] + 1
 
 
 def _values_in(field: RowField, rows: list[bytes]) -> list[int]:
-    """Of any item of any of the rows."""
+    """Returns every value that the field has in any item of any of the rows."""
     found: set[tuple[int, ...]] = set()
     for row in rows:
         starts = range(field.offset, field.offset + field.size)
@@ -275,7 +283,7 @@ def _placed(key: Sequence[Number]) -> Iterator[tuple[int, Number]]:
 
 
 def _is_fixed(number: Number) -> bool:
-    """It names a rule, a backend or the like, and not a flow."""
+    """Whether it has few values, as the number of a rule or a backend has, and a flow has not."""
     if isinstance(number, Cases):
         return all(_is_fixed(value) for _, value in number.cases)
     return isinstance(number, int) or number.high - number.low < MAX_CASES

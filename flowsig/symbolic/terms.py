@@ -1,4 +1,4 @@
-"""Numbers that depend on the packet. Equal structure gives the same object.
+"""Terms: numbers that depend on the packet. Terms of equal structure are the same object.
 
 That is how a field is known to be unchanged after it was cut into bytes, put into a tunnel or a
 table, and taken out again.
@@ -13,12 +13,14 @@ from typing import TypeAlias
 from flowsig.symbolic.bdd import Bdd, Truth
 
 MAX_CASES = 16
-"""Arithmetic is done for each case, up to so many."""
+"""Arithmetic is done case by case, for a term with at most this many cases."""
 
 _serials = itertools.count()
 
 
 class Term:
+    """A number that depends on the packet, and lies between `low` and `high`."""
+
     __slots__ = ("has_cases", "high", "low", "serial")
 
     def __init__(self, low: int, high: int, has_cases: bool = False) -> None:
@@ -28,12 +30,12 @@ class Term:
 
 Number: TypeAlias = int | Term
 Piece: TypeAlias = tuple[int, Term, int, int]
-"""At a position, of a term, the bits from a start on, and how many."""
+"""(position, term, start, width): `width` bits of the term from `start` on, put at `position`."""
 Case: TypeAlias = tuple[Truth, Number]
 
 
 class Atom(Term):
-    """An input, or a result of which only the range is known, and that it is a function's."""
+    """An input, or the result of a function of which only the arguments and the range are known."""
 
     __slots__ = ("arguments", "name")
     name: Hashable
@@ -41,7 +43,7 @@ class Atom(Term):
 
 
 class Bits(Term):
-    """Pieces side by side, in rising positions, with constant bits around them."""
+    """A concatenation of pieces of terms, in rising positions, with constant bits around them."""
 
     __slots__ = ("constant", "pieces")
     constant: int
@@ -49,7 +51,7 @@ class Bits(Term):
 
 
 class Sum(Term):
-    """Exact, so it may be negative or longer than a word. Only a slice of it is a value."""
+    """An exact sum, which may be negative or overflow a word. So only a slice of it is a value."""
 
     __slots__ = ("constant", "items")
     constant: int
@@ -57,7 +59,7 @@ class Sum(Term):
 
 
 class Cases(Term):
-    """They exclude each other, and cover the packets for which the term was made."""
+    """A choice of values. The conditions are disjoint, and cover the packets it was made for."""
 
     __slots__ = ("are_constants", "cases")
     are_constants: bool
@@ -65,10 +67,12 @@ class Cases(Term):
 
 
 def bounds(number: Number) -> tuple[int, int]:
+    """Returns the least and the greatest value that the number can have."""
     return (number, number) if isinstance(number, int) else (number.low, number.high)
 
 
 def ones(width: int) -> int:
+    """Returns a mask of the low `width` bits."""
     return (1 << width) - 1
 
 
@@ -79,7 +83,7 @@ def pieces_of(term: Term) -> tuple[int, Sequence[Piece]]:
 
 
 def low_slice(term: Number) -> tuple[Term, int] | None:
-    """If the term is another modulo 2**N: that other, and N."""
+    """If the term is another term modulo 2**N, returns that term and N."""
     if isinstance(term, Bits) and len(term.pieces) == 1 and not term.constant:
         position, whole, start, width = term.pieces[0]
         if not position and not start:
@@ -142,7 +146,7 @@ class Terms:
         return self._of_pieces(0, ((0, term, start, width),))
 
     def join(self, parts: Iterable[tuple[int, Number]], constant: int = 0) -> Number:
-        """Numbers at rising positions, which do not overlap."""
+        """Concatenates numbers. Their positions must rise, and they must not overlap."""
         pieces: list[Piece] = []
         for position, number in parts:
             if isinstance(number, int):
@@ -179,7 +183,7 @@ class Terms:
         return found
 
     def sum(self, items: Iterable[tuple[Number, int]], constant: int = 0) -> Number:
-        """Of numbers, each times its factor."""
+        """Adds the numbers up, each multiplied by its factor."""
         factors: dict[Term, int] = {}
         waiting = list(items)
         for number, factor in waiting:
@@ -208,7 +212,7 @@ class Terms:
         return found
 
     def bounded(self, number: Number, low: int, high: int) -> Number:
-        """For packets for which it is known to lie in that range."""
+        """Narrows a sum's range, for packets for which it is known to lie in that range."""
         if not isinstance(number, Sum):
             return number
         key = (number.constant, number.items, max(low, number.low), min(high, number.high))
@@ -218,7 +222,7 @@ class Terms:
         return found
 
     def wrap(self, number: Number, width: int) -> Number:
-        """Modulo 2**width. What was added and taken away again in the same width cancels."""
+        """Reduces it modulo 2**width. What was added and subtracted again in that width cancels."""
         if isinstance(number, int) or (number.low >= 0 and not number.high >> width):
             return self.slice(number, 0, width)
         if isinstance(number, Cases) and number.has_cases:
@@ -278,7 +282,7 @@ class Terms:
         return self.cases((where, function(value)) for where, value in term.cases)
 
     def listed(self, number: Number) -> Sequence[Case]:
-        """Its cases, if they are few. Else there is one."""
+        """Returns the number's cases if they are few, and otherwise the number as its only case."""
         if isinstance(number, Bits) and number.has_cases:
             if number not in self._lifted:
                 self._lifted[number] = self._lift(number)
@@ -301,7 +305,7 @@ class Terms:
         return self.cases((where, self.join(parts, term.constant)) for where, parts in paths)
 
     def narrow(self, number: Number, guard: Truth) -> Number:
-        """Without the cases that no packet of `guard` has."""
+        """Returns the number without the cases that no packet of `guard` has."""
         if isinstance(number, int) or not number.has_cases:
             return number
         found = self._chosen.get((number, guard))

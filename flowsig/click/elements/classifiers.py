@@ -189,7 +189,7 @@ class IPClassifier(IPFilter):
 
 
 def _without_ports(pattern: Pattern) -> Pattern:
-    """What it says of a later fragment, or of a packet that ends before its ports."""
+    """Returns the pattern as it applies to a later fragment, or a packet that has no ports."""
     match pattern:
         case Compare(field=Field.SRC_PORT | Field.DST_PORT):
             return Const(False)
@@ -209,7 +209,7 @@ def _without_ports(pattern: Pattern) -> Pattern:
 
 
 def _read_flow(ctx: ElementContext, flow: Place) -> None:
-    """Unlike the platform, Click judges an ICMP error and a later fragment as what they are."""
+    """Parses the flow. Unlike the platform, Click takes an ICMP error or a fragment as it is."""
     b = ctx.b
     b.clear(flow.view(_FLOW_SCALARS))
     b.fill(flow, network_at=ctx.network, end=PACKET_LENGTH, transport_at=PACKET_LENGTH)

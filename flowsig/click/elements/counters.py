@@ -58,7 +58,9 @@ class AverageCounter(Counter):
         return super().handlers() | {"rate": rate("count"), "byte_rate": rate("byte_count")}
 
 
-class Rated(Element):
+class Rated(Element, abstract=True):
+    """The base of the elements that take a RATE and a burst."""
+
     positional = "RATE"
     keywords = "BURST_DURATION BURST_SIZE BURST_BYTES"
     in_bytes = False
@@ -130,7 +132,7 @@ class Meter(Element):
             raise PmError(f"{len(self.rates)} rates need {len(self.rates) + 1} outputs")
 
     def push(self, ctx: ElementContext, port: int) -> None:
-        """A moving average, in which each tick counts a sixteenth."""
+        """Keeps a moving average, in which each tick counts for a sixteenth."""
         b, average = ctx.b, ctx.state(_AVERAGE)
         tick = b.variable(U64, ctx.pm.now() // _TICK)
         with b.when(tick > average.tick):

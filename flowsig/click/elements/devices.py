@@ -1,4 +1,4 @@
-"""Where packets come in and leave."""
+"""The elements by which packets come into a configuration and leave it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from flowsig.compiler.ir.types import BE16, U8
 from flowsig.pm import arguments as a
 
 
-class Device(Element):
+class Device(Element, abstract=True):
+    """The base of the elements that stand for one of the PM's ports."""
+
     device = ""
     """The NIC field, or the name, of the PM's port."""
     is_optional = False
@@ -24,6 +26,7 @@ class Device(Element):
         self.device = name.removesuffix(":eth").removesuffix(":ethernet")
 
     def receive(self, ctx: ElementContext) -> None:
+        """Writes the code for a frame that comes in by the port."""
         b, anno = ctx.b, ctx.annotations
         elements = self.router.elements.values()
         b.clear(anno)
@@ -43,6 +46,7 @@ class Device(Element):
         ctx.pm.leave(ctx.program.exits[self.name])
 
     def frame(self, ctx: ElementContext) -> None:
+        """Writes the code that makes a whole Ethernet frame of the packet, before it leaves."""
         b = ctx.b
         if self.is_ip:
             ctx.make_bare_ip()

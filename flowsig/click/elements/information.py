@@ -1,4 +1,4 @@
-"""Elements that no packet passes."""
+"""Elements that only declare something, and that no packet passes."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ _ICMP_TYPES = {number: name for name, number in names.ICMP_TYPES.items()}
 
 
 class Log:
-    """The last lines of all the elements that print."""
+    """A ring of the last lines of all the elements that print."""
 
     def __init__(self, printers: list[Printer]) -> None:
         self._printers = {each.index: each for each in printers}
@@ -38,7 +38,7 @@ class Log:
         self.table = Table("log", TableKind.ARRAY, U32, self._line, KEPT_LINES)
 
     def read(self, tables: Tables, since: int = 0) -> tuple[list[str], int]:
-        """The lines from that number on, and the number of the next."""
+        """Returns the lines from number `since` on, and the number of the next line."""
         cursor = tables.get(self._router.states, self.cursor.to_bytes(4, "little")) or b""
         end, lines = int.from_bytes(cursor[:8], "little"), []
         for number in range(max(since, end - KEPT_LINES), end):
@@ -51,10 +51,13 @@ class Log:
 
 
 def log_of(elements: Iterable[Element]) -> Log | None:
+    """Returns the log that these elements share, or None if none of them prints."""
     return next((each.log for each in elements if isinstance(each, Printer)), None)
 
 
-class Printer(Element):
+class Printer(Element, abstract=True):
+    """The base of the elements that print. A subclass makes the `text` of a line."""
+
     positional = "LABEL"
     from_network = True
     stamps_by_default = True

@@ -1,7 +1,8 @@
 """Queues, schedulers and shapers.
 
-Every connection pushes, so a queue is empty unless a shaper follows it. Each shaper puts the
-packet's `due` off, and the last one before the element that would pull holds the packet till then.
+Every connection pushes, so a queue is empty unless a shaper follows it. Each shaper postpones the
+packet's `due` annotation. The last one before the element that would pull holds the packet until
+that time.
 """
 
 from __future__ import annotations
@@ -51,7 +52,7 @@ class _Pacer(Element):
 
 
 def _pulled_by(start: Element) -> Iterator[Element]:
-    """Those that follow, up to the element that pulls."""
+    """Yields the elements that follow `start`, up to the one that pulls."""
     seen, element = {start}, start
     while element.targets and (element := element.targets[0][0]) not in seen:
         seen.add(element)

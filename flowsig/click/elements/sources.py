@@ -14,7 +14,9 @@ _SOME_DATA = b"These bytes fill a packet for which the configuration gives no DA
 _limit = a.integer(-1, 2**63)
 
 
-class Source(Device):
+class Source(Device, abstract=True):
+    """The base of the elements that make packets. Each gets a port of its own from `clickc run`."""
+
     ports = "0/1"
     ignored = "TIMESTAMP HEADROOM"
     interval = 0
@@ -32,7 +34,7 @@ class Source(Device):
         self.stops = args.get("STOP", a.boolean, False)
 
     def frames(self) -> Iterator[tuple[int, bytes]]:
-        """Each with its time. The data stands behind an Ethernet header that is not part of it."""
+        """Yields each frame with its time. The data stands behind an Ethernet header of zeros."""
         for number in count() if self.limit < 0 else range(self.limit):
             yield number * self.interval, bytes(h.ETHERNET_SIZE) + self.data
 

@@ -21,12 +21,14 @@ _Scopes = Mapping[Body | None, ChainMap[str, str]]
 
 
 class FlatElement(NamedTuple):
+    """An element of a built-in class, with its full name and its variables expanded."""
+
     name: str
     kind: str
     config: str
     where: Where
     place: slice | None
-    """Where its arguments stand in the text, unless it is a part of a compound."""
+    """Where its arguments stand in the text. It is None for a part of a compound."""
 
 
 class Graph(NamedTuple):
@@ -35,7 +37,7 @@ class Graph(NamedTuple):
 
 
 def read(text: str, built_in: Collection[str], defined: Mapping[str, str] | None = None) -> Graph:
-    """`defined` overrides the configuration's own `define`."""
+    """Parses and flattens a configuration. `defined` overrides the text's own `define`."""
     top = parse(text, built_in)
     top.defined |= defined or {}
     flat = _Flattener(text, built_in)
@@ -134,7 +136,7 @@ class _Flattener:
 def _choose(
     declaration: Declaration, config: str, ports: tuple[int, int]
 ) -> tuple[Body | str, dict[str, str]]:
-    """The first definition that takes these arguments and has just these ports."""
+    """Returns the first definition that takes these arguments and has just these ports."""
     forms = []
     for kind in declaration.kind:
         if isinstance(kind, str):

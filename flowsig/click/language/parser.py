@@ -42,7 +42,7 @@ _FEATURES = ("compact_config", "ip6", "userlevel", "linuxmodule")
 class _Ports:
     numbers: list[int]
     is_open: bool
-    """It ends in a comma, or is empty: it goes on as far as the other side needs."""
+    """The list is empty or ends in a comma, so it goes on as far as the other side needs."""
 
 
 @dataclass
@@ -50,7 +50,8 @@ class _End:
     where: Where
     name: str
     exit: str
-    """Differs from the name for a group, which has two junctions."""
+    """The name by which packets leave. It differs from `name` for a group, which has two
+    junctions."""
     inputs: _Ports | None = None
     outputs: _Ports | None = None
     widths: tuple[int, int] = (1, 1)
@@ -134,7 +135,7 @@ class _Parser:
         return "", tuple(bodies)
 
     def _usual_case(self, name: str) -> str:
-        """A built-in class may be in upper case, unless the configuration gives out that name."""
+        """Accepts a built-in class in upper case, unless the configuration declares that name."""
         usual = self._by_upper_case.get(name, name)
         if usual == name or self._body.find_class(name):
             return name
@@ -305,7 +306,7 @@ def _all(count: int, arrow: str) -> _Ports | None:
 
 
 def _listed(side: list[tuple[str, _Ports | None]], wanted: int) -> list[Port]:
-    """The first list that is open grows until there are as many ports as wanted."""
+    """Lists the ports. The first open list grows until there are as many as wanted."""
     numbers = [list(ports.numbers or [0]) if ports else [0] for _, ports in side]
     for (_, ports), listed in zip(side, numbers, strict=True):
         if ports and ports.is_open:

@@ -1,4 +1,4 @@
-"""The words of a configuration, and where they stand."""
+"""Cuts a configuration into tokens, and keeps their places for error messages."""
 
 from __future__ import annotations
 
@@ -32,13 +32,15 @@ class Where(NamedTuple):
 
 
 class ClickError(PmError):
+    """A fault in a configuration, with its line and column."""
+
     def __init__(self, where: Where, cause: str) -> None:
         super().__init__(f"line {where.line}, column {where.column}: {cause}")
         self.where, self.cause = where, cause
 
 
 class Scanner:
-    """`word` is the next one; it is empty at the end."""
+    """Reads one token ahead. `word` is that token, and is empty at the end of the text."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -64,7 +66,7 @@ class Scanner:
         return self.take()
 
     def configuration(self) -> slice:
-        """Takes a `(` and all up to its `)`, and gives the place of what stands between them."""
+        """Skips from a `(` to its `)`, and returns the place of the text between them."""
         start, depth = self.where.offset, 0
         if self.word != "(":
             raise self.unexpected("'('")

@@ -1,4 +1,4 @@
-"""A configuration as it was written, with its compound elements."""
+"""The syntax tree of a configuration, in which compound elements are not yet expanded."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Declaration(NamedTuple):
     class_name: str
     kind: Class
     arguments: slice | None
-    """Their place in the text."""
+    """The place of its arguments in the text."""
     where: Where
 
 
@@ -62,4 +62,4 @@ class Body:
 
 
 Class = tuple[Body | str, ...]
-"""Its definitions, of which the first that fits is used. A string names a built-in class."""
+"""The definitions of a class, of which the first that fits is used. A string is a built-in one."""

@@ -16,7 +16,7 @@ _INSIDE_QUOTES = re.compile(rf"{_VARIABLE}|\\.", re.S | re.A)
 
 
 def expand(text: str, values: Mapping[str, str]) -> str:
-    """An unknown variable stays as it is, and so does all in single quotes."""
+    """Expands the text. Unknown variables, and all in single quotes, stay as they are."""
     size = len(text)
 
     def replaced(found: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""ARP."""
+"""The elements that check, ask and answer ARP."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ethernet headers and VLAN tags."""
+"""The elements that add, change and remove Ethernet headers and VLAN tags."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""IPv6 neighbour discovery."""
+"""The elements that ask and answer IPv6 neighbour discovery."""
 
 from __future__ import annotations
 

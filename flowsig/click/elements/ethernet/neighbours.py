@@ -23,7 +23,9 @@ _QUERY_GAP = a.SECOND // 10
 _FIRST_WAIT, _WAITS = a.SECOND // 200, 9
 
 
-class Responder(Element):
+class Responder(Element, abstract=True):
+    """The base of the elements that answer for the addresses in their configuration."""
+
     ports = "1/1-2"
     takes_rest = True
     family = 4
@@ -53,8 +55,12 @@ class Responder(Element):
         return {"table": Handler("what it answers for", lambda _: "\n".join(lines))}
 
 
-class Querier(Element):
-    # A packet for an unknown neighbour is held, and tries again after ever longer waits.
+class Querier(Element, abstract=True):
+    """The base of the elements that find a neighbour's Ethernet address.
+
+    A packet for an unknown neighbour is held, and tries again after ever longer waits.
+    """
+
     ports = "2/1-2"
     positional = "IP ETH"
     counted = ("queries", "responses", "drops")

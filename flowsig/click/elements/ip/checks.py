@@ -19,7 +19,9 @@ _NOBODY = [0, 2**32 - 1]
 _ICMP_LENGTHS = {13: 20, 14: 20, 15: 8, 16: 8}
 
 
-class Check(Element):
+class Check(Element, abstract=True):
+    """The base of the elements that send a packet with a bad header to output 1."""
+
     ports = "1/1-2"
     ignored = "VERBOSE DETAILS"
     counted = ("drops",)
@@ -91,7 +93,7 @@ class CheckIPHeader2(CheckIPHeader):
 
 
 def header_sum(ctx: ElementContext, ip: Place) -> Place:
-    """Of that header, and of the options that follow it in the packet."""
+    """Returns the Internet sum of that header, and of the options that follow it in the packet."""
     b = ctx.b
     total = b.sum_of(ip)
     with b.when(header_length(ip) > h.IP4.size):
@@ -107,7 +109,7 @@ def write_with_checksum(ctx: ElementContext, ip: Place) -> None:
 
 
 def _segment(ctx: ElementContext, ip: Place, least: int, bad: Label) -> tuple[Place, Place]:
-    """Where the IP packet's payload starts, and its length."""
+    """Returns where the IP packet's payload starts, and its length."""
     b = ctx.b
     b.goto(bad, (ip.length < header_length(ip) + least) | (ip.length + ctx.network > PACKET_LENGTH))
     return b.variable(U64, ctx.transport_at(ip)), b.variable(U64, ip.length - header_length(ip))

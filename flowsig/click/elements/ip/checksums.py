@@ -1,4 +1,4 @@
-"""Transport checksums, which a NIC may still have to finish."""
+"""Sets and adjusts transport checksums, which the sender may have left for a NIC to finish."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ CHECKSUM_AT = {TCP: h.TCP_HEADER.offset("checksum"), UDP: UDP_HEADER.offset("che
 
 
 def pseudo_sum(ctx: ElementContext, ip: Place, length: Operand) -> Place:
-    """Of the pseudo-header, for an IPv4 or IPv6 header."""
+    """Returns the Internet sum of the pseudo-header, for an IPv4 or an IPv6 header."""
     b = ctx.b
     protocol = ip.protocol if ip.type_ is h.IP4 else ip.next_header
     return folded(b, b.sum_of(ip.source) + b.sum_of(ip.destination) + protocol + length)
 
 
 def routed_pseudo_sum(ctx: ElementContext, ip: Place, length: Operand) -> Place:
-    """Under a source route, the pseudo-header has the route's last address."""
+    """Like `pseudo_sum`, but under a source route it takes the route's last address."""
     b, final = ctx.b, ctx.b.variable(h.IP4, ip)
     with b.when(header_length(ip) > h.IP4.size), options.walk(ctx, ip) as (now, stop):
         is_route = now.kind.among(options.LOOSE_ROUTE, options.STRICT_ROUTE)
@@ -34,7 +34,7 @@ def routed_pseudo_sum(ctx: ElementContext, ip: Place, length: Operand) -> Place:
 
 
 def is_unfinished(ctx: ElementContext, at: Operand) -> Place:
-    """Not 0 if the checksum there is left to the NIC: the kernel then declines to adjust it."""
+    """Gives 1 if the checksum at `at` is left to the NIC. The kernel then declines to adjust it."""
     b, found = ctx.b, ctx.b.variable(U64, 0)
     with b.block() as done:
         before = ctx.read(BE16, at, done)
@@ -53,7 +53,7 @@ def set_checksum(
     pseudo: Value | None,
     is_udp: bool = False,
 ) -> None:
-    """Of `length` bytes from `start`, among which it stands at `field`."""
+    """Sums `length` bytes from `start`, and writes the checksum at offset `field` among them."""
     b = ctx.b
     with b.block() as done:
         at, checksum = b.variable(U64, start + field), b.variable(BE16, 0)
@@ -71,7 +71,7 @@ def set_checksum(
 
 
 def adjust_transport(ctx: ElementContext, ip: Place, *changes: tuple[Place, Place, bool]) -> None:
-    """Each is (old, new, whether it is in the pseudo-header). Others than TCP and UDP need none."""
+    """Adjusts a TCP or UDP checksum. Each change is (old, new, whether in the pseudo-header)."""
     b = ctx.b
     with b.when(ip.protocol.among(TCP, UDP) & (ip.fragment & h.FRAGMENT_OFFSET == 0)) as done:
         at = b.variable(U64, ctx.transport_at(ip) + CHECKSUM_AT[TCP])

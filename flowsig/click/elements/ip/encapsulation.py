@@ -23,7 +23,7 @@ class _Encap(Element):
     family = 4
     protocol = 0
     inner_size = 0
-    """Of a header that it puts between the IP header and the packet."""
+    """The size of the header that it puts between the IP header and the packet."""
     tos, hops, fragment = 0, _HOPS, 0
 
     def configure(self, args: a.Arguments) -> None:

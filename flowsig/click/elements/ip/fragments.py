@@ -1,4 +1,4 @@
-"""IPFragmenter."""
+"""IPFragmenter, which sends a packet's first piece and has a copy of the packet become the rest."""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ _ORDER = Layout(header=h.ICMP_HEADER, source=U32, mtu=U32, fixes=U32, element=U3
 
 
 def quote_only(ctx: ElementContext, headroom: int, most: Operand) -> None:
-    """Leaves up to `most` bytes from the IP header on, with room for headers before them."""
+    """Keeps at most `most` bytes from the IP header on, with space for headers before them."""
     ctx.view = ctx.view._replace(start=ctx.network)
     ctx.make_bare_ip()
     with ctx.b.when(ctx.length > most) as kept:
@@ -43,7 +43,7 @@ def quote_only(ctx: ElementContext, headroom: int, most: Operand) -> None:
 
 
 def sum_as_sent(ctx: ElementContext, at: Operand, transport_at: Place, protocol: Place) -> Place:
-    """From `at` to the end, once a NIC has finished the checksum of a quoted segment."""
+    """Sums from `at` to the end, as it will be once a NIC has finished the quoted checksum."""
     b, total = ctx.b, ctx.b.variable()
     with b.block() as done:
         for number, field in checksums.CHECKSUM_AT.items():
@@ -105,7 +105,7 @@ class ICMPError(Element):
         ctx.send(-1, (ip.source >> 28 >= 0xE) | (ip.source >> 24).among(0, 127))
         with b.when(ip.protocol == ICMP):
             ctx.send(-1, ctx.read(U8, ctx.transport_at(ip)).among(*ICMP_ERRORS))
-        with b.when(header_length(ip) > h.IP4.size), b.when(_way_back(ctx, ip) != 0):
+        with b.when(header_length(ip) > h.IP4.size), b.when(_reverse_route(ctx, ip) != 0):
             ctx.send(-1, _order(ctx).header.type == REDIRECT)
             b.go(ctx.step(self._answer, True))
         b.go(ctx.step(self._answer, False))
@@ -145,7 +145,7 @@ def _order(ctx: ElementContext) -> Place:
     return ctx.pm.scratch.view(_ORDER, ctx.pm.scratch.type_.size - _ORDER.size)
 
 
-def _way_back(ctx: ElementContext, ip: Place) -> Place:
+def _reverse_route(ctx: ElementContext, ip: Place) -> Place:
     """Builds the reverse of the packet's source route, and gives its length."""
     b, header = ctx.b, _order(ctx).header
     with options.walk(ctx, ip) as (now, stop):
@@ -186,7 +186,7 @@ class ICMPPingResponder(Element):
 
 
 def write_echo(ctx: ElementContext, echo: Place, at: Place) -> None:
-    """A message of zeros alone needs the checksum 0xffff, which is right wherever 0 is."""
+    """Writes the header. 0xffff replaces the checksum 0, which is wrong for a message of zeros."""
     with ctx.b.when(echo.checksum == 0):
         ctx.b.set(echo.checksum, 0xFFFF)
     ctx.write(echo, at, balanced=True)

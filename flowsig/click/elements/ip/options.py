@@ -18,13 +18,13 @@ _BYTES = Array(U8, 64)
 _WALK = Layout(
     size=U32, at=U32, next=U32, kind=U32, length=U32, fault=U32, made=U32, old=_BYTES, new=_BYTES
 )
-"""`old` is the header, `size` its length, and `at` where the option starts. `fault` is the offset
-of a byte that is wrong, or 0. `new` and `made` are for options that the caller builds."""
+"""The state of a walk. `old` is the header, `size` its length, and `at` the option's start. `fault`
+is the offset of a wrong byte, or 0. `new` and `made` are for options that the caller builds."""
 _PAST_MOVES = 1024
 
 
 def state(ctx: ElementContext) -> Place:
-    """In the context's room, where the verifier does not follow each value that it could have."""
+    """Returns the walk's state. It is in the scratch area, where the verifier tracks no values."""
     return ctx.pm.scratch.view(_WALK, _PAST_MOVES)
 
 

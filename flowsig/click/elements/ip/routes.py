@@ -1,4 +1,4 @@
-"""Route look-up by the destination annotation."""
+"""The elements that look up a route by the destination annotation."""
 
 from __future__ import annotations
 

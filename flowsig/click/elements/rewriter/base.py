@@ -1,4 +1,5 @@
-"""What all rewriters share: their inputs' specifications, and a packet's way through them."""
+"""What all rewriters share: the specifications of their inputs, and a packet's path
+through them."""
 
 from __future__ import annotations
 
@@ -48,7 +49,9 @@ class RoundRobinIPMapper(Element):
         self.lines = args.rest
 
 
-class Rewriter(Element):
+class Rewriter(Element, abstract=True):
+    """The base of the rewriters. A subclass says how to read a flow, and how to apply a mapping."""
+
     ports = "1-/1-"
     keywords = "MAPPING_CAPACITY CAPACITY TIMEOUT GUARANTEE REAP_INTERVAL DST_ANNO REPLY_ANNO"
     takes_rest = True
@@ -133,18 +136,18 @@ class Rewriter(Element):
         raise NotImplementedError
 
     def lifetime(self, ctx: ElementContext, row: Place, partner: Place) -> tuple[Operand, Operand]:
-        """The time-out and the guarantee. It may note in the row what it has seen."""
+        """Returns the flow's time-out and guarantee. It may record in the row what it has seen."""
         return self.timeout, self.guarantee
 
     def outlives(self, ctx: ElementContext, flow: Place) -> Operand:
-        """A new flow takes the place only of one that expires within this time."""
+        """Returns a time. A new flow may evict only a flow that expires within it."""
         return FOR_EVER if self.guarantee else self.timeout
 
     def apply(self, ctx: ElementContext, work: Place) -> None:
         raise NotImplementedError
 
     def other_flow(self, ctx: ElementContext, flow: Place) -> Place | None:
-        """A second key under which the packet may be known."""
+        """Returns a second key under which the packet may be known, if there is one."""
         return None
 
     def push(self, ctx: ElementContext, port: int) -> None:

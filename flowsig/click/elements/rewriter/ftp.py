@@ -1,4 +1,4 @@
-"""FTPPortMapper."""
+"""FTPPortMapper, the helper that lets active FTP through a rewriter."""
 
 from __future__ import annotations
 

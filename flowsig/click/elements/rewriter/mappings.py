@@ -25,8 +25,9 @@ FLOW = Layout(
     direction=U8,
     owner=U16,
 ).stored_as(direction="way")
-"""An echo's identifier is the source port of a request and the destination port of a reply, and
-`direction` tells the two apart. `owner` does so for rewriters that share their capacity."""
+"""The key of a flow. An echo's identifier is the source port of a request and the destination port
+of a reply, and `direction` tells the two apart. `owner` tells apart the rewriters that share a
+table."""
 SHIFTS_KEPT = 4
 SHIFT = Layout(triggers=Array(U32, SHIFTS_KEPT), amounts=Array(U32, SHIFTS_KEPT + 1))
 """What is added to TCP's sequence numbers from each trigger on, the latest first."""
@@ -41,19 +42,19 @@ MAPPING = Layout(
     kept=U32,
     shift=SHIFT,
 )
-"""`seen` has flags of this direction's packets; `kept` is the annotation for replies."""
+"""One direction of a flow. `seen` has flags of its packets, and `kept` is REPLY_ANNO's value."""
 _SEARCH = Layout(cursor=U64, expires=U64, serial=U64, slot=U32, found=U32)
 WORK = Layout(flow=FLOW, mapping=MAPPING, back=SHIFT, input=U32, search=_SEARCH)
 
 _SLOT = Layout(serial=U64, forward=FLOW, reply=FLOW)
 _COUNTS = Layout(serial=U64, hand=U64)
-"""In the slot after the last."""
+"""The table's counters, which are kept in an extra slot after the last."""
 _MAX_PORTS_TRIED, _MAX_SLOTS_TRIED = 2048, 32
 _ROWS_IN_THE_MAKING = 1024
 
 
 class Mappings:
-    """As in Click, a flow that has expired stands until the next multiple of `reaping`."""
+    """The tables of flows. As in Click, an expired flow stands until a multiple of `reaping`."""
 
     def __init__(self, name: str, capacity: int, reaping: int, is_echo: bool) -> None:
         rows = 2 * capacity + _ROWS_IN_THE_MAKING
@@ -79,7 +80,7 @@ class Mappings:
         outlives: Operand,
         failed: Label,
     ) -> None:
-        """For the flow in the WORK. The caller finds it next, and says how long it lasts."""
+        """Adds the flow that is in WORK. The caller then looks it up, and sets its lifetime."""
         b, work, pattern = ctx.b, ctx.pm.scratch.view(WORK), recipe.pattern
         with b.block() as done:
             row, now = work.mapping, ctx.pm.now()

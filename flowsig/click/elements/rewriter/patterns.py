@@ -13,7 +13,10 @@ from flowsig.text import quoted
 
 
 class Pattern(NamedTuple):
-    """0 keeps a field. The source port, or else the source, has `choices` values."""
+    """The new values of a flow's fields, where 0 keeps a field.
+
+    The source port, or else the source address, is one of `choices` consecutive values.
+    """
 
     source: int = 0
     source_port: int = 0
@@ -22,9 +25,10 @@ class Pattern(NamedTuple):
     choices: int = 1
     varies_address: bool = False
     order: str = ""
-    """`#` in turn, `?` at random; otherwise at random if the packet's own port is not free."""
+    """`#` chooses in turn and `?` at random. The default keeps the packet's port if that
+    is free."""
     cursor: int = 0
-    """The row of `states` that has the next in turn."""
+    """The row of `states` that holds the next choice in turn."""
 
     @property
     def rewrite(self) -> Rewrite:
@@ -40,7 +44,7 @@ class Recipe(NamedTuple):
 
 
 def read_pattern(element: Element, words: list[str]) -> Pattern:
-    """`SADDR SPORT DADDR DPORT`, `SADDR DADDR IDENTIFIER`, or `SADDR DADDR`."""
+    """Reads `SADDR SPORT DADDR DPORT`, `SADDR DADDR IDENTIFIER`, or `SADDR DADDR`."""
     if not 2 <= len(words) <= 4:
         raise a.expected("a pattern such as '1.0.0.1 1024-65535 - -'", " ".join(words))
     if len(words) == 4:

@@ -1,4 +1,4 @@
-"""What some firewalls do to shield hosts whose sequence numbers can be guessed."""
+"""Randomises TCP sequence numbers, as some firewalls do for hosts whose own can be guessed."""
 
 from __future__ import annotations
 

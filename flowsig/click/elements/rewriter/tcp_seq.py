@@ -21,7 +21,8 @@ _WALK = Layout(work=WORK, at=U32, end=U32)
 
 
 def shift(ctx: ElementContext, ip: Place, own: Place, back: Place, done: Label) -> None:
-    """`own` and `back` are the SHIFTs of the segment's direction and of the other."""
+    """Shifts a segment's numbers. `own` and `back` are the SHIFTs of its direction and
+    the other."""
     b = ctx.b
     b.goto(done, own.triggers[0] | back.triggers[0] == 0)
     tcp = ctx.read(h.TCP_HEADER, ctx.transport_at(ip), done)
@@ -67,7 +68,7 @@ def shift_sack(
 
 
 def note(b: Builder, own: Place, trigger: Place, change: Value) -> None:
-    """From `trigger` on, the numbers shift by `change` more. A retransmission changes nothing."""
+    """Adds `change` to the shift from `trigger` on. A retransmission changes nothing."""
     latest = own.triggers[0]
     with b.when((latest == 0) | ((trigger != latest) & (trigger - latest & _BEFORE == 0))):
         for at in reversed(range(SHIFTS_KEPT)):
