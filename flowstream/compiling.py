@@ -25,7 +25,7 @@ from flowstream.controller import Controller
 from flowstream.shares import loader
 
 _FIRST_WAIT = 0.01
-"""Most shares are done by then, or were in the caches, and need not be sent twice."""
+"""The seconds for which a request waits. Most shares are ready by then, and are sent only once."""
 _FORGOTTEN_AFTER = 5.0
 
 
@@ -36,6 +36,8 @@ class _Job:
 
 
 class Compiler:
+    """Stands in front of the Controller, and compiles a Prepare's chain in a thread first."""
+
     def __init__(self, controller: Controller, xdp_nics: tuple[str, ...]) -> None:
         self._controller, self._xdp_nics = controller, set(xdp_nics)
         self._background = Background()
@@ -69,7 +71,8 @@ class Compiler:
         return self._controller.handle(request)
 
     def _is_alone(self, job: _Job) -> bool:
-        """The loop must not wait for each of a flood of requests."""
+        """Whether no other job is running. The loop must not wait for each of a flood of
+        requests."""
         return all(each is job or each.future.done() for each in self._jobs.values())
 
     def _compile(self, share: api.Share) -> Plan:

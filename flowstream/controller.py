@@ -1,4 +1,4 @@
-"""Answers the Platform API."""
+"""Answers the Platform API, and checks each new share against the host and its configuration."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from flowstream.maps import antispoof, counters
 from flowstream.maps.pins import PinFolder
 from flowstream.programs import layout
 from flowstream.shares import premises
-from flowstream.shares.claims import Pool
+from flowstream.shares.claims import ClaimPool
 from flowstream.shares.share import InstalledShare
 
 _CANNOT_CAPTURE = "cannot capture: the platform's memory for captures is full"
@@ -42,6 +42,8 @@ class _Envelope(msgspec.Struct):
 
 
 class Controller:
+    """Owns the data plane, and turns each request into calls on it. Any failure becomes a Reply."""
+
     def __init__(
         self,
         settings: FlowstreamSection,
@@ -51,7 +53,7 @@ class Controller:
         self._settings, self._user = settings, user
         signald = signald or SignaldSection()
         self._control_ports = (signald.service_api_port, signald.sigmgr_api_port)
-        self._pool = Pool(settings, self._control_ports)
+        self._pool = ClaimPool(settings, self._control_ports)
         self._collectors = [ip_network(each) for each in settings.collectors]
         self._folder = PinFolder(settings.pin_dir)
         self.network = Network(settings.tunnel_port)
@@ -60,7 +62,7 @@ class Controller:
 
     @property
     def plane(self) -> DataPlane | None:
-        """None after a flush."""
+        """The data plane. It is None from a flush until the next Prepare."""
         return self._plane
 
     def _start(self) -> DataPlane:
@@ -95,6 +97,7 @@ class Controller:
         return msgspec.structs.replace(reply, id=request.id)
 
     def follow_host(self) -> None:
+        """Brings the maps up to date with the host's links, addresses and rules."""
         if self.network.catch_up() and self._plane is not None:
             self._plane.nics.follow_host()
             self._guard.note_change()
@@ -102,16 +105,18 @@ class Controller:
                 protect(self.network, self._settings.protect)
 
     def follow_shares(self) -> None:
-        """What need not delay the answer to a request."""
+        """Updates the nftables guard. It is called after a reply, which need not wait for it."""
         if self._plane is not None:
             self._guard.follow(self._plane)
 
     def probe(self) -> float | None:
-        """Probes the appliances that are due. Gives the seconds until the next is, if any."""
+        """Probes the appliances that are due. Returns the seconds until the next is, if there is
+        one.
+        """
         return self._plane.shares.appliances.probe() if self._plane else None
 
     def close(self) -> None:
-        """Services go on forwarding."""
+        """Lets go of the kernel's objects. They stay pinned, so services go on forwarding."""
         if self._plane is not None:
             self._guard.settle(self._plane)
             self._plane.close()
@@ -161,7 +166,7 @@ class Controller:
                 return Reply(
                     True,
                     hook=inspection.hook(plane, share),
-                    counters=inspection.counters(plane, share),
+                    counters=inspection.counters_of(plane, share),
                 )
             case api.Capture():
                 return inspection.capture(plane, share, request)
@@ -263,6 +268,7 @@ class Controller:
 
 
 def protect(network: Network, nics: Collection[str]) -> None:
+    """Keeps the host from forwarding from these NICs, and from the devices on top of them."""
     try:
         uppers = (
             link.name for link, lowers in network.uppers if {each.name for each in lowers} & {*nics}
@@ -275,6 +281,7 @@ def protect(network: Network, nics: Collection[str]) -> None:
 
 
 def remove_all(folder: PinFolder, network: Network) -> None:
+    """Removes all that Flowsig has put into the kernel."""
     flush(folder, network)
     for link in network.links.values():
         multicast.listen_for(network.netlink, link, ())
@@ -283,7 +290,7 @@ def remove_all(folder: PinFolder, network: Network) -> None:
 
 
 def _fullest(table: Table) -> int:
-    """Bytes, without the kernel's own for each row."""
+    """Returns the bytes of a full table, without the kernel's overhead for each row."""
     row = table.key.size + table.value.size * (possible_cpus() if table.is_per_cpu else 1)
     return row * table.capacity
 

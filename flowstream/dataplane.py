@@ -22,10 +22,10 @@ from flowstream.maps import counters, upgrade
 from flowstream.maps.nics import Nics, pinned_nics
 from flowstream.maps.pins import PinFolder, Pins
 from flowstream.maps.pm_tables import PmTables
-from flowstream.programs import layout as tables
+from flowstream.programs import layout
 from flowstream.shares import version1
 from flowstream.shares.installer import Shares
-from flowstream.shares.loader import Chains
+from flowstream.shares.loader import ChainLoader
 from flowstream.shares.slow_path import SlowPath
 from flowstream.shares.zones import Zones
 
@@ -33,7 +33,7 @@ _GRACE_SECONDS = 0.1
 
 
 class DataPlane:
-    """Adopts what is pinned, or starts afresh."""
+    """Adopts what is pinned, upgrades it if it is of another layout, or else starts afresh."""
 
     def __init__(
         self, settings: FlowstreamSection, folder: PinFolder, network: Network, user: str
@@ -42,7 +42,7 @@ class DataPlane:
         self._user = user
         self.slow_path: SlowPath
         self.pins = Pins(folder, bool(settings.xdp_nics), settings.connections)
-        qdiscs, use_tcx = self.pins[tables.QDISCS], settings.hook != "tc"
+        qdiscs, use_tcx = self.pins[layout.QDISCS], settings.hook != "tc"
         hooks = Hooks(network.netlink, qdiscs, use_tcx)
         if not folder.other_layouts():
             self._adopt(settings, folder, network, hooks)
@@ -64,23 +64,23 @@ class DataPlane:
         self.shares.chains.tables.drop_unused()
 
     def close(self) -> None:
-        """Services go on forwarding."""
+        """Closes the descriptors. The objects stay pinned, so services go on forwarding."""
         self.slow_path.close()
         self.shares.appliances.close()
         self.shares.zones.close()
         self.pins.close()
 
     def _carry_counters(self, folder: PinFolder) -> None:
-        """The first layout had every slot in one array, which no later one inherits."""
-        whole = replace(tables.COUNTERS, capacity=tables.MAX_SLOTS)
-        for layout in folder.other_layouts():
-            path = layout / whole.name
-            if upgrade.noted_form(layout, whole) == upgrade.form(whole) and path.exists():
+        """Copies the counters of layout 1, whose one large array no later layout inherits."""
+        whole = replace(layout.COUNTERS, capacity=layout.MAX_SLOTS)
+        for other in folder.other_layouts():
+            path = other / whole.name
+            if upgrade.noted_form(other, whole) == upgrade.form(whole) and path.exists():
                 slots = (
                     slot for each in self.shares for slot in (each.service_slot, *each.pm_slots)
                 )
                 with contextlib.closing(Map.pinned(tc.map_spec(whole), path)) as earlier:
-                    counters.carry_counters(self.pins, earlier, {tables.PLATFORM_SLOT, *slots})
+                    counters.carry_counters(self.pins, earlier, {layout.PLATFORM_SLOT, *slots})
 
     def _adopt(
         self,
@@ -93,7 +93,7 @@ class DataPlane:
         self.hooks = hooks
         self.nics = Nics(network, self.pins, hooks, settings.tunnel_port, settings.xdp_nics)
         on_switch()
-        chains = Chains(self.pins, PmTables(folder.own_tables), settings.xdp_nics)
+        chains = ChainLoader(self.pins, PmTables(folder.own_tables), settings.xdp_nics)
         self.slow_path = SlowPath(network, self.pins, hooks, chains, self._user)
         had_no_state = partial(version1.without_state, folder)
         zones = Zones(self.pins.conntrack, settings.tenant_memory, had_no_state)
@@ -108,6 +108,8 @@ class DataPlane:
 
 
 class _NoHooks(Hooks):
+    """Attaches nothing, so that an upgrade can fill its tables while the old code forwards."""
+
     def attach(self, link: Link, program: Program) -> str:
         return ""
 
@@ -119,9 +121,9 @@ class _NoHooks(Hooks):
 
 
 def flush(folder: PinFolder, network: Network) -> None:
-    """It needs no working DataPlane, so that it can remove what none can adopt."""
+    """Removes the hooks, the tunnel device and the pins, even those that cannot be adopted."""
     network.read()
-    qdiscs, nics = folder.open(tables.QDISCS), folder.open(tables.NICS)
+    qdiscs, nics = folder.open(layout.QDISCS), folder.open(layout.NICS)
     try:
         tunnel_device.remove(network)
         hooks = Hooks(network.netlink, qdiscs, use_tcx=True)

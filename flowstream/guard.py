@@ -22,14 +22,14 @@ from flowstream.host.nftables import NftError
 
 STORED, LOADED = "flowsig-stored", "flowsig-loaded"
 
-_LEAST_PAUSE = 0.4
+_MIN_PAUSE = 0.4
 _PAUSE_A_SECOND_OF_WORK = 20
 
 log = logging.getLogger(__name__)
 
 
 def guard_stored(awaited: Iterable[Awaited], protects: bool = False) -> None:
-    """Raises NftError."""
+    """Writes STORED, for the services that are not loaded yet. Raises NftError."""
     dropped: defaultdict[str, set[Box]] = defaultdict(set)
     for each in awaited:
         dropped[each.nic].update(traffic_match_of(each.filters, each.is_return, False).boxes)
@@ -51,6 +51,8 @@ def host_forwards(network: Network) -> bool:
 
 
 class Guard:
+    """Keeps both tables up to date. It runs `nft` in the background, so no set-up waits for it."""
+
     def __init__(self, network: Network, protected: Collection[str]) -> None:
         self._network, self._protected = network, protected
         self._awaited: tuple[Awaited, ...] = ()
@@ -58,23 +60,23 @@ class Guard:
         self._written: bytes | None = None
         self._is_behind = True
         self._due = 0.0
-        self._trouble = ""
+        self._error = ""
 
     def note_change(self) -> None:
         self._is_behind = True
 
     def await_only(self, awaited: tuple[Awaited, ...], plane: DataPlane) -> None:
-        """LOADED comes first: it takes over the services that have left STORED."""
+        """Leaves just these in STORED. LOADED is written first, as it takes over the others."""
         if nftables.exists(STORED):
             self.settle(plane)
         self._awaited = awaited
         guard_stored(awaited)
 
     def mend(self) -> None:
-        """Notices if `nft flush ruleset` has taken the tables away."""
+        """Writes the tables again if `nft flush ruleset` has taken them away."""
         if self._written and self._loading is None and not nftables.exists(LOADED):
             self._written, self._is_behind = None, True
-        if self._awaited and not self._trouble and not nftables.exists(STORED):
+        if self._awaited and not self._error and not nftables.exists(STORED):
             try:
                 guard_stored(self._awaited)
             except (NftError, OSError) as error:
@@ -105,24 +107,24 @@ class Guard:
             self._fail(error)
         if text:
             now = time.monotonic()
-            self._due = now + max(_LEAST_PAUSE, (now - started) * _PAUSE_A_SECOND_OF_WORK)
+            self._due = now + max(_MIN_PAUSE, (now - started) * _PAUSE_A_SECOND_OF_WORK)
 
     def _finish(self) -> None:
         loading, self._loading = self._loading, None
         try:
             if loading is not None:
                 loading.wait()
-                self._trouble = ""
+                self._error = ""
         except NftError as error:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        if str(error) != self._trouble:
+        if str(error) != self._error:
             log.error("the host may forward a service's traffic unjudged: %s", error)
-        self._trouble, self._written = str(error), None
+        self._error, self._written = str(error), None
 
     def _script(self, plane: DataPlane) -> bytes:
-        """Empty if there is nothing to guard."""
+        """Returns the script for LOADED, which is empty if there is nothing to guard."""
         links = self._network.links
         if not host_forwards(self._network):
             return b""

@@ -1,4 +1,4 @@
-"""What an operator can read of a running share, and write to its PMs' state."""
+"""Reads a running share's counters, captures and handlers for the operator, and writes handlers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from flowsig.pipeline.errors import Refusal
 from flowsig.pm import handlers
 from flowsig.text import quoted, suggestion
 from flowstream.dataplane import DataPlane
-from flowstream.maps import counters as readings
+from flowstream.maps import counters
 from flowstream.programs import layout
 from flowstream.shares.share import InstalledShare
 
@@ -15,12 +15,12 @@ MAX_TEXT_LENGTH = 4 << 20
 
 
 def hook(plane: DataPlane, share: InstalledShare) -> str:
-    is_express = share.runs_in_xdp and not hindrances_to_xdp(plane, share)
-    return "xdp" if is_express else plane.hooks.name
+    is_in_xdp = share.runs_in_xdp and not hindrances_to_xdp(plane, share)
+    return "xdp" if is_in_xdp else plane.hooks.name
 
 
 def hindrances_to_xdp(plane: DataPlane, share: InstalledShare) -> list[str]:
-    """Those that lie in the host, for a share whose chain could run there."""
+    """Lists what in the host keeps a share out of XDP, although its chain could run there."""
     causes = (
         plane.nics.hindrance_to_xdp(
             interface.nic, asks_routes=not (share.is_wire or interface.next_hops)
@@ -31,13 +31,13 @@ def hindrances_to_xdp(plane: DataPlane, share: InstalledShare) -> list[str]:
     return list(dict.fromkeys(filter(None, causes)))
 
 
-def counters(plane: DataPlane, share: InstalledShare) -> dict[str, int]:
-    found = readings.counters(plane.pins, share.service_slot, layout.SERVICE_COUNTERS)
-    found |= readings.rare_counters(plane.pins, share.service_slot)
+def counters_of(plane: DataPlane, share: InstalledShare) -> dict[str, int]:
+    found = counters.counters(plane.pins, share.service_slot, layout.SERVICE_COUNTERS)
+    found |= counters.rare_counters(plane.pins, share.service_slot)
     for module, slot in zip(share.plan.modules, share.pm_slots, strict=True):
-        counted = readings.counters(plane.pins, slot, module.counters)
+        counted = counters.counters(plane.pins, slot, module.counters)
         found |= {f"{module.pm.name}.{name}": count for name, count in counted.items()}
-    ownerless = readings.counters(plane.pins, layout.PLATFORM_SLOT, layout.PLATFORM_COUNTERS)
+    ownerless = counters.counters(plane.pins, layout.PLATFORM_SLOT, layout.PLATFORM_COUNTERS)
     return found | {f"platform-{name}": count for name, count in ownerless.items()}
 
 
@@ -46,7 +46,7 @@ def capture(plane: DataPlane, share: InstalledShare, request: api.Capture) -> ap
     module = share.plan.modules[position]
     if not module.captures:
         raise Refusal(f"PM {quoted(request.pm)} is a {module.pm.type}, not a Mirror")
-    pcap, end = readings.pcap(plane.pins, share.pm_slots[position], request.since)
+    pcap, end = counters.pcap(plane.pins, share.pm_slots[position], request.since)
     return api.Reply(True, pcap=pcap, position=end)
 
 
@@ -59,7 +59,7 @@ def use_handler(
         if isinstance(request, api.WriteHandler):
             handlers.act(module, request.handler, own, request.value)
             return api.Reply(True)
-        counted = readings.counters(plane.pins, share.pm_slots[position], module.counters)
+        counted = counters.counters(plane.pins, share.pm_slots[position], module.counters)
         text = handlers.read(module, request.handler, own, counted)
     if len(text) > MAX_TEXT_LENGTH:
         kept = text[:MAX_TEXT_LENGTH].rpartition("\n")[0]

@@ -60,8 +60,8 @@ async def serve(this: daemon.Daemon) -> None:
             # With no appliance to probe, only a request can bring one.
             await (asked.wait() if pause is None else asyncio.sleep(min(pause, _MAX_PAUSE)))
 
-    me, most_services = this.settings.platform_id, this.settings.metrics.max_services
-    this.metrics.append(partial(metrics.samples, controller, me, most_services))
+    me, max_services = this.settings.platform_id, this.settings.metrics.max_services
+    this.metrics.append(partial(metrics.samples, controller, me, max_services))
     asked = asyncio.Event()
     path, loop = this.settings.platform_socket, asyncio.get_running_loop()
     with contextlib.ExitStack() as cleanup:

@@ -5,24 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import islice
 
-from flowsig.fpr import counters
+from flowsig.fpr.counters import of_share
 from flowsig.runtime import metrics
 from flowsig.runtime.metrics import Sample
 from flowstream import inspection
 from flowstream.controller import Controller
 from flowstream.dataplane import DataPlane
-from flowstream.maps import counters as readings
+from flowstream.maps import counters
 from flowstream.programs import layout
 from flowstream.shares.share import InstalledShare
 
 
-def samples(controller: Controller, me: str, most_services: int) -> Iterator[Sample]:
+def samples(controller: Controller, me: str, max_services: int) -> Iterator[Sample]:
     plane = controller.plane
     if plane is None:
         return
     by_key = plane.shares.by_key
-    keys = list(islice(by_key, most_services))
-    ownerless = readings.counters(plane.pins, layout.PLATFORM_SLOT, layout.PLATFORM_COUNTERS)
+    keys = list(islice(by_key, max_services))
+    ownerless = counters.counters(plane.pins, layout.PLATFORM_SLOT, layout.PLATFORM_COUNTERS)
     yield from [
         metrics.SHARES.of(len(by_key), me),
         metrics.SHARES_LEFT_OUT.of(len(by_key) - len(keys), me),
@@ -39,7 +39,7 @@ def _of_share(plane: DataPlane, share: InstalledShare, me: str) -> Iterator[Samp
     key = share.key
     whose = me, key.head, key.tenant, key.service, key.flow
     types = {each.pm.name: each.pm.type for each in share.plan.modules}
-    for each in counters.of_share(me, types, inspection.counters(plane, share).items()):
+    for each in of_share(me, types, inspection.counters_of(plane, share).items()):
         if not each.pm:
             for dispatch in ("forwarded", "returned"):
                 yield metrics.SHARE_SENT.of(each.others[dispatch], *whose, dispatch)

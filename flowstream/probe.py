@@ -40,7 +40,8 @@ def _isolate() -> None:
 
 
 def _trials(section: FlowstreamSection, forwards: bool) -> Iterator[str]:
-    """Names each feature before it tries it."""
+    """Tries each feature of the kernel. It yields the name first, so a failure can be
+    attributed."""
     yield "namespaces"
     _isolate()
     yield "bpffs"

@@ -9,7 +9,7 @@ import struct
 from array import array
 
 TX_CHECKSUMS, GRO = 0x17, 0x2C
-"""Segmentation goes off with the checksums."""
+"""The commands that set these offloads. Segmentation goes off together with the checksums."""
 
 _SIOCETHTOOL = 0x8946
 _GET_FLAGS, _SET_FLAGS, _RX_VLAN, _LRO = 0x25, 0x26, 1 << 8, 1 << 15
@@ -17,6 +17,7 @@ _GET_DRIVER, _DRIVER_WORDS = 3, 49
 
 
 def switch(device: str, offload: int, is_on: bool) -> None:
+    """Turns one offload of the device on or off."""
     _ask(device, offload, is_on)
 
 
@@ -25,7 +26,7 @@ def strips_tags(device: str) -> bool:
 
 
 def stop_lro(device: str) -> None:
-    """Unlike GRO, it leaves no trace of the segments, so what it joins cannot be sent on."""
+    """Turns LRO off. Unlike GRO it forgets the segments, so what it joins cannot be sent on."""
     flags = _ask(device, _GET_FLAGS, 0)[1]
     if flags & _LRO:
         _ask(device, _SET_FLAGS, flags & ~_LRO)

@@ -17,7 +17,7 @@ from flowstream.host import xdp
 from flowstream.host.network import Link
 
 DISPATCHER = "flowsig"
-"""The name of the programs, and of the filters, by which they are found again."""
+"""The name of the programs and of the tc filters, by which a restart finds them again."""
 
 _TC = struct.Struct("B3xiIII")
 """tcmsg: family, ifindex, handle, parent, and the priority with the protocol."""
@@ -32,10 +32,12 @@ class _Filter(NamedTuple):
     priority: int
     is_ours: bool
     is_joinable: bool
-    """A priority holds filters of one kind and protocol only."""
+    """Ours could share its priority. A priority holds filters of one kind and protocol only."""
 
 
 class Hooks:
+    """Attaches, replaces and detaches dispatchers. It records the qdiscs that it had to add."""
+
     def __init__(self, netlink: nl.Netlink, qdiscs: Map, use_tcx: bool) -> None:
         self._netlink = netlink
         self._qdiscs = qdiscs
@@ -44,7 +46,8 @@ class Hooks:
         self.name = "tcx" if self._use_tcx else "tc"
 
     def attach(self, link: Link, program: Program) -> str:
-        """Takes the place of an earlier dispatcher with no gap. Returns a warning, or nothing."""
+        """Attaches it, in place of any earlier dispatcher and with no gap. Returns a
+        warning or ""."""
         if self.replace(link, program):
             return ""
         if self._use_tcx:
@@ -64,7 +67,7 @@ class Hooks:
         return f"on {link.name}, other tc filters run first, and what they accept passes no service"
 
     def replace(self, link: Link, program: Program) -> bool:
-        """False if the device has no dispatcher."""
+        """Replaces the device's dispatcher with no gap. Returns False if the device has none."""
         if earlier := self._on_tcx(link):
             with earlier:
                 program.attach_in_place_of(link.index, earlier)
@@ -76,7 +79,7 @@ class Hooks:
         return False
 
     def put_xdp(self, link: Link, program: Program | None) -> str:
-        """Gives the cause if the NIC cannot have it."""
+        """Attaches the XDP program, or detaches ours. Returns the cause of a failure, or ""."""
         if program is not None:
             return xdp.attach(self._netlink, link, program)
         xdp.detach(self._netlink, link)

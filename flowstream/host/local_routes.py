@@ -1,6 +1,6 @@
-"""Broadcast and anycast addresses, and the prefixes that `ip route add local` made.
+"""Follows the local routing table: broadcast, anycast, and what `ip route add local` made.
 
-To list them, the kernel walks the main table too, which may hold a million routes. So they are
+To list these routes, the kernel walks the main table too, which may hold a million. So they are
 listed once, and then follow the kernel's events.
 """
 
@@ -52,7 +52,8 @@ class LocalRoutes:
             self.read()
 
     def _follow(self, kind: int, message: bytes) -> bool:
-        """False if the event leaves in doubt what became of a route that someone made by hand."""
+        """Applies an event. Returns False if it leaves the fate of a manually added route
+        in doubt."""
         if kind in (nl.NEW_ROUTE, nl.DEL_ROUTE):
             if (route := _route(message)) and route.is_automatic:
                 (self._routes.add if kind == nl.NEW_ROUTE else self._routes.discard)(route)

@@ -20,7 +20,7 @@ _NO_DAD, _NO_PREFIX_ROUTE, _AUTOJOIN = 0x02, 0x200, 0x400
 
 
 def listen_for(netlink: nl.Netlink, link: Link, claimed: Iterable[IpAddress]) -> None:
-    """And for no other address."""
+    """Joins the solicited-node groups of these addresses, and leaves all other such groups."""
     wanted = {_SOLICITED_NODES[int(each) & 0xFFFFFF] for each in claimed if each.version == 6}
     present = {
         each

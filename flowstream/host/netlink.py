@@ -38,6 +38,7 @@ _MAX_READS_AT_ONCE = 4096
 
 
 def attribute(kind: int, *parts: bytes) -> bytes:
+    """Encodes one netlink attribute, whose value is the parts one after the other."""
     value = b"".join(parts)
     return _ATTRIBUTE.pack(_ATTRIBUTE.size + len(value), kind) + value + bytes(-len(value) % 4)
 
@@ -52,14 +53,17 @@ def attributes(data: bytes, offset: int = 0) -> dict[int, bytes]:
 
 
 def u32(value: int) -> bytes:
+    """Packs a native 32-bit number, as netlink attributes and the keys of many maps have it."""
     return struct.pack("I", value)
 
 
 def number(data: bytes) -> int:
+    """Unpacks a native number of any size. Empty bytes give 0."""
     return int.from_bytes(data, "little")
 
 
 def text(data: bytes) -> str:
+    """Decodes a string that ends at its first zero byte."""
     return data.partition(b"\0")[0].decode(errors="replace")
 
 
@@ -81,7 +85,8 @@ class Netlink:
             self.socket.setsockopt(_SOL_NETLINK, _ADD_MEMBERSHIP, group)
 
     def ignore_routes_outside(self, table: int) -> None:
-        """The kernel drops these events, so a routing daemon's flood cannot push others out."""
+        """Has the kernel drop other tables' events, so that a flood of them cannot push
+        ours out."""
         steps = (
             (_LOAD_BYTE, 0, 0, 4),  # the message's type
             (_JUMP_IF_EQUAL, 1, 0, NEW_ROUTE),
@@ -102,7 +107,7 @@ class Netlink:
         return self._exchange(kind, _DUMP, b"".join(parts))
 
     def events(self) -> list[tuple[int, bytes]] | None:
-        """Those that have come. None if some were lost."""
+        """Returns the events that have come, or None if the kernel had to drop some."""
         found: list[tuple[int, bytes]] = []
         lost = False
         for _ in range(_MAX_READS_AT_ONCE):

@@ -24,9 +24,9 @@ INFO_KIND, INFO_DATA = 1, 2
 VXLAN_PORT = 15
 
 SHARING_KINDS = ("macvlan", "ipvlan")
-"""Such a device takes some of the frames that come by the NIC below it."""
+"""A device of these kinds takes some of the frames that come by the NIC below it."""
 TAP_KINDS = ("macvtap", "ipvtap")
-"""These do so for a guest, and for the host while the guest is not there."""
+"""These take frames in the same way for a guest, or for the host while the guest is not there."""
 
 _ETHERNET = 1
 _IFLA_LINK, _IFLA_LINK_NETNSID = 5, 37
@@ -48,6 +48,8 @@ _GROUPS = (1, 5, 8, 9, 19, 24, 25, *_ROUTE_GROUPS)
 
 @dataclass(slots=True)
 class Link:
+    """A network device, as the kernel last described it."""
+
     name: str
     index: int
     flags: int
@@ -58,7 +60,7 @@ class Link:
     udp_port: int = 0
     xdp_program: int = 0
     vlan: tuple[int, int] | None = None
-    """The parent's index, and the VLAN id."""
+    """For a VLAN device, its parent's index and its VLAN id."""
     forwards: tuple[int, ...] = ()
     """The IP versions that the host forwards from it."""
     lower: int = 0
@@ -68,7 +70,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """What an external interface needs of the host. `peer` is the far end of its tunnel."""
+    """The NIC and address that an interface needs of the host, and the far end of its tunnel."""
 
     nic: str
     address: IpAddress
@@ -84,8 +86,10 @@ class Endpoint:
 
 
 class EndpointStatus(NamedTuple):
-    """How the host meets an Endpoint. A lack refuses a set-up; an outage only degrades a
-    service."""
+    """Whether the host can serve an Endpoint.
+
+    What is `missing` refuses a set-up, while an `outage` only degrades the service.
+    """
 
     missing: str = ""
     outage: str = ""
@@ -93,6 +97,8 @@ class EndpointStatus(NamedTuple):
 
 
 class Network:
+    """The cached state of the host's network. `catch_up` applies the kernel's events to it."""
+
     def __init__(self, tunnel_port: int = 0) -> None:
         self._tunnel_port = tunnel_port
         self._events = nl.Netlink(_GROUPS)
@@ -114,11 +120,11 @@ class Network:
         self.read()
 
     def fileno(self) -> int:
-        """Readable when `catch_up` has something to do."""
+        """Returns a descriptor that is readable when `catch_up` has something to do."""
         return self._events.socket.fileno()
 
     def catch_up(self) -> bool:
-        """Whether links, addresses or rules changed."""
+        """Reads the pending events, and returns whether links, addresses or rules have changed."""
         if self._route_events.events() != []:
             self._statuses.clear()
         events = self._events.events()
@@ -132,7 +138,7 @@ class Network:
         return True
 
     def forget_old_statuses(self) -> None:
-        """No event tells of a path's MTU, which ICMP or IPsec may lower at any time."""
+        """Expires the cache. No event tells of a path's MTU, which ICMP or IPsec may lower."""
         if time.monotonic() > self._statuses_due:
             self._statuses_due = time.monotonic() + _STATUS_SECONDS
             self._statuses.clear()
@@ -223,7 +229,8 @@ class Network:
         return EndpointStatus(route_mtu=min(filter(None, mtus), default=0))
 
     def _path_mtu(self, source: IpAddress, peer: IpAddress) -> int:
-        """Unlike the route's, a socket's allows for IPsec's headers. Nothing is sent."""
+        """Asks a socket, whose MTU allows for IPsec's headers, unlike the route's.
+        Nothing is sent."""
         try:
             with socket.socket(_FAMILIES[peer.version], socket.SOCK_DGRAM) as probe:
                 probe.setblocking(False)

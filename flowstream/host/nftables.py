@@ -25,14 +25,14 @@ Json = Any
 
 _NETFILTER, _GET_TABLE, _INET, _TABLE_NAME = 12, 10 << 8 | 1, 1, 1
 _PRIORITY = -300
-"""Ahead of the host's own rules, which could hand a flow to a flowtable."""
-_PATIENCE = 60
+"""The chain runs ahead of the host's own rules, which could hand a flow to a flowtable."""
+_TIMEOUT_SECONDS = 60
 _MAX_RULES = 256
-"""Of one kind on one NIC. More would delay the boot, so one rule with all values stands in."""
+"""The most rules of one kind on one NIC. More would delay the boot, so one wider rule stands in."""
 
 
 class NftError(Exception):
-    pass
+    """`nft` is missing, or has failed."""
 
 
 class _Field(NamedTuple):
@@ -65,7 +65,7 @@ def _transport(offset: int, size: int) -> _Field:
 
 
 def _views(family: int) -> Iterator[_View]:
-    """They follow what a dispatcher takes: see docs/data-plane/rules.md."""
+    """Yields the kinds of packet that a dispatcher takes: see docs/data-plane/rules.md."""
     ip, icmp, address = (
         ("ip", "icmp", IPv4Address) if family == 4 else ("ip6", "icmpv6", IPv6Address)
     )
@@ -99,7 +99,7 @@ def _views(family: int) -> Iterator[_View]:
 
 
 def _joined(spans: Iterable[Span]) -> list[Span]:
-    """A set may hold no ranges that overlap."""
+    """Merges the spans that touch, since an nftables set may hold no ranges that overlap."""
     joined: list[Span] = []
     for low, high in sorted(spans):
         if joined and low <= joined[-1].high + 1:
@@ -187,6 +187,7 @@ def script(
 
 
 def exists(name: str) -> bool:
+    """Whether the kernel has an `inet` table of that name."""
     try:
         with contextlib.closing(nl.Netlink(protocol=_NETFILTER)) as netlink:
             header = struct.pack("B3x", _INET)
@@ -197,7 +198,7 @@ def exists(name: str) -> bool:
 
 
 class Loading:
-    """A run of `nft`, which takes too long to wait for in a set-up."""
+    """A run of `nft` in the background, since it takes too long to wait for in a set-up."""
 
     def __init__(self, text: bytes) -> None:
         program = shutil.which("nft", path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
@@ -218,7 +219,7 @@ class Loading:
     def wait(self) -> None:
         with self._said:
             try:
-                self._process.wait(_PATIENCE)
+                self._process.wait(_TIMEOUT_SECONDS)
             except subprocess.TimeoutExpired:
                 self._process.kill()
             if status := self._process.wait():
@@ -228,5 +229,6 @@ class Loading:
 
 
 def remove(name: str) -> None:
+    """Deletes the table, if it exists."""
     if exists(name):
         Loading(script(name, {})).wait()

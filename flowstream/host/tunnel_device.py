@@ -28,7 +28,7 @@ _MTU = 65000
 
 
 def check(network: Network, port: int) -> Link | None:
-    """The device, if it is there as it should be. Raises Refusal if it could not be made."""
+    """Returns the device if it is as it should be. Raises Refusal if it could not be made."""
     link = network.links.get(DEVICE)
     if link is not None and link.kind != "vxlan":
         raise Refusal(f"Flowsig needs the device name {DEVICE}, which another device has")
@@ -39,7 +39,7 @@ def check(network: Network, port: int) -> Link | None:
 
 
 def make(network: Network, port: int) -> Link:
-    """The device, made if need be. A new one is down, so that it can be hooked first."""
+    """Returns the device, made if need be. A new one is down, so that it can be hooked first."""
     if link := check(network, port):
         _keep_gro_on()
         return link
@@ -68,6 +68,7 @@ def make(network: Network, port: int) -> Link:
 
 
 def remove(network: Network) -> None:
+    """Deletes the device, unless one of another kind has its name."""
     link = network.links.get(DEVICE)
     if link is not None and link.kind == "vxlan":
         network.netlink.ask(nl.DEL_LINK, nl.LINK.pack(0, 0, link.index, 0, 0))
@@ -75,6 +76,7 @@ def remove(network: Network) -> None:
 
 
 def keep_without_address(network: Network, link: Link) -> None:
+    """Keeps the kernel from giving one of Flowsig's devices an IPv6 link-local address."""
     mode = nl.attribute(socket.AF_INET6, nl.attribute(_ADDRESS_GENERATION, _NONE))
     try:
         header = nl.LINK.pack(0, 0, link.index, 0, 0)

@@ -26,7 +26,7 @@ _ABLE_DRIVERS = (
 
 
 def attach(netlink: nl.Netlink, link: Link, program: Program) -> str:
-    """Gives the cause if it cannot."""
+    """Attaches the program in the driver. Returns the cause of a failure, or ""."""
     if link.xdp_program == program.number:
         return ""
     if link.xdp_program and not _is_ours(link):
@@ -45,7 +45,7 @@ def attach(netlink: nl.Netlink, link: Link, program: Program) -> str:
 
 
 def can_send(link: Link) -> bool:
-    """A frame that XDP redirects to a NIC that cannot is lost. Some can only with a program."""
+    """Whether the NIC can send what XDP redirects to it. Some can only with a program attached."""
     try:
         return bool(_features(link) & _SENDS)
     except OSError:
@@ -74,7 +74,7 @@ def detach(netlink: nl.Netlink, link: Link) -> None:
 
 
 def let_forward(netlink: nl.Netlink, link: Link) -> None:
-    """For Flowsig's own device, whose dispatcher leaves the host nothing to forward."""
+    """Turns forwarding on for the tunnel device, so that XDP may look up routes as from there."""
     setting = nl.attribute(_INET_CONF, nl.attribute(_FORWARDING, nl.u32(1)))
     header = nl.LINK.pack(0, 0, link.index, 0, 0)
     netlink.ask(nl.NEW_LINK, header, nl.attribute(_AF_SPEC, nl.attribute(socket.AF_INET, setting)))

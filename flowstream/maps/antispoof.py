@@ -1,5 +1,7 @@
-"""An anti-spoofing set is a tenant's prefixes in the kernel. All shares with the same ones use one
-anti-spoofing set."""
+"""Keeps the kernel's anti-spoofing sets: the prefixes from which a tenant may send.
+
+Shares with the same prefixes use the same set.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +30,7 @@ class AntispoofSets:
 
 
 def guard_ports(table: Map, tunnel_port: int, control_ports: Iterable[int]) -> None:
-    """Those to which no tenant's traffic may be addressed."""
+    """Sets the ports to which no tenant's traffic may be addressed."""
     wanted = guarded_keys(tunnel_port, control_ports)
     for key in wanted:
         table[key] = b"\1"

@@ -1,4 +1,4 @@
-"""Arrays that stand in front of hash tables: the kernel inlines a look-up in an array alone."""
+"""Caches the rows of a hash map in an array, because the kernel inlines only array look-ups."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from flowstream.host.netlink import number, u32
 
 
 class CachedMap:
-    """A table whose rows also stand in an array, at their key's first word, if that entry is free.
+    """Writes each row to the hash map, and also to the array if its slot there is free.
 
-    A entry holds the key, padded to 8 bytes, and then the value. No key is zero.
+    The key's first word chooses the slot. A slot holds the key, padded to 8 bytes, and then the
+    value. No key is zero. `StageBuilder.lookup_cached` is the reader.
     """
 
     def __init__(self, table: Map, cache: Map) -> None:

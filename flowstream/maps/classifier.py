@@ -1,4 +1,8 @@
-"""Entries: the matches by which traffic that is in no tunnel gets into a share."""
+"""Keeps the classifier's maps, by which traffic that is in no tunnel gets into a share.
+
+They hold a tuple space: `tuples` cuts each match into entries, and `programs.ingress.classify`
+searches them. This module also refuses the matches of two services that overlap wrongly.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from flowsig.bpf.maps import Map
 from flowsig.nslp import codec
@@ -20,22 +23,22 @@ from flowsig.pm.packet.parse import Unknown
 from flowsig.text import quoted
 from flowstream.host.netlink import number, u32
 from flowstream.maps.flow_quotas import FlowQuotas
+from flowstream.maps.pins import Pins
 from flowstream.maps.tuples import Match
 from flowstream.programs import layout
-
-if TYPE_CHECKING:
-    from flowstream.maps.pins import Pins
 
 _NIC_AT = layout.ENTRY_KEY.offset("nic")
 _KIND_AT = layout.ENTRY_KEY.offset("mask") + layout.MASK.offset("kind")
 _NO_MASK = bytes(layout.MASK.size)
 LEARNING_SECONDS = 2.0
-"""How long a reply match takes all as before, when an upgrade finds that it is contested.
-Meanwhile its standing flows come on record."""
+"""For this long after an upgrade, a reply match that turns out to be contested still takes all that
+it matches. Meanwhile its standing flows are recorded."""
 
 
 @dataclass(slots=True, eq=False)
 class Entry:
+    """What one interface of a share takes on one NIC, and the dispatch record for that traffic."""
+
     service: ServiceKey
     nic: int
     match: Match
@@ -44,9 +47,9 @@ class Entry:
     origin: Origin = None
     is_open: bool = False
     outers: dict[Entry, None] = field(default_factory=dict)
-    """Of a reply match: the wider matches of other services, whose traffic it must not take."""
+    """For a reply match: the wider matches of other services, whose traffic it must not take."""
     inners: dict[Entry, None] = field(default_factory=dict)
-    """Those that have this one among their `outers`."""
+    """The entries that have this one among their `outers`."""
 
     def yields_to(self, other: Entry) -> bool:
         if not self.is_return or self.nic >= layout.CLAIMED:
@@ -115,7 +118,7 @@ class _ReplyEntries:
 
 
 class _MaskTable:
-    """Those of one mask on one NIC. It finds the ones that meet a entry without trying each."""
+    """The tuples of one mask on one NIC. It finds those that overlap another without a scan."""
 
     def __init__(self) -> None:
         self.owners: dict[int, list[Entry]] = {}
@@ -136,7 +139,7 @@ class _MaskTable:
                     del view[value & common]
 
     def agreeing(self, common: int, value: int) -> set[int]:
-        """The entries that have the same bits under `common`."""
+        """Returns the tuples that have the same bits as `value` under the mask `common`."""
         if common not in self._views:
             view = self._views[common] = {}
             for each in self.owners:
@@ -169,8 +172,8 @@ class _MaskList:
             self._places = places
 
 
-class Entries:
-    """An entry is reserved, then opened. The kernel hears of either only with `commit`."""
+class Classifier:
+    """Holds all entries. Each is reserved and then opened, and `commit` writes the changes."""
 
     def __init__(self, pins: Pins) -> None:
         self._table, self._mask_table = pins[layout.ENTRIES], pins[layout.MASKS]
@@ -187,7 +190,7 @@ class Entries:
         self._learnt_at = 0.0
 
     def check(self, entry: Entry) -> None:
-        """Refuses an entry that the kernel has no room for, or that another service is due."""
+        """Refuses an entry that does not fit, or that would take another service's traffic."""
         if self._reserved_keys + len(entry.match.keys) > layout.ENTRIES.capacity:
             raise Refusal(
                 f"the platform is full: it holds {layout.ENTRIES.capacity} filter entries"
@@ -266,7 +269,7 @@ class Entries:
         self._replies.quotas.sweep()
 
     def stop_learning(self) -> None:
-        """Call it often, once this process's programs are the ones that run."""
+        """Ends the learning when its time is up. Call it often, once the new programs run."""
         if not self._learning:
             return
         self._learnt_at = self._learnt_at or time.monotonic() + LEARNING_SECONDS
@@ -276,7 +279,7 @@ class Entries:
             self.commit()
 
     def commit(self) -> None:
-        """Adds before it deletes, so traffic that moves between entries is never without one."""
+        """Writes the changes. It adds before it deletes, so traffic is never without an entry."""
         self._is_adopting = False
         try:
             self._write()

@@ -20,16 +20,16 @@ _ROWS_A_CONNECTION = {t.CONNECTIONS: 2, t.SLOTS: 1}
 
 
 class ConntrackMaps:
-    """They are pinned among the PMs' own tables, and so outlast a change of the platform's layout.
+    """Opens the maps, which are pinned among the PMs' tables to outlast a change of layout.
 
-    A release that does not know them removes them, and no later one finds them out of date.
+    A release that does not know them removes them, so no later one finds them out of date.
     """
 
     def __init__(self, folder: Path, capacity: int) -> None:
         self._folder = folder
         self._maps: dict[Table, Map] = {}
         self.capacity = capacity or zones.host_capacity()
-        """In connections. Maps that are there already keep the size that they have."""
+        """The most connections. Maps that exist already keep the size that they have."""
         if self._path(t.SLOTS).exists():
             self.capacity = syscall.capacity_of_pinned(self._path(t.SLOTS))
         for table in t.ALL:
@@ -51,7 +51,7 @@ class ConntrackMaps:
         return self._maps[table]
 
     def of(self, code: Code) -> dict[str, int]:
-        """The descriptors of those that the code names."""
+        """Returns the descriptors of those maps that the code uses."""
         return {name: self[_BY_NAME[name]].descriptor for _, name in code.maps if name in _BY_NAME}
 
     def close(self) -> None:

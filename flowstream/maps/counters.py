@@ -1,4 +1,7 @@
-"""What the programs leave in a slot: counters and a capture; read, and cleared away."""
+"""Reads and clears what the programs record under a slot: counters, and a Mirror's capture.
+
+A slot is the number of a service or a PM on this platform.
+"""
 
 from __future__ import annotations
 
@@ -18,28 +21,32 @@ _COUNTER_WORDS = struct.Struct(f"{layout.COUNTER_ROW.size // 8}Q")
 
 
 def counter_row(pins: Pins, slot: int) -> list[int]:
-    """The words of its COUNTER_ROW, summed over all CPUs."""
+    """Returns the words of the slot's COUNTER_ROW, summed over all CPUs."""
     rows = (_counter_table(pins, slot).get(u32(slot)), pins[layout.CARRIED].get(u32(slot)))
     return _summed(b"".join(filter(None, rows)))
 
 
 def counters(pins: Pins, slot: int, names: Sequence[str]) -> dict[str, int]:
+    """Returns the slot's first counters, under these names."""
     return dict(zip(names, counter_row(pins, slot), strict=False))
 
 
 def start_counters(pins: Pins, slot: int) -> None:
+    """Adds the slot's row, if it lies beyond the array and has none yet."""
     table = _counter_table(pins, slot)
     if slot >= layout.COUNTERS.capacity and table.get(u32(slot)) is None:
         table[u32(slot)] = bytes(table.value_size)
 
 
 def set_counters(pins: Pins, slot: int, row: bytes) -> None:
+    """Overwrites the slot's row, so that its sum over all CPUs is `row`."""
     table = _counter_table(pins, slot)
     table[u32(slot)] = row.ljust(table.value_size, b"\0")
     pins[layout.CARRIED].discard(u32(slot))
 
 
 def end_counters(pins: Pins, slot: int) -> None:
+    """Clears the slot's counters for its next user."""
     if slot < layout.COUNTERS.capacity:
         set_counters(pins, slot, b"")
     else:
@@ -48,14 +55,14 @@ def end_counters(pins: Pins, slot: int) -> None:
 
 
 def add_to_counter(pins: Pins, slot: int, name: str, count: int) -> None:
-    """`name` is one of a service's."""
+    """Adds to one of a service's counters from user space."""
     words = _summed(pins[layout.CARRIED].get(u32(slot)) or b"")
     words[layout.SERVICE_COUNTERS.index(name)] += count
     pins[layout.CARRIED][u32(slot)] = _COUNTER_WORDS.pack(*words)
 
 
 def carry_counters(pins: Pins, earlier: Map, slots: Iterable[int]) -> None:
-    """From another layout's table, which has the same rows but another size."""
+    """Copies counts from another layout's table, which has the same rows but another size."""
     for slot in slots:
         if any(words := _summed(earlier.get(u32(slot)) or b"")):
             pins[layout.CARRIED][u32(slot)] = _COUNTER_WORDS.pack(*words)
@@ -71,17 +78,19 @@ def _summed(rows: bytes) -> list[int]:
 
 
 def rare_counters(pins: Pins, slot: int) -> dict[str, int]:
+    """Returns the service's RARE_COUNTERS, or nothing if it has none."""
     words = memoryview(pins[layout.RARE].get(u32(slot)) or b"").cast("Q")
     return dict(zip(layout.RARE_COUNTERS, words, strict=False))
 
 
 def start_rare_counters(pins: Pins, slot: int) -> None:
+    """Gives the service a row of RARE_COUNTERS, unless it has one."""
     if pins[layout.RARE].get(u32(slot)) is None:
         pins[layout.RARE][u32(slot)] = bytes(layout.RARE.value.size)
 
 
 def failed_captures(pins: Pins) -> set[int]:
-    """The Mirrors that missed a frame, for as long as there is no room for the next."""
+    """Returns the slots of the Mirrors that missed a frame, while CHUNKS is still full."""
     failed = pins[layout.FAILED]
     slots = {number(key) for key, _ in failed.items()} if failed else set()
     if not slots:
@@ -98,11 +107,13 @@ def failed_captures(pins: Pins) -> set[int]:
 
 
 def start_capture(pins: Pins, slot: int) -> None:
+    """Gives the PM an empty capture, unless it has one."""
     if pins[layout.CAPTURES].get(u32(slot)) is None:
         pins[layout.CAPTURES][u32(slot)] = bytes(layout.CAPTURES.value.size)
 
 
 def end_capture(pins: Pins, slot: int) -> None:
+    """Deletes the PM's capture, with all its chunks."""
     taken = pins[layout.CAPTURES].get(u32(slot))
     if taken is not None:
         pins[layout.CAPTURES].discard(u32(slot))
@@ -114,7 +125,7 @@ def end_capture(pins: Pins, slot: int) -> None:
 
 
 def pcap(pins: Pins, slot: int, since: int) -> tuple[bytes, int]:
-    """Also gives the position at which the next reading goes on."""
+    """Returns the frames from position `since` on as a pcap file, and the position after them."""
     end = number(pins[layout.CAPTURES].get(u32(slot)) or b"")
     frames: list[tuple[dict[str, int], bytearray]] = []
     expected = 0

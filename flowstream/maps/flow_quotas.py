@@ -1,7 +1,7 @@
-"""Shares the record of flows out among the tenants that have a contested reply match.
+"""Divides SENT_FLOWS among the tenants that have a contested reply match.
 
 A flow has no time-out, so in the end each tenant fills its quota. The quotas therefore shrink as
-tenants come, and together always leave room for one more.
+tenants come, and together always leave enough for one more.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ class FlowQuotas:
 
     @property
     def quota(self) -> int:
-        """A power of two."""
+        """The number of flows that each tenant may have. It is a power of two."""
         share = layout.SENT_FLOWS.capacity >> len(self._tenants).bit_length()
         return min(share, layout.SENT_FLOWS_A_TENANT)
 
@@ -55,7 +55,7 @@ class FlowQuotas:
         return place >= self.quota or tenant not in self._tenants
 
     def _forget(self, row: bytes) -> None:
-        """The flow stays if it has taken a later turn."""
+        """Deletes the flow of a ring's row, unless the flow has since taken a later turn."""
         noted = layout.FLOW_TURN.unpack(row)
         if found := self._flows.get(noted["flow"]):
             sender = layout.SENDER.unpack(found)

@@ -1,5 +1,8 @@
-"""Rows of INTERFACES. A common one serves all shares that leave the same way; see
-`tables.DISPATCH`."""
+"""Builds the rows of INTERFACES, which say how a packet leaves.
+
+Besides each share's own rows there are shared ones, which serve all shares that leave in the same
+way and so stay in the CPU's cache. See `layout.DISPATCH`.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _ID_AT = _TUNNEL_AT + layout.TUNNEL_KEY.offset("id")
 
 
 class InterfaceRow(NamedTuple):
-    """All that an interface's row depends on, but for its tunnel id and the state of the host."""
+    """All that an interface's row depends on, except its tunnel id and the state of the host."""
 
     endpoint: Endpoint
     address: bytes
@@ -38,7 +41,7 @@ class InterfaceRow(NamedTuple):
 
 @lru_cache(1024)
 def _key(wanted: InterfaceRow) -> bytes:
-    """It is the same after a restart. Its last bit sets it apart from shares' own rows' keys."""
+    """Hashes it to a key that outlasts restarts. The last bit sets it apart from a share's own."""
     endpoint, address, is_egress, is_wire, next_hops, antispoof_set, is_appliance = wanted
     ends = (endpoint.nic, endpoint.address, endpoint.peer or "-", address.hex(), *next_hops)
     text = f"{is_egress:d}{is_wire:d}{is_appliance:d} {antispoof_set} {' '.join(map(str, ends))}"
@@ -47,12 +50,14 @@ def _key(wanted: InterfaceRow) -> bytes:
 
 
 class SharedInterfaces:
+    """Keeps each shared row for as long as some share uses it."""
+
     def __init__(self, table: CachedMap) -> None:
         self._table, self._refs = table, RefCounter()
         self._rows: dict[bytes, bytes] = {}
 
     def write(self, wanted: InterfaceRow, holder: int, nic: int, route_mtu: int) -> bytes:
-        """Returns the row."""
+        """Writes the shared row if it has changed, and returns it."""
         key, row = wanted.key, _row(wanted, nic, route_mtu)
         self._refs.take(key, holder)
         if self._rows.get(key) != row:
@@ -99,11 +104,12 @@ def _next_hop(address: IpAddress) -> bytes:
 
 
 def with_tunnel_id(row: bytes, number: int) -> bytes:
+    """Returns the row with that tunnel id filled in."""
     return row[:_ID_AT] + u32(number) + row[_ID_AT + 4 :]
 
 
 def tunnel_row(row: bytes, dispatch: bytes, family: int) -> bytes:
-    """Of TUNNELS, for the same tunnel."""
+    """Makes the row of TUNNELS for the packets that come in by this interface's tunnel."""
     key = row[_TUNNEL_AT : _TUNNEL_AT + layout.TUNNEL_KEY.size]
     return layout.TUNNEL.pack(
         dispatch=dispatch, is_ip6=layout.TUNNEL_IS_IP6 * (family == 6), key=key

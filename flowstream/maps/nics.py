@@ -25,7 +25,7 @@ from flowstream.programs import layout
 from flowstream.programs.layout import Listening, XdpEgress
 
 _WITHOUT_HARDWARE = ("veth", "tun")
-"""These pass unfinished checksums and whole GSO packets on, which an appliance cannot use."""
+"""These kinds pass on unfinished checksums and GSO packets, which an appliance cannot use."""
 _USES = {
     Listening.ROUTED: "carries routed services or tunnels",
     Listening.WIRE: "is a WIRE",
@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class Nic:
+    """A NIC that shares use, whether or not the host has it now. Users are the shares' numbers."""
+
     name: str
     number: int
     listening: Listening = Listening.ROUTED
@@ -54,6 +56,9 @@ class Nic:
 
 
 class Nics:
+    """Numbers the NICs in use, attaches the dispatchers, and rewrites the rows as the
+    host changes."""
+
     def __init__(
         self,
         network: Network,
@@ -68,15 +73,17 @@ class Nics:
         self.by_name = {nic.name: nic for nic in pinned_nics(pins[layout.NICS])}
         self.tunnel_fault = ""
         self.without_xdp = dict.fromkeys(xdp_nics, "")
-        """For each of the xdp-nics, why it has no XDP, or nothing."""
+        """For each of the xdp-nics, the reason why it has no XDP, or "" if it has."""
         self._mute: set[str] = set()
-        """Those of them whose drivers cannot send what XDP redirects to them."""
+        """The xdp-nics whose drivers cannot send what XDP redirects to them."""
         self._warnings: dict[int, str] = {}
-        """By ifindex, for each device that has this process's dispatcher."""
+        """The warning, or "", of each device that has this process's dispatcher, by ifindex."""
         self._upper_keys: set[bytes] = set()
-        """The rows of LISTENERS for devices that have only another NIC's shares."""
+        """The keys of LISTENERS for devices that have no shares of their own, only
+        another NIC's."""
         self.passed_over: dict[str, str] = {}
-        """The NICs that are too far down the line of a device's heirs, each with its fault."""
+        """The NICs whose services get no traffic because another's come first, each with
+        its fault."""
         self._rows = {each: dict(pins[each].items()) for each in (layout.LOCALS, layout.VLANS)}
         self._pinned_claims = dict(pins[layout.CLAIMS].items())
         for link in network.links.values():
@@ -87,7 +94,7 @@ class Nics:
         self.follow_drivers()
 
     def take(self, name: str, user: int, listens: bool, listening: Listening) -> Nic:
-        """The kernel hears of it with `write_if_new`."""
+        """Adds a user of the NIC. Nothing is written until `write_if_new`."""
         nic = self.by_name.get(name)
         if nic is None:
             free = set(range(1, layout.MAX_NICS)) - {each.number for each in self.by_name.values()}
@@ -119,7 +126,7 @@ class Nics:
         return not any(address in each.addresses for each in self._network.links.values())
 
     def claim(self, name: str, address: IpAddress, user: int, is_whole: bool) -> None:
-        """The kernel hears of it with `write_claim`, and then `follow_claims`."""
+        """Adds a user's claim. Nothing is written until `write_claim` and `follow_claims`."""
         users = self.by_name[name].claimed.setdefault(address, {})
         users[user] = is_whole or users.get(user, False)
 
@@ -152,13 +159,13 @@ class Nics:
         self._pins[layout.MAYBE_LOCAL][u32(0)] = _sixteens(prefixes)
 
     def write_if_new(self, nic: Nic) -> str:
-        """Returns a warning, or nothing."""
+        """Writes the NIC's rows if it has its first user or listener. Returns a warning, or ""."""
         if len(nic.users) == 1 or len(nic.listeners) == 1 or nic.fault:
             self._write(nic)
         return self._warnings.get(number(nic.listener_key), "")
 
     def _write(self, nic: Nic) -> None:
-        """The dispatcher stays on a NIC that has no user left: attaching takes long."""
+        """Writes the NIC's rows. The dispatcher stays on an unused NIC, as attaching takes long."""
         self._write_nic(nic)
         self._write_uppers()
 
@@ -184,11 +191,11 @@ class Nics:
             self._network.set_flag(link, PROMISCUOUS, True)
         if nic.listening == Listening.APPLIANCE and link.kind in _WITHOUT_HARDWARE:
             ethtool.switch(link.name, ethtool.TX_CHECKSUMS, False)
-        self._listen(link, nic, self._heir(link))
+        self._listen(link, nic, self._fallback(link))
         self._stop_lro(link)
 
     def _stop_lro(self, link: Link) -> None:
-        """The kernel does so for a NIC that it forwards from, but Flowsig needs no forwarding."""
+        """Turns LRO off, as the kernel does only for a NIC from which the host itself forwards."""
         by_index = {each.index: each for each in self._network.links.values()} if link.lower else {}
         stack = [link]
         while stack[-1].lower in by_index:
@@ -200,22 +207,22 @@ class Nics:
                 if error.errno != errno.ENODEV:
                     log.warning("cannot switch LRO off on %s: %s", each.name, error.strerror)
 
-    def _listen(self, link: Link, nic: Nic, heir: Nic | None) -> None:
-        if heir is not None:
+    def _listen(self, link: Link, nic: Nic, fallback: Nic | None) -> None:
+        if fallback is not None:
             self._pins.need([layout.Stage.FROM_LOWER_NIC])
         self._listeners[u32(link.index)] = layout.LISTENER.pack(
             nic=nic.number,
             listening=nic.listening,
             has_xdp=self.has_xdp(link.name),
-            lower=number(heir.listener_key) if heir else 0,
+            lower=number(fallback.listener_key) if fallback else 0,
         )
         if link.index not in self._warnings:
             self._warnings[link.index] = self._hooks.attach(link, self._pins.nic_dispatcher)
 
-    def _heir(self, link: Link) -> Nic | None:
-        return next(iter(self._heirs(link)), None)
+    def _fallback(self, link: Link) -> Nic | None:
+        return next(iter(self._fallbacks(link)), None)
 
-    def _heirs(self, link: Link) -> list[Nic]:
+    def _fallbacks(self, link: Link) -> list[Nic]:
         """The NICs whose routed services should also get this device's frames. Only the first does.
 
         A macvlan takes frames that its NIC's dispatcher let pass, for their MAC address. An ipvlan
@@ -235,18 +242,18 @@ class Nics:
         stacked = {e.index: e for upper, lowers in self._network.uppers for e in (upper, *lowers)}
         self.passed_over = {}
         for link in stacked.values():
-            own, heirs = self.by_name.get(link.name), self._heirs(link)
+            own, fallbacks = self.by_name.get(link.name), self._fallbacks(link)
             try:
                 if own and own.listener_key:
-                    self._listen(link, own, heirs.pop(0) if heirs else None)
-                elif heirs:
+                    self._listen(link, own, fallbacks.pop(0) if fallbacks else None)
+                elif fallbacks:
                     self._upper_keys.add(u32(link.index))
-                    self._listen(link, heirs.pop(0), heirs.pop(0) if heirs else None)
+                    self._listen(link, fallbacks.pop(0), fallbacks.pop(0) if fallbacks else None)
             except (OSError, Refusal) as error:
                 log.warning("cannot attach to %s: %s", link.name, error)
             self.passed_over |= {
                 each.name: f"{each.name} gets no transit traffic: other services share {link.name}"
-                for each in heirs
+                for each in fallbacks
             }
         for key in (
             earlier - self._upper_keys - {each.listener_key for each in self.by_name.values()}
@@ -254,7 +261,7 @@ class Nics:
             self._listeners.discard(key)
 
     def is_watched(self, link: Link) -> bool:
-        """Whether it has a dispatcher that knows its services."""
+        """Whether the device has a dispatcher that knows its services."""
         is_listener = self._pins[layout.LISTENERS].get(u32(link.index)) is not None
         return is_listener and link.index in self._warnings
 
@@ -285,7 +292,7 @@ class Nics:
         return self.without_xdp.get(name) == ""
 
     def hindrance_to_xdp(self, name: str, asks_routes: bool) -> str:
-        """Why tc does the work of one of the xdp-nics, or nothing."""
+        """Returns why tc does the work of one of the xdp-nics, or ""."""
         link = self._network.links.get(name)
         if link is None or self.without_xdp[name]:
             return self.without_xdp[name]
@@ -297,7 +304,7 @@ class Nics:
         return ""
 
     def follow_drivers(self) -> None:
-        """No event of the link tells that a driver's abilities have changed."""
+        """Asks the drivers again what they can do in XDP, since no event tells of a change."""
         links = filter(None, map(self._network.links.get, self.without_xdp))
         mute = {each.name for each in links if not xdp.can_send(each)}
         changed, self._mute = mute ^ self._mute, mute
@@ -383,6 +390,7 @@ class Nics:
 
 
 def pinned_nics(table: Map) -> list[Nic]:
+    """Reads the NICs that an earlier process left in the table."""
     rows = ((number(key), layout.NIC.unpack(row)) for key, row in table.items())
     return [
         Nic(text(row["name"]), index, made_promiscuous=bool(row["made_promiscuous"]))
@@ -404,6 +412,6 @@ def _sixteens(prefixes: Iterable[tuple[IpAddress, int]]) -> bytes:
 
 
 def _local(address: IpAddress, length: int) -> bytes:
-    """A key of LOCALS: the family counts as 32 bits of the prefix, and IPv4 stands at the end."""
+    """Makes a key of LOCALS. The family is the prefix's first 32 bits, and IPv4 stands last."""
     bits = 32 + 128 - address.max_prefixlen + length
     return struct.pack("II", bits, address.version) + int(address).to_bytes(16)

@@ -22,7 +22,7 @@ from flowstream.host.xdp import DISPATCHER as XDP_DISPATCHER
 from flowstream.maps import upgrade
 from flowstream.maps.conntrack import ConntrackMaps
 from flowstream.programs import ingress, layout
-from flowstream.programs import xdp as express
+from flowstream.programs import xdp as xdp_programs
 from flowstream.programs.shared import AT_START, STAGES
 
 _MOUNT_SOURCE = "flowsig-pins"
@@ -33,7 +33,7 @@ class InUse(StartError):
 
 
 class PinFolder:
-    """Locked for as long as it is open."""
+    """The folder of all pins. It is mounted if need be, and locked for as long as it is open."""
 
     def __init__(self, path: Path) -> None:
         self.path = path = path.resolve()
@@ -51,7 +51,7 @@ class PinFolder:
             os.close(self._lock)
             raise InUse(f"another flowstream is running, with its pins in {path}") from None
         self.own_tables = path / "tables"
-        """Those of PMs, which outlast a change of layout."""
+        """The folder of the PMs' tables, which outlast a change of layout."""
         self.current = path / f"v{layout.LAYOUT_VERSION}"
 
     def layouts(self) -> list[Path]:
@@ -61,6 +61,7 @@ class PinFolder:
         return [each for each in self.layouts() if each != self.current]
 
     def open(self, table: Table) -> Map:
+        """Opens the table's pin, inherits it from another layout, or else creates it."""
         noted = upgrade.noted_form(self.current, table)
         if noted is None:
             upgrade.note_form(self.current, table)
@@ -82,7 +83,7 @@ class PinFolder:
             shutil.rmtree(folder)
 
     def close(self) -> None:
-        """If nothing is pinned, it also takes away the file system that it mounted."""
+        """Unlocks the folder. If nothing is pinned, it also unmounts what Flowsig mounted there."""
         unused = not self.layouts()
         os.close(self._lock)
         mounts = [line.split()[:2] for line in Path("/proc/self/mounts").read_text().splitlines()]
@@ -107,17 +108,18 @@ class Pins:
 
     def _start_xdp(self) -> Program:
         self.need((layout.Stage.FROM_COPY, layout.Stage.PARSE))
-        code = xdp.generate(express.program().statements)
-        with self.load("fs_leave", code, kind=Hook.XDP) as program:
-            self[layout.XDP_PROGRAMS][u32(layout.Stage.LEAVE)] = u32(program.descriptor)
+        code = xdp.generate(xdp_programs.program().statements)
+        with self.load("fs_egress", code, kind=Hook.XDP) as program:
+            self[layout.XDP_PROGRAMS][u32(layout.Stage.EGRESS)] = u32(program.descriptor)
         return self.load(
-            XDP_DISPATCHER, xdp.generate(express.dispatcher().statements), kind=Hook.XDP
+            XDP_DISPATCHER, xdp.generate(xdp_programs.dispatcher().statements), kind=Hook.XDP
         )
 
     def __getitem__(self, table: Table) -> Map:
         return self._maps[table.name]
 
     def need(self, stages: Iterable[layout.Stage]) -> None:
+        """Loads those of the shared programs that this process has not loaded yet."""
         for stage in set(stages) - self._stages:
             code = tc.generate(STAGES[stage]().statements)
             with self.load(f"fs_{stage.name.lower()}", code) as program:
@@ -136,7 +138,7 @@ class Pins:
     def load(
         self, name: str, code: Code, own: Mapping[str, int] | None = None, kind: Hook = Hook.TC
     ) -> Program:
-        """`own` has the descriptors of the tables that are not the platform's."""
+        """Links and loads a program. `own` has the descriptors of the PMs' own tables."""
         descriptors = {**self._descriptors, **self.conntrack.of(code), **(own or {})}
         if kind is Hook.XDP:
             descriptors[layout.PROGRAMS.name] = descriptors[layout.XDP_PROGRAMS.name]

@@ -30,16 +30,19 @@ def name_for(table: Table, *purpose: str | int | bytes | tuple[str, ...]) -> str
 
 
 def owner_of(key: ServiceKey, pm: Pm) -> tuple[str, ...]:
-    """What a PM must keep, to keep its persistent tables."""
+    """Returns what must stay the same for a PM to keep its persistent tables."""
     return key.head, key.tenant, key.service, key.flow, pm.name, pm.type
 
 
 class PmTables:
+    """Opens the pins, and removes each when the last share that uses it is gone."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._refs = folder, RefCounter()
 
     def name_for_persistent(self, table: Table, owner: tuple[str, ...]) -> str:
-        """A sparse table that is pinned as a dense one goes on as that, with all its rows."""
+        """Names the pin. If an earlier release pinned a dense form of the table, that one
+        is used."""
         if isinstance(table, Sparse) and (self._folder / name_for(table.dense, owner)).exists():
             table = table.dense
         return name_for(table, owner)
@@ -53,7 +56,7 @@ class PmTables:
 
     @contextlib.contextmanager
     def opened(self, name: str, table: Table, rows: Rows | None = None) -> Iterator[Map]:
-        """Makes it if it is not there. It is pinned only once it has its rows."""
+        """Opens the table, or creates it. A new one is pinned only once it has its rows."""
         spec, path = tc.map_spec(table), self._folder / name
         try:
             found, is_new = Map(spec, syscall.open_pinned(path)), False

@@ -17,7 +17,7 @@ from flowstream.programs import layout, reordering
 from flowstream.programs.fragments import tracking
 
 _PAUSE_NS = 10 * 10**9
-"""Between looks at the large tables. No resume record that is still wanted is as old."""
+"""The time between scans of the large tables. No resume record that is still wanted is as old."""
 _MAX_AT_ONCE = 8192
 _DISPATCH = slice(
     layout.DATAGRAM.offset("dispatch"), layout.DATAGRAM.offset("dispatch") + layout.DISPATCH.size
@@ -25,6 +25,8 @@ _DISPATCH = slice(
 
 
 class Sweeper:
+    """Deletes stale fragments, datagrams and resume records."""
+
     def __init__(self, pins: Pins) -> None:
         self._pins = pins
         self._due = 0
@@ -34,7 +36,7 @@ class Sweeper:
         self._early_seen = self._early_cleared_at = u32(0)
 
     def sweep(self, services: Container[int]) -> None:
-        """`services` are the slots that are in use."""
+        """Does one round. Losses are counted only for `services`, the slots that are in use."""
         now = time.monotonic_ns()
         self._count(self._early(now - reordering.MAX_WAIT_NS), EARLY_FRAGMENTS, services)
         if now >= self._due:
@@ -44,14 +46,14 @@ class Sweeper:
             self._due = now + _PAUSE_NS * is_done
 
     def forget(self, service: int) -> None:
-        """The datagrams of a service that is gone."""
+        """Deletes the datagrams of a service that is gone."""
         table = self._pins[layout.DATAGRAMS]
         for key, row in table.items():
             if service == layout.DISPATCH.unpack(row[_DISPATCH])["service"]:
                 table.discard(key)
 
     def forget_tenant(self, number: int) -> None:
-        """The ring of datagrams of a tenant that is gone."""
+        """Empties the ring of datagrams of a tenant that is gone."""
         taken = layout.TENANT.unpack(self._pins[layout.TENANTS].get(u32(number)) or b"")
         if taken["datagrams"] != self._cleared_at.get(number, 0):
             self._cleared_at[number] = taken["datagrams"]
@@ -60,7 +62,7 @@ class Sweeper:
                     self._end_turn(key, row)
 
     def forget_the_rest(self) -> None:
-        """For when no share is left."""
+        """Deletes all that is left, once the last share is gone."""
         # Before a restart, the tenants may have had other numbers.
         if self._has_inherited:
             self._has_inherited = False
@@ -108,7 +110,7 @@ class Sweeper:
         return lost
 
     def _datagrams(self, before: int) -> bool:
-        """False if some are left for the next time."""
+        """Deletes old datagrams. Returns False if some are left for the next time."""
         turns = self._pins[layout.DATAGRAM_TURNS]
         noted = turns.items() if turns else []
         old = [each for each in noted if int.from_bytes(each[1][:8], "little") < before]

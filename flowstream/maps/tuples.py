@@ -1,4 +1,4 @@
-"""Cuts filters into entries, each of which one exact look-up can find."""
+"""Cuts filters into tuple-space entries, each of which one exact look-up under a mask finds."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class TupleEntry(NamedTuple):
     values: tuple[int, ...]
 
     def bits(self) -> tuple[int, int]:
-        """The mask and the value, over all fields in a row."""
+        """Returns the mask and the value, with all five fields concatenated."""
         bitmask, joined = 0xF, self.family
         for width, free, value in zip(_WIDTHS, self.free, self.values, strict=True):
             bitmask = bitmask << width | (1 << width) - (1 << free)
@@ -42,7 +42,7 @@ class TupleEntry(NamedTuple):
         return _blurred(self.free, unknown)[1]
 
     def key(self, unknown: Unknown) -> bytes:
-        """For NIC 0."""
+        """Returns its key in ENTRIES, with 0 for the NIC."""
         (free, mask), values = _blurred(self.free, unknown), self.values
         return layout.ENTRY_KEY.pack(
             mask=mask,
@@ -57,15 +57,15 @@ class TupleEntry(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Match:
-    """What one interface takes."""
+    """What one interface takes, in the forms that the classifier needs."""
 
     text: str
     boxes: tuple[Box, ...]
     volume: int
-    """How many flows. A filter that lies inside another has fewer."""
+    """The number of flows that it matches. A filter that lies inside another has fewer."""
     bits: tuple[tuple[int, int], ...]
     masks: tuple[tuple[bool, bytes], ...]
-    """Each with whether it is one of IPv6."""
+    """Its masks, each after a flag that says whether it is for IPv6."""
     keys: tuple[bytes, ...]
 
     @property
@@ -77,6 +77,7 @@ class Match:
 
 @lru_cache(256)
 def match_of(traffic: TrafficMatch) -> Match:
+    """Cuts the traffic into entries. Raises Refusal if there would be too many."""
     boxes = traffic.boxes
     entries: dict[TupleEntry, None] = {}
     for box in boxes:
@@ -98,7 +99,7 @@ def match_of(traffic: TrafficMatch) -> Match:
 
 @lru_cache(1024)
 def _blurred(free: tuple[int, ...], unknown: Unknown) -> tuple[tuple[int, ...], bytes]:
-    """The free bits and the mask, as far as a packet that hides some of its flow can match."""
+    """Returns the free bits and the mask for a packet of whose flow some fields are unknown."""
     known = {Unknown.PORTS: _SOURCE_PORT, Unknown.PROTOCOL: _PROTOCOL}.get(unknown, len(_WIDTHS))
     free = free[:known] + _WIDTHS[known:]
     halves = (each for address in free[:2] for each in (address - 64, address))

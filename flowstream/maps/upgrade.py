@@ -11,7 +11,7 @@ from flowsig.compiler.ir.types import Array, Layout, Table, Type
 from flowstream.programs import layout
 
 IN_EVERY_LAYOUT = (layout.DOCUMENTS, layout.NICS, layout.QDISCS)
-"""These may never change: all else is made again from them, and a flush reads them."""
+"""These tables may never change: all else is made again from them, and a flush reads them."""
 
 # Old and new code run side by side for a moment, and must not call each other. What stands
 # for other tables is filled anew.
@@ -27,7 +27,10 @@ _FORMS = "forms"
 
 
 def form(table: Table) -> str:
-    """Differs if any field does. A table whose meaning alone changes needs a new name."""
+    """Hashes the table's schema. A table whose meaning alone changes needs a new name.
+
+    The text that is hashed must stay as it is, or an upgrade finds no table again.
+    """
     text = f"{table.kind.value} {table.capacity} {_spelled(table.key)} {_spelled(table.value)}"
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -45,6 +48,7 @@ def _spelled(kind: Type) -> str:
 
 
 def noted_form(layout: Path, table: Table) -> str | None:
+    """Returns the form that the table has in that layout's folder, if one was recorded."""
     try:
         return os.readlink(layout / _FORMS / table.name)
     except FileNotFoundError:
@@ -52,7 +56,7 @@ def noted_form(layout: Path, table: Table) -> str | None:
 
 
 def note_form(layout: Path, table: Table) -> None:
-    """As a symbolic link, the only text that a BPF file system can hold."""
+    """Records the form as a symbolic link, the only text that a BPF file system can hold."""
     (layout / _FORMS).mkdir(parents=True, exist_ok=True)
     (layout / _FORMS / table.name).symlink_to(form(table))
 

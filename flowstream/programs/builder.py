@@ -1,4 +1,4 @@
-"""What the programs have in common."""
+"""The IR builder that all of flowstream's programs use: per-CPU state, counters and tail calls."""
 
 from __future__ import annotations
 
@@ -21,31 +21,36 @@ _AFTER_ETHERNET = 1
 
 
 class StageBuilder(Builder):
+    """A Builder whose code starts by looking up this CPU's `state`."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.tally: tuple[Table, int] | None = None
-        """A table for which the counters of the PM at that position have room."""
+        self.inline: tuple[Table, int] | None = None
+        """The table of the PM that is being written, if it lies in its counters' row, and its
+        position."""
         self.dropped = Label()
         self.decided = Label()
-        """Only a chain marks it."""
+        """Where a chain goes once it has chosen the packet's exit. No other program marks it."""
         self.state = self.lookup(layout.STATE, 0, self.dropped)
         self.packet = self.state.packet
 
     def end(self) -> Builder:
-        """A packet that comes this far, as after a tail call that failed, is dropped."""
+        """Ends the program. A packet that comes this far, as after a failed tail call, is
+        dropped."""
         self.mark(self.dropped)
         self.finish(DROPPED)
         return self
 
-    def hand_to(self, program: Operand) -> None:
+    def tail_call(self, program: Operand) -> None:
         self.emit(Handover(layout.PROGRAMS, program))
 
     def tick(self) -> Place:
-        """The kernel's count of them, 100 to 1,000 a second. The verifier inlines the call."""
+        """Reads the kernel's jiffies, 100 to 1,000 a second. The verifier inlines the call."""
         return self.call(Helper.JIFFIES64)
 
     def now(self, coarse: bool = False) -> Place:
-        """The coarse clock moves only with the tick, so a CPU reads it once in each."""
+        """Reads the clock. The coarse one moves only with the tick, so a CPU reads it
+        once in each."""
         if not coarse:
             return super().now()
         clock, tick = self.state.clock, self.tick()
@@ -71,7 +76,7 @@ class StageBuilder(Builder):
         return found
 
     def slot_of_pm(self, position: Value) -> Place:
-        """Its row of COUNTERS."""
+        """Looks up the slot of the share's PM at that position."""
         dispatch = self.state.dispatch
         slot = self.variable(U64, dispatch.pms[position])
         with self.when(position >= layout.INLINE_PMS):
@@ -83,14 +88,14 @@ class StageBuilder(Builder):
             self.count(self.slot_at(position, no_row), index)
 
     def lookup(self, table: Table, key: Operand, missing: Label) -> Place:
-        if self.tally is None or table != self.tally[0]:
+        if self.inline is None or table != self.inline[0]:
             return super().lookup(table, key, missing)
         self.goto(missing, self.variable(U32, key) != 0)
-        slot = self.slot_at(self.tally[1], missing)
-        return self._counters(slot, missing).tally.view(table.value)
+        slot = self.slot_at(self.inline[1], missing)
+        return self._counters(slot, missing).inline.view(table.value)
 
     def lookup_cached(self, table: Table, cache: Table, key: Place, missing: Label) -> Place:
-        """See `fronts`."""
+        """Looks in the array first, and then in the hash map. `maps.array_cache` fills both."""
         cached = self.lookup(cache, key.view(U32) & cache.capacity - 1, missing)
         row = cached.root_
         assert isinstance(row, Row)
@@ -143,14 +148,14 @@ class StageBuilder(Builder):
             self.fold_sum(checksum, total)
 
     def resize_front(self, change: Operand, failed: Label) -> None:
-        """Adds bytes after the Ethernet header, or cuts them off there. At most 4095."""
+        """Adds up to 4,095 bytes after the Ethernet header, or cuts them off there."""
         with self.block():
             result = self.call(Helper.SKB_ADJUST_ROOM, CONTEXT, change, _AFTER_ETHERNET, 0)
             self.goto(failed, result != 0)
 
     @contextmanager
     def failing_as(self, name: str) -> Iterator[Label]:
-        """Gives a label at which the packet is counted and dropped."""
+        """Yields a label at which the packet is counted under that name, and dropped."""
         failed = Label()
         with self.block() as passed:
             yield failed

@@ -12,7 +12,7 @@ from flowstream.programs.builder import StageBuilder
 
 CHUNK_BYTES = layout.CHUNK.fields["data"][1].size
 MAX_CHUNKS_A_FRAME = 35
-"""Enough for the 64 KiB of a packet that stands for many."""
+"""This is enough for a GSO packet of 64 KiB."""
 
 
 def program() -> Builder:
@@ -39,5 +39,5 @@ def program() -> Builder:
         b.mark(missed)
         b.count(slot, CAPTURE_COUNTERS.index("missed"))
         b.update(layout.FAILED, slot, b.variable(U8, 1), done)
-    b.hand_to(state.dispatch.program)
+    b.tail_call(state.dispatch.program)
     return b.end()

@@ -24,18 +24,19 @@ from flowsig.pipeline.graph import INTERFACE, Chain, ChainPort, start_after
 from flowsig.pm.module import Arrival, Module
 from flowstream.programs import layout, recirculate
 from flowstream.programs.builder import StageBuilder
-from flowstream.programs.inline_table import own_tables, tally_of
+from flowstream.programs.inline_table import inline_table_of, own_tables
 from flowstream.programs.layout import Exit, Parsing, Rewriting, Stage
 
 _FIRST_RESUMPTION = 1 << 12
 
 
 def alias(position: int, table: Table) -> str:
-    """The name under which a chain's code has a PM's table."""
+    """Returns the name by which a chain's code refers to a table of the PM at that position."""
     return f"{position}.{table.name}"
 
 
 def program(chain: Chain) -> Whole:
+    """Writes the chain's IR, in a form that `partition` can cut into several programs."""
     return _Writer(chain).write()
 
 
@@ -81,7 +82,7 @@ class _Writer:
         b, first = self.b, len(self.b.statements)
         b.goto(b.dropped)
         b.mark(b.decided)
-        b.hand_to(Stage.LEAVE)
+        b.tail_call(Stage.EGRESS)
         return b.end().statements[first:]
 
     def decide(self, **outcome: Operand) -> None:
@@ -91,19 +92,19 @@ class _Writer:
     def number(self, point: Point) -> int:
         return self.numbers.setdefault(point, _FIRST_RESUMPTION + len(self.numbers))
 
-    def tail_call(self, stage: Stage, **orders: Operand) -> None:
-        """A shared program does something, and the chain goes on here."""
+    def call_stage(self, stage: Stage, **orders: Operand) -> None:
+        """Has a shared program do some work, after which the chain resumes here."""
         b, resumption = self.b, Point()
         b.fill(b.state, start=self.number(resumption), **orders)
-        b.hand_to(stage)
+        b.tail_call(stage)
         b.goto(b.dropped)
         b.enter(resumption)
 
     def _write_pm(self, position: int, directions: tuple[bool, ...]) -> None:
         b, module = self.b, self.chain.steps[position].module
         ctx = _Context(self, position, directions)
-        owned, tally = own_tables(module), tally_of(module)
-        b.tally = (tally, position) if tally else None
+        owned, inline = own_tables(module), inline_table_of(module)
+        b.inline = (inline, position) if inline else None
         b.aliases = {each: replace(each, name=alias(position, each)) for each in owned}
         first = len(b.statements)
         b.enter(Point())
@@ -130,7 +131,7 @@ class _Writer:
         word, bit = divmod(node.pm, layout.PMS_A_WORD)
         b.set(b.state.passed[word], b.state.passed[word] | 1 << bit)
         if module.changes_frames:
-            self.tail_call(Stage.PARSE, pm=node.pm, parsing=Parsing.CHANGED)
+            self.call_stage(Stage.PARSE, pm=node.pm, parsing=Parsing.CHANGED)
         self._branches.after(b, b.packet.flow, node, self._go)
 
     def _go(self, node: ChainPort, condition: Condition) -> None:
@@ -139,10 +140,12 @@ class _Writer:
     def _redirect(self, interface: int, is_return: bool) -> None:
         if interface in self.chain.redirecting:
             side = Rewriting.SOURCE if is_return else Rewriting.DESTINATION
-            self.tail_call(Stage.REDIRECT, pm=interface, rewriting=side)
+            self.call_stage(Stage.REDIRECT, pm=interface, rewriting=side)
 
 
 class _Context:
+    """The `pm.module.Context` of one PM in a chain."""
+
     def __init__(self, writer: _Writer, position: int, directions: tuple[bool, ...]) -> None:
         self._writer, self._stage, self._position = writer, writer.b, position
         self._step = step = writer.chain.steps[position]
@@ -207,4 +210,4 @@ class _Context:
         self._writer.decide(exit=self._step.appliance_interface + is_return)
 
     def capture(self) -> None:
-        self._writer.tail_call(Stage.CAPTURE, pm=self._position)
+        self._writer.call_stage(Stage.CAPTURE, pm=self._position)

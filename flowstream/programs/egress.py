@@ -1,4 +1,5 @@
-"""After the chain: its counters, what a router owes a packet (TTL, MTU, MSS), and the way out."""
+"""Runs after the chain: counts, checks the source, does a router's work (TTL, MTU, MSS),
+and sends."""
 
 from __future__ import annotations
 
@@ -65,7 +66,8 @@ def _send_to_known_hop(b: StageBuilder, interface: Place, nic: Place) -> None:
 
 
 def _send_like_xdp(b: StageBuilder, interface: Place, nic: Place) -> None:
-    """Of a route's several gateways, tc would choose another than XDP, and so split a flow."""
+    """Picks the gateway as XDP does. Of a multipath route tc would pick another, and
+    split a flow."""
     with b.when(nic.has_xdp == layout.XdpEgress.BY_ANY_ROUTE) as as_usual:
         b.goto(
             as_usual,
@@ -97,7 +99,7 @@ def _leave_by_no_interface(b: StageBuilder) -> None:
     with b.when(state.exit == Exit.NONE):
         drop_for_pm(b)
     with b.when(state.exit != Exit.HOST):
-        b.hand_to(Stage.TO_WORKER)
+        b.tail_call(Stage.TO_WORKER)
         b.drop_as("unsent")
     with b.when(
         (state.dispatch.flags & DispatchFlag.MAY_REACH_HOST != 0) & (state.came_by_nic != 0)
@@ -150,7 +152,7 @@ def _check_size(b: StageBuilder, interface: Place, ip4: Place | None) -> None:
         if ip4 is not None:
             # A program cannot fragment a joined packet. Its sender is told, DF or not.
             with b.when((ip4.fragment & h.DONT_FRAGMENT == 0) & (SEGMENT_SIZE == 0)):
-                b.hand_to(Stage.SPLIT)
+                b.tail_call(Stage.FRAGMENT)
         _refuse(b, "too-big")
 
 
@@ -158,7 +160,7 @@ def _refuse(b: StageBuilder, counter: str) -> None:
     b.count_for_service(counter)
     with b.when((b.state.rewritten != 0) & (b.state.dispatch.flags & DispatchFlag.REWRITES == 0)):
         b.set(b.state.rewriting, layout.Rewriting.UNDO)
-        b.hand_to(Stage.REDIRECT)
+        b.tail_call(Stage.REDIRECT)
         b.goto(b.dropped)
-    b.hand_to(Stage.ANSWER)
+    b.tail_call(Stage.ICMP_ERROR)
     b.goto(b.dropped)

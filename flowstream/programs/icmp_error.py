@@ -1,7 +1,7 @@
 """Turns a packet into an ICMP error, and sends that back by the interface through which it came.
 
 The error is "too big" for the MTU in the state's `mtu`, or "time exceeded" if that is 0. Where PMs
-rewrite addresses it goes back through them, as if it had come in by the interface out.
+rewrite addresses it goes back through them, as if it had come in by the packet's egress.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from flowstream.programs.send import find_interface, send
 
 ANSWERS_PER_SECOND = 1000
 BURST = 50
-"""Both for each CPU."""
+"""Each CPU has a token bucket of this rate and size."""
 
 # As much of the packet as keeps the error within 576 (RFC 1812) or 1280 bytes (RFC 4443).
 _ERROR4 = Layout(ip=h.IP4, icmp=h.ICMP_HEADER, quote=Array(U8, 548))
@@ -46,7 +46,7 @@ def program() -> Builder:
     with b.when(state.dispatch.flags & DispatchFlag.REWRITES != 0):
         b.fill(state, start=state.exit, rewritten=0, came_by_nic=0, parsing=Parsing.CHANGED)
         b.set(state.dispatch.interface, state.exit)
-        b.hand_to(Stage.PARSE)
+        b.tail_call(Stage.PARSE)
         b.goto(dropped)
     send(b, interface, nic, dropped)
     return b.end()

@@ -33,22 +33,23 @@ _FEW_MASKS = 4
 
 
 def from_nic() -> Builder:
+    """Writes the dispatcher for NICs. What no share takes goes on to the host."""
     b = StageBuilder()
     with b.block() as not_taken:
         listener = b.lookup_cached(
             layout.LISTENERS, layout.LISTENER_CACHE, ARRIVAL_IFINDEX, not_taken
         )
         with b.when(listener.listening == Listening.APPLIANCE):
-            b.hand_to(layout.Stage.FROM_APPLIANCE)
+            b.tail_call(layout.Stage.FROM_APPLIANCE)
             b.goto(b.dropped)
         with b.when(listener.has_xdp != 0) as fresh:
             b.goto(fresh, b.read(BE16, recirculate.SOURCE_AT, fresh) != recirculate.SIGN)
             b.set(MARK, b.read(U32, recirculate.SOURCE_AT + BE16.size, fresh))
-            b.hand_to(layout.Stage.FROM_COPY)
+            b.tail_call(layout.Stage.FROM_COPY)
             b.goto(b.dropped)
         _offer(b, listener)
         with b.when(listener.lower != 0):
-            b.hand_to(layout.Stage.FROM_LOWER_NIC)
+            b.tail_call(layout.Stage.FROM_LOWER_NIC)
             b.goto(b.dropped)
         _answer_neighbours(b, listener, not_taken)
     b.finish(NOT_TAKEN)
@@ -56,7 +57,7 @@ def from_nic() -> Builder:
 
 
 def from_lower_nic() -> Builder:
-    """For what the shares of a macvlan device have left: those of the NIC below it may take it."""
+    """Offers what a macvlan's own shares have left to the shares of the NIC below it."""
     b = StageBuilder()
     with b.block() as not_taken:
         listener = b.lookup(layout.LISTENERS, ARRIVAL_IFINDEX, not_taken)
@@ -68,7 +69,7 @@ def from_lower_nic() -> Builder:
 
 
 def _offer(b: StageBuilder, listener: Place) -> None:
-    """Comes to its end if no share takes the packet."""
+    """Enters the chain of the share that takes the packet. Falls through if there is none."""
     packet, dispatch = b.packet, b.state.dispatch
     with b.block() as passes:
         arrival = b.variable(U64, listener.nic)
@@ -94,10 +95,11 @@ def _offer(b: StageBuilder, listener: Place) -> None:
 
 def _answer_neighbours(b: StageBuilder, listener: Place, not_taken: Label) -> None:
     with b.when(b.lookup(layout.NICS, listener.nic, not_taken).answers_neighbours != 0):
-        b.hand_to(layout.Stage.NEIGHBOUR)
+        b.tail_call(layout.Stage.NEIGHBOUR)
 
 
 def from_tunnel() -> Builder:
+    """Writes the tunnel device's dispatcher, which finds the share by the tunnel id."""
     b = StageBuilder()
     arrival = b.variable()
     with b.block():
@@ -109,10 +111,10 @@ def from_tunnel() -> Builder:
                 # Only a copy that Flowsig made itself comes here through no tunnel.
                 with b.when(b.call(Helper.SKB_GET_TUNNEL_KEY, *arguments, is_ip6) != 0):
                     with b.when(MARK & 1 != 0):
-                        b.hand_to(layout.Stage.FROM_COPY)
+                        b.tail_call(layout.Stage.FROM_COPY)
                         b.goto(unknown)
                     with b.when(MARK != 0):
-                        b.hand_to(layout.Stage.RESEND)
+                        b.tail_call(layout.Stage.RESEND)
                         b.goto(unknown)
                     fragment.send_piece(b, unknown)
             tunnel = b.lookup(layout.TUNNELS, key.id, unknown)
@@ -146,7 +148,7 @@ def _read_transit(b: StageBuilder, listener: Place, arrival: Place, not_taken: L
 def find_transit(
     b: StageBuilder, listener: Place, arrival: Place, is_for_this_nic: Condition, not_taken: Label
 ) -> None:
-    """Adds CLAIMED to the NIC's number in `arrival` if the packet is for a claimed address."""
+    """Leaves the host's own traffic to it. For a claimed address, adds CLAIMED to `arrival`."""
     packet, flow = b.packet, b.packet.flow
     with b.when(listener.listening == Listening.ROUTED):
         b.goto(not_taken, routing.is_never_forwarded(packet))
@@ -168,7 +170,7 @@ def find_transit(
 
 
 def _find_claim(b: StageBuilder, nic: Place, foreign: Label, unclaimed: Label) -> None:
-    """An address that is claimed only on other NICs is as foreign here as any."""
+    """Falls through for an address claimed on this NIC. One claimed elsewhere is foreign here."""
     flow = b.packet.flow
     with b.block() as claimed:
         kind = b.variable(U64, _local_kind(b, foreign))
@@ -189,7 +191,7 @@ def _local_kind(b: StageBuilder, foreign: Label) -> Place:
 
 
 def _without_low(value: Value, bits: Value) -> Value:
-    """In two steps, as one shift cannot clear all 64 bits."""
+    """Shifts right in two steps, because one shift cannot clear all 64 bits."""
     return value >> (bits >> 1) >> ((bits + 1) >> 1)
 
 
@@ -242,7 +244,10 @@ def classify(b: StageBuilder, nic: Place) -> None:
 
 
 def _entry(b: StageBuilder, key: Place, edition: Place, turn: Value, missed: Label) -> Place:
-    """Packets come in runs, and most filters ignore what differs between them."""
+    """Looks the key up, unless it is the one that this CPU last looked up under that mask.
+
+    Packets come in runs, and most filters ignore the fields that differ between them.
+    """
     memo = b.lookup(layout.MEMOS, turn & layout.MEMOS.capacity - 1, missed)
     differences: Value = memo.edition ^ edition
     for word, at in words(key.type_.size, key):
@@ -255,7 +260,7 @@ def _entry(b: StageBuilder, key: Place, edition: Place, turn: Value, missed: Lab
 
 
 def enter(b: StageBuilder, start: Value, came_by_nic: bool, origin: Place | None = None) -> None:
-    """A packet that comes back into the middle of its chain brings its `origin`."""
+    """Tail-calls the share's chain. A packet that resumes in its middle brings its `origin`."""
     state = b.state
     b.fill(
         state,
@@ -271,5 +276,5 @@ def enter(b: StageBuilder, start: Value, came_by_nic: bool, origin: Place | None
             with b.when(origin != 0):
                 b.set(state.origin, origin)
     b.clear(state.passed)
-    b.hand_to(state.dispatch.program)
+    b.tail_call(state.dispatch.program)
     b.drop_as("unsent")

@@ -1,4 +1,4 @@
-"""Which of a PM's tables need a map of their own."""
+"""Decides which of a PM's tables need a map of their own."""
 
 from __future__ import annotations
 
@@ -10,18 +10,19 @@ from flowstream.programs.layout import COUNTER_ROW
 
 
 @lru_cache(32)
-def tally_of(module: Module) -> Table | None:
-    """A PM's only table, if it fits beside its counters, as the hits of a few rules do.
+def inline_table_of(module: Module) -> Table | None:
+    """Returns a PM's only table, if it fits into its row of counters, as a few rules' hits do.
 
-    Then its program has no table of its own, and so serves every service that has the same chain.
+    Its program then has no map of its own, and so serves every service that has the same chain.
     """
     if len(module.tables) != 1 or module.persistent_tables or module.uses_worker:
         return None
     (table,) = module.tables
-    is_small = table.capacity == 1 and table.value.size <= COUNTER_ROW.fields["tally"][1].size
+    is_small = table.capacity == 1 and table.value.size <= COUNTER_ROW.fields["inline"][1].size
     fits = table.kind is TableKind.PER_CPU_ARRAY and is_small and not module.rows()
     return table if fits else None
 
 
 def own_tables(module: Module) -> tuple[Table, ...]:
-    return (*module.tables, *module.persistent_tables) if tally_of(module) is None else ()
+    """Returns those of the PM's tables that are maps of their own."""
+    return (*module.tables, *module.persistent_tables) if inline_table_of(module) is None else ()

@@ -12,7 +12,7 @@ from flowsig.pm.module import ANNOTATION_BYTES, MAX_COUNTERS, SCRATCH_BYTES
 from flowsig.pm.packet.parse import ADDRESS, FLOW, PACKET
 
 LAYOUT_VERSION = 2
-"""Names the folder of the pins. Any change to this file, or to PACKET, needs a new one."""
+"""It names the folder of the pins. Any change to a table here, or to PACKET, needs a new one."""
 
 MAX_NICS = 512
 PMS_A_WORD = 64
@@ -20,26 +20,26 @@ INLINE_PMS = 16
 MAX_MASKS = 256
 CAPTURE_CHUNKS = 4096
 MAX_SLOTS = 2**16
-"""A slot is a row of counters: that of a service, or of a PM."""
+"""A slot is the number of a service or a PM on this platform, and of its row of counters."""
 DATAGRAMS_A_TENANT = 8192
 EARLY_FRAGMENTS_A_TENANT = 512
 QUEUED_FRAMES_A_TENANT = 1024
-"""On their way to the worker."""
+"""How many of a tenant's frames may be on their way to the worker."""
 SENT_FLOWS_A_TENANT = 2**16
-"""It is less where many tenants have such flows; see `flow_quotas`."""
+"""The quota is less than this where many tenants have such flows; see `maps.flow_quotas`."""
 TUNNEL_DEVICE = 0
-"""Its number among the NICs."""
+"""The tunnel device's row in NICS."""
 WORKER_DEVICE = 0
-"""Its place in DEVICES."""
+"""The row of the worker's TAP device in DEVICES."""
 
 
 class Stage(IntEnum):
-    """The first places in PROGRAMS. Chains take the rest."""
+    """The shared programs, by their indexes in PROGRAMS. Chains take those from FIRST_CHAIN on."""
 
-    LEAVE = 1
-    ANSWER = 2
+    EGRESS = 1
+    ICMP_ERROR = 2
     CAPTURE = 3
-    SPLIT = 4
+    FRAGMENT = 4
     REDIRECT = 5
     NEIGHBOUR = 6
     KEEP_FRAGMENT = 7
@@ -52,7 +52,7 @@ class Stage(IntEnum):
 
 
 class Exit(IntEnum):
-    """The ways out of a chain that are no interface."""
+    """The ways out of a chain other than by an interface. NONE drops the packet."""
 
     HOST = 2**31 - 4
     HOLD = 2**31 - 3
@@ -61,12 +61,16 @@ class Exit(IntEnum):
 
 
 class Parsing(IntEnum):
+    """Why Stage.PARSE is to parse the frame again."""
+
     CHANGED = 1
     RESUMED = 2
-    """With its resume record in the state's scratch area."""
+    """The packet has come back, and its resume record is in the scratch area."""
 
 
 class DispatchFlag(IntFlag):
+    """What the shared programs must know of a share."""
+
     IS_WIRE = 1
     REWRITES = 2
     """An ICMP error has to go back through the PMs, to reach the true sender."""
@@ -86,6 +90,8 @@ NAMELESS: dict[int, IPv4Address | IPv6Address] = {
 
 
 class Listening(IntEnum):
+    """What a NIC's dispatcher takes: transit traffic, every frame, or an appliance's output."""
+
     ROUTED = 0
     WIRE = 1
     APPLIANCE = 2
@@ -102,10 +108,12 @@ class XdpEgress(IntEnum):
 
 
 class Rewriting(IntEnum):
+    """What Stage.REDIRECT is to rewrite."""
+
     DESTINATION = 1
     SOURCE = 2
     UNDO = 3
-    """Back to how the packet came, for an ICMP error to quote."""
+    """It restores the packet to how it came, for an ICMP error to quote."""
 
 
 FIRST_CHAIN = 32
@@ -123,7 +131,7 @@ SERVICE_COUNTERS = (
     "fragmented",
 )
 RARE_COUNTERS = ("foreign-source", "guarded-port", "not-redirected", "no-flow")
-"""Only a service with an anti-spoofing set or a redirect has these."""
+"""Only a service with an anti-spoofing set, a border or a redirect has these counters."""
 
 INTERFACE_KEY = Layout(share=U32, interface=U32)
 DISPATCH = Layout(
@@ -138,13 +146,16 @@ DISPATCH = Layout(
     flags=U32,
     tenant=U32,
 )
-"""Where a packet that was taken goes. An interface is an external interface, by its position in the
-FPRO; `service` is a slot, and `tenant` a row of TENANTS. No share has the number 0.
+"""A dispatch record: what a dispatcher finds for a packet that a share takes.
 
-The rest saves most packets the rows that are their share's alone, and so seldom in the cache.
-`pms` is the start of the share's row of PMS. `exit` is the usual interface out, and
-`shared_interface` a row of INTERFACES that equals that interface's, but for the `tunnel_id`, and
-serves all shares that leave so."""
+`share` is never 0 for a real share. `interface` is the one by which the packet came, by its
+position in the FPRO. `program` is the chain's index in PROGRAMS, `service` a slot, and `tenant` a
+row of TENANTS.
+
+The other fields spare most packets a look-up of rows that only their share uses, and that are
+therefore seldom in the cache. `pms` is the start of the share's row of PMS. `exit` is the usual
+egress, and `shared_interface` the key of a row that equals that egress's but for its `tunnel_id`.
+"""
 
 MASK = Layout(
     source_high=U8,
@@ -156,7 +167,7 @@ MASK = Layout(
     destination_port=U8,
     kind=U8,
 )
-"""How many low bits of each field a match ignores. `kind` is 1 + Unknown, or 0 for no mask."""
+"""How many low bits of each field a match ignores. `kind` is 1 + Unknown, or 0 if it is unused."""
 
 ENTRY_KEY = Layout(
     mask=MASK,
@@ -168,9 +179,9 @@ ENTRY_KEY = Layout(
     source_port=U16,
     destination_port=U16,
 )
-"""Each field is shifted right by what the mask ignores of it."""
+"""A tuple under a mask. Each field is shifted right by the bits that the mask ignores."""
 CLAIMED = MAX_NICS
-"""Added to a NIC's number in the entries for claimed addresses, which are not transit traffic."""
+"""It is added to a NIC's number in the entries for claimed addresses, which are not transit."""
 
 ENTRY = Layout(rank=U64, dispatch=DISPATCH)
 """Of the entries that match, the one of lowest rank wins."""
@@ -206,6 +217,7 @@ INTERFACE = Layout(
     next_hop4=NEXT_HOP,
     next_hop6=NEXT_HOP,
 )
+"""How a packet leaves by an interface. `nic` is a row of NICS."""
 
 NIC = Layout(
     address6=Array(U8, 16),
@@ -218,7 +230,7 @@ NIC = Layout(
     answers_neighbours=U8,
     has_xdp=U8,
 )
-"""The addresses are for ICMP errors of a family in which an interface has none."""
+"""A NIC's addresses are the source of ICMP errors in a family in which an interface has none."""
 
 DATAGRAM_KEY = Layout(
     source=ADDRESS,
@@ -230,7 +242,7 @@ DATAGRAM_KEY = Layout(
     family=U16,
     protocol=U16,
 )
-"""Only inside a chain has it an `origin`; see `fragments.note_origin`."""
+"""Identifies a fragmented datagram. Only inside a chain has it an `origin`; see `note_origin`."""
 DATAGRAM = Layout(
     dispatch=DISPATCH,
     since=U64,
@@ -241,8 +253,8 @@ DATAGRAM = Layout(
     waiting=U32,
     flow=FLOW,
 )
-"""Until the first fragment has come, `waiting` is the number of the latest that came before it.
-`owner` is for `fragments.renumber`."""
+"""What a datagram's later fragments take from its first. Until that has come, `waiting` is the
+number of the latest fragment that waits. `owner` is for `tracking.renumber`."""
 TURN_KEY = Layout(tenant=U32, turn=U32)
 DATAGRAM_TURN = Layout(since=U64, key=DATAGRAM_KEY)
 EARLY_TURN = Layout(since=U64, number=U32, service=U32)
@@ -250,7 +262,7 @@ PIECE_KEY = Layout(number=U32, index=U32)
 EARLY_PIECE = Layout(
     datagram=DATAGRAM_KEY, previous=U32, ifindex=U32, start=U32, length=U32, data=Array(U8, 1920)
 )
-"""Of a fragment that waits. It has an `ifindex` only if it came by a NIC."""
+"""A piece of a fragment that waits for its first. It has an `ifindex` only if it came by a NIC."""
 
 REDIRECT_KEY = Layout(share=U32, interface=U32, family=U32)
 CLAIM_KEY = Layout(nic=U32, family=U32, high=BE64, low=BE64)
@@ -279,8 +291,11 @@ RESUME_RECORD = Layout(
     flow=FLOW,
     source=Array(U8, 6),
 )
-"""See `detour` and `express`. A punted frame's `start` is its port. `flow` is a fragment's.
-`queued` is how many frames of its tenant had gone to the worker, with this one."""
+"""What a packet needs to resume its chain later; see `recirculate` and `xdp`.
+
+For a punted frame, `start` is its port. `flow` is kept only for a later fragment. `queued` counts
+the tenant's frames that have gone to the worker, up to this one.
+"""
 
 STATE_ROW = Layout(
     packet=PACKET,
@@ -310,37 +325,44 @@ STATE_ROW = Layout(
     datagram=DATAGRAM_KEY,
     resume=RESUME_RECORD,
 )
-"""`start` is where the chain begins: at an interface, or after a tail call. It ends with a bit in
-`passed` for each PM that passed the packet, and with the interface out in `exit`; or with
-Exit.NONE, the `pm` that dropped it and the `counter` for that. `rewritten` is the side that a
-redirect has changed, or 0, and `before` is what stood there. `scratch` is for what is too large for
-the stack."""
+"""What the programs know of the packet that a CPU is working on.
+
+`start` says where the chain begins: at an interface, or after a tail call. The chain sets a bit in
+`passed` for each PM that passed the packet, and puts the egress into `exit`. For a drop, `exit` is
+Exit.NONE, and `pm` and `counter` say where to count it.
+
+`rewritten` is the side that a redirect has changed, or 0, and `before` is what stood there.
+`scratch` is for what is too large for the stack.
+"""
 
 STATE = Table("fs_state", TableKind.PER_CPU_ARRAY, U32, STATE_ROW, 1)
-COUNTER_ROW = Layout(counters=Array(U64, MAX_COUNTERS), tally=Array(U64, 8))
-"""`tally` stands for a PM's only table, if that is as small; see `tally.tally_of`."""
+_COUNTS, _INLINE = Array(U64, MAX_COUNTERS), Array(U64, 8)
+COUNTER_ROW = Layout(counters=_COUNTS, inline=_INLINE).stored_as(inline="tally")
+"""A slot's counters. `inline` holds the PM's only table, if that is as small; see
+`inline_table`."""
 COUNTERS = Table("fs_counters", TableKind.PER_CPU_ARRAY, U32, COUNTER_ROW, 2**12)
-"""By slot. The slots beyond these are in MORE_COUNTERS, whose memory follows use."""
+"""The counters by slot. Higher slots are in MORE_COUNTERS, which takes memory only as it fills."""
 MORE_COUNTERS = Table("fs_more_counts", TableKind.PER_CPU_HASH, U32, COUNTER_ROW, MAX_SLOTS)
 CARRIED = Table("fs_carried", TableKind.HASH, U32, COUNTER_ROW, MAX_SLOTS)
-"""What user space adds to a slot. It could not write to the others without losing counts."""
+"""The counts that user space adds to a slot. It could not write to the others without a loss."""
 PROGRAMS = Table("fs_programs", TableKind.PROGRAMS, U32, U32, 2**15)
 XDP_PROGRAMS = Table("fs_xdp_programs", TableKind.PROGRAMS, U32, U32, PROGRAMS.capacity)
-"""Stands for PROGRAMS in XDP. Of a chain that cannot run there, it has nothing."""
+"""It replaces PROGRAMS in XDP, and has no entry for a chain that cannot run there."""
 NICS = Table("fs_nics", TableKind.ARRAY, U32, NIC, MAX_NICS)
 LISTENER = Layout(nic=U32, listening=U16, has_xdp=U16, lower=U64)
 LISTENERS = Table("fs_listeners", TableKind.HASH, U32, LISTENER, 2**16)
-"""By ifindex: the NICs on which some share takes traffic that is in no tunnel.
+"""The NICs on which some share takes traffic that is in no tunnel, by ifindex.
 
-A macvlan or ipvlan device has the row of the NIC below it. If it has shares of its own, `lower`
-is the ifindex of that NIC, whose shares get what these leave. For an ipvlan's own shares it is the
-other way round."""
+A macvlan or ipvlan device has the row of the NIC below it. If it has shares of its own, `lower` is
+the ifindex of that NIC, whose shares get what these leave. For an ipvlan's own shares it is the
+other way round.
+"""
 LISTENER_CACHE = Table(
     "fs_listen_cache", TableKind.ARRAY, U32, Layout(key=U64, value=LISTENERS.value), 2**8
 )
-"""Like INTERFACE_CACHE, it is in front of the table of that name; see `fronts`."""
+"""The array cache of LISTENERS; see `maps.array_cache`."""
 VLANS = Table("fs_vlans", TableKind.HASH, Layout(ifindex=U32, id=U32), U8, 2**14)
-"""The tags that a VLAN device waits for."""
+"""The tags for which a NIC has a VLAN device. Such frames are left to that device."""
 LOCALS = Table(
     "fs_locals", TableKind.LPM_TRIE, Layout(bits=U32, family=U32, high=BE64, low=BE64), U8, 2**20
 )
@@ -349,18 +371,18 @@ OWN_LOCAL, CLAIMED_LOCAL = 1, 2
 MAYBE_LOCAL = Table("fs_maybe_local", TableKind.ARRAY, U32, Array(U8, 2**13), 1)
 """A bit for each IPv4 /16: whether LOCALS has any of it. It saves most packets that look-up."""
 CLAIMS = Table("fs_claims", TableKind.HASH, CLAIM_KEY, U8, 2**16)
-"""1 if the address is claimed whole, 0 if only ports of it are."""
+"""The claimed addresses. The value is 1 if the whole address is claimed, and 0 for some ports."""
 SEEN_CLAIMS = Table(
     "fs_seen_claims", TableKind.PER_CPU_ARRAY, U32, Layout(stamp=U64, nic=U32, address=U32), 2**6
 )
-"""IPv4 addresses that were in CLAIMS. A row holds until the next tick or EDITION: its stamp is
-the sum of the two."""
+"""A cache of IPv4 addresses found in CLAIMS. A row's stamp is the sum of the tick and EDITION, so
+it is valid until either changes."""
 ANTISPOOF, GUARDED = antispoof.ANTISPOOF, antispoof.GUARDED
 REDIRECTS = Table("fs_redirects", TableKind.HASH, REDIRECT_KEY, redirect.ROW, 2**17)
 RARE = Table("fs_rare", TableKind.HASH, U32, Array(U64, len(RARE_COUNTERS)), 2**16)
-"""By service."""
+"""Each service's RARE_COUNTERS, by its slot."""
 FAILED = Table("fs_failed", TableKind.HASH, U32, U8, 2**16)
-"""By PM: those that could not do their work."""
+"""The slots of the Mirrors that could not capture a frame."""
 MASKS = Table(
     "fs_masks",
     TableKind.ARRAY,
@@ -368,14 +390,15 @@ MASKS = Table(
     Layout(count=U64, masks=Array(MASK, MAX_MASKS)),
     4 * MAX_NICS,
 )
-"""Two rows for each NIC, and for what is CLAIMED on it: the second is for IPv6."""
+"""The masks in use on each NIC, and on what is CLAIMED there. The odd rows are for IPv6."""
 ENTRIES = Table("fs_entries", TableKind.HASH, ENTRY_KEY, ENTRY, 2**18)
+"""The tuple space of all shares' matches."""
 EDITION = Table("fs_edition", TableKind.ARRAY, U32, U64, 1)
-"""It grows with each change of ENTRIES."""
+"""A number that grows with each change of ENTRIES, and so invalidates the caches."""
 MEMOS = Table(
     "fs_memos", TableKind.PER_CPU_ARRAY, U32, Layout(edition=U64, key=ENTRY_KEY, entry=ENTRY), 2**6
 )
-"""The last look-up in ENTRIES for a NIC and mask. Its rank is NO_RANK if it found nothing."""
+"""The last look-up in ENTRIES for each NIC and mask. Its rank is NO_RANK if it found nothing."""
 NO_RANK = 2**64 - 1
 EGRESS_KEY = Layout(nic=U32, service=U32, interface=U32)
 REPLY_ENTRIES = Table(
@@ -385,9 +408,11 @@ REPLY_ENTRIES = Table(
     Layout(owner=U64, tenant=U64, entry=ENTRY),
     ENTRIES.capacity // 4,
 )
-"""In place of ENTRIES, for a reply match that takes only SENT_FLOWS. `owner` stands for the
-service's name, since a later service may get the same row of COUNTERS. `tenant` stands for the
-tenant's name, since its row of TENANTS may be another after a restart."""
+"""The reply matches that take only SENT_FLOWS, and so are not in ENTRIES.
+
+`owner` and `tenant` are hashes of the names. A later service may get the same slot, and a tenant
+may get another row of TENANTS after a restart.
+"""
 SENDER = Layout(owner=U64, egress=EGRESS_KEY, turn=U32)
 SENT_FLOWS = Table("fs_sent_flows", TableKind.HASH, replies.FLOW_KEY, SENDER, 2**18)
 FLOW_TURN_KEY = Layout(tenant=U64, place=U64)
@@ -395,15 +420,16 @@ FLOW_TURN = Layout(flow=replies.FLOW_KEY, owner=U64, turn=U64)
 FLOW_TURNS = Table("fs_sent_log", TableKind.HASH, FLOW_TURN_KEY, FLOW_TURN, SENT_FLOWS.capacity)
 """A ring for each tenant, of the flows that it put on record last."""
 FLOW_COUNTS = Table("fs_sent_count", TableKind.HASH, U64, U32, REPLY_ENTRIES.capacity)
-"""By tenant: how many turns it has ever taken in its ring."""
+"""How many turns each tenant has ever taken in its ring."""
 CONTESTED = Table("fs_contested", TableKind.ARRAY, U32, U32, MAX_NICS)
-"""By NIC: the size of the rings, or 0 if REPLY_ENTRIES has no row for it."""
+"""For each NIC, the size of the rings, or 0 if REPLY_ENTRIES has no row for that NIC."""
 TUNNELS = Table("fs_tunnels", TableKind.HASH, U32, TUNNEL, 2**16)
+"""The dispatch record and the expected peer for each tunnel id."""
 INTERFACES = Table("fs_interfaces", TableKind.HASH, INTERFACE_KEY, INTERFACE, 2**17)
 INTERFACE_CACHE = Table(
     "fs_iface_cache", TableKind.ARRAY, U32, Layout(key=U64, value=INTERFACE), 2**10
 )
-"""The common ones."""
+"""The array cache of the shared rows of INTERFACES."""
 MACS = Array(U8, 12)
 HOPS = Table(
     "fs_hops",
@@ -412,39 +438,38 @@ HOPS = Table(
     Layout(tick=U64, address=U32, ifindex=U32, macs=MACS),
     2**6,
 )
-"""See `next_hop`. The odd rows are XDP's."""
+"""A cache of the next hops' Ethernet addresses; see `next_hop`. The odd rows are XDP's."""
 PMS = Table("fs_pms", TableKind.HASH, U32, Array(U32, MAX_PMS), 2**16)
-"""By share: each PM's row of COUNTERS, which also names its other state. Only a share with more
-PMs than a DISPATCH holds has a row."""
+"""The slots of each share's PMs. Only a share with more than INLINE_PMS has a row."""
 TENANT = Layout(datagrams=U32, early=U32, resumes=U64, queued=U64, queued_at=U64)
 TENANTS = Table("fs_tenants", TableKind.ARRAY, U32, TENANT, MAX_SLOTS)
-"""How many of each a tenant has ever had. Row 0 is for the traffic that no share takes."""
+"""Each tenant's running counts, which index its rings. Row 0 is for what no share takes."""
 DEQUEUED = Table("fs_dequeued", TableKind.ARRAY, U32, U64, TENANTS.capacity)
-"""By tenant: how many of its `queued` frames the worker has read."""
+"""How many of each tenant's `queued` frames the worker has read."""
 DATAGRAMS = Table("fs_datagrams", TableKind.HASH, DATAGRAM_KEY, DATAGRAM, 2**18)
-"""Those of which some fragments have come, and others have not."""
+"""The datagrams of which some fragments have come, and others have not."""
 DATAGRAM_TURNS = Table("fs_datagram_log", TableKind.HASH, TURN_KEY, DATAGRAM_TURN, 2**18)
-"""A ring for each tenant, of the rows that it added last."""
+"""A ring for each tenant, of the rows that it last added to DATAGRAMS."""
 EARLY_PIECES = Table("fs_early", TableKind.HASH, PIECE_KEY, EARLY_PIECE, 2**16)
 EARLY_TURNS = Table("fs_early_log", TableKind.HASH, TURN_KEY, EARLY_TURN, 2**16)
 EARLY_COUNT = Table("fs_early_count", TableKind.ARRAY, U32, U32, 1)
-"""These three are for `reordering`."""
+"""These three tables hold, order and number the fragments that wait; see `reordering`."""
 CAPTURES = Table("fs_captures", TableKind.HASH, U32, U64, 2**16)
-"""By PM: how many chunks it has ever captured."""
+"""How many chunks each Mirror has ever captured, by its slot."""
 CHUNKS = Table("fs_chunks", TableKind.HASH, CHUNK_KEY, CHUNK, 2**16)
 RESUME_RECORDS = Table("fs_resumes", TableKind.HASH, U32, RESUME_RECORD, 2**17)
-"""By number. Whoever gets the packet removes its resume record."""
+"""The resume records, by number. Whoever gets the packet removes its record."""
 DEVICES = Table("fs_devices", TableKind.ARRAY, U32, U32, 1)
 """The ifindex of each device of Flowsig's own that is no NIC, or 0."""
 APPLIANCES = Table(
     "fs_appliances", TableKind.HASH, U32, Layout(dispatch=DISPATCH, start=U32), MAX_NICS
 )
-"""By NIC: where the frames go on that come out of an appliance there."""
+"""For each NIC of an appliance, where the frames that come out of it resume their chain."""
 PROBES = Table("fs_probes", TableKind.ARRAY, U32, U64, MAX_NICS)
-"""By NIC: how many have come out."""
+"""For each NIC of an appliance, how many health probes have come out of it."""
 DOCUMENTS = Table("fs_documents", TableKind.HASH, DOCUMENT_KEY, DOCUMENT_PAGE, 2**18)
-"""No program reads them. They are here to live and die with the rest."""
+"""The saved shares; see `shares.saved`. No program reads them, but they must last as the rest."""
 QDISCS = Table("fs_qdiscs", TableKind.HASH, U32, U8, 2**12)
-"""By ifindex: the NICs that got their clsact qdisc from Flowsig."""
+"""The ifindexes of the NICs that got their clsact qdisc from Flowsig."""
 
 ALL = tuple(each for each in list(vars().values()) if isinstance(each, Table))

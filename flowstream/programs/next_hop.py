@@ -44,7 +44,7 @@ def by_route(b: StageBuilder, ip: Place, nic: Place, unknown: Label) -> Place:
 
 
 def gateway(b: StageBuilder, ip: Place, nic: Place, unknown: Label) -> Place:
-    """The NEXT_HOP that `by_route` chooses, even if that has not answered ARP yet."""
+    """Finds the NEXT_HOP that `by_route` would use, even if that has not answered ARP yet."""
     route = _question(b, ip)
     b.goto(unknown, ~_ask(b, route, ip.destination, nic, unknown).among(0, _NO_NEIGHBOUR))
     address = route.destination.view(Array(U8, 16))
@@ -60,7 +60,10 @@ def _question(b: StageBuilder, ip: Place) -> Place:
 def of_interface(
     b: StageBuilder, interface: Place, nic: Place, unknown: Label, in_xdp: bool
 ) -> Place:
-    """In tc, a tick's first packet goes to `unknown`, so the kernel keeps checking the hop."""
+    """Finds the addresses for the interface's next hop, from the cache if it can.
+
+    In tc, each tick's first packet goes to `unknown`, so that the kernel keeps checking the hop.
+    """
     address = b.variable(U64, interface.next_hop4.address.view(BE32))
     index = (address + nic.ifindex * 7) * 2 + int(in_xdp) & layout.HOPS.capacity - 1
     hop, tick = b.lookup(layout.HOPS, index, unknown), b.tick()

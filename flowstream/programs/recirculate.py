@@ -1,9 +1,8 @@
 """Packets that leave their chain and come back to it: copies, and those that the worker holds.
 
-What the chain knows of such a packet waits in a row of RESUME_RECORDS. A copy carries the resume
-record's number in its mark, to the ingress of the tunnel device. A frame for the worker carries it
-in two VLAN tags, which survive segmentation; the worker sends the whole resume record back, ahead
-of the frame.
+What the chain knows of such a packet waits in a resume record. A copy carries the record's number
+in its mark, to the ingress of the tunnel device. A frame for the worker carries it in two VLAN
+tags, which survive segmentation. The worker sends the whole record back, ahead of the frame.
 """
 
 from __future__ import annotations
@@ -31,13 +30,14 @@ from flowstream.programs.fragments import tracking
 from flowstream.programs.layout import Exit, Parsing, Stage
 
 RECIRCULATION_BUDGET = 1024
-"""What a packet and all its copies may spend on detours, so that a circle in a PM ends."""
+"""What a packet and all its copies may spend on coming back, so that a loop in a PM ends."""
 LEAVING = 1 << 30
-"""Plus its exit, the start of a packet that has passed its chain."""
+"""A packet that has already passed its chain resumes at this `start` plus its exit."""
 SOURCE_AT, SIGN = 6, 0xF7F5
-"""The source of a frame from XDP: this, which has the group bit, and its resume record's number."""
+"""XDP hands a frame to tc with this source address: SIGN, which has the group bit, and then the
+number of its resume record."""
 GIVEN_UP = LEAVING - 1
-"""The start of a packet for which the worker has no room. It comes back only to be counted."""
+"""The `start` of a packet that the worker cannot hold. It comes back only to be counted."""
 _COST_OF_HOLDING = 16
 _SECOND = 10**9
 _IN_A_CHAIN = 1 << 31
@@ -51,7 +51,7 @@ def copy(b: StageBuilder, start: int) -> None:
         share = b.variable(U32, state.budget // 4)
         b.set(state.budget, state.budget - share - 1)
         device = b.lookup(layout.NICS, layout.TUNNEL_DEVICE, spent)
-        number = issue(b, start, share, spent)
+        number = save(b, start, share, spent)
         mark = b.variable(U32, MARK)
         b.set(MARK, number)
         result = b.call(Helper.CLONE_REDIRECT, CONTEXT, device.ifindex, TO_INGRESS)
@@ -62,8 +62,8 @@ def copy(b: StageBuilder, start: int) -> None:
         b.count_for_service("unsent")
 
 
-def issue(b: StageBuilder, start: Operand, budget: Operand, failed: Label) -> Place:
-    """Files the state's resume record, and gives its number. Each tenant has numbers of its own."""
+def save(b: StageBuilder, start: Operand, budget: Operand, failed: Label) -> Place:
+    """Stores the state's resume record, and returns its number. Each tenant has its own numbers."""
     state, resume = b.state, b.state.resume
     with b.block():
         count = b.variable()
@@ -99,7 +99,7 @@ def to_worker() -> Builder:
         b.fill(resume, until=state.until, pm=state.pm, slot=b.slot_of_pm(state.pm), is_punted=0)
         with b.when(state.exit == Exit.PUNT):
             b.set(resume.is_punted, 1)
-        number = issue(b, state.start, state.budget - _COST_OF_HOLDING, failed)
+        number = save(b, state.start, state.budget - _COST_OF_HOLDING, failed)
         tag = resize.on_the_wire(h.ETHERTYPES_VLAN[0])
         with b.block() as untagged:
             for half in (number & 0xFFFF, number >> 16):
@@ -111,7 +111,7 @@ def to_worker() -> Builder:
 
 
 def _join_queue(b: StageBuilder, full: Label) -> None:
-    """All tenants share the queue to the worker, so each may have only so many frames in it."""
+    """Counts the frame against its tenant's quota, since all tenants share the worker's queue."""
     number, queued = b.state.dispatch.tenant, b.state.resume.queued
     with b.block():
         read = b.variable(U64, b.lookup(layout.DEQUEUED, number, full))
@@ -126,6 +126,7 @@ def _join_queue(b: StageBuilder, full: Label) -> None:
 
 
 def from_worker() -> Builder:
+    """Writes the program of the worker's device, which resumes the frames that come back."""
     b = StageBuilder()
     resume, size = b.state.scratch.view(layout.RESUME_RECORD), layout.RESUME_RECORD.size
     b.emit(Read(resume, h.ETHERNET_SIZE, size, b.dropped))
@@ -135,7 +136,7 @@ def from_worker() -> Builder:
         b.goto(failed, resume.start == GIVEN_UP)
         b.resize(-size - h.ETHERNET_SIZE, failed)
         b.write(ethernet, 0, failed, balanced=True)
-    _redeem(b, resume)
+    _resume(b, resume)
     return b.end()
 
 
@@ -147,12 +148,13 @@ def from_copy() -> Builder:
     b.set(MARK, 0)
     with b.when(resume.start >= LEAVING):
         b.write(resume.source, SOURCE_AT, b.dropped, balanced=True)
-    _redeem(b, resume)
+    _resume(b, resume)
     return b.end()
 
 
-def _redeem(b: StageBuilder, resume: Place) -> None:
-    """The resume record stays in the state's scratch area."""
+def _resume(b: StageBuilder, resume: Place) -> None:
+    """Restores the state from the record, which stays in the scratch area, and resumes
+    the chain."""
     state, dispatch = b.state, resume.dispatch
     b.fill(
         state,
@@ -170,7 +172,7 @@ def _redeem(b: StageBuilder, resume: Place) -> None:
         )
     b.fill(state, origin=resume.origin, rewritten=0, came_by_nic=0, parsing=Parsing.RESUMED)
     b.clear(state.passed)
-    b.hand_to(Stage.PARSE)
+    b.tail_call(Stage.PARSE)
 
 
 def parse() -> Builder:
@@ -197,7 +199,7 @@ def parse() -> Builder:
             tracking.stop_unreadable(b)
     with b.when(state.start >= LEAVING):
         b.set(state.exit, state.start - LEAVING)
-        b.hand_to(Stage.LEAVE)
-    b.hand_to(state.dispatch.program)
+        b.tail_call(Stage.EGRESS)
+    b.tail_call(state.dispatch.program)
     b.drop_as("unsent")
     return b.end()

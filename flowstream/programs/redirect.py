@@ -1,6 +1,6 @@
 """action-redirect: rewrites a destination, or a reply's source, and goes back to the chain.
 
-The state's `pm` is the interface whose redirect it is, and `rewriting` says which way to go.
+The state's `pm` is the interface whose redirect it is, and `rewriting` says what to rewrite.
 """
 
 from __future__ import annotations
@@ -49,9 +49,9 @@ def program() -> Builder:
                     redirect.apply(_Context(b), side, new, family, b.dropped)
                     b.goto(done)
     with b.when(state.rewriting == Rewriting.UNDO):
-        b.hand_to(Stage.ANSWER)
+        b.tail_call(Stage.ICMP_ERROR)
         b.goto(b.dropped)
-    b.hand_to(state.dispatch.program)
+    b.tail_call(state.dispatch.program)
     return b.end()
 
 

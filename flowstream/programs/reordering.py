@@ -66,7 +66,7 @@ def _remove(b: StageBuilder, number: Place) -> None:
 
 
 def _take_turn(b: StageBuilder, number: Place, now: Place, failed: Label) -> None:
-    """The tenant's own oldest fragment makes room."""
+    """Enters the fragment in its tenant's ring, which evicts that tenant's own oldest."""
     dispatch = b.state.dispatch
     with b.block():
         turn = b.record(layout.TURN_KEY, tenant=dispatch.tenant)

@@ -1,4 +1,4 @@
-"""The flows of the egresses whose reply matches are contested; see `click.platform.replies`."""
+"""Records the flows of egresses whose reply matches are contested; see `pipeline.replies`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from flowstream.programs.builder import StageBuilder
 
 
 def note_flow(b: StageBuilder, nic: Place) -> None:
-    """For a packet that leaves by an egress on that NIC."""
+    """Records the flow of a packet that leaves by an egress on that NIC, if it is contested."""
     state = b.state
     with b.block() as done:
         quota = b.variable(U32, b.lookup(layout.CONTESTED, nic, done))
@@ -33,7 +33,7 @@ def note_flow(b: StageBuilder, nic: Place) -> None:
 
 
 def take_reply(b: StageBuilder, nic: Place) -> None:
-    """The service that sent the flow out may outrank what the search of ENTRIES found."""
+    """Gives a reply to the service that sent its flow out, if that outranks the match found."""
     state, packet = b.state, b.packet
     with b.block() as done:
         quota = b.variable(U32, b.lookup(layout.CONTESTED, nic, done))
@@ -51,7 +51,7 @@ def take_reply(b: StageBuilder, nic: Place) -> None:
 def _is_recent(
     b: StageBuilder, sender: Place, place: Place, quota: Place, failed: Label
 ) -> Condition:
-    """A flow in use takes a new turn halfway round the ring, so only idle ones drop out."""
+    """Whether the flow's turn is in the newer half of the ring. If not, it takes a new one."""
     turns = b.lookup(layout.FLOW_COUNTS, place.tenant, failed)
     return ((turns - sender.turn) & 0xFFFFFFFF) <= (quota >> 1)
 
@@ -59,7 +59,7 @@ def _is_recent(
 def _take_turn(
     b: StageBuilder, key: Place, sender: Place, place: Place, quota: Place, failed: Label
 ) -> None:
-    """The tenant's own oldest flow makes room, and never another tenant's."""
+    """Enters the flow in its tenant's ring, which evicts that tenant's own oldest."""
     b.emit(FetchAdd(b.lookup(layout.FLOW_COUNTS, place.tenant, failed), 1, sender.turn))
     b.set(place.place, sender.turn & (quota - 1))
     with b.block() as free:

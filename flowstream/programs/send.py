@@ -11,7 +11,7 @@ from flowstream.programs.builder import StageBuilder
 
 
 def find_interface(b: StageBuilder, position: Operand, missing: Label) -> tuple[Place, Place]:
-    """The interface of the packet's share, and its NIC."""
+    """Looks up the rows of one of the share's interfaces and of its NIC."""
     key = b.variable(layout.INTERFACE_KEY)
     b.fill(key, share=b.state.dispatch.share, interface=position)
     b.set(b.state.tunnel_id, 0)
@@ -25,7 +25,7 @@ def find_interface(b: StageBuilder, position: Operand, missing: Label) -> tuple[
 
 
 def count_passage(b: StageBuilder, interface: Place) -> None:
-    """It also notes the flow, where the replies depend on that."""
+    """Counts a packet that leaves, and records its flow if the replies depend on that."""
     for is_egress, counter in enumerate(("returned", "forwarded")):
         with b.when((interface.is_egress == is_egress) & (interface.is_appliance == 0)):
             b.count_for_service(counter)

@@ -21,10 +21,10 @@ from flowstream.programs.fragments import fragment
 from flowstream.programs.layout import Stage
 
 STAGES: dict[Stage, Callable[[], Builder]] = {
-    Stage.LEAVE: egress.program,
-    Stage.ANSWER: icmp_error.program,
+    Stage.EGRESS: egress.program,
+    Stage.ICMP_ERROR: icmp_error.program,
     Stage.CAPTURE: capture.program,
-    Stage.SPLIT: fragment.program,
+    Stage.FRAGMENT: fragment.program,
     Stage.REDIRECT: redirect.program,
     Stage.NEIGHBOUR: neighbour.program,
     Stage.KEEP_FRAGMENT: reordering.keep,
@@ -36,10 +36,11 @@ STAGES: dict[Stage, Callable[[], Builder]] = {
     Stage.FROM_LOWER_NIC: ingress.from_lower_nic,
 }
 AT_START = tuple(stage for stage in STAGES if stage < Stage.PARSE)
-"""The others are loaded when a chain first needs them."""
+"""These are loaded at the start. The others are loaded when a chain first needs them."""
 
 
 def needed_by(modules: Iterable[Module], makes_copies: bool) -> set[Stage]:
+    """Returns the shared programs beyond AT_START that a chain of these PMs tail-calls."""
     needed = {Stage.FROM_COPY, Stage.PARSE} if makes_copies else set()
     for module in modules:
         if module.changes_frames or module.rewrites:

@@ -1,8 +1,8 @@
 """The programs for XDP. They do what is common, and leave every other packet to tc.
 
 Before its chain, such a packet just goes on, and tc starts afresh. After it, the packet gets a
-resume record (see `detour`), whose number stands in for its Ethernet source: not every kernel and
-driver lets XDP pass metadata on.
+resume record (see `recirculate`), whose number stands in for its Ethernet source: not every kernel
+and driver lets XDP pass metadata on.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ _SECOND = 10**9
 
 
 def dispatcher() -> Builder:
+    """Writes XDP's counterpart of `ingress.from_nic`."""
     b = StageBuilder()
     packet, flow, dispatch = b.packet, b.packet.flow, b.state.dispatch
     with b.block() as passes:
@@ -47,13 +48,13 @@ def dispatcher() -> Builder:
         b.goto(passes, dispatch.share == 0)
         b.fill(b.state, start=dispatch.interface, budget=0)
         b.clear(b.state.passed)
-        b.hand_to(dispatch.program)
+        b.tail_call(dispatch.program)
     b.finish(NOT_TAKEN)
     return b.end()
 
 
 def program() -> Builder:
-    """In the place of `leave`."""
+    """Writes XDP's counterpart of `egress.program`."""
     b = StageBuilder()
     egress.count_for_pms(b)
     with b.when(b.state.exit == Exit.NONE):
@@ -68,7 +69,7 @@ def program() -> Builder:
         b.finish(b.call(Helper.REDIRECT, nic.ifindex, 0))
     with b.failing_as("unsent") as failed:
         b.set(b.state.resume.source, b.read(_MAC, recirculate.SOURCE_AT, failed))
-        number = recirculate.issue(b, b.state.exit + recirculate.LEAVING, 0, failed)
+        number = recirculate.save(b, b.state.exit + recirculate.LEAVING, 0, failed)
         b.write(b.variable(BE16, recirculate.SIGN), recirculate.SOURCE_AT, failed)
         b.write(number, recirculate.SOURCE_AT + BE16.size, failed)
     b.finish(NOT_TAKEN)

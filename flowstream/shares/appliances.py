@@ -1,4 +1,4 @@
-"""Which share each appliance serves, and whether probes still come through it.
+"""Tracks which share each appliance serves, and whether probes still come through it.
 
 The verdict is in the PM's table, so it stands while the daemon is down.
 """
@@ -22,14 +22,14 @@ from flowstream.maps.nics import Nics
 from flowstream.maps.pins import Pins
 from flowstream.programs import layout
 from flowstream.programs.appliance import PROBE_MAC
-from flowstream.shares.loader import Chains
+from flowstream.shares.loader import ChainLoader
 from flowstream.shares.share import InstalledShare
 
 log = logging.getLogger(__name__)
 
 
 def _probe() -> bytes:
-    """UDP to the discard port, between link-local addresses: it takes the path of real traffic."""
+    """Builds a UDP packet to the discard port, which takes the same path as real traffic."""
     payload = b"flowsig health probe"
     udp = struct.pack(">4H", 9, 9, 8 + len(payload), 0) + payload
     addresses = socket.inet_aton("169.254.102.1") + socket.inet_aton("169.254.102.2")
@@ -46,12 +46,12 @@ _PROBE = _probe()
 class _Appliance:
     nics: tuple[str, ...]
     users: dict[InstalledShare, int] = field(default_factory=dict)
-    """Generations of one service, each with the position of its PM."""
+    """The generations of one service that use it, each with the position of its PM."""
     is_down: bool | None = None
     due: float = 0.0
     answers: tuple[int, ...] = ()
     misses: tuple[int, ...] = (0, 0)
-    """These two have an item for each direction."""
+    """Like `answers`, it has an item for each direction."""
 
     def served(self) -> tuple[InstalledShare, External]:
         share = max(self.users, key=lambda each: each.is_active)
@@ -61,7 +61,7 @@ class _Appliance:
 
 
 class Appliances:
-    def __init__(self, pins: Pins, nics: Nics, chains: Chains) -> None:
+    def __init__(self, pins: Pins, nics: Nics, chains: ChainLoader) -> None:
         self._pins, self._nics, self._chains = pins, nics, chains
         self._by_nics: dict[tuple[str, ...], _Appliance] = {}
         self._socket: socket.socket | None = None
@@ -77,7 +77,7 @@ class Appliances:
             appliance.users[share] = position
 
     def write(self, share: InstalledShare) -> None:
-        """What comes out of its appliances goes on in the service's active generation."""
+        """Sends what comes out of the share's appliances into the service's active generation."""
         for appliance in self._of(share):
             if appliance.is_down is None:
                 with self._chains.tables_of(share, appliance.users[share]) as own:
@@ -96,7 +96,10 @@ class Appliances:
                 self._pins[layout.APPLIANCES].discard(self._key(name))
 
     def probe(self) -> float | None:
-        """Misses are counted, not timed, so a daemon that was busy condemns no appliance."""
+        """Sends the probes that are due, and returns the seconds until the next.
+
+        Misses are counted and not timed, so a daemon that was busy declares no appliance down.
+        """
         now = time.monotonic()
         for appliance in self._by_nics.values():
             if appliance.due <= now:
@@ -145,14 +148,14 @@ class Appliances:
             with self._chains.tables_of(share, position) as own:
                 own.put(external.IS_DOWN, external.ONLY_ROW, u32(bool(appliance.is_down)))
 
-    def _judge(self, appliance: _Appliance, most_misses: int) -> None:
+    def _judge(self, appliance: _Appliance, max_misses: int) -> None:
         probes, before = self._pins[layout.PROBES], appliance.answers
         appliance.answers = tuple(number(probes.get(self._key(n)) or b"") for n in appliance.nics)
         if not before:
             return
         counts = zip(before, appliance.answers, appliance.misses, strict=True)
         appliance.misses = tuple(0 if old != new else missed + 1 for old, new, missed in counts)
-        is_down = max(appliance.misses) >= (1 if appliance.is_down else most_misses)
+        is_down = max(appliance.misses) >= (1 if appliance.is_down else max_misses)
         if is_down != appliance.is_down:
             appliance.is_down = is_down
             self._write_verdict(appliance)

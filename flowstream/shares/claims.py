@@ -1,6 +1,6 @@
-"""Claims: addresses, or ports of the host's own, that belong to one service.
+"""Claims: addresses, or ports of the host's own addresses, that belong to one service.
 
-A claim says nothing of who wants it, so an action or a PM can make one.
+A claim does not say whether an action or a PM made it, so both are treated alike.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from flowstream.host.network import IpAddress
 SSH_PORT = 22
 
 
-class Pool:
+class ClaimPool:
     """What the platform's configuration lets services claim."""
 
     def __init__(self, settings: FlowstreamSection, control_ports: Collection[int]) -> None:
@@ -48,7 +48,7 @@ class Pool:
 
 
 class Claims:
-    """Who holds what."""
+    """Records which service holds each claim, and refuses one that overlaps another's."""
 
     def __init__(self) -> None:
         self._held: dict[IpAddress, dict[tuple[Hashable, Claim], ServiceKey]] = {}

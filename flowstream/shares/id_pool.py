@@ -11,8 +11,10 @@ _MIN_FREE = 512
 
 
 class IdPool:
+    """Gives each key a number from a range, for as long as some share holds the key."""
+
     def __init__(self, what: str, numbers: range, preferred: int | None = None) -> None:
-        """The first so many numbers are `preferred`, for as long as enough of them are free."""
+        """It uses only the first `preferred` numbers, for as long as enough of those are free."""
         self._preferred = len(numbers) if preferred is None else preferred
         self._what, self._numbers = what, numbers
         self._turn = 0
@@ -21,7 +23,7 @@ class IdPool:
         self._refs = RefCounter()
 
     def take(self, key: Hashable, holder: int, number: int | None = None) -> int:
-        """`number` is the one that the key had before a restart."""
+        """Returns the key's number. `number` is the one that the key had before a restart."""
         if (found := self._by_key.get(key)) is None:
             found = self._by_key[key] = self._free_number() if number is None else number
             self._used.add(found)
@@ -35,14 +37,15 @@ class IdPool:
         return self._refs.count(key) == 1
 
     def release(self, key: Hashable, holder: int) -> int | None:
-        """The number, if that was its last holder."""
+        """Returns the key's number if it is now free, and otherwise None."""
         number = self._by_key.pop(key, None) if self._refs.release(key, holder) else None
         if number is not None:
             self._used.discard(number)
         return number
 
     def _free_number(self) -> int:
-        """In turn, so that a packet still on its way does not meet the number's next holder."""
+        """Takes numbers in turn, so that a packet under way does not meet a number's next
+        holder."""
         numbers = self._numbers[: max(self._preferred, len(self._used) + _MIN_FREE)]
         for _ in numbers:
             self._turn %= len(numbers)

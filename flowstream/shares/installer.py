@@ -16,7 +16,7 @@ from flowstream.host.network import Endpoint, Network
 from flowstream.maps import counters, interfaces
 from flowstream.maps.antispoof import AntispoofSets
 from flowstream.maps.array_cache import CachedMap
-from flowstream.maps.classifier import Entries, Entry
+from flowstream.maps.classifier import Classifier, Entry
 from flowstream.maps.nics import Nics
 from flowstream.maps.pins import Pins
 from flowstream.maps.sweeping import Sweeper
@@ -25,7 +25,7 @@ from flowstream.programs.layout import Listening
 from flowstream.shares.appliances import Appliances
 from flowstream.shares.claims import Claims
 from flowstream.shares.id_pool import IdPool
-from flowstream.shares.loader import Chains
+from flowstream.shares.loader import ChainLoader
 from flowstream.shares.saved import Document, Documents
 from flowstream.shares.share import InstalledShare, draft_of
 from flowstream.shares.slow_path import SlowPath
@@ -37,12 +37,14 @@ _Inner = TypeVar("_Inner")
 
 
 class Shares:
+    """All installed shares. At the start it adopts those that an earlier process saved."""
+
     def __init__(
         self,
         network: Network,
         pins: Pins,
         nics: Nics,
-        chains: Chains,
+        chains: ChainLoader,
         slow_path: SlowPath,
         zones: Zones,
     ) -> None:
@@ -54,7 +56,7 @@ class Shares:
         self.by_key: dict[ServiceKey, dict[int, InstalledShare]] = {}
         self.by_endpoint: dict[Endpoint, dict[InstalledShare, None]] = {}
         self._by_tunnel: dict[int, dict[InstalledShare, None]] = {}
-        self._entries = Entries(pins)
+        self._classifier = Classifier(pins)
         self._slots = IdPool(
             "services and PMs", range(1, layout.MAX_SLOTS), layout.COUNTERS.capacity - 1
         )
@@ -78,13 +80,13 @@ class Shares:
         return self.by_key.get(key, {}).get(stamp)
 
     def draft(self, share: Share, number: int | None = None) -> InstalledShare:
-        """Holds nothing yet."""
+        """Works out what the share needs, without reserving or writing anything."""
         is_adopted = number is not None
         number = number or next(self._numbers) % 2**32 or 1
         return draft_of(share, number, partial(self._nics.is_whole, is_adopted=is_adopted))
 
     def install(self, draft: InstalledShare, share: Share, activate: bool) -> None:
-        """All or nothing."""
+        """Reserves, saves and writes the share. If any step fails, all of it is undone."""
         ids = [each for each in draft.tunnel_ids if each is not None]
         for number in ids:
             if number not in _TUNNEL_IDS:
@@ -110,7 +112,7 @@ class Shares:
             nics = [self._nics.by_name[name] for name in {each.nic for each in draft.endpoints}]
             warnings = (self._nics.write_if_new(nic) for nic in nics)
             draft.notes += tuple(filter(None, warnings))
-            self._entries.commit()
+            self._classifier.commit()
             if activate:
                 self.activate(draft)
         except BaseException:
@@ -118,28 +120,29 @@ class Shares:
             raise
 
     def activate(self, share: InstalledShare) -> None:
+        """Switches the service's traffic to this generation, with no gap."""
         if share.is_active:
             return
         earlier = [each for each in self.by_key[share.key].values() if each.is_active]
         self.documents.set_opened(share.number, next(self._openings))
         self._open(share.key, share)
         try:
-            self._entries.commit()
+            self._classifier.commit()
         except OSError:
             self._open(share.key, next(iter(earlier), None))
-            self._entries.commit()
+            self._classifier.commit()
             self.documents.set_opened(share.number, 0)
             raise
         for each in earlier:
             self.documents.set_opened(each.number, 0)
 
     def remove(self, share: InstalledShare) -> None:
-        """Also of one that was installed only in part."""
+        """Takes the share out of the kernel, even if it was installed only in part."""
         pins, holder = self._pins, share.number
         for entry in share.entries:
-            self._entries.release(entry)
+            self._classifier.release(entry)
         share.entries.clear()
-        self._entries.commit()
+        self._classifier.commit()
         self.appliances.release(share)
         for claim in (*share.claims, *share.hairpins):
             self._claims.release(claim, holder)
@@ -185,12 +188,12 @@ class Shares:
 
     def sweep(self) -> None:
         self._sweeper.sweep(self._slots)
-        self._entries.sweep()
+        self._classifier.sweep()
         self.zones.sweep()
 
     def follow_routes(self) -> None:
         """Gives tunnels the MTU that their routes have now."""
-        self._entries.stop_learning()
+        self._classifier.stop_learning()
         self._network.forget_old_statuses()
         earlier = self._route_mtus
         self._route_mtus = {each: self._network.status(each).route_mtu for each in self.by_endpoint}
@@ -208,17 +211,18 @@ class Shares:
             self._reserve(share, document)
             self._write(share)
             for entry in share.entries:
-                self._entries.shut(entry)
+                self._classifier.shut(entry)
             adopted.append((opened, number, share))
         opened_once = [share for opened, _, share in sorted(adopted) if opened]
         for share in opened_once:
             self._open(share.key, share)
-        self._entries.commit()
+        self._classifier.commit()
         for share in opened_once:
             if not share.is_active:
                 self.documents.set_opened(share.number, 0)
 
     def _reserve(self, share: InstalledShare, adopted: Document | None) -> None:
+        """Takes the numbers, claims, NICs and matches that the share needs, or raises Refusal."""
         holder, plan = share.number, share.plan
         self.by_key.setdefault(share.key, {})[share.stamp] = share
         self.chains.reserve(share, adopted.program if adopted else None)
@@ -249,8 +253,8 @@ class Shares:
                         share.key, place, match, interface.is_egress, dispatch, share.origin
                     )
                     if not adopted:
-                        self._entries.check(entry)
-                    self._entries.reserve(entry)
+                        self._classifier.check(entry)
+                    self._classifier.reserve(entry)
                     share.entries.append(entry)
             except Refusal as error:
                 raise Refusal(f"{interface.title} ({interface.nic}): {error}") from None
@@ -261,6 +265,7 @@ class Shares:
         self.appliances.reserve(share)
 
     def _write(self, share: InstalledShare) -> None:
+        """Loads the chain and writes the share's rows. Its matches stay shut until `activate`."""
         pins, plan = self._pins, share.plan
         for slot in (share.service_slot, *share.pm_slots):
             counters.start_counters(pins, slot)
@@ -313,7 +318,7 @@ class Shares:
             if share.is_active != (share is wanted):
                 share.is_active = share is wanted
                 for entry in share.entries:
-                    (self._entries.open if share.is_active else self._entries.shut)(entry)
+                    (self._classifier.open if share.is_active else self._classifier.shut)(entry)
         if wanted is not None:
             self.appliances.write(wanted)
             if wanted.borders:

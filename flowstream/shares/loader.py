@@ -25,7 +25,7 @@ from flowstream.maps import counters
 from flowstream.maps.pins import Pins
 from flowstream.maps.pm_tables import PmTables, name_for, owner_of
 from flowstream.programs import chain, layout, shared
-from flowstream.programs.inline_table import own_tables, tally_of
+from flowstream.programs.inline_table import inline_table_of, own_tables
 from flowstream.shares.id_pool import IdPool
 from flowstream.shares.share import InstalledShare
 
@@ -40,6 +40,7 @@ class Compiled(NamedTuple):
 
 @functools.lru_cache(128)
 def compiled(wanted: Chain, hook: Hook) -> Compiled:
+    """Compiles a chain for that hook, in as many parts as it needs. The result is cached."""
     codes = tuple(each.code for each in partition.cut(chain.program(wanted), _GENERATORS[hook]))
     return Compiled(codes, frozenset(name for code in codes for _, name in code.maps))
 
@@ -49,25 +50,27 @@ def _rows(module: Module) -> dict[Table, Rows]:
     return dict(module.rows())
 
 
-class _WithTally(KernelTables):
-    """A PM's tables, of which the one row of `tally` lies in its row of COUNTERS."""
+class _WithInlineTable(KernelTables):
+    """The tables of a PM whose only table lies in its row of COUNTERS; see `inline_table`."""
 
-    _AT = layout.COUNTER_ROW.offset("tally")
+    _AT = layout.COUNTER_ROW.offset("inline")
 
-    def __init__(self, pins: Pins, slot: int, tally: Table) -> None:
+    def __init__(self, pins: Pins, slot: int, inline: Table) -> None:
         super().__init__(pins.conntrack.__getitem__, slot=slot)
-        self._pins, self._tally = pins, tally
+        self._pins, self._inline = pins, inline
 
     def items(self, table: Table) -> list[tuple[bytes, bytes]]:
-        if table != self._tally:
+        if table != self._inline:
             return super().items(table)
         return [(u32(0), self._row()[self._AT :][: table.value.size])]
 
     def get(self, table: Table, key: bytes) -> bytes | None:
-        return dict(self.items(table)).get(key) if table == self._tally else super().get(table, key)
+        return (
+            dict(self.items(table)).get(key) if table == self._inline else super().get(table, key)
+        )
 
     def put(self, table: Table, key: bytes, value: bytes) -> None:
-        if table == self._tally:
+        if table == self._inline:
             counters.set_counters(self._pins, self.slot, self._row()[: self._AT] + value)
         else:
             super().put(table, key, value)
@@ -76,7 +79,9 @@ class _WithTally(KernelTables):
         return array("Q", counters.counter_row(self._pins, self.slot)).tobytes()
 
 
-class Chains:
+class ChainLoader:
+    """Gives each distinct chain an index in PROGRAMS, and loads it for its first share."""
+
     def __init__(self, pins: Pins, pinned: PmTables, xdp_nics: Collection[str]) -> None:
         self._xdp_nics = set(xdp_nics)
         self._pins, self.tables = pins, pinned
@@ -160,8 +165,8 @@ class Chains:
     @contextlib.contextmanager
     def tables_of(self, share: InstalledShare, position: int) -> Iterator[KernelTables]:
         slot = share.pm_slots[position]
-        if tally := tally_of(share.plan.modules[position]):
-            yield _WithTally(self._pins, slot, tally)
+        if inline := inline_table_of(share.plan.modules[position]):
+            yield _WithInlineTable(self._pins, slot, inline)
             return
         with contextlib.ExitStack() as stack:
 

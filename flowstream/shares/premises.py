@@ -22,11 +22,11 @@ _SWITCHES = {
 def check(
     premise: Premise, share: InstalledShare, network: Network, protected: Collection[str]
 ) -> None:
-    """Raises Refusal."""
+    """Raises Refusal unless the premise holds for this share on this host."""
     families = [each for each in (4, 6) if premise.family in (0, each)]
     nic = premise.nic
     if premise.kind is PremiseKind.TAKES:
-        if cause := _lack_of_traffic(share, network, families):
+        if cause := _missing_traffic(share, network, families):
             raise Refusal(f"{premise.matter}: {cause}")
     elif nic in network.links and nic not in protected:
         for family in families:
@@ -44,7 +44,7 @@ def _is_on(switch: str) -> bool:
         return False
 
 
-def _lack_of_traffic(share: InstalledShare, network: Network, families: list[int]) -> str:
+def _missing_traffic(share: InstalledShare, network: Network, families: list[int]) -> str:
     taken = [
         (is_claimed, box)
         for interface, matches in zip(share.plan.interfaces, share.matches, strict=True)

@@ -37,14 +37,14 @@ _decode = msgspec.msgpack.Decoder(Document).decode
 
 
 class Documents:
-    """By share number. A document counts while its page 0 is there."""
+    """Stores each share's document in pages. A document counts as long as its page 0 is there."""
 
     def __init__(self, table: Map) -> None:
         self._table = table
         self._pages: dict[int, int] = {}
 
     def recover(self) -> list[tuple[int, int]]:
-        """Each share's number and its `opened`. Pages of no document are deleted."""
+        """Returns each saved share's number and its `opened`, and deletes the stray pages."""
         keys = [DOCUMENT_KEY.unpack(key) for key in self._table]
         found = {}
         for number in (key["share"] for key in keys if key["page"] == 0):
@@ -70,7 +70,8 @@ class Documents:
             self._table[key] = DOCUMENT_PAGE.pack(size=len(data), data=piece)
 
     def set_opened(self, number: int, opened: int) -> None:
-        """0 if the share's entries are shut; else the greater, the later they were opened."""
+        """Records 0 if the share's entries are shut, and else a number that orders the
+        activations."""
         page = DOCUMENT_PAGE.unpack(self._page(number, 0)) | {"opened": opened}
         self._table[DOCUMENT_KEY.pack(share=number)] = DOCUMENT_PAGE.pack(**page)
 

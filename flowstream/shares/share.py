@@ -1,4 +1,4 @@
-"""A share as this platform holds it, and what it asks for before it holds anything."""
+"""A share as this platform holds it, and `draft_of`, which works out what it needs."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ from flowstream.programs.layout import DispatchFlag
 
 @dataclass(slots=True, eq=False)
 class InstalledShare:
+    """One share. `draft_of` sets the fields up to `origin`, and the installer the rest."""
+
     key: ServiceKey
     stamp: int
     number: int
@@ -34,8 +36,8 @@ class InstalledShare:
     interface_rows: tuple[interfaces.InterfaceRow, ...]
     tunnel_ids: tuple[int | None, ...]
     matches: tuple[dict[bool, Match], ...]
-    """These four have an item for each interface. A match goes by whether it is of claimed
-    addresses."""
+    """Like the three fields above, it has an item for each interface. The key of a match says
+    whether it is for claimed addresses."""
     borders: frozenset[int]
     """The ids of its tunnels to other domains."""
     claims: tuple[Claim, ...]
@@ -47,11 +49,11 @@ class InstalledShare:
     program: int = 0
     program_key: Hashable = None
     own_tables: dict[str, str] = field(default_factory=dict)
-    """The name of each pin, by the name that the chain's code has for the table, or by the hook
-    whose parts it holds."""
+    """The names of its pins. The key is the chain's name for a PM's table, or the hook whose
+    program parts the table holds."""
     service_slot: int = 0
     adopted: dict[str, str] = field(default_factory=dict)
-    """By name, the PMs that adopt connections, each with the configuration that passed those."""
+    """For each PM that adopts connections, the configuration under which those were passed."""
     tenant_number: int = 0
     pm_slots: tuple[int, ...] = ()
     entries: list[Entry] = field(default_factory=list)
@@ -63,7 +65,7 @@ class InstalledShare:
         return DispatchFlag.IS_WIRE in self.flags
 
     def pm_keys(self) -> list[Hashable]:
-        """What a PM must keep from one generation to the next, to keep its state."""
+        """Returns what each PM must keep from one generation to the next, to keep its slot."""
         pms = (each.pm for each in self.plan.modules)
         return [(self.key, pm.name, pm.type, pm.config) for pm in pms]
 

@@ -1,4 +1,4 @@
-"""Runs the worker, and its device, from the first PM that needs them."""
+"""Runs the worker process and its TAP device, from the first PM that needs them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from flowstream.host.hooks import Hooks
 from flowstream.host.network import UP, Network
 from flowstream.maps.pins import Pins
 from flowstream.programs import layout, recirculate
-from flowstream.shares.loader import Chains
+from flowstream.shares.loader import ChainLoader
 from flowstream.shares.share import InstalledShare
 from flowstream.shares.worker import MAX_MESSAGE_BYTES, MAX_TABLES, Order
 
@@ -33,21 +33,23 @@ DEVICE_PREFIX = "flowsigw"
 _TUNSETIFF, _TAP_WITHOUT_HEADER = 0x400454CA, 0x1002
 _IFLA_TXQLEN = 13
 _MAX_QUEUE = 2**15 - 1
-"""As long as the kernel allows, so that only a tenant's own quota turns its frames away."""
-_PATIENCE = 2.0
+"""It is as long as the kernel allows, so that only a tenant's own quota turns its frames away."""
+_TIMEOUT_SECONDS = 2.0
 _PAUSE_BETWEEN_STARTS = 1.0
 
 log = logging.getLogger(__name__)
 
 
 class SlowPath:
+    """Starts the worker, tells it of the PMs that use it, and starts it again if it dies."""
+
     def __init__(
-        self, network: Network, pins: Pins, hooks: Hooks, chains: Chains, user: str
+        self, network: Network, pins: Pins, hooks: Hooks, chains: ChainLoader, user: str
     ) -> None:
         self._network, self._pins, self._hooks, self._chains = network, pins, hooks, chains
         self._user = user
         self._users: dict[int, dict[InstalledShare, int]] = {}
-        """By slot, the shares that have that PM, each with its position."""
+        """For each PM's slot, the shares that have that PM, each with its position."""
         self._device: int | None = None
         self._worker: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._started_at = 0.0
@@ -75,7 +77,8 @@ class SlowPath:
                 self._tell(slot)
 
     def faults(self) -> dict[InstalledShare, str]:
-        """Also logs what the worker has to say, and starts it again if it has died."""
+        """Logs the worker's warnings and restarts it if need be. Returns the shares that
+        lack it."""
         if self._worker is not None:
             process, channel = self._worker
             while select.select([channel], [], [], 0)[0] and (said := self._listen(channel)):
@@ -112,7 +115,7 @@ class SlowPath:
         if self._device is None:
             self._device = self._make_device()
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        ours.settimeout(_PATIENCE)
+        ours.settimeout(_TIMEOUT_SECONDS)
         with theirs:
             passed = (
                 theirs.fileno(),
@@ -135,7 +138,7 @@ class SlowPath:
             process.wait()
 
     def _tell(self, slot: int) -> None:
-        """A configuration may be longer than a message, so the order comes in a file."""
+        """Sends the slot's PM to the worker, in a file, as it may be longer than a message."""
         if self._worker is None:
             return
         with contextlib.ExitStack() as stack:
@@ -157,7 +160,9 @@ class SlowPath:
                 self._stop()
 
     def _make_device(self) -> int:
-        """It lasts for as long as it is open. The kernel numbers it: an older one may linger."""
+        """Makes the TAP device, which lasts while it is open. Its name is free: an old one may
+        linger.
+        """
         with contextlib.ExitStack() as on_failure:
             try:
                 device = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC)

@@ -28,7 +28,7 @@ from flowstream.shares.zones import Zones
 
 _DEFAULT_CAPACITY = 65536
 _MIN_SECONDS_LEFT = 60
-"""The old code goes on renewing a connection for a while after it was read."""
+"""The least lifetime of a connection, since the old code goes on renewing it after it is read."""
 _FIREWALL_KEY = Layout(
     client=ADDRESS, server=ADDRESS, client_port=U16, server_port=U16, protocol=U16, family=U16
 )
@@ -64,14 +64,14 @@ def _had_array(module: Module) -> bool:
 
 
 def without_state(folder: PinFolder, share: InstalledShare) -> Iterator[str]:
-    """The names of the PMs that track connections now, and did not then."""
+    """Yields the names of the PMs that track connections now, but did not in version 1."""
     for module in share.plan.modules if _is_pinned(folder) else ():
         if _had_array(module) and not _pin_of(folder, share, module)[1].exists():
             yield module.pm.name
 
 
 def carry_over(folder: PinFolder, shares: Iterable[InstalledShare], zones: Zones) -> None:
-    """It may be repeated, for the connections that the old code has opened meanwhile."""
+    """Copies the connections. It may be repeated, for those that the old code has since opened."""
     if not _is_pinned(folder):
         return
     redirected = _redirected(folder.path / "v1" / _REDIRECTS.name)
@@ -174,7 +174,7 @@ _ARRAYS = {"Firewall": _of_firewall, "LoadBalancer": _of_balancer, "FlowCache": 
 
 
 def _redirected(path: Path) -> dict[int, list[Connection]]:
-    """By the service's slot. That table had no time-outs, and knew no state."""
+    """Reads the redirected flows, by service slot. That table had no time-outs and no state."""
     found: dict[int, list[Connection]] = {}
     if not path.exists():
         return found

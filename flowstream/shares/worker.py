@@ -1,8 +1,8 @@
-"""The worker: what PMs need done outside the kernel, without privileges.
+"""The worker: a process without privileges, which does for PMs what eBPF cannot.
 
-It holds packets until they are due, answers punted frames, and does periodic tasks. flowstream
-starts it with a socket for orders, the TAP device and the tables of resume records, and it ends
-with flowstream.
+It holds packets until they are due, answers punted frames, and runs periodic tasks. flowstream
+starts it with a socket for orders, the TAP device and the table of resume records, and it ends with
+flowstream.
 """
 
 from __future__ import annotations
@@ -38,9 +38,9 @@ from flowstream.programs.recirculate import GIVEN_UP
 
 MAX_MESSAGE_BYTES = 4096
 MAX_TABLES = 250
-"""One message carries 253 descriptors."""
+"""A message can carry at most 253 descriptors."""
 MAX_HELD_BYTES = 64 << 20
-"""For each PM."""
+"""The most that one PM may have held."""
 MAX_HELD_BYTES_A_TENANT = 4 * MAX_HELD_BYTES
 
 _SECOND = 10**9
@@ -48,13 +48,13 @@ _READ_AT_ONCE = 64
 _RECENT_RECORDS = 256
 _TAGS = struct.Struct(">12xHHHH")
 _ENVELOPE = bytes(12) + b"\x08\x00"
-"""The kernel shortens only what it takes for IP."""
+"""The Ethernet header before a resume record. The kernel shortens only what it takes for IP."""
 
 
 class Order(msgspec.Struct):
     slot: int
     pm: Pm | None
-    """None if the PM is gone. The descriptors of its tables come with the order."""
+    """It is None if the PM is gone. The descriptors of its tables come with the order."""
 
 
 class _Running:
@@ -64,11 +64,13 @@ class _Running:
         self.maps = {table: Map(tc.map_spec(table), each) for table, each in owned}
         self.tables = KernelTables(self.maps.__getitem__)
         self.resume: dict[str, Any] | None = None
-        """That of the last frame that was punted, which shows the way back into the chain."""
+        """The record of the last punted frame, by which later frames find their way into
+        the chain."""
         self._socket: socket.socket | None = None
 
     def report(self, datagram: bytes) -> None:
-        """From one port: a collector tells its exporters apart by that."""
+        """Sends to the collector, always from one port: a collector tells exporters apart
+        by that."""
         assert self.module.collector is not None
         address, port = self.module.collector
         if self._socket is None:
@@ -84,7 +86,7 @@ class _Running:
 
 
 def _has_work(kind: type[Module]) -> bool:
-    """One that only holds packets is not compiled here, which would keep all others' waiting."""
+    """Whether it has code to run here. Compiling one that only holds packets would delay all."""
     return kind.slow_path is not Module.slow_path or kind.periodic is not Module.periodic
 
 
@@ -94,17 +96,17 @@ class _Worker:
         self._channel.setblocking(False)
         self._resumes = Map(tc.map_spec(RESUME_RECORDS), resumes)
         self._recent: OrderedDict[int, bytes] = OrderedDict()
-        """The resume records that were taken last. All segments of a large packet have the same
-        one."""
+        """The resume records that were taken last. All segments of a GSO packet have the
+        same one."""
         self._dequeued = Map(tc.map_spec(DEQUEUED), dequeued)
         self._read: dict[int, int] = {}
-        """What is to be written there."""
+        """The counts that are yet to be written to DEQUEUED."""
         self._pms: dict[int, _Running] = {}
         self._held: list[tuple[int, int, int, int, bytes]] = []
         self._bytes_of_pm: Counter[int] = Counter()
         self._bytes_of_tenant: Counter[int] = Counter()
         self._order = itertools.count()
-        self._trouble: dict[str, None] = {}
+        self._warnings: dict[str, None] = {}
 
     def run(self) -> None:
         periodic_due = 0
@@ -156,7 +158,7 @@ class _Worker:
             return
         _, high, _, low = _TAGS.unpack_from(tagged)
         number, frame = high << 16 | low, tagged[:12] + tagged[_TAGS.size :]
-        if (row := self._redeem(number)) is None:
+        if (row := self._take_record(number)) is None:
             return
         resume = RESUME_RECORD.unpack(row)
         slot, tenant = resume["slot"], number >> 16
@@ -177,11 +179,11 @@ class _Worker:
                 + RESUME_RECORD.pack(**resume | {"start": GIVEN_UP})
                 + frame[:ETHERNET_SIZE]
             )
-            self._trouble["a PM or a tenant holds all the bytes that it may; more were dropped"] = (
-                None
-            )
+            self._warnings[
+                "a PM or a tenant holds all the bytes that it may; more were dropped"
+            ] = None
 
-    def _redeem(self, number: int) -> bytes | None:
+    def _take_record(self, number: int) -> bytes | None:
         row = self._resumes.get(index_key(number))
         if row is None:
             return self._recent.get(number)
@@ -212,29 +214,29 @@ class _Worker:
                 for datagram in running.module.periodic(running.tables):
                     running.report(datagram)
         # Once a second, so that a flood of bad frames is no flood in the log.
-        for text in itertools.islice(self._trouble, 10):
+        for text in itertools.islice(self._warnings, 10):
             with contextlib.suppress(OSError):
                 self._channel.send(text.encode(errors="replace")[:MAX_MESSAGE_BYTES])
-        self._trouble.clear()
+        self._warnings.clear()
 
     @contextlib.contextmanager
     def _guarded(self, running: _Running) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._trouble[f"PM {running.module.pm.name!r} failed: {error!r}"] = None
+            self._warnings[f"PM {running.module.pm.name!r} failed: {error!r}"] = None
 
     def _send(self, message: bytes) -> None:
         try:
             os.write(self._device, message)
         except OSError as error:
-            self._trouble[f"a frame could not be sent: {error.strerror}"] = None
+            self._warnings[f"a frame could not be sent: {error.strerror}"] = None
 
 
 def main() -> None:
     user, *descriptors = sys.argv[1:]
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     privileges.renounce_new(user)
     privileges.drop(user)
     _Worker(*map(int, descriptors)).run()

@@ -1,7 +1,7 @@
-"""Gives each PM that tracks connections, and each service with a redirect, a zone of the table.
+"""Gives each PM that tracks connections, and each service with a redirect, a conntrack zone.
 
-A zone is named by its service and PM, so updates and restarts find it again. Packets need no
-daemon to fill it or to make room in it. This only gives memory back, and notes when it is full.
+A zone is named by its service and PM, so updates and restarts find it again. Packets need no daemon
+to fill it or to evict from it. This module only frees memory, and reports a full zone.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ FULL_SECONDS = 10
 """A service is degraded for so long after one of its tables was last found full."""
 
 _FULL_KEPT_SECONDS = 120
-"""A LoadBalancer looks this far back."""
+"""A row of FULL is kept for so long, because a LoadBalancer looks this far back."""
 _SECONDS_BETWEEN_ROUNDS = 5
 _FOR_EVER = 2**32
 _REDIRECTS = Pm("", "")
@@ -49,10 +49,12 @@ class _User(NamedTuple):
     owner: int
     capacity: int
     module: Module | None
-    """None for the service's redirects."""
+    """It is None for the service's redirects."""
 
 
 class Zones:
+    """Creates the zones, sets their capacities, and sweeps them."""
+
     def __init__(
         self,
         maps: ConntrackMaps,
@@ -66,11 +68,11 @@ class Zones:
         found = self._read() if maps.has(t.ZONES) else {}
         self._by_owner = {row["owner"]: number for number, row in sorted(found.items())}
         self._holders: dict[int, set[InstalledShare]] = {number: set() for number in found}
-        """A zone that nothing holds is emptied and removed."""
+        """The shares that use each zone. A zone that none holds is emptied and removed."""
         self._held: dict[InstalledShare, list[int]] = {}
         self._numbers = itertools.count(max(found, default=0) + 1)
         self._sweeps: deque[tuple[int, int, int]] = deque()
-        """Each is a zone, and the first and the number of its slots that are to be swept."""
+        """The pending sweeps. Each is a zone, its first slot to sweep, and the number of slots."""
         self._round_at = 0
 
     def close(self) -> None:
@@ -163,7 +165,7 @@ class Zones:
         self._sweep_some()
 
     def faults(self, shares: Iterable[InstalledShare]) -> dict[InstalledShare, str]:
-        """The shares that have lately found a table full."""
+        """Returns the shares that have lately found a table full, each with the cause."""
         full, now = set(), _now()
         table = self._maps[t.FULL] if self._maps.has(t.FULL) else None
         for key, noted in table.items() if table else ():
@@ -270,7 +272,7 @@ def _owner(key: ServiceKey, pm: Pm | None) -> int:
 
 
 def _digest(data: bytes) -> int:
-    """It is never 0."""
+    """Hashes the bytes to a number that is never 0."""
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little") | 1
 
 

@@ -4,6 +4,7 @@ The literals were computed with that release. If a test here fails after a field
 the field's earlier name to `Layout.stored_as`, and leave the literal alone.
 """
 
+from dataclasses import replace
 from ipaddress import ip_address
 
 import pytest
@@ -92,6 +93,8 @@ def test_a_pm_finds_the_tables_that_the_release_pinned(kind, config):
 
 def test_the_platform_inherits_the_tables_that_the_release_pinned():
     assert INHERITED_FORMS.items() <= {t.name: upgrade.form(t) for t in layout.ALL}.items()
+    # Its counters are copied, as their array had another size.
+    assert upgrade.form(replace(layout.COUNTERS, capacity=2**16)) == "7922f1ea519c6b2a"
 
 
 def test_the_keys_of_shared_rows_stay_the_same_within_a_layout():

@@ -96,7 +96,7 @@ def _send_copies(b: StageBuilder, work: Place, failed: Label) -> None:
 
 
 def _finish_checksum(b: StageBuilder, work: Place, failed: Label) -> None:
-    """A sender on this host may have left it to the NIC, which cannot sum fragments."""
+    """Finishes a checksum that a local sender left to the NIC, which cannot sum fragments."""
     packet = b.packet
     with b.when(packet.protocol.among(*_CHECKSUM_OFFSETS) & (packet.flow.is_fragment == 0)) as done:
         field_at = b.variable(U64, 0)

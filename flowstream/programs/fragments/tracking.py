@@ -1,6 +1,6 @@
-"""Gives later fragments the flow and the way of their first, so they get its verdict too.
+"""Gives later fragments the flow and dispatch record of their first, so they get its verdict.
 
-A fragment that comes before its first waits for that; see `reordering`.
+A fragment that comes before its first waits for it; see `reordering`.
 """
 
 from __future__ import annotations
@@ -42,12 +42,12 @@ def _key(b: StageBuilder, arrival: Operand) -> Place:
 
 
 def identify(b: StageBuilder, arrival: Operand, origin: Operand = 0) -> None:
-    """Notes in the state which datagram a fragment is of."""
+    """Puts the key of the fragment's datagram into the state."""
     b.fill(_key(b, arrival), origin=origin, vlan=(OUTER_TAG & VLAN_ID) * HAS_OUTER_TAG)
 
 
 def place(b: StageBuilder, arrival: Operand, origin: Operand = 0) -> None:
-    """For a packet whose way is known."""
+    """Tracks the packet if it is a fragment. Its dispatch record must be known already."""
     with b.when(b.packet.flow.is_fragment != 0) as placed:
         identify(b, arrival, origin)
         follow_first(b, placed)
@@ -77,7 +77,7 @@ def follow_first(b: StageBuilder, followed: Label) -> None:
 
 
 def remember_first(b: StageBuilder) -> None:
-    """Also one that no share takes: its later fragments must pass by as well."""
+    """Records a first fragment, even if no share takes it: the later ones must pass by too."""
     packet, dispatch = b.packet, b.state.dispatch
     with b.when((packet.flow.is_fragment != 0) & (packet.unknown == Unknown.NOTHING)) as done:
         with b.when(dispatch.share == 0):
@@ -103,14 +103,14 @@ def remember_first(b: StageBuilder) -> None:
 
 
 def new_row(b: StageBuilder) -> Place:
-    """Of DATAGRAMS, in the state's scratch area."""
+    """Starts a row of DATAGRAMS in the scratch area."""
     row = b.state.scratch.view(layout.DATAGRAM)
     b.fill(row, dispatch=b.state.dispatch, since=b.now(), total=0, waiting=0, owner=0)
     return row
 
 
 def add_row(b: StageBuilder, row: Place, failed: Label, only_new: bool = False) -> None:
-    """The tenant's own oldest row makes room for it, and never another tenant's."""
+    """Adds the row. It evicts the tenant's own oldest row, and never another tenant's."""
     key = b.state.datagram
     with b.block():
         turn = b.record(layout.TURN_KEY, tenant=row.dispatch.tenant)
@@ -137,16 +137,16 @@ def release(b: StageBuilder, number: Place) -> None:
 
 
 def stop_unreadable(b: StageBuilder) -> None:
-    """Only a packet whose flow is known gets past this."""
+    """Keeps an early fragment for later, and drops any other packet whose flow is unknown."""
     with b.when(b.packet.unknown != Unknown.NOTHING):
         with b.when(b.packet.fragment_offset != 0):
-            b.hand_to(layout.Stage.KEEP_FRAGMENT)
+            b.tail_call(layout.Stage.KEEP_FRAGMENT)
             b.drop_as(EARLY_FRAGMENTS)
         b.drop_as("malformed")
 
 
 def note_origin(b: StageBuilder) -> None:
-    """A hash of the addresses, which tells senders apart once a PM has made those the same."""
+    """Records a hash of the addresses, to tell senders apart after a PM has made them the same."""
     flow = b.packet.flow
     origin: Value = flow.source.low
     for word in (flow.destination.low, flow.source.high, flow.destination.high):
@@ -188,7 +188,7 @@ def renumber(b: StageBuilder, origin: Value, failed: Label) -> None:
 
 
 def _candidate(b: StageBuilder, owner: Place, index: Place) -> None:
-    """The first is the identifier that the sender chose."""
+    """Sets the identifier to try in that round. The first is the one that the sender chose."""
     key = b.state.datagram
     b.set(key.id, (owner >> 32 | 1) * index + b.packet.fragment_id)
     with b.when(key.family == 4):
