@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import socket
+import ssl
 import time
 from typing import Self
 
+from flowsig.client.connection import connect, time_left
+from flowsig.client.protocol import FAILURES
 from flowsig.nslp import broker_api as api
 from flowsig.nslp.codec import DecodeError
 from flowsig.nslp.messages import MAX_REPLY_BYTES
@@ -58,7 +61,7 @@ class BrokerClient:
                 if reply.outcome is not Outcome.UNKNOWN:
                     return reply
                 causes[address] = reply.cause
-            except (OSError, DecodeError, tls.Untrusted) as error:
+            except FAILURES as error:
                 causes[address] = tls.explain(error)
             except BaseException:
                 self.close()
@@ -81,22 +84,21 @@ class BrokerClient:
                 if isinstance(error, tls.NOTHING_TO_READ):
                     return
             self.close()
-        self._socket = socket.create_connection((address, self._port), _patience(deadline))
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if self._credentials is not None:
-            self._socket = secured = self._credentials.client_context.wrap_socket(self._socket)
-            self._credentials.expect(secured.getpeercert(), tls.Role.BROKER)
+        soon = min(deadline, time.monotonic() + SILENT_AFTER)
+        self._socket = connect((address, self._port), self._credentials, soon)
+        if self._credentials is not None and isinstance(self._socket, ssl.SSLSocket):
+            self._credentials.expect(self._socket.getpeercert(), tls.Role.BROKER)
         greeting = self._exchange(b"", deadline)
         if not greeting.ok:
             raise ConnectionError(greeting.cause)
 
     def _exchange(self, data: bytes, deadline: float) -> api.Reply:
         assert self._socket is not None
-        self._socket.settimeout(_patience(deadline))
+        self._socket.settimeout(min(time_left(deadline), SILENT_AFTER))
         self._socket.sendall(data)
         line = bytearray()
         while not line.endswith(b"\n"):
-            self._socket.settimeout(_patience(deadline))
+            self._socket.settimeout(min(time_left(deadline), SILENT_AFTER))
             more = self._socket.recv(1 << 16)
             if not more:
                 raise ConnectionError("it closed the connection; is our certificate valid there?")
@@ -104,10 +106,3 @@ class BrokerClient:
             if len(line) > MAX_REPLY_BYTES:
                 raise DecodeError(f"the reply has more than {MAX_REPLY_BYTES} bytes")
         return api.decode_reply(bytes(line))
-
-
-def _patience(deadline: float) -> float:
-    left = deadline - time.monotonic()
-    if left <= 0:
-        raise TimeoutError("timed out")
-    return min(left, SILENT_AFTER)

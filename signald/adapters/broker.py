@@ -12,7 +12,7 @@ from flowsig.nslp import broker_api as api
 from flowsig.nslp.codec import DecodeError
 from flowsig.nslp.messages import MAX_REQUEST_BYTES
 from flowsig.nslp.uni import Outcome
-from flowsig.runtime import privileges, server
+from flowsig.runtime import privileges, server, streams
 from flowsig.runtime.security import tls
 from flowsig.runtime.settings import Settings
 from signald.adapters.broker_reports import Feed, Reporter
@@ -76,25 +76,14 @@ class Registrar:
                     await asyncio.sleep(0.005)
 
     async def _connect(self, address: str) -> _Link:
-        credentials = self._credentials
-        async with asyncio.timeout(PATIENCE):
-            link = _Link(
-                *await asyncio.open_connection(
-                    address,
-                    self._started_with.broker.port,
-                    ssl=credentials.client_context if credentials else None,
-                    limit=MAX_REQUEST_BYTES,
-                )
-            )
-        try:
-            if credentials is not None:
-                credentials.expect(link.writer.get_extra_info("peercert"), tls.Role.BROKER)
-            greeting = await link.ask(b"")
-            if not greeting.ok:
+        broker = address, self._started_with.broker.port, self._credentials, tls.Role.BROKER
+        async with (
+            asyncio.timeout(PATIENCE),
+            streams.connecting(*broker, limit=MAX_REQUEST_BYTES) as ends,
+        ):
+            link = _Link(*ends)
+            if not (greeting := await link.ask(b"")).ok:
                 raise ConnectionError(greeting.cause)
-        except BaseException:
-            link.close()
-            raise
         return link
 
     async def _keep_registered(self, address: str) -> None:

@@ -102,7 +102,9 @@ def platform_of(hint: str, usual_port: int) -> Platform:
 
 
 def _ask(settings: Settings, request: uni.Request) -> int:
-    stream = messages.Stream(messages.MAX_REPLY_BYTES)
+    from flowsig.client.protocol import ReplyReader
+
+    replies = ReplyReader()
     with socket.socket(socket.AF_UNIX) as link:
         link.settimeout(TIMEOUT_SECONDS)
         try:
@@ -111,8 +113,8 @@ def _ask(settings: Settings, request: uni.Request) -> int:
             raise StartError("signald is not running; run `sigmgr start` first") from None
         link.sendall(messages.encode(request))
         while data := link.recv(1 << 16):
-            for reply in map(messages.decode, stream.feed(data)):
-                if isinstance(reply, uni.Reply) and reply.id == request.id:
+            for reply in replies.feed(data):
+                if reply.id == request.id:
                     for remark in reply.remarks:
                         print(printable(f"{remark.platform}: {remark.text}"))
                     if not reply.ok:

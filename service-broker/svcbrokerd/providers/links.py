@@ -9,6 +9,7 @@ import logging
 import socket
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from msgspec.structs import replace
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.rate_limit import Allowance
 from flowsig.runtime.security import tls
-from flowsig.runtime.server import family_of
+from flowsig.runtime.server import Acceptor, family_of, handshake, on_port
 from flowsig.runtime.settings import PeerSection, Settings
 from svcbrokerd.domain import Infeasible
 from svcbrokerd.providers import messages
@@ -157,8 +158,6 @@ class Links:
         self.is_traced = own.svcbrokerd.inter_as_trace
         self._peers = {name: _Peer(name, section, own) for name, section in own.peers.items()}
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._strangers: list[str] = []
-        self._complaints = Allowance()
 
     def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """It ends with the links at the latest."""
@@ -238,46 +237,23 @@ class Links:
     async def listen(self) -> None:
         """Until it is cancelled. Then all connections close."""
         address, port = self._section.inter_as_address, self._section.inter_as_port
+        report = partial(log.warning, "the Inter-AS NNI turns %s away: %s")
+        acceptor = Acceptor(self._admit, report, limit=MAX_STRANGERS, per_address=MAX_HANDSHAKES)
+        acceptor.listen(on_port(address, port, backlog=128))
         try:
-            listener = socket.create_server((address, port), family=family_of(address))
-        except OSError as error:
-            cause = f"cannot listen on {address} port {port}: {tls.explain(error)}"
-            raise StartError(cause) from None
-        listener.setblocking(False)
-        try:
-            while True:
-                try:
-                    connection, (caller, *_) = await asyncio.get_running_loop().sock_accept(
-                        listener
-                    )
-                except OSError:
-                    await asyncio.sleep(0.1)
-                    continue
-                strangers = self._strangers
-                if len(strangers) >= MAX_STRANGERS or strangers.count(caller) >= MAX_HANDSHAKES:
-                    connection.close()
-                else:
-                    strangers.append(caller)
-                    self.start(self._admit(connection, caller))
+            await asyncio.Future()
         finally:
-            listener.close()
+            acceptor.close()
             for task in self._tasks:
                 task.cancel()
             for link in self._all():
                 link.close()
 
-    async def _admit(self, connection: socket.socket, caller: str) -> None:
-        try:
-            async with asyncio.timeout(PATIENCE):
-                peer = await self._caller(connection)
-                await asyncio.get_running_loop().connect_accepted_socket(
-                    lambda: _Link(self, peer), connection, ssl=peer.credentials.server_context
-                )
-        except OSError as error:
-            if self._complaints.take(5):
-                log.warning("the Inter-AS NNI turns %s away: %s", caller, tls.explain(error))
-        finally:
-            self._strangers.remove(caller)
+    async def _admit(self, connection: socket.socket, _address: str) -> None:
+        """Returns after the handshake. From then on the link counts against its peer's limits."""
+        async with asyncio.timeout(PATIENCE):
+            peer = await self._caller(connection)
+            await handshake(connection, _Link(self, peer), peer.credentials)
 
     async def _caller(self, connection: socket.socket) -> _Peer:
         try:
