@@ -16,14 +16,14 @@ from flowsig.runtime import cli
 from flowsig.runtime.process import daemon
 from flowsig.runtime.security import tls
 from signald.adapters import extensions, metrics
-from signald.adapters.environment import Host
+from signald.adapters.environment import DaemonEnvironment
 from signald.adapters.store import Store
-from signald.adapters.store_writer import Writer
-from signald.protocol.node import Node
+from signald.adapters.store_writer import StoreWriter
+from signald.protocol.node import SignallingNode
 from signald.protocol.policy import Policy
 from signald.resourced import Resourced
 from signald.service import ServiceMachine
-from signald.uni.audit import Gate
+from signald.uni.audit import Auditor
 from signald.uni.server import UniServer
 
 MAX_WARM_UP = 20.0
@@ -45,65 +45,67 @@ async def serve(process: daemon.Daemon) -> None:
     machine = extensions.subclass(ServiceMachine, section.service_class, "service-class", folder)
     glue = extensions.subclass(Resourced, section.resourced_class, "resourced-class", folder)
     resourced = glue(settings)
-    host = Host(
+    env = DaemonEnvironment(
         settings,
-        Writer(store),
+        StoreWriter(store),
         resourced,
-        lambda sender, message: node.receive(sender, message),
-        lambda platform, cause: node.lose(platform, cause),
+        lambda sender, message: node.dispatcher.receive(sender, message),
+        lambda platform, cause: node.dispatcher.lose(platform, cause),
     )
-    node: Node = Node(
-        host,
+    node: SignallingNode = SignallingNode(
+        env,
         Platform(settings.platform_id, section.sigmgr_api_addr, section.sigmgr_api_port),
         contents.epoch,
-        other_address=section.service_api_addr,
-        machine=machine(),
-        policy=Policy(settings),
+        machine(),
+        Policy(settings),
+        section.service_api_addr,
     )
-    gate = Gate(node, settings)
-    node.on_own_request = gate.record_own
-    process.on_reload += gate.configure, partial(setattr, node.policy, "settings")
-    process.metrics.append(partial(metrics.samples, node, gate, settings.metrics.max_services))
-    server = UniServer(settings, credentials, gate)
-    with contextlib.closing(host), contextlib.closing(server):
-        node.disk_trouble = store.trouble
+    auditor = Auditor(node, settings)
+    node.jobs.on_own_request = auditor.record_own
+    process.on_reload += auditor.configure, partial(setattr, node.policy, "settings")
+    process.metrics.append(partial(metrics.samples, node, auditor, settings.metrics.max_services))
+    server = UniServer(settings, credentials, auditor)
+    with contextlib.closing(env), contextlib.closing(server):
+        node.persistence.error = store.error
         node.recovery.miss(contents.damaged)
-        node.shares.guarding.doubtful = list(contents.doubtful)
+        node.reconciler.guard.doubtful = list(contents.doubtful)
         node.start(contents.records, contents.outcomes)
         log.info("epoch %d, with %d records", contents.epoch, len(contents.records))
         del contents
-        await _warm_up(node, host, resourced, settings.starts_flowstream)
+        await _warm_up(node, env, resourced, settings.starts_flowstream)
         server.listen(settings.admin_socket)
-        upkeep = asyncio.ensure_future(_keep_up(server, credentials))
+        periodic = asyncio.ensure_future(_run_periodic(server, credentials))
         if settings.broker.addresses:
             from signald.adapters.broker import Registrar
             from signald.adapters.broker_reports import Reporter
 
-            registrar = Registrar(settings, credentials, Reporter(node, gate.events))
+            registrar = Registrar(settings, credentials, Reporter(node, auditor.events))
             process.on_reload.append(registrar.configure)
             await registrar.start()
         await process.run_until_stopped()
-        upkeep.cancel()
+        periodic.cancel()
 
 
-async def _warm_up(node: Node, host: Host, resourced: Resourced, is_starting: bool) -> None:
+async def _warm_up(
+    node: SignallingNode, env: DaemonEnvironment, resourced: Resourced, is_starting: bool
+) -> None:
     """Waits for the other two daemons, or a request just after `sigmgr start` would be refused."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(MAX_WARM_UP):
-            await host.link.registered.wait()
+            await env.link.registered.wait()
             # A plugin refuses for as long as the flowstream behind it is still starting.
-            while node.shares.trouble and (is_starting or not resourced.has_refused):
+            while node.reconciler.platform_error and (is_starting or not resourced.has_refused):
                 await asyncio.sleep(0.005)
-    if node.shares.trouble:
-        log.warning("%s", node.shares.trouble)
+    if node.reconciler.platform_error:
+        log.warning("%s", node.reconciler.platform_error)
 
 
-async def _keep_up(server: UniServer, credentials: tls.Credentials | None) -> None:
+async def _run_periodic(server: UniServer, credentials: tls.Credentials | None) -> None:
     while True:
         await asyncio.sleep(0.5)
         tls.follow_files(credentials)
         server.sweep()
-        server.gate.events.review()
+        server.auditor.events.review()
 
 
 def parser() -> argparse.ArgumentParser:

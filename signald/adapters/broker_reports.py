@@ -5,8 +5,8 @@ from __future__ import annotations
 from itertools import islice
 
 from flowsig.nslp.broker import News, Report
-from signald.protocol.node import Node
-from signald.uni.event_log import MAX_TEXT_LENGTH, Events
+from signald.protocol.node import SignallingNode
+from signald.uni.event_log import MAX_TEXT_LENGTH, EventLog
 
 MAX_REPORTS = 1000
 """In one message, so that it stays far below the limit of a request."""
@@ -15,7 +15,7 @@ FRESH_SECONDS = 0.05
 
 
 class Reporter:
-    def __init__(self, node: Node, events: Events) -> None:
+    def __init__(self, node: SignallingNode, events: EventLog) -> None:
         self._node, self._events = node, events
         self._reports: dict[str, Report] = {}
         self._made_at = float("-inf")
@@ -23,7 +23,7 @@ class Reporter:
     def reports(self) -> dict[str, Report]:
         """By booking. It returns the same dictionary for as long as nothing changes."""
         node = self._node
-        if node.world.now() - self._made_at < FRESH_SECONDS:
+        if node.env.now() - self._made_at < FRESH_SECONDS:
             return self._reports
         self._events.review()
         degraded, made = self._events.degraded, {}
@@ -31,12 +31,10 @@ class Reporter:
             current = service.record.current
             if current is None or (owner := current.owner) is None:
                 continue
-            is_troubled = key.head == node.me.name and degraded and key in degraded
-            trouble = node.queries.trouble(service)[:MAX_TEXT_LENGTH] if is_troubled else ""
-            made[owner.booking] = Report(
-                owner.booking, key, owner.version, owner.is_edited, trouble
-            )
-        self._made_at = node.world.now()
+            is_degraded = key.head == node.me.name and degraded and key in degraded
+            cause = node.status.degraded_cause(service)[:MAX_TEXT_LENGTH] if is_degraded else ""
+            made[owner.booking] = Report(owner.booking, key, owner.version, owner.is_edited, cause)
+        self._made_at = node.env.now()
         if made != self._reports:
             self._reports = made
         return self._reports

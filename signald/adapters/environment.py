@@ -15,29 +15,29 @@ from flowsig.nslp.nni import DnsName
 from flowsig.nslp.wire import Object
 from flowsig.runtime.background import Background
 from flowsig.runtime.settings import Settings
-from signald.adapters.gist import Link
-from signald.adapters.plugins import Helpers
-from signald.adapters.store_writer import Writer
-from signald.protocol.environment import T, Timer
+from signald.adapters.gist import GistClient
+from signald.adapters.plugins import Plugins
+from signald.adapters.store_writer import StoreWriter
+from signald.protocol.core.environment import T, Timer
 from signald.resourced import Resourced
 
 log = logging.getLogger(__name__)
 
 
-class Host:
-    """The daemon's `World`."""
+class DaemonEnvironment:
+    """The daemon's `Environment`."""
 
     def __init__(
         self,
         settings: Settings,
-        writer: Writer,
+        writer: StoreWriter,
         resourced: Resourced,
         receive: Callable[[Platform, Object], None],
         lose: Callable[[Platform, str], None],
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._writer, self._resourced = writer, resourced
-        self._helpers = Helpers(settings)
+        self._plugins = Plugins(settings)
         self._background = Background()
         self._check_pool = CheckPool()
         self._checks: set[asyncio.Future[None]] = set()
@@ -46,13 +46,13 @@ class Host:
             from signald.adapters.dns_update import DnsUpdater
 
             self._dns = DnsUpdater(settings.dns)
-        self.link = Link(settings, receive, lose)
+        self.link = GistClient(settings, receive, lose)
         self.now = time.monotonic
         self.random_bits = random.SystemRandom().getrandbits
         self.send = self.link.send
         self.write, self.remember, self.erase = writer.write, writer.remember, writer.erase
-        self.run_notify_plugin = self._helpers.notify
-        self.complete_route = self._helpers.complete_route
+        self.run_notify_plugin = self._plugins.notify
+        self.complete_route = self._plugins.complete_route
 
     def microseconds(self) -> int:
         return time.time_ns() // 1000
@@ -107,6 +107,6 @@ class Host:
             task.cancel()
         self._check_pool.close()
         self.link.close()
-        self._helpers.close()
+        self._plugins.close()
         self._resourced.close()
         self._writer.close()

@@ -23,7 +23,7 @@ REGISTER_INTERVAL_WHILE_DOWN = 0.02
 log = logging.getLogger(__name__)
 
 
-class Link:
+class GistClient:
     def __init__(
         self,
         settings: Settings,

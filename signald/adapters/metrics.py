@@ -6,23 +6,23 @@ from collections.abc import Iterator
 
 from flowsig.nslp.uni import EventKind, State
 from flowsig.runtime import metrics
-from signald.protocol.node import Node
-from signald.uni.audit import Gate
+from signald.protocol.node import SignallingNode
+from signald.uni.audit import Auditor
 
 
-def samples(node: Node, gate: Gate, most_services: int) -> Iterator[metrics.Sample]:
+def samples(node: SignallingNode, auditor: Auditor, max_services: int) -> Iterator[metrics.Sample]:
     me = node.me.name
     headed = sum(key.head == me and bool(each.record.live) for key, each in node.services.items())
-    degraded = [key for key in gate.events.degraded if key.head == me]
+    degraded = [key for key in auditor.events.degraded if key.head == me]
     yield metrics.SERVICES.of(max(headed - len(degraded), 0), me, State.ACTIVE)
     yield metrics.SERVICES.of(len(degraded), me, State.DEGRADED)
-    for key in degraded[:most_services]:
+    for key in degraded[:max_services]:
         yield metrics.DEGRADED.of(1, me, me, key.tenant, key.service, key.flow)
     for name, peer in list(node.peers.known.items()):
         yield metrics.PEER_UP.of(not peer.down, me, name)
-    for (kind, outcome), count in list(gate.answered.items()):
+    for (kind, outcome), count in list(auditor.answered.items()):
         yield metrics.REQUESTS.of(count, me, kind.__name__.removesuffix("Request").lower(), outcome)
-    yield from gate.setup_seconds.samples(metrics.SETUP_SECONDS, me)
+    yield from auditor.setup_seconds.samples(metrics.SETUP_SECONDS, me)
     for event in EventKind:
         if event is not EventKind.MISSED:
-            yield metrics.EVENTS.of(gate.events.counts[event], me, event)
+            yield metrics.EVENTS.of(auditor.events.counts[event], me, event)

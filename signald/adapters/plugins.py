@@ -26,7 +26,7 @@ class _Answer(msgspec.Struct):
     fpr: Fpr | None = None
 
 
-class Helpers:
+class Plugins:
     def __init__(self, settings: Settings) -> None:
         def plugin(path: Path | None) -> Plugin | None:
             timeout = settings.signald.plugin_timeout
@@ -54,11 +54,11 @@ class Helpers:
         self._call(self._notify, request, lambda got: done(got.text[:MAX_ANSWER], got.cause))
 
     def complete_route(
-        self, key: ServiceKey, fpr: Fpr, lack: str, done: Callable[[Fpr | str], None]
+        self, key: ServiceKey, fpr: Fpr, missing: str, done: Callable[[Fpr | str], None]
     ) -> None:
         def answered(answer: _Answer) -> None:
             if answer.cause or answer.fpr is None:
-                done(f"{lack}; routing helper: {answer.cause or 'its reply has no fpr'}")
+                done(f"{missing}; routing helper: {answer.cause or 'its reply has no fpr'}")
                 return
             try:
                 # JSON can say what the wire cannot, such as a negative number.
@@ -67,9 +67,9 @@ class Helpers:
                 done(f"the routing helper's FPR will not do: {error}")
 
         if self._routing is None:
-            self._soon(done, f"{lack}, and no routing helper (plugin-routing) is configured")
+            self._soon(done, f"{missing}, and no routing helper (plugin-routing) is configured")
         else:
-            request = self._request("route", key, fpr) | {"lack": lack} | self._broker
+            request = self._request("route", key, fpr) | {"lack": missing} | self._broker
             self._call(self._routing, request, answered)
 
     def close(self) -> None:

@@ -70,7 +70,7 @@ class Store:
         self.path = folder / FILE_NAME
         self._platform = platform
         self._db: sqlite3.Connection | None = None
-        self.trouble = ""
+        self.error = ""
         """Why it could be opened only for reading."""
 
     def open(self, scratch: Path) -> Contents:
@@ -92,7 +92,7 @@ class Store:
                 return self._open()
         except (sqlite3.Error, OSError) as error:
             self.close()
-            self.trouble = (
+            self.error = (
                 f"cannot write the store {self.path}: {getattr(error, 'strerror', error)}; "
                 "once it can be written, run `sigmgr restart`"
             )
@@ -100,7 +100,7 @@ class Store:
             contents = self.read_copy(scratch)
         except (sqlite3.Error, OSError) as error:
             raise StartError(f"cannot open the store {self.path}: {error}") from None
-        log.error("%s", self.trouble)
+        log.error("%s", self.error)
         return contents
 
     def _open(self) -> Contents:
@@ -165,7 +165,7 @@ class Store:
     ) -> str:
         """One transaction, on disk when this returns. Returns the cause if it failed."""
         if (db := self._db) is None:
-            return self.trouble
+            return self.error
         try:
             db.execute("BEGIN IMMEDIATE")
             self._put(db, records)

@@ -14,7 +14,7 @@ from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.nni import Record
 from flowsig.nslp.uni import Reply
 from signald.adapters.store import Store, row_of
-from signald.protocol.tombstones import MAX_KEPT
+from signald.protocol.core.bounded import MAX_KEPT
 
 # Long enough for a Prepare and its Decision to become one write, off the path of the reply.
 UNHURRIED = 0.05
@@ -30,7 +30,7 @@ class _Batch:
     urgent: bool = False
 
 
-class Writer:
+class StoreWriter:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._loop = asyncio.get_running_loop()

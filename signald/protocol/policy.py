@@ -10,12 +10,14 @@ from fnmatch import fnmatchcase
 from msgspec.structs import replace
 
 from flowsig import pattern
-from flowsig.fpr.share import share_of
+from flowsig.fpr.share import share_of, tunnel_count
+from flowsig.fpr.validate import InvalidFpr, validate_at
 from flowsig.fpr.validate.objects import MAX_NAME_LENGTH as MAX_PLATFORM_NAME_LENGTH
 from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Generation, ServiceKey
 from flowsig.nslp.platform_api import Share
 from flowsig.runtime.settings import Settings, TenantSection
+from signald.protocol.core.local import MAX_STAMP
 
 MAX_NAME_LENGTH = 128
 MAX_PLATFORMS = 64
@@ -54,6 +56,28 @@ def oversize(fpr: Fpr) -> str:
     return ""
 
 
+def validation_error(generation: Generation, me: str) -> str:
+    """Returns what is wrong with a generation that comes from a peer or from the kernel, or ""."""
+    fpr = generation.fpr
+    position = fpr.position(me)
+    if position is None:
+        return f"the route has no FPRO for this platform, whose id is {me}"
+    if fpr.fpros[0].platform.name != generation.key.head:
+        return "the route does not start at the service's head"
+    if not 0 < generation.stamp < MAX_STAMP:
+        return "the generation's stamp is out of range"
+    if cause := oversize(fpr):
+        return cause
+    ids = generation.tunnel_ids
+    if len(ids) != tunnel_count(fpr) or not all(0 < each < 1 << 24 for each in ids):
+        return "the tunnel ids do not fit the route"
+    try:
+        validate_at(fpr, position, catalogue.is_plain)
+    except InvalidFpr as error:
+        return str(error)
+    return ""
+
+
 class Policy:
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings or Settings()
@@ -84,7 +108,7 @@ class Policy:
         services = self._pms.get(key.tenant, {})
         if key not in services and self._total >= MAX_SERVICES:
             return f"it has {MAX_SERVICES} services, which is the limit"
-        if cause := self._dns_objection(fpro) or self.distrust(generation, position):
+        if cause := self._dns_objection(fpro) or self.rejected_cause(generation, position):
             return cause
         if generation.by_admin:
             return ""
@@ -96,7 +120,7 @@ class Policy:
             return f"tenant {key.tenant} would have {pms} PMs here; max-pms is {tenant.max_pms}"
         return ""
 
-    def distrust(self, generation: Generation, position: int) -> str:
+    def rejected_cause(self, generation: Generation, position: int) -> str:
         """Why a generation may not be here at all, even if its head says that it is committed."""
         key = generation.key
         if generation.by_admin:

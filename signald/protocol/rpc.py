@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from flowsig.nslp.model import Platform
 from flowsig.nslp.nni import Inspection, Notified, Recollection
 from flowsig.nslp.wire import Object
-from signald.protocol.environment import Timer, World
+from signald.protocol.core.environment import Environment, Timer
 
 Answer = TypeVar("Answer", Inspection, Notified, Recollection)
 
@@ -20,9 +20,9 @@ class _Call(NamedTuple):
     timer: Timer
 
 
-class Calls:
-    def __init__(self, world: World) -> None:
-        self._world = world
+class RpcClient:
+    def __init__(self, env: Environment) -> None:
+        self._world = env
         self._open: dict[int, _Call] = {}
 
     def ask(

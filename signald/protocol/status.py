@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -13,44 +13,61 @@ from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Generation, Platform
 from flowsig.nslp.nni import Inspect, Inspection, Record
 from flowsig.nslp.uni import Counter, ServiceInfo, ShareInfo, State
-from signald.protocol.repair import DIFFERS
-from signald.protocol.state import Service
-
-if TYPE_CHECKING:
-    from signald.protocol.node import Node
+from signald.protocol.core.environment import Environment
+from signald.protocol.core.persistence import Persistence
+from signald.protocol.core.state import Service
+from signald.protocol.peers import Peers
+from signald.protocol.rpc import RpcClient
+from signald.protocol.shares.reconciler import Reconciler
 
 MAX_SHOW = 2.0
+DIFFERS = "its copy of the service differs from the head's; apply the service again from its file"
 UNVERIFIED = "its record comes from a backup; run `sigmgr recover`"
 
 
-class Queries:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+@dataclass(slots=True)
+class Status:
+    """Works out whether a service is active or degraded, and collects its shares' counters."""
 
-    def trouble(self, service: Service) -> str:
+    _env: Environment
+    _me: Platform
+    _peers: Peers
+    _rpc: RpcClient
+    _reconciler: Reconciler
+    _persistence: Persistence
+
+    @property
+    def platform_error(self) -> str:
+        """What is wrong with this platform as a whole: its controller, or else its disk."""
+        return self._reconciler.platform_error or self._persistence.error
+
+    def degraded_cause(self, service: Service) -> str:
         """Why a committed service is degraded, as far as this platform can see."""
         current = service.record.current
         if current is None:
             return ""
-        causes = (self._trouble_at(service, each.name) for each in current.fpr.platforms)
+        causes = (self._cause_at(service, each.name) for each in current.fpr.platforms)
         return "; ".join(filter(None, causes))
 
-    def _trouble_at(self, service: Service, name: str) -> str:
-        node = self._node
-        if name != node.me.name:
-            fault = service.faults.get(name) or DIFFERS * (not service.agreement.get(name, True))
-            return node.peers.trouble(name) or (f"{name}: {fault}" if fault else "")
-        cause = UNVERIFIED if service.record.unverified else service.fault or node.trouble
+    def _cause_at(self, service: Service, name: str) -> str:
+        if name != self._me.name:
+            fault = service.at_head.faults.get(name) or DIFFERS * (
+                not service.at_head.agreement.get(name, True)
+            )
+            return self._peers.error(name) or (f"{name}: {fault}" if fault else "")
+        cause = (
+            UNVERIFIED if service.record.unverified else service.share.fault or self.platform_error
+        )
         return f"{name}: {cause}" if cause else ""
 
     def summary(self, service: Service) -> ServiceInfo | None:
         """None for a service of which only the memory is left."""
         record = service.record
         pending = tuple(each.name for each in record.pending)
-        generation = _told_of(record)
+        generation = _shown_generation(record)
         if generation is None:
             return ServiceInfo(record.key, State.DELETING, pending=pending) if pending else None
-        cause = self.trouble(service)
+        cause = self.degraded_cause(service)
         state = State.DEGRADED if cause else State.ACTIVE if record.current else State.PREPARED
         route = generation.fpr.platforms
         return ServiceInfo(record.key, state, generation.number, cause, route, pending)
@@ -59,17 +76,17 @@ class Queries:
         self, service: Service, info: ServiceInfo, wait: float, done: Callable[[ServiceInfo], None]
     ) -> None:
         """The head asks every platform; any other shows its own share."""
-        node, record = self._node, service.record
-        generation = _told_of(record)
+        record = service.record
+        generation = _shown_generation(record)
         if generation is None:
             done(info)
             return
-        asked = generation.fpr.platforms if record.key.head == node.me.name else (node.me,)
+        asked = generation.fpr.platforms if record.key.head == self._me.name else (self._me,)
         shares: dict[str, ShareInfo] = {}
 
         def take(name: str, result: Inspection | str) -> None:
             found = Inspection(0, result) if isinstance(result, str) else result
-            cause = self._trouble_at(service, name) or (found.cause and f"{name}: {found.cause}")
+            cause = self._cause_at(service, name) or (found.cause and f"{name}: {found.cause}")
             healthy = State.ACTIVE if record.current else State.PREPARED
             state = State.DEGRADED if cause else healthy
             shares[name] = ShareInfo(name, state, cause, found.hook, found.counters)
@@ -93,11 +110,12 @@ class Queries:
         done: Callable[[Inspection | str], None],
     ) -> None:
         """`done` gets the answer, or the cause why none came."""
-        if platform.name == self._node.me.name:
+        if platform.name == self._me.name:
             self.answer(question, done)
         else:
-            calls = self._node.calls
-            calls.ask(platform, lambda number: replace(question, id=number), Inspection, wait, done)
+            self._rpc.ask(
+                platform, lambda number: replace(question, id=number), Inspection, wait, done
+            )
 
     def answer(self, question: Inspect, done: Callable[[Inspection], None]) -> None:
         def answered(reply: api.Reply) -> None:
@@ -110,10 +128,10 @@ class Queries:
                 )
             )
 
-        self._node.world.ask_platform(_platform_request(question), answered)
+        self._env.ask_platform(_platform_request(question), answered)
 
 
-def _told_of(record: Record) -> Generation | None:
+def _shown_generation(record: Record) -> Generation | None:
     """The generation in force, or else the newest that is prepared."""
     return record.current or (record.generations[-1] if record.generations else None)
 

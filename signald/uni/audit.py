@@ -18,9 +18,9 @@ from flowsig.runtime.metrics import Durations
 from flowsig.runtime.rate_limit import Allowance
 from flowsig.runtime.security.tls import Identity, Role
 from flowsig.runtime.settings import Settings, TenantSection
-from signald.protocol.node import Node
+from signald.protocol.node import SignallingNode
 from signald.uni import requests
-from signald.uni.event_log import Events
+from signald.uni.event_log import EventLog
 
 AUDIT_FORMAT = 1
 MAX_FIELD_LENGTH = 512
@@ -31,13 +31,13 @@ MAX_COMPLAINTS = 10
 log = logging.getLogger(__name__)
 
 
-class Gate:
-    def __init__(self, node: Node, settings: Settings) -> None:
+class Auditor:
+    def __init__(self, node: SignallingNode, settings: Settings) -> None:
         self._node = node
         self._allowances: dict[tuple[Role, str], Allowance] = {}
         self._complaints = Allowance()
         self._audit = -1
-        self.events = Events(node)
+        self.events = EventLog(node)
         self.answered = Counter[tuple[type[Request], Outcome]]()
         self.setup_seconds = Durations()
         self.configure(settings)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from flowsig.nslp import uni
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.uni import Event, EventKind, Outcome, Reply
-from signald.protocol.node import Node
+from signald.protocol.node import SignallingNode
 
 MAX_KEPT = 1000
 """Of changes, of refusals and of failures, each: a flood of one pushes no other out."""
@@ -27,8 +27,8 @@ class _Kept(NamedTuple):
     event: Event
 
 
-class Events:
-    def __init__(self, node: Node) -> None:
+class EventLog:
+    def __init__(self, node: SignallingNode) -> None:
         self._node = node
         self._rings = [deque[_Kept]() for _ in range(3)]
         self._last = 0
@@ -36,7 +36,7 @@ class Events:
         """The time of the last event that had to go, by tenant; under None, of any."""
         self._lost: set[str] = set()
         self._conditions: object = None
-        self._ailing: dict[ServiceKey, object] = {}
+        self._unhealthy: dict[ServiceKey, object] = {}
         self.degraded: dict[ServiceKey, str] = {}
         self.counts = Counter[EventKind]()
 
@@ -90,29 +90,34 @@ class Events:
         for name in sorted((self._lost - lost.keys()) & node.peers.known.keys()):
             self._add(EventKind.PLATFORM_BACK, None, platform=name)
         self._lost = set(lost)
-        troubled = {name for name, peer in node.peers.known.items() if peer.trouble}
-        conditions = bool(node.trouble), self._lost, troubled
+        failing = {name for name, peer in node.peers.known.items() if peer.platform_error}
+        conditions = bool(node.status.platform_error), self._lost, failing
         has_changed, self._conditions = conditions != self._conditions, conditions
-        is_calm, ailing = not any(conditions), self._ailing
-        self._ailing = {}
+        is_calm, unhealthy = not any(conditions), self._unhealthy
+        self._unhealthy = {}
         for key, service in node.services.items():
             record = service.record
-            if service.jobs and service.jobs[0].is_own and key in self.degraded:
+            if service.at_head.jobs and service.job.is_own and key in self.degraded:
                 # A failover is in force before it is noted, and the recovery must not come first.
-                self._ailing[key] = None
+                self._unhealthy[key] = None
                 continue
-            if is_calm and not (service.fault or service.faults or record.unverified):
+            if is_calm and not (service.share.fault or service.at_head.faults or record.unverified):
                 continue
-            state = record.live, record.unverified, service.fault, tuple(service.faults)
-            self._ailing[key] = state
-            if has_changed or ailing.get(key) != state:
+            state = (
+                record.live,
+                record.unverified,
+                service.share.fault,
+                tuple(service.at_head.faults),
+            )
+            self._unhealthy[key] = state
+            if has_changed or unhealthy.get(key) != state:
                 self._judge(key)
-        for key in [each for each in self.degraded if each not in self._ailing]:
+        for key in [each for each in self.degraded if each not in self._unhealthy]:
             self._judge(key)
 
     def _judge(self, key: ServiceKey) -> None:
         service = self._node.services.get(key)
-        cause = self._node.queries.trouble(service) if service else ""
+        cause = self._node.status.degraded_cause(service) if service else ""
         if cause and key not in self.degraded:
             self.degraded[key] = cause
             self._add(EventKind.DEGRADED, key.tenant, key, cause)
@@ -130,7 +135,7 @@ class Events:
         by: str = "",
     ) -> None:
         # A time is a position too: it tells nothing of others' events, and outlasts a restart.
-        self._last = max(self._last + 1, self._node.world.microseconds())
+        self._last = max(self._last + 1, self._node.env.microseconds())
         names = (key.service, key.tenant, key.flow) if key else ("", "", "")
         service, whose, flow, platform, text = (
             e[:MAX_TEXT_LENGTH] for e in (*names, platform, text)
@@ -157,5 +162,5 @@ class Events:
         ]
         if 0 < since < self._forgotten.get(tenant, 0):
             events.append(Event(since, EventKind.MISSED, text="more came than the platform keeps"))
-        self._last = max(self._last, self._node.world.microseconds())
+        self._last = max(self._last, self._node.env.microseconds())
         return Reply(request.id, Outcome.DONE, events=tuple(events[::-1]), position=self._last)

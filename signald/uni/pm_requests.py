@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,10 +11,8 @@ from flowsig.nslp.model import Fpr, Fpro, Generation, Platform, Pm
 from flowsig.nslp.nni import Inspect, Inspection
 from flowsig.nslp.uni import Outcome, Remark, Reply
 from flowsig.text import suggestion
-from signald.protocol.state import Refusal
-
-if TYPE_CHECKING:
-    from signald.uni.requests import Call
+from signald.protocol.core.state import Refusal
+from signald.uni.call import Call
 
 MAX_HANDLER_LENGTH = 256
 
@@ -49,22 +47,22 @@ def write(call: Call) -> None:
     key = generation.key
     if key.head != node.me.name:
         raise Refusal(f"send a write to the service's head, {key.head}")
-    if earlier := node.outcomes.get((key.tenant, request.id)):
+    if earlier := node.jobs.outcomes.get((key.tenant, request.id)):
         call.respond(earlier)
         return
     if request.expected not in (None, generation.number):
         raise Refusal(
             f"the service is at generation {generation.number}; expected {request.expected}"
         )
-    handler, deadline = _handler(call), node.world.now() + call.wait
+    handler, deadline = _handler(call), node.env.now() + call.wait
 
     def work() -> Pm | str | None:
-        if node.world.now() >= deadline:
+        if node.env.now() >= deadline:
             return "its time ran out behind other writes"
         return _edited(found.pm, handler, request.value)
 
     def go_on(edited: Pm | str | None) -> None:
-        left = deadline - node.world.now()
+        left = deadline - node.env.now()
         call.request = replace(request, timeout_ms=int(left * 1000))
         try:
             if isinstance(edited, str) or left <= 0:
@@ -76,7 +74,7 @@ def write(call: Call) -> None:
         except Refusal as error:
             call.refuse(str(error))
 
-    node.world.compute(key.tenant, work, go_on)
+    node.env.compute(key.tenant, work, go_on)
 
 
 def _edited(pm: Pm, handler: str, text: str) -> Pm | str | None:
@@ -141,7 +139,7 @@ def _ask(call: Call, found: _Found, question: Inspect) -> None:
                 generation=number, pcap=result.pcap, position=result.position, text=result.text
             )
 
-    call.node.queries.inspect(found.platform, question, call.wait, answered)
+    call.node.status.inspect(found.platform, question, call.wait, answered)
 
 
 def _update(call: Call, found: _Found, edited: Pm) -> None:

@@ -14,7 +14,7 @@ from flowsig.nslp.uni import Outcome, Reply, Request
 from flowsig.runtime import server
 from flowsig.runtime.security import tls
 from flowsig.runtime.settings import Settings
-from signald.uni.audit import Gate
+from signald.uni.audit import Auditor
 
 MAX_CONNECTIONS = 512
 MAX_FROM_ONE_ADDRESS = 128
@@ -28,8 +28,10 @@ ANYONE = tls.Identity(tls.Role.ADMIN, "(unauthenticated)")
 
 
 class UniServer:
-    def __init__(self, settings: Settings, credentials: tls.Credentials | None, gate: Gate) -> None:
-        self.settings, self.credentials, self.gate = settings, credentials, gate
+    def __init__(
+        self, settings: Settings, credentials: tls.Credentials | None, auditor: Auditor
+    ) -> None:
+        self.settings, self.credentials, self.auditor = settings, credentials, auditor
         self.connections: dict[_Connection, None] = {}
         self._loop = asyncio.get_running_loop()
         self._listeners: list[socket.socket] = []
@@ -78,7 +80,7 @@ class UniServer:
                 ssl_handshake_timeout=HANDSHAKE_SECONDS if credentials else None,
             )
         except OSError as error:
-            self.gate.complain(connection.address, tls.explain(error))
+            self.auditor.complain(connection.address, tls.explain(error))
         finally:
             if connection.identity is None:
                 self.connections.pop(connection, None)
@@ -155,7 +157,7 @@ class _Connection(asyncio.Protocol):
             self._refuse(request.id, f"{MAX_IN_FLIGHT} requests are under way on this connection")
             return
         self._in_flight += 1
-        self._server.gate.serve(request, identity, self.address, self._respond)
+        self._server.auditor.serve(request, identity, self.address, self._respond)
 
     def _respond(self, reply: Reply) -> None:
         self._in_flight -= 1
@@ -169,7 +171,7 @@ class _Connection(asyncio.Protocol):
             self.transport.write(messages.encode(reply))
 
     def _end(self, cause: str) -> None:
-        self._server.gate.complain(self.address, cause)
+        self._server.auditor.complain(self.address, cause)
         self.identity = None
         self._refuse("", cause)
         self.transport.close()

@@ -218,7 +218,7 @@ class Schedule(Domain):
             record, service = host.disk.records.get(key), host.node.services.get(key)
             if [each.stamp for each in (record.generations if record else ())] != held:
                 yield f"{key}: the disk of {name} differs from its kernel"
-            info = service and host.node.queries.summary(service)
+            info = service and host.node.status.summary(service)
             if info and (info.state is not State.ACTIVE or info.pending):
                 yield f"{key}: {name} says {info}"
         allowed = [None]

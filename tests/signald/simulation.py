@@ -9,7 +9,9 @@ from flowsig.gist import api as gist
 from flowsig.nslp import messages
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Platform
-from signald.protocol.node import Node
+from signald.protocol.node import SignallingNode
+from signald.protocol.policy import Policy
+from signald.service import ServiceMachine
 from signald.uni import requests
 from tests.gist.simulation import Network
 
@@ -69,7 +71,7 @@ class Kernel:
 
 
 class Host:
-    """One platform, and the World of its signald."""
+    """One platform, and the Environment of its signald."""
 
     def __init__(self, domain, name):
         self.domain, self.random, self.name = domain, domain.network.random, name
@@ -89,7 +91,8 @@ class Host:
     def start(self):
         if self.node is None:
             self._batch = None
-            self.node = Node(self, self.platform, self.disk.epoch, **self.domain.options())
+            options = {"machine": ServiceMachine(), "policy": Policy()} | self.domain.options()
+            self.node = SignallingNode(self, self.platform, self.disk.epoch, **options)
             self.run(
                 self.life, self.node.start, list(self.disk.records.values()), self.disk.outcomes
             )
@@ -124,15 +127,15 @@ class Host:
         if self.node is not None:
             sender = Platform(event.peer.name, event.peer.address, event.peer.port)
             if isinstance(event, gist.RecvMessage):
-                self._soon(0, self.node.receive, sender, messages.decode(event.data))
+                self._soon(0, self.node.dispatcher.receive, sender, messages.decode(event.data))
             elif not event.up:
-                self._soon(0, self.node.lose, sender, event.cause)
+                self._soon(0, self.node.dispatcher.lose, sender, event.cause)
 
     def _to_gist(self, peer, data):
         self.gist.node.send(self.now(), peer, data)
         self.domain.network.act(self.gist)
 
-    # World
+    # Environment
 
     def now(self):
         return self.domain.network.now
@@ -222,8 +225,8 @@ class Host:
         self.notified.append(notify)
         self._soon(0, done, f"{self.name} got {notify.text}", "")
 
-    def complete_route(self, key, fpr, lack, done):
-        self._soon(0, done, self.domain.complete(fpr, lack))
+    def complete_route(self, key, fpr, missing, done):
+        self._soon(0, done, self.domain.complete(fpr, missing))
 
     # Faults
 
@@ -275,5 +278,5 @@ class Domain:
     def written(self, host, records):
         """Called after each write to a disk."""
 
-    def complete(self, fpr, lack):
-        return f"{lack}, and there is no helper"
+    def complete(self, fpr, missing):
+        return f"{missing}, and there is no helper"

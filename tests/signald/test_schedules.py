@@ -3,7 +3,9 @@ import itertools
 import pytest
 
 from flowsig.nslp.uni import Outcome
-from signald.protocol import commit, participant, reconciler
+from signald.protocol import participant
+from signald.protocol.head import commit
+from signald.protocol.shares import reconciler
 from tests.signald import schedules
 
 
@@ -63,7 +65,7 @@ def newest_generation(self, service, wanted):
 @pytest.mark.parametrize(
     ("place", "name", "fault", "finding"),
     [
-        (reconciler.Shares, "_entry", newest_generation, "before the commit"),
+        (reconciler.Reconciler, "_entry", newest_generation, "before the commit"),
         (commit, "_abort_strays", lambda *_: None, "never settles"),
         pytest.param(
             participant, "_release", lambda *_: None, "never settles", marks=pytest.mark.long

@@ -10,10 +10,11 @@ from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Action, ActionKind, Platform, ServiceKey, Standby
 from flowsig.nslp.uni import Outcome, State
 from flowsig.runtime.settings import DnsSection, Settings
+from signald.protocol.core.events import Asked, Heard
+from signald.protocol.core.state import Phase
 from signald.protocol.policy import Policy
-from signald.protocol.state import Asked, Heard, Phase
 from signald.service import Refusal, ServiceMachine
-from signald.uni.event_log import Events
+from signald.uni.event_log import EventLog
 from tests.routes import chain
 from tests.signald.simulation import REFUSED_RULE, Domain
 
@@ -167,7 +168,7 @@ def test_a_late_message_revives_nothing(domain):
     early = list(domain.sent)
     domain.ask("a", uni.DeleteRequest(**names()))
     for sender, to, message in early:
-        domain[to].node.receive(domain[sender].platform, message)
+        domain[to].node.dispatcher.receive(domain[sender].platform, message)
         domain.run(0.01)
         assert holders(domain) == ""
 
@@ -185,7 +186,7 @@ def test_a_request_must_go_to_its_head(domain):
 
 def test_only_the_head_decides(domain):
     domain.ask("a", setup(domain))
-    domain["c"].node.receive(domain["b"].platform, nni.Decision(KEY, 2**61, 0, 2**61))
+    domain["c"].node.dispatcher.receive(domain["b"].platform, nni.Decision(KEY, 2**61, 0, 2**61))
     domain.run(0.1)
     assert holders(domain) == "abc"
 
@@ -304,9 +305,9 @@ def test_an_incomplete_fpr_goes_to_the_helper_once(domain):
     whole = chain(domain.route("abc"))
     bare = whole.with_fpro(1, replace(whole.fpros[1], connections=()))
     assert "there is no helper" in domain.ask("a", uni.SetupRequest(**names(), fpr=bare)).cause
-    domain.complete = lambda fpr, lack: bare
+    domain.complete = lambda fpr, missing: bare
     assert "will not do" in domain.ask("a", uni.SetupRequest(**names(), fpr=bare)).cause
-    domain.complete = lambda fpr, lack: whole
+    domain.complete = lambda fpr, missing: whole
     assert domain.ask("a", uni.SetupRequest(**names(), fpr=bare)).outcome is Outcome.DONE
     domain.complete = None
     assert domain.ask("a", uni.SetupRequest(**names(), fpr=bare)).outcome is Outcome.UNCHANGED
@@ -357,8 +358,8 @@ def test_a_failover_is_told_before_the_recovery_whenever_the_review_comes(domain
     node, spare = domain["a"].node, chain(domain.route("d")).fpros[0]
     fpr = replace(chain(domain.route("abc")), standbys=(Standby("b", spare),))
     assert domain.ask("a", uni.SetupRequest(**names(), fpr=fpr)).ok
-    events = Events(node)
-    node.on_own_request = events.note_own
+    events = EventLog(node)
+    node.jobs.on_own_request = events.note_own
     node.machine.after = lambda *_: events.review()
     domain["b"].crash(reboot=True, down_for=100)
     domain.run(9)
@@ -417,7 +418,7 @@ def test_a_service_is_degraded_until_its_name_is_published(with_dns):
 
 
 def test_an_unknown_outcome_is_not_told_as_a_refusal(domain):
-    events = Events(domain.hosts["a"].node)
+    events = EventLog(domain.hosts["a"].node)
     write = uni.WriteRequest(service="1", pm="wall", handler="reset")
     for outcome in (Outcome.UNKNOWN, Outcome.REFUSED):
         events.note_request(write, uni.Reply("", outcome), "admin", None)

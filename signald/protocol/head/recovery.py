@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from flowsig.nslp import codec
 from flowsig.nslp.model import Generation, Platform, ServiceKey
 from flowsig.nslp.nni import Decision, Recall, Recollection, Record
-from flowsig.nslp.uni import Outcome, RecoverRequest, Remark, Reply, ServiceInfo, State
-from signald.protocol import participant
-from signald.protocol.state import Heard, Phase, Repair, Service
-from signald.uni.requests import Call
-
-if TYPE_CHECKING:
-    from signald.protocol.node import Node
+from flowsig.nslp.uni import (
+    ForgetRequest,
+    Outcome,
+    RecoverRequest,
+    Remark,
+    Reply,
+    ServiceInfo,
+    State,
+)
+from signald.protocol.core.events import Heard, Repair
+from signald.protocol.core.state import Phase, Service, participants
+from signald.protocol.head.context import HeadContext
+from signald.protocol.policy import validation_error
+from signald.protocol.rpc import RpcClient
 
 PAGE_BYTES = 2 << 20
 MAX_WAIT = 10.0
+FETCH_WAIT = 9.75
 MISSED = "its record is damaged, and no other platform has given it back yet; or apply it again"
 
 
@@ -26,33 +33,22 @@ def _order(key: ServiceKey) -> tuple[str, str, str]:
     return key.tenant, key.service, key.flow
 
 
-def _others(generations: list[Generation]) -> tuple[Platform, ...]:
-    routes = (each.fpr.platforms[1:] for each in generations)
-    return tuple({each.name: each for route in routes for each in route}.values())
-
-
 class Recovery:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self.surveyed: set[str] = set()
-        """The platforms that took part in a recovery that left nothing open."""
+    def __init__(self, head: HeadContext, rpc: RpcClient) -> None:
+        self._head, self._rpc = head, rpc
         self._missed: dict[ServiceKey, None] = {}
         self._is_fetching = False
 
     def miss(self, damaged: Iterable[ServiceKey]) -> None:
         """Only the head has to ask for a damaged record. Digests bring any other platform's."""
-        self._missed |= dict.fromkeys(key for key in damaged if key.head == self._node.me.name)
+        self._missed |= dict.fromkeys(key for key in damaged if key.head == self._head.me.name)
 
     def _still_missed(self) -> dict[ServiceKey, None]:
-        services = self._node.services
-        for key in [
-            key for key in self._missed if key in services and services[key].record.decided
-        ]:
-            del self._missed[key]
+        self._missed = {key: None for key in self._missed if not self._head.table.is_decided(key)}
         return self._missed
 
     def missed(self, tenant: str | None) -> list[ServiceInfo]:
-        cause = f"{self._node.me.name}: {MISSED}"
+        cause = f"{self._head.me.name}: {MISSED}"
         keys = (key for key in self._still_missed() if tenant in (None, key.tenant))
         return [ServiceInfo(key, State.DEGRADED, cause=cause) for key in keys]
 
@@ -64,26 +60,10 @@ class Recovery:
 
         if self._missed and not self._is_fetching and key in self._still_missed():
             self._is_fetching = True
-            self.recover(Call(self._node, RecoverRequest(platforms=(holder,)), None, ended))
-
-    def adopt_own(self, service: Service, generation: Generation) -> None:
-        """Takes the word of the head's own kernel that a generation is committed."""
-        record = service.record
-        if generation.stamp > record.decided:
-            participant.hold(service, generation)
-            service.change(
-                decided=generation.stamp,
-                live=generation.stamp,
-                number=generation.number,
-                pending=_others(list(service.record.generations)),
-                asked=b"",
-            )
-            self._node.pass_stamp(generation.stamp)
-        if record.unverified:
-            service.change(unverified=False)
+            self.recover(RecoverRequest(platforms=(holder,)), FETCH_WAIT, ended)
 
     def answer(self, head: Platform, question: Recall) -> None:
-        services = self._node.services
+        services = self._head.table.services
         after = question.after and _order(question.after)
         keys = [key for key in services if key.head == head.name]
         keys = sorted((key for key in keys if not after or _order(key) > after), key=_order)
@@ -94,55 +74,67 @@ class Recovery:
                 break
             page.append(services[key].record)
             size += len(codec.encode(page[-1]))
-        self._node.world.send(head, Recollection(question.id, tuple(page), len(page) < len(keys)))
+        self._head.env.send(head, Recollection(question.id, tuple(page), len(page) < len(keys)))
 
-    def recover(self, call: Call) -> None:
-        _Survey(self._node, call).start()
+    def recover(
+        self, request: RecoverRequest, wait: float, respond: Callable[[Reply], None]
+    ) -> None:
+        _Survey(self._head, self._rpc, request.id, min(wait, MAX_WAIT), respond).start(
+            request.platforms
+        )
 
-    def forget(self, call: Call) -> None:
-        node, name = self._node, call.request.platform
+    def forget(self, request: ForgetRequest) -> Reply:
+        head, name = self._head, request.platform
         count = 0
-        for service in list(node.services.values()):
+        for service in list(head.table.services.values()):
             record = service.record
-            if call.request.flow not in ("", record.key.flow):
+            if request.flow not in ("", record.key.flow):
                 continue
-            if not call.request.as_head:
+            if not request.as_head:
                 others = tuple(each for each in record.pending if each.name != name)
                 if len(others) < len(record.pending) and service.phase is not Phase.WRITING:
                     count += 1
                     service.change(pending=others)
-                    node.post(service, Repair())
-            elif record.key.head == name != node.me.name and record.generations:
+                    head.table.post(service, Repair())
+            elif record.key.head == name != head.me.name and record.generations:
                 count += 1
                 stamp = max(record.decided, record.generations[-1].stamp) + 1
                 deletion = Decision(record.key, stamp, 0, stamp, record.number)
-                node.post(service, Heard(record.head, deletion))
-        what = f"headed by {name} removed" if call.request.as_head else f"no longer wait for {name}"
-        remark = Remark(node.me.name, f"{count} service{'s' * (count != 1)} {what}")
+                head.table.post(service, Heard(record.head, deletion))
+        what = f"headed by {name} removed" if request.as_head else f"no longer wait for {name}"
+        remark = Remark(head.me.name, f"{count} service{'s' * (count != 1)} {what}")
         outcome = Outcome.DONE if count else Outcome.UNCHANGED
-        call.respond(Reply(call.request.id, outcome, remarks=(remark,)))
+        return Reply(request.id, outcome, remarks=(remark,))
 
 
 class _Survey:
     """Asks every platform that it can learn of, and then keeps the latest word on each service."""
 
-    def __init__(self, node: Node, call: Call) -> None:
-        self._node, self._call = node, call
-        self._asked = {node.me.name}
+    def __init__(
+        self,
+        head: HeadContext,
+        rpc: RpcClient,
+        request_id: str,
+        wait: float,
+        respond: Callable[[Reply], None],
+    ) -> None:
+        self._head, self._rpc = head, rpc
+        self._request_id, self._wait, self._respond = request_id, wait, respond
+        self._asked = {head.me.name}
         self._open = 0
         self._failures: dict[str, str] = {}
         self._remarks: list[str] = []
         self._is_whole = False
         self._found: dict[ServiceKey, dict[str, Record]] = {}
 
-    def start(self) -> None:
-        node = self._node
-        self._ask_all(self._call.request.platforms)
-        self._ask_all(tuple(peer.platform for peer in node.peers.known.values()))
-        for key, service in node.services.items():
-            if key.head == node.me.name:
+    def start(self, platforms: tuple[Platform, ...]) -> None:
+        head = self._head
+        self._ask_all(platforms)
+        self._ask_all(tuple(peer.platform for peer in head.peers.known.values()))
+        for key, service in head.table.services.items():
+            if key.head == head.me.name:
                 self._found[key] = {}
-                self._ask_all(_others(list(service.record.generations)) + service.record.pending)
+                self._ask_all(participants(service.record.generations) + service.record.pending)
         if not self._open:
             self._finish()
 
@@ -154,25 +146,23 @@ class _Survey:
 
     def _ask(self, platform: Platform, after: ServiceKey | None) -> None:
         self._open += 1
-        self._node.calls.ask(
-            platform,
-            lambda number: Recall(number, after),
-            Recollection,
-            min(self._call.wait, MAX_WAIT),
-            partial(self._take, platform),
+        take = partial(self._take, platform)
+        self._rpc.ask(
+            platform, lambda number: Recall(number, after), Recollection, self._wait, take
         )
 
     def _take(self, platform: Platform, page: Recollection | str) -> None:
-        node = self._node
+        head = self._head
         if isinstance(page, str):
             self._failures[platform.name] = page
         else:
             for record in page.records:
-                if record.key.head == node.me.name and all(
-                    each.key == record.key and not node.flaw(each) for each in record.generations
+                if record.key.head == head.me.name and all(
+                    each.key == record.key and not validation_error(each, head.me.name)
+                    for each in record.generations
                 ):
                     self._found.setdefault(record.key, {})[platform.name] = record
-                    self._ask_all(_others(list(record.generations)))
+                    self._ask_all(participants(record.generations))
             if page.more and page.records:
                 self._ask(platform, page.records[-1].key)
         self._open -= 1
@@ -186,30 +176,34 @@ class _Survey:
         self._remarks += [f"{key} is not settled" for key in unsure[:20]]
         self._is_whole = not (unsure or self._failures)
         if self._is_whole:
-            self._node.recovery.surveyed |= self._asked
+            self._head.surveyed |= self._asked
         self._close()
 
     def _close(self) -> None:
         self._open -= 1
         if not self._open:
-            self._node.when_saved(self._report)
+            self._head.persistence.when_saved(self._report)
 
     def _report(self, cause: str) -> None:
-        node = self._node
+        head = self._head
         standing = sum(
-            bool(each.record.live) for key, each in node.services.items() if key in self._found
+            bool(each.record.live)
+            for key, each in head.table.services.items()
+            if key in self._found
         )
-        asked = ", ".join(sorted(self._asked - {node.me.name})) or "no other platform"
+        asked = ", ".join(sorted(self._asked - {head.me.name})) or "no other platform"
         own = (f"services on record: {standing}; asked: {asked}", *self._remarks)
         remarks = (
-            *(Remark(node.me.name, text) for text in own),
+            *(Remark(head.me.name, text) for text in own),
             *(Remark(name, text) for name, text in self._failures.items()),
         )
         if cause or not self._is_whole:
             cause = cause or "not all could be recovered; what could is kept, so run it again"
-            self._call.refuse(cause, remarks=remarks)
+            self._respond(
+                Reply(self._request_id, Outcome.REFUSED, head.me.name, cause, remarks=remarks)
+            )
         else:
-            self._call.done(remarks=remarks)
+            self._respond(Reply(self._request_id, Outcome.DONE, remarks=remarks))
 
     def _set_up_again(self, service: Service, generation: Generation) -> None:
         def ended(reply: Reply) -> None:
@@ -219,39 +213,39 @@ class _Survey:
 
         self._open += 1
         fpr, by_admin = generation.fpr, generation.by_admin
-        self._node.set_up(service, fpr, by_admin, "recovery", ended, generation.owner)
+        self._head.jobs.set_up(service, fpr, by_admin, "recovery", ended, generation.owner)
 
     def _settle(self, key: ServiceKey, theirs: dict[str, Record]) -> bool:
-        node = self._node
-        service = node.service(key, node.me)
+        head = self._head
+        service = head.table.service(key, head.me)
         if service.phase is not Phase.IDLE:
             return False
         own = service.record
         records = [own, *theirs.values()]
         latest = max(records, key=lambda each: (each.decided, each.keep_from))
         known = {each.stamp: each for record in records for each in record.generations}
-        involved = _others(list(known.values()))
+        involved = participants(known.values())
         all_heard = not any(each.name in self._failures for each in involved)
         # This store's own attempts need no judging: it knows that it has not committed them.
         open_ones = [
             each
             for _, each in sorted(known.items())
-            if each.stamp > latest.decided and each.epoch != node.epoch
+            if each.stamp > latest.decided and each.epoch != head.local.epoch
         ]
         if latest is own and not own.unverified and not open_ones:
             return True
         if open_ones and not all_heard:
             return False
         decided, live, number = latest.decided, latest.live, latest.number
-        node.pass_stamp(max(decided, *known, 0))
+        head.local.pass_stamp(max(decided, *known, 0))
         if open_ones:
             # A decision of this epoch ends them all.
-            decided = node.new_stamp()
+            decided = head.local.new_stamp()
         if live and live not in known:
             if self._failures:
                 return False
             self._remarks.append(f"no platform holds {key}; set it up again")
-            live, decided = 0, node.new_stamp()
+            live, decided = 0, head.local.new_stamp()
         keep_from = latest.keep_from if live else decided
         kept = (known[each] for each in sorted(known) if each == live or keep_from <= each < live)
         service.change(
@@ -264,8 +258,8 @@ class _Survey:
             asked=own.asked if live == own.live else b"",
             unverified=False,
         )
-        service.faults.clear()
-        node.post(service, Repair())
+        service.at_head.faults.clear()
+        head.table.post(service, Repair())
         # What all had prepared may have been acknowledged. What one lacks cannot have been.
         for each in reversed(open_ones):
             holders = (theirs.get(platform.name) for platform in each.fpr.platforms[1:])

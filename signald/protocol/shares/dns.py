@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from flowsig.nslp.model import ActionKind, ServiceKey
 from flowsig.nslp.nni import DnsName
-from signald.protocol.state import DNS_REFUSAL, Progress, Service
+from signald.protocol.core.environment import Environment
+from signald.protocol.core.events import DnsUpdated
+from signald.protocol.core.state import DNS_REFUSAL, Service
+from signald.protocol.core.table import ServiceTable
 
-if TYPE_CHECKING:
-    from signald.protocol.node import Node
 
-
-class Names:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+class DnsPublisher:
+    def __init__(self, env: Environment, me: str, table: ServiceTable) -> None:
+        self._env, self._me, self._table = env, me, table
         self._users: dict[tuple[str, str], set[ServiceKey]] = {}
         """Services may share a name and an address, and differ in their ports."""
 
     def _wanted(self, service: Service) -> tuple[DnsName, ...]:
         current = service.record.current
-        position = current.fpr.position(self._node.me.name) if current else None
-        if current is None or position is None or not service.loaded.get(current.stamp):
+        position = current.fpr.position(self._me) if current else None
+        if current is None or position is None or not service.share.loaded.get(current.stamp):
             return ()
         fpro = current.fpr.fpros[position]
         return tuple(
@@ -34,10 +32,10 @@ class Names:
     def converge(self, service: Service) -> None:
         """Call once the platform is in step."""
         # A change to the record while the head writes the next one would be lost.
-        if DNS_REFUSAL in service.refusals or service.draft is not None:
+        if DNS_REFUSAL in service.share.refusals or service.at_head.draft is not None:
             return
         wanted, published = self._wanted(service), service.record.published
-        if wanted == published == service.names:
+        if wanted == published == service.share.names:
             return
         for name in published:
             users = self._users.get((name.hostname, name.address), set())
@@ -50,16 +48,19 @@ class Names:
             each for each in published if (each.hostname, each.address) not in self._users
         )
 
-        def updated(cause: str) -> None:
-            service.asking = False
-            if cause:
-                service.refusals[DNS_REFUSAL] = (cause, "")
-            else:
-                service.names = wanted
-                service.change(published=wanted)
-            self._node.post(service, Progress())
-
         # On record before it is in DNS, so that it is taken out again whatever happens.
         service.change(published=tuple(dict.fromkeys(published + wanted)))
-        service.asking = service.urgent = True
-        self._node.world.update_dns(wanted, stale, updated)
+        service.share.asking = service.disk.urgent = True
+        self._env.update_dns(
+            wanted, stale, lambda cause: self._table.post(service, DnsUpdated(wanted, cause))
+        )
+
+
+def take_update(_: object, service: Service, event: DnsUpdated) -> None:
+    """Notes the names that DNS now has, or its refusal."""
+    service.share.asking = False
+    if event.cause:
+        service.share.refusals[DNS_REFUSAL] = (event.cause, "")
+    else:
+        service.share.names = event.names
+        service.change(published=event.names)

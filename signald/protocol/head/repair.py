@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING
 
 from flowsig.nslp import codec
 from flowsig.nslp.model import Platform
 from flowsig.nslp.nni import Report
-from signald.protocol.state import Service
+from signald.protocol.core.state import Service
+from signald.protocol.head.context import HeadContext
 
-if TYPE_CHECKING:
-    from signald.protocol.node import Node
-
-DIFFERS = "its copy of the service differs from the head's; apply the service again from its file"
 RETRY_AFTER = 5.0
 
 log = logging.getLogger(__name__)
 
 
-def compare(node: Node, service: Service, sender: Platform, report: Report) -> list[Platform]:
+def compare(
+    head: HeadContext, service: Service, sender: Platform, report: Report
+) -> list[Platform]:
     """Gives the platforms whose word is still wanted.
 
     A copy that was damaged before it got its checksum looks sound, and it may be the head's own.
@@ -29,14 +27,14 @@ def compare(node: Node, service: Service, sender: Platform, report: Report) -> l
     theirs = next((e.digest for e in report.holdings if current and e.stamp == current.stamp), b"")
     if current is None or not theirs:
         return []
-    service.agreement[sender.name] = is_same = theirs == codec.digest(current)
-    if all(service.agreement.values()):
+    service.at_head.agreement[sender.name] = is_same = theirs == codec.digest(current)
+    if all(service.at_head.agreement.values()):
         return []
-    if not any(service.agreement.values()):
-        unheard = (e for e in current.fpr.platforms[1:] if e.name not in service.agreement)
+    if not any(service.at_head.agreement.values()):
+        unheard = (e for e in current.fpr.platforms[1:] if e.name not in service.at_head.agreement)
         return [] if is_same else list(unheard)
-    if not service.jobs and node.world.now() >= service.mend_at:
-        service.mend_at = node.world.now() + RETRY_AFTER
+    if not service.at_head.jobs and head.env.now() >= service.at_head.mend_at:
+        service.at_head.mend_at = head.env.now() + RETRY_AFTER
         log.warning("%s: a platform's copy is damaged, and is replaced", service.key)
-        node.set_up(service, current.fpr, current.by_admin, "mending", lambda _: None)
+        head.jobs.set_up(service, current.fpr, current.by_admin, "mending", lambda _: None)
     return []

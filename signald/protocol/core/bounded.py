@@ -12,7 +12,7 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
-class Memory(Generic[Key, Value]):
+class BoundedMap(Generic[Key, Value]):
     """Trivia, such as refusals, have a bound of their own: a flood of them pushes nothing out."""
 
     def __init__(self) -> None:

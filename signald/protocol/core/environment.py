@@ -22,7 +22,7 @@ class Timer(Protocol):
     def cancel(self) -> None: ...
 
 
-class World(Protocol):
+class Environment(Protocol):
     def now(self) -> float:
         """Seconds on a clock that never jumps."""
 
@@ -60,7 +60,7 @@ class World(Protocol):
         """`done` gets the answer, and the cause if it failed."""
 
     def complete_route(
-        self, key: ServiceKey, fpr: Fpr, lack: str, done: Callable[[Fpr | str], None]
+        self, key: ServiceKey, fpr: Fpr, missing: str, done: Callable[[Fpr | str], None]
     ) -> None:
         """`done` gets the routing helper's FPR, or the cause why there is none."""
 

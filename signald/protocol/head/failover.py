@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import logging
 from functools import partial
-from typing import TYPE_CHECKING
 
 from flowsig.fpr.standby import switched
 from flowsig.nslp.uni import Reply
-from signald.protocol.state import Service
-
-if TYPE_CHECKING:
-    from signald.protocol.node import Node
-    from signald.protocol.peers import Peer
+from signald.protocol.core.state import Service
+from signald.protocol.head.context import HeadContext
+from signald.protocol.peers import Peer
 
 DEAD_AFTER = 1.0
 """Seconds out of reach: longer than it takes sigmgr to start a daemon again."""
@@ -21,25 +18,32 @@ RETRY_AFTER = 5.0
 log = logging.getLogger(__name__)
 
 
-def watch(node: Node, peer: Peer) -> None:
+def watch(head: HeadContext, peer: Peer) -> None:
     """Call when a peer is lost. Tries until it is back, or is forgotten."""
-    node.world.call_later(DEAD_AFTER, partial(_try, node, peer, peer.down_since, 0))
+    head.env.call_later(DEAD_AFTER, partial(_try, head, peer, peer.down_since, 0))
 
 
-def _try(node: Node, peer: Peer, since: float, tries: int) -> None:
+def _try(head: HeadContext, peer: Peer, since: float, tries: int) -> None:
     name = peer.platform.name
-    if not peer.down or peer.down_since != since or node.peers.known.get(name) is not peer:
+    if not peer.down or peer.down_since != since or head.peers.known.get(name) is not peer:
         return
-    node.world.call_later(RETRY_AFTER, partial(_try, node, peer, since, tries + 1))
-    for key in node.peers.keys_shared_with(peer):
-        service = node.services[key]
+    head.env.call_later(RETRY_AFTER, partial(_try, head, peer, since, tries + 1))
+    for key in [key for bucket in peer.entries for key in bucket]:
+        service = head.table.services[key]
         current = service.record.current
-        if key.head != node.me.name or current is None or service.jobs or service.record.unverified:
+        if (
+            key.head != head.me.name
+            or current is None
+            or service.at_head.jobs
+            or service.record.unverified
+        ):
             continue
         standbys = [each for each in current.fpr.standbys if each.replaces == name]
         if standbys:
             fpr = switched(current.fpr, standbys[tries % len(standbys)])
-            node.set_up(service, fpr, current.by_admin, "failover", partial(_log, service, name))
+            head.jobs.set_up(
+                service, fpr, current.by_admin, "failover", partial(_log, service, name)
+            )
 
 
 def _log(service: Service, name: str, reply: Reply) -> None:

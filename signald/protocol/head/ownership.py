@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from flowsig.nslp.model import Fpr, Generation, Owner
 from flowsig.nslp.nni import Record
 from flowsig.nslp.uni import RELEASED, Remark, SetupRequest
-from signald.protocol.state import Service
+from signald.protocol.core.state import Service
 
 
 def objection(record: Record, request: SetupRequest) -> str:
@@ -24,7 +24,7 @@ def objection(record: Record, request: SetupRequest) -> str:
 
 def owner_after(service: Service, fpr: Fpr) -> Owner | None:
     """The owner that the service has once the request in hand has given it this FPR."""
-    request, current = service.jobs[0].request, service.record.current
+    request, current = service.job.request, service.record.current
     assert isinstance(request, SetupRequest)
     if request.owner or current is None or current.owner is None:
         return request.owner

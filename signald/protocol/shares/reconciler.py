@@ -5,20 +5,26 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 from flowsig.fpr.share import share_of
 from flowsig.middleboxes import catalogue, cost
 from flowsig.nslp import codec
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Generation, ServiceKey
-from signald.adapters.guard import Guarding
-from signald.protocol import participant
-from signald.protocol.dns import Names
-from signald.protocol.state import DNS_REFUSAL, Phase, Progress, Repair, Service
-
-if TYPE_CHECKING:
-    from signald.protocol.node import Node
+from signald.protocol.core.environment import Environment
+from signald.protocol.core.events import (
+    ControllerAnswered,
+    ControllerChanged,
+    HealthChanged,
+    LoadCancelled,
+    Repair,
+)
+from signald.protocol.core.local import LocalPlatform
+from signald.protocol.core.state import DNS_REFUSAL, Phase, Service, participants
+from signald.protocol.core.table import ServiceTable
+from signald.protocol.policy import Policy, validation_error
+from signald.protocol.shares.dns import DnsPublisher
+from signald.protocol.shares.guard import ForwardingGuard
 
 HEALTH_INTERVAL = 0.5
 HEALTH_INTERVAL_WHILE_DOWN = 0.05
@@ -39,198 +45,174 @@ def _share_of(generation: Generation, position: int) -> api.Share:
     )
 
 
-class Shares:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+class Reconciler:
+    def __init__(
+        self, env: Environment, local: LocalPlatform, table: ServiceTable, policy: Policy
+    ) -> None:
+        self._env, self._local, self._table, self._policy = env, local, table, policy
+        self._me = local.me.name
         self._instance: str | None = None
         self._has_met = False
-        self._names = Names(node)
-        self.guarding = Guarding(node)
-        self._ailing: list[ServiceKey] = []
-        self.trouble = "its platform controller has not answered yet"
+        self._dns = DnsPublisher(env, self._me, table)
+        self.guard = ForwardingGuard(env, self._me, table)
+        self._unhealthy: list[ServiceKey] = []
+        self.platform_error = "its platform controller has not answered yet"
         """Why nothing can be asked of the platform."""
 
     def converge(self, service: Service) -> None:
         """Takes the next step, if there is one. The order leaves no gap in the traffic."""
-        if service.asking or self.trouble:
+        if service.share.asking or self.platform_error:
             return
         wanted = self._wanted(service)
         entry = self._entry(service, wanted)
-        loaded, refusals, key = service.loaded, service.refusals, service.key
+        loaded, refusals, key = service.share.loaded, service.share.refusals, service.key
         for generation in wanted:
             if not loaded.get(generation.stamp) and generation.stamp not in refusals:
                 self._prepare(service, generation, activate=generation.stamp == entry)
                 return
-        if entry != service.active and loaded.get(entry) and entry not in refusals:
-            self._ask(service, api.Activate(key, entry), entry, self._activated)
+        if entry != service.share.active and loaded.get(entry) and entry not in refusals:
+            self._ask(service, api.Activate(key, entry))
             return
         stamps = [each.stamp for each in wanted]
         for stamp in loaded:
             if stamp not in stamps and -stamp not in refusals:
                 loaded[stamp] = False
                 refusals.pop(stamp, None)
-                self._ask(service, api.Remove(key, stamp), stamp, self._removed)
+                self._ask(service, api.Remove(key, stamp))
                 return
-        self._names.converge(service)
+        self._dns.converge(service)
 
     def in_step(self, service: Service) -> bool:
-        return not (service.asking or self.trouble or service.refusals)
+        return not (service.share.asking or self.platform_error or service.share.refusals)
 
     def fault(self, service: Service) -> str:
-        refusal = service.refusals.get(service.record.live) or service.refusals.get(DNS_REFUSAL)
+        refusal = service.share.refusals.get(service.record.live) or service.share.refusals.get(
+            DNS_REFUSAL
+        )
         if refusal is not None:
             return refusal[0]
         # While a share that failed is tried again, the last word stands.
-        return service.fault if service.asking and service.record.live else service.ailment
+        return (
+            service.share.fault
+            if service.share.asking and service.record.live
+            else service.share.health_error
+        )
 
     def _wanted(self, service: Service) -> tuple[Generation, ...]:
         record, attempt = service.record, service.attempt
         wanted = record.generations
         if record.unverified:
-            wanted = tuple(each for each in wanted if service.loaded.get(each.stamp))
+            wanted = tuple(each for each in wanted if service.share.loaded.get(each.stamp))
         if attempt is not None and service.phase in (Phase.PREPARING, Phase.WRITING):
             wanted += (attempt.generation,)
         return wanted
 
     def _entry(self, service: Service, wanted: tuple[Generation, ...]) -> int:
         """The generation whose entries should be open."""
-        me, live = self._node.me.name, service.record.live
+        me, live = self._me, service.record.live
         if service.key.head == me:
             return live
         stamps = [each.stamp for each in wanted]
         as_tail = [each.stamp for each in wanted if each.fpr.fpros[-1].platform.name == me]
         if live in as_tail:
             # If the kernel is ahead of the store, the kernel is right.
-            return max(live, service.active) if service.active in as_tail else live
+            return max(live, service.share.active) if service.share.active in as_tail else live
         if as_tail:
             # A new tail opens before the commit: the head replies after one round trip.
-            return service.active if service.active in as_tail else as_tail[-1]
+            return service.share.active if service.share.active in as_tail else as_tail[-1]
         return live if live in stamps else 0
 
     def _prepare(self, service: Service, generation: Generation, *, activate: bool) -> None:
-        def prepared(service: Service, stamp: int, reply: api.Reply) -> None:
-            service.loaded[stamp] = True
-            if activate:
-                service.active = stamp
-            if service.attempt is not None and service.attempt.generation.stamp == stamp:
-                service.notes = reply.notes
-
         def ask(share: api.Share) -> None:
-            attempt, me = service.attempt, self._node.me.name
+            attempt, me = service.attempt, self._me
             is_first = attempt is not None and attempt.generation.stamp == generation.stamp
             premises = attempt.premises if attempt and is_first else ()
             own = tuple(each for each in premises if each.platform == me)
             may_defer = not cost.is_quick(share.fpro.pms)
-            request = api.Prepare(self._node.policy.confine(share), activate, own, may_defer)
-            self._ask(service, request, generation.stamp, prepared)
+            self._ask(service, api.Prepare(self._policy.confine(share), activate, own, may_defer))
 
-        position = generation.fpr.position(self._node.me.name)
+        position = generation.fpr.position(self._me)
         assert position is not None
-        service.loaded[generation.stamp] = False
+        service.share.loaded[generation.stamp] = False
         # It compiles the PMs that may rewrite addresses, on all platforms of the route.
         work = partial(_share_of, generation, position)
         if cost.is_quick([pm for fpro in generation.fpr.fpros for pm in fpro.pms]):
             ask(work())
         else:
-            service.asking = True
-            self._node.world.compute(service.key.tenant, work, partial(self._resume, service, ask))
+            service.share.asking = True
+            self._env.compute(service.key.tenant, work, partial(self._resume, service, ask))
 
     def _resume(self, service: Service, ask: Callable[[api.Share], None], share: api.Share) -> None:
         """Goes on with a Prepare that has had to wait, if it is still wanted."""
-        if not self.trouble and any(each.stamp == share.stamp for each in self._wanted(service)):
+        if not self.platform_error and any(
+            each.stamp == share.stamp for each in self._wanted(service)
+        ):
             ask(share)
-            return
-        service.asking = False
-        self.converge(service)
-        self._node.post(service, Progress())
+        else:
+            self._table.post(service, LoadCancelled())
 
-    def _activated(self, service: Service, stamp: int, reply: api.Reply) -> None:
-        service.active = stamp
-
-    def _removed(self, service: Service, stamp: int, reply: api.Reply) -> None:
-        service.loaded.pop(stamp, None)
-        if service.active == stamp:
-            service.active = 0
-
-    def _ask(
-        self,
-        service: Service,
-        request: api.AnyRequest,
-        stamp: int,
-        succeeded: Callable[[Service, int, api.Reply], None],
-    ) -> None:
+    def _ask(self, service: Service, request: api.Prepare | api.Activate | api.Remove) -> None:
         def ask(_: object = None) -> None:
-            world.ask_platform(request, answered)
+            self._env.ask_platform(request, answered)
 
         def answered(reply: api.Reply) -> None:
             if reply.code == "compiling" and isinstance(request, api.Prepare):
-                pause = min((world.now() - began) * _SHARE_OF_WAIT, HEALTH_INTERVAL)
-                world.call_later(pause, partial(self._resume, service, ask, request.share))
-                return
-            service.asking = False
-            if reply.ok:
-                succeeded(service, stamp, reply)
+                pause = min((self._env.now() - began) * _SHARE_OF_WAIT, HEALTH_INTERVAL)
+                self._env.call_later(pause, partial(self._resume, service, ask, request.share))
             else:
-                step = -stamp if isinstance(request, api.Remove) else stamp
-                service.refusals[step] = (reply.cause or "refused, with no cause", reply.code)
-            # The next step comes first, or the service would seem to have nothing left to wait for.
-            self.converge(service)
-            self._node.post(service, Progress())
+                self._table.post(service, ControllerAnswered(request, reply))
 
-        world = self._node.world
-        service.asking, began = True, world.now()
+        service.share.asking, began = True, self._env.now()
         ask()
 
     def watch(self) -> None:
         """Starts asking for the platform's health, for good."""
-        self._node.world.ask_platform(api.Health(), self._take_health)
+        self._env.ask_platform(api.Health(), self._take_health)
 
     def _take_health(self, reply: api.Reply) -> None:
         if reply.ok and reply.instance != self._instance:
-            self._node.world.ask_platform(api.List(), self._take_list)
+            self._env.ask_platform(api.List(), self._take_list)
             return
         if reply.ok:
             self._take_faults(reply.faults)
-            self.guarding.follow(reply)
+            self.guard.follow(reply)
         else:
             self._lose(reply.cause)
         delay = HEALTH_INTERVAL if reply.ok else HEALTH_INTERVAL_WHILE_DOWN
-        self._node.world.call_later(delay, self.watch)
+        self._env.call_later(delay, self.watch)
 
     def _lose(self, cause: str) -> None:
         cause = cause or "its platform controller failed"
-        if cause != self.trouble:
+        if cause != self.platform_error:
             # The daemons start side by side, so at first it is usual to find nobody there.
             log.log(logging.WARNING if self._has_met else logging.INFO, "%s", cause)
-            self._instance, self.trouble = None, cause
-            self._node.post_to_busy(Progress())
+            self._instance, self.platform_error = None, cause
+            self._table.post_to(self._table.busy, ControllerChanged())
 
     def _take_faults(self, faults: tuple[api.Fault, ...]) -> None:
-        services = self._node.services
-        causes = dict.fromkeys(self._ailing, "")
+        services = self._table.services
+        causes = dict.fromkeys(self._unhealthy, "")
         for fault in faults:
             if fault.key in services and services[fault.key].record.live == fault.stamp:
                 causes[fault.key] = fault.cause
-        self._ailing = [key for key, cause in causes.items() if cause]
+        self._unhealthy = [key for key, cause in causes.items() if cause]
         for key, cause in causes.items():
-            if key in services and services[key].ailment != cause:
-                services[key].ailment = cause
-                self._node.post(services[key], Progress())
+            if key in services and services[key].share.health_error != cause:
+                self._table.post(services[key], HealthChanged(cause))
 
     def _take_list(self, reply: api.Reply) -> None:
-        node = self._node
-        node.world.call_later(HEALTH_INTERVAL_WHILE_DOWN, self.watch)
+        self._env.call_later(HEALTH_INTERVAL_WHILE_DOWN, self.watch)
         if not reply.ok:
             self._lose(reply.cause)
             return
         log.info("the platform holds %d shares", len(reply.shares))
-        self._instance, self.trouble, self._has_met = reply.instance, "", True
-        for service in node.services.values():
-            service.loaded, service.active, service.refusals = {}, 0, {}
+        self._instance, self.platform_error, self._has_met = reply.instance, "", True
+        for service in self._table.services.values():
+            service.share.loaded, service.share.active, service.share.refusals = {}, 0, {}
         for held in sorted(reply.shares, key=lambda each: -each.stamp):
             self._adopt(held)
-        for service in list(node.services.values()):
-            node.post(service, Repair() if service.record.pending else Progress())
+        for service in list(self._table.services.values()):
+            self._table.post(service, Repair() if service.record.pending else ControllerChanged())
 
     def _generation_of(self, held: api.Held) -> Generation | None:
         try:
@@ -238,12 +220,11 @@ class Shares:
         except codec.DecodeError:
             return None
         is_same = (generation.key, generation.stamp) == (held.key, held.stamp)
-        return generation if is_same and not self._node.flaw(generation) else None
+        return generation if is_same and not validation_error(generation, self._me) else None
 
     def _adopt(self, held: api.Held) -> None:
         """The kernel may know more than the store, which may be wiped or behind."""
-        node = self._node
-        service = node.services.get(held.key)
+        service = self._table.services.get(held.key)
         generation = service.record.generation(held.stamp) if service else None
         if generation is None:
             generation = self._generation_of(held)
@@ -260,18 +241,64 @@ class Shares:
             if generation is None:
                 log.warning("the share of %s has no record that fits; it is left alone", held.key)
                 return
-            service = node.service(held.key, generation.fpr.fpros[0].platform)
-        service.loaded[held.stamp] = True
+            service = self._table.service(held.key, generation.fpr.fpros[0].platform)
+        service.share.loaded[held.stamp] = True
         if held.active:
-            service.active = held.stamp
+            service.share.active = held.stamp
         if generation is None:
             return
         record = service.record
-        if held.key.head != node.me.name:
+        if held.key.head != self._me:
             if held.stamp == record.live or held.stamp > max(record.keep_from - 1, 0):
-                participant.hold(service, generation)
+                service.hold(generation)
         elif held.active and held.stamp >= record.decided:
             # The head opens its entry only after the commit.
-            node.recovery.adopt_own(service, generation)
+            self._adopt_decision(service, generation)
         elif record.keep_from <= held.stamp < record.live:
-            participant.hold(service, generation)
+            service.hold(generation)
+
+    def _adopt_decision(self, service: Service, generation: Generation) -> None:
+        """Takes the word of the head's own kernel that a generation is committed."""
+        record = service.record
+        if generation.stamp > record.decided:
+            service.hold(generation)
+            service.change(
+                decided=generation.stamp,
+                live=generation.stamp,
+                number=generation.number,
+                pending=participants(service.record.generations),
+                asked=b"",
+            )
+            self._local.pass_stamp(generation.stamp)
+        if record.unverified:
+            service.change(unverified=False)
+
+
+def take_answer(_: object, service: Service, event: ControllerAnswered) -> None:
+    """Notes what the platform holds after a request, or why it has refused."""
+    share, request, reply = service.share, event.request, event.reply
+    stamp = request.share.stamp if isinstance(request, api.Prepare) else request.stamp
+    share.asking = False
+    if not reply.ok:
+        step = -stamp if isinstance(request, api.Remove) else stamp
+        share.refusals[step] = (reply.cause or "refused, with no cause", reply.code)
+    elif isinstance(request, api.Prepare):
+        share.loaded[stamp] = True
+        if request.activate:
+            share.active = stamp
+        if service.attempt is not None and service.attempt.generation.stamp == stamp:
+            share.notes = reply.notes
+    elif isinstance(request, api.Activate):
+        share.active = stamp
+    else:
+        share.loaded.pop(stamp, None)
+        if share.active == stamp:
+            share.active = 0
+
+
+def cancel_load(_: object, service: Service, event: LoadCancelled) -> None:
+    service.share.asking = False
+
+
+def take_health(_: object, service: Service, event: HealthChanged) -> None:
+    service.share.health_error = event.cause

@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from flowsig.check import changes
 from flowsig.check.worker.pool import Nesting
 from flowsig.nslp.model import Expected, Fpr
-from signald.protocol.state import Service
-
-if TYPE_CHECKING:
-    from signald.protocol.node import Node
+from signald.protocol.core.state import Service
+from signald.protocol.head.context import HeadContext
 
 
-def nestings(node: Node, service: Service, fpr: Fpr) -> Iterator[Nesting]:
+def nestings(head: HeadContext, service: Service, fpr: Fpr) -> Iterator[Nesting]:
     """A narrower service takes traffic from a wider one, and so must keep that one's promises."""
     current = service.running
-    for other, route in _neighbours(service, list(node.promising)):
+    for other, route in _neighbours(service, list(head.table.with_expectations)):
         if (due := _due(fpr, route, route.expectations)) and not changes.is_alike(fpr, current):
             yield Nesting(f"it takes traffic of {other.key}, and an expectation of that", due)
     if not any(each.is_guard for each in fpr.expectations):
         return
     placed = changes.in_place(fpr, current)
     if new := tuple(each for each in fpr.expectations if each not in placed):
-        for other, route in _neighbours(service, list(node.services.values())):
+        for other, route in _neighbours(service, list(head.table.services.values())):
             if due := _due(route, fpr, new):
                 whose = f"{other.key} takes some of its traffic, and there an expectation"
                 yield Nesting(whose, due, route)

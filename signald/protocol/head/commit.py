@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from flowsig.nslp.model import Platform
 from flowsig.nslp.nni import Abort, Decision, Report
-from signald.protocol import repair
-from signald.protocol.state import Heard, Phase, Service
-
-if TYPE_CHECKING:
-    from signald.protocol.node import Node
+from signald.protocol.core.environment import Environment
+from signald.protocol.core.events import Drained, Heard
+from signald.protocol.core.state import Phase, Service
+from signald.protocol.head import repair
+from signald.protocol.head.context import HeadContext
 
 DRAIN_SECONDS = 0.25
 BEHIND = "knows a later decision than the head's store; run `sigmgr recover` on the head"
 
 
 def tell(
-    node: Node, service: Service, platform: Platform, *, with_generation: bool = False
+    env: Environment, service: Service, platform: Platform, *, with_generation: bool = False
 ) -> None:
     record = service.record
-    if record.unverified or not record.decided or service.draft is not None:
+    if record.unverified or not record.decided or service.at_head.draft is not None:
         return
     decision = Decision(
         record.key,
@@ -29,90 +27,95 @@ def tell(
         record.keep_from,
         record.number,
         record.current if with_generation else None,
-        awaited=bool(service.jobs) and platform.name in service.jobs[0].awaited,
+        awaited=bool(service.at_head.jobs) and platform.name in service.job.awaited,
     )
-    node.world.send(platform, decision)
+    env.send(platform, decision)
 
 
-def tell_pending(node: Node, service: Service, event: object = None) -> None:
+def tell_pending(head: HeadContext, service: Service, event: object = None) -> None:
     for platform in service.record.pending:
-        if node.peers.worth_trying(platform):
-            tell(node, service, platform)
+        if head.peers.worth_trying(platform):
+            tell(head.env, service, platform)
     current = service.record.current
     if current is not None and current.fpr.fpros[-1].platform not in service.record.pending:
-        _start_draining(node, service)
+        _start_draining(head, service)
 
 
-def take_report(node: Node, service: Service, event: Heard) -> None:
+def take_report(head: HeadContext, service: Service, event: Heard) -> None:
     report: Report = event.message
     record, sender = service.record, event.sender
-    _abort_strays(node, service, sender, report)
+    _abort_strays(head, service, sender, report)
     if service.phase is Phase.UNDOING:
         assert service.attempt is not None
         if report.floor >= service.attempt.generation.stamp:
-            service.jobs[0].awaited.discard(sender.name)
+            service.job.awaited.discard(sender.name)
 
     current = record.current
     position = current.fpr.position(sender.name) if current else None
     if report.decided > record.decided:
-        node.pass_stamp(report.decided)
+        head.local.pass_stamp(report.decided)
         if position:
-            service.faults[sender.name] = BEHIND
+            service.at_head.faults[sender.name] = BEHIND
         return
     lacks = bool(position) and all(each.stamp != record.live for each in report.holdings)
     if lacks and report.fault and report.decided == record.decided:
         # It was sent the generation, and will not have it. Digests bring the next try.
-        service.faults[sender.name] = report.fault
+        service.at_head.faults[sender.name] = report.fault
         return
     if lacks or (report.decided, report.keep_from) < (record.decided, record.keep_from):
         if position or report.holdings or any(each.name == sender.name for each in record.pending):
-            tell(node, service, sender, with_generation=lacks)
+            tell(head.env, service, sender, with_generation=lacks)
         return
 
-    for platform in repair.compare(node, service, sender, report) if position else ():
-        tell(node, service, platform)
+    for platform in repair.compare(head, service, sender, report) if position else ():
+        tell(head.env, service, platform)
     if position and report.fault:
-        service.faults[sender.name] = report.fault
+        service.at_head.faults[sender.name] = report.fault
     else:
-        service.faults.pop(sender.name, None)
+        service.at_head.faults.pop(sender.name, None)
     has_switched = report.serving if current else report.done
     if has_switched and service.phase is Phase.ANNOUNCING:
-        service.jobs[0].awaited.discard(sender.name)
+        service.job.awaited.discard(sender.name)
     if has_switched and current and position == len(current.fpr.fpros) - 1:
-        _start_draining(node, service)
+        _start_draining(head, service)
     if report.done and record.keep_from == record.decided:
         others = tuple(each for each in record.pending if each.name != sender.name)
         if len(others) != len(record.pending):
             service.change(pending=others)
 
 
-def _abort_strays(node: Node, service: Service, sender: Platform, report: Report) -> None:
+def _abort_strays(head: HeadContext, service: Service, sender: Platform, report: Report) -> None:
     """What this store made and never committed is aborted. It cannot speak for another epoch."""
     attempt = service.attempt if service.phase is Phase.PREPARING else None
     in_hand = attempt.generation.stamp if attempt else 0
     for each in report.holdings:
         is_open = each.stamp > max(service.record.decided, report.decided)
         # After a recovery, what is still open at a platform that was asked came too late to count.
-        is_known = each.epoch == node.epoch or sender.name in node.recovery.surveyed
+        is_known = each.epoch == head.local.epoch or sender.name in head.surveyed
         if is_open and is_known and each.stamp != in_hand:
-            node.world.send(sender, Abort(service.key, each.stamp))
+            head.env.send(sender, Abort(service.key, each.stamp))
 
 
-def _start_draining(node: Node, service: Service) -> None:
+def _start_draining(head: HeadContext, service: Service) -> None:
     record = service.record
     if record.keep_from < record.decided and all(
-        stamp != record.decided for _, stamp in service.drains
+        stamp != record.decided for _, stamp in service.at_head.drains
     ):
-        service.drains.append((node.world.now() + DRAIN_SECONDS, record.decided))
+        service.at_head.drains.append((head.env.now() + DRAIN_SECONDS, record.decided))
 
 
-def retire_drained(node: Node, service: Service) -> None:
-    now, record = node.world.now(), service.record
-    keep_from = max((stamp for due, stamp in service.drains if due <= now), default=0)
-    if not keep_from:
-        return
-    service.drains = [each for each in service.drains if each[0] > now]
-    if record.live and service.active != record.live:
+def drained(head: HeadContext, service: Service) -> Drained | None:
+    """Triggers when an old generation has had its time to drain."""
+    drains = service.at_head.drains
+    return Drained() if drains and min(drains)[0] <= head.env.now() else None
+
+
+def retire(head: HeadContext, service: Service, event: Drained) -> None:
+    """Raises `keep_from` past the generations that have drained, and tells the others."""
+    now, record = head.env.now(), service.record
+    keep_from = max(stamp for due, stamp in service.at_head.drains if due <= now)
+    service.at_head.drains = [each for each in service.at_head.drains if each[0] > now]
+    if record.live and service.share.active != record.live:
         # The head itself still sends on an old generation. The tail's next report asks again.
         return
     if keep_from > record.keep_from:
@@ -122,4 +125,4 @@ def retire_drained(node: Node, service: Service) -> None:
             if each.stamp >= keep_from or each.stamp == record.live
         )
         service.change(generations=kept, keep_from=keep_from)
-        tell_pending(node, service)
+        tell_pending(head, service)

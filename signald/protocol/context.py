@@ -1,0 +1,22 @@
+"""The parts of a platform that a participant's transitions use."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from flowsig.nslp.model import Platform
+from signald.protocol.core.environment import Environment
+from signald.protocol.peers import Peers
+from signald.protocol.policy import Policy
+from signald.protocol.shares.reconciler import Reconciler
+
+
+@dataclass(slots=True)
+class Context:
+    """What it takes to vote and to follow a decision."""
+
+    env: Environment
+    me: Platform
+    policy: Policy
+    peers: Peers
+    reconciler: Reconciler

@@ -1,0 +1,159 @@
+"""The events that act on a service. The table in `signald.service` says what each does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from flowsig.check.worker.pool import Ruling
+from flowsig.nslp import platform_api as api
+from flowsig.nslp.model import Fpr, Platform
+from flowsig.nslp.nni import DnsName, Record, Vote
+from flowsig.nslp.premise import Premise
+from signald.protocol.core.state import Job
+
+
+class Event:
+    """Something that has happened to a service."""
+
+    __slots__ = ()
+
+
+# The steps of a request at the head.
+
+
+class Queued(Event):
+    """A request has joined the service's queue."""
+
+
+@dataclass(slots=True)
+class Asked(Event):
+    """The next request's turn has come."""
+
+    job: Job
+
+
+@dataclass(slots=True)
+class Routed(Event):
+    """The routing helper has answered with a complete FPR, or with the cause why there is none."""
+
+    job: Job
+    result: Fpr | str
+
+
+@dataclass(slots=True)
+class Hashed(Event):
+    """The FPR's passwords have been replaced with their hashes."""
+
+    fpr: Fpr
+
+
+@dataclass(slots=True)
+class Reviewed(Event):
+    """The PMs that the request changes have been read. There is a cause if it is refused."""
+
+    fpr: Fpr
+    cause: str
+    premises: tuple[Premise, ...] = ()
+
+
+@dataclass(slots=True)
+class Checked(Event):
+    """flowcheck has ruled on the FPR's expectations."""
+
+    fpr: Fpr
+    ruling: Ruling
+
+
+@dataclass(slots=True)
+class Tallied(Event):
+    """The vote of this platform and of all after it is known."""
+
+    vote: Vote
+
+
+@dataclass(slots=True)
+class Written(Event):
+    """The head's decision is on disk, unless there is a cause."""
+
+    cause: str
+
+
+class Settled(Event):
+    """All that the reply waits for has been confirmed, or the time for that is up."""
+
+
+class Drained(Event):
+    """The packets that were under way in an old generation have had time to leave."""
+
+
+# From other platforms.
+
+
+@dataclass(slots=True)
+class Heard(Event):
+    """An NNI message has come. The table knows this event by the message's class."""
+
+    sender: Platform
+    message: Any
+
+
+@dataclass(slots=True)
+class Lost(Event):
+    """Another platform cannot be reached."""
+
+    platform: Platform
+    cause: str
+
+
+# From this platform's controller, DNS and disk.
+
+
+@dataclass(slots=True)
+class ControllerAnswered(Event):
+    """The platform controller has loaded, activated or removed a share, or has refused to."""
+
+    request: api.Prepare | api.Activate | api.Remove
+    reply: api.Reply
+
+
+class LoadCancelled(Event):
+    """A share that had to wait for a compilation is no longer wanted, or cannot be loaded now."""
+
+
+class ControllerChanged(Event):
+    """The platform controller has gone away, or is back and has listed its shares."""
+
+
+@dataclass(slots=True)
+class HealthChanged(Event):
+    """The live share has failed, or works again if there is no cause."""
+
+    cause: str
+
+
+@dataclass(slots=True)
+class DnsUpdated(Event):
+    """DNS has exactly these names for the service, unless there is a cause."""
+
+    names: tuple[DnsName, ...]
+    cause: str
+
+
+@dataclass(slots=True)
+class Saved(Event):
+    """A record that was written in the background is on disk, unless there is a cause."""
+
+    record: Record
+    cause: str
+
+
+# From the timers.
+
+
+class Tick(Event):
+    """A deadline has come."""
+
+
+class Repair(Event):
+    """It is time to repeat what has not been confirmed."""

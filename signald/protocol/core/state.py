@@ -1,0 +1,233 @@
+"""What a platform keeps in memory for one service, grouped by the part that owns it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+import msgspec
+
+from flowsig.nslp.model import Fpr, Generation, Platform, ServiceKey
+from flowsig.nslp.nni import DnsName, Record, Report, Vote
+from flowsig.nslp.premise import Premise
+from flowsig.nslp.uni import DeleteRequest, Remark, Reply, SetupRequest
+from signald.protocol.core.environment import Timer
+
+NEVER = float("inf")
+DNS_REFUSAL = -1
+"""Stands for DNS among a service's refusals, where the rest are stamps."""
+
+
+class Phase(Enum):
+    IDLE = auto()
+    """The head, with no request in hand."""
+    ROUTING = auto()
+    """The routing helper completes the FPR."""
+    PREPARING = auto()
+    """The head waits for its own share and for the vote."""
+    UNDOING = auto()
+    """The head has aborted, and waits until the others hold nothing."""
+    WRITING = auto()
+    """The head writes its decision: the commit point."""
+    ANNOUNCING = auto()
+    """The head waits until its decision is in force, and then replies."""
+    FOLLOWING = auto()
+    """A platform after the head, with no vote to give."""
+    VOTING = auto()
+    """A platform after the head waits for its own share and for the next platform's vote."""
+    CHECKING = auto()
+    """The head has the FPR's long texts read, or has it checked against its expectations."""
+
+
+class Refusal(Exception):
+    """Refuses the request or the Prepare with this text. A `before` hook may raise it."""
+
+
+@dataclass(slots=True)
+class Job:
+    """A request at the head, from its arrival to its reply."""
+
+    request: SetupRequest | DeleteRequest
+    by_admin: bool
+    deadline: float
+    respond: Callable[[Reply], None]
+    is_own: bool = False
+    """A failover or a recovery: its route was checked when it was asked for."""
+    reply: Reply | None = None
+    """What it will be told."""
+    tries: int = 0
+    asked: bytes = b""
+    remarks: tuple[Remark, ...] = ()
+    fpr: Fpr | None = None
+    """What is being checked and prepared for it."""
+    proved: tuple[int, ...] = ()
+    premises: tuple[Premise, ...] = ()
+    awaited: set[str] = field(default_factory=set)
+    """The platforms whose word the reply waits for."""
+
+
+@dataclass(slots=True)
+class Attempt:
+    """A generation on its way through the first phase."""
+
+    generation: Generation
+    position: int
+    deadline: float
+    premises: tuple[Premise, ...] = ()
+    resend_at: float = NEVER
+    sends: int = 0
+    vote: Vote | None = None
+    """The next platform's, or the objection that ended the attempt."""
+    was_held: bool = False
+    """This platform may have voted yes on it before, and so must keep it until it is told."""
+
+    def neighbour(self, step: int) -> Platform | None:
+        fpros, index = self.generation.fpr.fpros, self.position + step
+        return fpros[index].platform if 0 <= index < len(fpros) else None
+
+
+@dataclass(slots=True)
+class TimerState:
+    """A service's single timer, and the backoff of its retries. `Timers` owns it."""
+
+    timer: Timer | None = None
+    timer_at: float = NEVER
+    retry_at: float = NEVER
+    retry_delay: float = 0.0
+
+    def reset_backoff(self) -> None:
+        """Makes the next retry wait the shortest time again, since there has been progress."""
+        self.retry_at, self.retry_delay = NEVER, 0.0
+
+
+@dataclass(slots=True)
+class DiskState:
+    """Which version of the record is on disk, and which is being written. `Persistence` owns it."""
+
+    saved: Record
+    saving: Record | None = None
+    urgent: bool = False
+    """Somebody waits for the next write, so it must not wait for a batch to fill."""
+
+
+@dataclass(slots=True)
+class ShareState:
+    """What the platform controller and DNS hold of a service. `Reconciler` owns it."""
+
+    loaded: dict[int, bool] = field(default_factory=dict)
+    """The generations on the platform, by stamp. False marks one that may or may not be there."""
+    active: int = 0
+    """The stamp of the generation that traffic is let into, or 0."""
+    asking: bool = False
+    """A request to the controller or to DNS is under way. A service has one at a time."""
+    refusals: dict[int, tuple[str, str]] = field(default_factory=dict)
+    """The cause and the code, by stamp, negated for a removal. They stand until the next retry."""
+    notes: tuple[str, ...] = ()
+    """The controller's remarks to the operator on the generation that is being prepared."""
+    names: tuple[DnsName, ...] = ()
+    """The names that DNS has confirmed since signald started."""
+    health_error: str = ""
+    """Why the live share does not work, by the controller's health report."""
+    fault: str = ""
+    """Why the share does not work, as the other platforms were last told."""
+
+
+@dataclass(slots=True)
+class HeadState:
+    """What only a service's head keeps. The modules of `head/` own it."""
+
+    jobs: list[Job] = field(default_factory=list)
+    """The queue of requests. The first is being served unless the phase is IDLE."""
+    job_deadline: float = NEVER
+    """When the present phase stops waiting."""
+    draft: Record | None = None
+    """The record with the new decision, while it is being written."""
+    drains: list[tuple[float, int]] = field(default_factory=list)
+    """Pairs of a time and a stamp: by then the generations below that stamp will have drained."""
+    faults: dict[str, str] = field(default_factory=dict)
+    """The fault that each other platform has reported for its share."""
+    agreement: dict[str, bool] = field(default_factory=dict)
+    """Whether each platform that has reported has the head's copy of the live generation."""
+    mend_at: float = 0.0
+    """The earliest time at which a damaged copy may be replaced again."""
+
+
+@dataclass(slots=True)
+class ParticipantState:
+    """What only a platform after the head keeps. `participant.py` owns it."""
+
+    rejected_cause: str = ""
+    """Why the generation that came with the last decision was not taken."""
+    owes_report: bool = False
+    last_report: Report | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Service:
+    """One service on one platform. Hooks may read `key`, `phase` and `record`; the rest is private.
+
+    Only the record outlasts a restart. `signald.service` explains its fields, and the floor.
+    """
+
+    record: Record
+    phase: Phase
+    disk: DiskState
+    floor: int = 0
+    """No Prepare at or below this stamp is accepted."""
+    attempt: Attempt | None = None
+    timers: TimerState = field(default_factory=TimerState)
+    share: ShareState = field(default_factory=ShareState)
+    at_head: HeadState = field(default_factory=HeadState)
+    participant: ParticipantState = field(default_factory=ParticipantState)
+
+    @property
+    def key(self) -> ServiceKey:
+        return self.record.key
+
+    @property
+    def job(self) -> Job:
+        """The request that the head is serving."""
+        return self.at_head.jobs[0]
+
+    @property
+    def running(self) -> Fpr | None:
+        """The route that is in force, if there is one."""
+        current = self.record.current
+        return current.fpr if current else None
+
+    @property
+    def routes(self) -> list[Fpr]:
+        """The route that is in force, and the one that is about to be."""
+        return [
+            each for each in (self.running, self.job.fpr if self.at_head.jobs else None) if each
+        ]
+
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether something is yet to be confirmed, loaded, saved or removed, and needs retries."""
+        record = self.record
+        return bool(
+            record.pending
+            or self.share.refusals
+            or self.disk.saved is not record
+            or len(record.generations) > (record.current is not None)
+            or (record.keep_from < record.decided and record.generations)
+        )
+
+    def change(self, **fields: Any) -> None:
+        """Replaces the record. It is immutable, so `is` tells whether it needs to be saved."""
+        self.record = msgspec.structs.replace(self.record, **fields)
+
+    def hold(self, generation: Generation) -> None:
+        """Adds a generation to the record, so that the reconciler loads it and keeps it."""
+        if self.record.generation(generation.stamp) is None:
+            held = sorted((*self.record.generations, generation), key=lambda each: each.stamp)
+            self.change(generations=tuple(held), head=held[-1].fpr.fpros[0].platform)
+
+
+def participants(generations: Iterable[Generation]) -> tuple[Platform, ...]:
+    """Returns each platform that comes after the head on any of these routes, once."""
+    routes = (each.fpr.platforms[1:] for each in generations)
+    return tuple({each.name: each for route in routes for each in route}.values())

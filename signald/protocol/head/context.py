@@ -1,0 +1,25 @@
+"""The parts of a platform that the head's transitions use."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from signald.protocol.context import Context
+from signald.protocol.core.local import LocalPlatform
+from signald.protocol.core.persistence import Persistence
+from signald.protocol.core.table import ServiceTable
+from signald.protocol.head.jobs import Jobs
+from signald.protocol.status import Status
+
+
+@dataclass(slots=True)
+class HeadContext(Context):
+    """A head votes like any participant, and also serves requests, issues stamps and decides."""
+
+    local: LocalPlatform
+    table: ServiceTable
+    persistence: Persistence
+    jobs: Jobs
+    status: Status
+    surveyed: set[str] = field(default_factory=set)
+    """The platforms that took part in a recovery that left nothing open."""

@@ -1,0 +1,408 @@
+"""The head's way from a request to its reply."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from flowsig.check import changes
+from flowsig.check.worker.pool import Case, Nesting
+from flowsig.fpr.share import share_of, tunnel_count
+from flowsig.fpr.validate import InvalidFpr, incompleteness, validate
+from flowsig.middleboxes import cost
+from flowsig.middleboxes.bras import passwords
+from flowsig.nslp import codec
+from flowsig.nslp.model import Fpr, Generation
+from flowsig.nslp.nni import Abort, Objection, Vote
+from flowsig.nslp.uni import DeleteRequest, Outcome, Remark, Reply, SetupRequest
+from signald.protocol import prepare
+from signald.protocol.core.events import (
+    Asked,
+    Checked,
+    Event,
+    Hashed,
+    Lost,
+    Reviewed,
+    Routed,
+    Settled,
+    Written,
+)
+from signald.protocol.core.state import NEVER, Phase, Service, participants
+from signald.protocol.head import commit, expectations, ownership
+from signald.protocol.head.context import HeadContext
+from signald.protocol.policy import oversize
+
+MAX_TRIES = 4
+MAX_CAUSE_LENGTH = 2000
+MAX_INLINE_LENGTH = 4096
+"""Characters of rules that are read in the event loop."""
+MAX_LINGER = 2.0
+"""Seconds that a reply waits for the others to confirm what is already decided."""
+
+
+def next_request(head: HeadContext, service: Service) -> Asked | None:
+    """Triggers when a request is waiting."""
+    return Asked(service.job) if service.at_head.jobs else None
+
+
+def begin(head: HeadContext, service: Service, event: Asked) -> Phase | None:
+    job, record = event.job, service.record
+    request = job.request
+    earlier = head.jobs.outcomes.get((request.tenant, request.id))
+    if earlier is not None:
+        service.at_head.jobs.pop(0).respond(earlier)
+        return None
+    if head.env.now() >= job.deadline:
+        return refuse(head, service, "its time ran out behind other requests for this service")
+    number = record.number if record.live else 0
+    if request.expected not in (None, number):
+        found = f"at generation {number}" if number else "absent"
+        return refuse(head, service, f"the service is {found}; expected {request.expected}")
+    if isinstance(request, DeleteRequest):
+        # Also written for an absent service: the store may have lost what others still hold.
+        job.reply = Reply(request.id, Outcome.DONE if record.live else Outcome.UNCHANGED)
+        if not request.releases:
+            job.reply = replace(job.reply, remarks=ownership.remarks_on_deletion(record.current))
+        return _write(head, service, None)
+    if cause := ownership.objection(record, request):
+        return refuse(head, service, cause)
+    return _begin_setup(head, service)
+
+
+def _asked_for(service: Service) -> Fpr:
+    request = service.job.request
+    assert isinstance(request, SetupRequest)
+    return request.following(service.running)
+
+
+def _begin_setup(head: HeadContext, service: Service) -> Phase | None:
+    job, fpr = service.job, _asked_for(service)
+    if cause := _validation_error(head, fpr):
+        return refuse(head, service, cause)
+    missing = incompleteness(fpr)
+    if missing is None:
+        return _offer(head, service, fpr)
+    job.asked = hashlib.sha256(codec.encode(replace(fpr, name=""))).digest()
+    if service.record.asked == job.asked and _is_final(_vouched_for(head, service)):
+        return _unchanged(head, service)
+    service.at_head.job_deadline = job.deadline
+    head.env.complete_route(
+        service.key, fpr, missing, lambda result: head.table.post(service, Routed(job, result))
+    )
+    return Phase.ROUTING
+
+
+def _is_final(current: Generation | None) -> bool:
+    return current is not None and not passwords.in_clear(current.fpr)
+
+
+def take_route(head: HeadContext, service: Service, event: Routed) -> Phase | None:
+    if event.job is not service.job:
+        return None
+    if isinstance(event.result, str):
+        return refuse(head, service, event.result)
+    # The helper has no say in what is expected.
+    fpr = replace(event.result, expectations=_asked_for(service).expectations)
+    if cause := _validation_error(head, fpr) or incompleteness(fpr):
+        return refuse(head, service, f"the routing helper's FPR will not do: {cause}")
+    return _offer(head, service, fpr)
+
+
+def stop_routing(head: HeadContext, service: Service, event: Event) -> Phase | None:
+    if head.env.now() < service.at_head.job_deadline:
+        return None
+    return refuse(head, service, "the routing helper did not answer in time")
+
+
+def _validation_error(head: HeadContext, fpr: Fpr) -> str:
+    if cause := oversize(fpr):
+        return cause
+    try:
+        validate(fpr)
+    except InvalidFpr as error:
+        return str(error)
+    first = fpr.fpros[0].platform
+    if first.name != head.me.name:
+        return f"the route's head is {first.name}, but this platform's id is {head.me.name}"
+    return head.local.address_error(first)
+
+
+def _offer(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
+    if service.job.is_own or not (count := passwords.in_clear(fpr)):
+        return take_hashed(head, service, Hashed(fpr))
+    if cause := passwords.surplus(count):
+        return refuse(head, service, cause)
+    work = partial(passwords.hashed, fpr, service.key.tenant, service.key.service)
+    service.at_head.job_deadline = NEVER
+    head.env.compute(service.key.tenant, work, lambda done: head.table.post(service, Hashed(done)))
+    return Phase.CHECKING
+
+
+def take_hashed(head: HeadContext, service: Service, event: Hashed) -> Phase:
+    fpr = event.fpr
+    current = _vouched_for(head, service)
+    job, running = service.job, service.record.current
+    is_alike = current is not None and replace(current.fpr, name=fpr.name) == fpr
+    if current and is_alike and current.owner == ownership.owner_after(service, fpr):
+        return _unchanged(head, service)
+    if job.is_own:
+        is_same = running is not None and running.fpr.expectations == fpr.expectations
+        job.proved = running.proved if running and is_same else ()
+        return _attempt(head, service, fpr)
+    budget = cost.ADMIN_SECONDS if job.by_admin else cost.TENANT_SECONDS
+    review = partial(_review, fpr, service.running, budget, lambda: head.env.now() < job.deadline)
+    if changes.text_size(fpr) <= MAX_INLINE_LENGTH and cost.is_quick(list(changes.all_pms(fpr))):
+        return take_review(head, service, review())
+    service.at_head.job_deadline = NEVER
+    head.env.compute(service.key.tenant, review, partial(head.table.post, service))
+    return Phase.CHECKING
+
+
+def _review(
+    fpr: Fpr, running: Fpr | None, budget: float, is_awaited: Callable[[], bool]
+) -> Reviewed:
+    if not is_awaited():
+        return Reviewed(fpr, "its time ran out behind the tenant's other requests")
+    pms, kept = changes.all_pms(fpr), changes.all_pms(running) if running else ()
+    cause = cost.overdraft(pms, kept, budget) or changes.refusal(fpr, running)
+    return Reviewed(fpr, cause, () if cause else tuple(changes.premises(fpr, running)))
+
+
+def take_review(head: HeadContext, service: Service, event: Reviewed) -> Phase:
+    job, fpr = service.job, event.fpr
+    if event.cause:
+        return refuse(head, service, event.cause)
+    if head.env.now() >= job.deadline:
+        return refuse(head, service, "its time ran out while its rules were being read")
+    job.fpr = fpr
+    job.premises = event.premises
+    nestings = tuple(expectations.nestings(head, service, fpr))
+    if fpr.expectations or nestings:
+        return _check(head, service, fpr, nestings)
+    return _attempt(head, service, fpr)
+
+
+def _check(head: HeadContext, service: Service, fpr: Fpr, nestings: tuple[Nesting, ...]) -> Phase:
+    job, running = service.job, service.running
+    # What the platform would refuse in any case is not worth a check.
+    draft = Generation(
+        service.key, 0, 0, head.local.epoch, fpr, (1,) * tunnel_count(fpr), job.by_admin
+    )
+    if cause := head.policy.objection(draft, 0):
+        return refuse(head, service, cause)
+    service.at_head.job_deadline = NEVER
+    head.env.examine(
+        service.key.tenant,
+        Case(
+            fpr,
+            head.policy.confine(share_of(draft, 0)).prefixes,
+            changes.unaffected(fpr, running),
+            changes.in_place(fpr, running),
+            nestings,
+        ),
+        job.deadline - head.env.now(),
+        lambda ruling: head.table.post(service, Checked(fpr, ruling)),
+    )
+    return Phase.CHECKING
+
+
+def take_ruling(head: HeadContext, service: Service, event: Checked) -> Phase:
+    job, ruling = service.job, event.ruling
+    job.remarks = tuple(Remark(each.platform or head.me.name, each.text) for each in ruling.remarks)
+    if ruling.refusal:
+        return refuse(head, service, ruling.refusal)
+    job.proved = ruling.proved
+    job.premises += ruling.premises
+    return _attempt(head, service, event.fpr)
+
+
+def _vouched_for(head: HeadContext, service: Service) -> Generation | None:
+    """After a loss of the store, later generations than the one on record may be about.
+
+    And where the copies of a generation differ, it takes a new one to make them alike.
+    """
+    current = service.record.current
+    is_sound = (
+        current and current.epoch == head.local.epoch and all(service.at_head.agreement.values())
+    )
+    return current if is_sound else None
+
+
+def _unchanged(head: HeadContext, service: Service) -> Phase:
+    request = service.job.request
+    cause = head.status.degraded_cause(service)
+    remarks = (Remark(head.me.name, f"the service is degraded: {cause}"),) if cause else ()
+    reply = Reply(request.id, Outcome.UNCHANGED, generation=service.record.number, remarks=remarks)
+    return _respond(head, service, reply)
+
+
+def _attempt(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
+    job = service.job
+    job.tries += 1
+    # Heads draw tunnel ids without asking each other; a platform that has one already objects.
+    tunnel_ids = tuple(head.env.random_bits(24) or 1 for _ in range(tunnel_count(fpr)))
+    generation = Generation(
+        service.key,
+        service.record.number + 1,
+        head.local.new_stamp(),
+        head.local.epoch,
+        fpr,
+        tunnel_ids,
+        job.by_admin,
+        job.proved,
+        ownership.owner_after(service, fpr),
+    )
+    if cause := head.policy.objection(generation, 0):
+        return refuse(head, service, cause)
+    wait = 0.9 * (job.deadline - head.env.now())
+    prepare.start(head, service, generation, 0, wait, job.premises)
+    return Phase.PREPARING
+
+
+def count_votes(head: HeadContext, service: Service, event: Event) -> Phase | None:
+    vote = prepare.tally(head, service, event)
+    if vote is None:
+        return None
+    if vote.objection is not Objection.NONE:
+        return _undo(head, service, vote)
+    assert service.attempt is not None
+    job, generation = service.job, service.attempt.generation
+    job.reply = Reply(
+        job.request.id,
+        Outcome.DONE,
+        generation=generation.number,
+        remarks=job.remarks + vote.remarks + ownership.remarks(generation),
+        replaced=service.record.number if service.record.live else 0,
+    )
+    return _write(head, service, generation)
+
+
+def _write(head: HeadContext, service: Service, generation: Generation | None) -> Phase:
+    job, record = service.job, service.record
+    assert job.reply is not None
+    decided = generation.stamp if generation else head.local.new_stamp()
+    generations = (*record.generations, generation) if generation else record.generations
+    involved = {each.name: each for each in record.pending + participants(generations)}
+    # An old generation stays until the tail has switched; with none, one decision says it all.
+    drains = generation is not None and record.live != 0
+    if not drains:
+        generations = (generation,) if generation else ()
+    service.at_head.draft = replace(
+        record,
+        generations=generations,
+        decided=decided,
+        live=generation.stamp if generation else 0,
+        keep_from=record.keep_from if drains else decided,
+        number=generation.number if generation else record.number,
+        pending=tuple(involved.values()),
+        asked=job.asked,
+        unverified=False,
+        is_released=isinstance(job.request, DeleteRequest)
+        and (job.request.releases or record.is_released),
+    )
+    head.env.write(
+        service.at_head.draft, lambda cause: head.table.post(service, Written(cause)), urgent=True
+    )
+    head.env.remember(job.request.tenant, job.reply)
+    return Phase.WRITING
+
+
+def take_written(head: HeadContext, service: Service, event: Written) -> Phase:
+    draft, service.at_head.draft = service.at_head.draft, None
+    assert draft is not None
+    if event.cause:
+        if service.attempt is None:
+            return refuse(head, service, event.cause)
+        stamp = service.attempt.generation.stamp
+        vote = Vote(service.key, stamp, Objection.REFUSED, head.me.name, event.cause)
+        return _undo(head, service, vote)
+    job, is_first = service.job, not service.record.live
+    service.record = service.disk.saved = draft
+    head.persistence.error = ""
+    service.attempt, service.share.health_error = None, ""
+    service.timers.reset_backoff()
+    service.at_head.faults.clear()
+    service.at_head.agreement.clear()
+    if draft.current is None:
+        needed = draft.pending
+    else:
+        needed = () if is_first else draft.current.fpr.platforms[1:][-1:]
+    job.awaited = {each.name for each in needed if not head.peers.is_down(each)}
+    _linger(head, service)
+    if not (is_first and draft.live):
+        commit.tell_pending(head, service)
+    return Phase.ANNOUNCING
+
+
+def finish(head: HeadContext, service: Service, event: Settled) -> Phase:
+    job, record = service.job, service.record
+    assert job.reply is not None
+    late = sorted(job.awaited) if record.live else [each.name for each in record.pending]
+    if not head.reconciler.in_step(service):
+        late.insert(0, head.me.name)
+    _respond(head, service, replace(job.reply, pending=tuple(late)), is_stored=True)
+    if record.live and record.keep_from == record.decided:
+        # A first set-up is in force before the others know, so they are told after the reply.
+        commit.tell_pending(head, service)
+    return Phase.IDLE
+
+
+def _undo(head: HeadContext, service: Service, vote: Vote) -> Phase:
+    attempt, job = service.attempt, service.job
+    assert attempt is not None
+    attempt.vote, attempt.deadline, attempt.resend_at = vote, NEVER, NEVER
+    others = attempt.generation.fpr.platforms[1:]
+    for platform in others:
+        head.env.send(platform, Abort(service.key, vote.stamp))
+    # The platform that objected holds nothing, or cannot say so. Those after it may hold a share.
+    reachable = {each.name for each in others if not head.peers.is_down(each)}
+    job.awaited = reachable - {vote.platform}
+    _linger(head, service)
+    return Phase.UNDOING
+
+
+def finish_undoing(head: HeadContext, service: Service, event: Settled) -> Phase:
+    attempt, job = service.attempt, service.job
+    assert attempt is not None and attempt.vote is not None
+    service.attempt, service.at_head.job_deadline, vote = None, NEVER, attempt.vote
+    if vote.objection in (Objection.STALE, Objection.TUNNEL_ID_TAKEN) and job.tries < MAX_TRIES:
+        head.local.pass_stamp(vote.floor)
+        return _attempt(head, service, attempt.generation.fpr)
+    return refuse(head, service, vote.cause, vote.platform)
+
+
+def stop_awaiting(head: HeadContext, service: Service, event: Lost) -> None:
+    service.job.awaited.discard(event.platform.name)
+
+
+def _linger(head: HeadContext, service: Service) -> None:
+    service.at_head.job_deadline = min(service.job.deadline, head.env.now() + MAX_LINGER)
+
+
+def settled(head: HeadContext, service: Service) -> Settled | None:
+    """Triggers when the reply has nothing more to wait for, here or on other platforms."""
+    waits = service.job.awaited or service.share.asking
+    return None if waits and head.env.now() < service.at_head.job_deadline else Settled()
+
+
+def refuse(head: HeadContext, service: Service, cause: str, platform: str = "") -> Phase:
+    job, blamed = service.job, platform or head.me.name
+    reply = Reply(
+        job.request.id, Outcome.REFUSED, blamed, cause[:MAX_CAUSE_LENGTH], remarks=job.remarks
+    )
+    return _respond(head, service, reply)
+
+
+def _respond(
+    head: HeadContext, service: Service, reply: Reply, *, is_stored: bool = False
+) -> Phase:
+    job = service.at_head.jobs.pop(0)
+    service.at_head.job_deadline = NEVER
+    job.respond(reply)
+    head.jobs.keep_outcome(job.request.tenant, reply)
+    if reply.ok and not is_stored:
+        head.env.remember(job.request.tenant, reply)
+    return Phase.IDLE

@@ -1,0 +1,64 @@
+"""Queues the requests that change a service, and remembers how they ended."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from flowsig.nslp.model import Fpr, Owner
+from flowsig.nslp.uni import Reply, SetupRequest
+from signald.protocol.core.bounded import BoundedMap
+from signald.protocol.core.environment import Environment
+from signald.protocol.core.events import Queued
+from signald.protocol.core.local import LocalPlatform
+from signald.protocol.core.state import Job, Service
+from signald.protocol.core.table import ServiceTable
+
+OWN_TIMEOUT = 5.0
+
+
+class Jobs:
+    """The way in for set-ups and deletions, whether an operator or the head itself asks."""
+
+    def __init__(self, env: Environment, local: LocalPlatform, table: ServiceTable) -> None:
+        self._env, self._local, self._table = env, local, table
+        self.outcomes: BoundedMap[tuple[str, str], Reply] = BoundedMap()
+        """The replies, by tenant and request id. A request that comes again gets its first one."""
+        self.on_own_request: Callable[[str, SetupRequest, Reply], None] = lambda *_: None
+        """Is told why the head made a request of its own, and how it ended."""
+
+    def keep_outcome(self, tenant: str, reply: Reply) -> None:
+        self.outcomes.put((tenant, reply.id), reply, is_trivial=not reply.ok)
+
+    def queue(self, service: Service, job: Job) -> None:
+        service.at_head.jobs.append(job)
+        self._table.post(service, Queued())
+
+    def set_up(
+        self,
+        service: Service,
+        fpr: Fpr,
+        by_admin: bool,
+        why: str,
+        done: Callable[[Reply], None],
+        owner: Owner | None = None,
+    ) -> None:
+        """Queues a set-up that the head itself wants. It fails if a request gets in before it."""
+        key, record = service.key, service.record
+        request = SetupRequest(
+            id=f"own-{self._local.new_stamp()}",
+            service=key.service,
+            tenant=key.tenant,
+            flow=key.flow,
+            head=self._local.me.address,
+            fpr=fpr,
+            expected=record.number if record.live else 0,
+            drops_expectations=True,
+            owner=owner,
+        )
+
+        def ended(reply: Reply) -> None:
+            self.on_own_request(why, request, reply)
+            done(reply)
+
+        deadline = self._env.now() + OWN_TIMEOUT
+        self.queue(service, Job(request, by_admin, deadline, ended, is_own=True))

@@ -1,0 +1,59 @@
+"""One request that is being served, with its caller and the way to reply."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from flowsig.nslp import uni
+from flowsig.nslp.model import ServiceKey
+from flowsig.nslp.uni import Outcome, Reply
+from signald.protocol.core.state import Job, Refusal, Service
+from signald.protocol.node import SignallingNode
+
+MAX_QUEUED = 64
+
+
+@dataclass(slots=True)
+class Call:
+    """A request in hand."""
+
+    node: SignallingNode
+    request: Any
+    tenant: str | None
+    """None for an administrator."""
+    respond: Callable[[Reply], None]
+
+    @property
+    def wait(self) -> float:
+        """The time there is, less a little for the reply's way back."""
+        seconds: float = min(self.request.timeout_ms, uni.MAX_TIMEOUT_MS) / 1000
+        return seconds - min(0.1 * seconds, 0.25)
+
+    def done(self, **fields: Any) -> None:
+        self.respond(Reply(self.request.id, Outcome.DONE, **fields))
+
+    def refuse(self, cause: str, platform: str = "", **fields: Any) -> None:
+        blamed = platform or self.node.me.name
+        self.respond(Reply(self.request.id, Outcome.REFUSED, blamed, cause, **fields))
+
+    def queue(
+        self,
+        key: ServiceKey,
+        change: uni.SetupRequest | uni.DeleteRequest,
+        by_admin: bool,
+        respond: Callable[[Reply], None],
+    ) -> None:
+        node = self.node
+        service = node.table.service(key, node.me)
+        if len(service.at_head.jobs) >= MAX_QUEUED:
+            raise Refusal(f"{MAX_QUEUED} requests for this service are waiting already")
+        node.jobs.queue(service, Job(change, by_admin, node.env.now() + self.wait, respond))
+
+    def visible(self, name: str | None = None) -> list[Service]:
+        return [
+            service
+            for key, service in self.node.services.items()
+            if name in (None, key.service) and self.tenant in (None, key.tenant)
+        ]
