@@ -16,6 +16,8 @@ from signald.uni import requests
 from tests.gist.simulation import Network
 
 REFUSED_RULE = "refused by "
+MAX_MESSAGES = 20_000
+"""Far more than any sound run sends. A faulty protocol may multiply them without end."""
 
 
 class Crash(BaseException):
@@ -157,6 +159,7 @@ class Host:
     def send(self, to, message):
         self._step()
         self.domain.sent.append((self.name, to.name, message))
+        assert len(self.domain.sent) < MAX_MESSAGES, "it never settles: its messages multiply"
         peer, data = gist.Peer(to.name, to.address, to.port), messages.encode(message)
         # Beyond what GIST's streams allow: the protocol must not lean on their order.
         chance, roll = self.domain.mischief, self.random.random
