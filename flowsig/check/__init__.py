@@ -1,7 +1,10 @@
-"""What services do to packets, worked out from the code that runs them. See docs/python.md.
+"""Works out what services do to packets, from the code that runs them. See docs/python.md.
 
-Only these three functions are public. Each raises ValueError for a faulty FPR or packet, and loads
-the rest of the package when it is first called.
+Only the three functions here are public. Each raises ValueError for a faulty FPR or packet, and
+loads the rest of the package when it is first called.
+
+Start with `run`. `model` turns routes into a network of boxes, `explore` follows all packets
+through it and `trace` a single one, and `properties` asks the questions.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def examine(fpr: Fpr, *checks: str) -> list[Finding]:
-    """As `fpr-check`: runs those checks, or all."""
+    """Runs the given checks on a route, or all of them, as `fpr-check` does."""
     from flowsig.check import findings, run
     from flowsig.check.model import from_fpr
 
@@ -24,14 +27,14 @@ def examine(fpr: Fpr, *checks: str) -> list[Finding]:
 
 
 def explain(fpr: Fpr, packet: str) -> list[Answer]:
-    """As `why`: one answer for each ingress that takes the packet."""
+    """Says what becomes of a packet, as `why` does: one answer for each ingress that takes it."""
     from flowsig.check import why
 
     return why.explain(fpr, packet)
 
 
 def follow(fpr: Fpr, packet: str, interface: str = "") -> list[str]:
-    """As `fpr-trace`: the packet's way, in lines for people."""
+    """Traces a packet's path, as `fpr-trace` does, in lines for people."""
     from flowsig.check import report
     from flowsig.check import run as asking
     from flowsig.check.model import from_fpr as building

@@ -1,5 +1,4 @@
-"""What the questions share: the templates, their ways, and the proof of a fault by a real
-packet."""
+"""What all checks share: packet templates, their paths, and the confirmation by a real packet."""
 
 from __future__ import annotations
 
@@ -23,7 +22,7 @@ from flowsig.symbolic.machine import Machine
 from flowsig.symbolic.terms import Number
 
 OVERLOADS = ("full", "over-limit", "queue-full", "limited")
-"""Drops for which others' traffic is to blame."""
+"""The counters of drops that are caused by load, and not by the packet itself."""
 UNPROVEN = "it depends on a hash, on chance or on state, and no packet that was tried showed it"
 
 _ATTEMPTS, _REPEATS = 12, 8
@@ -40,7 +39,7 @@ Play = Callable[[Tracer, list[bytes]], Played]
 
 
 class _Remembering(Tracer):
-    """Several questions mostly want the way of the same first packet."""
+    """Caches explorations, since several checks want the paths of the same first packet."""
 
     def __init__(self, seed: int, firsts: dict[tuple[Edge, bytes, int], Trace]) -> None:
         super().__init__(seed)
@@ -69,7 +68,9 @@ class Analysis:
         self._explored: dict[tuple[Edge, Template], Explored] = {}
         self._firsts: dict[tuple[Edge, bytes, int], Trace] = {}
         self.logs, self.given = NO_LOGS, self.bdd.true
-        """What an earlier connection has left in the boxes, and which connections do that."""
+        """The state that an earlier connection has left in the boxes, and which connections leave
+        it.
+        """
         self._matchers: dict[str, Matcher] = {}
         self._matching: dict[tuple[str, Template], Truth] = {}
 
@@ -82,7 +83,7 @@ class Analysis:
         return self._templates[key]
 
     def explored(self, edge: Edge, template: Template) -> Explored:
-        """As the first packet of its flow."""
+        """Follows a template's packets from an edge, each as the first packet of its flow."""
         if (edge, template) not in self._explored:
             self._explored[edge, template] = self.explorer.explore(
                 edge, template.packets, template.guard & self.given, self.logs
@@ -90,7 +91,7 @@ class Analysis:
         return self._explored[edge, template]
 
     def left_alone(self, edge: Edge, template: Template) -> Truth:
-        """The transit packets that the edge does not take. No PM's code is run for this."""
+        """Returns the transit packets that the edge does not take. No PM's code is run for this."""
         explored = self.explorer.explore(edge, template.packets, template.guard, most_hops=1)
         return self.union(each for each in explored.untaken(edge) if not each.end.cause)
 
@@ -112,7 +113,7 @@ class Analysis:
         return self.bdd.union(each.guard for each in arrivals)
 
     def overloaded(self, explored: Explored) -> Truth:
-        """Not those that are dropped so whatever the load is, as by a queue with no room."""
+        """Returns the packets that are dropped only under load, and not by a queue of size zero."""
         dropped = self.union(each for each in explored.arrivals if each.end.cause in OVERLOADS)
         if not dropped.satisfiable():
             return dropped
@@ -127,7 +128,8 @@ class Analysis:
         return self.overloaded(explored) | self.for_platforms(explored)
 
     def ordinary(self, edge: Edge, template: Template) -> Iterator[Truth]:
-        """What is true of the packets that an operator has in mind, unless it says otherwise."""
+        """Yields what is true of the packets that an operator has in mind, unless told
+        otherwise."""
         within, fields = self.algebra.within, template.fields
         for end in ("src", "dst"):
             yield ~self.bdd.union(
@@ -151,7 +153,10 @@ class Analysis:
         return template.guard & ~self.bdd.union(~each for each in self.ordinary(edge, template))
 
     def shown(self, templates: Sequence[Template], among: Truth, play: Play) -> tuple[Trace, ...]:
-        """Nothing, if no packet that was tried did as predicted."""
+        """Confirms a prediction with a real packet.
+
+        Returns its traces, or nothing if none behaved so.
+        """
         for attempt, frames in enumerate(witnesses(templates, among, _ATTEMPTS)):
             tracer, traces = _Remembering(attempt, self._firsts), list[Trace]()
             # What takes turns, or counts, shows its other side only to later packets.
@@ -167,7 +172,7 @@ class Analysis:
 
 
 def sending(edge: Edge, shows: Callable[[Trace], object]) -> Play:
-    """All frames go in at the edge, and the last is the one that counts."""
+    """Makes a Play that sends all frames in at the edge, and judges the last one."""
 
     def play(tracer: Tracer, frames: list[bytes]) -> Played:
         traces = tuple(tracer.send(edge, each) for each in frames)
@@ -177,7 +182,7 @@ def sending(edge: Edge, shows: Callable[[Trace], object]) -> Play:
 
 
 def crosses(edge: Edge, end: End) -> bool:
-    """Whether it leaves on the other side."""
+    """Whether a packet that came in at the edge leaves on the other side of the network."""
     return end.edge is not None and end.edge.is_ingress != edge.is_ingress
 
 

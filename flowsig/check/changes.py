@@ -19,7 +19,7 @@ _TAKING = (ActionKind.FILTER, ActionKind.ATTRACT_DNS)
 
 
 def refusal(fpr: Fpr, current: Fpr | None) -> str:
-    """Why a PM or a pattern that this FPR adds or changes is refused. One that moves never is."""
+    """Says why a PM or a pattern that this FPR adds or changes is refused. A moved PM never is."""
     judged = {(pm.type, pm.config) for pm in all_pms(current)} if current else set()
     for pm in all_pms(fpr):
         if (pm.type, pm.config) not in judged and (cause := catalogue.refusal(pm)):
@@ -50,11 +50,12 @@ def losses(fpr: Fpr, current: Fpr | None) -> Iterator[str]:
 
 
 def text_size(fpr: Fpr) -> int:
-    """How many characters `refusal` may have to read."""
+    """Counts the characters that `refusal` may have to read."""
     return sum(len(pm.config) for pm in all_pms(fpr)) + sum(len(text) for _, text in _patterns(fpr))
 
 
 def all_pms(fpr: Fpr) -> Iterator[Pm]:
+    """Yields every PM of a route, those of its standbys included."""
     return (pm for fpro in _all_fpros(fpr) for pm in fpro.pms)
 
 
@@ -69,14 +70,14 @@ def _patterns(fpr: Fpr) -> Iterator[tuple[str, str]]:
 
 
 def unaffected(fpr: Fpr, current: Fpr | None) -> tuple[Expected, ...]:
-    """The expectations in force that this FPR cannot break, since it does the same to packets."""
+    """Returns the expectations in force that this FPR cannot break, as it treats packets alike."""
     if current is None or not _treatments(fpr) <= _treatments(current):
         return ()
     return _kept(fpr, current)
 
 
 def in_place(fpr: Fpr, current: Fpr | None) -> tuple[Expected, ...]:
-    """The expectations in force, if this FPR takes the same traffic on the same NICs."""
+    """Returns the expectations in force, if this FPR takes the same traffic on the same NICs."""
     return _kept(fpr, current) if current and _ends(fpr) == _ends(current) else ()
 
 
@@ -96,7 +97,9 @@ def _treatments(fpr: Fpr) -> set[Hashable]:
 
 
 def _treatment(fpr: Fpr) -> Hashable:
-    """What packets meet, in order, without names and without the platforms where they meet it."""
+    """Sums up what packets meet, in order, without names or platforms, so that routes can be
+    compared.
+    """
     steps: list[Hashable] = [any(each.is_wire for each in fpr.fpros[0].interfaces)]
     steps.append(fpr.confined_to)
     for fpro in fpr.fpros:
@@ -150,7 +153,7 @@ def premises(fpr: Fpr, current: Fpr | None) -> Iterator[Premise]:
 
 
 def _intake_premises(fpr: Fpr, current: Fpr | None) -> Iterator[Premise]:
-    """A new filter or redirect needs traffic, and what is for the host itself passes by."""
+    """Yields the premises that a new filter or redirect gets traffic, besides that for the host."""
     head = fpr.fpros[0]
     ingresses = [each for each in head.interfaces if each.direction is Direction.INGRESS]
     if head.actions_of(ActionKind.TUN_BORDER) or any(each.is_wire for each in ingresses):
@@ -175,7 +178,7 @@ def _redirects(fpr: Fpr) -> set[str]:
 
 
 def nested(inner: Fpr, outer: Fpr) -> Iterator[tuple[str, str]]:
-    """Each ingress of the inner route's head that takes traffic away from one of the outer's."""
+    """Yields each ingress of the inner route's head that takes traffic from one of the outer's."""
     for name, nic, boxes in _intake(inner.fpros[0]):
         for other, other_nic, other_boxes in _intake(outer.fpros[0]):
             if nic == other_nic and pattern.contains(other_boxes, boxes):
@@ -183,7 +186,10 @@ def nested(inner: Fpr, outer: Fpr) -> Iterator[tuple[str, str]]:
 
 
 def _intake(head: Fpro) -> list[tuple[str, str, list[pattern.Box]]]:
-    """It is kept with the FPRO, since one request may look at every service of a tenant."""
+    """Lists what each of a head's ingresses takes.
+
+    The result is kept with the FPRO, since one request may look at every service of a tenant.
+    """
     if "intake" not in head.__dict__:
         borders = {each.interface for each in head.actions_of(ActionKind.TUN_BORDER)}
         head.__dict__["intake"] = [

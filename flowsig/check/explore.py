@@ -19,7 +19,7 @@ from flowsig.symbolic.tables import Contents, Log
 from flowsig.symbolic.terms import Number
 
 Logs = Mapping[Box, Log]
-"""What a flow has left in each box. It travels with the flow."""
+"""The state that a flow has left in each box. It travels with the flow."""
 
 NO_LOGS: Logs = {}
 _STEPS_A_HOP = 20
@@ -35,7 +35,7 @@ class Arrived:
 
     @cached_property
     def guard(self) -> Truth:
-        """Which packets end so. It may turn out to be none."""
+        """Returns the condition under which packets end this way. It may turn out to be false."""
         return self.reached & self.packets.guard
 
 
@@ -55,7 +55,7 @@ class Explored:
     written: list[tuple[Box, Truth, Log]] = field(default_factory=list)
 
     def left_behind(self, before: Logs) -> Logs:
-        """The state after these packets, however far each of them got."""
+        """Returns the boxes' state after these packets, however far each of them got."""
         logs = dict(before)
         for box, reached, log in self.written:
             logs[box] = (*logs.get(box, ()), *_only_for(log, reached))
@@ -67,7 +67,7 @@ class Explored:
         ]
 
     def untaken(self, edge: Edge) -> list[Arrived]:
-        """Those that are not the service's traffic at the edge where they came in."""
+        """Returns the packets that are not the service's traffic at the edge where they came in."""
         first = edge.entry and edge.entry.box
         return [each for each in self.of(Fate.UNTAKEN) if each.end.box is first]
 
@@ -76,8 +76,11 @@ class _Flow(NamedTuple):
     link: Link
     point: Point | None
     packets: Packets
-    """Its guard knows nothing of earlier boxes. So what a box does is worked out on small
-    diagrams, and once for all the flows that bring it the same fields."""
+    """The packets, under a guard that knows nothing of earlier boxes.
+
+    So what a box does is worked out on small diagrams, and once for all the flows that bring it the
+    same fields.
+    """
     guard: Truth
     logs: Logs
     visits: Mapping[Hashable, tuple[Number, ...]]
@@ -100,7 +103,7 @@ class Explorer:
         logs: Logs = NO_LOGS,
         most_hops: float = math.inf,
     ) -> Explored:
-        """`guard` says which of the packets are sent."""
+        """Follows the packets for which `guard` holds, from an edge to all their ends."""
         found, any_packet = Explored(), packets.guard
         if edge.entry is None:
             return Explored([Arrived(outcomes.NO_ENTRY, packets, logs, guard)])
@@ -219,7 +222,7 @@ def _key(packets: Packets) -> Hashable:
 
 
 def _within(log: Log, guard: Truth) -> Log:
-    """Without the conditions that are decided for these packets."""
+    """Simplifies a box's state by leaving out the conditions that `guard` decides."""
     if not log:
         return log
     decided = {}

@@ -13,6 +13,8 @@ from flowsig.nslp.model import Expected
 
 
 class Check(StrEnum):
+    """The kinds of check, by the names that users give."""
+
     EXPECT = "expect"
     REACH = "reach"
     LOOPS = "loops"
@@ -24,6 +26,8 @@ class Check(StrEnum):
 
 
 class Verdict(StrEnum):
+    """What a check has found."""
+
     HOLDS = "holds"
     VIOLATED = "violated"
     UNKNOWN = "cannot-tell"
@@ -32,28 +36,32 @@ class Verdict(StrEnum):
 
 
 class Expectation(NamedTuple):
+    """Something that is to hold of a network, with the place where it was stated."""
+
     demand: Demand
     pattern: str
-    """Of packets as they come in."""
+    """The packets that it is about, as they come in."""
     service: str = ""
-    """Whose ingresses it is about. Empty for all."""
+    """The service whose ingresses it is about. Empty for all."""
     origin: Origin | None = None
     fields: tuple[str, ...] = ()
-    """To keep: names in `fields.FIELDS`."""
+    """For `keep`: the fields that must not change, by their names in `fields.FIELDS`."""
     edge: str = ""
     """The name of the edge at which they come in, if not at every ingress. It may be an egress:
     then they are to leave by an ingress."""
     after: str = ""
     """A pattern for the SYN of a connection that was made earlier, from an ingress."""
     stated: Expected | None = None
-    """As its route has it."""
+    """The expectation as its route states it."""
 
 
 class Finding(NamedTuple):
+    """One result of a check, with the packets that show it."""
+
     check: Check
     verdict: Verdict
     summary: str
-    """One sentence, without the packet."""
+    """The finding in one sentence, without the packet."""
     service: str = ""
     origin: Origin | None = None
     traces: tuple[Trace, ...] = ()
@@ -62,21 +70,27 @@ class Finding(NamedTuple):
     stated: Expected | None = None
     """The route's expectation that it is about."""
     scope: tuple[Edge, ...] = ()
-    """Of an expectation: where the packets come in that the verdict is about."""
+    """For an expectation: the edges at which the packets of the verdict come in."""
     untaken: tuple[Trace, ...] = ()
-    """Of a `deny`: packets that match, but that the service leaves to the host. There is one for
-    each NIC and family that has any."""
+    """For a `deny`: packets that match, but that the service leaves to the host.
+
+    There is one for each NIC and family that has any.
+    """
 
 
 class Budget(NamedTuple):
-    """Work is counted and not timed, so that an answer is the same on every machine."""
+    """Limits a check's work.
+
+    That is counted and not timed, so every machine gives the same answer.
+    """
 
     steps: int = 5_000_000
-    """Statements that are run, and terms that are made."""
+    """The most statements that may be run, and terms that may be made."""
     nodes: int = 8_000_000
-    """Of the decision diagrams, at any one time."""
+    """The most nodes that the decision diagrams may have at any one time."""
 
 
 def verdict_of(findings: Iterable[Finding]) -> Verdict:
+    """Returns the worst verdict among some findings."""
     verdicts = {each.verdict for each in findings}
     return next((v for v in (Verdict.VIOLATED, Verdict.UNKNOWN) if v in verdicts), Verdict.HOLDS)

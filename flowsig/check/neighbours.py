@@ -14,7 +14,8 @@ from flowsig.pattern import Box, Span
 
 
 def concerned(services: Sequence[Service], traces: Iterable[Trace]) -> list[Service]:
-    """Those that have a NIC at which one of the packets comes in, and may match it either way."""
+    """Returns the services that have a NIC at which one of the packets comes in, and
+    may match it."""
     arrivals = {((each.edge.platform, each.edge.nic), _flow(each.frame)) for each in traces}
     return [
         each
@@ -28,7 +29,7 @@ def _places(fpr: Fpr) -> set[tuple[str, str]]:
 
 
 def _flow(frame: bytes) -> Box | None:
-    """None if only the code that reads packets can tell."""
+    """Reads a frame's flow quickly. Returns None if only the full parser can tell."""
     at, values = headers_of(frame), values_of(frame)
     if at.is_icmp_error or "dst" not in values:
         return None

@@ -15,7 +15,7 @@ JSON_VERSION = 1
 MAX_STEPS = 12
 MAX_DECISIONS = 6
 MAX_PATHS = 4
-"""Of a finding's text. Its JSON, and a trace that was asked for, leave nothing out."""
+"""The most paths in a finding's text. Its JSON, and a trace that was asked for, have all."""
 
 _ENDS_KEPT = 3
 _MAX_RULE_LENGTH = 160
@@ -30,15 +30,17 @@ Json = dict[str, Any]
 
 
 class Line(NamedTuple):
+    """One line of a report."""
+
     text: str
     verdict: Verdict | None = None
-    """Of a heading, for its colour."""
+    """For a heading, the verdict that gives it its colour."""
 
 
 def lines_of(
     findings: Sequence[Finding], added: Callable[[Sequence[Trace]], Iterable[str]] = lambda _: ()
 ) -> Iterator[Line]:
-    """A note does not repeat a way. `added` gives more lines about a finding's packets."""
+    """Yields the findings as lines. `added` gives more lines about a finding's packets."""
     are_several = len({each.service for each in findings} - {""}) > 1
     shown: set[tuple[Trace, ...]] = set()
     for each in findings:
@@ -53,6 +55,7 @@ def lines_of(
 
 
 def total(findings: Sequence[Finding]) -> Line:
+    """Makes the last line of a report, which counts the verdicts."""
     counts = Counter(each.verdict for each in findings)
     words = {Verdict.VIOLATED: "violated", Verdict.UNKNOWN: "cannot be told", Verdict.HOLDS: "held"}
     told = [f"{counts[verdict]} {word}" for verdict, word in words.items() if counts[verdict]]
@@ -60,6 +63,7 @@ def total(findings: Sequence[Finding]) -> Line:
 
 
 def evidence(finding: Finding) -> Iterator[str]:
+    """Yields the lines that show a finding's packets and their paths."""
     is_update = finding.check == "update" and len(finding.traces) == 2
     labels = ("before: ", "after: ") if is_update else ("",) * len(finding.traces)
     for label, trace in zip(labels, finding.traces, strict=True):
@@ -68,13 +72,16 @@ def evidence(finding: Finding) -> Iterator[str]:
 
 
 def sentence(finding: Finding) -> str:
-    """With the last of its packets, which is the one that shows it."""
+    """Writes a finding as one sentence, with the last of its packets, which is the one that shows
+    it.
+    """
     if not finding.traces:
         return finding.summary
     return f"{finding.summary}: {describe(finding.traces[-1].frame)}"
 
 
 def trace_lines(trace: Trace, *, is_short: bool = False) -> Iterator[str]:
+    """Yields a packet's paths, a line for each step."""
     yield f"{describe(trace.frame)} comes in at {trace.edge.title}"
     paths = trace.paths[:MAX_PATHS] if is_short else trace.paths
     for number, path in enumerate(paths):
@@ -103,7 +110,9 @@ def _path_lines(steps: Sequence[Step], is_short: bool) -> Iterator[str]:
 
 
 def _telling(steps: Sequence[Step]) -> Sequence[int]:
-    """Both ends of a long way, and the first steps between that change more than the TTL."""
+    """Picks the steps to show of a long path: both ends, and the first that change more than the
+    TTL.
+    """
     places = range(len(steps))
     if len(steps) <= MAX_STEPS:
         return places
@@ -141,12 +150,14 @@ def _placed(text: str, origin: Origin | None) -> str:
 
 
 def traces_json(traces: Sequence[Trace]) -> list[Json]:
+    """Returns traces in the JSON form of docs/flowcheck.md."""
     return [trace_json(each) for each in traces]
 
 
 def finding_json(
     finding: Finding, listed: Callable[[Sequence[Trace]], list[Json]] = traces_json
 ) -> Json:
+    """Returns a finding in the JSON form of docs/flowcheck.md."""
     return {
         "check": finding.check,
         "verdict": finding.verdict,
@@ -160,6 +171,7 @@ def finding_json(
 
 
 def trace_json(trace: Trace) -> Json:
+    """Returns one trace in the JSON form of docs/flowcheck.md."""
     return {
         "edge": trace.edge.name,
         "platform": trace.edge.platform,

@@ -16,6 +16,7 @@ from flowsig.text import quoted, suggestion
 
 
 def expectation_of(each: Expected, service: str = "", origin: Origin | None = None) -> Expectation:
+    """Turns what a route states into an expectation of the network."""
     where = each.fields, each.interface
     return Expectation(each.demand, each.pattern, service, origin, *where, stated=each)
 
@@ -34,7 +35,7 @@ def examine(
     more: Sequence[Expectation] = (),
     before: Network | None = None,
 ) -> list[Finding]:
-    """`more` is expected of every service. Expectations are also checked with each standby."""
+    """Checks services, and their expectations with each standby too. `more` is expected of all."""
     own = [each for service in services for each in stated(service)]
     expectations = [*own, *more]
     findings = ask(network_of(services), expectations, checks, budget, before)
@@ -65,6 +66,7 @@ def ask(
     budget: Budget,
     before: Network | None = None,
 ) -> list[Finding]:
+    """Runs checks on a network that has been built already."""
     from flowsig.check.properties import check
 
     for each in expectations:
@@ -74,7 +76,7 @@ def ask(
 
 
 def edges_named(network: Network, name: str, origin: Origin | None = None) -> list[Edge]:
-    """The ingresses, if there is no name."""
+    """Returns the edges of that name, or all ingresses if there is no name."""
     if not name:
         return network.ingresses
     found = [each for each in network.edges if each.name == name]
@@ -86,7 +88,10 @@ def edges_named(network: Network, name: str, origin: Origin | None = None) -> li
 
 
 def traces(network: Network, packets: Iterable[tuple[str, str]]) -> list[Trace]:
-    """Each is an edge's name and a packet's text. A later one meets the state that they leave."""
+    """Traces packets, each given as an edge's name and a text.
+
+    Later ones meet earlier ones' state.
+    """
     tracer = Tracer()
     return [
         tracer.send(edge, parse_packet(text, edge.takes, not edge.is_ingress))

@@ -13,7 +13,7 @@ from flowsig.compiler.ir.statements import Point
 from flowsig.symbolic.concrete import ConcreteExecutor, ConcretePacket, Met, parsed
 
 MAX_PATHS = 256
-"""Of a packet and its copies. Those beyond are left out."""
+"""The most paths of a packet and its copies. Those beyond are left out."""
 
 
 class Decision(NamedTuple):
@@ -23,7 +23,7 @@ class Decision(NamedTuple):
     text: str
     origin: Origin | None
     number: int = 0
-    """Its place, from 1, in a list whose first match wins. Else 0."""
+    """The rule's place, from 1, in a list whose first match wins. Otherwise it is 0."""
 
 
 class Step(NamedTuple):
@@ -38,14 +38,16 @@ class Path(NamedTuple):
     steps: tuple[Step, ...]
     end: End
     frame: bytes
-    """As it is at the end."""
+    """The frame as it is at the end of the path."""
 
 
 class Trace(NamedTuple):
+    """All that happens to one frame that comes in at an edge."""
+
     edge: Edge
     frame: bytes
     paths: tuple[Path, ...]
-    """The packet's own, and one for each copy or answer that a box makes of it."""
+    """The packet's own path, and one for each copy or answer that a box makes of it."""
 
     @property
     def is_taken(self) -> bool:
@@ -60,13 +62,16 @@ class _Place(NamedTuple):
     packet: ConcretePacket
     steps: tuple[Step, ...] = ()
     visited: tuple[tuple[Hashable, int], ...] = ()
-    """Each place, with the frame's length there."""
+    """The places that it has passed, each with the frame's length there."""
     point: Point | None = None
     """Where it goes on within the box. Then the last step is the unfinished one through that."""
 
 
 class Tracer:
-    """Its boxes start without state, and keep what the packets leave in them."""
+    """Sends real frames through a network.
+
+    Its boxes start empty, and keep the state that is left.
+    """
 
     def __init__(self, seed: int = 0) -> None:
         self._seed = seed

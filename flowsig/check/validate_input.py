@@ -8,7 +8,7 @@ from flowsig.text import quoted, suggestion
 
 
 def misread(label: str, text: str) -> str | None:
-    """The label is CHECK, FIELD or PACKET."""
+    """Says why a text is no CHECK, FIELD or PACKET, whichever the label names, or returns None."""
     if label == "CHECK":
         from flowsig.check.findings import Check
 

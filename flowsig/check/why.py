@@ -22,12 +22,14 @@ from flowsig.check.trace import Decision, Path, Trace, Tracer
 from flowsig.nslp.model import ActionKind, Fpr
 
 _FIRST_CLIENT_PORT = 32768
-"""Who asks about a server's port does not mean a client that sends from port 23."""
+"""The first port that is tried for a client. A question about port 23 is about the server's."""
 _BUDGET = Budget(steps=500_000)
-"""For the other packets of a pattern: they must not hold the answer up for long."""
+"""The budget for a pattern's other packets, which must not hold the answer up for long."""
 
 
 class Outcome(StrEnum):
+    """What becomes of a packet and its replies."""
+
     THROUGH = "gets-through"
     DROPPED = "dropped"
     NOT_TAKEN = "not-taken"
@@ -36,6 +38,8 @@ class Outcome(StrEnum):
 
 
 class Answer(NamedTuple):
+    """The answer of `why` for one ingress."""
+
     outcome: Outcome
     summary: str
     traces: tuple[Trace, ...]
@@ -44,19 +48,20 @@ class Answer(NamedTuple):
     pm: str = ""
     rule: str = ""
     counter: str = ""
-    """That counts such a drop."""
+    """The counter that counts such a drop."""
     others: Answer | None = None
     """Another packet of the same pattern that fares otherwise."""
     taken_by: str = ""
-    """Another service, if the way that the summary tells of ends in that."""
+    """The name of another service, if the packet's path ends in that one."""
 
 
 def explain(
     fpr: Fpr, packet: str, interface: str = "", beside: Sequence[Service] = (), tenant: str = ""
 ) -> list[Answer]:
-    """One for each ingress that takes it, as the first packet of its flow. A number is a port.
+    """Says what becomes of a packet, as the first of its flow, at each ingress that takes it.
 
-    `beside` are the platforms' other services, each with a name. Raises BuildError and PacketError.
+    A bare number is a TCP port. `beside` are the platforms' other services, each with a name.
+    Raises BuildError and PacketError.
     """
     services = [Service(fpr, tenant=tenant)]
     while True:
@@ -80,7 +85,7 @@ def _answers(network: Network, fpr: Fpr, packet: str, interface: str) -> list[An
 
 
 def _sent(network: Network, tracer: Tracer, edge: Edge, frame: bytes) -> Trace:
-    """Into whichever service takes it on that NIC."""
+    """Sends a frame into whichever service takes it on the edge's NIC."""
     first = tracer.send(edge, frame)
     rivals = (e for e in network.edges if e.place == edge.place and e.service != edge.service)
     traces = chain([first], (tracer.send(each, frame) for each in rivals))
@@ -88,7 +93,7 @@ def _sent(network: Network, tracer: Tracer, edge: Edge, frame: bytes) -> Trace:
 
 
 def _played(network: Network, edge: Edge, frame: bytes) -> tuple[Trace, ...]:
-    """The packet, and what the hosts would send in answer, for as long as each arrives."""
+    """Traces the packet, and then the hosts' answers for as long as each arrives."""
     tracer = Tracer()
     traces = [_sent(network, tracer, edge, frame)]
     while len(traces) < (3 if build.is_syn(frame) else 2):
@@ -166,7 +171,7 @@ def _platform(end: End) -> str:
 
 
 def _deciding(path: Path) -> Decision | None:
-    """In a Click PM the last is mostly a Discard, and the rule that led there says more."""
+    """Finds the rule that decided a path. In a Click PM that is the one ahead of the Discard."""
     decisions = path.steps[-1].decisions[::-1] if path.steps else ()
     return next((each for each in decisions if each.text), decisions[0] if decisions else None)
 
@@ -194,7 +199,7 @@ def _untaken(fpr: Fpr, end: End) -> str:
 
 
 def _otherwise(fpr: Fpr, network: Network, edge: Edge, text: str, found: Answer) -> Answer | None:
-    """A pattern stands for many packets, and the one that was tried may be the wrong one."""
+    """Looks for another packet of the pattern that fares otherwise than the one that was tried."""
     try:
         pattern.parse(text)
     except pattern.PatternError:
@@ -224,5 +229,7 @@ def _witnesses(
 
 
 def _is_plain(answer: Answer) -> bool:
-    """Not one that the platforms themselves refuse, as for its TTL."""
+    """Whether the packet is an ordinary one, which the platforms do not refuse for its TTL or the
+    like.
+    """
     return answer.outcome is Outcome.THROUGH or bool(answer.pm)

@@ -50,7 +50,7 @@ OPERATORS: dict[str, Callable[[int, int], int]] = {
 
 
 class Interpreter:
-    """Holds the tables, which last from one packet to the next."""
+    """Runs programs in Python. It holds their tables, which last from one packet to the next."""
 
     def __init__(self) -> None:
         self.rows: defaultdict[str, dict[bytes, bytearray]] = defaultdict(dict)
@@ -61,7 +61,10 @@ class Interpreter:
         self._memory: dict[Area | Row, bytearray] = {}
 
     def run(self, program: Sequence[Statement], frame: bytes) -> tuple[int, bytes]:
-        """The verdict on one frame, as a signed 32-bit number, and what became of the frame."""
+        """Runs a program on a frame.
+
+        Returns the verdict, as a signed 32-bit number, and the frame.
+        """
         self._begin(frame)
         verdict = self._run(program, MAX_TAIL_CALLS)
         return (verdict + 2**31) % 2**32 - 2**31, bytes(self._packet)

@@ -15,14 +15,14 @@ _NO_DROPS = {
 
 
 class Tally(NamedTuple):
-    """Of one PM, or with no `pm` of the share itself: what it sent on, or dropped between PMs."""
+    """The counters of one PM. With no `pm`, they are the share's own, from between its PMs."""
 
     platform: str
     pm: str
     type: str
     passed: int
     drops: dict[str, int]
-    """By cause."""
+    """The dropped packets, by cause."""
     others: dict[str, int]
 
     @property
@@ -31,7 +31,7 @@ class Tally(NamedTuple):
 
 
 def is_of_platform(name: str) -> bool:
-    """Whether it counts for the whole platform."""
+    """Whether a counter is for the whole platform, and not for one share."""
     return name.startswith("platform-") and "." not in name
 
 
@@ -49,7 +49,10 @@ def _tally(platform: str, pm: str, pm_type: str, counted: Mapping[str, int]) -> 
 def of_share(
     platform: str, types: Mapping[str, str], counters: Iterable[tuple[str, int]]
 ) -> list[Tally]:
-    """Those of its PMs that run, and then the share. `types` has each PM's."""
+    """Groups a share's counters: a tally for each PM that runs, and then the share's own.
+
+    `types` gives each PM's type.
+    """
     grouped: dict[str, dict[str, int]] = {}
     for name, count in counters:
         pm, _, counter = name.rpartition(".")
@@ -61,7 +64,7 @@ def of_share(
 
 
 def of_service(service: ServiceInfo) -> list[Tally]:
-    """In the order of the route. A platform that did not answer has none."""
+    """Returns all tallies of a service, in route order. A platform that did not answer has none."""
     fpros = service.fpr.fpros if service.fpr else ()
     types = {each.platform.name: {pm.name: pm.type for pm in each.pms} for each in fpros}
     tallies = []

@@ -10,11 +10,13 @@ from flowsig.nslp.uni import SetupRequest
 
 
 class Definition(Struct, frozen=True):
+    """A service as a file defines it: a request for a head, or an intent for a broker."""
+
     wanted: SetupRequest | Intent
     target: tuple[str, int] | None = None
-    """The head's Service-UNI."""
+    """The address and port of the head's Service-UNI."""
     broker_timeout: float = 30.0
-    """In seconds. A SetupRequest has its own."""
+    """The seconds to wait for a broker. A SetupRequest has a timeout of its own."""
 
     @property
     def service(self) -> str:

@@ -31,13 +31,13 @@ class Arrow(NamedTuple):
     source: Vertex
     target: Vertex
     port: str
-    """By which it leaves a PM that has several ways out."""
+    """The port by which it leaves, if the PM has several outputs."""
 
 
 class Part(NamedTuple):
     title: str
     depths: dict[Vertex, int]
-    """How many nodes lie ahead of each, at most."""
+    """For each vertex, the length of the longest path that leads to it."""
     arrows: list[Arrow]
     fpro: Fpro
     is_standby: bool
@@ -77,6 +77,7 @@ def _part(fpro: Fpro, replaces: str = "") -> Part:
 
 
 def as_text(fpr: Fpr) -> list[str]:
+    """Draws a route as lines of text, a block for each platform."""
     lines = []
     for part in _parts(fpr):
         lines += [""] * part.is_standby + [part.title, *(f"  {each}" for each in _chains(part))]
@@ -88,7 +89,7 @@ def as_text(fpr: Fpr) -> list[str]:
 
 
 def _chains(part: Part) -> Iterator[str]:
-    """A line for each run of arrows. A node is described where it first stands."""
+    """Yields a line for each run of arrows. A vertex is described where it first appears."""
     left, told = sorted(part.arrows, key=lambda each: part.depths[each.source]), set()
 
     def label(node: Vertex) -> str:
@@ -128,7 +129,7 @@ class _Box(NamedTuple):
 
 
 def as_svg(fpr: Fpr) -> str:
-    """A platform is a row, and packets go from left to right."""
+    """Draws a route as SVG. Each platform is a row, and packets go from left to right."""
     parts, top = _parts(fpr), float(_MARGIN)
     rows: list[tuple[_Box, dict[Vertex, _Box]]] = []
     for part in parts:
@@ -198,7 +199,7 @@ def _tunnels(parts: list[Part], rows: list[tuple[_Box, dict[Vertex, _Box]]]) -> 
 
 
 def _text(x: float, y: float, text: str, kind: str = "", *, is_cut: bool = True) -> str:
-    """One that is cut has the whole as its tooltip."""
+    """Makes an SVG text element. A text that is cut short has the whole as its tooltip."""
     short = _cut(text) if is_cut else text
     tooltip = f"<title>{_xml(text)}</title>" * (short != text)
     return f'<text class="{kind or "note"}" x="{x:.0f}" y="{y:.0f}">{_xml(short)}{tooltip}</text>'
@@ -213,5 +214,5 @@ def _width(text: str) -> float:
 
 
 def _xml(text: str) -> str:
-    """XML has no way to write most control characters."""
+    """Escapes text for XML, which has no way to write most control characters."""
     return escape("".join(each if each.isprintable() else "\ufffd" for each in text))

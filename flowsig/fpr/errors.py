@@ -2,4 +2,4 @@
 
 
 class InvalidFpr(ValueError):
-    """Its text names the object at fault and the cause."""
+    """An FPR makes no sense. The text names the object at fault and the cause."""

@@ -57,7 +57,10 @@ def share_of(
     rewriters: traffic.Rewriters = _no_rewriters,
     is_plain: traffic.IsPlain | None = None,
 ) -> Share:
-    """The FPR must have passed `validate_at` for this position."""
+    """Works out all that the platform at `position` must know to run its part.
+
+    The FPR must have passed `validate_at` for this position.
+    """
     fpros = generation.fpr.fpros
     head, fpro = fpros[0], fpros[position]
     is_wire = any(each.is_wire for each in head.interfaces if each.direction is Direction.INGRESS)

@@ -12,7 +12,10 @@ _TUNNELS = {ActionKind.TUN_UPSTREAM: Direction.INGRESS, ActionKind.TUN_DOWNSTREA
 
 
 def switched(fpr: Fpr, standby: Standby) -> Fpr:
-    """The tunnels move to the standby, and the platform that had them becomes its standby."""
+    """Returns the route after a failover.
+
+    The tunnels move to the standby, and the platform that had them becomes its standby.
+    """
     name, position = standby.fpro.platform.name, fpr.position(standby.replaces)
     if not position or position == len(fpr.fpros) - 1:
         raise InvalidFpr(

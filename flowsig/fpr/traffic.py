@@ -10,7 +10,7 @@ from flowsig.nslp.model import Action, ActionKind, Connection, Direction, Fpro, 
 from flowsig.pattern import Box, PatternError, Span, names, parse_filter
 
 Filters = tuple[str, ...]
-"""A packet matches any of these patterns. None at all means all traffic."""
+"""Patterns, of which a packet must match one. An empty tuple stands for all traffic."""
 
 _MAX_PAIRS = 4096
 _PORT_PROTOCOLS = {
@@ -28,7 +28,7 @@ class Claim(NamedTuple):
     side: Direction
     address: IPv4Address | IPv6Address
     ports: Span | None = None
-    """All that is claimed if the address is the host's own: TCP and UDP ports, and echo ids."""
+    """If the address is the host's own, only these TCP and UDP ports and echo ids are claimed."""
 
 
 class Rewriter(Protocol):
@@ -44,17 +44,17 @@ IsPlain = Callable[[Pm], bool]
 
 
 class Course(NamedTuple):
-    """One way through a platform, by names."""
+    """One path through a platform, from an ingress along connections to an egress."""
 
     ingress: str
     hops: tuple[Connection, ...]
     egress: str
     reroute: Action | None = None
-    """What turns traffic this way, in place of the egress that the connections lead to."""
+    """The reroute that sends traffic to this egress, if the connections lead to another."""
 
 
 def courses(fpro: Fpro) -> list[Course]:
-    """Of an FPRO that is valid and complete."""
+    """Returns every path through an FPRO, which must be valid and complete."""
     leaving: dict[str, list[Connection]] = {}
     for each in fpro.connections:
         leaving.setdefault(each.source, []).append(each)
@@ -72,11 +72,15 @@ def courses(fpro: Fpro) -> list[Course]:
 
 
 def actions_at(fpro: Fpro, kind: ActionKind, interface: str) -> list[Action]:
+    """Returns the actions of one kind at one interface."""
     return [each for each in fpro.actions if each.kind is kind and each.interface == interface]
 
 
 def taken(fpro: Fpro, ingress: str, admitted: Filters) -> Filters:
-    """What gets in. Raises PatternError if the filters leave nothing for a claimed address."""
+    """Returns the traffic that an ingress lets in.
+
+    Raises PatternError if its filters leave nothing for a claimed address.
+    """
     filters = tuple(each.pattern for each in actions_at(fpro, ActionKind.FILTER, ingress))
     if not actions_at(fpro, ActionKind.ATTRACT_DNS, ingress):
         return filters or admitted
@@ -87,7 +91,7 @@ def taken(fpro: Fpro, ingress: str, admitted: Filters) -> Filters:
 
 
 def redirected(fpro: Fpro, interface: str, filters: Filters) -> Filters:
-    """What becomes of traffic at an interface's redirects."""
+    """Returns what the traffic looks like after an interface's redirects."""
     actions = actions_at(fpro, ActionKind.REDIRECT, interface)
     if not actions:
         return filters
@@ -98,7 +102,7 @@ def redirected(fpro: Fpro, interface: str, filters: Filters) -> Filters:
 
 
 def along(fpro: Fpro, course: Course, admitted: Filters, rewriters: Rewriters) -> list[Filters]:
-    """What may come to each of a course's hops, and then to its end."""
+    """Returns the traffic that may reach each hop of a course, and then its end."""
     found = [redirected(fpro, course.ingress, taken(fpro, course.ingress, admitted))]
     pms = {pm.name: pm for pm in fpro.pms}
     for hop in course.hops:
@@ -114,7 +118,7 @@ def along(fpro: Fpro, course: Course, admitted: Filters, rewriters: Rewriters) -
 def at_egress(
     fpro: Fpro, course: Course, admitted: Filters, rewriters: Rewriters
 ) -> Filters | None:
-    """What may come to a course's end, ahead of the redirects there. None if nothing does."""
+    """Returns the traffic that may reach a course's egress, ahead of its redirects, or None."""
     filters = along(fpro, course, admitted, rewriters)[-1]
     if course.reroute is None:
         return filters
@@ -135,7 +139,7 @@ def may_be_rewritten(fpros: Sequence[Fpro], is_plain: IsPlain | None) -> bool:
 
 
 def tunnelled_on(fpro: Fpro, admitted: Filters, rewriters: Rewriters) -> Filters:
-    """What the next platform gets."""
+    """Returns the traffic that a platform sends on to the next one."""
     egresses = {each.interface for each in fpro.actions_of(ActionKind.TUN_DOWNSTREAM)}
     reaching = ((each.egress, at_egress(fpro, each, admitted, rewriters)) for each in courses(fpro))
     return union(
@@ -148,15 +152,19 @@ def tunnelled_on(fpro: Fpro, admitted: Filters, rewriters: Rewriters) -> Filters
 
 
 def union(several: Sequence[Filters]) -> Filters:
+    """Joins sets of filters. If one of them stands for all traffic, so does the result."""
     return tuple(dict.fromkeys(text for each in several for text in each)) if all(several) else ()
 
 
 def boxes_of(filters: Filters) -> list[Box]:
+    """Turns filters into boxes, which can be compared."""
     boxes = [box for each in filters for box in parse_filter(each)]
     return boxes or [Box.everything(4), Box.everything(6)]
 
 
 def common_boxes(boxes: Iterable[Box], others: Sequence[Box]) -> list[Box]:
+    """Returns the intersection of two lists of boxes."""
+
     def meet(one: Box, other: Box) -> Box:
         pairs = zip(one.spans, other.spans, strict=True)
         return Box(one.family, *(Span(max(a.low, b.low), min(a.high, b.high)) for a, b in pairs))
@@ -182,6 +190,7 @@ def _redirected(box: Box, action: Action) -> Box:
 
 
 def texts_of(boxes: Iterable[Box]) -> Filters:
+    """Turns boxes back into filters."""
     return tuple(dict.fromkeys(_text(each) for box in boxes for each in _with_prefixes(box)))
 
 

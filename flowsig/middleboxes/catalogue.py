@@ -32,7 +32,10 @@ class PmType(NamedTuple):
     module: str
     """The module of this package that holds the class of the type's name."""
     cycles: int = 1000
-    """For each packet, as `flowbench cycles` measured it. The default is a guess."""
+    """The CPU cycles for each packet, as `flowbench cycles` measured them.
+
+    The default is a guess.
+    """
     cycles_per_byte: int = 0
     is_plain: bool = False
     """It is common and changes no address, so a route of such PMs is planned without their code."""
@@ -77,7 +80,10 @@ _in_use: WeakValueDictionary[Pm, Module] = WeakValueDictionary()
 
 
 def traits(pm: Pm | WantedPm) -> PmType:
-    """An unknown type has the default traits. Its platform refuses or bypasses it."""
+    """Returns the traits of a PM's type.
+
+    An unknown type, which no platform runs, has the defaults.
+    """
     return TYPES.get(pm.type, _UNKNOWN)
 
 
@@ -105,6 +111,7 @@ def kind(name: str) -> type[Module]:
 
 @functools.lru_cache(32)
 def configure(pm: Pm) -> Module:
+    """Reads a PM's configuration, and returns its module. Raises PmError. Results are cached."""
     try:
         return _in_use.get(pm) or _in_use.setdefault(pm, kind(pm.type)(pm))
     except (PatternError, PmError) as error:
@@ -118,7 +125,7 @@ def configure(pm: Pm) -> Module:
 
 
 def check(pm: Pm) -> None:
-    """Raises PmError with the cause. The caller names the PM."""
+    """Raises PmError if the PM cannot run. The caller is to add the PM's name."""
     configure(pm)
 
 
@@ -159,12 +166,12 @@ def losses(pm: Pm, heir: Pm | None) -> Iterator[str]:
 
 
 def describe(pm: Pm) -> list[str]:
-    """The rules in force, in order."""
+    """Returns the PM's rules in force, in order."""
     return configure(pm).describe()
 
 
 def edited(pm: Pm, handler: str, text: str) -> Pm | None:
-    """The PM after a write to that handler, or None if the write changes its state alone."""
+    """Returns the PM after a write to a handler, or None if the write changes only its state."""
     found = handlers.find(configure(pm), handler)
     if found.edit is None:
         if found.act is None:
@@ -176,7 +183,7 @@ def edited(pm: Pm, handler: str, text: str) -> Pm | None:
 
 
 def rewriter(pm: Pm) -> Module | None:
-    """The PM, if it can run and may change addresses: other platforms have to know of those."""
+    """Returns the PM's module if it may change addresses, which other platforms have to know."""
     if is_plain(pm):
         return None
     try:

@@ -23,6 +23,8 @@ from flowsig.text import quoted
 
 
 class Click(Module):
+    """The PM that runs a user's Click configuration."""
+
     counters = (
         "passed",
         "copied",

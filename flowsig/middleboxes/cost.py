@@ -10,13 +10,13 @@ from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import Pm
 
 TENANT_SECONDS, ADMIN_SECONDS = 5, 60
-"""Of CPU time, for the PMs that one request adds or changes."""
+"""The CPU time for compiling the PMs that one request adds or changes."""
 
 _MAX_QUICK_TEXT, _TEXT_FOR_A_PM = 8192, 256
 
 
 def is_quick(pms: Collection[Pm]) -> bool:
-    """Whether an event loop may compile them itself."""
+    """Whether the PMs compile so quickly that an event loop may do it itself."""
     text = sum(len(pm.config) + _TEXT_FOR_A_PM for pm in pms)
     is_slow = any(catalogue.traits(pm).is_slow_to_compile for pm in pms)
     return text <= _MAX_QUICK_TEXT and not is_slow

@@ -14,7 +14,7 @@ from flowsig.pm import arguments as a
 from flowsig.pm.module import Arrival, Context, Handler, Keywords, Module, PmError, Tables
 
 IS_DOWN = Table("is_down", TableKind.ARRAY, U32, U32, 1)
-"""The platform writes it, by what becomes of its probes."""
+"""Whether the appliance is down. The platform writes it, going by its probes."""
 ONLY_ROW = bytes(U32.size)
 
 _ACTS_AS = re.compile(rf"{a.COMMENT}|#[^\n]*|\bACTS_AS\b\s*(\w*)", re.S)
@@ -38,10 +38,13 @@ def _split(pm: Pm) -> tuple[str, Pm | None]:
 
 
 def is_down(tables: Tables) -> bool:
+    """Whether the platform has found the appliance down."""
     return any(tables.get(IS_DOWN, ONLY_ROW) or b"")
 
 
 class External(Module):
+    """The PM that sends traffic through an appliance, and bypasses or blocks it when it is down."""
+
     counters = ("passed", "bypassed", "appliance-down")
     persistent_tables = (IS_DOWN,)
     keywords = Keywords("FAIL INTERVAL MISSES", positional="TO FROM")

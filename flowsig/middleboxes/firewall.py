@@ -214,7 +214,7 @@ class Firewall(Module):
     def _adopt(
         self, ctx: Context, tracker: Tracker, earlier: RuleSet, is_return: bool, adopted: Label
     ) -> None:
-        """A connection that stood before there was state is on no record, and must go on."""
+        """Takes up a connection that stood before the firewall had state, so that it goes on."""
         b, packet = ctx.b, ctx.packet
         with b.block() as strange:
             age = b.variable(U64, tracker.now - tracker.setting.adopts_since)
@@ -238,7 +238,10 @@ class Firewall(Module):
             ctx.drop("dropped")
 
     def _for_standing_connections(self) -> list[RuleSet]:
-        """Most lists test only addresses, protocols and ports, and so serve as they are."""
+        """Returns the rules by which standing connections are judged, for each direction.
+
+        Most lists test only addresses, protocols and ports, and so serve as they are.
+        """
         sets, rules = [self._rules], self._list.rules
         for is_return, name in ((False, "onward"), (True, "back")):
             patterns = tuple(of_opening(each.pattern, each.allow, is_return) for each in rules)
@@ -287,7 +290,7 @@ class Firewall(Module):
 
 
 def _split(config: str) -> tuple[list[str], str]:
-    """The options at its start, and the rules, each still on the line that it was on."""
+    """Splits the leading options from the rules, which keep their line numbers."""
     # Else a comment would hide all the rules of a text whose lines end in a bare CR.
     config, options, end = re.sub(r"\r\n?", "\n", config), [], 0
     while found := _OPTION.match(config, end):
@@ -301,7 +304,7 @@ def _is_on(text: str) -> bool:
 
 
 def _ends_open(rules: RuleList) -> bool:
-    """What no narrower rule decides is allowed."""
+    """Whether the list allows all that no narrower rule decides."""
     ends = (each.allow for each in rules.rules if each.pattern == pattern.Const(True))
     return next(ends, rules.allow_by_default) or rules.allow_by_default
 

@@ -17,7 +17,7 @@ from flowsig.pm.module import Arrival, Context, Handler, Keywords, Module, Table
 from flowsig.pm.packet.parse import Unknown
 
 _COUNTS = Array(Layout(packets=U64, bytes=U64), 2)
-"""Forward, and back."""
+"""A flow's counts, forward and then back."""
 _LIMITS = ("RESOURCE_TCP_MAX_FLOWS", "RESOURCE_UDP_MAX_FLOWS")
 _NO_EFFECT = [
     f"RESOURCE_{protocol}_{what}"

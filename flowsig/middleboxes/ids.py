@@ -104,7 +104,10 @@ class IDS(Module):
             self.tables += (self._search.table,)
 
     def losses(self, earlier: Module) -> Iterator[str]:
-        """It takes up the streams that it does not know, so only the blocked ones matter."""
+        """Says which connections end.
+
+        The IDS takes up unknown streams, so only blocked ones matter.
+        """
         if earlier.connections is not None and not self._normaliser:
             yield "it forgets which streams are blocked, so those may go on"
 
@@ -209,7 +212,10 @@ class IDS(Module):
             self._search.save(ctx, saved)
 
     def _choose(self, ctx: Context, is_return: bool, searching: Point) -> None:
-        """The normaliser needs all of TCP: what is not searched says what the receiver takes."""
+        """Chooses the packets to search.
+
+        The normaliser sees all of TCP, to know what the receiver takes.
+        """
         b, anno = ctx.b, ctx.annotations.view(_ANNOTATIONS)
         searches = self._direction != ("forward" if is_return else "return")
         if searches or self._normaliser:
@@ -226,7 +232,7 @@ class IDS(Module):
 
     @cached_property
     def _listing(self) -> Listing:
-        """For each hit, the rule that gives its verdict."""
+        """Lists, for each hit, the rule that gives its verdict."""
         written = self._config.listing()
         hits = self._scanner.dfa.hits
         rules = [max(hit.rules, key=lambda each: self._rules[each].verdict) for hit in hits]

@@ -30,9 +30,9 @@ _PROTOCOLS = {"tcp": TCP, "udp": UDP, "icmp": ICMP, "icmp6": ICMP6, "sctp": SCTP
 
 class _Field(NamedTuple):
     fetch: Callable[[Context, Label], list[Value]]
-    """Goes to the label if the packet has no such field."""
+    """Writes the code that reads the field, and jumps to the label if the packet lacks it."""
     read: Callable[[str], tuple[list[int], int]]
-    """The words, and how many bits at their end are free."""
+    """Reads a rule's value. Returns its words, and how many bits at their end are free."""
 
 
 def _number(reader: Callable[[str], int]) -> Callable[[str], tuple[list[int], int]]:

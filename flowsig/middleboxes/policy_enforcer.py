@@ -26,11 +26,13 @@ DEFAULT_BURST_NS = a.SECOND // 10
 
 _FRACTION_BITS = 16
 _BUCKET = Layout(cost=U64, burst=U64, paid_until=Array(U64, 2))
-"""A byte's nanoseconds with a fraction, the burst's, and each direction's debt as a time (GCRA)."""
+"""A token bucket, as in GCRA: the nanoseconds of a byte and of the burst, and each direction's
+debt.
+"""
 
 
 class _Action(IntEnum):
-    """A mark's DSCP is added to MARK."""
+    """What a rule does. For a mark, the DSCP is added to MARK."""
 
     ALLOW = 0
     DENY = 1
@@ -128,7 +130,10 @@ class PolicyEnforcer(Module):
         return self._config.listing(f"{self._default} all (the default)", patterns=patterns)
 
     def _police(self, ctx: Context, rule: Operand, is_return: bool, passes: Label) -> None:
-        """A packet passes unless the bucket is empty, so one larger than the burst can too."""
+        """Polices a rule's rate.
+
+        A packet passes unless the bucket is empty, even one above the burst.
+        """
         b = ctx.b
         now, bucket = ctx.now(), b.lookup(self._buckets, rule, passes)
         paid_until = bucket.paid_until[int(is_return)]
@@ -142,7 +147,7 @@ class PolicyEnforcer(Module):
 
 
 def _mark(ctx: Context, bits: Place, done: Label) -> None:
-    """Keeps the ECN bits."""
+    """Sets the DSCP, and keeps the ECN bits."""
     b, packet = ctx.b, ctx.packet
     flow, at = packet.flow, packet.network_at
     b.goto(done, (flow.family == 0) | (packet.unknown == Unknown.ADDRESSES))

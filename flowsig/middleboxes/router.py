@@ -135,7 +135,7 @@ def _lines(routes: Mapping[Prefix, str]) -> list[str]:
 
 
 def _check4(ctx: Context, bad: Label) -> None:
-    """RFC 1812, 5.2.2 and 5.3.7."""
+    """Validates an IPv4 header as a router must (RFC 1812, 5.2.2 and 5.3.7)."""
     b, packet = ctx.b, ctx.packet
     with b.block() as right:
         ip = b.read(h.IP4, packet.network_at, bad)

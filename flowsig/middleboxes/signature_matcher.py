@@ -21,7 +21,7 @@ from flowsig.pm.rule_config import Config, Hits, name
 from flowsig.text import quoted
 
 MAX_RULES = 1024
-"""They are tried in turn, but only when a flow starts and when its protocol is found."""
+"""Rules are tried in turn, but only when a flow starts and when its protocol is found."""
 
 _ANY = 0xFFFF
 _END = Layout(address=ADDRESS, mask=ADDRESS)
@@ -175,7 +175,7 @@ class SignatureMatcher(Module):
 
 
 def _memo(rule: int, allows: bool) -> int:
-    """Never zero."""
+    """Encodes a verdict for the flow's row. It is never zero, which stands for no verdict yet."""
     return rule << 2 | 2 | allows
 
 

@@ -12,6 +12,8 @@ DEFAULT_CAPACITY = 1000
 
 
 class SimpleQueue(Module):
+    """Passes every packet, and gives its capacity to the shaper behind it."""
+
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)
         text = pm.config.strip()

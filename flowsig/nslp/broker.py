@@ -18,16 +18,20 @@ Objective = Literal["balance", "delay"]
 
 
 class WantedPm(Struct, frozen=True, omit_defaults=True):
+    """A PM of an intent's chain, which has no platform yet."""
+
     name: str
     type: str
     config: str = ""
     """A NAT without one gets the address of the place where it is put."""
     near: Literal["", "source", "destination"] = ""
     cycles: int = 0
-    """For each packet; 0 takes the measured cost of its type."""
+    """The CPU cycles for each packet. With 0, the measured cost of its type counts."""
 
     def as_pm(self) -> Pm:
-        """A Click configuration knows its ports as the devices `in` and `out`."""
+        """Returns it as a PM with the ports `in` and `out`, which a Click configuration knows as
+        devices.
+        """
         ports = (
             Interface(f"{self.name}:in", "in", Direction.INGRESS, number=1),
             Interface(f"{self.name}:out", "out", Direction.EGRESS, number=2),
@@ -42,13 +46,13 @@ class Intent(Struct, frozen=True, omit_defaults=True):
     tenant: str
     source: str
     destination: str
-    """These two are prefixes."""
+    """The source and the destination are prefixes."""
     chain: tuple[WantedPm, ...] = ()
     only: str = ""
     """A filter that narrows the traffic between them."""
     bandwidth: float = 10.0
     packet_size: int = 1000
-    """The mean, in bytes. With the bandwidth it gives the packets a second."""
+    """The mean packet size in bytes. With the bandwidth, it gives the packets a second."""
     most_delay: float | None = None
     objective: Objective = "balance"
     keeps: tuple[Trait, ...] = ()
@@ -56,12 +60,12 @@ class Intent(Struct, frozen=True, omit_defaults=True):
     method: Method = "auto"
     """How providers are chosen, if the end points are not both in one domain."""
     expectations: tuple[Expected, ...] | None = None
-    """None keeps those in force."""
+    """What must hold of the service. None keeps the expectations in force."""
     confined_to: tuple[str, ...] = ()
     """The tenant's prefixes, once the tenant itself has sent it. Only the broker sets them."""
 
     def following(self, current: Intent | None) -> Intent:
-        """What is asked for, where `current` is in force."""
+        """Returns what is asked for, given that `current` is in force."""
         if self.expectations is None and current:
             return replace(self, expectations=current.expectations)
         return replace(self, expectations=self.expectations or None)
@@ -87,6 +91,8 @@ class Attachment(Struct, frozen=True, omit_defaults=True):
 
 
 class Registration(Struct, frozen=True, omit_defaults=True):
+    """What a platform offers to brokers: its NICs, links and capacity."""
+
     platform: Platform
     attachments: tuple[Attachment, ...]
     capacity: float
@@ -95,12 +101,12 @@ class Registration(Struct, frozen=True, omit_defaults=True):
     claim_addresses: tuple[str, ...] = ()
     claim_ports: tuple[tuple[int, int], ...] = ()
     passes: str = ""
-    """Of a middlebox that all traffic through the platform meets: the filter that it lets pass."""
+    """If all traffic through the platform meets a middlebox, the filter that this lets pass."""
     changes: tuple[Trait, ...] = ()
     """What that middlebox changes."""
     service_address: str = ""
     service_port: int = 50001
-    """These two are its Service-UNI. With no address, it is that of `platform`."""
+    """The address and port of its Service-UNI. With no address, it is that of `platform`."""
     stated_load: float = 0.0
     """The load, if its configuration gives it. One that is measured is no reason to move."""
 
@@ -123,7 +129,8 @@ class News(Struct, frozen=True, omit_defaults=True):
     gone: tuple[str, ...] = ()
     """The bookings of which it has nothing any more."""
     is_first: bool = False
-    """Earlier reports count no longer."""
+    """Whether these are the first news on the connection, so that earlier reports count no longer.
+    """
     has_more: bool = False
     """The rest follows at once."""
 
@@ -134,7 +141,7 @@ class Placed(Struct, frozen=True, omit_defaults=True):
     platform: str
     ingress: str
     egress: str
-    """These two are NICs."""
+    """The NICs by which traffic enters and leaves."""
     pms: tuple[str, ...] = ()
 
 
@@ -149,6 +156,8 @@ class Part(Struct, frozen=True, omit_defaults=True):
 
 
 class Plan(Struct, frozen=True, omit_defaults=True):
+    """Where a broker puts a service: one part for each provider."""
+
     parts: tuple[Part, ...]
     reasons: tuple[str, ...] = ()
     """Why it is so, for the operator."""

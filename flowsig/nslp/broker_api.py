@@ -29,41 +29,57 @@ class _Request(Struct, frozen=True, kw_only=True, tag_field="op", tag=str.lower)
 
 
 class Register(_Request, frozen=True):
+    """A platform's heartbeat, with its offer and its reports."""
+
     registration: Registration
     news: News | None = None
     """None from a platform whose release makes no reports."""
 
 
 class Complete(_Request, frozen=True):
+    """Asks for the gaps in an operator's route to be filled."""
+
     fpr: Fpr
 
 
 class Propose(_Request, frozen=True, tag="plan"):
+    """Asks for an intent's plan, and books nothing."""
+
     intent: Intent
 
 
 class Send(_Request, frozen=True):
+    """Asks for an intent to be set up or updated."""
+
     intent: Intent
 
 
 class Delete(_Request, frozen=True):
+    """Asks for a service to be deleted."""
+
     service: str
     tenant: str
 
 
 class Show(_Request, frozen=True):
-    pass
+    """Asks for the broker's platforms, bookings and services."""
 
 
 class Drain(_Request, frozen=True):
+    """Asks for all services to be moved off a platform."""
+
     platform: str
 
 
 class Undrain(_Request, frozen=True):
+    """Lets the broker use a platform again."""
+
     platform: str
 
 
 class NetPaas(_Request, frozen=True):
+    """Asks a CDN's question about its servers."""
+
     question: Question
 
 
@@ -73,9 +89,11 @@ ServiceState = Literal["active", "degraded", "reserved", "changing", "deleting"]
 
 
 class PlatformInfo(Struct, frozen=True):
+    """A platform, as `broker-show` lists it."""
+
     name: str
     state: str
-    """alive, drained or lost."""
+    """One of `alive`, `drained` and `lost`."""
     capacity: float
     load: float
     booked: float
@@ -84,11 +102,15 @@ class PlatformInfo(Struct, frozen=True):
 
 
 class LinkInfo(Struct, frozen=True):
+    """A link, with the Mbit/s that are booked on it."""
+
     name: str
     booked: float
 
 
 class ServiceInfo(Struct, frozen=True):
+    """A service or a part of one, as `broker-show` lists it."""
+
     tenant: str
     service: str
     state: ServiceState
@@ -99,10 +121,12 @@ class ServiceInfo(Struct, frozen=True):
 
 
 class Reply(Struct, frozen=True):
+    """The answer to any request. Only the fields that the request bears on are set."""
+
     outcome: Outcome
     cause: str = ""
     constraint: str = ""
-    """The one that no plan meets."""
+    """The constraint that no plan meets."""
     remarks: tuple[str, ...] = ()
     plan: Plan | None = None
     fpr: Fpr | None = None
@@ -123,6 +147,7 @@ class _Versioned(Struct):
 
 
 def encode(message: Request | Reply) -> bytes:
+    """Returns a message as one line of JSON."""
     return msgspec.json.encode(message) + b"\n"
 
 
@@ -137,19 +162,21 @@ def _decode(line: bytes, kind: object) -> object:
 
 
 def decode_request(line: bytes) -> Request:
+    """Reads a request, or raises DecodeError."""
     request = _decode(line, Request)
     assert isinstance(request, Request)
     return request
 
 
 def decode_reply(line: bytes) -> Reply:
+    """Reads a reply, or raises DecodeError."""
     reply = _decode(line, Reply)
     assert isinstance(reply, Reply)
     return reply
 
 
 def validation_error(intent: Intent) -> str:
-    """What is wrong with an intent in any domain. The PMs' configurations are not looked at."""
+    """Says what is wrong with an intent in any domain. It does not look at PMs' configurations."""
     names = [pm.name for pm in intent.chain]
     if not all(
         0 < len(each) <= MAX_NAME_LENGTH for each in (intent.service, intent.tenant, *names)

@@ -68,12 +68,12 @@ def fields(kind: type[Object]) -> tuple[Field, ...]:
 
 
 def encode(value: Object) -> bytes:
-    """Equal values give equal bytes, so digests may be taken of them."""
+    """Encodes an object. Equal values give equal bytes, so digests may be taken of them."""
     return _writer(type(value))(value)
 
 
 def digest(generation: Generation) -> bytes:
-    """Of all its content. It is worked out once."""
+    """Returns a hash of a generation's whole content. It is worked out only once."""
     memo: dict[str, bytes] = generation.__dict__
     if "digest" not in memo:
         memo["digest"] = hashlib.sha256(encode(generation)).digest()[:8]
@@ -81,6 +81,7 @@ def digest(generation: Generation) -> bytes:
 
 
 def decode(kind: type[Value], data: bytes) -> Value:
+    """Reads an object of the given class, or raises DecodeError."""
     return cast(Value, _reader(kind)(data))
 
 

@@ -50,11 +50,13 @@ def warm_up() -> None:
 
 
 def encode(message: Object) -> bytes:
+    """Returns a message with its header."""
     body = codec.encode(message)
     return HEADER.pack(VERSION, _NUMBERS[type(message)], len(body)) + body
 
 
 def decode(data: bytes) -> Object:
+    """Reads one whole message, or raises DecodeError."""
     number, length = _read_header(data)
     if length != len(data) - HEADER.size:
         raise DecodeError(f"the header promises {length} bytes, not {len(data) - HEADER.size}")
@@ -64,7 +66,7 @@ def decode(data: bytes) -> Object:
 
 
 def request_id(data: bytes) -> str:
-    """The id of a request that cannot be decoded, so that its refusal finds the way back."""
+    """Finds the id of a request that cannot be decoded, so that its refusal can name it."""
     start = HEADER.size + codec.HEADER.size
     if len(data) < start:
         return ""
@@ -95,7 +97,10 @@ class Stream:
         return bool(self._buffer)
 
     def feed(self, data: bytes) -> list[bytes]:
-        """After a DecodeError the stream is out of step for good."""
+        """Adds bytes, and returns the messages that are whole.
+
+        After a DecodeError it is of no more use.
+        """
         buffer = self._buffer
         buffer += data
         whole = []

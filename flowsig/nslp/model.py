@@ -14,6 +14,8 @@ BEST_EFFORT = "best-effort"
 
 
 class Direction(StrEnum):
+    """Which way forward traffic crosses an interface."""
+
     INGRESS = "ingress"
     EGRESS = "egress"
 
@@ -58,6 +60,8 @@ class Connection(Object, frozen=True):
 
 
 class ActionKind(StrEnum):
+    """The kinds of action. `flowsig.fpr.actions` declares what each takes."""
+
     TUN_DOWNSTREAM = "tun-downstream"
     TUN_UPSTREAM = "tun-upstream"
     TUN_BORDER = "tun-border"
@@ -104,7 +108,7 @@ class Fpro(Object, frozen=True, dict=True):
 
     platform: Annotated[Platform, Tag(1)]
     interfaces: Annotated[tuple[Interface, ...], Tag(2)] = ()
-    """The external ones; a PM holds its own ports."""
+    """The external interfaces. A PM holds its own ports."""
     pms: Annotated[tuple[Pm, ...], Tag(3)] = ()
     connections: Annotated[tuple[Connection, ...], Tag(4)] = ()
     actions: Annotated[tuple[Action, ...], Tag(5)] = ()
@@ -124,10 +128,12 @@ class Standby(Object, frozen=True):
 
 
 class Demand(StrEnum):
+    """What an expectation asks of the packets that match its pattern."""
+
     ALLOW = "allow"
     """Every such packet leaves by an egress."""
     DENY = "deny"
-    """None does."""
+    """No such packet leaves by an egress."""
     CONNECT = "connect"
     """Every such SYN leads to a finished handshake."""
     KEEP = "keep"
@@ -139,7 +145,7 @@ class Expected(Object, frozen=True):
 
     demand: Annotated[Demand, Tag(1)]
     pattern: Annotated[str, Tag(2)]
-    """Of packets as they come in."""
+    """The packets that it is about, as they come in."""
     fields: Annotated[tuple[str, ...], Tag(3)] = ()
     """Keep: the header fields."""
     interface: Annotated[str, Tag(4)] = ""
@@ -149,7 +155,7 @@ class Expected(Object, frozen=True):
 
     @property
     def is_guard(self) -> bool:
-        """It says what must not happen, so it needs a proof unless it is `best_effort`."""
+        """Whether it says what must not happen, and so needs a proof unless it is `best_effort`."""
         return self.demand in (Demand.DENY, Demand.KEEP)
 
     def __str__(self) -> str:
@@ -184,6 +190,8 @@ class Fpr(Object, frozen=True):
 
 
 class ServiceKey(Object, frozen=True, dict=True):
+    """Names a service throughout its domain."""
+
     head: Annotated[str, Tag(1)]
     """The head's platform id: unlike its address, a certificate vouches for it."""
     tenant: Annotated[str, Tag(2)]
@@ -215,7 +223,7 @@ class Generation(Object, frozen=True, dict=True):
     stamp: Annotated[int, Tag(3)]
     """Names the generation and orders it among all that its head ever did. Below 2**63."""
     epoch: Annotated[int, Tag(4)]
-    """Of the head's store when it was made."""
+    """The epoch of the head's store when the generation was made."""
     fpr: Annotated[Fpr, Tag(5)]
     tunnel_ids: Annotated[tuple[int, ...], Tag(6)] = ()
     """One tunnel id for each tun-downstream action, in route order."""

@@ -25,29 +25,35 @@ class _Question(
 
 
 class Rank(_Question, frozen=True):
+    """Asks which of some servers is best for a user."""
+
     user: str
     servers: tuple[str, ...]
     goal: Goal = "delay"
 
 
 class Discover(_Question, frozen=True):
+    """Asks which platforms could host a server."""
+
     cycles: float
     """What one server needs."""
     users: tuple[str, ...] = ()
 
 
 class Allocate(_Question, frozen=True):
+    """Asks where to put new servers for a given demand."""
+
     demands: tuple[tuple[str, float], ...]
     """Users, each with the Mbit/s that they will fetch."""
     existing: tuple[tuple[str, float], ...] = ()
     """Servers that run already, each with the Mbit/s that it can send."""
     bandwidth: float = 1000.0
     cycles: float = 1e9
-    """These two are what one new server sends and needs."""
+    """What one new server sends (`bandwidth`) and needs (`cycles`)."""
     servers: int | None = None
-    """The most new ones; None for the fewest that meet the demand."""
+    """The most new servers. None asks for the fewest that meet the demand."""
     locations: int | None = None
-    """The most platforms that get any."""
+    """The most platforms that get any new server."""
     goal: Goal = "delay"
 
 
@@ -55,7 +61,10 @@ Question = Rank | Discover | Allocate
 
 
 class Site(Struct, frozen=True, omit_defaults=True):
-    """A figure that is None does not apply, or is not for tenants."""
+    """A platform that could host servers.
+
+    A figure that is None does not apply, or is not for tenants.
+    """
 
     platform: str
     servers: int
@@ -68,6 +77,8 @@ class Site(Struct, frozen=True, omit_defaults=True):
 
 
 class Answer(Struct, frozen=True, omit_defaults=True):
+    """The answer to any of the questions."""
+
     ranking: tuple[str, ...] = ()
     sites: tuple[Site, ...] = ()
     mean_delay: float | None = None

@@ -25,6 +25,8 @@ class Prepare(Object, frozen=True):
 
 
 class Objection(StrEnum):
+    """Why a platform votes against a generation."""
+
     NONE = "none"
     REFUSED = "refused"
     SILENT = "silent"
@@ -72,6 +74,8 @@ class Decision(Object, frozen=True):
 
 
 class Holding(Object, frozen=True):
+    """A generation that a platform has."""
+
     stamp: Annotated[int, Tag(1)]
     epoch: Annotated[int, Tag(2)]
     digest: Annotated[bytes, Tag(3, optional=True)] = b""
@@ -128,6 +132,8 @@ class Notify(Object, frozen=True):
 
 
 class Notified(Object, frozen=True):
+    """The platforms' answers to a Notify."""
+
     id: Annotated[int, Tag(1)]
     remarks: Annotated[tuple[Remark, ...], Tag(2)] = ()
     platform: Annotated[str, Tag(3)] = ""
@@ -149,6 +155,8 @@ class Inspect(Object, frozen=True):
 
 
 class Inspection(Object, frozen=True):
+    """The answer to an Inspect."""
+
     id: Annotated[int, Tag(1)]
     cause: Annotated[str, Tag(2)] = ""
     hook: Annotated[str, Tag(3)] = ""
@@ -159,6 +167,8 @@ class Inspection(Object, frozen=True):
 
 
 class DnsName(Object, frozen=True):
+    """A DNS record that a platform has published for a service."""
+
     hostname: Annotated[str, Tag(1)]
     address: Annotated[str, Tag(2)]
     ttl: Annotated[int, Tag(3)]
@@ -205,6 +215,8 @@ class Recall(Object, frozen=True):
 
 
 class Recollection(Object, frozen=True):
+    """One page of records, in answer to a Recall."""
+
     id: Annotated[int, Tag(1)]
     records: Annotated[tuple[Record, ...], Tag(2)] = ()
     more: Annotated[bool, Tag(3)] = False

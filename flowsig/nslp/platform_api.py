@@ -14,7 +14,7 @@ from flowsig.nslp.premise import Premise
 
 VERSION = 1
 MIXED_ORIGIN = "/"
-"""No NIC has this name."""
+"""Stands for an origin that is no single NIC. No NIC can have this name."""
 
 
 class Tunnel(msgspec.Struct, frozen=True):
@@ -57,7 +57,8 @@ class Share(msgspec.Struct, frozen=True):
     is_nameless: bool = False
     """The route has a border, so its ICMP errors must show no address of the platform's."""
     record: bytes = b""
-    """Opaque. The platform keeps it and lists it, so that signald can mend a lost store."""
+    """Bytes that the platform keeps unread and lists again, so that signald can mend a lost store.
+    """
     origin: str = ""
     """After the head: the head's NIC by which all of `admitted` came in, as it is. MIXED_ORIGIN if
     it came by several or from another domain, or if an earlier platform rewrites or reroutes."""
@@ -151,7 +152,7 @@ class Awaited(msgspec.Struct, frozen=True):
 
     nic: str
     filters: tuple[str, ...]
-    """None mean all traffic."""
+    """The filters of that traffic. An empty list stands for all traffic."""
     is_return: bool
     """It would take the replies to these."""
 
@@ -185,6 +186,8 @@ AnyRequest = (
 
 
 class Held(msgspec.Struct, frozen=True):
+    """A share that the platform has loaded."""
+
     key: ServiceKey
     stamp: int
     active: bool
@@ -192,12 +195,16 @@ class Held(msgspec.Struct, frozen=True):
 
 
 class Fault(msgspec.Struct, frozen=True):
+    """A share that does not work, with the cause."""
+
     key: ServiceKey
     stamp: int
     cause: str
 
 
 class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The answer to any request. Only the fields that the request bears on are set."""
+
     ok: bool
     id: int = 0
     cause: str = ""

@@ -9,6 +9,8 @@ from flowsig.nslp.wire import Object, Tag
 
 
 class PremiseKind(StrEnum):
+    """The facts that a request can take for granted."""
+
     UNFORWARDED = "unforwarded"
     """The host does not forward what comes in by this NIC and no service takes."""
     TAKES = "takes"
@@ -18,7 +20,10 @@ class PremiseKind(StrEnum):
 
 
 class Premise(Object, frozen=True):
-    """It is tested once, when its generation is first prepared, and is not stored."""
+    """A fact about one host.
+
+    It is tested when its generation is first prepared, and is not stored.
+    """
 
     platform: Annotated[str, Tag(1)]
     kind: Annotated[PremiseKind, Tag(2)]

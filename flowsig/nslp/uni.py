@@ -19,6 +19,8 @@ RELEASED = "its broker has deleted this service"
 
 
 class Request(Object, frozen=True, kw_only=True):
+    """The base of all requests."""
+
     id: Annotated[str, Tag(1)] = ""
     """Unique to this request; the client fills it in. Sent again, it gets the first outcome."""
     timeout_ms: Annotated[int, Tag(2)] = 10_000
@@ -26,6 +28,8 @@ class Request(Object, frozen=True, kw_only=True):
 
 
 class ServiceRequest(Request, frozen=True, kw_only=True):
+    """The base of the requests that name one service."""
+
     service: Annotated[str, Tag(3)]
     tenant: Annotated[str, Tag(4)]
     flow: Annotated[str, Tag(5)]
@@ -34,6 +38,8 @@ class ServiceRequest(Request, frozen=True, kw_only=True):
 
 
 class SetupRequest(ServiceRequest, frozen=True, kw_only=True):
+    """Sets a service up, or updates it. It goes to the head."""
+
     fpr: Annotated[Fpr, Tag(7)]
     expected: Annotated[int | None, Tag(8)] = None
     """Refuse unless this is the service's generation; 0 stands for no service."""
@@ -51,12 +57,16 @@ class SetupRequest(ServiceRequest, frozen=True, kw_only=True):
 
 
 class DeleteRequest(ServiceRequest, frozen=True, kw_only=True):
+    """Deletes a service. It goes to the head."""
+
     expected: Annotated[int | None, Tag(8)] = None
     releases: Annotated[bool, Tag(9, optional=True)] = False
     """For brokers: from now on the head refuses a set-up of this service that names an owner."""
 
 
 class NotifyRequest(ServiceRequest, frozen=True, kw_only=True):
+    """Sends a text along a service's route, to each platform's notify plugin."""
+
     text: Annotated[str, Tag(7)] = ""
 
 
@@ -106,7 +116,10 @@ class ReadRequest(PmRequest, frozen=True, kw_only=True):
 
 
 class WriteRequest(PmRequest, frozen=True, kw_only=True):
-    """Writes to one. Where that changes the PM's configuration, the head updates the service."""
+    """Writes to one of a PM's handlers.
+
+    If that changes its configuration, the head updates the service.
+    """
 
     handler: Annotated[str, Tag(8)]
     value: Annotated[str, Tag(9)] = ""
@@ -132,6 +145,8 @@ class ForgetRequest(Request, frozen=True, kw_only=True):
 
 
 class State(StrEnum):
+    """How a service or a share is doing."""
+
     ACTIVE = "active"
     DEGRADED = "degraded"
     PREPARED = "prepared"
@@ -141,11 +156,15 @@ class State(StrEnum):
 
 
 class Counter(Object, frozen=True):
+    """One counter of a share or a PM."""
+
     name: Annotated[str, Tag(1)]
     value: Annotated[int, Tag(2)] = 0
 
 
 class ShareInfo(Object, frozen=True):
+    """The state and the counters of one platform's share."""
+
     platform: Annotated[str, Tag(1)]
     state: Annotated[State, Tag(2)]
     cause: Annotated[str, Tag(3)] = ""
@@ -154,6 +173,8 @@ class ShareInfo(Object, frozen=True):
 
 
 class ServiceInfo(Object, frozen=True):
+    """What a platform says of one service."""
+
     key: Annotated[ServiceKey, Tag(1)]
     state: Annotated[State, Tag(2)]
     generation: Annotated[int, Tag(3)] = 0
@@ -179,6 +200,8 @@ class Remark(Object, frozen=True):
 
 
 class EventKind(StrEnum):
+    """What has happened."""
+
     SET_UP = "set-up"
     UPDATED = "updated"
     DELETED = "deleted"
@@ -193,6 +216,8 @@ class EventKind(StrEnum):
 
 
 class Event(Object, frozen=True):
+    """One entry of a platform's list of events."""
+
     time: Annotated[int, Tag(1)]
     """Microseconds since 1970, by the platform's clock."""
     kind: Annotated[EventKind, Tag(2)]
@@ -208,6 +233,8 @@ class Event(Object, frozen=True):
 
 
 class Outcome(StrEnum):
+    """How a request has ended."""
+
     DONE = "done"
     UNCHANGED = "unchanged"
     """A success with nothing to do: the service stood as asked, or was absent already."""
@@ -218,6 +245,8 @@ class Outcome(StrEnum):
 
 
 class Reply(Object, frozen=True):
+    """The answer to any request. Only the fields that the request bears on are set."""
+
     id: Annotated[str, Tag(1)]
     outcome: Annotated[Outcome, Tag(2)]
     platform: Annotated[str, Tag(3)] = ""

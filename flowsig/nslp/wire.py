@@ -17,7 +17,7 @@ class Tag:
 
 
 class Object(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A value made of tagged fields."""
+    """The base of every class that travels in a message: a value made of tagged fields."""
 
     unknown: tuple[bytes, ...] = ()
     """Objects of a later version that asked to be passed on, as they came."""

@@ -1,4 +1,8 @@
-"""Packet patterns: Click's IPFilter syntax, for IPv4 and IPv6. See docs/patterns.md."""
+"""Packet patterns: Click's IPFilter syntax, for IPv4 and IPv6. See docs/patterns.md.
+
+Start with `tree`, which is what `parser` makes of a text. `boxes` turns a filter into ranges that
+can be compared, and `rules` reads a Firewall's list.
+"""
 
 from flowsig.pattern.boxes import Box, Span, contains, overlaps, parse_filter
 from flowsig.pattern.parser import parse, with_port

@@ -1,4 +1,4 @@
-"""A filter as boxes: what a table look-up can match, and two filters can be compared by."""
+"""Turns a filter into boxes, which a table can look up and by which filters are compared."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Span(NamedTuple):
         return cls(int(network.network_address), int(network.broadcast_address))
 
     def prefix_length(self, bits: int) -> int:
-        """Of a span of addresses, which is always one prefix."""
+        """Returns the prefix length of a span of addresses, which is always one prefix."""
         return bits - (self.high - self.low).bit_length()
 
 
@@ -70,7 +70,7 @@ class Box(NamedTuple):
         return self[1:]
 
     def swapped(self) -> Box:
-        """The box of the replies."""
+        """Returns the box that the replies lie in."""
         family, source, destination, protocol, source_ports, destination_ports = self
         return Box(family, destination, source, protocol, destination_ports, source_ports)
 
@@ -122,7 +122,7 @@ def _outside(box: Box, hole: Box) -> Iterator[Box]:
 
 @cached
 def parse_filter(text: str) -> tuple[Box, ...]:
-    """A packet matches if it lies in any of the boxes. They may overlap each other."""
+    """Reads a filter. A packet matches if it lies in any of the boxes, which may overlap."""
     pattern = parse(text)
     if size(pattern) > _MAX_TESTS:
         raise PatternError(f"the filter is too long: {_USE_FIREWALL}")

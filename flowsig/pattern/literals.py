@@ -22,6 +22,7 @@ class Address(Struct, frozen=True):
 
 
 def number(word: str) -> int | None:
+    """Reads a decimal or hexadecimal number. Returns None if the word is no number."""
     if not _NUMBER.fullmatch(word):
         return None
     if word[0] == "0" and word[1:].isdigit():
@@ -40,7 +41,7 @@ def number_range(word: str) -> tuple[int, int] | None:
 
 
 def address(word: str) -> Address | None:
-    """None if the word does not look like an address; an error if it is a wrong one."""
+    """Reads an address. Returns None if the word is no address, and raises if it is a wrong one."""
     if _ETHER.fullmatch(word):
         return Address(48, int.from_bytes(bytes(int(each, 16) for each in re.split("[:-]", word))))
     host, slash, suffix = word.partition("/")

@@ -33,7 +33,7 @@ from flowsig.text import quoted, suggestion
 
 MAX_DEPTH = 32
 MAX_CONDITION_TESTS = 1000
-"""Of all `?:` conditions together: each is used twice, so nesting them doubles the tree."""
+"""The limit for all `?:` conditions together. Each is used twice, so nesting doubles the tree."""
 MAX_OFFSET = 1500
 
 _WORD = re.compile(r"[a-z0-9_./:@-]+|&&|\|\||[<>!=]=|\S")
@@ -65,7 +65,7 @@ def cached(function: Callable[[str], _Parsed]) -> Callable[[str], _Parsed]:
 
 
 def without_comments(text: str) -> str:
-    """Keeps the line breaks, and so the line numbers."""
+    """Removes comments, but keeps the line breaks and so the line numbers."""
     return _COMMENT.sub(_blank, text)
 
 
@@ -83,7 +83,7 @@ parse = cached(parse_uncached)
 
 
 def parse_as_click(text: str) -> Pattern:
-    """With Click's own meaning for what `parse` refuses as ambiguous, or reads otherwise."""
+    """Parses with Click's own meaning, where `parse` refuses a pattern or reads it otherwise."""
     return Parser(_OCTAL.sub(lambda found: str(int(found[0], 8)), text), as_click=True).whole()
 
 
@@ -169,7 +169,7 @@ class Parser:
         return negated(pattern) if inverse else pattern
 
     def _qualifiers(self, test: Primitive) -> bool:
-        """Reads them into `test`; true if a `not` among them inverts it."""
+        """Reads qualifiers into `test`. Returns whether a `not` among them inverts it."""
         inverse = False
         while True:
             word = self.words[self.at]
@@ -192,7 +192,7 @@ class Parser:
         return first == "port" or (first in ("src", "dst") and second in ("port", "and", "or"))
 
     def _qualify(self, test: Primitive, word: str) -> bool:
-        """False if the word starts the next test, as `port` does in `frag port 53`."""
+        """Adds one qualifier. Returns False if it starts the next test, as in `frag port 53`."""
         if word in ("src", "dst"):
             if test.side:
                 raise PatternError(f"'{word}' follows '{test.side}': write '{BOTH}' or '{EITHER}'")
@@ -315,5 +315,5 @@ class Parser:
 
 
 def with_port(text: str) -> str:
-    """For where a bare number stands for a TCP port."""
+    """Turns a bare number into a pattern for that TCP port, and leaves other text as it is."""
     return f"tcp dst port {text}" if text.isascii() and text.isdecimal() else text

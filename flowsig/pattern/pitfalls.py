@@ -28,12 +28,13 @@ from flowsig.text import quoted
 
 _NUMBER = re.compile(r"\b[0-9a-f]{1,4}(?=:)|(?<=:)[0-9a-f]{1,4}\b|\b\d+", re.I)
 _BY_VALUE = re.compile(r"proto|vers|[<>=&\[]", re.I)
-"""With these, it depends on a single test's number whether it can match."""
+"""Finds the tests whose number alone decides whether they can match."""
 _MAX_READING = 300
 _MAX_FORM, _MAX_FORMS = 512, 1024
 
 _harmless: set[str] = set()
-"""Texts with their numbers blanked. Most rules and filters differ from others only in those."""
+"""Caches texts without pitfalls, with their numbers blanked, since most rules differ only in those.
+"""
 
 
 class _Factor(NamedTuple):
@@ -61,7 +62,10 @@ def pitfall(text: str) -> str:
 
 
 def first_pitfall(rules: Iterable[tuple[str, str]]) -> Iterator[str]:
-    """Each rule is its place and its pattern."""
+    """Yields the first pitfall, if there is one.
+
+    Each rule is given as its place and its pattern.
+    """
     for place, text in rules:
         if cause := pitfall(text):
             yield f"{place} ({quoted(text)}): {cause}"
@@ -73,7 +77,7 @@ class _Reader(Parser):
         super().__init__(text)
         self.pitfall = ""
         self.is_plain = True
-        """No other addresses and ports would give it a pitfall."""
+        """Whether the pattern would be harmless with any other addresses and ports too."""
         self._levels: list[list[_Term]] = []
 
     @classmethod
@@ -121,7 +125,10 @@ class _Reader(Parser):
         return ""
 
     def _two_readings(self, terms: list[_Term]) -> str:
-        """Here `and` binds tighter than `or`. tcpdump takes them in turn, from the left."""
+        """Shows both readings of a mix of `and` and `or`.
+
+        Here `and` binds tighter, whereas tcpdump takes them in turn from the left.
+        """
         for at, (_, *rest) in enumerate(terms):
             if not (at and rest):
                 continue
@@ -136,7 +143,7 @@ class _Reader(Parser):
 
 
 def _fields(pattern: Pattern) -> set[object]:
-    """But for the family and the protocol, which words decide."""
+    """Returns the fields that a pattern tests, except the family and the protocol."""
     match pattern:
         case And(terms) | Or(terms):
             return {field for each in terms for field in _fields(each)}

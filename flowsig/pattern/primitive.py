@@ -31,10 +31,10 @@ class Subject(Struct, frozen=True):
 
     field: Field | Bytes
     protocols: tuple[int, ...] = ()
-    """Those that have the field; the first is assumed. Empty if all do."""
+    """The protocols that have the field, of which the first is assumed. Empty if all have it."""
     family: int = 0
     bits: int = 0
-    """If it is only a part of the field: how wide, and how far from the low end."""
+    """If it is only a part of the field, its width. `shift` is its distance from the low end."""
     shift: int = 0
 
 
@@ -190,7 +190,7 @@ class Primitive(Struct):
         return self._sided((Field.SRC_PORT, Field.DST_PORT), test, inverse)
 
     def _subject(self) -> Subject:
-        """What is compared; fills in the family and protocols that it implies."""
+        """Returns what is compared, and fills in the family and the protocols that this implies."""
         if self.raw:
             if self.raw.header is Header.NETWORK:
                 self.family = self.family or 4

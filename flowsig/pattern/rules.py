@@ -32,7 +32,7 @@ class Rule(Struct, frozen=True):
 
 
 class RuleList(Struct, frozen=True):
-    """The first rule that matches decides; if none does, `allow_by_default`."""
+    """A firewall's rules. The first that matches decides, and if none does, `allow_by_default`."""
 
     rules: tuple[Rule, ...]
     allow_by_default: bool
@@ -40,7 +40,10 @@ class RuleList(Struct, frozen=True):
 
 @cached
 def parse_rules(text: str) -> RuleList:
-    """Bare patterns name what is blocked. After `allow` and `deny` rules, the rest is dropped."""
+    """Reads a list of rules.
+
+    Bare patterns name what is blocked. After `allow` and `deny` rules, the rest is dropped.
+    """
     rules: list[Rule] = []
     has_verdicts = False
     for line, source in _split(text):

@@ -24,7 +24,7 @@ _Tests = Mapping[Field | Bytes, tuple[tuple[Compare, bool], ...]]
 
 
 def is_satisfiable(pattern: Pattern) -> bool:
-    """A search through the alternatives, each with the tests that it has met so far."""
+    """Whether any packet can match. It searches the alternatives depth first."""
     branches: list[tuple[_Goals, _Tests]] = [(((pattern, True), None), {})]
     steps = 0
     while branches:
@@ -52,7 +52,10 @@ def is_satisfiable(pattern: Pattern) -> bool:
 
 
 def _have_a_value(tests: tuple[tuple[Compare, bool], ...]) -> bool:
-    """Of one field. A packet that lacks the field fails every test of it."""
+    """Whether some value of a field passes these tests.
+
+    A packet without the field fails them all.
+    """
     if not any(is_wanted for _, is_wanted in tests):
         return True
     known = bits = 0

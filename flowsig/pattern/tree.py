@@ -37,6 +37,8 @@ class Field(Enum):
 
 
 class Header(StrEnum):
+    """A header from whose start bytes are counted."""
+
     NETWORK = "network"
     TRANSPORT = "transport"
 
@@ -54,6 +56,8 @@ class Bytes(Struct, frozen=True):
 
 
 class Operator(StrEnum):
+    """How a field is compared with a value."""
+
     EQ = "=="
     NE = "!="
     LT = "<"
@@ -77,18 +81,26 @@ class Compare(Struct, frozen=True):
 
 
 class And(Struct, frozen=True):
+    """Matches if all of its terms do."""
+
     terms: tuple[Pattern, ...]
 
 
 class Or(Struct, frozen=True):
+    """Matches if any of its terms does."""
+
     terms: tuple[Pattern, ...]
 
 
 class Not(Struct, frozen=True):
+    """Matches if its term does not."""
+
     term: Pattern
 
 
 class Const(Struct, frozen=True):
+    """Matches every packet, or none."""
+
     value: bool
 
 
@@ -100,6 +112,7 @@ def full_mask(field: Field | Bytes) -> int:
 
 
 def equals(field: Field | Bytes, value: int) -> Compare:
+    """Makes the test that a whole field has this value."""
     return Compare(field, full_mask(field), Operator.EQ, value)
 
 
@@ -126,7 +139,7 @@ def negated(pattern: Pattern) -> Pattern:
 
 
 def size(pattern: Pattern) -> int:
-    """How many comparisons it holds."""
+    """Counts the comparisons in a pattern."""
     if isinstance(pattern, And | Or):
         return sum(map(size, pattern.terms))
     return size(pattern.term) if isinstance(pattern, Not) else 1

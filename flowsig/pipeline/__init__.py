@@ -1,1 +1,5 @@
-"""What a platform does around its PMs. The data plane runs it, and `check` reasons about it."""
+"""What a platform does around its PMs: matches, redirects, anti-spoofing, TTL and MSS.
+
+Start with `plan`, which turns an FPRO into what the data plane needs. `flowstream` compiles this
+code for the kernel, and `flowsig.check` reasons about the very same.
+"""

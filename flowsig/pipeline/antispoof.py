@@ -1,5 +1,4 @@
-"""What keeps a service's traffic within bounds: a tenant's anti-spoofing set, and the guard at a
-border."""
+"""Keeps a service's traffic within bounds: a tenant's anti-spoofing set, and a border's guard."""
 
 from __future__ import annotations
 
@@ -25,7 +24,7 @@ from flowsig.pm.classify import inline
 from flowsig.pm.packet.parse import Unknown
 
 Drop = Callable[[str], None]
-"""Writes the end of a packet, under a counter's name."""
+"""Writes the code that drops a packet, and counts it under the given name."""
 
 EARLY_FRAGMENTS = "early-fragments"
 ANYWHERE = ("0.0.0.0/0", "::/0")
@@ -39,14 +38,16 @@ ANTISPOOF = Table(
 )
 """The sources that an interface with that `antispoof_set` lets out."""
 GUARDED = Table("fs_guarded", TableKind.HASH, GUARDED_KEY, U8, 64)
-"""The ports of tunnels and of control."""
+"""The tunnels' port and the control ports, to which no tenant may send."""
 
 _FIRST_EPHEMERAL_PORT = 32768
 
 
 class AntispoofSet(NamedTuple):
+    """The source addresses that a tenant's packets may leave with, as keys of ANTISPOOF."""
+
     number: int
-    """Follows from the prefixes, so it is the same after a restart."""
+    """The set's id. It follows from the prefixes, so it is the same after a restart."""
     keys: frozenset[bytes]
 
 
@@ -54,7 +55,7 @@ class AntispoofSet(NamedTuple):
 def _set_of(
     prefixes: tuple[str, ...], ports: tuple[tuple[IpAddress, Span], ...] = ()
 ) -> AntispoofSet:
-    """`ports` are those of the host's own addresses that may be a source."""
+    """Builds a set. `ports` are the ports of the host's own addresses that may be a source."""
     text = " ".join((*prefixes, *(f"{address},{low}-{high}" for address, (low, high) in ports)))
     digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
     number = int.from_bytes(digest) | 1
@@ -75,6 +76,7 @@ def _set_of(
 def antispoof_set_at(
     share: Share, plan: Plan, interface: ShareInterface, claims: list[Claim]
 ) -> AntispoofSet | None:
+    """Returns the set for one interface of a share, or None if nothing is checked there."""
     if share.prefixes is None or interface.comeback is not None:
         return None
     # A tenant needs no prefixes for a wire, nor where its traffic only goes from tunnel to tunnel.
@@ -97,12 +99,16 @@ def antispoof_set_at(
 
 
 def guarded_keys(tunnel_port: int, control_ports: Iterable[int]) -> set[bytes]:
+    """Returns the keys of GUARDED for a platform's own ports."""
     ports = [(UDP, tunnel_port), *((each, port) for port in control_ports for each in (TCP, UDP))]
     return {GUARDED_KEY.pack(protocol=each, port=port) for each, port in ports}
 
 
 def confine(b: Builder, packet: Place, interface: Place, drop: Drop) -> None:
-    """A tenant's limits. `interface` has `antispoof_set` and `is_egress`."""
+    """Writes the code that drops a tenant's packet with a foreign source or for a guarded port.
+
+    `interface` is a row that has `antispoof_set` and `is_egress`.
+    """
     flow = packet.flow
     with b.when(
         (interface.antispoof_set != 0) & (flow.family != 0) & (packet.finds_neighbour == 0)
@@ -135,6 +141,7 @@ def confine(b: Builder, packet: Place, interface: Place, drop: Drop) -> None:
 
 
 def drop_unreadable(b: Builder, packet: Place, drop: Drop) -> None:
+    """Writes the code that drops a packet whose headers could not be read."""
     with b.when(packet.unknown != Unknown.NOTHING):
         with b.when(packet.fragment_offset != 0):
             drop(EARLY_FRAGMENTS)
@@ -142,5 +149,6 @@ def drop_unreadable(b: Builder, packet: Place, drop: Drop) -> None:
 
 
 def guard_border(b: Builder, flow: Place, allowed: Pattern, is_return: bool, drop: Drop) -> None:
+    """Writes the code that drops what another domain sends beyond the agreed traffic."""
     with b.block(), b.when(~inline.condition(b, flow, swapped(allowed) if is_return else allowed)):
         drop("foreign-source")

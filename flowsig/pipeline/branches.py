@@ -16,12 +16,14 @@ Go = Callable[[ChainPort, Condition], None]
 
 
 class Branches:
+    """Writes the code that leads a packet from one port of a chain to the next."""
+
     def __init__(self, chain: Chain) -> None:
         self._chain = chain
         self._wires, self._sources = dict(chain.wires), dict(chain.sources)
 
     def after(self, b: Builder, flow: Place, node: ChainPort, go: Go) -> None:
-        """For a packet that has come in by an interface, or out of a PM's port."""
+        """Writes the jump for a packet that has come in by an interface, or out of a PM's port."""
         if node.pm == INTERFACE:
             (self._on if node in self._wires else self._back)(b, flow, node, go)
             return

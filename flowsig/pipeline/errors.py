@@ -1,3 +1,5 @@
+"""The error with which a platform refuses a share."""
+
 from typing import Literal
 
 

@@ -1,4 +1,7 @@
-"""How a share's interfaces and PMs are joined. It holds no number of any one service."""
+"""How a share's interfaces and PMs are joined.
+
+A chain holds no number of any one service, so that equal chains can share a program.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ MAX_TAIL_CALL_PAIRS_WITH_REDIRECT = (MAX_TAIL_CALLS - 3 - 5) // 2
 
 
 class ChainPort(NamedTuple):
-    """A PM's port, or an INTERFACE, by their positions."""
+    """A PM's port, by the positions of both. With INTERFACE as the PM, it is an interface."""
 
     pm: int
     port: int
@@ -47,10 +50,10 @@ class Step:
     """Each ingress port with an egress port that it leads to."""
     queue_ahead: int
     appliance_interface: int
-    """The first of its two, if it has an appliance."""
+    """If the PM has an appliance, the position of the first of its two interfaces."""
 
     def passages(self) -> list[tuple[int, bool, tuple[int, ...]]]:
-        """Each Arrival, but for its point."""
+        """Returns the PM's arrivals without their points: port, direction, and onward ports."""
         onward: dict[tuple[int, bool], list[int]] = {}
         for ingress, egress in sorted(self.through):
             onward.setdefault((ingress, False), []).append(egress)
@@ -59,9 +62,11 @@ class Step:
 
 
 class Chain(NamedTuple):
+    """The graph of a share's PMs, from which its program is written."""
+
     steps: tuple[Step, ...]
     order: tuple[int, ...]
-    """Of the steps, as forward traffic meets them."""
+    """The steps' positions, in the order in which forward traffic meets them."""
     wires: tuple[tuple[ChainPort, ChainPort], ...]
     sources: tuple[tuple[ChainPort, tuple[Choice, ...]], ...]
     """What leads to each node, by a wire or through a PM."""

@@ -17,16 +17,18 @@ from flowsig.pipeline.plan import IpAddress, Plan, ShareInterface
 from flowsig.pipeline.traffic_match import TrafficMatch
 
 IsWhole = Callable[[str, IpAddress], bool]
-"""Of a claim on a NIC: whether it is of an address that the host does not have."""
+"""Tells whether a NIC lacks an address, in which case a claim takes that address whole."""
 
 
 class Claim(NamedTuple):
+    """An address on a NIC for which a service answers, whole or for some ports."""
+
     nic: str
     address: IpAddress
     ports: frozenset[tuple[int, Span]] | None
-    """Each range with its protocol. None claims the address whole."""
+    """The claimed port ranges, each with its protocol. None claims the address whole."""
     is_source: bool = False
-    """Traffic leaves the route from it."""
+    """Whether traffic leaves the route with this address as its source, as a NAT's does."""
 
 
 def _ports_of(boxes: Collection[Box], address: IpAddress) -> frozenset[tuple[int, Span]]:
@@ -39,6 +41,8 @@ def _ports_of(boxes: Collection[Box], address: IpAddress) -> frozenset[tuple[int
 
 
 class IngressMatches:
+    """Works out the traffic that each interface of a share takes, and the share's claims."""
+
     def __init__(self, share: api.Share, plan: Plan, is_whole: IsWhole) -> None:
         self._share, self._is_whole = share, is_whole
         self._may_be_rewritten = plan.rewrites or bool(share.admitted)
@@ -121,7 +125,10 @@ class IngressMatches:
 
 
 def addressed_to(claims: Iterable[Claim]) -> Sequence[Box]:
-    """What is addressed to them. Neighbouring addresses, as of a NAT's pool, make one box."""
+    """Returns the traffic that is sent to the claims.
+
+    Neighbouring addresses, such as those of a NAT's pool, make one box.
+    """
     boxes: list[Box] = []
     for claim in sorted(claims, key=lambda each: (each.address.version, int(each.address))):
         number = int(claim.address)

@@ -36,7 +36,7 @@ class Comeback(NamedTuple):
     """How the frames that come out of an appliance go on."""
 
     interface: int
-    """By which they came into the share."""
+    """The interface by which the frames first came into the share."""
     start: int
 
 
@@ -53,7 +53,7 @@ class ShareInterface(NamedTuple):
     usual_exit: int
     comeback: Comeback | None = None
     match: TrafficMatch | None = None
-    """What it takes that is in no tunnel."""
+    """The traffic that it takes, if it is no tunnel."""
     redirects: tuple[Redirect, ...] = ()
 
     @property
@@ -63,6 +63,8 @@ class ShareInterface(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """A share's interfaces, configured PMs and chain, with remarks for the operator."""
+
     interfaces: tuple[ShareInterface, ...]
     modules: tuple[Module, ...]
     chain: Chain
@@ -71,7 +73,10 @@ class Plan:
 
 
 def plan_of(fpro: Fpro, admitted: Filters, is_wire: bool) -> Plan:
-    """`admitted` is the traffic that earlier platforms send on."""
+    """Plans an FPRO for the data plane.
+
+    `admitted` is the traffic that earlier platforms send on.
+    """
     blanked = tuple(
         replace(each, pattern="all") if each.kind is ActionKind.FILTER else each
         for each in fpro.actions
@@ -86,7 +91,7 @@ def plan_of(fpro: Fpro, admitted: Filters, is_wire: bool) -> Plan:
 
 @lru_cache(256)
 def _unfiltered(fpro: Fpro, is_wire: bool) -> tuple[Plan, list[Course]]:
-    """Most of the work, and the same for the many services that differ only in their filters."""
+    """Plans all but the filters. It is cached, since many services differ only in those."""
     validate_fpro(fpro)
     _check_wire(fpro, is_wire)
     courses = traffic.courses(fpro)
@@ -116,7 +121,10 @@ def _unfiltered(fpro: Fpro, is_wire: bool) -> tuple[Plan, list[Course]]:
 def _appliance_interfaces(
     position: int, module: Module, ingress: int, egress: int
 ) -> list[ShareInterface]:
-    """Return traffic comes out where forward traffic goes in."""
+    """Makes an appliance's two interfaces.
+
+    Return traffic comes out where forward traffic goes in.
+    """
     ports = {port.direction: at for at, port in enumerate(module.pm.ports)}
     ends = ((egress, Direction.INGRESS), (ingress, Direction.EGRESS))
     return [

@@ -19,7 +19,7 @@ from flowsig.pm.packet.parse import ADDRESS
 from flowsig.pm.packet.rewrite import Side, has_ports, rewrite
 
 HOLD_SECONDS = 5
-"""For so long after its last packet, a flow keeps another from becoming the same flow."""
+"""For this long after its last packet, no other flow may be rewritten to look like a flow."""
 TIMEOUTS = Timeouts(udp=900)
 
 ENDPOINT = Layout(address=ADDRESS, port=U64)
@@ -33,6 +33,7 @@ class Where(TrackingContext, Protocol):
 
 
 def row_of(interface: ShareInterface, redirect: Redirect) -> bytes:
+    """Returns the row that tells the kernel's code about one redirect."""
     return ROW.pack(
         target=_endpoint(int(redirect.address), redirect.port),
         origin=_endpoint(*redirect.origin or (0, 0)),
@@ -46,7 +47,10 @@ def _endpoint(address: int, port: int) -> bytes:
 
 
 def choose(ctx: Where, row: Place, side: Side, new: Place, unchanged: Label) -> Place:
-    """Puts into `new` what that end becomes, and gives what it is now. Both are an ENDPOINT."""
+    """Writes into `new` what one end of the flow is to become, and returns what it is now.
+
+    Both are an ENDPOINT.
+    """
     b, tracker = ctx.b, Tracker(ctx, TIMEOUTS, is_return=side == "source")
     old = b.record(ENDPOINT)
     with b.block() as begun:
@@ -66,6 +70,7 @@ def choose(ctx: Where, row: Place, side: Side, new: Place, unchanged: Label) -> 
 
 
 def apply(ctx: Where, side: Side, new: Place, family: int, failed: Label) -> None:
+    """Writes the code that rewrites one end of the packet to the endpoint `new`."""
     b, flow = ctx.b, ctx.packet.flow
     with b.block():
         port = b.variable(U64, new.port)

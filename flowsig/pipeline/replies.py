@@ -28,6 +28,7 @@ _PINGS = {ICMP: 8, ICMP6: 128}
 
 
 def flow_key(b: Builder, flow: Place, nic: Operand, is_return: bool) -> Place:
+    """Makes the key by which a flow that left by a NIC is recorded, and its replies found."""
     client: Side = "destination" if is_return else "source"
     server: Side = "source" if is_return else "destination"
     key = b.record(FLOW_KEY, nic=nic, family=flow.family, protocol=flow.protocol)
@@ -37,7 +38,7 @@ def flow_key(b: Builder, flow: Place, nic: Operand, is_return: bool) -> Place:
 
 
 def opens_flow(packet: Place) -> Condition:
-    """A SYN without ACK and an echo request answer nothing, whatever went before."""
+    """Tests for a SYN without ACK or an echo request, which are never replies."""
     flow = packet.flow
     flags = flow.transport.view(h.TCP_HEADER).flags & (h.TCP_SYN | h.TCP_ACK)
     kind = flow.transport.view(h.ICMP_HEADER).type
@@ -51,7 +52,7 @@ Origin = tuple[str, str] | None
 
 
 def origin_of(share: Share, plan: Plan) -> Origin:
-    """The NIC is empty if the share does not say which it is."""
+    """Returns a share's origin. The NIC is empty if the share does not say which it is."""
     nics = {
         interface.nic
         for interface in plan.interfaces

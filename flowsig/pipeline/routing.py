@@ -1,4 +1,4 @@
-"""What a routed service owes a packet: which ones it forwards, their TTL and their MSS."""
+"""The duties of a router, which a routed service has too: what not to forward, TTL and MSS."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from flowsig.compiler.ir.values import Condition, Operand, Place, Value
 from flowsig.pattern.names import ICMP, ICMP6, TCP
 
 TUNNEL_OVERHEAD = {4: 50, 6: 70}
-"""Outer IP, UDP, VXLAN and inner Ethernet headers."""
+"""The bytes of the outer IP, UDP, VXLAN and inner Ethernet headers, by the outer family."""
 
 _OPTION = Layout(kind=U8, length=U8)
 _END_OF_OPTIONS, _NO_OPERATION, _MSS = 0, 1, 2
@@ -21,11 +21,12 @@ _ECHO_REPLIES = (0, 129)
 
 
 def is_never_forwarded(packet: Place) -> Condition:
+    """Tests for frames that pass a routed service by: not IP, or for this link only."""
     return (packet.flow.family == 0) | (packet.finds_neighbour != 0) | stays_on_link(packet.flow)
 
 
 def stays_on_link(flow: Place) -> Condition:
-    """Only what Linux never forwards, or it would be a way round a service."""
+    """Tests for addresses that Linux never forwards. Any more would be a way round a service."""
     return _is_of_link(flow, flow.source) | _is_of_link(flow, flow.destination)
 
 
@@ -37,7 +38,10 @@ def _is_of_link(flow: Place, address: Place) -> Condition:
 
 
 def ports_for_claims(b: Builder, packet: Place, is_claimed: Condition) -> Place:
-    """A port of the host's address stands for an echo's id too, but a ping is the host's."""
+    """Returns the ports by which a claim of the host's own address is looked up.
+
+    A port also stands for an echo reply's id, but an echo request is always the host's.
+    """
     flow = packet.flow
     ports = b.variable(h.PORTS, flow.transport.view(h.PORTS))
     with b.when(is_claimed & flow.protocol.among(ICMP, ICMP6)):
@@ -56,7 +60,10 @@ def route(
     check_size: Callable[[Place | None], None],
     failed: Label,
 ) -> None:
-    """`check_size` gets the header, if that is IPv4's."""
+    """Writes the checks and the TTL decrement of one hop.
+
+    `check_size` is given the IP header if the packet is IPv4.
+    """
     # The flow may be that of a quote or a first fragment, so the header is read again.
     with b.block() as routed:
         with b.when(flow.family == 4):
@@ -76,6 +83,7 @@ def route(
 
 
 def lower_ttl(b: Builder, ip: Place, ip_at: Operand, failed: Label) -> None:
+    """Writes the code that lowers an IPv4 TTL by one, and mends the header's checksum."""
     total = b.variable(U64, ip.checksum + 0x0101)
     # One more before the carry is folded in, so that the result is never 0xFFFF (RFC 1624).
     b.fill(ip, ttl=ip.ttl - 1, checksum=(total & 0xFFFF) + (total >> 16) - 1)
@@ -84,6 +92,7 @@ def lower_ttl(b: Builder, ip: Place, ip_at: Operand, failed: Label) -> None:
 
 
 def clamp_mss(b: Builder, packet: Place, mtu: Value, scratch: Place) -> None:
+    """Writes the code that lowers a SYN's MSS option to fit the MTU."""
     flow = packet.flow
     is_syn = flow.transport.view(h.TCP_HEADER).flags & h.TCP_SYN != 0
     with b.when((packet.protocol == TCP) & is_syn) as done:

@@ -17,17 +17,19 @@ _MAX_SWEEP_STEPS = 200_000
 
 
 class TrafficMatch(NamedTuple):
+    """The traffic that an interface takes, as boxes, with the text that shows it."""
+
     text: str
     boxes: tuple[Box, ...]
 
     def volume(self) -> int:
-        """How many flows. Of two that match a packet, the one with fewer takes it."""
+        """Counts the flows that it matches. Of two matches for a packet, the smaller one wins."""
         return _volume(self.boxes)
 
 
 @lru_cache(256)
 def traffic_match_of(patterns: tuple[str, ...], is_return: bool, is_wire: bool) -> TrafficMatch:
-    """No patterns mean all traffic."""
+    """Makes the match for some filters, or for their replies. No filters stand for all traffic."""
     boxes = [box for each in patterns for box in parse_filter(each)]
     if not patterns:
         boxes = [Box.everything(family) for family in (4, 6, NOT_IP)[: 2 + is_wire]]
@@ -39,7 +41,7 @@ def traffic_match_of(patterns: tuple[str, ...], is_return: bool, is_wire: bool) 
 
 @lru_cache(256)
 def blocks_of(span: Span) -> tuple[tuple[int, int], ...]:
-    """The fewest aligned powers of two that make up a span: free bits and first value."""
+    """Cuts a span into the fewest aligned blocks of 2**N: each as N and its first value."""
     (low, high), blocks = span, []
     while low <= high:
         free = (high - low + 1).bit_length() - 1

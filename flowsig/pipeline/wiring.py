@@ -1,4 +1,4 @@
-"""From an FPRO's PMs and connections to the graph of which its program is written."""
+"""Builds a share's chain from an FPRO's PMs and connections."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from flowsig.text import quoted
 
 
 class Bypassed(Module):
-    """In the place of a PM that is not required and cannot run."""
+    """Stands in for a PM that is not required and cannot run. It passes every packet."""
 
     counters = ()
 
@@ -79,7 +79,10 @@ def chain_of(fpro: Fpro, courses: Sequence[Course], is_wire: bool, notes: list[s
 def told_apart(
     chain: Chain, fpro: Fpro, courses: Sequence[Course], admitted: Filters, rewriters: Rewriters
 ) -> tuple[Chain, tuple[str, ...]]:
-    """Where connections meet, says which replies go back by which. Also gives notes."""
+    """Decides by which connection replies go back, where several meet.
+
+    Returns the chain, and a remark for each place where no filter tells them apart.
+    """
     merges = {target for target, choices in chain.sources if len(choices) > 1}
     if not merges:
         return chain, ()

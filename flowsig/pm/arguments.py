@@ -39,8 +39,10 @@ _BANDWIDTH_UNITS = {
 
 
 def split(text: str, lines: bool = False) -> list[str]:
-    """The arguments, without comments. With `lines`, a line's end also ends one, `#` starts a
-    comment, and empty ones are left out."""
+    """Splits a configuration into its arguments, without comments.
+
+    With `lines`, a line's end also ends one, `#` starts a comment, and empty ones are left out.
+    """
     found: list[list[str]] = [[]]
     for piece in (_PIECE_OF_LINES if lines else _PIECE).finditer(text):
         if piece[0] == '"':
@@ -58,7 +60,7 @@ def split(text: str, lines: bool = False) -> list[str]:
 
 
 def line_numbers(text: str, arguments: Sequence[str], lines: bool = False) -> list[int]:
-    """From 1: where these start, which are some of what `split` gives, in order."""
+    """Returns the line, from 1, on which each argument starts. They must be in `split`'s order."""
     starts, line, is_new = [], 1, True
     for piece in (_PIECE_OF_LINES if lines else _PIECE).finditer(text):
         if piece[0] == "," or (lines and piece[0] == "\n"):
@@ -77,8 +79,9 @@ def words(text: str) -> list[str]:
 
 
 class Arguments:
-    """`positional` and `keywords` are names with spaces between. Either kind can be given by name.
+    """A configuration's arguments, to be read by name.
 
+    `positional` and `keywords` are names with spaces between, and either kind can be given by name.
     Further arguments are an error, unless `rest` collects them. Click's own elements say
     `lines=False`.
     """
@@ -125,14 +128,17 @@ class Arguments:
         return name in self._given
 
     def every(self, name: str, reader: Callable[[str], T]) -> list[T]:
-        """For a keyword that may be repeated."""
+        """Reads every value of a keyword that may be repeated."""
         try:
             return [reader(each) for each in self._given.get(name, ())]
         except PmError as error:
             raise PmError(f"{name}: {error}") from None
 
     def get(self, name: str, reader: Callable[[str], T], default: D) -> T | D:
-        """If it is repeated, the last one counts, as in Click. `catalogue.refusal` stops that."""
+        """Reads one argument. If it is repeated, the last counts, as in Click.
+
+        `catalogue.refusal` keeps a new request from repeating one.
+        """
         return self.every(name, reader)[-1] if name in self else default
 
     def need(self, name: str, reader: Callable[[str], T]) -> T:
@@ -142,11 +148,15 @@ class Arguments:
 
 
 def expected(what: str, text: str) -> PmError:
+    """Makes the error for an argument that is not what it should be."""
     return PmError(f"expected {what}, not {quoted(text)}")
 
 
 def data(text: str) -> bytes:
-    r"""Without quotes. `\<0a ff>` is hexadecimal, and C's escapes work in double quotes."""
+    """Reads bytes, without their quotes.
+
+    C's escapes work in double quotes, and so does Click's hex.
+    """
 
     def unescaped(found: re.Match[str]) -> str:
         if found[1] is not None:
@@ -166,6 +176,7 @@ def data(text: str) -> bytes:
 
 
 def string(text: str) -> str:
+    """Reads a text, without its quotes."""
     return data(text).decode(errors="replace")
 
 
@@ -186,6 +197,7 @@ def integer(least: int = 0, most: int = 2**32 - 1) -> Callable[[str], int]:
 
 
 def boolean(text: str) -> bool:
+    """Reads true or false, in any of Click's spellings."""
     word = string(text).lower()
     if word not in ("true", "yes", "1", "t", "y", "false", "no", "0", "f", "n"):
         raise expected("true or false", text)
@@ -215,20 +227,22 @@ def _quantity(text: str, units: dict[str, int], what: str) -> Fraction:
 
 
 def real(text: str) -> Fraction:
+    """Reads a number that is not negative, exactly."""
     return _quantity(text, {"": 1}, "a number that is not negative")
 
 
 def time(text: str) -> int:
-    """Nanoseconds. A bare number is seconds."""
+    """Reads a time, and returns nanoseconds. A bare number is seconds."""
     return round(_quantity(text, _TIME_UNITS, "a time such as 30, 1.5s, 20ms or 5min"))
 
 
 def bandwidth(text: str) -> int:
-    """Bytes a second, which is also what a bare number means."""
+    """Reads a rate, and returns bytes a second, which is also what a bare number means."""
     return round(_quantity(text, _BANDWIDTH_UNITS, "a rate such as 10Mbps or 500kBps") / 8)
 
 
 def address(text: str) -> IPv4Address | IPv6Address:
+    """Reads an IPv4 or IPv6 address."""
     try:
         if "%" not in text:
             return ip_address(text)
@@ -238,6 +252,7 @@ def address(text: str) -> IPv4Address | IPv6Address:
 
 
 def address4(text: str) -> IPv4Address:
+    """Reads an IPv4 address."""
     try:
         return IPv4Address(text)
     except ValueError:
@@ -245,6 +260,7 @@ def address4(text: str) -> IPv4Address:
 
 
 def address6(text: str) -> IPv6Address:
+    """Reads an IPv6 address."""
     try:
         if "%" not in text:
             return IPv6Address(text)
@@ -254,7 +270,7 @@ def address6(text: str) -> IPv6Address:
 
 
 def prefix(text: str) -> IPv4Network | IPv6Network:
-    """`ADDRESS/BITS`, `ADDRESS/MASK`, `18.26/16` or one address. Bits past the prefix are cut."""
+    """Reads `ADDRESS/BITS`, `ADDRESS/MASK`, `18.26/16` or one address. Host bits are cleared."""
     start, slash, length = text.partition("/")
     if slash and ":" not in start:
         start += ".0" * (3 - start.count("."))
@@ -272,18 +288,21 @@ def prefix(text: str) -> IPv4Network | IPv6Network:
 
 
 def prefix4(text: str) -> IPv4Network:
+    """Reads an IPv4 prefix, in the forms of `prefix`."""
     if not isinstance(found := prefix(text), IPv4Network):
         raise expected("an IPv4 prefix", text)
     return found
 
 
 def prefix6(text: str) -> IPv6Network:
+    """Reads an IPv6 prefix, in the forms of `prefix`."""
     if not isinstance(found := prefix(text), IPv6Network):
         raise expected("an IPv6 prefix", text)
     return found
 
 
 def ethernet(text: str) -> bytes:
+    """Reads an Ethernet address, written with colons, hyphens or dots."""
     if re.fullmatch(r"[0-9a-fA-F]{1,2}([-:])(?:[0-9a-fA-F]{1,2}\1){4}[0-9a-fA-F]{1,2}", text):
         return bytes(int(each, 16) for each in re.split("[-:]", text))
     if re.fullmatch(r"(?:[0-9a-fA-F]{4}\.){2}[0-9a-fA-F]{4}", text):
@@ -292,7 +311,7 @@ def ethernet(text: str) -> bytes:
 
 
 def port_range(text: str) -> tuple[int, int]:
-    """`FIRST-LAST` or one port, as (first, last)."""
+    """Reads `FIRST-LAST` or one port, and returns the first and the last."""
     found = re.fullmatch(r"([0-9]{1,5})(?:\s*-\s*([0-9]{1,5}))?", text)
     if found is None or not int(found[1]) <= int(found[2] or found[1]) <= 0xFFFF:
         raise expected("a port, or a range such as 1024-65535", text)

@@ -25,6 +25,7 @@ def of(module: Module, counters: Mapping[str, int] | None = None) -> dict[str, H
 
 
 def find(module: Module, name: str, counters: Mapping[str, int] | None = None) -> Handler:
+    """Returns a PM's handler of that name, or raises PmError with a suggestion."""
     known = of(module, counters)
     if name not in known:
         hint = suggestion(name, known) or "; the handler `handlers` lists them"
@@ -33,6 +34,7 @@ def find(module: Module, name: str, counters: Mapping[str, int] | None = None) -
 
 
 def read(module: Module, name: str, tables: Tables, counters: Mapping[str, int]) -> str:
+    """Returns the text of a handler, as `pm-read` shows it."""
     handler = find(module, name, counters)
     if handler.read is None:
         raise PmError(f"the handler {quoted(name)} cannot be read")
@@ -40,6 +42,7 @@ def read(module: Module, name: str, tables: Tables, counters: Mapping[str, int])
 
 
 def act(module: Module, name: str, tables: Tables, text: str) -> None:
+    """Carries out a `pm-write` that changes only the PM's state."""
     handler = find(module, name)
     if handler.act is None:
         how = "is written by an update" if handler.edit else "cannot be written"

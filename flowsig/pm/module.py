@@ -1,4 +1,4 @@
-"""What a PM is to the place where it runs, and what that place offers it."""
+"""The interface between a PM (`Module`) and the place where it runs (`Context`)."""
 
 from __future__ import annotations
 
@@ -37,48 +37,66 @@ class Arrival(NamedTuple):
 
 
 class Context(Protocol):
-    """Where one PM's code runs. Nothing comes back from a call that sends the packet away."""
+    """What a PM's code may use and do: on a platform, alone, or in the checker.
+
+    Each method writes code. After one that sends the packet away, no further code runs for it.
+    """
 
     b: Builder
     packet: Place
-    """A `packet.PACKET`. A PM that rewrites a field keeps it in step, or sets `changes_frames`."""
+    """The parsed packet, a `parse.PACKET`.
+
+    A PM that rewrites a field must update it here too, or set `changes_frames`.
+    """
     scratch_packet: Place
-    """Another, to work in."""
+    """A second `parse.PACKET`, for parsing a frame without disturbing the first."""
     scratch: Place
-    """SCRATCH_BYTES to work in, with anything in them at first. They do not outlast a `capture`."""
+    """SCRATCH_BYTES of working memory.
+
+    They start with any content, and do not outlast a `capture`.
+    """
     arrivals: Sequence[Arrival]
-    """Of one direction, or of both. A PM that needs a wire always gets both."""
+    """The ways in which packets enter the PM here. One that needs a wire gets both directions."""
     queue_ahead: int
     """The capacity of a SimpleQueue that leads straight to this PM, or 0."""
 
     @property
     def annotations(self) -> Place:
-        """ANNOTATION_BYTES, zero at first, that stay with the packet and its copies in this PM."""
+        """Returns ANNOTATION_BYTES that start as zeros, and stay with the packet and its copies."""
 
     def now(self, coarse: bool = False) -> Place:
-        """Nanoseconds, on the clock of `Tables.now`. A coarse one is cheap, and lags by 20 ms."""
+        """Reads the clock of `Tables.now`, in nanoseconds.
+
+        A coarse reading is cheap, and lags by 20 ms.
+        """
 
     def random(self) -> Place:
-        """32 bits."""
+        """Draws 32 random bits."""
 
     def slot(self, missing: Label) -> Operand:
-        """The PM's number in the tables that all PMs of a platform share."""
+        """Returns the PM's number in the tables that all PMs of a platform share."""
 
     def count(self, counter: str) -> None: ...
 
     def drop(self, counter: str) -> None: ...
 
     def leave(self, port: int) -> None:
-        """By an egress port a packet goes on, and by an ingress port back. It counts as passed."""
+        """Sends the packet on by an egress port, or back by an ingress port, and counts it as
+        passed.
+        """
 
     def to_host(self) -> None:
         """Gives the frame to the host's own stack, as if it had come in like this."""
 
     def copy(self, point: Point) -> None:
-        """A copy of the frame, as it is now, goes on from there later. `packet` is parsed anew."""
+        """Makes a copy of the frame, which goes on from `point` later, with `packet`
+        parsed anew."""
 
     def hold(self, point: Point, until: Operand) -> None:
-        """The packet goes on from there at that time, as a copy would. Equal times keep order."""
+        """Holds the packet until a time, and then goes on from `point`.
+
+        Equal times keep their order.
+        """
 
     def punt(self, port: int) -> None:
         """Gives the frame to `Module.slow_path`, as one that came in by that port."""
@@ -87,11 +105,14 @@ class Context(Protocol):
         """Sends the frame through `Module.appliance`. What comes out of that leaves by the port."""
 
     def capture(self) -> None:
-        """Copies the frame to the PM's capture. It ends in a Point, so it stands in no block."""
+        """Copies the frame to the PM's capture.
+
+        It ends in a Point, so it must not stand in a block.
+        """
 
 
 def leave_by(ctx: Context, chosen: Place, among: Iterable[int]) -> None:
-    """For code that several arrivals share: `chosen` holds one of those ports."""
+    """Sends the packet out by the port whose number `chosen` holds, which is one of `among`."""
     *others, last = sorted(set(among))
     for port in others:
         with ctx.b.when(chosen == port):
@@ -100,7 +121,8 @@ def leave_by(ctx: Context, chosen: Place, among: Iterable[int]) -> None:
 
 
 class Rows(NamedTuple):
-    """Keys, one after the other, and likewise their values."""
+    """The rows of a table, packed for one batch call: all keys in a row, and likewise
+    all values."""
 
     keys: bytes
     values: bytes
@@ -115,7 +137,7 @@ class Tables(Protocol):
     """One running PM's tables, from user space. A per-CPU value is the sum of its U64 words."""
 
     slot: int
-    """As `Context.slot`."""
+    """The PM's number in the shared tables, as `Context.slot` gives it in the kernel."""
 
     def now(self) -> int: ...
 
@@ -134,9 +156,9 @@ class Handler(NamedTuple):
     summary: str
     read: Callable[[Tables], str] | None = None
     edit: Callable[[str], str] | None = None
-    """From the written text to the PM's new configuration, which an update then puts in force."""
+    """Makes the PM's new configuration from the written text. An update then puts it in force."""
     act: Callable[[Tables, str], None] | None = None
-    """A write that changes state alone, such as a reset."""
+    """Carries out a write that changes only state, such as a reset."""
 
 
 class Keywords(NamedTuple):
@@ -153,31 +175,34 @@ class Module:
     """A PM with its configuration read. The constructor raises PmError; nothing changes later."""
 
     counters: tuple[str, ...] = ("passed",)
-    """At most MAX_COUNTERS. The first is every PM's, and the context counts it."""
+    """The names of up to MAX_COUNTERS counters. The context counts the first, `passed`, itself."""
     keywords = Keywords()
     tables: tuple[Table, ...] = ()
-    """Its own, under names of its choice. They are made anew for another configuration."""
+    """The PM's own tables, under names of its choice.
+
+    They are made anew for another configuration.
+    """
     persistent_tables: tuple[Table, ...] = ()
-    """More of its own. One outlasts a change of the configuration if its form stays the same."""
+    """The PM's tables that outlast a change of its configuration, as long as their layout stays."""
     connections: int | None = None
-    """How many it may track, if it uses `conntrack`. 0 leaves that to the platform."""
+    """How many connections it may track, if it uses `conntrack`. 0 leaves that to the platform."""
     adoption_seconds: int = 0
-    """For how long what `adopting` gives is of use."""
+    """For how many seconds the module from `adopting` takes up connections that stood before."""
     claims: tuple[Claim, ...] = ()
     remarks: tuple[str, ...] = ()
     """What the operator should hear at set-up."""
     captures = False
-    """It calls `Context.capture`, and its counters start with CAPTURE_COUNTERS."""
+    """Whether it calls `Context.capture`. Its counters must then start with CAPTURE_COUNTERS."""
     changes_frames = False
-    """Its context parses a frame again when it leaves."""
+    """Whether a frame must be parsed again when it leaves the PM."""
     forks = False
-    """An ingress port may lead to several egress ports."""
+    """Whether an ingress port may lead to several egress ports."""
     needs_wire = False
-    """It works on whole frames, so a routed service refuses it."""
+    """Whether it works on whole frames, so that a routed service refuses it."""
     uses_worker = False
-    """It calls `Context.hold` or `Context.punt`, or has a periodic task."""
+    """Whether it calls `Context.hold` or `Context.punt`, or has a periodic task."""
     can_do_without_worker = False
-    """It holds only joined packets, to have them cut. So it loads where no worker can start."""
+    """Whether it needs the worker only to cut GSO packets, and so loads where none can start."""
     appliance: tuple[str, ...] = ()
     """The NIC by which forward traffic leaves for an appliance, and the one by which it returns."""
     collector: tuple[IPv4Address | IPv6Address, int] | None = None
@@ -202,7 +227,9 @@ class Module:
 
     @property
     def code_key(self) -> Hashable:
-        """Modules of one class and shape have the same code, and differ in their rows at most."""
+        """Modules of one class with equal keys have the same code, and differ in their rows at
+        most.
+        """
         return self.pm.config, tuple((each.nic, each.direction) for each in self.pm.ports)
 
     @property
@@ -210,37 +237,37 @@ class Module:
         return type(self).rewritten is not Module.rewritten
 
     def describe(self) -> list[str]:
-        """What `pm-show` prints."""
+        """Returns the lines that `pm-show` prints."""
         raise NotImplementedError
 
     def rows(self) -> Mapping[Table, Rows]:
-        """What tables hold when they are made."""
+        """Returns the rows that its tables hold when they are made."""
         return {}
 
     def handlers(self) -> Mapping[str, Handler]:
-        """Beside those that every PM has."""
+        """Returns its own handlers, beside those that every PM has."""
         return {}
 
     def adopting(self, earlier: Module) -> Module:
-        """The PM for a share in which it had no state so far, and ran as `earlier`."""
+        """Returns the module to run in a share where the PM ran as `earlier`, without state."""
         return self
 
     def carry_over(self, tables: Tables) -> None:
-        """Brings its `persistent_tables` tables up to date, each time that a generation is
-        loaded."""
+        """Brings its `persistent_tables` up to date, each time that a generation is loaded."""
 
     @classmethod
     def novelty(cls, pm: Pm) -> str:
-        """What it does by default that the last release would silently leave undone."""
+        """Says what it does by default that the last release would silently leave undone."""
         return ""
 
     def losses(self, earlier: Module) -> Iterator[str]:
-        """Which standing connections end if it replaces that configuration of the same PM."""
+        """Says which standing connections end if it replaces that configuration of the same PM."""
         if set(earlier.persistent_tables) - set(self.persistent_tables):
             yield "it forgets its state, so connections that depend on that end"
 
     def rewritten(self, boxes: Sequence[Box]) -> Sequence[Box]:
-        """What may leave forward, of the traffic that comes in. Replies to that are let back.
+        """Returns the traffic that may leave forward, given what comes in. Replies to that are let
+        back.
 
         A PM that has claims, or that changes addresses or ports, must override this.
         """
@@ -259,11 +286,14 @@ class Module:
         return ()
 
     def write(self, ctx: Context) -> None:
-        """The code for every arrival. A context may ask for it more than once."""
+        """Writes the code for every arrival. A context may ask for it more than once."""
         for arrival in ctx.arrivals:
             ctx.b.enter(arrival.point)
             self.emit(ctx, arrival)
             ctx.leave(arrival.onward[0])
 
     def emit(self, ctx: Context, arrival: Arrival) -> None:
-        """A packet that comes out at the end of this code leaves by the first onward port."""
+        """Writes the code for one arrival.
+
+        A packet that falls through leaves by the first onward port.
+        """

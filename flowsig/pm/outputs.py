@@ -15,11 +15,12 @@ _WORDS = {"drop": DROP, "host": HOST}
 
 
 def ports(pm: Pm) -> list[int]:
+    """Returns the positions of a PM's egress ports, in the order of its outputs."""
     return [at for at, port in enumerate(pm.ports) if port.direction is Direction.EGRESS]
 
 
 def read(pm: Pm, text: str) -> int:
-    """The position of the output's port, or DROP or HOST."""
+    """Reads an output's number or name. Returns the position of its port, or DROP or HOST."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if not (text.isascii() and text.isdecimal() and len(text) < 6):
@@ -31,13 +32,17 @@ def read(pm: Pm, text: str) -> int:
 
 
 def describe(pm: Pm, target: int) -> str:
+    """Writes a target as `pm-show` does."""
     if target in (DROP, HOST):
         return "drop" if target == DROP else "to the host"
     return f"output {ports(pm).index(target)} ({pm.ports[target].name})"
 
 
 def send(ctx: Context, arrival: Arrival, target: Place, possible: Iterable[int]) -> None:
-    """Comes to its end for DROP alone. It needs the counter `unconnected`."""
+    """Sends the packet to the output in `target`, and falls through only for DROP.
+
+    The PM must have the counter `unconnected`.
+    """
     b = ctx.b
     for each in sorted(set(possible) - {DROP}):
         with b.when(target == each):
@@ -50,7 +55,10 @@ def send(ctx: Context, arrival: Arrival, target: Place, possible: Iterable[int])
 
 
 def send_all(ctx: Context, arrival: Place, target: Place, possible: Sequence[int]) -> None:
-    """For code that all arrivals share. Return traffic goes back, unless the target is DROP."""
+    """Like `send`, for code that all arrivals share.
+
+    Return traffic goes back, unless it is dropped.
+    """
     b = ctx.b
     for each in ctx.arrivals:
         with b.when((arrival == each.port) & (target != DROP)):

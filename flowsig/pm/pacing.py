@@ -11,10 +11,11 @@ from flowsig.pm.module import Context
 from flowsig.pm.packet import gso
 
 LINE = Layout(free=U64, waiting=U64, last=U64)
-"""When the next packet's turn comes, how many are held, and when the last of those is due."""
+"""A paced line: when its next turn is, how many packets wait, and when the last of them is due."""
 
 
 def at_least(b: Builder, target: Place, least: Operand) -> None:
+    """Raises a variable to `least` if it is lower."""
     with b.when(target < least):
         b.set(target, least)
 
@@ -37,7 +38,7 @@ def forget_lost(b: Builder, line: Place, now: Place) -> None:
 
 
 def wait(ctx: Context, line: Place, due: Place, now: Place, resumed: Point) -> None:
-    """Holds a packet that is early, or would overtake. The code at `resumed` calls `release`."""
+    """Holds a packet that is early or would overtake. The code at `resumed` must call `release`."""
     b = ctx.b
     forget_lost(b, line, now)
     with b.when((due > now) | (line.waiting != 0)):
@@ -49,5 +50,6 @@ def wait(ctx: Context, line: Place, due: Place, now: Place, resumed: Point) -> N
 
 
 def release(b: Builder, line: Place) -> None:
+    """Counts a held packet as no longer waiting."""
     with b.when(line.waiting != 0):
         b.add(line.waiting, -1)

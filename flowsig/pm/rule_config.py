@@ -22,18 +22,20 @@ _COUNTS = Layout(packets=U64, bytes=U64)
 
 
 def name(word: str) -> str:
+    """Reads the name of a rule or a protocol."""
     if not re.fullmatch(r"[\w.@:+-]{1,64}", word):
         raise a.expected("a name of up to 64 letters, digits and . @ : + - _", word)
     return word
 
 
 def with_setting(config: str, keyword: str, values: Iterable[str]) -> str:
+    """Returns a configuration in which a keyword has these values in place of its earlier ones."""
     kept = [each for each in a.split(config, lines=True) if each.split()[0] != keyword]
     return "\n".join([*kept, *(f"{keyword} {each}" for each in values)])
 
 
 class Config:
-    """Whatever does not start with one of the keywords is a rule."""
+    """A configuration of settings and rules. Whatever does not start with a keyword is a rule."""
 
     def __init__(self, text: str, keywords: str, most: int) -> None:
         self.args = a.Arguments(text, "", keywords, rest=True)
@@ -91,7 +93,7 @@ class Config:
 
 
 class Hits:
-    """Packets and their frames' bytes, for each of some things that have a label."""
+    """Counts packets and bytes for each of some labelled things, such as rules."""
 
     def __init__(self, labels: Sequence[str]) -> None:
         self._labels = labels
@@ -117,6 +119,8 @@ class Hits:
 
 
 def resetter(table: Table) -> Handler:
+    """Makes a handler that sets a table of hits to zero."""
+
     def reset(tables: Tables, _: str) -> None:
         for key, row in tables.items(table):
             if any(row):

@@ -15,6 +15,8 @@ from flowsig.pm.rule_config import Config, Hits
 
 
 class Selector(Module):
+    """The base of PMs that look a key up, and send the packet to the output of its rule."""
+
     forks = True
 
     def __init__(self, pm: Pm, config: Config) -> None:

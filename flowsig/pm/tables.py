@@ -13,6 +13,8 @@ from flowsig.pm.module import PmError, Rows
 
 
 class KernelTables:
+    """Reads and writes a PM's tables in BPF maps."""
+
     def __init__(
         self,
         open_map: Callable[[Table], Map],
@@ -60,6 +62,8 @@ class KernelTables:
 
 
 class InterpretedTables:
+    """Reads and writes a PM's tables in the interpreter."""
+
     slot = 0
 
     def __init__(self, interpreter: Interpreter, now: Callable[[], int]) -> None:
@@ -92,6 +96,7 @@ class InterpretedTables:
 
 
 def pairs_of(table: Table, rows: Rows) -> list[tuple[bytes, bytes]]:
+    """Splits packed rows into pairs of key and value."""
     keys = struct.iter_unpack(f"{table.key.size}s", rows.keys)
     values = struct.iter_unpack(f"{table.value.size}s", rows.values)
     return [(key, value) for (key,), (value,) in zip(keys, values, strict=True)]

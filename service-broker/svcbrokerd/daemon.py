@@ -28,7 +28,7 @@ from svcbrokerd.store.locks import RecordLocks
 from svcbrokerd.store.opening import open_store
 
 STORE_WAIT = 30.0
-"""Seconds for an etcd that starts at the same time."""
+"""How many seconds to wait for an etcd that starts at the same time."""
 
 
 async def _join(store: Store, registry: Registry, provider: str) -> None:

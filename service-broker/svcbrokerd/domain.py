@@ -61,9 +61,9 @@ class Usage(Struct, frozen=True):
     """What a segment takes, or what all bookings take together."""
 
     cycles: dict[str, float] = {}
-    """By platform."""
+    """The cycles a second on each platform."""
     bandwidth: dict[str, float] = {}
-    """By the name that `planning` gives each link."""
+    """The Mbit/s on each link, by the name that `planning` gives it."""
     blocks: dict[str, float] = {}
     """1 for each block of ports that a NAT was given."""
 
@@ -76,7 +76,7 @@ class View(NamedTuple):
 
     provider: str
     platforms: Mapping[str, Registration]
-    """Those that are alive and not drained."""
+    """The platforms that are alive and not drained."""
     booked: Usage
     granted: Usage = NOTHING
     """What the service in hand has already. It may keep that, however little is free now."""
@@ -90,10 +90,10 @@ class Solution(Struct, frozen=True):
     part: Part
     usage: Usage
     chain: tuple[WantedPm, ...]
-    """With the configurations that were left to the broker filled in."""
+    """The PMs, with the configurations that were left to the broker filled in."""
     entry_address: str
     exit_address: str
-    """Those of the first ingress and the last egress: a border tunnel's peer needs them."""
+    """The addresses of the first ingress and the last egress, which a border's peer needs."""
     leaving: tuple[str, ...]
     """The filters that describe what goes out."""
     reasons: tuple[str, ...] = ()

@@ -34,7 +34,7 @@ _Result = TypeVar("_Result")
 
 
 class LockedService:
-    """One service, during one turn."""
+    """A service's record, while its lock is held."""
 
     def __init__(self, turn: RecordLock, record: Service) -> None:
         self._turn, self.key, self.record = turn, turn.key, record
@@ -55,6 +55,8 @@ class LockedService:
 
 
 class Intents:
+    """Plans, sets up, changes and deletes services by their intents."""
+
     def __init__(
         self, store: Store, work: RecordLocks, bookings: Bookings, providers: Providers | None
     ) -> None:
@@ -74,7 +76,9 @@ class Intents:
         return await self._work.on(key, run)
 
     async def plan(self, intent: Intent) -> tuple[Plan, tuple[str, ...]]:
-        """What `send` would do now, and what cannot be told of its expectations."""
+        """Returns the plan that `send` would follow now, and what cannot be told of its
+        expectations.
+        """
         key = records.services_of(intent.tenant) + intent.service
         record = await records.read(self._store, key, Service) or Service()
         wanted, remarks = await self._wanted(key, record, intent)
@@ -84,7 +88,10 @@ class Intents:
     async def _wanted(
         self, key: str, record: Service, sent: Intent
     ) -> tuple[Intent, tuple[str, ...]]:
-        """An intent that is sent again is not refused because it cannot be confined yet."""
+        """Works out the intent to carry out.
+
+        One that is sent again is not refused for its confinement.
+        """
         old, wanted = record.intent, wanted_after(record.intent, sent)
         if old and old != wanted and old == replace(wanted, confined_to=old.confined_to):
             try:
@@ -94,8 +101,10 @@ class Intents:
         return wanted, ()
 
     async def send(self, intent: Intent) -> tuple[Plan, bool, tuple[str, ...]]:
-        """Returns once the service runs and is on disk: with whether anything has changed, and
-        with remarks on its expectations and its health."""
+        """Sets an intent up or updates it, and returns once it runs and is on disk.
+
+        Returns its plan, whether anything has changed, and remarks on its expectations and health.
+        """
 
         async def step(job: LockedService) -> tuple[Plan, bool, tuple[str, ...]]:
             await self._undo(job)
@@ -161,7 +170,8 @@ class Intents:
         return has_changed or was_mended or were_mended
 
     async def _replace(self, job: LockedService, intent: Intent) -> None:
-        """The old one goes first, since platforms refuse two services for the same traffic."""
+        """Deletes the service and sets it up anew, since platforms refuse two for the
+        same traffic."""
         if attempt := job.record.attempt:
             # Nothing is taken down unless there is a plan for what comes after it.
             bare = replace(intent, expectations=None)
@@ -200,7 +210,10 @@ class Intents:
             await self._attempt(job, intent, tries - 1)
 
     async def delete(self, tenant: str, service: str) -> tuple[bool, str]:
-        """Whether there was such a service, and why something of it is left, if it is."""
+        """Deletes a service.
+
+        Returns whether it existed, and why something of it is left, if it is.
+        """
 
         async def step(job: LockedService) -> tuple[bool, str]:
             existed, attempt = job.record != Service(), job.record.attempt

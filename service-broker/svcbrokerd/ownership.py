@@ -20,7 +20,7 @@ MAX_ANNOTATION_BYTES = 32 << 20
 
 
 class _Annotation(msgspec.Struct, omit_defaults=True):
-    """Platforms store it, as compressed JSON."""
+    """All that a broker needs to take a booking back. Platforms store it as compressed JSON."""
 
     format: int
     segment: Segment
@@ -44,24 +44,26 @@ def _with_configs(chain: Iterable[WantedPm], segment: Segment) -> tuple[WantedPm
 def purpose_of(
     intent: Intent, segment: Segment, parts: Iterable[Part] = (), revision: str = ""
 ) -> Purpose:
-    """`segment` is this domain's, and `parts` are given only for a service across providers."""
+    """Records what a booking is for. `parts` are given only for a service across providers."""
     lean = replace(intent, chain=_without_configs(intent.chain, segment))
     return Purpose(lean, tuple(replace(each, route=()) for each in parts), revision)
 
 
 def intent_of(layout: Layout) -> Intent | None:
+    """Returns the whole intent that a layout carries out, or None for a peer's part."""
     intent = layout.purpose.intent
     return intent and replace(intent, chain=_with_configs(intent.chain, layout.segment))
 
 
 def plan_of(layout: Layout, parts: tuple[Part, ...] = ()) -> Plan:
-    """With the route that the booking has now."""
+    """Returns a service's plan, with the route that its booking has now."""
     solution, parts = layout.solution, parts or layout.purpose.parts
     own = replace(solution.part, price=parts[0].price) if parts else solution.part
     return Plan((own, *parts[1:]), solution.reasons)
 
 
 def owner_of(booking_id: str, booking: Booking, layout: Layout) -> Owner:
+    """Makes the mark that goes to the head with a layout."""
     segment, solution = layout.segment, layout.solution
     solution = replace(solution, chain=_without_configs(solution.chain, segment), reasons=())
     annotation = _Annotation(
@@ -71,7 +73,10 @@ def owner_of(booking_id: str, booking: Booking, layout: Layout) -> Owner:
 
 
 def booking_of(shown: uni.ServiceInfo) -> Booking:
-    """Raises Infeasible if the note cannot be read, or is not about this service."""
+    """Rebuilds a booking from a platform's copy of the service.
+
+    Raises Infeasible if the annotation cannot be read, or is about another service.
+    """
     owner, key = shown.owner, shown.key
     assert owner is not None
     try:

@@ -20,12 +20,15 @@ if TYPE_CHECKING:
 
 
 def is_same_service(old: Intent | None, new: Intent) -> bool:
-    """Whether they differ in their expectations at most."""
+    """Whether two intents differ in their expectations at most."""
     return old is not None and replace(old, expectations=new.expectations) == new
 
 
 def wanted_after(current: Intent | None, sent: Intent) -> Intent:
-    """An administrator's change lifts no confinement, unless it takes other traffic altogether."""
+    """Returns the intent to carry out. An administrator's change keeps a tenant's confinement.
+
+    That ends only if the change takes other traffic altogether.
+    """
     if current and not sent.confined_to and is_within(sent.source, current.confined_to):
         sent = replace(sent, confined_to=current.confined_to)
     return sent.following(current)
@@ -37,18 +40,18 @@ class Proposals:
         self.check_pool = CheckPool()
 
     def _whole_domain(self) -> View:
-        """An end point behind a platform that is lost is ours all the same."""
+        """Returns all platforms, since an end point behind a lost one is ours all the same."""
         return View(self._bookings.provider, self._bookings.registry.known, NOTHING)
 
     async def across(self, intent: Intent) -> Providers | None:
-        """Whom to ask, if the intent leaves the domain."""
+        """Returns the other providers if the intent leaves the domain, and None if it does not."""
         await self._bookings.registry.warm()
         view = self._whole_domain()
         is_ours = planning.owns(view, intent.source), planning.owns(view, intent.destination)
         return self._providers if is_ours == (True, False) else None
 
     async def kept(self, key: str, record: Service, intent: Intent) -> Booking | None:
-        """The booking, if the intent can be met by an update of what runs."""
+        """Returns the service's booking, if the intent can be met by an update of what runs."""
         old = record.intent
         booking = await self._bookings.get(record.attempt) if record.attempt else None
         if old is None or booking is None or booking.is_released:
@@ -61,7 +64,7 @@ class Proposals:
     async def propose(
         self, key: str, record: Service, intent: Intent
     ) -> tuple[Plan, tuple[str, ...]]:
-        """With what cannot be told of its expectations."""
+        """Returns the plan for an intent, and what cannot be told of its expectations."""
         verify.check_patterns(intent, record.intent)
         booking, segment = await self.kept(key, record, intent), planning.segment_of(intent)
         old = record.intent

@@ -16,13 +16,18 @@ CHECK_SECONDS = 20.0
 
 
 class Violated(Infeasible):
+    """A plan breaks an expectation. `trace` is the path of a packet that shows it."""
+
     def __init__(self, text: str, trace: tuple[str, ...]) -> None:
         super().__init__("expectation", text)
         self.trace = trace
 
 
 def check_patterns(intent: Intent, current: Intent | None) -> None:
-    """A head gets the filter as prefixes and ports, and across providers no expectations."""
+    """Refuses patterns with pitfalls.
+
+    A head sees the filter only as prefixes and ports, so it cannot.
+    """
     is_new = current is None or current.only != intent.only
     if is_new and (cause := pitfall(intent.only)):
         raise Infeasible("filter", f"its filter: {cause}")
@@ -40,7 +45,7 @@ async def verify(
     solution: Solution,
     unaffected: tuple[Expected, ...] = (),
 ) -> tuple[str, ...]:
-    """Returns what could not be told."""
+    """Checks a plan's expectations, or raises Violated. Returns what could not be told."""
     fpr = planning.fpr_of(view, segment, solution, None, None, intent.service)
     return _told(await check_pool.rule(intent.tenant, Case(fpr, None, unaffected), CHECK_SECONDS))
 
@@ -60,7 +65,7 @@ async def verify_across(
     plan: Plan,
     unaffected: tuple[Expected, ...] = (),
 ) -> tuple[str, ...]:
-    """Other providers show no routes, so the chain is checked as if it were at the head."""
+    """Checks a chain across providers as if it ran at the head, since others show no routes."""
     if any(catalogue.needs_address(pm) for pm in intent.chain):
         case = Case(Fpr("", expectations=intent.expectations or ()), None, unaffected)
         return _told(without_answer(case, "another provider chooses the NAT's address"))

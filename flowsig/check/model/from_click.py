@@ -25,7 +25,7 @@ _CLIENTS, _SERVERS = 0, 1
 def network_of_configurations(
     files: Sequence[tuple[str, str]], defined: Mapping[str, str] | None = None
 ) -> Network:
-    """Each is a file's name and its text. Raises BuildError."""
+    """Builds the network from files, each given as its name and its text. Raises BuildError."""
     network, module_of = Network([], []), cache(lambda text: _module(text, defined))
     seen: Counter[str] = Counter()
     for file, text in files:

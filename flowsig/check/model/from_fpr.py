@@ -38,14 +38,18 @@ from flowsig.text import quoted
 
 
 class Service(NamedTuple):
+    """A route to be checked, with its name and the places in the file that defines it."""
+
     fpr: Fpr
     name: str = ""
     tenant: str = ""
     origins: Mapping[tuple[str, str], tuple[str, int]] = {}
-    """File and line by kind and name. The kinds are those of a Box, and `config`: where the
-    configuration of the PM of that name begins."""
+    """The file and line of each thing, by its kind and name.
+
+    The kinds are those of a Box, and `config` for the start of a PM's configuration.
+    """
     prefixes: tuple[str, ...] | None = None
-    """The tenant's. None for an administrator, whose traffic is not confined."""
+    """The tenant's prefixes. None for an administrator, whose traffic is not confined."""
     tunnel_port: int = 4789
     control_ports: tuple[int, ...] = (50001, 50002)
 
@@ -55,7 +59,7 @@ class Service(NamedTuple):
 
 
 class _Taker(NamedTuple):
-    """One of the matches on a NIC."""
+    """One service's traffic match on a NIC."""
 
     part: _Part
     interface: int
@@ -70,7 +74,7 @@ class _Taker(NamedTuple):
         return self.taken.volume(), self.is_return
 
     def rivals(self) -> Iterator[_Taker]:
-        """Another tenant's overlap would be refused, so it takes nothing away here."""
+        """Yields the overlapping matches of the same tenant. Another tenant's would be refused."""
         part = self.part
         for each in part.host.takers[part.plan.interfaces[self.interface].nic]:
             if (
@@ -82,7 +86,7 @@ class _Taker(NamedTuple):
                 yield each
 
     def narrower(self) -> Iterator[_Taker]:
-        """Those that win against it, whatever flows there have been."""
+        """Yields the matches that win against this one, whatever flows there have been."""
         return (e for e in self.rivals() if e.rank() < self.rank() and not e.is_contested())
 
     def is_contested(self) -> bool:
@@ -114,7 +118,7 @@ class _Host:
 
 
 def network_of(services: Sequence[Service]) -> Network:
-    """Raises BuildError."""
+    """Builds the network of some services. Raises BuildError if no platform would run one."""
     hosts: defaultdict[str, _Host] = defaultdict(_Host)
     for service in services:
         _note_addresses(service, hosts)
@@ -172,7 +176,7 @@ def _both_directions(forward: int, back: int) -> tuple[Passage, ...]:
 
 
 class _Part:
-    """A share."""
+    """Builds the boxes of one share."""
 
     def __init__(self, service: Service, share: Share, hosts: Mapping[str, _Host]) -> None:
         self.service, self.share, self.platform = service, share, share.fpro.platform.name
@@ -239,7 +243,7 @@ class _Part:
             raise BuildError(cause, self.service.origin("PM", pm.name)) from None
 
     def _interface(self, at: int, interface: ShareInterface) -> Box:
-        """Gives the box that faces the PMs."""
+        """Makes the boxes of one interface, and returns the one that faces the PMs."""
         share, service = self.share, self.service
         guarded = antispoof.guarded_keys(service.tunnel_port, service.control_ports)
         duties = Duties(
@@ -303,7 +307,7 @@ class _Part:
         ]
 
     def note_narrower(self) -> None:
-        """Once every part is built."""
+        """Tells each edge which others take traffic from it. Every share must have been built."""
         for at, edge in self.edges.items():
             for taker in self._takers_at(at, self.plan.interfaces[at]):
                 others = (each for each in taker.narrower() if each.part is not self)

@@ -14,7 +14,7 @@ from flowsig.symbolic.context import Code, Passage, code_of
 UNTAKEN = "untaken"
 """The counter under which an interface drops what is not its service's traffic."""
 NOT_TRANSIT = "not-transit"
-"""And what no filter could take: multicast, say, or what is addressed to the platform."""
+"""The counter for what no filter could take, such as multicast or packets for the platform."""
 
 
 class Origin(NamedTuple):
@@ -26,7 +26,7 @@ class Origin(NamedTuple):
 
 
 class BuildError(ValueError):
-    """No platform would run it."""
+    """The network cannot be built, because no platform would run it."""
 
     def __init__(self, cause: str, origin: Origin | None = None) -> None:
         super().__init__(f"{origin}: {cause}" if origin else cause)
@@ -49,7 +49,7 @@ class Box:
     configured_at: Origin | None = None
     """Where the first line of its configuration stands."""
     line_origins: Callable[[int], Origin | None] = lambda _: None
-    """Where a line stands that does not follow the one before."""
+    """Finds the file and line of a configuration's line, where those do not follow each other."""
     queue_ahead: int = 0
     unknown: str = ""
     """Why its code does not tell what it does, if that is so."""
@@ -58,7 +58,7 @@ class Box:
     repetition: int = 0
     """How many boxes ahead of it in a row have the same configuration."""
     links: dict[int, Link | Edge] = field(default_factory=dict, repr=False)
-    """By the port by which a packet leaves. What leaves by any other is dropped."""
+    """Where each port leads. A packet that leaves by any other port is dropped."""
 
     @cached_property
     def code(self) -> Code:
@@ -69,7 +69,10 @@ class Box:
 
     @property
     def identity(self) -> object:
-        """No other box of its network has it. A PM that an update keeps, with its secrets, does."""
+        """Names the box within its network.
+
+        A PM that an update keeps has the same identity after it.
+        """
         if self.kind != "PM":
             return self
         whose = self.tenant, self.service, self.platform, self.repetition
@@ -81,7 +84,7 @@ class Box:
         return f"{self.kind} {self.name}" + (f" on {self.platform}" if self.platform else "")
 
     def origin_of(self, line: int) -> Origin | None:
-        """Of a line of its configuration."""
+        """Returns the file and line of a line of its configuration."""
         if not self.configured_at:
             return self.origin
         file, first = self.configured_at
@@ -95,7 +98,7 @@ class Box:
 
 @dataclass(frozen=True)
 class _Source:
-    """Those that are equal have the same code, with the same listings."""
+    """What a box's code is written from. Equal sources give the same code and the same listings."""
 
     module: Module = field(compare=False)
     same: object
@@ -135,7 +138,7 @@ class Link(NamedTuple):
 
 @dataclass(eq=False)
 class Edge:
-    """Where hosts are. Clients send in at an ingress, and servers answer at an egress."""
+    """A place where hosts are. Clients send in at an ingress, and servers answer at an egress."""
 
     name: str
     is_ingress: bool
@@ -149,11 +152,11 @@ class Edge:
     takes: str = ""
     """A pattern for what is meant to come in here. Empty for all."""
     narrower: list[Edge] = field(default_factory=list, repr=False)
-    """Those of other services that take some of its traffic away."""
+    """The edges of other services that take some of its traffic away."""
 
     @property
     def place(self) -> object:
-        """Edges that face the same hosts have the same."""
+        """Returns a key that is equal for edges that face the same hosts."""
         return (self.platform, self.nic) if self.nic else self
 
     @property
@@ -163,6 +166,8 @@ class Edge:
 
 @dataclass(eq=False)
 class Network:
+    """The boxes to be checked, and the edges at which packets enter and leave them."""
+
     boxes: list[Box]
     edges: list[Edge]
 

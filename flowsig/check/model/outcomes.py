@@ -1,4 +1,4 @@
-"""How a packet's way can end. The trace of one packet and the search over all share this."""
+"""How a packet's path can end. The trace of one packet and the search over all share this."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Fate(StrEnum):
 class End(NamedTuple):
     fate: Fate
     box: Box | None
-    """The last one."""
+    """The last box that the packet was in."""
     cause: str = ""
     """A drop's counter, or why the rest is unknown."""
     edge: Edge | None = None
@@ -52,14 +52,14 @@ NO_ENTRY = End(Fate.UNTAKEN, None)
 
 
 def refusal(box: Box, port: int) -> End | None:
-    """The end of a packet for which the box's code cannot be run."""
+    """Returns the end of a packet for which the box's code cannot be run, or None if it can."""
     if box.unknown:
         return End(Fate.UNKNOWN, box, box.unknown)
     return None if port in box.code.starts else End(Fate.DROPPED, box, "unconnected")
 
 
 def after(box: Box, ending: Ending) -> Link | End | None:
-    """None if the packet goes on as a fork."""
+    """Returns where a packet goes after a box, or how it ends. None if it goes on as a fork."""
     match ending.exit:
         case Exit.LEFT:
             target = box.links.get(ending.port)

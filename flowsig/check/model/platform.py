@@ -1,4 +1,4 @@
-"""A platform's interfaces and actions as modules. They call the code of `click.platform`."""
+"""A platform's interfaces and actions as modules. They call the code of `flowsig.pipeline`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from flowsig.pm.packet.rewrite import Side, port_of
 OUTSIDE, INSIDE = 0, 1
 """The ports of an Interface and of a Redirect."""
 MTU = 1500
-"""Of the links that tunnels run over. It is unknown offline."""
+"""The MTU that is assumed for the links under tunnels, since the true one is unknown offline."""
 
 _CONFINED_INTERFACE = Layout(antispoof_set=U64, is_egress=U8)
 _TARGETS = Table("targets", TableKind.ARRAY, U32, redirect.ROW, 2)
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
     is_claimed: bool
     boxes: tuple[Box, ...]
     port: int | None
-    """By which the module lets out what this takes. None if it is another's."""
+    """The port by which the matching traffic leaves the module. None if it is another service's."""
     is_contested: bool = False
     """It takes only the replies to flows that left by its interface."""
 
@@ -51,10 +51,13 @@ class Listener(NamedTuple):
     local: tuple[Box, ...]
     """What is addressed to the host, or to an address that a service has claimed on it."""
     entries: tuple[Entry, ...]
-    """The first that matches wins."""
+    """The matches on the NIC, of which the first that matches wins."""
 
     def sort(self, ctx: Context, untaken: Label) -> Iterator[int]:
-        """The body of a loop over this is written for each port, and must leave its block."""
+        """Sorts a packet to its port. A loop over this writes its body once for each port.
+
+        That body must leave its block.
+        """
         b, flow = ctx.b, ctx.packet.flow
         if not self.is_wire:
             b.goto(untaken, routing.is_never_forwarded(ctx.packet))
@@ -121,7 +124,7 @@ class Duties(NamedTuple):
     is_egress: bool
     is_wire: bool
     listener: Listener | None
-    """None at a tunnel."""
+    """The NIC's matches, or None at a tunnel."""
     claimed: tuple[Box, ...]
     guard: Pattern | None
     tunnel_family: int
@@ -225,7 +228,10 @@ class Redirect(_Plumbing):
 
 
 class Junction(_Plumbing):
-    """Packets come in by port 0, and leave for each of `targets` by the ports from 1 on."""
+    """A branch in the connections.
+
+    Packets come in by port 0, and leave for `targets` from port 1 on.
+    """
 
     def __init__(
         self,

@@ -26,7 +26,10 @@ def outline(family: int, protocol: int, options: int = 0, payload: int = 0) -> H
 
 
 def build(family: int, values: Mapping[str, int], payload: bytes = b"") -> bytes:
-    """Of fields by name, and `mss`. The others are as usual. A `length` adds zeros at the end."""
+    """Makes a frame from fields by name, and `mss`. The others get their usual values.
+
+    A `length` adds zeros at the end.
+    """
     protocol = values.get("proto", TCP)
     options = _MSS + values["mss"].to_bytes(2) if "mss" in values else b""
     at = outline(family, protocol, len(options), len(payload))
@@ -46,7 +49,7 @@ def build(family: int, values: Mapping[str, int], payload: bytes = b"") -> bytes
 
 
 def with_checksums(frame: bytes) -> bytes:
-    """Those of IPv4, and of TCP, UDP and ICMP in a packet that is whole."""
+    """Fills in the checksum of IPv4, and that of TCP, UDP or ICMP if the packet is no fragment."""
     at, made = headers_of(frame), bytearray(frame)
 
     def put(offset: int, start: int, end: int, added: int = 0) -> None:
@@ -93,7 +96,9 @@ def is_syn(frame: bytes) -> bool:
 
 
 def answer(frame: bytes) -> bytes | None:
-    """The next step of a TCP handshake, a datagram turned round, or an echo's reply."""
+    """Makes a host's answer: the next step of a handshake, a datagram turned round, or an echo
+    reply.
+    """
     at, got, payload = headers_of(frame), values_of(frame), payload_of(frame)
     if not at.has_transport:
         return None

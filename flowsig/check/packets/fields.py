@@ -17,7 +17,7 @@ PROTOCOLS = {name: each[0] for name, each in names.PROTOCOLS.items() if len(each
 
 
 class Headers(NamedTuple):
-    """Where they start, as the data plane reads the frame."""
+    """Where a frame's headers start, as the data plane reads it."""
 
     family: int
     """0 if the frame has no whole IP header."""
@@ -50,12 +50,12 @@ class Field(NamedTuple):
     name: str
     header: Header
     offset: int
-    """In bits, from the start of the header."""
+    """Where the field starts, in bits from the start of its header."""
     bits: int
     family: int = 0
-    """0 for both."""
+    """The IP version that has the field, or 0 for both."""
     protocols: tuple[int, ...] = ()
-    """None at all means any."""
+    """The protocols that have the field. Empty for any."""
     usual: int = 0
     """What a packet has if nothing is said."""
     show: Callable[[int], str] = str
@@ -129,7 +129,7 @@ ALL = (
     Field("length", _IP, 32, 16, 6),
 )
 FIELDS = {one.name: tuple(each for each in ALL if each.name == one.name) for one in ALL}
-"""A packet has at most one of the fields of a name."""
+"""The fields by name. A name may stand for several, of which a packet has at most one."""
 
 
 def fields_in(headers: Headers) -> dict[str, Field]:
@@ -137,7 +137,7 @@ def fields_in(headers: Headers) -> dict[str, Field]:
 
 
 def family_of(names: Collection[str]) -> int:
-    """Of a packet that has the fields of these names."""
+    """Returns the IP version of a packet that has the fields of these names."""
     return 4 if "id" in names else 6
 
 

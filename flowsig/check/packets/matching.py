@@ -27,12 +27,12 @@ class Matcher(Module):
     def first_matches(
         self, machine: Machine, packets: Packets, numbers: Collection[int]
     ) -> set[int]:
-        """Those of the numbers whose patterns are the first that some packet matches."""
+        """Returns those of the numbers whose pattern is the first match of some packet."""
         ((guard, _, number),) = machine.run(self._code, self._code.starts[0], packets).explained
         return machine.explained(number, guard, numbers)
 
     def matches(self, machine: Machine, packets: Packets) -> Truth:
-        """Any of the patterns."""
+        """Returns the condition that a packet matches any of the patterns."""
         outcome = machine.run(self._code, self._code.starts[0], packets)
         leaving = (each.guard for ending, each in outcome.endings if ending.exit is Exit.LEFT)
         return machine.algebra.bdd.union(leaving)

@@ -25,7 +25,7 @@ _ETHER_AT = {Field.DST_ETHER: 0, Field.SRC_ETHER: 6}
 _DESTINATIONS = (Field.DST4, Field.DST6, Field.DST_PORT)
 
 _Tests = tuple[tuple[Compare, bool], ...]
-"""Each with the outcome that it must have."""
+"""Comparisons, each with the outcome that it must have."""
 
 
 class _Matcher(Module):
@@ -46,7 +46,7 @@ def matches(pattern: Pattern, frame: bytes) -> bool:
 
 
 def sample(pattern: Pattern, is_return: bool = False) -> bytes | None:
-    """None if there is no such packet, or if none was found soon."""
+    """Finds a frame that matches. Returns None if there is none, or if none was found soon."""
     for tests in islice(_alternatives(pattern), _MAX_TRIES):
         if matches(pattern, frame := _fitted(tests, is_return)):
             return frame
@@ -62,7 +62,7 @@ def usual_values(family: int, protocol: int, is_return: bool) -> dict[str, int]:
 
 
 def _alternatives(pattern: Pattern) -> Iterator[_Tests]:
-    """Those in which no field's tests contradict each other."""
+    """Yields the ways to match a pattern in which no field's tests contradict each other."""
     waiting: list[tuple[_Tests, list[tuple[Pattern, bool]]]] = [((), [(pattern, True)])]
     for _ in range(_MAX_STEPS):
         if not waiting:

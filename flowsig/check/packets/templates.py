@@ -34,7 +34,9 @@ class Form(NamedTuple):
     family: int
     protocol: int
     oddity: str = ""
-    """`long`, a few bytes of `options` in each header that can have them, or a first `fragment`."""
+    """What is unusual about it: it is `long`, has `options` in its headers, or is a first
+    `fragment`.
+    """
 
     @property
     def name(self) -> str:
@@ -97,11 +99,14 @@ class Template:
 
     @cached_property
     def compared(self) -> dict[str, Number]:
-        """What `compared_in` gives for packets that nothing has changed."""
+        """Returns the fields to compare, of packets that nothing has changed."""
         return self.compared_in(self.packets) if self.form.protocol == OTHER else self.fields
 
     def compared_in(self, packets: Packets) -> dict[str, Number]:
-        """Their fields. An open protocol may be one with ports, such as SCTP, so those are too."""
+        """Returns the packets' fields to compare.
+
+        That includes ports if the protocol is left open.
+        """
         found = fields_of(self.machine, packets)
         if self.form.protocol != OTHER or "sport" in found:
             return found
@@ -205,7 +210,7 @@ class Template:
         return term
 
     def _put(self, start: int, width: int, value: Number) -> None:
-        """`start` counts bits from the frame's first."""
+        """Sets a field. `start` counts bits from the frame's first."""
         algebra, end = self._algebra, start + width
         for at in range(start // 8, (end + 7) // 8):
             first, last = max(start, 8 * at), min(end, 8 * at + 8)
@@ -227,7 +232,7 @@ def _start(field: Field, at: Headers) -> int:
 
 
 def fields_of(machine: Machine, packets: Packets) -> dict[str, Number]:
-    """Of packets that left a box. Nothing is given of headers that may lie in several places."""
+    """Returns the fields of packets that left a box, but none of a header whose place is unsure."""
     packet = WORK.packet
     places = (packet.flow.family, packet.protocol, packet.network_at, packet.transport_at)
     family, protocol, network_at, transport_at = (machine.value(packets, each) for each in places)
@@ -267,7 +272,7 @@ def macs_of(machine: Machine, frame: Frame) -> list[Number]:
 def agree(
     machine: Machine, one: Mapping[str, Number], other: Mapping[str, Number], names: Iterable[str]
 ) -> Truth:
-    """Where both have the same values for those fields, or neither has them."""
+    """Returns the condition that both have the same values in those fields, or neither has them."""
     algebra = machine.algebra
     found = algebra.bdd.true
     for name in names:

@@ -46,7 +46,7 @@ class Change(NamedTuple):
 
 
 def describe(frame: bytes, depth: int = 0) -> str:
-    """Leaves out what is as usual, Ethernet addresses and checksums."""
+    """Writes a frame as one line, without usual values, Ethernet addresses and checksums."""
     at, values, payload = headers_of(frame), values_of(frame), build.payload_of(frame)
     if not at.family:
         return f"hex {frame.hex()}"
@@ -83,7 +83,10 @@ def describe(frame: bytes, depth: int = 0) -> str:
 
 
 def changes(before: bytes, after: bytes) -> list[Change]:
-    """Of the fields, and of `mss` and `payload`. Ethernet addresses and checksums do not count."""
+    """Lists the fields that differ, with `mss` and `payload`.
+
+    Checksums and Ethernet do not count.
+    """
     old, new = _shown(before), _shown(after)
     if old.get("proto") != new.get("proto"):
         # As at a tunnel's end: what follows the IP header is another thing, and not a changed one.
@@ -106,7 +109,7 @@ def _shown(frame: bytes) -> dict[str, str]:
 
 
 def parse_packet(text: str, within: str = "", is_return: bool = False) -> bytes:
-    """What `describe` writes, a pattern, or `hex` and the bytes of a frame or an IP packet.
+    """Reads a packet: as `describe` writes it, as a pattern, or as `hex` and its bytes.
 
     What a pattern leaves open is chosen to match the pattern `within` too, if that can be.
     """

@@ -11,11 +11,12 @@ from flowsig.symbolic.bdd import Truth
 from flowsig.symbolic.terms import Atom, Bits, Number, Sum, Term, ones
 
 _VARIED = ("src", "dst", "sport", "icmp-id")
-"""What hashes are made of."""
+"""The fields that are varied between tries, because PMs hash them."""
 
 
 def witnesses(templates: Sequence[Template], among: Truth, count: int) -> Iterator[list[bytes]]:
-    """Each is a frame for each of the templates, which together meet the condition, or may."""
+    """Yields lists of frames, one for each template, that together meet the condition
+    or may do so."""
     algebra = templates[0].machine.algebra
     inputs = list(
         {each.term: each for template in templates[::-1] for each in template.inputs}.values()

@@ -1,4 +1,7 @@
-"""The questions that can be put to a network. Each module answers one kind."""
+"""The properties that can be checked of a network, a module for each kind.
+
+Start with `check` below, which calls them. `reach` is the simplest.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,10 @@ def check(
     budget: Budget = Budget(),  # noqa: B008
     before: Network | None = None,
 ) -> list[Finding]:
-    """`before` is what `network` would replace. Raises ValueError for a faulty expectation."""
+    """Runs checks on a network. `before` is the one that it would replace.
+
+    Raises ValueError for a faulty expectation.
+    """
     analysis, found = Analysis(network, budget), list[Finding]()
 
     def ask(

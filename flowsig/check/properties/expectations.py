@@ -159,7 +159,8 @@ def _listed(edges: list[Edge]) -> str:
 
 
 def _untaken(analysis: Analysis, edges: list[Edge], sets: dict[Template, Truth]) -> Iterator[Trace]:
-    """For each NIC and family, a packet that a host could forward, and that no edge there takes."""
+    """Yields, for each NIC and family, a packet that no edge takes and that a host
+    could forward."""
     places: dict[tuple[str, str], list[Edge]] = {}
     for edge in edges:
         if edge.nic:
@@ -230,7 +231,7 @@ def _unknown(
 def _later(
     analysis: Analysis, edge: Edge, earlier: Template, template: Template, where: Truth
 ) -> Iterator[Explored]:
-    """The packets, after another of their flow has left state behind."""
+    """Follows the packets again, after another of their flow has left state behind."""
     first = analysis.explorer.explore(edge, earlier.packets, where & earlier.guard, analysis.logs)
     if first.written:
         logs = first.left_behind(analysis.logs)
@@ -277,7 +278,7 @@ def _keep(
 def _meant(
     analysis: Analysis, edges: list[Edge], sets: dict[Template, Truth]
 ) -> Iterator[tuple[Edge, Template, Truth]]:
-    """The ordinary packets among them, for each edge that is to let them through."""
+    """Yields the ordinary packets of the sets, for each edge that is to let them through."""
     limits = []
     for template in sets:
         explored = [analysis.explored(edge, template) for edge in edges]

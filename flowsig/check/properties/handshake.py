@@ -24,12 +24,12 @@ FORMS = tuple(each for each in PLAIN if each.protocol == TCP)
 
 _TURNED = {"src": "dst", "dst": "src", "sport": "dport", "dport": "sport"}
 _CLIENTS_OWN = ("dscp", "ecn", "flow-label", "ttl", "df")
-"""Its ACK has them as its SYN had."""
+"""The fields that a client's ACK is assumed to have as its SYN had them."""
 _SYN_ACK = h.TCP_SYN | h.TCP_ACK
 
 
 class Handshakes(NamedTuple):
-    """Sets of SYNs."""
+    """The SYNs of a template, sorted by how far their handshake gets."""
 
     arrive: Truth
     succeed: Truth
@@ -84,7 +84,10 @@ def handshakes(analysis: Analysis, edge: Edge, template: Template, among: Truth)
     def answered(
         at: Edge, before: Arrived, guard: Truth, flags: int, to: Edge, sender: Mapping[str, Number]
     ) -> Iterator[tuple[Arrived, Truth]]:
-        """Where the answer to `before` gets to the host that sent `sender`, as that expects it."""
+        """Follows the answer to `before`.
+
+        Yields where it reaches the first sender as that expects it.
+        """
         got = fields_of(machine, before.packets._replace(guard=guard))
         if "seq" not in got:
             return
@@ -129,7 +132,7 @@ def answer_to(
     flags: int = _SYN_ACK,
     more: Mapping[str, Number] | None = None,
 ) -> Template:
-    """What `frames.answer` makes of one packet, for many."""
+    """Makes the answers to a set of packets, as `build.answer` does for one."""
     usual = values_of(build.build(form.family, {"proto": form.protocol}))
     given: dict[str, Number] = {**usual, "reserved": 0, "urgent": 0, "proto": got["proto"]}
     given |= {name: got[other] for name, other in _TURNED.items() if other in got}
@@ -141,7 +144,10 @@ def answer_to(
 
 
 def failing(edge: Edge, tracer: Tracer, sent: list[bytes], from_the_start: bool = False) -> Played:
-    """Plays both hosts. It shows a fault if the SYN arrives, or must, and no connection follows."""
+    """Plays both hosts of a handshake with real packets.
+
+    That shows a fault if the SYN arrives, or must, and no connection follows.
+    """
     traces = [tracer.send(edge, sent[-1])]
     arrived = [
         path for path in traces[0].paths if crosses(edge, path.end) and build.answer(path.frame)
@@ -186,7 +192,7 @@ def cause(traces: tuple[Trace, ...]) -> str:
 
 
 def misfit(sent: bytes, received: bytes) -> str:
-    """What the host that sent one frame finds wrong with the other, as an answer to it."""
+    """Says what the host that sent one frame would find wrong with the other as its answer."""
     answer = build.answer(sent) or b""
     wanted, seen, fields = values_of(answer), values_of(received), fields_in(headers_of(answer))
     names = (*_TURNED, "flags", "ack", *(("seq",) if wanted.get("flags") == h.TCP_ACK else ()))

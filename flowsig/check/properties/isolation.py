@@ -74,7 +74,7 @@ def _of(edge: Edge) -> str:
 
 
 def _rivals(analysis: Analysis, edge: Edge) -> list[Edge]:
-    """Other tenants' edges towards the same hosts."""
+    """Returns other tenants' edges towards the same hosts."""
     place = (edge.platform, edge.nic, edge.is_ingress)
     same = (
         each

@@ -22,7 +22,10 @@ def described(
     sets: Mapping[Template, Truth],
     among: Mapping[Template, Truth] | None = None,
 ) -> str:
-    """`some` says that not all within the ranges are in the set. Only those `among` count."""
+    """Describes a set of packets, counting only those `among`.
+
+    The word `some` says that not all packets within the ranges are in the set.
+    """
     groups: dict[tuple[int, str, str], list[str]] = {}
     for template, where in sets.items():
         possible = template.guard & among[template] if among else template.guard
@@ -46,7 +49,7 @@ def described(
 def _limits(
     analysis: Analysis, template: Template, where: Truth, wanted: Truth, negated: bool = False
 ) -> tuple[list[str], bool]:
-    """The values that each field has in the set, or has not; and whether they say it all."""
+    """Returns the values that each field has in the set, or has not, and whether that is exact."""
     words, covered = [], wanted
     for name in _SHOWN:
         field = template.fields.get(name)
@@ -73,7 +76,7 @@ def _values(bdd: Bdd, bits: list[Truth], inside: Truth, possible: Truth) -> str:
 def _ranges(
     bdd: Bdd, bits: list[Truth], values: Truth, possible: Truth
 ) -> Iterator[tuple[int, int]]:
-    """Values that are not possible do not break a range."""
+    """Yields a field's values as ranges. Values that are not possible do not break a range."""
     others = possible & ~values
     while values.satisfiable():
         low = _extreme(values, bits, False)

@@ -59,7 +59,10 @@ def loops(analysis: Analysis, edge: Edge) -> Iterator[Finding]:
 
 
 def _can_go_round(network: Network) -> bool:
-    """If not, following what comes in at the egresses too is not worth the time."""
+    """Whether the boxes have a cycle.
+
+    If not, loops need not be looked for from the egresses too.
+    """
     if len({each.service for each in network.edges}) > 1:
         return True
     return any(Exit.FORKED is ending.exit for box in network.boxes for ending in box.code.endings)
@@ -89,7 +92,7 @@ def fields(analysis: Analysis, edge: Edge) -> Iterator[Finding]:
 def changed(
     analysis: Analysis, template: Template, arrived: Arrived, names: Iterable[str]
 ) -> dict[str, Truth]:
-    """For each field that is not known to stay: the packets in which it may change."""
+    """Returns, for each field that is not known to stay, the packets in which it may change."""
     after, found = template.compared_in(arrived.packets), {}
     for name in names:
         if (

@@ -22,7 +22,7 @@ from flowsig.symbolic.state import Evaluator, State
 from flowsig.symbolic.terms import ones
 
 _MAX_SHOWN = 5
-"""Of the findings, with a packet."""
+"""So many findings are shown with an example packet."""
 _CHECKED_KINDS = pattern.parse(
     f"ip len <= {MTU} and not ip frag and "
     "(tcp or udp or icmp type echo or icmp6 type echo or not (icmp or icmp6))"
@@ -72,7 +72,10 @@ def dead_rules(analysis: Analysis) -> Iterator[Finding]:
 def _strike_met(
     analysis: Analysis, unmet: dict[tuple[Box, str], set[int]]
 ) -> tuple[set[tuple[Box, str]], bool]:
-    """Also gives the lists that packets get to, and whether every packet's way is known."""
+    """Removes the rules that some packet meets from `unmet`.
+
+    Returns the rule lists that packets reach, and whether every packet's path is known.
+    """
     reached, is_all_known = set(), True
     for edge in analysis.network.ingresses:
         for template in map(analysis.template, PLAIN):
@@ -90,7 +93,8 @@ def _strike_met(
 def _in_any_packet(
     analysis: Analysis, listing: Listing, numbers: set[int]
 ) -> tuple[set[int], set[int]]:
-    """Of those rules: which some packet can match, and which one of the kinds that are checked."""
+    """Returns which of these rules any packet can match, and which a packet of a
+    checked kind can."""
     possible, ordinary = set[int](), set[int]()
     matcher = Matcher(listing.patterns[: max(numbers) + 1]) if numbers else None
     for family in (4, 6, 0):
@@ -113,7 +117,9 @@ def _is_empty(analysis: Analysis, listing: Listing, number: int) -> bool:
 
 
 def _any_packets(analysis: Analysis, family: int) -> Packets:
-    """With no tie between the fields, so fragments, errors and damaged packets are among them."""
+    """Returns packets whose fields are all independent, so that fragments and errors are among
+    them.
+    """
     algebra, flow = analysis.algebra, WORK.packet.flow
     frame = Frame((), "any", 0, algebra.atom("any length", (), 0, ones(16)))
     state = State(analysis.bdd.true, {}, frame, {})
@@ -153,7 +159,7 @@ def _any_packets(analysis: Analysis, family: int) -> Packets:
 
 
 def _example(analysis: Analysis, box: Box, listing: Listing, number: int) -> tuple[Trace, ...]:
-    """A packet that the rule is meant for. Best is one that gets to the rule's box."""
+    """Traces a packet that the rule is meant for, if possible one that gets to the rule's box."""
     matcher = Matcher([listing.patterns[number]])
     options: list[tuple[bool, Edge, Template, Truth]] = []
     for edge in analysis.network.ingresses:

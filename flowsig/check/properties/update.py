@@ -36,7 +36,7 @@ def _place(edge: Edge | None) -> tuple[str, str] | None:
 
 
 def _pairs(old: list[Edge], new: list[Edge]) -> Iterator[tuple[Edge | None, Edge | None]]:
-    """By the hosts that they face. A service's name counts only where that leaves a choice."""
+    """Pairs old and new edges by the hosts that they face. A service's name only breaks ties."""
     left, unpaired = list(old), []
     for edge in new:
         same = [

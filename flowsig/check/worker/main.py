@@ -30,7 +30,7 @@ from flowsig.text import quoted
 
 BUDGET = Budget(steps=2_000_000, nodes=4_000_000)
 _HUNG_AFTER = 300
-"""Seconds on the clock: a check that hangs uses no processor time."""
+"""Seconds on the wall clock, since a check that hangs uses no processor time."""
 _MAX_REMARKS = 100
 _MAX_REMARK_LENGTH = 500
 _MAX_KEPT_BYTES = 256 << 20
@@ -88,7 +88,9 @@ def _refusal(case: Case, subject: str, findings: list[Finding]) -> Ruling | None
 
 
 def _premises(case: Case, findings: list[Finding]) -> Iterator[Premise]:
-    """A denied packet that the service leaves alone gets through if the host forwards it."""
+    """Yields the premise that a host does not forward a denied packet which the service leaves
+    alone.
+    """
     seen = set()
     for finding in findings:
         for edge, frame, _ in finding.untaken if finding.stated not in case.in_place else ():
@@ -119,7 +121,7 @@ def _remarks(lines: list[str]) -> tuple[Remark, ...]:
 
 
 def _lower_priority() -> None:
-    """To the daemons, for processor time and for memory."""
+    """Makes this process yield to the daemons, for processor time and for memory."""
     os.nice(10)
     # The library's threads would reserve 1 GiB each, which counts against the limit.
     os.environ["OXIDD_STACK_SIZE"] = str(32 << 20)

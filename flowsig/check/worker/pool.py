@@ -18,12 +18,12 @@ from flowsig.nslp.uni import Remark
 
 MAX_AT_ONCE = 2
 MAX_WAITING = 1000
-"""Of one tenant."""
+"""The most checks of one tenant that may wait."""
 IDLE_SECONDS = 10.0
 """A process waits that long for more work: it takes longer to start than most checks take."""
 MAX_SECONDS = 60
 MAX_BYTES = 2 << 30
-"""The budget ends a check long before these two do, unless the check itself has a fault."""
+"""A check's budget ends it long before these two limits do, unless the checker has a fault."""
 
 _MAX_LINE_LENGTH = 1 << 20
 _OPEN_FOLDER = "/proc/self/fd/"
@@ -36,17 +36,19 @@ class Nesting(msgspec.Struct, frozen=True):
     """The words with which a refusal starts."""
     expectations: tuple[Expected, ...]
     inner: Fpr | None = None
-    """The narrower one, if it is not the one that is asked for."""
+    """The narrower service, if that is not the one that is asked for."""
 
 
 class Case(msgspec.Struct, frozen=True):
+    """A route whose expectations a daemon wants checked."""
+
     fpr: Fpr
     prefixes: tuple[str, ...] | None = None
-    """The tenant's, if its limits apply."""
+    """The tenant's prefixes, if its limits apply."""
     unaffected: tuple[Expected, ...] = ()
-    """These are in force, and the change cannot break them. So they need no proof."""
+    """The expectations in force that the change cannot break, and that so need no proof."""
     in_place: tuple[Expected, ...] = ()
-    """These are in force, and the change leaves the same traffic to the hosts."""
+    """The expectations in force for which the change leaves the same traffic to the hosts."""
     nestings: tuple[Nesting, ...] = ()
 
     def needs_proof(self, expected: Expected) -> bool:
@@ -54,13 +56,15 @@ class Case(msgspec.Struct, frozen=True):
 
 
 class Ruling(msgspec.Struct, frozen=True):
+    """The checker's answer to a Case."""
+
     refusal: str = ""
     remarks: tuple[Remark, ...] = ()
-    """With a refusal, the packet's way. Without, what could not be told."""
+    """With a refusal, the packet's path. Without one, what could not be told."""
     is_last: bool = False
-    """The process has grown, and ends."""
+    """Whether the process ends after this answer, because it has grown too large."""
     proved: tuple[int, ...] = ()
-    """Places among the FPR's expectations."""
+    """The positions of the FPR's expectations that were proved."""
     premises: tuple[Premise, ...] = ()
 
 
@@ -70,7 +74,7 @@ def unproved(cause: str) -> str:
 
 
 def without_answer(case: Case, cause: str) -> Ruling:
-    """For a case of which nothing can be told."""
+    """Returns the ruling for a case of which nothing can be told."""
     stated = (*case.fpr.expectations, *(e for each in case.nestings for e in each.expectations))
     if due := next(filter(case.needs_proof, stated), None):
         return Ruling(f"an expectation {unproved(f'{due}: {cause}')}")
@@ -78,7 +82,10 @@ def without_answer(case: Case, cause: str) -> Ruling:
 
 
 class CheckPool:
-    """Each tenant has one check under way at most, and tenants take turns."""
+    """The checker's processes.
+
+    Each tenant has one check under way at most, and tenants take turns.
+    """
 
     def __init__(self) -> None:
         self._places = asyncio.Semaphore(MAX_AT_ONCE)
@@ -86,7 +93,10 @@ class CheckPool:
         self._idle: dict[Process, asyncio.TimerHandle] = {}
 
     async def rule(self, tenant: str, case: Case, seconds: float) -> Ruling:
-        """What finds no time or room to be checked is refused: load must not let it by."""
+        """Checks a case.
+
+        One that finds no time or no place is refused, as load must not let it by.
+        """
         turn = self._turns.setdefault(tenant, _Turn())
         if turn.waiting >= MAX_WAITING:
             return Ruling(f"{MAX_WAITING} checks of expectations are waiting already")
@@ -155,7 +165,10 @@ def _of_death(case: Case, errors: bytes, status: int) -> Ruling:
 
 
 async def _start() -> Process:
-    """A daemon that has given up root may reach Python only through descriptors that it kept."""
+    """Starts a process.
+
+    A daemon that has given up root may reach Python only by kept descriptors.
+    """
     kept = [each for each in sys.path if each.startswith(_OPEN_FOLDER)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     if libraries := [f"{each}/.." for each in kept if os.path.exists(f"{each}/os.py")]:

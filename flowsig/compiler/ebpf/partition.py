@@ -15,12 +15,12 @@ from flowsig.compiler.ir.types import U32, Table, TableKind
 from flowsig.compiler.ir.values import ALWAYS, Place
 
 MAX_PARTS = 16
-"""A packet has 33 tail calls, and the platform needs some."""
+"""The kernel allows a packet 33 tail calls, and the platform needs some of them itself."""
 MAX_INSTRUCTIONS = MAX_JUMP - 2000
 MAX_STEPS = 200_000
-"""A fifth of the verifier's million: it walks some code more than once."""
+"""This is a fifth of the verifier's limit, because it walks some code more than once."""
 MAX_TABLES = 56
-"""These three are for the code between two points. A part is filled to less."""
+"""These three limits hold for the code between two points, which cannot be cut."""
 _FULL_AT = (6000, 30_000, MAX_TABLES)
 _MAX_TIMES_FULL = MAX_INSTRUCTIONS // _FULL_AT[0]
 
@@ -33,25 +33,31 @@ class Whole(NamedTuple):
     """A program that starts at the point whose number `start` holds."""
 
     opening: Sequence[Statement]
-    """Finds the row in which `start` lies. Every part has it."""
+    """The code that finds the row in which `start` lies. Every part begins with it."""
     start: Place
     numbers: dict[Point, int]
     """The points at which a packet may come in from outside."""
     body: Sequence[Statement]
-    """Begins with a point."""
+    """The code that may be cut. It begins with a point."""
     stranded: Sequence[Statement]
-    """For a packet that has used up its tail calls. It runs on into `closing`."""
+    """The code for a packet that has used up its tail calls. It runs on into `closing`."""
     closing: Sequence[Statement]
-    """Every part has it too, and may jump to its labels."""
+    """The code that every part ends with, so each may jump to its labels."""
 
 
 class Part(NamedTuple):
+    """One piece of a cut program: its statements, and the eBPF code made of them."""
+
     statements: list[Statement]
     code: Code
 
 
 def cut(whole: Whole, generate: Generate = tc.generate) -> list[Part]:
-    """The first is the one to start. All go into a PARTS, if the code names that table."""
+    """Cuts a program into parts that the verifier takes.
+
+    A packet starts in the first part. If the code names the PARTS table, the caller must put all
+    parts into it.
+    """
     pieces = _pieces(whole.body)
     if len(whole.body) <= _FULL_AT[0]:
         try:
@@ -183,7 +189,10 @@ def _join(whole: Whole, groups: list[list[_Piece]], generate: Generate) -> list[
 def _body(
     group: list[_Piece], following: Point | None, home: dict[Point, int], index: int
 ) -> tuple[list[Statement], dict[Point, Label]]:
-    """Also gives the points that only a tail call reaches, each with the label of that call."""
+    """Returns one part's statements, and the points that it reaches only by a tail call.
+
+    Each of those points comes with the label of its tail call.
+    """
     body: list[Statement] = []
     leaving: dict[Point, Label] = {}
     behind: set[Label] = set()
@@ -207,6 +216,7 @@ def _body(
 
 
 def redirected(statement: Statement, field: str, label: Label) -> Statement:
+    """Returns a copy of the statement in which the jump target `field` is `label`."""
     changed = copy.copy(statement)
     setattr(changed, field, label)
     return changed

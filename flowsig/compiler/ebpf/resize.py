@@ -21,12 +21,15 @@ _MAX_AT_ONCE = 4095
 
 
 def on_the_wire(ethertype: int) -> int:
-    """As KNOWN_ETHERTYPE has it."""
+    """Returns an ethertype in the byte order in which KNOWN_ETHERTYPE holds it."""
     return int.from_bytes(ethertype.to_bytes(2), "little")
 
 
 def retype(b: Builder) -> None:
-    """Has the kernel read the ethertype again. No call does that, but taking a tag off does."""
+    """Makes the kernel read the frame's ethertype again.
+
+    No helper does just that, but taking a VLAN tag off has it as a side effect.
+    """
     for _ in range(2):
         arguments = (CONTEXT, on_the_wire(h.ETHERTYPES_VLAN[0]), 0)
         b.emit(s.KernelCall(Helper.SKB_VLAN_PUSH, arguments, None))

@@ -1,4 +1,4 @@
-"""The eBPF back end."""
+"""Generates eBPF instructions for the tc hook from IR statements."""
 
 from __future__ import annotations
 
@@ -90,11 +90,13 @@ _MAP_TYPES = {
 
 
 def map_spec(table: Table) -> MapSpec:
+    """Returns what the kernel needs to create the BPF map for a table."""
     sizes = (table.key.size, table.value.size, table.capacity)
     return MapSpec(table.name, _MAP_TYPES[table.kind], *sizes)
 
 
 def generate(statements: Iterable[Statement]) -> Code:
+    """Compiles statements to a tc program, whose maps are linked when it is loaded."""
     return Generator().generate(statements)
 
 
@@ -115,7 +117,7 @@ class _Call(NamedTuple):
 
 
 class Generator:
-    """For tc."""
+    """Translates statements to instructions, one method for each kind. XDP has a subclass."""
 
     data, data_end = 76, 80
     load_bytes, store_bytes = Helper.SKB_LOAD_BYTES, Helper.SKB_STORE_BYTES
@@ -229,7 +231,7 @@ class Generator:
             callback.load(8, register, self._stack, row.stack_offset - STACK_BYTES)
 
     def _close_callback(self, opening: s.Iterate) -> None:
-        """Every round leaves the stack looking the same to the verifier.
+        """Ends a loop's callback so that every round leaves the stack looking the same.
 
         Linux 6.12 walks a callback again for each stack that it has not seen, dead variables
         included. Linux 6.1 walks it once, and takes what it learns for true of every round.
@@ -275,7 +277,11 @@ class Generator:
             self._calls[-1].written.add((place.offset_, place.type_.size))
 
     def _spill(self, offset: int, register: int) -> None:
-        """An address must stay one, so only those that end with the round are noted."""
+        """Stores a register on the stack.
+
+        A pointer must stay a pointer for the verifier, so only slots that end with the round are
+        recorded for blurring.
+        """
         if self._calls and offset < self._calls[-1].own_below:
             self._note_write(Place(STACK, offset, U64))
         self.asm.store(8, self._stack, offset - STACK_BYTES, register)
@@ -292,9 +298,9 @@ class Generator:
         self.asm.call(helper)
 
     def _copy_in_place(self, copy: s.Read | s.Write) -> Label:
-        """Saves a call where the bytes lie in the packet's first, linear part, as headers do.
+        """Copies bytes directly if they lie in the packet's linear part, as headers do.
 
-        Gives the label to which it jumps then.
+        That saves a helper call. Returns the label to which the code jumps after such a copy.
         """
         asm, elsewhere, done, length = self.asm, Label(), Label(), copy.length
         place = copy.target if isinstance(copy, s.Read) else copy.source

@@ -25,7 +25,7 @@ class Unsupported(ValueError):
 
 
 def generate(statements: Iterable[Statement]) -> Code:
-    """The verdicts are given as those of tc."""
+    """Compiles statements to an XDP program. They give tc's verdicts, which are translated."""
     return _Generator().generate(statements)
 
 
@@ -68,7 +68,7 @@ class _Generator(tc.Generator):
             raise Unsupported(_NEEDS_TC)
 
     def _adjust_checksum(self, change: s.AdjustChecksum) -> None:
-        """RFC 1624, in the machine's byte order."""
+        """Updates a checksum incrementally (RFC 1624), in the machine's byte order."""
         asm, absent, raw = self.asm, Label(), Int(change.old.type_.size)
         self._point_at(change.offset, 2, absent)
         # The 0xFFFF keeps the sum from being zero, as it never is in the kernel's own.

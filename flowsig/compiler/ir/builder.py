@@ -1,4 +1,4 @@
-"""Writes IR with Python's `with` blocks, and finds room for variables."""
+"""Writes IR with Python's `with` blocks, and allocates the stack for variables."""
 
 from __future__ import annotations
 
@@ -27,17 +27,21 @@ _SUMMED_AT_ONCE = Array(U32, 16)
 
 
 class Builder:
-    """A variable or a row lasts to the end of the block in which it was made."""
+    """Collects the statements of one program.
+
+    A variable or a looked-up row lasts to the end of the block in which it was made.
+    """
 
     def __init__(self, explains: bool = False) -> None:
         self.explains = explains
-        """The code is to be checked and not to be loaded, so it may hold an Aside."""
+        """Whether the code is for the checker and not for the kernel, so that it may hold an Aside.
+        """
         self.statements: list[Statement] = []
         self.emit = self.statements.append
         self.aliases: Mapping[Table, Table] = {}
-        """What stands for each table that the code names, where several PMs share a program."""
+        """The table to use in place of each one that the code names, where PMs share a program."""
         self.used_at: dict[Label, int] = {}
-        """If it explains: the bytes of variables that are in use at each label."""
+        """For the checker: how many bytes of variables are in use at each label."""
         self._stack_used = 0
         self._rows: tuple[Row, ...] = ()
         self._depth = 0
@@ -54,7 +58,7 @@ class Builder:
         return place
 
     def record(self, kind: Type, **fields: Operand) -> Place:
-        """A variable that is zero, padding too, but for the fields given."""
+        """Makes a variable that is all zeros, padding included, except for the given fields."""
         place = self.variable(kind)
         self.clear(place)
         self.fill(place, **fields)
@@ -120,7 +124,7 @@ class Builder:
 
     @contextmanager
     def block(self) -> Iterator[Label]:
-        """Gives the label of its end."""
+        """Opens a scope for variables, and yields the label of its end."""
         end, used = Label(), (self._stack_used, self._rows, self._depth)
         self._depth += 1
         yield end
@@ -135,7 +139,10 @@ class Builder:
 
     @contextmanager
     def assumed(self) -> Iterator[Label]:
-        """A block that a proof takes to come to its end, and to change nothing that matters."""
+        """Opens a block that proofs skip.
+
+        It must run to its end and change nothing that matters.
+        """
         with self.block() as end:
             if self.explains:
                 self.emit(s.Assume(end))
@@ -152,7 +159,10 @@ class Builder:
 
     @contextmanager
     def iterate(self, count: Operand, most: int) -> Iterator[tuple[Place, Label]]:
-        """A long loop. Gives its index, and the only label outside it to which it may jump."""
+        """Opens a long loop, which the verifier walks only once.
+
+        Yields the loop's index, and the only label outside the loop to which the body may jump.
+        """
         with self.block() as stop:
             rounds, again = self.variable(U64, count), Label()
             self.limit(rounds, most)
@@ -167,7 +177,7 @@ class Builder:
             self.fetch_add(target, amount)
 
     def fetch_add(self, target: Place, amount: Operand) -> Place:
-        """Gives what the target held before."""
+        """Adds to the target atomically, and returns what it held before."""
         before = self.variable()
         self.emit(s.FetchAdd(target, amount, before))
         return before
@@ -188,13 +198,13 @@ class Builder:
             self.emit(s.SetLength(self.variable(U64, length), failed))
 
     def sum_of(self, summed: Place) -> Place:
-        """The Internet sum (RFC 1071), folded to 16 bits."""
+        """Returns the Internet sum (RFC 1071) of some memory, folded to 16 bits."""
         total = self.variable(U64, 0)
         self._add_words(total, summed)
         return self._folded(total)
 
     def sum(self, offset: Operand, length: Operand, short: Label) -> Place:
-        """The Internet sum of up to 64 KiB of the packet, folded to 16 bits."""
+        """Returns the Internet sum of up to 64 KiB of the packet, folded to 16 bits."""
         total, size = self.variable(U64, 0), _SUMMED_AT_ONCE.size
         with self.block():
             at, left = self.variable(U64, offset), self.variable(U64, length)
@@ -239,7 +249,7 @@ class Builder:
         return Place(row, 0, table.value)
 
     def insert(self, table: Table, key: Operand, value: Place, refused: Label) -> None:
-        """Refused if the table is full, or has the key."""
+        """Adds a new row. Jumps to `refused` if the table is full or has the key already."""
         self.update(table, key, value, refused, only_new=True)
 
     def update(

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class Label:
+    """A place in the code that jumps can name."""
+
     __slots__ = ()
 
 
@@ -30,12 +32,14 @@ class Point(Label):
 
 
 class Statement:
+    """The base of all statements."""
+
     __slots__ = ()
 
 
 @dataclass(slots=True, eq=False)
 class Assign(Statement):
-    """Keeps as many low bits as the target holds."""
+    """Stores a value. The target keeps as many of its low bits as it holds."""
 
     target: Place
     value: Operand
@@ -62,7 +66,7 @@ class Exchange(Statement):
 
 @dataclass(slots=True, eq=False)
 class Clock(Statement):
-    """Nanoseconds of CLOCK_MONOTONIC."""
+    """Reads CLOCK_MONOTONIC, in nanoseconds."""
 
     target: Place
     coarse: bool = False
@@ -70,11 +74,15 @@ class Clock(Statement):
 
 @dataclass(slots=True, eq=False)
 class Mark(Statement):
+    """Puts a label at this place in the code."""
+
     label: Label
 
 
 @dataclass(slots=True, eq=False)
 class Branch(Statement):
+    """Jumps to the label if the condition holds."""
+
     condition: Condition
     label: Label
 
@@ -95,15 +103,17 @@ class Iterate(Statement):
     index: Place
     count: Place
     context: Place
-    """Room for the back end."""
+    """Stack memory that the back end needs for the loop's callback."""
     rows: tuple[Row, ...]
-    """Those that are in use."""
+    """The looked-up rows that are in use, which the loop's body must still reach."""
     stop: Label
-    """Is marked right after the Iterated."""
+    """The label right after the loop, to which the body jumps to leave it."""
 
 
 @dataclass(slots=True, eq=False)
 class Iterated(Statement):
+    """Ends the body of the loop that `opening` began."""
+
     opening: Iterate
     again: Label
 
@@ -123,7 +133,7 @@ class Read(Statement):
 
 @dataclass(slots=True, eq=False)
 class Write(Statement):
-    """The converse of Read."""
+    """Copies bytes into the packet, as Read copies them out."""
 
     source: Place
     offset: Operand
@@ -165,6 +175,8 @@ class AdjustChecksum(Statement):
 
 @dataclass(slots=True, eq=False)
 class Lookup(Statement):
+    """Makes `row` point at the key's row, or jumps to `missing`."""
+
     table: Table
     key: Place
     row: Row
@@ -173,7 +185,7 @@ class Lookup(Statement):
 
 @dataclass(slots=True, eq=False)
 class Advance(Statement):
-    """The row now starts so many bytes later. For the platform's plumbing, like KernelCall."""
+    """Moves a row's pointer on by some bytes. Like KernelCall, it is not for PMs."""
 
     row: Row
     offset: int
@@ -181,6 +193,8 @@ class Advance(Statement):
 
 @dataclass(slots=True, eq=False)
 class Update(Statement):
+    """Writes a row, or jumps to `full`. With `only_new`, an existing key also jumps there."""
+
     table: Table
     key: Place
     value: Place
@@ -190,6 +204,8 @@ class Update(Statement):
 
 @dataclass(slots=True, eq=False)
 class Delete(Statement):
+    """Removes the key's row, if there is one."""
+
     table: Table
     key: Place
 
@@ -204,11 +220,15 @@ class Handover(Statement):
 
 @dataclass(slots=True, eq=False)
 class Return(Statement):
+    """Ends the program with a verdict."""
+
     verdict: Operand
 
 
 @dataclass(slots=True, eq=False)
 class Pointer:
+    """An argument of a KernelCall that is passed by its address."""
+
     place: Place
 
 
@@ -225,20 +245,21 @@ class Aside(Statement):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Listing:
-    """Things that the user wrote, of which a packet meets one: rules, routes, or one element."""
+    """A list of things that the user wrote, such as rules or routes, of which a packet
+    meets one."""
 
     owner: str
     """The element that has them, as `name :: Class`. Empty if they are the PM's own."""
     texts: Sequence[str]
     lines: Sequence[int]
-    """In the PM's configuration, from 1. It is 0 for what no one wrote, such as a default."""
+    """The line of each in the PM's configuration, from 1. A default, which nobody wrote, has 0."""
     patterns: Sequence[Pattern] = ()
-    """If the first match wins: the patterns of the first so many texts."""
+    """The patterns of the first so many entries, if the list is one where the first match wins."""
 
 
 @dataclass(slots=True, eq=False)
 class Explain(Aside):
-    """Says which of the listing the packet has met."""
+    """Tells the checker which entry of a listing the packet has met."""
 
     listing: Listing
     number: Operand
@@ -246,7 +267,10 @@ class Explain(Aside):
 
 @dataclass(slots=True, eq=False)
 class FirstMatch(Aside):
-    """Says what the code from here to `done` computes: the index's result for these words."""
+    """Tells the checker that the code from here to `done` looks these words up in a rule index.
+
+    The checker then reasons about the rules themselves, and not about their hash tables.
+    """
 
     index: object
     """A PM's `RuleIndex`. Only the symbolic back end looks inside it."""
@@ -257,21 +281,21 @@ class FirstMatch(Aside):
 
 @dataclass(slots=True, eq=False)
 class Assume(Aside):
-    """A proof leaves out the code from here to `done`. A single packet runs it."""
+    """Marks the code from here to `done` as left out of proofs. A traced packet still runs it."""
 
     done: Label
 
 
 @dataclass(slots=True, eq=False)
 class Draw(Aside):
-    """32 random bits."""
+    """Stores 32 random bits."""
 
     target: Place
 
 
 @dataclass(slots=True, eq=False)
 class Fork(Aside):
-    """A copy of the packet goes on from there later."""
+    """Tells the checker that a copy of the packet goes on from this point later."""
 
     point: Point
     parses: bool

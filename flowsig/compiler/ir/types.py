@@ -10,7 +10,7 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True)
 class Int:
-    """Unsigned. Its byte order matters only in memory: a value is always a plain number."""
+    """An unsigned integer. Its byte order matters only in memory, as a value is a plain number."""
 
     size: int
     big_endian: bool = False
@@ -26,6 +26,8 @@ BE16, BE32, BE64 = Int(2, True), Int(4, True), Int(8, True)
 
 @dataclass(frozen=True, slots=True)
 class Array:
+    """A fixed number of items of one type."""
+
     item: Type
     count: int
 
@@ -80,7 +82,10 @@ class Layout:
         return self.fields[name][0]
 
     def pack(self, **values: int | bytes) -> bytes:
-        """A field that is not a native integer is given as bytes. One left out is zero."""
+        """Returns the bytes of a record.
+
+        A field that is not a native integer is given as bytes, and one that is left out is zero.
+        """
         return self._struct.pack(*(self._blank | values).values())
 
     def unpack(self, data: bytes) -> dict[str, Any]:
@@ -106,6 +111,8 @@ class TableKind(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Table:
+    """Declares a BPF map: its name, kind, key, value and number of rows."""
+
     name: str
     kind: TableKind
     key: Type
@@ -122,10 +129,13 @@ class Table:
 
 
 index_key = struct.Struct("I").pack
-"""The key of an array's row, from its number."""
+"""Makes the key of an array's row from its number."""
 
 
 class SetOnce(Table):
-    """The first packet fills it in. So all flows share it, and none disturbs another by it."""
+    """A table that the first packet fills in.
+
+    All flows can share it without disturbing each other.
+    """
 
     __slots__ = ()

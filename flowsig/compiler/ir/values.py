@@ -9,6 +9,11 @@ from flowsig.compiler.ir.types import U32, Array, Int, Layout, Type
 
 
 class Value:
+    """A number that is known only when a packet runs.
+
+    Python's operators build expressions of it.
+    """
+
     __slots__ = ()
 
     def __add__(self, other: Operand) -> Value:
@@ -71,6 +76,8 @@ Operand = Value | int
 
 @dataclass(slots=True, eq=False)
 class Arithmetic(Value):
+    """The result of one operator on two values."""
+
     operator: str
     left: Value
     right: Operand
@@ -78,7 +85,7 @@ class Arithmetic(Value):
 
 @dataclass(slots=True, eq=False)
 class Row:
-    """Where a look-up leaves the row that it found. Writing to the row changes the table."""
+    """A pointer to the row that a look-up found. Writing through it changes the table."""
 
     number: int
     """Rows that are in use at the same time have different numbers."""
@@ -153,12 +160,12 @@ def words(size: int, *places: Place) -> Iterator[tuple[Int, int]]:
 # The offsets are those of struct __sk_buff. The interpreter has only the length; the rest is 0.
 PACKET_LENGTH = Place(CONTEXT, 0, U32)
 LINK_CLASS = Place(CONTEXT, 4, U32)
-"""PACKET_HOST (0) if the frame was sent to the NIC's own address."""
+"""The packet's `pkt_type`: PACKET_HOST (0) if the frame was sent to the NIC's own address."""
 MARK = Place(CONTEXT, 8, U32)
 KNOWN_ETHERTYPE = Place(CONTEXT, 16, U32)
-"""What the kernel takes the frame for, in the byte order of the wire."""
+"""The ethertype that the kernel takes the frame for, in the byte order of the wire."""
 HAS_OUTER_TAG = Place(CONTEXT, 20, U32)
-"""The kernel holds a frame's first VLAN tag apart from its bytes."""
+"""Whether the frame has a VLAN tag that the kernel holds apart from its bytes."""
 OUTER_TAG = Place(CONTEXT, 24, U32)
 ARRIVAL_IFINDEX = Place(CONTEXT, 40, U32)
 SEGMENT_SIZE = Place(CONTEXT, 176, U32)
@@ -166,6 +173,8 @@ SEGMENT_SIZE = Place(CONTEXT, 176, U32)
 
 
 class Condition:
+    """A test that is decided for each packet. Join conditions with `&`, `|` and `~`."""
+
     __slots__ = ()
 
     def __and__(self, other: Condition) -> Condition:
@@ -183,6 +192,8 @@ class Condition:
 
 @dataclass(slots=True, eq=False)
 class Comparison(Condition):
+    """Compares two values as unsigned numbers."""
+
     operator: str
     left: Value
     right: Operand
@@ -190,20 +201,26 @@ class Comparison(Condition):
 
 @dataclass(slots=True, eq=False)
 class Junction(Condition):
+    """Holds if all of its parts do, or without `needs_all` if any does."""
+
     needs_all: bool
     parts: tuple[Condition, ...]
 
 
 @dataclass(slots=True, eq=False)
 class Negation(Condition):
+    """Holds if its part does not."""
+
     part: Condition
 
 
 def all_of(parts: Iterable[Condition]) -> Condition:
+    """Returns a condition that holds if every part does."""
     return Junction(True, tuple(parts))
 
 
 def any_of(parts: Iterable[Condition]) -> Condition:
+    """Returns a condition that holds if at least one part does."""
     return Junction(False, tuple(parts))
 
 

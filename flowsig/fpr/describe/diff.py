@@ -15,12 +15,16 @@ _CONTEXT = 2
 
 
 class Detail(NamedTuple):
+    """One line of a difference."""
+
     sign: Sign
-    """Added, removed, changed, or shown for context."""
+    """Whether the line is added, removed, changed, or only shown for context."""
     text: str
 
 
 class Difference(NamedTuple):
+    """What is added, removed or changed about one thing in a service."""
+
     sign: Sign
     kind: str
     """`service`, `platform`, `pm` or `expect`."""
@@ -29,6 +33,7 @@ class Difference(NamedTuple):
 
 
 def between(old: Values, new: Values) -> list[Difference]:
+    """Returns the differences between two descriptions, as `plan` shows them."""
     before, after = _things(old), _things(new)
     if "platform" in old and "platform" in new:
         # The order of the PMs is news only if those that both have are in another one.
@@ -86,7 +91,7 @@ def _detail(key: str, was: Any, now: Any) -> Detail:
 
 
 def _rule_edits(old: Values, new: Values) -> list[Detail]:
-    """Rule by rule, with the default that the rules imply."""
+    """Compares two firewalls rule by rule, including the default that their rules imply."""
 
     def lines(pm: Values) -> list[str]:
         if pm.get("type") != "Firewall":

@@ -9,6 +9,7 @@ _ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\t": "\\t"}
 
 
 def inline(value: Any) -> str:
+    """Writes a value as TOML, on one line."""
     if isinstance(value, dict):
         return (
             f"{{ {', '.join(f'{as_key(key)} = {inline(each)}' for key, each in value.items())} }}"
@@ -19,11 +20,12 @@ def inline(value: Any) -> str:
 
 
 def as_key(name: str) -> str:
+    """Writes a name as a TOML key, with quotes only where it needs them."""
     return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else inline(name)
 
 
 def escaped(text: str) -> str:
-    """All that is not printable too, so that the file is safe to show on a terminal."""
+    """Escapes text for a TOML string, and all that is unprintable too, to be safe on a terminal."""
 
     def escape(character: str) -> str:
         if character in _ESCAPES or character.isprintable():

@@ -44,7 +44,7 @@ _CONSTRAINTS = {
 
 
 def of_route(fpr: Fpr) -> Values:
-    """Raises InvalidFpr for a route that no service file can describe."""
+    """Describes a route. Raises InvalidFpr if no service file can express it."""
     fpros = {fpro.platform.name: _relabelled(fpro) for fpro in fpr.fpros}
     replaced = {each.fpro.platform.name: each.replaces for each in fpr.standbys}
     fpros |= {each.fpro.platform.name: _relabelled(each.fpro) for each in fpr.standbys}
@@ -78,6 +78,7 @@ def of_route(fpr: Fpr) -> Values:
 
 
 def of_intent(intent: Intent) -> Values:
+    """Describes an intent, leaving out what has its default."""
     usual = Intent("", "", "", "")
     described: Values = {"service": intent.service, "tenant": intent.tenant}
     for key in ("source", "destination"):
@@ -113,7 +114,8 @@ def _one_or_all(values: list[Any]) -> Any:
 
 
 def _relabelled(fpro: Fpro) -> Fpro:
-    """With the ports that a service file gives, and the PMs in the order of their connections."""
+    """Gives an FPRO the port names of a service file, and its PMs the order of their
+    connections."""
     renamed, pms = {}, []
     for pm in fpro.pms:
         sides = {side: facing(pm.ports, side) for side in defaults.SIDES}
@@ -143,7 +145,10 @@ def _labels(pm: Pm, side: str) -> list[str]:
 
 
 def _as_configured(pm: Pm, port: Interface) -> str:
-    """A configuration may know a port by its name, and a service file keeps only its label."""
+    """Returns the label by which the PM's configuration knows a port.
+
+    That may be the port's name, which a service file does not keep.
+    """
     words = set(re.findall(r'[^\s,;()"]+', pm.config))
     is_derived = port.name.startswith(f"{pm.name}:{port.nic}")
     return (
@@ -204,7 +209,7 @@ def _interface(interface: Interface, usual_name: str, actions: Sequence[Action])
 
 
 def _lift_filter(ingresses: list[Values]) -> str:
-    """Takes a filter that all of them have off them."""
+    """Removes a filter that all ingresses have from each of them, and returns it."""
     first = ingresses[0].get("filter") if ingresses else None
     if not isinstance(first, str) or any(each.get("filter") != first for each in ingresses):
         return ""

@@ -1,4 +1,7 @@
-"""Whether an FPR makes sense. What a PM's type and configuration mean is the catalogue's job."""
+"""Checks whether an FPR makes sense. A PM's type and configuration are the catalogue's job.
+
+Start with `route`, which calls the checks of `objects`, `wiring` and `actions`.
+"""
 
 from flowsig.fpr.errors import InvalidFpr
 from flowsig.fpr.validate.route import incompleteness, validate, validate_at, validate_fpro

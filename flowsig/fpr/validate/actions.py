@@ -77,7 +77,7 @@ def check_actions(fpro: Fpro) -> None:
 
 
 def check_link(before: Fpro | None, after: Fpro | None) -> None:
-    """The tunnels between two neighbours; None stands beyond an end of the route."""
+    """Checks the tunnels between two neighbours. None stands for beyond an end of the route."""
     leaving = by_name("action", before.actions_of(ActionKind.TUN_DOWNSTREAM) if before else ())
     arriving = by_name("action", after.actions_of(ActionKind.TUN_UPSTREAM) if after else ())
     for action in leaving.values():

@@ -53,7 +53,7 @@ def by_name(what: str, items: Iterable[_Named]) -> dict[str, _Named]:
 
 
 def canonical_address(text: str) -> str:
-    """The one spelling of an IP address that an FPR holds."""
+    """Returns the one spelling of an IP address that an FPR may hold."""
     family = AF_INET6 if ":" in text else AF_INET
     try:
         return inet_ntop(family, inet_pton(family, text))
@@ -74,6 +74,7 @@ def check_address(text: str, what: str, name: str) -> None:
 
 
 def check_platform(platform: Platform) -> None:
+    """Raises InvalidFpr if a platform's name, address or port cannot be used."""
     by_name("platform", [platform])
     check_address(platform.address, "platform", platform.name)
     if not 0 < platform.port < 65536:
@@ -81,6 +82,7 @@ def check_platform(platform: Platform) -> None:
 
 
 def check_external(interface: Interface) -> None:
+    """Raises InvalidFpr if an external interface's NIC or address cannot be used."""
     if not _NIC.fullmatch(interface.nic):
         raise InvalidFpr(
             f"interface {quoted(interface.name)}: {quoted(interface.nic)} cannot name a NIC "
@@ -92,6 +94,7 @@ def check_external(interface: Interface) -> None:
 
 
 def check_pm(pm: Pm) -> None:
+    """Raises InvalidFpr if a PM has no type, or a bad port or constraint."""
     if not pm.type:
         raise InvalidFpr(f"PM {quoted(pm.name)} has no type")
     for port in pm.ports:

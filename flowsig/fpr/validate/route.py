@@ -29,7 +29,7 @@ MAX_EXPECTATIONS = 256
 
 
 def validate(fpr: Fpr) -> None:
-    """The whole route. An incomplete one passes: see `incompleteness`."""
+    """Checks a whole route. One that is only incomplete passes, and `incompleteness` reports it."""
     fpros = fpr.fpros
     if not fpros:
         raise InvalidFpr(f"the FPR {quoted(fpr.name)} has no platform")
@@ -64,7 +64,10 @@ def _validate_confinement(fpr: Fpr) -> None:
 
 
 def _validate_expectations(fpr: Fpr) -> None:
-    """Their patterns may be long, so they are read where they are checked."""
+    """Checks the expectations, but not their patterns.
+
+    Those may be long, so the checker reads them.
+    """
     if (count := len(fpr.expectations)) > MAX_EXPECTATIONS:
         raise InvalidFpr(f"{count} expectations are too many; the limit is {MAX_EXPECTATIONS}")
     known = {each.name for fpro in fpr.fpros for each in fpro.interfaces}
@@ -86,7 +89,7 @@ def _validate_standbys(fpr: Fpr) -> None:
 
 
 def validate_at(fpr: Fpr, position: int, is_plain: traffic.IsPlain | None = None) -> None:
-    """All that one platform relies on: its FPRO and its tunnels, which must be complete."""
+    """Checks all that one platform relies on: its FPRO and its tunnels, which must be complete."""
     fpros = fpr.fpros
     if not 0 <= position < len(fpros):
         raise InvalidFpr(f"the route has no platform number {position}")
@@ -113,7 +116,7 @@ def validate_at(fpr: Fpr, position: int, is_plain: traffic.IsPlain | None = None
 
 
 def incompleteness(fpr: Fpr) -> str | None:
-    """What a routing helper has to fill in, if anything."""
+    """Says what a routing helper has to fill in, or returns None."""
     before = None
     for fpro in fpr.fpros:
         if cause := _unwired(fpro) or _gap(before, fpro):
@@ -135,6 +138,7 @@ def _gap(before: Fpro | None, after: Fpro | None) -> str | None:
 
 
 def validate_fpro(fpro: Fpro) -> None:
+    """Checks one FPRO by itself. The result is kept on it, since many services share one."""
     # The codec gives the same object for the same bytes, and most FPROs recur.
     if "is_valid" not in fpro.__dict__:
         _check_fpro(fpro)

@@ -110,7 +110,7 @@ class Wiring:
 def check_connection(
     pm: str, source: Interface, target: Interface, owners: tuple[str | None, str | None]
 ) -> None:
-    """`owners` names the PM of each end; an external interface has none."""
+    """Checks one connection. `owners` names the PM of each end; an external interface has none."""
     if pm:
         if owners != (pm, pm):
             stranger = source if owners[0] != pm else target

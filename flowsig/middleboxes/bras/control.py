@@ -21,7 +21,7 @@ _ADDRESS, _DNS = 3, (129, 131)
 _LCP_ID, _IPCP_ID = 1, 2
 
 _Wish = Callable[[int, bytes], bytes | None]
-"""The value that an option should have, or None if it is rejected."""
+"""Returns the value that an option should have, or None if it is rejected."""
 
 
 class Concentrator:
@@ -42,7 +42,7 @@ class Concentrator:
                 yield bytes(Frame(*ends, Stage.DATA, session.id, bytes(request)))
 
     def _awaited(self, session: Session) -> Control | None:
-        """Our request that the peer has yet to accept."""
+        """Returns our request that the peer has yet to accept, if there is one."""
         if not session.has(Step.LCP_OURS):
             return self._lcp_request(session)
         if session.has(Step.LINKED | Step.AUTHENTICATED) and not session.has(Step.IPCP_OURS):
@@ -104,7 +104,10 @@ class Concentrator:
         return [reply._replace(stage=Stage.PADS, session=number, payload=pppoe.tags(tags))]
 
     def _session_for(self, peer: bytes) -> Session | None:
-        """A peer has one session. One that has not begun is the answer to a repeated request."""
+        """Finds or makes the peer's one session.
+
+        A repeated request gets the one that has not begun.
+        """
         earlier = self._subscribers.of_peer(peer)
         if earlier is not None and not earlier.steps:
             return earlier
@@ -113,7 +116,7 @@ class Concentrator:
         return self._subscribers.begin(peer)
 
     def _converse(self, session: Session, payload: bytes) -> tuple[list[Control], bool]:
-        """The answers, and whether the session goes on."""
+        """Handles a PPP control packet. Returns the answers, and whether the session goes on."""
         protocol = int.from_bytes(payload[:2])
         if protocol == pppoe.LCP:
             return self._lcp(session, Control.read(payload))

@@ -14,11 +14,14 @@ from flowsig.pm import arguments as a
 from flowsig.pm.module import PmError
 
 CLEAR, HASHED = "USER", "HASHED_USER"
-"""An earlier release refuses the second keyword. It would take a hash for the password itself."""
+"""The keywords of users.
+
+An earlier release refuses the second, so it takes no hash for a password.
+"""
 HIDDEN = "*"
 """Shown for a password that an earlier release has stored in clear. Nothing matches it."""
 ROUNDS = 4096
-"""Each login costs the worker that many, and all tenants share the worker."""
+"""PBKDF2's rounds. They are few, because each login costs the worker, which all tenants share."""
 MAX_IN_CLEAR = 4096
 
 _HASH = re.compile(r"pbkdf2-sha256:([1-9]\d{0,4}):((?:[0-9a-f]{2}){8,32}):([0-9a-f]{64})")
@@ -60,7 +63,10 @@ def cut_short(text: str, keyword: str = CLEAR) -> str:
 
 
 def split(text: str) -> list[str]:
-    """Its error quotes nothing, since errors are logged and this text may hold a password."""
+    """Splits a configuration.
+
+    Its error quotes nothing, as errors are logged and may hold a password.
+    """
     try:
         return a.split(text, lines=True)
     except PmError:
@@ -68,7 +74,7 @@ def split(text: str) -> list[str]:
 
 
 def surplus(count: int) -> str:
-    """Why a head will not hash so many for one request, or nothing."""
+    """Says why a head will not hash so many passwords for one request, or returns nothing."""
     if count <= MAX_IN_CLEAR:
         return ""
     cause = f"{count} passwords are too many to hash; the limit is {MAX_IN_CLEAR}"
@@ -76,14 +82,17 @@ def surplus(count: int) -> str:
 
 
 def in_clear(fpr: Fpr) -> int:
-    """How many it has that `hashed` would replace."""
+    """Counts the passwords that `hashed` would replace."""
     fpros = (*fpr.fpros, *(each.fpro for each in fpr.standbys))
     configs = {pm.config for fpro in fpros for pm in fpro.pms if pm.type == "BRAS"}
     return sum(_is_login(words) for config in configs for _, words in _lines(config))
 
 
 def hashed(fpr: Fpr, tenant: str, service: str) -> Fpr:
-    """The salt follows from the names, so that the same file gives the same FPR again."""
+    """Returns the FPR with its passwords hashed.
+
+    The salt follows from the names, so that the same file gives the same FPR again.
+    """
 
     def line(text: str, words: list[str]) -> str:
         if not _is_login(words):
@@ -100,6 +109,7 @@ def hashed(fpr: Fpr, tenant: str, service: str) -> Fpr:
 
 
 def hidden(fpr: Fpr) -> Fpr:
+    """Returns the FPR with HIDDEN for each password that is in clear, so that it can be shown."""
     return _with_configs(fpr, hidden_in)
 
 

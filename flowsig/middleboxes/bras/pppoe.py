@@ -46,7 +46,7 @@ class Tag(IntEnum):
 
 
 class Code(IntEnum):
-    """PAP's request, ack and nak have the first three."""
+    """The codes of PPP's control packets. PAP's request, ack and nak have the first three."""
 
     REQUEST = 1
     ACK = 2

@@ -35,7 +35,10 @@ KEYWORDS = "ETHER ADDRESS POOL GATEWAY NAME SERVICE DNS USER HASHED_USER TIMEOUT
 
 
 class Step(IntFlag):
-    """Each side must accept the other's request, in LCP and then in IPCP."""
+    """The steps of a session's set-up.
+
+    Each side must accept the other's request, in LCP and IPCP.
+    """
 
     LCP_THEIRS = 1
     LCP_OURS = 2
@@ -45,13 +48,16 @@ class Step(IntFlag):
     NO_MRU = 32
     NO_MAGIC = 64
     NO_ADDRESS = 128
-    """These three: the peer has rejected that option of ours."""
+    """These three flags say that the peer has rejected that option of ours."""
     LINKED = LCP_THEIRS | LCP_OURS
     OPEN = LINKED | AUTHENTICATED | IPCP_THEIRS | IPCP_OURS
 
 
 def read_arguments(config: str) -> a.Arguments:
-    """Its errors name a line and do not quote it, since that may hold a password."""
+    """Reads the configuration.
+
+    Its errors name a line but do not quote it, as it may hold a password.
+    """
     names = KEYWORDS.split()
     for each in passwords.split(config):
         if (first := each.split()[0]) not in names:
@@ -102,7 +108,7 @@ class Settings:
             raise PmError("DNS: PPP carries two servers at most")
 
     def addresses(self, first: int) -> Iterator[int]:
-        """All that may be given out, going round from the one with that number."""
+        """Yields all addresses that may be given out, going round from the one with that number."""
         start, size = int(self.pool.network_address), self.pool.num_addresses
         kept = {int(each) for each in (self.address, self.gateway) if not isinstance(each, bytes)}
         kept |= {start, start + size - 1} if size > 2 else set()
@@ -161,7 +167,10 @@ class Subscribers:
         return self.tables.get(self.forms.leases, index_key(address)) is not None
 
     def begin(self, peer: bytes) -> Session | None:
-        """None if there is no room. Ids and addresses go round, so neither recurs soon."""
+        """Starts a session, or returns None if the table is full.
+
+        Ids and addresses go round, so that neither recurs soon.
+        """
         tables, forms = self.tables, self.forms
         turn = int.from_bytes(tables.get(_CURSOR, flow_key.FIRST) or b"", "little")
         try:
@@ -182,7 +191,7 @@ class Subscribers:
         return session
 
     def save(self, session: Session) -> None:
-        """Its data flows for as long as it has taken every step."""
+        """Stores a session. The kernel forwards its data once it has taken every step."""
         tables = self.tables
         tables.put(self.forms.sessions, index_key(session.id), _SESSION.pack(**asdict(session)))
         if not session.has(Step.OPEN):
@@ -208,7 +217,7 @@ class Subscribers:
         self.tables.delete(self.forms.timers, index_key(number))
 
     def timed_out(self) -> Iterator[Session]:
-        """Those whose timer has run out, which stops it."""
+        """Yields the sessions whose restart timer has run out, and stops those timers."""
         for key, due in self.tables.items(self.forms.timers):
             if int.from_bytes(due, "little") <= self.tables.now():
                 self.stop_timer(number := int.from_bytes(key, "little"))
@@ -228,7 +237,7 @@ class Subscribers:
                 self.end(session)
 
     def counts(self, session: Session) -> tuple[int, ...]:
-        """Packets and bytes from the subscriber, and then to the subscriber."""
+        """Returns the packets and bytes from the subscriber, and then those to the subscriber."""
         rows = (self.tables.get(*each) or bytes(LINK.size) for each in self._links(session))
         return tuple(LINK.unpack(row)[what] for row in rows for what in ("packets", "bytes"))
 

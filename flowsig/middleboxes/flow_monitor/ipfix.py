@@ -8,7 +8,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 MAX_MESSAGE_BYTES = 1232
-"""It fits any IPv6 path."""
+"""A message of this size fits any IPv6 path."""
 
 _VERSION, _TEMPLATE_SET = 10, 2
 _HEADER, _SET_HEADER = struct.Struct("!HHIII"), struct.Struct("!HH")
@@ -21,7 +21,7 @@ class EndReason(IntEnum):
 
 
 class Record(NamedTuple):
-    """The times are milliseconds of the Unix epoch."""
+    """One flow record. The times are milliseconds of the Unix epoch."""
 
     source: bytes
     destination: bytes
@@ -61,9 +61,9 @@ _BY_ADDRESS_SIZE = {
 
 
 def messages(records: Sequence[Record], domain: int, sequence: int, time: int) -> Iterator[bytes]:
-    """Each has its template, so over UDP none depends on another.
+    """Yields messages with the records. `sequence` is how many records were sent before.
 
-    `sequence` is how many records went before.
+    Each message has its template, so that over UDP none depends on another.
     """
     for size, template in _BY_ADDRESS_SIZE.items():
         own = [template.record.pack(*each) for each in records if len(each.source) == size]

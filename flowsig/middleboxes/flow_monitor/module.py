@@ -25,12 +25,14 @@ from flowsig.pm.packet.parse import Unknown
 
 IPFIX_PORT = 4739
 LINGER_SECONDS = 2
-"""After a FIN or a reset, for the last acknowledgements."""
+"""How long a flow stays after a FIN or a reset, for the last acknowledgements."""
 
 _EXPORTED = Layout(first=U64, packets=U64, bytes=U64, last=U64)
 _PROGRESS = Layout(swept=U64, next=U64, sequence=U64, opened=U64, standing=U64)
-"""The periodic task's. A slot is free only once it has seen the flow ended: `swept` is the flows'
-clock."""
+"""The state of the periodic export.
+
+A slot is free only once the export has seen its flow end, so `swept` is the flows' clock.
+"""
 _PERIODIC = Table("chore", TableKind.ARRAY, U32, _PROGRESS, 1)
 _OPENED = Table("opened", TableKind.ARRAY, U32, U64, 1)
 _ENDING = h.TCP_FIN | h.TCP_RST
@@ -44,7 +46,10 @@ def _collector(text: str) -> tuple[flow_key.Address, int]:
 
 
 class FlowMonitor(Module):
-    """In its keys the client is the source. An ICMP type and code stand in the server's port."""
+    """Counts flows.
+
+    In its keys the client is the source, and ICMP's type and code are the server's port.
+    """
 
     counters = ("passed", "flows", "full")
     keywords = Keywords("COLLECTOR IDLE_TIMEOUT ACTIVE_TIMEOUT DOMAIN CAPACITY")
@@ -176,7 +181,7 @@ def _progress(tables: Tables) -> dict[str, int]:
 def _record(
     entry: dict[str, Any], mark: dict[str, int], reason: EndReason, epoch: int
 ) -> ipfix.Record:
-    """What the flow has had since the mark."""
+    """Makes a record of what the flow has had since its last export, the mark."""
     key = flow_key.KEY.unpack(entry["key"])
     is_icmp = key["protocol"] in (ICMP, ICMP6)
     return ipfix.Record(

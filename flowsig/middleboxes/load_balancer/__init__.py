@@ -1,0 +1,4 @@
+"""The LoadBalancer.
+
+Start with `module`. `maglev` is the consistent hash that picks a new flow's back end.
+"""

@@ -6,11 +6,11 @@ import hashlib
 from collections.abc import Mapping
 
 SLOTS = 8192
-"""A power of two, so every odd step visits them all."""
+"""The size of the table. It is a power of two, so every odd step visits all slots."""
 
 
 def slots(weights: Mapping[str, int]) -> list[int]:
-    """For each slot, the position of its owner. The order of the names does not matter."""
+    """Returns the position of each slot's back end. The order of the names does not matter."""
     walkers = []
     for position, (name, weight) in sorted(enumerate(weights.items()), key=lambda each: each[1]):
         digest = hashlib.sha256(name.encode()).digest()

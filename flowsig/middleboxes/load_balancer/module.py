@@ -238,7 +238,9 @@ class LoadBalancer(Module):
         return with_setting(self.pm.config, "BACKENDS", [" ".join(map(str, backends))])
 
     def _live(self, tables: Tables) -> Iterator[tuple[bytes, Connection, _Backend]]:
-        """Neither the connections that are closed, nor those made straight to a back end."""
+        """Yields the balanced connections: not the closed ones, nor those made straight to a back
+        end.
+        """
         for key, each in records.standing(tables, is_translated=True):
             is_served = each.ends.server == str(self._address)
             if is_served and each.translated and State[each.state] < State.LAST_ACK:
@@ -294,7 +296,10 @@ class LoadBalancer(Module):
             rewrite(ctx, near, None, new.client_port, failed, self._family)
 
     def _serve(self, ctx: Context, tracker: Tracker, translated: Label, untouched: Label) -> None:
-        """A flow that goes straight to a back end is tracked too, so its answers are told apart."""
+        """Handles a client's packet.
+
+        A direct flow to a back end is tracked too, to tell its answers apart.
+        """
         b, packet, key = ctx.b, ctx.packet, tracker.key
         new, is_served = (
             ctx.scratch.view(_WORK).translation,
@@ -327,7 +332,8 @@ class LoadBalancer(Module):
             ctx.count("flows")
 
     def _leave_former_back_end(self, ctx: Context, tracker: Tracker, moved: Label) -> None:
-        """Only a connection has to stay with a back end that was taken out."""
+        """Moves a flow off a back end that was removed, unless it is a connection,
+        which must stay."""
         b, key, old = ctx.b, tracker.key, ctx.scratch.view(_WORK).translation
         if not self._backends:
             return
@@ -341,7 +347,10 @@ class LoadBalancer(Module):
             b.goto(moved)
 
     def _is_in_pool(self, address: Place) -> Condition:
-        """The replies of any other may not reach the service."""
+        """Tests whether an address is in the pool.
+
+        The replies of any other may not reach the service.
+        """
         if not self._pool:
             return ALWAYS
         masks, values = (divmod(int(each), 2**64) for each in (self._pool.netmask, self._pool[0]))
@@ -350,7 +359,9 @@ class LoadBalancer(Module):
     def _look_up(
         self, ctx: Context, table: Table, end: Place, protocol: Place, missing: Label
     ) -> None:
-        """Comes to its end if the table has the server of that KEY or TRANSLATION."""
+        """Falls through if the table has the server of a KEY or TRANSLATION, and else jumps to
+        `missing`.
+        """
         b, target = ctx.b, ctx.scratch.view(_WORK).target
         b.clear(target)
         b.set(target.address, end.server)

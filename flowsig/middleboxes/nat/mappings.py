@@ -27,10 +27,10 @@ _MAX_STEPS = 1024
 _SLOT = Layout(address=U32, port=U16, peer=U16, expires=U32, state=U8, reach=U16)
 _INSIDE_END = 2**48 - 1
 _MAX_SPARSE_ADDRESSES = 4
-"""A larger pool is meant to be used, and an array is quicker to read."""
+"""A pool of up to this many addresses gets a sparse table. A larger one gets the quicker array."""
 _SUBSCRIBER = Layout(address=U32, protocol=U32)
 _ACCOUNT = Layout(ports=U32, counted=U32)
-"""`ports` is never too low. It is set right, at most once a second, when it meets the limit."""
+"""A subscriber's count of ports. It may be too high, and is recounted when it meets the limit."""
 _WORK = Layout(walk=WALK, end=U64, at=U64, count=U64)
 _GOLDEN = 0x9E3779B1
 
@@ -66,7 +66,7 @@ class Mappings:
         return any_of(address - int(each[0]) < each.num_addresses for each in self._pool)
 
     def inward(self, ctx: Context, kind: Place, port: Place, now: Place, unmapped: Label) -> Place:
-        """The slot of the flow's destination."""
+        """Returns the mapping for an inbound packet's destination, or jumps to `unmapped`."""
         b, address = ctx.b, ctx.packet.flow.destination.low
         number, before = b.variable(), 0
         with b.block() as known:
@@ -90,7 +90,8 @@ class Mappings:
         may_open: Condition,
         unmapped: Label,
     ) -> tuple[Place, Place, Value]:
-        """The slot of the flow's source, with its outside address and port."""
+        """Returns the mapping for an outbound packet's source, with its outside
+        address and port."""
         b, work, inside = ctx.b, ctx.scratch.view(_WORK), ctx.packet.flow.source.low
         walk = work.walk
         # Paired pooling: the address follows from the subscriber alone (RFC 6888, REQ-2).

@@ -193,7 +193,7 @@ def _clock(ctx: Context) -> Place:
 
 
 def _kind(ctx: Context, echo: int, untranslatable: Label) -> Place:
-    """The protocol's position in PROTOCOLS."""
+    """Returns the position of the packet's protocol in PROTOCOLS."""
     b, packet, flow = ctx.b, ctx.packet, ctx.packet.flow
     kind = b.variable()
     # A redirect or a source quench is an error too, but its flow is not its quote's.

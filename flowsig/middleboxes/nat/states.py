@@ -18,7 +18,7 @@ from flowsig.pm.conntrack.timeouts import Timeouts
 from flowsig.pm.conntrack.tracker import STREAM_SECONDS
 
 TIMEOUTS = Timeouts(udp=300, tcp=7440, tcp_transitory=240, icmp=60)
-"""The least that the RFCs allow or recommend."""
+"""The shortest time-outs that the RFCs allow or recommend."""
 
 _ANSWERED, _CLOSED_OUT, _CLOSED_IN, _RESET = 1, 2, 4, 8
 TENTATIVE = 0x10
@@ -52,7 +52,10 @@ def check_sender(b: Builder, flow: Place, mapping: Place, stranger: Label) -> No
 
 
 def follow_inward(b: Builder, packet: Place, mapping: Place, now: Place, limits: Timeouts) -> None:
-    """Only the inside keeps UDP and ICMP alive, or anyone could (RFC 4787, 13)."""
+    """Updates a mapping for an inbound packet.
+
+    Only the inside keeps UDP and ICMP mappings alive, or anyone could (RFC 4787, 13).
+    """
     flow, state = packet.flow, mapping.state
     with b.block() as done:
         with b.when(flow.protocol != TCP):
@@ -124,7 +127,7 @@ def _renew(b: Builder, flow: Place, mapping: Place, now: Place, limits: Timeouts
 
 
 def _peer(b: Builder, flow: Place, side: str) -> Place:
-    """A digest of the far end that is never 0."""
+    """Returns a digest of the flow's far end, which is never 0."""
     end = b.variable(U64, getattr(flow, side).low << 16)
     with b.when(flow.protocol != ICMP):
         b.set(end, end | getattr(flow.transport.view(h.PORTS), side))

@@ -19,10 +19,12 @@ _WORD = 2**64 - 1
 
 
 class Entry(NamedTuple):
+    """One key, and the target that it leads to."""
+
     words: tuple[int, ...]
     target: int
     free_bits: int = 0
-    """At the key's end, those that may be anything. The entry with the fewest wins."""
+    """How many bits at the key's end may be anything. The entry with the fewest wins."""
 
 
 class Index:
@@ -52,11 +54,11 @@ class Index:
         }
 
     def nothing(self, b: Builder) -> Place:
-        """A record of `number` and `target` that says: no entry."""
+        """Makes a result record whose `number` and `target` say that no entry matched."""
         return b.record(_FOUND, number=len(self._entries), target=self._default)
 
     def find(self, b: Builder, words: Sequence[Value], found: Place) -> None:
-        """Leaves `found` as it is if there is no entry."""
+        """Writes the look-up. `found` stays as it is if no entry matches."""
         with b.block() as done:
             for table in self.tables:
                 key = b.variable(table.key)
@@ -81,7 +83,8 @@ class Index:
 
 
 def _bits(width: int, free: int) -> int:
-    """The padding after the count is part of the prefix."""
+    """Returns a prefix length for the kernel's trie, which counts the padding after
+    the length too."""
     return 32 + 64 * width - free
 
 

@@ -23,7 +23,7 @@ _MAX_EXPLAINED = 256
 
 
 class Prefixes:
-    """From the prefixes of one family to rows."""
+    """A longest-prefix table from the prefixes of one family to rows."""
 
     def __init__(self, name: str, family: int, kind: Type, values: Mapping[Prefix, bytes]) -> None:
         self._family = family
@@ -34,15 +34,21 @@ class Prefixes:
         )
 
     def find(self, b: Builder, address: Place, missing: Label) -> Place:
-        """An IPv6 address is in the byte order of the wire."""
+        """Writes the look-up, and returns the row.
+
+        An IPv6 address is in the byte order of the wire.
+        """
         key = b.variable(self.table.key)
         b.fill(key, bits=32 if self._family == 4 else 128, address=address)
         return b.lookup(self.table, key, missing)
 
 
 class PrefixNumbers:
-    """From prefixes to numbers. IPv4 takes an array's item for each byte of the address, which
-    is several times faster than the kernel's trie, unless that needs too much memory."""
+    """A longest-prefix table from prefixes to numbers.
+
+    IPv4 uses a trie in arrays, one level for each byte of the address. That is several times faster
+    than the kernel's trie, which is used where the arrays would need too much memory.
+    """
 
     def __init__(self, name: str, family: int, numbers: Mapping[Prefix, int]) -> None:
         self._family = family
@@ -57,7 +63,7 @@ class PrefixNumbers:
             self.table, self.rows = self._trie.table, self._trie.rows
 
     def find(self, b: Builder, address: Place, missing: Label) -> Place:
-        """The address is a `packet.ADDRESS`."""
+        """Writes the look-up of a `parse.ADDRESS`, and returns the number."""
         if self._trie and self._family == 4:
             return self._trie.find(b, address.low, missing)
         if self._trie:
@@ -82,9 +88,10 @@ def explain_route(
     routes: Mapping[Prefix, int],
     halves: Sequence[Place],
 ) -> None:
-    """Tables hold no route's number, so it is found again, if there are few.
+    """Tells the checker which route matched, if there are few.
 
-    `halves` are the address: one number for IPv4, and two for IPv6.
+    The tables hold no route's number, so the match is worked out again. `halves` are the address:
+    one number for IPv4, and two for IPv6.
     """
     if not b.explains or len(routes) > _MAX_EXPLAINED:
         return
@@ -98,7 +105,10 @@ def explain_route(
 
 
 def _expanded(numbers: Mapping[Prefix, int]) -> list[array[int]] | None:
-    """An item is 0, a number plus one, or _CHILD plus a node's index."""
+    """Builds the arrays of the IPv4 trie.
+
+    An item is 0, a number plus one, or _CHILD plus an index.
+    """
     nodes = [array("I", [0]) * 256]
     for prefix in sorted(numbers, key=lambda each: each.prefixlen):
         level, address = max(prefix.prefixlen - 1, 0) // 8, prefix.network_address.packed

@@ -23,7 +23,7 @@ FOUND = Layout(outcome=U32, rule=U32)
 
 _MAX_INLINE_RULES, _MAX_INLINE_TESTS = 12, 96
 _MAX_WRITTEN_TWICE = 6
-"""So few comparisons are shorter, once for each direction, than the making of a key."""
+"""Up to this many comparisons are written once for each direction, which is shorter than a key."""
 # In a row, where the verifier does not follow each value that these could have.
 _SEARCH = Layout(words=Array(U64, t.MAX_WORDS), best=U64, group=U32, term=U32, test=U32)
 _PLAIN = {
@@ -35,7 +35,10 @@ _PLAIN = {
 
 
 class RuleSet:
-    """`outcomes` has a number for each pattern, and one more for a packet that matches none."""
+    """An ordered list of patterns, of which the first match wins.
+
+    `outcomes` has a number for each pattern, and one more for a packet that matches none.
+    """
 
     def __init__(
         self, name: str, patterns: Sequence[Pattern], outcomes: Sequence[int] | None = None
@@ -50,7 +53,7 @@ class RuleSet:
 
     @property
     def code_key(self) -> Hashable:
-        """Rule sets of one shape have the same code."""
+        """Rule sets with equal keys have the same code, and so can share a program."""
         if self._index:
             return self._index.code_key
         return self.patterns, tuple(self._results)
@@ -59,7 +62,10 @@ class RuleSet:
         return self._index.rows() if self._index else {}
 
     def first_match(self, ctx: Context, is_return: bool | Condition = False) -> Place:
-        """A FOUND. Return traffic is seen with its source and destination exchanged."""
+        """Writes the search, and returns a FOUND record.
+
+        Return traffic is seen with its source and destination exchanged.
+        """
         b, flow = ctx.b, ctx.packet.flow
         found = b.variable(FOUND)
         if self._index:
@@ -98,13 +104,17 @@ class RuleSet:
                 b.set(found, own)
 
     def _is_symmetric(self) -> bool:
-        """The code of an index must not depend on its rules, so it never counts as such."""
+        """Whether the rules read alike in both directions.
+
+        An index never counts as such, because its code must not depend on its rules.
+        """
         return not self._index and all(
             _unordered(each) == _unordered(swapped(each)) for each in self.patterns
         )
 
     def _by_key(self, ctx: Context, is_return: Condition, found: Place) -> bool:
-        """One run of comparisons for both directions, if the rules read only the key."""
+        """Writes one run of comparisons for both directions, if the rules read only
+        the flow's key."""
         if sum(map(size, self.patterns)) <= _MAX_WRITTEN_TWICE:
             return False
         b, words = ctx.b, ctx.scratch.view(_SEARCH).words
@@ -155,7 +165,7 @@ def _unordered(pattern: Pattern) -> Hashable:
 
 
 def _directions(b: Builder, is_return: bool | Condition) -> Iterator[bool]:
-    """The body of a loop over this is written for each direction that a packet can have."""
+    """Yields each direction that a packet can have, so that a loop's body is written for each."""
     if isinstance(is_return, bool):
         yield is_return
         return

@@ -13,11 +13,11 @@ from flowsig.pattern.boxes import ranges_of
 from flowsig.pm.module import PmError
 
 NARROW_KEY, WIDE_KEY, MAX_WORDS = 2, 6, 128
-"""Words in a key without IPv6 addresses, in one with them, and in all."""
+"""The words in a key without IPv6 addresses, in one with them, and in a whole row."""
 PRESENT = 1 << 62
 """Set in a field's word if the packet has that field."""
 MATCHED, UNMATCHED = 0, 1
-"""Where a graph of tests ends."""
+"""The two ends of a graph of tests."""
 WORD = 2**64 - 1
 KEY_SHIFTS: dict[Field | Bytes, int] = {
     Field.DST4: 0,
@@ -31,7 +31,7 @@ KEY_SHIFTS: dict[Field | Bytes, int] = {
 }
 _IS_IP = PRESENT << 64
 _MAX_ALTERNATIVES = 64
-"""Of one conjunction. What would make more is tested instead."""
+"""The most terms that one conjunction may expand to. Beyond that, its parts become tests."""
 _LAST_PORT = 0xFFFF
 
 Ports = tuple[int, int, int, int]
@@ -49,7 +49,7 @@ class Term(NamedTuple):
 
 
 def terms(pattern: Pattern) -> list[Term]:
-    """A packet matches the pattern if it matches any of them."""
+    """Expands a pattern into terms. A packet matches the pattern if it matches any of them."""
     if isinstance(pattern, Or):
         return [term for each in pattern.terms for term in terms(each)]
     mask = value = 0
@@ -134,9 +134,9 @@ class Graph:
 
     def __init__(self) -> None:
         self.tests: dict[Test, int] = {}
-        """With their numbers, which start after MATCHED and UNMATCHED."""
+        """The tests with their numbers, which start after MATCHED and UNMATCHED."""
         self.fields: dict[Field | Bytes, int] = {}
-        """Those outside the key, with their words."""
+        """The fields outside the key, each with the number of its word."""
         self.is_wide = False
 
     def start(self, patterns: tuple[Pattern, ...]) -> int:

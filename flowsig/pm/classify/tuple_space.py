@@ -41,7 +41,10 @@ def _power_of_two(least: int) -> int:
 
 
 class RuleIndex:
-    """`results` grow with the rules' numbers. The last is for a packet that matches none."""
+    """The tables and the look-up code for a long list of rules.
+
+    `results` must grow with the rules' numbers. The last is for a packet that matches none.
+    """
 
     def __init__(self, name: str, patterns: Sequence[Pattern], results: Sequence[int]) -> None:
         self.unmatched = results[-1]
@@ -81,7 +84,7 @@ class RuleIndex:
         self._keep(terms)
 
     def _keep(self, terms: list[tuple[t.Term, int, int]]) -> None:
-        """As bytes, numbered from 1, and apart from that their values by their masks."""
+        """Stores the terms as rows, numbered from 1, and collects their values by their masks."""
         size = 8 * self.width
         self._entry = struct.Struct(f"<{size}s{size}sQ4H4xI")
         pack = self._entry.pack
@@ -143,7 +146,7 @@ class RuleIndex:
 
 
 def _grouped(values: dict[int, list[int]]) -> dict[int, list[int]]:
-    """From the values that each mask has, to the masks that each group serves."""
+    """Merges masks into groups. Takes each mask's values, and returns each group's masks."""
     groups: dict[int, list[int]] = {}
     loads: dict[int, Counter[int]] = {}
     for mask in sorted(values, key=lambda mask: -len(values[mask])):
@@ -166,7 +169,8 @@ def _grouped(values: dict[int, list[int]]) -> dict[int, list[int]]:
 
 
 def _fitting(values: list[int], shared: int, load: Counter[int]) -> Counter[int] | None:
-    """Their keys in that group, unless one would have too many terms."""
+    """Counts the keys that the values would have in a group, or returns None if a
+    bucket overflows."""
     # The first few mostly show a mask that tells too little apart.
     for some in (values[:_SAMPLE], values)[: 1 + (len(values) > _SAMPLE)]:
         keys = Counter([value & shared for value in some])
@@ -177,7 +181,7 @@ def _fitting(values: list[int], shared: int, load: Counter[int]) -> Counter[int]
 
 
 def _looser(mask: int) -> Iterator[int]:
-    """Masks for a new group, from the one that most other terms could share to the mask itself."""
+    """Yields masks for a new group, from the one that most terms could share to the mask itself."""
 
     def whole_bytes(*fields: Field) -> int:
         bytes_ = (0xFF << t.KEY_SHIFTS[f] + at for f in fields for at in range(0, f.bits, 8))

@@ -4,5 +4,5 @@ A platform has one table of connections. Each PM has a zone in it, as in Linux's
 idle PM takes no memory and equal chains share one program.
 
 Start with `tracker`, which is what a PM calls. `tables` has the layouts, `tcp` the state machine,
-`slots` finds room for a connection, and `records` reads connections in a portable form.
+`allocation` finds a slot for a connection, and `records` reads connections in a portable form.
 """

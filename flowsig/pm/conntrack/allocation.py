@@ -41,11 +41,14 @@ WORK = Layout(
     tcp=tcp.WORK,
     now=U64,
 )
-"""It lies in a row, where the verifier does not follow each value that these could have."""
+"""The working variables.
+
+They lie in a map's row, where the verifier does not track their values.
+"""
 
 _MAX_STEPS = 64
 _SHORT_SEARCH, _LONG_SEARCH = 2, 32
-"""The steps before a zone grows or evicts: if it has no vacant slot to speak of, and if it has."""
+"""How many slots are searched before a zone grows or evicts: if it is nearly full, and if not."""
 _STRIDE = 2654435761
 """A prime above any zone's size. It mixes old and new slots, so no long run is all assured."""
 _MINUS_ONE = 2**64 - 1
@@ -56,7 +59,7 @@ def is_protected(entry: Place) -> Condition:
 
 
 def insert(b: Builder, work: Place, full: Label) -> None:
-    """Adds `work.entry` under `work.key`, and a way to it from `work.slot.reply` if that is set.
+    """Adds `work.entry` under `work.key`, and a reply entry for `work.slot.reply` if that is set.
 
     Afterwards `work.search.evicts` says whether another connection had to go.
     """
@@ -102,12 +105,12 @@ def sweep(b: Builder, work: Place, zone: Place, stop: Label) -> None:
 
 
 def set_translation(b: Builder, target: Place, source: Place) -> None:
-    """Either may be a KEY or a TRANSLATION."""
+    """Copies the server's address and both ports. Either side may be a KEY or a TRANSLATION."""
     b.fill(target, **{name: getattr(source, name) for name in t.TRANSLATION.fields})
 
 
 def is_same_translation(one: Place, other: Place) -> Condition:
-    """Either may be a KEY or a TRANSLATION."""
+    """Compares the server's address and both ports. Either side may be a KEY or a TRANSLATION."""
     servers = (one.server.low == other.server.low) & (one.server.high == other.server.high)
     return servers & (one.client_port == other.client_port) & (one.server_port == other.server_port)
 
@@ -119,7 +122,7 @@ def set_reply_key(b: Builder, reply: Place, key: Place, translation: Place) -> N
 
 
 def _take(b: Builder, work: Place, full: Label) -> None:
-    """Comes to its end with the slot `work.search.at` there, and locked."""
+    """Finds a free slot and locks it. Its number is then in `work.search.at`."""
     search = work.search
     with b.block() as taken:
         zone = b.lookup(t.ZONES, work.key.zone, full)

@@ -19,13 +19,16 @@ from flowsig.pm.module import Context, Handler, Tables
 
 
 class Backup:
-    """The PM has to set `connections`. A check sees no full table, so it gets no code from here."""
+    """Saves a flow's state in its tracked connection, and finds it again.
+
+    The PM has to set `connections`. The checker sees no full table, so it gets no code from here.
+    """
 
     def __init__(self, timeouts: Timeouts) -> None:
         self._timeouts = timeouts
 
     def find(self, ctx: Context, is_return: Place, missing: Label) -> Place:
-        """The tracker's entry for the packet's connection."""
+        """Returns the tracker's entry for the packet's connection, or jumps to `missing`."""
         for direction in _directions(ctx):
             tracker = Tracker(ctx, self._timeouts, direction)
             with ctx.b.when(is_return == int(direction)):
@@ -57,7 +60,7 @@ class Backup:
 
 
 def flusher(table: Table, has_backup: bool, summary: str) -> Handler:
-    """A handler that empties the PM's table, and the backup with it."""
+    """Makes a handler that empties the PM's table, and the backup with it."""
     handlers = [records.flusher(summary)] * has_backup + [flow_key.flusher(table)]
 
     def flush(tables: Tables, text: str) -> None:

@@ -23,7 +23,7 @@ MAX_LISTED = 10_000
 KEY = Layout(
     client=ADDRESS, server=ADDRESS, client_port=U16, server_port=U16, protocol=U8, family=U8
 )
-"""The client is on the ingress's side. Both ports of an ICMP echo are its identifier."""
+"""A flow's key. The client is on the ingress's side. Both ports of an ICMP echo are its id."""
 
 SWEEP = Table("sweep", TableKind.ARRAY, U32, U64, 1)
 """When a periodic task may next read its whole table."""
@@ -39,23 +39,25 @@ SWEEP_PAUSE_NS_A_ROW = 50_000
 
 
 def capacity(args: a.Arguments, default: int = DEFAULT_CAPACITY) -> int:
+    """Reads the CAPACITY keyword: how many flows a PM's table holds."""
     return args.get("CAPACITY", a.integer(1, MAX_FLOWS), default)
 
 
 def has_ports(packet: Place) -> Condition:
+    """Tests whether the packet's protocol has ports, and they could be read."""
     protocols = (UDP, TCP, *sorted(WITH_PORTS - {TCP, UDP}))
     return packet.flow.protocol.among(*protocols) & (packet.unknown == Unknown.NOTHING)
 
 
 def opens(packet: Place) -> Condition:
-    """It is a TCP connection's first segment."""
+    """Tests for the first segment of a TCP connection."""
     flags = packet.flow.transport.view(h.TCP_HEADER).flags
     is_own = (packet.protocol == TCP) & (packet.fragment_offset == 0)
     return is_own & (flags & (h.TCP_SYN | h.TCP_ACK) == h.TCP_SYN)
 
 
 def set_ports(b: Builder, packet: Place, source: Place, destination: Place) -> None:
-    """Leaves them as they are if the flow has none."""
+    """Copies the flow's ports to two places, which stay as they are if it has none."""
     flow = packet.flow
     ports, icmp = flow.transport.view(h.PORTS), flow.transport.view(h.ICMP_HEADER)
     with b.block() as done:
@@ -71,6 +73,7 @@ def set_ports(b: Builder, packet: Place, source: Place, destination: Place) -> N
 
 
 def set_key(b: Builder, key: Place, packet: Place, is_return: bool) -> None:
+    """Fills in a KEY from the packet, so that both directions of a flow get the same."""
     flow, ports = packet.flow, (key.client_port, key.server_port)
     b.set(key.view(U64, KEY.offset("client_port")), 0)
     b.set(key.server if is_return else key.client, flow.source)
@@ -94,7 +97,7 @@ def row_of(b: Builder, table: Table, key: Place, make: Callable[[], None], absen
 
 
 def hashed(b: Builder, words: Iterable[Operand], seed: int = 0) -> Value:
-    """32 bits that are the same on every platform. It spreads flows, and is no secret."""
+    """Hashes words to 32 bits, the same on every platform. It spreads flows, and is no secret."""
     mixed = b.variable(U64, seed)
     for word in words:
         b.set(mixed, (mixed >> 32 ^ mixed ^ word) * _ODD[0])
@@ -103,7 +106,10 @@ def hashed(b: Builder, words: Iterable[Operand], seed: int = 0) -> Value:
 
 
 def count(b: Builder, counts: Place, packet: Place) -> None:
-    """Adds to `packets` and to `bytes` of IP. Joined segments count as they will be sent."""
+    """Adds the packet to `counts.packets` and `counts.bytes`.
+
+    A GSO packet counts as its segments.
+    """
     with b.block():
         packets, size = b.variable(U64, 1), b.variable(U64, packet.length)
         with b.when((SEGMENT_SIZE != 0) & (packet.payload_at > packet.network_at)):
@@ -116,31 +122,36 @@ def count(b: Builder, counts: Place, packet: Place) -> None:
 
 
 def is_at(place: Place, address: Address) -> Condition:
-    """The caller has checked the family."""
+    """Tests whether a place holds this address. The caller must have checked the family."""
     high, low = divmod(int(address), 2**64)
     return place.low == low if address.version == 4 else (place.low == low) & (place.high == high)
 
 
 def packed(address: Address) -> bytes:
+    """Returns an address as the bytes of a `parse.ADDRESS`."""
     return _HALVES.pack(*divmod(int(address), 2**64))
 
 
 def unpacked(data: bytes, family: int) -> Address:
+    """Reads an address from the bytes of a `parse.ADDRESS`."""
     high, low = _HALVES.unpack(data)
     return IPv4Address(low) if family == 4 else IPv6Address(high << 64 | low)
 
 
 def endpoint(address: Address, port: int) -> str:
+    """Writes an address with its port, if it has one."""
     if not port:
         return str(address)
     return f"{address}:{port}" if address.version == 4 else f"[{address}]:{port}"
 
 
 def protocol_name(number: int) -> str:
+    """Returns an IP protocol's name, or its number as text."""
     return _NAMES.get(number, str(number))
 
 
 def text(key: bytes) -> str:
+    """Writes a KEY as its protocol, client and server."""
     found = KEY.unpack(key)
     ends = (
         endpoint(unpacked(found[side], found["family"]), found[f"{side}_port"])
@@ -150,6 +161,7 @@ def text(key: bytes) -> str:
 
 
 def listing(lines: Iterable[str]) -> str:
+    """Sorts and joins the lines for a handler's output, up to MAX_LISTED of them."""
     kept: list[str] = []
     for line in lines:
         if len(kept) == MAX_LISTED:
@@ -159,6 +171,8 @@ def listing(lines: Iterable[str]) -> str:
 
 
 def flusher(table: Table, summary: str = "forgets every flow") -> Handler:
+    """Makes a handler that deletes every row of a table."""
+
     def flush(tables: Tables, _: str) -> None:
         for key, _row in tables.items(table):
             tables.delete(table, key)
@@ -167,7 +181,10 @@ def flusher(table: Table, summary: str = "forgets every flow") -> Handler:
 
 
 def swept(tables: Tables, table: Table) -> list[tuple[bytes, bytes]]:
-    """Its rows, or none if it is too soon: a large table must not keep the worker busy."""
+    """Reads a whole table, or nothing if the last read was too recent.
+
+    A large table must not keep the worker busy.
+    """
     now = tables.now()
     if now < int.from_bytes(tables.get(SWEEP, FIRST) or b"", "little"):
         return []

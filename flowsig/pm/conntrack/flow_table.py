@@ -16,12 +16,18 @@ _MAX_STEPS = 64
 
 
 def seconds(nanoseconds: int) -> int:
-    """Rounded up, and one more: an entry is made at some point within a second."""
+    """Converts a time-out to whole seconds.
+
+    It adds one, as an entry is made partway through a second.
+    """
     return min(-(-nanoseconds // SECOND), 2**30) + 1
 
 
 class FlowTable:
-    """Each entry has `key`, `expires` in seconds, and the given fields. A key is whole words."""
+    """A table of flows, whose entries have `key`, `expires` in seconds, and the given fields.
+
+    A key must be whole words.
+    """
 
     def __init__(self, key: Layout, capacity: int, is_sparse: bool, **fields: Type) -> None:
         self.capacity = capacity
@@ -33,11 +39,13 @@ class FlowTable:
         self.tables = self._slots.tables
 
     def key(self, ctx: Context) -> Place:
-        """To be filled in before `find`."""
+        """Returns the place for the key, which the caller fills in before `find`."""
         return ctx.scratch.view(self._work).key
 
     def find(self, ctx: Context, now: Operand, found: Label, failed: Label) -> None:
-        """Comes to its end if no entry with the key expires later than `now`."""
+        """Jumps to `found` if the key has an entry that expires after `now`, and falls through if
+        not.
+        """
         work = ctx.scratch.view(self._work)
         words = [work.key.view(self._words)[at] for at in range(self._words.count)]
 
@@ -48,7 +56,10 @@ class FlowTable:
         self._slots.find(ctx, work.walk, words, holds, found, failed)
 
     def make(self, ctx: Context, made: Label) -> None:
-        """After `find`. Comes to its end if no slot is free."""
+        """After a failed `find`, takes a slot and jumps to `made`.
+
+        It falls through if none is free.
+        """
         b, work = ctx.b, ctx.scratch.view(self._work)
         with b.block() as full:
             with b.block() as taken:
@@ -61,7 +72,7 @@ class FlowTable:
             b.goto(made)
 
     def current(self, ctx: Context, failed: Label) -> Place:
-        """The entry that was found or made."""
+        """Returns the entry that was found or made."""
         return self._slots.slot(ctx.b, ctx.scratch.view(self._work).walk.at, failed)
 
     def standing(self, tables: Tables, now: int) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -16,9 +16,11 @@ from flowsig.compiler.ir.values import Condition, Operand, Place, Value
 from flowsig.pm.module import Context, Tables
 
 WALK = Layout(first=U64, now=U64, home=U64, at=U64, steps=U64, is_found=U64, expires=U64)
-"""It covers the slots from `first` on, and `home` and `at` count from there. `expires` is
-what a slot had before it was taken. Keep it in a row,
-where the verifier does not follow each value that these could have."""
+"""The state of one probe sequence.
+
+It covers the slots from `first` on, and `home` and `at` count from there. `expires` is what a slot
+had before it was taken. Keep it in a map's row, where the verifier does not track its values.
+"""
 MIXERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 
 _ROW_BITS = 8
@@ -35,9 +37,9 @@ class Sparse(Table):
 
 
 class Slots:
-    """`count` slots, in parts of `size` that each have their own walks.
+    """An open-addressing hash table of `count` slots, in parts of `size` that are probed apart.
 
-    A slot has `expires`, a U32 of seconds, and `reach`: the most steps that a walk from there took.
+    A slot has `expires`, a U32 of seconds, and `reach`: the longest probe that started there.
     """
 
     def __init__(
@@ -56,7 +58,10 @@ class Slots:
         self.tables: tuple[Table, ...] = (self._table, self._secret, *filter(None, [self._blank]))
 
     def slot(self, b: Builder, number: Operand, missing: Label) -> Place:
-        """A slot that was never taken may be missing."""
+        """Returns a slot by its number.
+
+        In a sparse table, one that was never taken may be missing.
+        """
         index = b.variable(U64, number)
         table = self._dense if b.explains else self._table
         return b.lookup(table, index >> _ROW_BITS, missing)[index]
@@ -70,7 +75,8 @@ class Slots:
         found: Label,
         failed: Label,
     ) -> None:
-        """Goes to `found` with `walk.at` at the entry. Comes to its end if there is none."""
+        """Jumps to `found` with `walk.at` at the key's entry, and falls through if
+        there is none."""
         b = ctx.b
         self._find_home(ctx, walk, key, failed)
         b.fill(walk, steps=0, is_found=0)
@@ -89,9 +95,11 @@ class Slots:
     def take(
         self, b: Builder, walk: Place, is_free: Callable[[Place, Place], Condition], taken: Label
     ) -> None:
-        """After `find`. Goes to `taken` with `walk.at` at a slot that the caller has to fill in.
+        """After a failed `find`, jumps to `taken` with `walk.at` at a slot for the caller to fill
+        in.
 
-        `is_free` is given a slot and its `expires`, which no other CPU has changed if it is taken.
+        `is_free` is given a slot and its `expires`. The slot is taken only if no other CPU has
+        changed that.
         """
         b.fill(walk, at=walk.home, steps=0)
         with b.iterate(self._most, self._most) as (_, stop):
@@ -121,7 +129,7 @@ class Slots:
                     yield index << _ROW_BITS | at, row[at * size : (at + 1) * size]
 
     def _provide(self, b: Builder, number: Operand, failed: Label) -> None:
-        """Makes sure that the slot is there."""
+        """Creates the row that holds a slot of a sparse table, unless it exists."""
         if self._blank and not b.explains:
             with b.block() as there:
                 index = b.variable(U32, b.variable(U64, number) >> _ROW_BITS)
@@ -137,7 +145,7 @@ class Slots:
                 yield index, row
 
     def _find_home(self, ctx: Context, walk: Place, key: Sequence[Value], failed: Label) -> None:
-        """The secret keeps others from aiming at a slot, or guessing one (RFC 6056)."""
+        """Hashes the key to its first slot. A secret keeps others from guessing that (RFC 6056)."""
         b = ctx.b
         with b.block():
             secret = b.lookup(self._secret, 0, failed)

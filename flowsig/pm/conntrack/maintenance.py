@@ -9,28 +9,35 @@ from flowsig.pm.conntrack import allocation
 from flowsig.pm.conntrack import tables as t
 
 MAX_SWEPT = 2**14
-"""Slots in one run, which then takes a few milliseconds."""
+"""The most slots that one run sweeps, which then takes a few milliseconds."""
 DONE, FAILED = 0, 2
 
 _ORDER = Layout(work=allocation.WORK, first=U32, count=U32)
 ORDER = Table("fs_ct_order", TableKind.ARRAY, U32, _ORDER, 1)
-"""With a `count`, it sweeps so many slots. Without, it adds the connection that `work` holds."""
+"""The program's input.
+
+With a `count` it sweeps, and without one it adds the connection in `work`.
+"""
 
 
 def sweeping(zone: int, first: int, count: int, now: int) -> bytes:
-    """The order to free those slots whose connections are over by `now`."""
+    """Returns the order to free those slots whose connections are over by `now`."""
     work = allocation.WORK.pack(key=t.KEY.pack(zone=zone), now=now)
     return _ORDER.pack(work=work, first=first, count=count)
 
 
 def adding(key: bytes, entry: bytes, has_reply: bool, setting: bytes, now: int) -> bytes:
-    """With `has_reply`, the entry's data say how the connection's server sees it."""
+    """Returns the order to add a connection.
+
+    With `has_reply`, the entry's data say how the connection's server sees it.
+    """
     slot = t.SLOT.pack(reply=t.ENTRY.unpack(entry)["data"], has_reply=has_reply)
     work = allocation.WORK.pack(key=key, entry=entry, slot=slot, setting=setting, now=now)
     return _ORDER.pack(work=work)
 
 
 def program() -> Builder:
+    """Writes the program that carries out the order in ORDER."""
     b, failed = Builder(), Label()
     order = b.lookup(ORDER, 0, failed)
     work = order.work

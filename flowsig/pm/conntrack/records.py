@@ -23,7 +23,7 @@ _COUNTS = struct.Struct("4Q")
 
 
 class Ends(msgspec.Struct, frozen=True):
-    """Both ports of an ICMP echo are its identifier."""
+    """The addresses and ports of a connection. Both ports of an ICMP echo are its identifier."""
 
     client: str
     client_port: int
@@ -36,17 +36,17 @@ class Ends(msgspec.Struct, frozen=True):
 
 
 class Connection(msgspec.Struct, frozen=True):
-    """Sequence numbers are left out: one that is taken over has no window to be held to."""
+    """One tracked connection. It has no sequence numbers, so once taken over it has no window."""
 
     protocol: int
     ends: Ends
-    """As the PM looks it up."""
+    """The connection as the PM looks it up."""
     seconds_left: int
     state: str = State.NONE.name
     is_replied: bool = False
     is_assured: bool = False
     translated: Ends | None = None
-    """As it is on the PM's other side."""
+    """The connection as it is on the PM's other side, if that differs."""
     counts: tuple[int, int, int, int] | None = None
     """Packets and bytes forward, and then back."""
     is_at_egress: bool = False
@@ -65,7 +65,7 @@ class Snapshot(msgspec.Struct, frozen=True):
 def standing(
     tables: Tables, is_translated: bool = False, is_counted: bool = False
 ) -> Iterator[tuple[bytes, Connection]]:
-    """The PM's connections with their keys. The flags say what it keeps in an entry's data."""
+    """Yields the PM's live connections with their keys. The flags say what an entry's data hold."""
     now = tables.now() // SECOND
     number = t.SETTING.unpack(tables.get(t.SETTINGS, index_key(tables.slot)) or b"")["zone"]
     zone = t.ZONE.unpack(tables.get(t.ZONES, index_key(number)) or bytes(t.ZONE.size))
@@ -93,13 +93,16 @@ def standing(
 def ends_of(
     client: bytes, server: bytes, client_port: int, server_port: int, family: int, **_: object
 ) -> Ends:
-    """From the fields of a key."""
+    """Makes Ends from the fields of a key."""
     near, far = (str(flow_key.unpacked(each, family)) for each in (client, server))
     return Ends(near, client_port, far, server_port)
 
 
 def packed(connection: Connection, zone: int, now: int) -> tuple[bytes, bytes]:
-    """Its key and entry. The entry has no edition, so its next packet is judged."""
+    """Returns a connection's key and entry.
+
+    The entry has no edition, so its next packet is judged.
+    """
     ends, other = connection.ends, connection.translated
     client = ip_address(ends.client)
     key = t.KEY.pack(
@@ -133,7 +136,7 @@ def packed(connection: Connection, zone: int, now: int) -> tuple[bytes, bytes]:
 
 
 def flusher(summary: str) -> Handler:
-    """A handler that forgets all of the PM's connections."""
+    """Makes a handler that forgets all of the PM's connections."""
 
     def flush(tables: Tables, _: str) -> None:
         for key, _connection in standing(tables):
@@ -143,7 +146,7 @@ def flusher(summary: str) -> Handler:
 
 
 def listing(lines: Iterable[str]) -> str:
-    """The first MAX_LISTED lines."""
+    """Joins the first MAX_LISTED lines for a handler's output."""
     found = list(islice(lines, MAX_LISTED + 1))
     if len(found) > MAX_LISTED:
         found[-1] = f"and more than these {MAX_LISTED}"

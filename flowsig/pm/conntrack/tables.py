@@ -8,9 +8,9 @@ from flowsig.compiler.ir.types import U8, U16, U32, U64, Array, Layout, Table, T
 from flowsig.pm.packet.parse import ADDRESS
 
 VERSION = 2
-"""Version 1 had an array for each PM; see `version1`."""
+"""Version 1 had an array for each PM, which `flowstream.shares.version1` migrates."""
 MAX_CONNECTIONS = 2**22
-"""Of one zone."""
+"""The most connections that one zone may have."""
 
 
 class Kind(IntEnum):
@@ -33,7 +33,7 @@ KEY = Layout(
     family=U8,
     kind=U8,
 )
-"""The client is on the ingress's side. Both ports of an ICMP echo are its identifier."""
+"""A connection's key. The client is on the ingress's side. An ICMP echo's id is both its ports."""
 
 TRANSLATION = Layout(server=ADDRESS, client_port=U16, server_port=U16)
 """What differs in a connection's key on the other side of the PM."""
@@ -71,16 +71,22 @@ ENTRY = Layout(
     sides=Array(TCP_SIDE, 2),
     data=DATA,
 )
-"""Times are in seconds. `edition` is that of the configuration that last judged the connection.
-`data` is the PM's own. The flags have a byte each, as two CPUs may write an entry at once."""
+"""One connection. Times are in seconds, and `data` is the PM's own.
+
+`edition` is that of the configuration that last judged the connection. The flags have a byte each,
+as two CPUs may write an entry at once.
+"""
 
 SLOT_KEY = Layout(zone=U32, number=U32)
 SLOT = Layout(key=KEY, reply=TRANSLATION, lock=U32, has_reply=U32)
-"""`lock` is 1 + the slot's number, or 0 while a CPU works on it."""
+"""A zone's record of one connection. `lock` is 1 + the slot's number, or 0 while a CPU has it."""
 
 ZONE = Layout(owner=U64, tenant=U64, rows=U32, used=U32, hand=U32, adopts_since=U32)
-"""`rows` counts its slots, whose numbers are below `used`. `hand` is where the search for room goes
-on. `owner` names the PM, and is 0 once that is gone."""
+"""One zone. `owner` names its PM, and is 0 once that is gone.
+
+`rows` counts its slots, whose numbers are below `used`. `hand` is where the search for a free one
+goes on.
+"""
 
 ACCOUNT = Layout(rows=U64, limit=U64)
 PLATFORM = 0
@@ -95,8 +101,8 @@ SLOTS = Table("fs_ct_slots", TableKind.HASH, SLOT_KEY, SLOT, 2**16)
 ZONES = Table("fs_ct_zones", TableKind.HASH, U32, ZONE, 2**17)
 ACCOUNTS = Table("fs_ct_accounts", TableKind.HASH, U64, ACCOUNT, 2**17)
 SETTINGS = Table("fs_ct_settings", TableKind.ARRAY, U32, SETTING, 2**16)
-"""By `Context.slot`."""
+"""Each PM's zone and limits, by its `Context.slot`."""
 FULL = Table("fs_ct_full", TableKind.HASH, U32, U32, 2**12)
-"""By `Context.slot`: when that PM last found its table full."""
+"""When each PM last found its zone full, by its `Context.slot`."""
 
 ALL = (CONNECTIONS, SLOTS, ZONES, ACCOUNTS, SETTINGS, FULL)

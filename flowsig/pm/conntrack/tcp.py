@@ -19,7 +19,7 @@ from flowsig.pm.conntrack.timeouts import Timeouts
 
 
 class State(IntEnum):
-    """From LAST_ACK on, neither side has more to say."""
+    """The states of Linux's conntrack. From LAST_ACK on, neither side has more to send."""
 
     NONE = 0
     SYN_SENT = 1
@@ -33,6 +33,8 @@ class State(IntEnum):
 
 
 class Segment(IntEnum):
+    """The kinds of TCP segment, by their flags."""
+
     SYN = 1
     SYN_ACK = 2
     FIN = 3
@@ -55,11 +57,16 @@ WORK = Layout(
     scale=U8,
     is_first=U8,
 )
-"""It lies in a row, where the verifier does not follow each value that these could have."""
+"""The working variables.
+
+They lie in a map's row, where the verifier does not track their values.
+"""
 
 _IGNORED, _INVALID = 14, 15
-"""In place of a next state. An ignored segment passes, and its receiver's answer shows whether the
-entry was out of date."""
+"""Two outcomes that stand in the place of a next state.
+
+An ignored segment passes, and its receiver's answer shows whether the entry was out of date.
+"""
 
 _SYN, _ACK, _FIN, _RST, _URG = h.TCP_SYN, h.TCP_ACK, h.TCP_FIN, h.TCP_RST, 0x20
 _JUDGED_FLAGS = _SYN | _ACK | _FIN | _RST | _URG
@@ -105,7 +112,8 @@ _TRANSITORY_SECONDS = {
     10: (State.CLOSE,),
 }
 _DOUBTFUL_SECONDS = 300
-"""The most for a connection whose peer may be gone, as when data stays unacknowledged."""
+"""The longest time-out for a connection whose peer may be gone, as when data is not acknowledged.
+"""
 _MAX_RETRANSMISSIONS = 3
 _MIN_ACK_WINDOW = 66_000
 _MAX_SHIFT = 14
@@ -115,22 +123,27 @@ _END_OF_OPTIONS, _NO_OPERATION, _WINDOW_SCALE = 0, 1, 3
 
 
 def header(packet: Place) -> Place:
+    """Returns the packet's TCP header, as the parser has kept it."""
     return packet.flow.transport.view(h.TCP_HEADER)
 
 
 def is_syn(packet: Place) -> Condition:
-    """The packet asks for a TCP connection. An ICMP error that quotes a SYN does not."""
+    """Tests whether the packet asks for a TCP connection.
+
+    An ICMP error that quotes a SYN does not.
+    """
     is_own = (packet.flow.protocol == TCP) & (packet.is_icmp_error == 0)
     return is_own & (header(packet).flags & (_SYN | _ACK) == _SYN)
 
 
 def has_flags_of(packet: Place, *segments: Segment) -> Condition:
+    """Tests whether the packet's flags are valid for one of these kinds of segment."""
     flags = header(packet).flags & _JUDGED_FLAGS
     return flags.among(*(each for segment in segments for each in _FLAGS[segment]))
 
 
 def is_reopened(packet: Place, entry: Place) -> Condition:
-    """The client starts another connection on the ports of one that it knows to be over."""
+    """Tests whether the client starts another connection on the ports of one that is over."""
     is_over = (entry.is_closing != 0) | (entry.last.segment == Segment.RST)
     is_new = (packet.flow.protocol == TCP) & has_flags_of(packet, Segment.SYN)
     return (entry.state >= State.TIME_WAIT) & is_new & is_over
@@ -171,12 +184,15 @@ def follow(
     invalid: Label,
     ignored: Label,
 ) -> None:
-    """Comes to its end, with `work.timeout` set, if the segment is to renew the entry."""
+    """Updates an entry for a segment, or jumps to `invalid` or `ignored`.
+
+    It falls through, with `work.timeout` set, if the segment is to renew the entry.
+    """
     _Follower(b, packet, entry, work, is_reply, invalid, ignored).follow(now, timeouts)
 
 
 def _before(one: Value, other: Operand) -> Condition:
-    """Of sequence numbers, which wrap round (RFC 1982)."""
+    """Compares two sequence numbers, which wrap round (RFC 1982)."""
     return (one - other) >> 31 & 1 != 0
 
 
@@ -217,7 +233,7 @@ def _make_liberal(b: Builder, entry: Place) -> None:
 
 
 def _at_least_one(b: Builder, window: Place) -> None:
-    """A largest window of 0 says that the side was never heard."""
+    """Raises a window of 0 to 1, since 0 as the largest window says that a side was never heard."""
     with b.when(window == 0):
         b.set(window, 1)
 
@@ -334,7 +350,8 @@ class _Follower:
         b.goto(accepted, is_challenged & (work.seq == last.ack))
 
     def _learn_sender(self) -> None:
-        """From its first segment, or from a SYN with which it starts again."""
+        """Starts a side's window from its first segment, or from a SYN with which it
+        starts again."""
         b, work, sender, receiver = self.b, self.work, self.sender, self.receiver
         with b.when(sender.max_window == 0):
             b.set(work.is_first, 1)
@@ -361,7 +378,7 @@ class _Follower:
                 b.set(receiver.end, work.ack)
 
     def _check_window(self, accepted: Label, outside: Label) -> None:
-        """Comes to its end if the segment lies in both windows."""
+        """Falls through if the segment and its acknowledgement lie within their windows."""
         b, work, flags = self.b, self.work, self.tcp.flags
         sender, receiver = self.sender, self.receiver
         b.set(work.is_first, 0)

@@ -12,18 +12,18 @@ _MAX_SECONDS = 30 * 86400
 
 
 class Timeouts(NamedTuple):
-    """In seconds. `udp` is also for every protocol that has none of its own."""
+    """A PM's time-outs in seconds. `udp` is also for every protocol that has none of its own."""
 
     udp: int = 300
     tcp: int = 5 * 86400
     tcp_transitory: int = 0
-    """While a connection opens or closes. With 0, each state has the time that Linux gives it."""
+    """The time-out while a connection opens or closes. With 0, each state has Linux's own."""
     icmp: int = 60
     tcp_closed: int = 0
-    """In place of `tcp_transitory`, after a FIN each way or a reset."""
+    """Replaces `tcp_transitory` after a FIN in each direction, or a reset."""
 
     def overridden(self, arguments: a.Arguments) -> Timeouts:
-        """With those that the KEYWORDS give."""
+        """Returns these time-outs, with those that a configuration gives in their place."""
         named = zip(KEYWORDS.split(), self._fields, self, strict=False)
         return self._replace(**{to: arguments.get(name, _timeout, was) for name, to, was in named})
 

@@ -18,7 +18,10 @@ from flowsig.pm.module import SCRATCH_BYTES
 from flowsig.pm.packet.rewrite import Side, has_ports, is_echo
 
 _WORK_AT = SCRATCH_BYTES - 64 - allocation.WORK.size
-"""A rule set works at the start of the room, and a PM may keep a few words at its end."""
+"""Where the tracker works in the scratch memory.
+
+A rule set uses its start, and a PM its very end.
+"""
 _ECHO_REQUESTS = (8, 128)
 
 STREAM_SECONDS = 2
@@ -27,7 +30,7 @@ gets two at once, and is then done."""
 
 
 class TrackingContext(Protocol):
-    """As much of a Context as is needed here."""
+    """The part of a Context that the tracker needs, so that redirects can use it too."""
 
     b: Builder
     packet: Place
@@ -39,12 +42,12 @@ class TrackingContext(Protocol):
 
 
 def is_passive(packet: Place) -> Condition:
-    """It belongs to a connection, but neither opens nor renews one."""
+    """Tests for a packet that belongs to a connection, but neither opens nor renews one."""
     return (packet.is_icmp_error != 0) | (packet.fragment_offset != 0)
 
 
 def is_request(packet: Place) -> Condition:
-    """It is a SYN or a ping, and so never a reply."""
+    """Tests for a SYN or a ping, which is never a reply."""
     asks = packet.flow.transport.view(h.ICMP_HEADER).type.among(*_ECHO_REQUESTS)
     return tcp.is_syn(packet) | (is_echo(packet.flow) & asks & (packet.is_icmp_error == 0))
 
@@ -70,11 +73,11 @@ class Tracker:
         self._work = work = ctx.scratch.view(allocation.WORK, _WORK_AT)
         self.key: Place = work.key
         self.now: Place = work.now
-        """In seconds."""
+        """The time of this packet, in seconds."""
         self.setting: Place = work.setting
 
     def begin(self, failed: Label) -> None:
-        """Makes `key` that of the packet's connection."""
+        """Sets `key` to that of the packet's connection."""
         b, key, flow = self._b, self.key, self._packet.flow
         client: Side = "destination" if self._is_return else "source"
         server: Side = "source" if self._is_return else "destination"
@@ -93,17 +96,17 @@ class Tracker:
                 b.fill(key, client_port=identifier, server_port=identifier)
 
     def find(self, missing: Label) -> Place:
-        """The entry of `key`, if that connection stands."""
+        """Returns the entry of `key`, or jumps to `missing` if there is none or it has expired."""
         entry = self._b.lookup(t.CONNECTIONS, self.key, missing)
         self._b.goto(missing, entry.expires <= self.now)
         return entry
 
     def is_reopened(self, entry: Place) -> Condition:
-        """The forward packet starts another connection in the place of this one."""
+        """Tests whether a forward packet starts another connection in the place of this one."""
         return tcp.is_reopened(self._packet, entry) & ~is_passive(self._packet)
 
     def is_stale(self, entry: Place) -> Condition:
-        """The configuration has changed since the connection was last judged.
+        """Tests whether the configuration has changed since the connection was last judged.
 
         Editions only grow, so a generation that is on its way out judges nothing anew.
         """
@@ -159,18 +162,18 @@ class Tracker:
             b.goto(full, ~allocation.has_inserted(self._work))
 
     def unless_lately_full(self, seconds: int, label: Label) -> None:
-        """Goes to the label if no connection has had to make room in the last so many seconds."""
+        """Jumps to the label if no connection was evicted in the last so many seconds."""
         b = self._b
         with b.block():
             b.goto(label, b.lookup(t.FULL, self._ctx.slot(label), label) + seconds < self.now)
 
     def find_reply(self, key: Place, missing: Label) -> Place:
-        """The entry that leads to the connection that its server sees as this TRANSLATION."""
+        """Returns the reply entry of the connection that its server sees as this TRANSLATION."""
         allocation.set_reply_key(self._b, self._work.other, self.key, key)
         return self._b.lookup(t.CONNECTIONS, self._work.other, missing)
 
     def find_behind(self, reply: Place, missing: Label) -> Place:
-        """The connection to which an entry of `find_reply` leads, if that stands."""
+        """Returns the connection to which a reply entry leads, or jumps to `missing`."""
         b, key = self._b, self._work.other
         allocation.set_translation(b, key, reply.data.view(t.TRANSLATION))
         b.set(key.kind, t.Kind.CONNECTION)

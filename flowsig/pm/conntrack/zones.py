@@ -9,26 +9,27 @@ from flowsig.pm.conntrack import tables as t
 from flowsig.pm.module import Tables
 
 BYTES_A_CONNECTION = 400
-"""Its entry and its slot, with what the kernel adds to each."""
+"""The memory of a connection's entry and slot, with what the kernel adds to each."""
 
 _BYTES_A_SLOT = 15_000
-"""Of the host's memory, so that a full table takes about 3% of it."""
+"""The host's memory for each connection that it tracks, so that a full table takes about 3%."""
 _MIN_SLOTS = 2**14
 _ZONES_THAT_FIT = 4
 
 
 def host_capacity() -> int:
-    """The connections of all zones together."""
+    """Returns how many connections this host tracks, in all zones together."""
     slots = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _BYTES_A_SLOT
     return max(1 << slots.bit_length() - 1, _MIN_SLOTS)
 
 
 def default_capacity(of_host: int) -> int:
-    """The connections of a zone whose PM names no number."""
+    """Returns the capacity of a zone whose PM names no number."""
     return min(max(of_host // _ZONES_THAT_FIT, 1), t.MAX_CONNECTIONS)
 
 
 def account_key(tenant: int) -> bytes:
+    """Returns the key of a tenant's row in ACCOUNTS."""
     return tenant.to_bytes(t.ACCOUNTS.key.size, "little")
 
 

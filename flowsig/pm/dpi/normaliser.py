@@ -39,8 +39,11 @@ _SIDE = Layout(
     has_acked=U8,
     restart=U8,
 )
-"""`acked` and `limit` are what this side says of the other's bytes. An offer is a SYN that has
-no answer yet. `probe` is the byte that was sent into a closed window, plus _PROBED."""
+"""What is known of one side. `acked` and `limit` are what it says of the other side's bytes.
+
+An offer is a SYN that has no answer yet. `probe` is the byte that was sent into a closed window,
+plus _PROBED.
+"""
 _CONNECTION = Layout(sides=Array(_SIDE, 2), is_established=U8)
 
 _OPTION = Layout(kind=U8, length=U8, value=U8)
@@ -56,11 +59,11 @@ class Restart(IntEnum):
     ANSWERED = 1
     """The receiver has taken only what lies before, whatever else was sent."""
     NEW = 3
-    """It includes ANSWERED's bit."""
+    """The connection is new. This value includes ANSWERED's bit."""
 
 
 class Normaliser:
-    """The context needs the counter `invalid`."""
+    """Writes the code that drops ignored segments. The PM must have the counter `invalid`."""
 
     def __init__(self, capacity: int, backup: Backup) -> None:
         self._backup = backup
@@ -69,10 +72,10 @@ class Normaliser:
     def run(
         self, ctx: Context, key: Place, is_return: Place, follows: Condition, drops: Condition
     ) -> None:
-        """After `streams.locate`. It learns from each packet of a connection that it follows.
+        """Judges one packet, after `streams.locate`, and learns from it.
 
-        `follows` makes it take a connection up. Of TCP, it leaves `opens` at 0 in the piece, and
-        gives `restart` in its place.
+        `follows` makes it take a new connection up. For TCP it leaves the piece's `opens` at 0, and
+        sets `restart` in its place.
         """
         b, packet, piece = ctx.b, ctx.packet, streams.piece(ctx)
         with b.when(streams.is_part(packet)) as done:
@@ -104,7 +107,7 @@ class Normaliser:
 
 
 def _restore(b: Builder, row: Place, entry: Place, unknown: Label) -> None:
-    """From what the tracker knows of the connection's windows."""
+    """Rebuilds an evicted row from what the tracker knows of the connection's windows."""
     b.goto(unknown, entry.is_assured == 0)
     for at in (0, 1):
         side, known = row.sides[at], entry.sides[at]
@@ -164,7 +167,7 @@ class _Segment:
         self._b.fill(self._own, is_heard=1, has_syn=1)
 
     def _answer(self, invalid: Label) -> None:
-        """A SYN-ACK that is no repetition."""
+        """Handles a SYN-ACK that is no repetition."""
         b, piece, own, peer, tcp = self._b, self._piece, self._own, self._peer, self._tcp
         with b.block() as done:
             with b.when((peer.is_heard == 0) & (own.is_heard == 0)):
@@ -235,7 +238,7 @@ class _Segment:
 
 
 def _is_after(one: Value, other: Value) -> Condition:
-    """RFC 1982."""
+    """Compares two sequence numbers, which wrap round (RFC 1982)."""
     return (other - one) & 0x80000000 != 0
 
 
@@ -244,7 +247,10 @@ def _is_between(number: Value, first: Value, last: Value) -> Condition:
 
 
 def _advance(b: Builder, edge: Place, to: Place) -> None:
-    """Never moves it back, though another CPU may move it at the same moment."""
+    """Moves an edge forward.
+
+    It never goes back, though another CPU may move it at the same moment.
+    """
     with b.block() as done:
         for _ in range(2):
             seen = b.variable(U32, edge)
@@ -253,7 +259,7 @@ def _advance(b: Builder, edge: Place, to: Place) -> None:
 
 
 def _read_scale(b: Builder, packet: Place, piece: Place) -> None:
-    """The shift of the window scale option plus one, or 0."""
+    """Reads the window scale option, as its shift plus one, or 0 if there is none."""
     b.fill(piece, scale=0, option_at=packet.transport_at + h.TCP_HEADER.size)
     with b.iterate(_MAX_OPTION_BYTES, _MAX_OPTION_BYTES) as (_, stop), b.block() as skipped:
         b.goto(stop, piece.option_at + _OPTION.size > packet.payload_at)
@@ -292,7 +298,10 @@ def _check_sums(b: Builder, packet: Place, piece: Place, invalid: Label) -> None
 
 
 def _skip_if_unfinished(b: Builder, at: Value, unfinished: Label) -> None:
-    """A sender on this host leaves the checksum to the NIC. The kernel then won't adjust it."""
+    """Skips a packet whose checksum a sender on this host has left to the NIC.
+
+    Such a packet is recognised by the kernel not adjusting its checksum.
+    """
     with b.block() as absent:
         before = b.read(BE16, at, absent)
         b.emit(AdjustChecksum(at, b.variable(BE16, 0), b.variable(BE16, 1), False))

@@ -47,7 +47,7 @@ ANNOTATIONS = Layout(key=flow_key.KEY, arrival=U32, is_return=U32)
 COUNTERS = ("passed", "dropped", "unconnected", "reordered", "invalid")
 
 _FROM_START = 3
-"""`is_placed` of a half whose every byte has been seen in its turn. Else that is 0 or 1."""
+"""The `is_placed` of a direction whose every byte was seen in order. Otherwise that is 0 or 1."""
 _HALF = Layout(next=U32, state=U16, is_placed=U8)
 _FLOW = Layout(
     used=U64,
@@ -60,13 +60,17 @@ _FLOW = Layout(
     memo=U32,
     halves=Array(_HALF, 2),
 )
-"""`protocol` and the states hold for one edition of the configuration; `name`, a hash, for all.
-`memo` is the PM's own, and is zero whenever the protocol has changed."""
+"""One flow's row. `memo` is the PM's own, and is zero whenever the protocol has changed.
+
+`protocol` and the DFA states hold for one edition of the configuration. `name`, a hash, holds for
+all.
+"""
 _SAVED = Layout(edition=U32, name=U32, bytes=U32, packets=U16, halves=Array(_HALF, 2))
 _SAVED_FIELDS = ("edition", "name", "bytes", "packets", "halves")
 
 
 def built_in(name: str) -> str:
+    """Returns the expression for a built-in protocol, or raises PmError."""
     if name not in BUILT_IN:
         hint = suggestion(name, BUILT_IN) or f"; the built-in ones are {', '.join(BUILT_IN)}"
         raise PmError(f"the protocol {quoted(name)} has no expression{hint}")
@@ -78,7 +82,10 @@ def _digest(text: str) -> int:
 
 
 class Classifier:
-    """Protocols go by their positions in `names`. The context needs COUNTERS."""
+    """Writes the code that classifies flows. The PM must have the counters in COUNTERS.
+
+    A protocol's number is its position in `names`.
+    """
 
     def __init__(
         self,
@@ -108,7 +115,7 @@ class Classifier:
         )
         self._backup = flow_backup.Backup(Timeouts(udp=min(self._timeout // a.SECOND, 2**30)))
         self.connections = 0 if guards or decides else None
-        """As for a Module."""
+        """What the PM is to give as its `Module.connections`."""
         self._normaliser = Normaliser(self._flows.capacity, self._backup) if guards else None
         self.persistent_tables = (
             self._flows,
@@ -138,7 +145,7 @@ class Classifier:
         )
 
     def gather(self, ctx: Context) -> Place:
-        """Leads every arrival here, and gives the NOTES."""
+        """Leads every arrival to the code that follows, and returns the packet's annotations."""
         b, anno, here = ctx.b, ctx.annotations.view(ANNOTATIONS), ctx.b.point()
         for arrival in ctx.arrivals:
             b.enter(arrival.point)
@@ -150,7 +157,10 @@ class Classifier:
 
     @contextmanager
     def classified(self, ctx: Context) -> Iterator[Place]:
-        """Gives the flow's row, after this packet. A frame that is not IP skips the block."""
+        """Yields the flow's row, as it is after this packet.
+
+        A frame that is not IP skips the block.
+        """
         b, anno = ctx.b, ctx.annotations.view(ANNOTATIONS)
         with b.when(ctx.packet.flow.family != 0) as skipped:
             row = flow_key.row_of(b, self._flows, anno.key, partial(self._make, ctx), skipped)
@@ -216,7 +226,10 @@ class Classifier:
         ctx.b.fill(row, edition=self._edition, protocol=self.pending)
 
     def _adopt(self, ctx: Context, row: Place) -> None:
-        """The row is new, or another configuration's. A protocol that still has a name stays."""
+        """Takes over a row that is new, or another configuration's.
+
+        A protocol that is still named stays.
+        """
         b = ctx.b
         with b.block() as adopted:
             with b.when(row.name == 0):

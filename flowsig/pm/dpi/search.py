@@ -72,7 +72,10 @@ class Search:
         self.table = Table(name, TableKind.LRU_HASH, flow_key.KEY, _STREAM, capacity)
 
     def run(self, ctx: Context, on_hit: scan.OnHit, blocks: Condition, saved: Saved | None) -> None:
-        """After `streams.locate`. `blocks` holds once `on_hit` has found what ends the stream."""
+        """Searches one packet, after `streams.locate`.
+
+        `blocks` is to hold once `on_hit` has found a match that ends the stream.
+        """
         b, piece, scanner = ctx.b, streams.piece(ctx), self._scanner
         plan = ctx.scratch.view(_PLAN, streams.FREE_AT)
         b.fill(plan, fresh=piece.start, old_state=dfa.ADRIFT, state=dfa.START)
@@ -107,7 +110,7 @@ class Search:
                 ctx.drop("reordered")
 
     def save(self, ctx: Context, saved: Place) -> None:
-        """After `run`, for a TCP segment."""
+        """Saves the stream's state for a TCP segment, after `run`."""
         b, piece = ctx.b, streams.piece(ctx)
         with b.when((piece.start < piece.end) | (piece.restart != Restart.NO)) as done:
             row = b.lookup(self.table, ctx.scratch.view(_PLAN, streams.FREE_AT).key, done)
@@ -197,7 +200,10 @@ class Search:
         _keep_seam(ctx, row, piece)
 
     def _refuse_if(self, ctx: Context, would_leave_a_gap: Condition) -> None:
-        """Nobody sends a fragment again, so a datagram may have the one gap that is followed."""
+        """Drops a segment that would leave a gap.
+
+        A datagram may have one, as no fragment is sent again.
+        """
         if self._in_order:
             with ctx.b.when(would_leave_a_gap):
                 ctx.drop("reordered")
@@ -225,7 +231,9 @@ class Search:
 
 
 def _follow_receiver(ctx: Context, row: Place, piece: Place) -> None:
-    """What it has acknowledged is past, though it came by another way or before the search did."""
+    """Skips what the receiver has acknowledged, which came by another path or before the search
+    began.
+    """
     b = ctx.b
     with b.when(piece.is_acked != 0):
         expected = b.variable(U32, row.cursor)
@@ -245,7 +253,8 @@ def _keep_seam(ctx: Context, row: Place, piece: Place) -> None:
 
 
 def _widen_seam(ctx: Context, row: Place, piece: Place) -> None:
-    """By a segment right behind the seam, or right before it with more of the gap left."""
+    """Extends the seam by a segment right behind it, or right before it with more of
+    the gap left."""
     b, chunk, most = ctx.b, ctx.scratch.view(scan.CHUNK), scan.CHUNK.size
     with b.block() as done:
         size, kept = b.variable(U64, piece.end - piece.start), b.variable(U64, row.seam_size)

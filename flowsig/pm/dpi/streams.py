@@ -29,21 +29,25 @@ PIECE = Layout(
     is_acked=U8,
     scale=U8,
 )
-"""`position` is TCP's sequence number. A datagram in fragments is a stream too, placed by its id.
-`opens` is not 0 for a SYN, and for a datagram's start. The other fields are a Normaliser's."""
+"""Where a packet's payload lies. `position` is TCP's sequence number.
+
+A datagram in fragments is a stream too, placed by its id. `opens` is not 0 for a SYN, and for a
+datagram's start. The other fields are a Normaliser's.
+"""
 
 _PIECE_AT = 1024
 FREE_AT = _PIECE_AT + PIECE.size
-"""The room from here on, like that before the piece, is the caller's."""
+"""The scratch memory from here on is the caller's, like that before the piece."""
 
 
 def piece(ctx: Context) -> Place:
-    """It lies in the room, where the verifier does not follow each value that it could have."""
+    """Returns the PIECE. It lies in scratch memory, where the verifier does not track
+    its values."""
     return ctx.scratch.view(PIECE, _PIECE_AT)
 
 
 def is_part(packet: Place) -> Condition:
-    """Other packets belong to the same stream."""
+    """Tests whether other packets belong to the same stream."""
     return ((packet.protocol == TCP) | (packet.flow.is_fragment != 0)) & _is_readable(packet)
 
 
@@ -80,7 +84,7 @@ def locate(ctx: Context) -> Place:
 
 @contextmanager
 def when_near(b: Builder, earlier: Place, later: Place) -> Iterator[Place]:
-    """Runs if `later` is at or a little past `earlier`, and gives the distance."""
+    """Opens a block that runs if `later` is at or a little past `earlier`. Yields the distance."""
     with b.block() as far:
         distance = b.variable(U32, later - earlier)
         b.goto(far, distance >= WINDOW)

@@ -1,0 +1,5 @@
+"""Reads and changes a packet's headers.
+
+Start with `parse`, whose record every rule and PM goes by. `rewrite` changes addresses and ports
+with their checksums, and `gso` sizes the segments of a joined packet.
+"""

@@ -10,11 +10,12 @@ IS_JOINED = SEGMENT_SIZE != 0
 
 
 def payload(packet: Place) -> Value:
-    """Of all segments. It stays true when headers are added to the frame, or taken off."""
+    """Returns the payload bytes of all segments. Adding or removing headers does not change it."""
     return packet.network_at + packet.length - packet.payload_at
 
 
 def count(b: Builder, packet: Place) -> Operand:
+    """Returns how many segments the packet stands for."""
     if b.explains:
         return 1
     found = b.variable(U64, 1)
@@ -24,7 +25,7 @@ def count(b: Builder, packet: Place) -> Operand:
 
 
 def total(b: Builder, packet: Place, length: Value) -> Value:
-    """The bytes of all segments, each with the headers that `length` includes."""
+    """Returns the bytes of all segments, each with the headers that `length` includes."""
     if b.explains:
         return length
     found = b.variable(U64, length)
@@ -34,10 +35,12 @@ def total(b: Builder, packet: Place, length: Value) -> Value:
 
 
 def longest(b: Builder, packet: Place, length: Value) -> Value:
+    """Returns what `length` is for the packet's longest segment."""
     return _with_payload(b, packet, length, SEGMENT_SIZE)
 
 
 def shortest(b: Builder, packet: Place, length: Value) -> Value:
+    """Returns what `length` is for the packet's last and shortest segment."""
     return _with_payload(b, packet, length, (payload(packet) - 1) % SEGMENT_SIZE + 1)
 
 

@@ -12,13 +12,13 @@ from flowsig.compiler.ir.values import PACKET_LENGTH, SEGMENT_SIZE, Place
 from flowsig.pattern.names import DCCP, ICMP, ICMP6, SCTP, TCP, UDP, UDPLITE, WITH_PORTS
 
 MAX_VLAN_TAGS = 4
-"""In the frame's bytes. The kernel holds one more apart."""
+"""The most tags within the frame's bytes. The kernel holds one more apart."""
 MAX_EXTENSION_HEADERS = 8
 ALWAYS_KEPT = 20
-"""So many bytes of each header are in the flow, if the packet has them."""
+"""This many bytes of each header are copied into the flow, if the packet has them."""
 
 ADDRESS = Layout(high=U64, low=U64)
-"""As a number, so that of IPv4 is all in `low`."""
+"""An address as a 128-bit number, so that an IPv4 address is all in `low`."""
 
 FLOW = Layout(
     source=ADDRESS,
@@ -59,7 +59,7 @@ PACKET = Layout(
     payload_at=U32,
     length=U32,
 )
-"""Beside `flow`, facts of the packet itself. `fragment_at` is where a fragment's piece starts."""
+"""The flow, and facts about this very packet. `fragment_at` is where a fragment's piece starts."""
 
 _FLOW_SCALARS = Array(U8, FLOW.offset("network"))
 _OWN_FACTS = Array(U8, PACKET.size - FLOW.size)
@@ -80,7 +80,7 @@ _ICMP6_SOLICITATION, _ICMP6_ADVERTISEMENT = 135, 136
 
 
 class Unknown(IntEnum):
-    """What a later fragment or damage hides of the flow. Each includes those above it."""
+    """How much of the flow a later fragment or damage hides. Each value includes those above it."""
 
     NOTHING = 0
     PORTS = 1
@@ -89,7 +89,10 @@ class Unknown(IntEnum):
 
 
 def parse(b: Builder, packet: Place, scratch_packet: Place) -> None:
-    """Fills in `packet`. `scratch_packet` is another PACKET, to work in."""
+    """Writes the code that fills in `packet`.
+
+    It uses `scratch_packet`, a second PACKET, on the way.
+    """
     with b.block() as done:
         _start(b, packet)
         _ethernet(b, packet, done)
@@ -101,7 +104,7 @@ def parse(b: Builder, packet: Place, scratch_packet: Place) -> None:
 
 
 def parse_quickly(b: Builder, packet: Place, scratch_packet: Place) -> None:
-    """The same as `parse`, with more code: a short way for untagged, whole IPv4 TCP and UDP."""
+    """Like `parse`, with more code: it has a fast path for untagged, whole IPv4 TCP and UDP."""
     with b.block() as done:
         with b.block() as unusual:
             _plain(b, packet, unusual)
@@ -160,7 +163,7 @@ def _ethernet(b: Builder, packet: Place, done: Label) -> None:
 
 
 def _ip(b: Builder, packet: Place, done: Label) -> None:
-    """Comes to its end only if a transport header is to follow."""
+    """Parses the IP header. It falls through only if a transport header follows."""
     flow = packet.flow
     with b.block() as parsed:
         with b.when(flow.family == 4):
@@ -253,7 +256,7 @@ def _extension(b: Builder, packet: Place, done: Label) -> None:
 
 
 def _keep_transport(b: Builder, flow: Place) -> None:
-    """The payload is slow to reach, so only a first fragment keeps some, for its later ones."""
+    """Copies the transport header. Only a first fragment keeps some payload, for its later ones."""
     with b.block() as done:
         size = b.variable(U64, flow.end - flow.transport_at)
         with b.when((flow.is_fragment == 0) & (size >= ALWAYS_KEPT)):
@@ -266,7 +269,7 @@ def _keep_transport(b: Builder, flow: Place) -> None:
 
 
 def _transport(b: Builder, packet: Place, done: Label) -> None:
-    """A first fragment must hold the whole header too (RFC 1858, RFC 7112)."""
+    """Parses the transport header, which a first fragment must hold whole (RFC 1858, RFC 7112)."""
     flow = packet.flow
     _keep_transport(b, flow)
     with b.block() as sized:

@@ -19,23 +19,25 @@ _IP4_CHECKSUM_AT = h.IP4.offset("checksum")
 
 
 class Surroundings(Protocol):
-    """As much of a Context as is needed here."""
+    """The part of a Context that rewriting needs, so that redirects can use it too."""
 
     b: Builder
     packet: Place
 
 
 def has_ports(flow: Place) -> Condition:
+    """Tests whether the flow's protocol has ports."""
     return flow.protocol.among(*sorted(WITH_PORTS))
 
 
 def is_echo(flow: Place) -> Condition:
+    """Tests for an ICMP or ICMPv6 echo request or reply."""
     kind = flow.transport.view(h.ICMP_HEADER).type
     return any_of((flow.protocol == each) & kind.among(*kinds) for each, kinds in h.ECHOES.items())
 
 
 def port_of(b: Builder, flow: Place, side: Side) -> Place:
-    """That end's port, or an echo's identifier, or 0."""
+    """Returns the port of one end of the flow, or an echo's identifier, or 0."""
     port = b.variable(U64, getattr(flow.transport.view(h.PORTS), side))
     with b.when(~has_ports(flow)):
         b.set(port, flow.transport.view(BE16, _ECHO_ID_AT))
@@ -126,7 +128,7 @@ class _Change:
         )
 
     def network(self) -> None:
-        """The packet's own IP header. Afterwards `old` is what stood there."""
+        """Rewrites the packet's own IP header. Afterwards `old` is what stood there."""
         b, packet = self.b, self.packet
         with b.block():
             if not self.is_ip4:
@@ -175,7 +177,10 @@ class _Change:
             self.b.emit(AdjustChecksum(checksum_at, old, new, True))
 
     def quote(self) -> None:
-        """The quoted packet travelled the other way, so its other end is the one to change."""
+        """Rewrites the packet that an ICMP error quotes.
+
+        That went the other way, so its other end changes.
+        """
         b, flow = self.b, self.flow
         with b.block():
             growth = b.variable(U64, _difference(self.old, self.new))
@@ -214,7 +219,10 @@ class _Change:
     def _locate(
         self, where: Place, side: str, port_at: Place, checksum_at: Place, covered: Label
     ) -> None:
-        """Goes to `covered` if the checksum covers the addresses. Else the places are ICMP's."""
+        """Finds the port and the checksum, and jumps to `covered` if that covers the addresses.
+
+        Otherwise the places are those of ICMP.
+        """
         b, start = self.b, where.transport_at
         b.set(port_at, start + h.PORTS.offset(side))
         for protocol, offset in _PSEUDO_HEADER_CHECKSUMS.items():

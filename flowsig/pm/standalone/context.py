@@ -22,7 +22,7 @@ from flowsig.pm.module import (
 from flowsig.pm.packet import parse as packets
 
 CAPTURE = 2**32 - 1
-"""In place of a copy's point."""
+"""Stands in the place of a copy's point, to mark a captured frame."""
 
 
 class Fate(IntEnum):
@@ -119,7 +119,9 @@ class StandaloneContext:
         return self.b.variable(U64, self._run.clock)
 
     def random(self) -> Place:
-        """Knuth's generator, so that both engines draw the same numbers."""
+        """Draws from Knuth's generator, so that the kernel and the interpreter get the same
+        numbers.
+        """
         seed = self._run.seed
         self.b.set(seed, seed * 6364136223846793005 + 1442695040888963407)
         return self.b.variable(U64, seed >> 32)

@@ -28,7 +28,7 @@ from flowsig.pm.tables import InterpretedTables, KernelTables
 
 HOST = -1
 MAX_RUNS = 4096
-"""For one frame and its copies."""
+"""The most runs of the program for one frame and its copies."""
 
 Engine = Literal["kernel", "interp"]
 
@@ -36,6 +36,8 @@ _SHORTEST_TEST_RUN = ETHERNET_SIZE + IP6.size
 
 
 class Output(NamedTuple):
+    """A frame that has left the PM, with its port and the time."""
+
     port: int
     frame: bytes
     time: int
@@ -48,12 +50,14 @@ class _Waiting(NamedTuple):
 
 
 class Standalone:
+    """One PM with its tables and a clock of its own, to which frames are pushed."""
+
     def __init__(self, module: Module, engine: Engine) -> None:
         self.module = module
         self.clock = 0
         self.captured: list[bytes] = []
         self.stranded = 0
-        """The packets that went round in circles until they were dropped."""
+        """Counts the packets that went round in circles until they were dropped."""
         self._held: list[tuple[int, int, _Waiting]] = []
         self._order = itertools.count()
         self._run = RUN.unpack(bytes(RUN.size))
@@ -83,7 +87,10 @@ class Standalone:
         return dict(zip(self.module.counters, counts, strict=False))
 
     def push(self, frame: bytes, port: int = 0) -> list[Output]:
-        """What leaves at once, the copies after the frame itself."""
+        """Gives the PM a frame.
+
+        Returns what leaves at once: the frame itself, and then its copies.
+        """
         if port not in self._ports:
             raise PmError(f"nothing leads on from port {port}")
         if len(frame) < ETHERNET_SIZE:
@@ -104,7 +111,7 @@ class Standalone:
 
     @property
     def next_due(self) -> int | None:
-        """When the first of the held packets goes on."""
+        """Returns when the first of the held packets goes on, or None."""
         return self._held[0][0] if self._held else None
 
     def read(self, handler: str) -> str:
@@ -114,7 +121,8 @@ class Standalone:
         handlers.act(self.module, handler, self.tables, text)
 
     def time(self, frame: bytes, port: int = 0, rounds: int = 100_000) -> float:
-        """Nanoseconds for each packet, less what parsing it and a test run cost."""
+        """Measures the nanoseconds for each packet, less the cost of parsing it and of
+        a test run."""
         if not isinstance(self.tables, KernelTables):
             raise PmError("only the kernel's engine can be timed")
         frame, head = frame.ljust(_SHORTEST_TEST_RUN, b"\0"), frame[: RUN.fields["head"][1].size]

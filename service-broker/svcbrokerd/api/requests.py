@@ -45,7 +45,7 @@ class Refusal(Exception):
 
 
 def _fault(intent: Intent, current: Intent | None, budget: float) -> str:
-    """What a head would refuse of the PMs. Like a head, it is strict only with new ones."""
+    """Says what a head would refuse of the PMs. Like a head, it is strict only with new ones."""
     pms = tuple(each.as_pm() for each in intent.chain if not catalogue.needs_address(each))
     running = []
     # Between other end points it is a new service to the heads.
@@ -66,7 +66,10 @@ def _fault(intent: Intent, current: Intent | None, budget: float) -> str:
 
 
 def _overreach(limits: TenantSection, intent: Intent) -> str:
-    """Heads take the broker for an administrator, so a tenant's limits are applied here."""
+    """Says which of a tenant's limits the intent exceeds.
+
+    Heads take the broker for an administrator.
+    """
     if not is_within(intent.source, limits.prefixes):
         return f"the source {intent.source}; its prefixes are {' '.join(limits.prefixes) or 'none'}"
     if intent.bandwidth > limits.max_bandwidth:
@@ -82,6 +85,8 @@ def _overreach(limits: TenantSection, intent: Intent) -> str:
 
 
 class RequestHandler:
+    """Checks that a caller may make a request, and carries it out."""
+
     def __init__(
         self,
         settings: Settings,
@@ -193,7 +198,9 @@ class RequestHandler:
         return api.Reply(outcome, remarks=remarks, plan=plan)
 
     async def _checked(self, intent: Intent, tenant: str | None) -> Intent:
-        """With the prefixes that a tenant is confined to, whatever the caller has put there."""
+        """Checks an intent, and sets the prefixes that its tenant is confined to, whatever it had
+        there.
+        """
         if cause := api.validation_error(intent):
             raise Refusal(cause)
         prefixes, budget = tuple[str, ...](), cost.ADMIN_SECONDS

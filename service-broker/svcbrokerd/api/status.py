@@ -1,4 +1,4 @@
-"""What `broker-show` is told."""
+"""Builds the reply to `broker-show`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from svcbrokerd.store.records import BOOKINGS, Booking, Service
 
 
 async def of(bookings: Bookings, tenant: str | None) -> api.Reply:
-    """A tenant sees its own services alone."""
+    """Lists platforms, links and services. A tenant sees only its own services."""
     prefix = records.SERVICES if tenant is None else records.services_of(tenant)
     observer, registry = bookings.observer, bookings.registry
     services, held = await observer.read_services(prefix), await bookings.all()

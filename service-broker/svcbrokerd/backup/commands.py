@@ -78,7 +78,8 @@ def _put_aside_if_damaged(folder: Path) -> None:
 
 
 def _marked(own: Settings, values: Mapping[str, bytes]) -> dict[str, bytes]:
-    """An etcd that lost its data while the brokers ran has their records, but no format."""
+    """Adds the key `format` if it is missing, as in an etcd that lost its data while
+    brokers ran."""
     return {"format": mark_of(own.svcbrokerd.provider), **values}
 
 
@@ -93,7 +94,10 @@ async def _read(own: Settings) -> dict[str, bytes]:
 
 
 async def _replace(own: Settings, values: dict[str, bytes]) -> None:
-    """It takes many transactions, so the format says "restoring" from the first to the last."""
+    """Replaces the store's content.
+
+    The format says "restoring" until the last transaction is done.
+    """
     store, provider = open_store(own), own.svcbrokerd.provider
     try:
         await _await_no_broker(store)
@@ -123,7 +127,8 @@ async def _await_no_broker(store: Store) -> None:
 
 
 async def _try_largest(store: Store, values: Mapping[str, bytes]) -> None:
-    """SQLite takes records that etcd does not, and that must show before anything is lost."""
+    """Tries the largest record first. etcd refuses some that SQLite takes, and nothing
+    may be lost."""
     key = max(values, key=lambda each: len(values[each]))
     try:
         # No key has this revision, so nothing is written.

@@ -22,7 +22,7 @@ def _last_line(digest: str) -> bytes:
 
 
 def write(target: Path, values: Mapping[str, bytes]) -> None:
-    """The file appears whole or not at all, and only its owner can read it."""
+    """Writes a backup. The file appears whole or not at all, and only its owner can read it."""
     lines = (msgspec.json.encode(pair) + b"\n" for pair in sorted(values.items()))
     content = b"".join([_MAGIC + f"{FORMAT}\n".encode(), *lines])
     try:

@@ -27,12 +27,14 @@ from svcbrokerd.store.locks import RecordLock, RecordLocks
 from svcbrokerd.store.records import BOOKINGS, Booking, Layout, Ledger, Purpose
 
 LEASE_SECONDS = 60.0
-"""For a set-up within the domain."""
+"""The lease of a set-up within the domain."""
 
 _Result = TypeVar("_Result")
 
 
 class Bookings:
+    """Reserves, builds, changes and releases the bookings of this domain."""
+
     def __init__(
         self, provider: str, store: Store, work: RecordLocks, registry: Registry, heads: Heads
     ) -> None:
@@ -63,7 +65,7 @@ class Bookings:
         return await self._work.on(BOOKINGS + booking, run)
 
     async def view(self, without: str = "") -> View:
-        """As if the booking `without` were released."""
+        """Returns the domain with its free capacity, as if the booking `without` were released."""
         await self.registry.warm()
         own = await self.get(without) if without else None
         return self.accounts.view((await self.accounts.read())[0], own.held if own else NOTHING)
@@ -121,7 +123,7 @@ class Bookings:
         await self.on(booking, step)
 
     async def confirm(self, booking: str) -> None:
-        """Raises Infeasible if the lease has ended."""
+        """Ends a booking's lease, so that it stays. Raises Infeasible if the lease has run out."""
 
         async def step(job: BookingSteps) -> None:
             job.standing()
@@ -132,7 +134,7 @@ class Bookings:
     async def set_up(
         self, booking: str, names: tuple[str, str], segment: Segment, purpose: Purpose
     ) -> Layout:
-        """Reserves, builds and confirms in one turn. `names` are the tenant and the service."""
+        """Reserves, builds and confirms under one lock. `names` are the tenant and the service."""
 
         async def step(job: BookingSteps) -> Layout:
             def decide(ledger: Ledger) -> Booking:
@@ -150,11 +152,14 @@ class Bookings:
         return await self.on(booking, step)
 
     async def release(self, booking: str) -> None:
-        """Raises Undecided if a platform has yet to let go. The reconciler then goes on."""
+        """Deletes a booking.
+
+        Raises Undecided if a platform has yet to let go; the reconciler goes on.
+        """
         await self.on(booking, BookingSteps.release)
 
     async def plan_update(self, booking: Booking, segment: Segment) -> Solution:
-        """What `update` or `prepare` would do now."""
+        """Returns the plan that `update` or `prepare` would follow now."""
         return replan(self.accounts, (await self.accounts.read())[0], booking, segment)
 
     async def update(self, booking: str, segment: Segment, purpose: Purpose) -> tuple[Layout, bool]:
@@ -175,7 +180,10 @@ class Bookings:
         return await self.on(booking, step)
 
     async def _verify(self, job: BookingSteps) -> bool:
-        """Goes by the head's word and the offers of this moment. Tells whether it had to mend."""
+        """Checks a booking against its head and today's offers.
+
+        Returns whether it had to be mended.
+        """
         if self.observer.of_booking(job.id, job.standing()).must_move:
             await job.move()
             return True

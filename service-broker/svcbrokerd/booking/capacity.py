@@ -22,7 +22,7 @@ from svcbrokerd.store.records import LEDGER, Booking, Ledger
 MAX_IN_BATCH = 64
 MAX_BATCH_BYTES = 1 << 19
 MAX_BATCH_SECONDS = 0.1
-"""Seconds of planning, in which the broker hears nobody."""
+"""A batch plans for this long at most, since the broker hears nobody meanwhile."""
 
 
 class _Order(NamedTuple):
@@ -41,7 +41,7 @@ class _Order(NamedTuple):
 
 
 def either(one: Usage, other: Usage) -> Usage:
-    """Enough for both in turn."""
+    """Returns the capacity that is enough for both usages, one after the other."""
 
     def larger(first: dict[str, float], second: dict[str, float]) -> dict[str, float]:
         return {key: max(first.get(key, 0), second.get(key, 0)) for key in first | second}
@@ -63,7 +63,9 @@ class CapacityLedger:
         return msgspec.json.decode(entry.value, type=Ledger), entry.revision
 
     def view(self, ledger: Ledger, own: Usage = NOTHING, despite: Collection[str] = ()) -> View:
-        """As if `own` were not booked, and the platforms `despite` were not drained."""
+        """Returns the domain as if `own` were not booked, and the platforms `despite` were not
+        drained.
+        """
         out = self._registry.lost | ledger.drained.difference(despite)
         platforms = {name: each for name, each in self._registry.known.items() if name not in out}
         booked = planning.minus(ledger.booked, own)
@@ -91,7 +93,8 @@ class CapacityLedger:
         return order.result.result()
 
     async def _post(self) -> None:
-        """One transaction for all that wait: the ledger's writes cannot overlap."""
+        """Writes all waiting bookings in one transaction, since the ledger's writes
+        cannot overlap."""
         self._orders = [each for each in self._orders if not each.result.done()]
         most, self._most = self._most, MAX_IN_BATCH
         batch: list[tuple[_Order, Booking | Exception | None]] = []
@@ -144,7 +147,7 @@ class CapacityLedger:
                 order.end(error)
 
     async def mark(self, platform: str, *, is_drained: bool) -> bool:
-        """False if it was so already."""
+        """Marks a platform as drained or not. Returns False if it was so already."""
         while True:
             ledger, revision = await self.read()
             if (platform in ledger.drained) == is_drained:

@@ -22,9 +22,10 @@ def replan(
     avoided: Collection[str] = (),
     overbooked: Collection[str] = (),
 ) -> Solution:
-    """Between the same head and tail. It stays where it is, unless it must give something up.
+    """Plans a booking anew, between the same head and tail.
 
-    It leaves the `avoided` platforms, and takes less of one of the `overbooked` resources.
+    It stays where it is, unless it must leave the `avoided` platforms, or take less of one of the
+    `overbooked` resources.
     """
     layout, held = booking.layout, booking.held
     route, earlier = layout.platforms, layout.solution
@@ -48,7 +49,10 @@ def replan(
 
 
 def _granted(booking: Booking, overbooked: Collection[str]) -> Usage:
-    """What it holds. Of an overbooked end, which it cannot leave, only enough to forward."""
+    """Returns what the booking may keep.
+
+    On an overbooked head or tail, that is enough to forward.
+    """
     segment, route = booking.layout.segment, booking.layout.platforms
     forwarding = costs.FORWARDING * costs.packets_a_second(segment.bandwidth, segment.packet_size)
     cycles = {name: each for name, each in booking.held.cycles.items() if name not in overbooked}
@@ -57,7 +61,10 @@ def _granted(booking: Booking, overbooked: Collection[str]) -> Usage:
 
 
 def _elsewhere(view: View, segment: Segment, earlier: Solution) -> Solution:
-    """The PMs of the head and the tail stay if they can, since a move loses state."""
+    """Finds another route.
+
+    The head's and the tail's PMs stay if they can, as a move loses state.
+    """
     route = earlier.part.route
     sides = dict.fromkeys(route[-1].pms, "destination") | dict.fromkeys(route[0].pms, "source")
     held = [pm.name for pm in segment.chain if pm.name in sides and not pm.near]

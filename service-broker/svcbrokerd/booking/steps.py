@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def words_of(reply: uni.Reply) -> str:
+    """Returns a refusal's cause, with the platform that gave it."""
     return f"{reply.platform}: {reply.cause}" if reply.platform else reply.cause
 
 
@@ -51,12 +52,15 @@ def _needs(layout: Layout, alternate: Layout | None) -> Usage:
 
 
 def _version_after(earlier: int) -> int:
-    """From the clock, so that it also exceeds those of a store that is lost."""
+    """Returns a new version.
+
+    It comes from the clock, so that it exceeds those of a lost store too.
+    """
     return max(earlier + 1, time.time_ns() // 1000)
 
 
 class BookingSteps:
-    """One booking, during one turn."""
+    """The steps that can be taken on one booking while its lock is held."""
 
     def __init__(
         self,
@@ -106,7 +110,7 @@ class BookingSteps:
         return await self._heads.send(head, kind(**fields, head=head.platform.address))
 
     async def _offer(self, layout: Layout) -> uni.Reply:
-        """The head answers `unchanged` if it has this layout already."""
+        """Sends a layout to the head, which answers `unchanged` if it has that already."""
         assert self.booking is not None
         owner = ownership.owner_of(self.id, self.booking, layout)
         reply = await self._ask_head(
@@ -164,7 +168,11 @@ class BookingSteps:
                 await self._switch(may_have_come=True)
 
     async def release(self) -> None:
-        """Raises Undecided if a living platform may still have a share. Lost ones are awaited."""
+        """Deletes the service and frees its capacity. Lost platforms are remembered until they
+        return.
+
+        Raises Undecided if a living platform may still have a share.
+        """
         booking, is_gone = self.booking, self._registry.is_gone
         if booking is None:
             return
@@ -190,7 +198,7 @@ class BookingSteps:
             await self.book(lambda _: None)
 
     async def _clear(self, platforms: set[str]) -> None:
-        """Removes the shares without their head's word."""
+        """Removes the shares from these platforms, where their head cannot tell them to."""
         booking, registry = self.booking, self._registry
         assert booking is not None
         head = booking.layout.platforms[0]
@@ -249,7 +257,7 @@ class BookingSteps:
         )
 
     async def move(self, avoided: Collection[str] = (), overbooked: Collection[str] = ()) -> None:
-        """Goes round a platform that refuses it."""
+        """Moves the service to a new route, and tries another if a platform on that refuses."""
         booking, avoided = self.standing(), set(avoided)
         layout, route = booking.layout, booking.layout.platforms
         for tries_left in reversed(range(MAX_TRIES)):
@@ -280,7 +288,7 @@ class BookingSteps:
         return alternate.solution
 
     async def swap(self) -> None:
-        """Runs the spare layout, and keeps the room for the one that ran."""
+        """Runs the alternate layout, and keeps the capacity for the one that ran."""
         old = self.standing()
         assert old.alternate is not None
         await self.save(coming=replace(old.alternate, version=_version_after(old.layout.version)))

@@ -1,4 +1,7 @@
-"""NetPaaS: tells a CDN which servers to use, and where to put more. See docs/netpaas.md."""
+"""NetPaaS: tells a CDN which servers to use, and where to put more. See docs/netpaas.md.
+
+Start with `service`, which hands a question to `lookup` or `allocation`.
+"""
 
 from svcbrokerd.netpaas.allocation import allocate
 from svcbrokerd.netpaas.lookup import discover, rank

@@ -29,7 +29,10 @@ def _facilities(network_map: NetworkMap, question: Allocate) -> list[Place]:
 
 
 def problem_of(network_map: NetworkMap, question: Allocate) -> Problem:
-    """Raises Infeasible if the sums alone rule it out."""
+    """States a question as a facility location problem.
+
+    Raises Infeasible if the sums rule it out.
+    """
     users, existing = (
         _merged(network_map, question.demands),
         _merged(network_map, question.existing),
@@ -57,7 +60,10 @@ def problem_of(network_map: NetworkMap, question: Allocate) -> Problem:
 
 
 def allocate(network_map: NetworkMap, question: Allocate, seconds: float = math.inf) -> Answer:
-    """Books nothing. After `seconds` it gives the best that it has found."""
+    """Places new servers, and books nothing.
+
+    After `seconds` it gives the best that it has found.
+    """
     search = Search(problem_of(network_map, question))
     try:
         is_finished = search.run(seconds)

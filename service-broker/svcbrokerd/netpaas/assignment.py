@@ -19,10 +19,14 @@ IDLE = -1
 
 class Assignment:
     def __init__(self, demands: Sequence[int], distances: Sequence[Sequence[int | None]]) -> None:
-        """`distances[facility][user]` is None where there is no path. All facilities are shut."""
+        """Starts with all facilities shut.
+
+        `distances[facility][user]` is None where there is no path.
+        """
         self.demands = demands
         self.deadline = math.inf
-        """A change that is under way then raises TimeoutError, and spoils this copy."""
+        """A change that is still under way at this time raises TimeoutError, and spoils this copy.
+        """
         longest = max((each or 0 for row in distances for each in row), default=0)
         # Dearer than any chain of moves that makes room for a user.
         far = (longest + 1) * (len(distances) + 1)
@@ -32,7 +36,7 @@ class Assignment:
         """By open facility and user. NOWHERE has one to spare, so that it is never shut."""
         self._prices = {NOWHERE: 0}
         self._moves: dict[int, dict[int, tuple[int, int]]] = {NOWHERE: {}}
-        """From one facility to another: the least that a move adds, and whose it is. A cache."""
+        """Caches the cheapest move from one facility to another: what it adds, and whose it is."""
 
     def copy(self) -> Assignment:
         other = copy.copy(self)
@@ -60,7 +64,7 @@ class Assignment:
         return worths
 
     def most_saved(self, worths: list[int], facility: int, capacity: int) -> int:
-        """No more than this is saved by that much more capacity there, by duality."""
+        """Returns an upper bound, by duality, on what that much more capacity there would save."""
         offers = zip(worths, self.distances[facility], self.demands, strict=False)
         gains = [
             (worth - distance, demand) for worth, distance, demand in offers if worth > distance
@@ -111,7 +115,9 @@ class Assignment:
             amount -= moved
 
     def _cheapest_chain(self, source: int, target: int) -> list[tuple[int, int, int]]:
-        """Dijkstra's, backwards from the target. It leaves prices at which each move is free."""
+        """Runs Dijkstra's algorithm backwards from the target, and sets prices that make each move
+        free.
+        """
         prices, distances = self._prices, self.distances
         waiting = {at: float("inf") for at, shares in self.shares.items() if shares}
         waiting[target] = 0

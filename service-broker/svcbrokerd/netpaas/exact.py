@@ -8,7 +8,7 @@ from svcbrokerd.netpaas.search import Problem
 
 
 def least_cost(problem: Problem) -> float | None:
-    """The least sum of demand times distance. None if the demand cannot be met."""
+    """Returns the least sum of demand times distance, or None if the demand cannot be met."""
     import highspy
 
     solver: Any = highspy.Highs()  # type: ignore[no-untyped-call]

@@ -10,7 +10,10 @@ from svcbrokerd.netpaas.network_map import NetworkMap
 
 
 def rank(network_map: NetworkMap, question: Rank) -> Answer:
-    """The same servers, best first. Equals keep the CDN's order; those out of reach come last."""
+    """Sorts the servers, best first.
+
+    Equals keep the CDN's order, and those out of reach come last.
+    """
     user = network_map.place(question.user)
 
     def distance(server: str) -> float:
@@ -21,7 +24,10 @@ def rank(network_map: NetworkMap, question: Rank) -> Answer:
 
 
 def discover(network_map: NetworkMap, question: Discover) -> Answer:
-    """The platforms with room for a server; with users, those that they reach, nearest first."""
+    """Lists the platforms that can host a server.
+
+    With users, it lists the nearest that they reach.
+    """
     slots = {at: count for at, count in enumerate(network_map.slots(question.cycles)) if count}
     if not slots:
         raise Infeasible("capacity", f"no platform has {question.cycles:g} cycles a second free")

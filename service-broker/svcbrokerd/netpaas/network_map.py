@@ -14,12 +14,12 @@ from svcbrokerd.domain import Infeasible, View
 from svcbrokerd.planning.graph import Graph, Link
 
 SLICE = 250e6
-"""A tenant's answers see free cycles in whole slices..."""
+"""A tenant's answers see free cycles only in whole slices of this size."""
 LOAD_STEPS = 10
-"""...and a link's load in tenths, so that no series of questions can measure either finer."""
+"""They see a link's load in tenths. So no series of questions can measure either more finely."""
 
 _MAX_PATHS = 400_000
-"""That are remembered: about 50 MB."""
+"""The most paths that are cached, which then take about 50 MB."""
 _TIE = 10**9
 """Weighs a goal above the microseconds of delay that break its ties."""
 
@@ -50,13 +50,16 @@ class Path(NamedTuple):
 
 @lru_cache(1 << 14)
 def _bits(prefix: str) -> tuple[int, int, int]:
-    """The width of its addresses, its length, and its first address."""
+    """Returns a prefix's address width, its length, and its first address."""
     network = ip_network(prefix)
     return network.max_prefixlen, network.prefixlen, int(network.network_address)
 
 
 class NetworkMap:
-    """Traffic takes the path of least delay: NetPaaS changes no routing."""
+    """The domain's addresses and paths.
+
+    Traffic takes the quickest, as NetPaaS changes no routing.
+    """
 
     def __init__(self, view: View, *, for_tenant: bool = False) -> None:
         self.view, self.for_tenant = view, for_tenant
@@ -85,7 +88,7 @@ class NetworkMap:
         return [int(each // cycles) for each in self.free]
 
     def find(self, prefix: str) -> Place:
-        """By the longest prefix that covers it. Empty if it is not in this domain."""
+        """Finds an address's platforms by the longest prefix. Empty if it is not in this domain."""
         width, length, first = _bits(prefix)
         for family, known in self._lengths:
             if family == width and known <= length:
@@ -101,7 +104,7 @@ class NetworkMap:
         raise Infeasible("end-point", f"no platform of {provider} in service has {prefix}")
 
     def paths(self, start: Place) -> dict[int, Path]:
-        """To every platform that can be reached."""
+        """Returns the path to every platform that can be reached."""
         best = self._trees.get(start)
         if best is None:
             best = dict.fromkeys(start, Path(0.0, 0, 0.0))

@@ -11,11 +11,14 @@ from typing import NamedTuple
 from svcbrokerd.netpaas.assignment import Assignment
 
 TRIES = 6
-"""The most promising places to which a server is moved on trial."""
+"""A server is moved on trial to this many of the most promising places."""
 
 
 class Problem(NamedTuple):
-    """Facilities are the platforms, followed by the servers that exist."""
+    """A facility location problem.
+
+    The facilities are the platforms, and then the existing servers.
+    """
 
     demands: list[int]
     distances: list[list[int | None]]
@@ -23,7 +26,7 @@ class Problem(NamedTuple):
     slots: list[int]
     existing: list[int]
     capacity: int
-    """That of a new server."""
+    """What one new server can send."""
     servers: int
     locations: int
 
@@ -37,7 +40,10 @@ class Search:
         self._roomiest = sorted(self._sites, key=lambda at: -problem.slots[at])
 
     def run(self, seconds: float = math.inf) -> bool:
-        """False if the time ran out while moves still helped; TimeoutError if before any answer."""
+        """Searches, and returns False if time ran out while moves still helped.
+
+        Raises TimeoutError if it ran out before there was any answer.
+        """
         problem = self.problem
         self.assignment.deadline = time.monotonic() + seconds
         for at, capacity in enumerate(problem.existing, len(problem.slots)):
@@ -112,7 +118,7 @@ class Search:
         return has_moved
 
     def _trim(self) -> None:
-        """Nobody should pay for a server that brings no user nearer."""
+        """Removes the servers that bring no user nearer."""
         for at in list(self.placed.elements()):
             without = self.assignment.copy()
             without.shrink(at, self.problem.capacity)

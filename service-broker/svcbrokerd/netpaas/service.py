@@ -14,13 +14,15 @@ SEARCH_SECONDS = 20.0
 
 
 class NetPaasService:
+    """Answers CDNs' questions, and keeps the long ones off the broker's event loop."""
+
     def __init__(self) -> None:
         self._atlases: dict[bool, NetworkMap] = {}
         self._worker = asyncio.Lock()
         self._waiting: set[str] = set()
 
     async def answer(self, view: View, question: Question, tenant: str | None) -> Answer:
-        """The tenant is None for an administrator. Raises Infeasible."""
+        """Answers a question, or raises Infeasible. The tenant is None for an administrator."""
         for_tenant = tenant is not None
         network_map = self._atlases.get(for_tenant)
         if network_map is None or network_map.view != view:

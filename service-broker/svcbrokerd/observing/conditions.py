@@ -41,11 +41,13 @@ class Need(Enum):
 
 
 class Condition(NamedTuple):
+    """How a record compares with what runs, and what would mend it."""
+
     cause: str = ""
     """Why the service is degraded."""
     need: Need | None = None
     remark: str = ""
-    """What the operator should know of one that is not."""
+    """What the operator should know, even if the service is not degraded."""
     has_wrong_ends: bool = False
     """Its head or its tail no longer offers the end point or the border."""
     is_cut: bool = False
@@ -58,7 +60,7 @@ class Condition(NamedTuple):
         return self.need is Need.MOVE
 
     def after(self, failure: Exception | None) -> Condition:
-        """With the reason why the last try at meeting the need has failed."""
+        """Adds the reason why the last try at meeting the need has failed."""
         if failure is None or self.need is None:
             return self
         why = f"{_FAILED.get(self.need, 'it cannot be mended')}: {failure}"
@@ -77,7 +79,7 @@ _FAILED = {
 
 
 def is_unschedulable(failure: Exception | None) -> bool:
-    """No plan fits. That lasts until something changes, unlike a refusal or a silence."""
+    """Whether no plan fits. That lasts until something changes, unlike a refusal or a silence."""
     return isinstance(failure, Infeasible) and failure.constraint not in ("platform", "provider")
 
 
@@ -90,13 +92,13 @@ class Facts(NamedTuple):
 
     registry: Registry
     graph: Graph
-    """Of all that is offered, by lost platforms too, and with nothing booked."""
+    """The graph of all that is offered, by lost platforms too, and with nothing booked."""
     drained: frozenset[str]
     overbooked: Mapping[str, str]
 
 
 def of_orphan(facts: Facts, booking_id: str, changed_at: float) -> Condition:
-    """For a booking that the store does not have."""
+    """Judges a booking that platforms report and the store does not have."""
     holders, reports = facts.registry.holders(booking_id), facts.registry.reports.platforms
     if any(reports[name].as_of >= changed_at for name in holders):
         return Condition("the store has no record of it", Need.TAKE_BACK)
@@ -200,7 +202,7 @@ def _renumbered(registry: Registry, layout: Layout) -> str:
 
 
 def state_of_part(booking: Booking | None, condition: Condition) -> PartState:
-    """What the provider that it is held for is told."""
+    """Returns what a peer is told of the part that is held for it."""
     if booking is None or not booking.is_standing:
         return ABSENT
     revision = booking.layout.purpose.revision
@@ -210,7 +212,7 @@ def state_of_part(booking: Booking | None, condition: Condition) -> PartState:
 
 
 def of_parts(service: Service, states: Mapping[str, PartState]) -> Condition:
-    """For what the other providers of a service say, by provider."""
+    """Judges what the other providers of a service say of their parts."""
     causes, need = [], None
     for peer, state in states.items():
         if state.health in ("absent", "broken"):
@@ -251,7 +253,7 @@ def _at_peers(facts: Facts, service: Service, changed_at: float) -> Condition:
 def of_service(
     facts: Facts, service: Service, booking: Booking | None, own: Condition, changed_at: float
 ) -> Condition:
-    """`own` is the booking's condition. Its need is not repeated: it is met by itself."""
+    """Judges a service. `own` is its booking's condition, whose need is met separately."""
     tidying = Need.UNDO if service.doomed else None
     if service.intent is None:
         return Condition(need=tidying)

@@ -22,7 +22,7 @@ from svcbrokerd.store import BROKERS, Entry, Store, locks, records
 from svcbrokerd.store.records import BOOKINGS, LEDGER, SERVICES, Booking, Ledger, Service
 
 MAX_REVIEW = 0.05
-"""Seconds of judging at a time, in which the broker hears nobody."""
+"""Judging pauses after this many seconds, since the broker hears nobody meanwhile."""
 MAX_LAG = 60.0
 """Seconds for which the time of a record's change is remembered."""
 LONG_AGO = float("-inf")
@@ -33,14 +33,17 @@ _Record = TypeVar("_Record", Booking, Service)
 
 
 class Observer:
-    """Its copy of the store may lag. So whoever acts on a need first reads the record again."""
+    """Keeps a copy of the store's records, and the need of each that differs from what runs.
+
+    The copy may lag, so whoever acts on a need first reads the record again.
+    """
 
     def __init__(self, provider: str, store: Store, registry: Registry) -> None:
         self._provider, self._store, self._registry = provider, store, registry
         self.bookings: dict[str, Booking] = {}
         self.services: dict[str, Service] = {}
         self.needs: dict[str, Need] = {}
-        """By key in the store."""
+        """Each record's need, by its key in the store."""
         self.failures: dict[str, Exception] = {}
         """Why the last try at meeting a need has failed."""
         self.trying: set[str] = set()
@@ -50,14 +53,16 @@ class Observer:
         self.ledger, self._ledger_revision = Ledger(), 0
         self.claims: set[str] = set()
         self.brokers: set[str] = set()
-        """The keys of these two are followed, so that an idle broker need not ask the store."""
+        """The keys of the claims and of the living brokers, so that an idle broker need not poll
+        the store.
+        """
         self.freed = 0
         """Counts the times that capacity was given back."""
         self._is_loading = False
         self._is_behind = False
         self._unread: dict[str, Entry | None] = {}
         self._revisions: dict[str, int] = {}
-        """Of the copies, by key."""
+        """The revision of each copied record."""
         self._changed_at: OrderedDict[str, float] = OrderedDict()
         self._by_attempt: dict[str, str] = {}
         """Each service's key, by its attempt and by what peers call that."""
@@ -101,7 +106,7 @@ class Observer:
         return not is_stored and self.is_ready and not self._registry.holders(booking_id)
 
     def unknown(self, parts: Mapping[str, object]) -> set[str]:
-        """Those of a peer's parts that belong to no service."""
+        """Returns those of a peer's parts that belong to no service."""
         return parts.keys() - self._by_attempt.keys()
 
     async def caught_up(self, seconds: float) -> None:
@@ -128,12 +133,12 @@ class Observer:
         )
 
     async def read_bookings(self) -> dict[str, Booking]:
-        """As the store has them now, by id."""
+        """Returns the bookings as the store has them now, by id."""
         found = await self._read_all(BOOKINGS, Booking, self.bookings, BOOKINGS)
         return {key.removeprefix(BOOKINGS): each for key, each in found.items()}
 
     async def read_services(self, prefix: str) -> dict[str, Service]:
-        """As the store has them now, by key."""
+        """Returns the services as the store has them now, by key."""
         return await self._read_all(prefix, Service, self.services, "")
 
     async def _read_all(
@@ -151,7 +156,7 @@ class Observer:
         }
 
     async def read_ledger(self) -> None:
-        """For a caller that cannot wait for the store's own word of a change."""
+        """Reads the ledger now, for a caller that cannot wait for the watch to bring a change."""
         self._take_ledger(await self._store.get(LEDGER))
 
     def _take_ledger(self, entry: Entry | None) -> None:
@@ -176,7 +181,7 @@ class Observer:
         return self._facts
 
     def _age_of(self, key: str, record: object, known: object) -> float:
-        """When the record changed. One that differs from our copy has done so just now."""
+        """Returns when a record changed. One that differs from our copy has done so just now."""
         is_known = record is known or record == known
         return self._changed_at.get(key, LONG_AGO) if is_known else time.monotonic()
 

@@ -19,13 +19,17 @@ from svcbrokerd.store import Store, StoreError
 
 PREFIX = "platforms/"
 SILENT_AFTER = 3 * HEARTBEAT
-"""From then on a platform's services are not called active, though they are not moved yet."""
+"""After this much silence a platform's services count as degraded, though they are not moved yet.
+"""
 
 log = logging.getLogger(__name__)
 
 
 def validation_error(registration: Registration) -> str:
-    """One platform's mistake must not upset the planning of all."""
+    """Says what is wrong with a registration.
+
+    One platform's mistake must not upset all planning.
+    """
     figures = [registration.capacity, registration.load, registration.stated_load]
     try:
         ipaddress.ip_address(registration.platform.address)
@@ -52,6 +56,8 @@ def validation_error(registration: Registration) -> str:
 
 
 class Registry:
+    """Knows what each platform offers, and which ones are silent or lost."""
+
     def __init__(self, store: Store, lost_after: float) -> None:
         self._store, self.lost_after = store, lost_after
         self.known: dict[str, Registration] = {}
@@ -65,7 +71,10 @@ class Registry:
         self._started = self._reviewed = time.monotonic()
 
     async def load(self) -> None:
-        """Those that registered before count as alive, until they have had the time to speak."""
+        """Reads the stored registrations.
+
+        Those platforms count as alive until they have had time to speak.
+        """
         self._started = self._reviewed = time.monotonic()
         for entry in (await self._store.items(PREFIX)).values():
             registration = msgspec.json.decode(entry.value, type=Registration)

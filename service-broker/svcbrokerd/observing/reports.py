@@ -15,11 +15,13 @@ class PlatformReports:
     is_complete: bool = False
     heard_at: float = float("-inf")
     as_of: float = float("-inf")
-    """They show all that happened before this: the last news were put together after it."""
+    """The reports show all that happened before this time."""
 
 
 @dataclass
 class PeerReports:
+    """What another provider says of the parts that it runs for us."""
+
     parts: dict[str, PartState] = field(default_factory=dict)
     is_complete: bool = False
     silence: str = ""
@@ -27,7 +29,7 @@ class PeerReports:
 
 
 class Reports:
-    """Platforms and peers whose release makes no reports have no entry here."""
+    """The latest reports. Platforms and peers whose release makes none have no entry."""
 
     def __init__(self) -> None:
         self.platforms: dict[str, PlatformReports] = {}
@@ -61,7 +63,7 @@ class Reports:
         return known.by_booking.get(booking) if known else None
 
     def holders(self, booking: str) -> dict[str, Report]:
-        """By platform."""
+        """Returns each platform's report on a booking."""
         found = ((name, each.by_booking.get(booking)) for name, each in self.platforms.items())
         return {name: report for name, report in found if report}
 

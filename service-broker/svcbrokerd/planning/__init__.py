@@ -1,4 +1,7 @@
-"""Routes and placement inside one domain. No I/O. See docs/placement.md."""
+"""Routes and placement inside one domain. It does no I/O. See docs/placement.md.
+
+Start with `solving`, which makes a `problem` of the domain's `graph` and runs the `search`.
+"""
 
 from svcbrokerd.planning.completion import complete
 from svcbrokerd.planning.costs import cycles_of

@@ -13,6 +13,7 @@ from svcbrokerd.planning.problem import Problem
 
 
 def complete(view: View, fpr: Fpr) -> Fpr:
+    """Adds the platforms, connections and tunnels that an operator's route lacks."""
     fpros: list[Fpro] = []
     for fpro in fpr.fpros:
         if fpros and not fpros[-1].actions_of(ActionKind.TUN_DOWNSTREAM):
@@ -23,7 +24,7 @@ def complete(view: View, fpr: Fpr) -> Fpr:
 
 
 def _between(view: View, before: Fpro, after: Fpro, taken: set[str]) -> list[Fpro]:
-    """The quickest platforms from the one's egress to the other's ingress."""
+    """Returns the platforms on the quickest path from the one's egress to the other's ingress."""
     nics = {
         before.platform.name: routes.external_interface(before, Direction.EGRESS).nic,
         after.platform.name: routes.external_interface(after, Direction.INGRESS).nic,

@@ -12,6 +12,7 @@ from svcbrokerd.domain import Infeasible, Segment, View
 
 
 def is_within(prefix: str, others: Iterable[str]) -> bool:
+    """Whether a prefix lies inside one of the others."""
     inner = ip_network(prefix)
     return any(inner[0] in each and inner[-1] in each for each in map(ip_network, others))
 
@@ -23,7 +24,10 @@ def claimed_sources(chain: Sequence[WantedPm]) -> Iterator[str]:
 
 
 def check_claims(segment: Segment) -> None:
-    """At a border no platform's pool vouches for a NAT's address, so the prefixes must."""
+    """Checks that a NAT's address lies in the prefixes.
+
+    At a border, no platform's pool vouches for it.
+    """
     if segment.confined_to and segment.exit.provider:
         for address in claimed_sources(segment.chain):
             if not is_within(address, segment.confined_to):
@@ -34,7 +38,10 @@ def check_claims(segment: Segment) -> None:
 
 
 def check_ends(view: View, segment: Segment, route: Sequence[str]) -> None:
-    """Packets leave at the head and the tail, so the platforms between them may be outdated."""
+    """Checks that the head and the tail can confine.
+
+    Packets leave only there, so others may be old.
+    """
     for name in (route[0], route[-1]) if segment.confined_to else ():
         if name in view.outdated:
             cause = "its release cannot confine the service to its owner's prefixes"

@@ -12,7 +12,10 @@ _SCALE = 1000
 
 
 def least_cost(problem: Problem) -> float | None:
-    """One unit flows through a copy of the graph for each count of PMs placed. None if none can."""
+    """Returns the optimum's cost, or None if there is no plan.
+
+    One unit flows through a copy of the graph for each count of PMs placed.
+    """
     import highspy
 
     solver: Any = highspy.Highs()  # type: ignore[no-untyped-call]

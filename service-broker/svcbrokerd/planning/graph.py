@@ -13,7 +13,7 @@ _NOTHING = 1e-6
 
 
 class Link(NamedTuple):
-    """One direction. Both share its bandwidth."""
+    """One direction of a link. Both directions share its bandwidth."""
 
     target: int
     delay: float
@@ -34,7 +34,7 @@ class Terminal(NamedTuple):
 
 
 class Graph:
-    """Platforms go by their positions in `names`."""
+    """A domain's platforms and links. A platform's number is its position in `names`."""
 
     def __init__(self, view: View) -> None:
         self.view = view
@@ -121,10 +121,12 @@ def _nearest(view: View, prefix: str) -> list[tuple[str, Attachment]]:
 
 
 def owns(view: View, prefix: str) -> bool:
+    """Whether some platform of the domain has this prefix behind it."""
     return bool(_nearest(view, prefix))
 
 
 def utilisation(view: View) -> float:
+    """Returns the share of the domain's capacity that is loaded or booked."""
     platforms = view.platforms.items()
     used = sum(each.load + view.booked.cycles.get(name, 0.0) for name, each in platforms)
     capacity = sum(each.capacity for _, each in platforms)
@@ -132,10 +134,12 @@ def utilisation(view: View) -> float:
 
 
 def plus(one: Usage, other: Usage) -> Usage:
+    """Adds two usages."""
     return _combined(one, other, 1)
 
 
 def minus(one: Usage, other: Usage) -> Usage:
+    """Takes one usage from another."""
     return _combined(one, other, -1)
 
 

@@ -22,7 +22,8 @@ def named(end: End) -> str:
 
 
 def barred(view: View, segment: Segment) -> dict[str, str]:
-    """The platforms whose standing middleboxes would harm the traffic, each with the cause."""
+    """Returns the platforms whose standing middleboxes would harm the traffic, each
+    with the cause."""
     found = {}
     for name, platform in view.platforms.items():
         if changed := [each for each in platform.changes if each in segment.keeps]:
@@ -45,7 +46,7 @@ def blocks(graph: Graph, exit: Terminal) -> list[str]:
 
 
 def walk_of(graph: Graph, segment: Segment, solution: Solution) -> Walk:
-    """The solution's route in this graph, with no PMs. Raises Infeasible if it will not do.
+    """Finds a solution's route in this graph, without PMs. Raises Infeasible if it is not there.
 
     The constraint is `end-point` if no other route between the same ends would do either.
     """

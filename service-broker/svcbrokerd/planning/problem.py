@@ -29,7 +29,7 @@ class Walk(NamedTuple):
 
     @property
     def delay(self) -> float:
-        """A border's counts for the provider that sends across it."""
+        """The route's delay. A border's counts for the provider that sends across it."""
         return sum(each.delay for each in self.links) + self.exit.delay
 
 
@@ -69,7 +69,7 @@ class Problem:
         return edge.free >= self.bandwidth
 
     def price(self, platform: int) -> float:
-        """Of a cycle a second."""
+        """Returns the cost of one cycle a second on a platform."""
         return self.load_weight / max(self.graph.free[platform], 1.0)
 
     def cycles(self, walk: Walk) -> dict[int, float]:

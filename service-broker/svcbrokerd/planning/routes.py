@@ -20,6 +20,7 @@ def fpr_of(
     exit: Border | None,
     name: str,
 ) -> Fpr:
+    """Writes a solution out as an FPR, with a tunnel at each border that is given."""
     pms, fpros = {each.name: each.as_pm() for each in solution.chain}, []
     for placed in solution.part.route:
         platform = view.platforms.get(placed.platform)
@@ -64,7 +65,7 @@ def external_interface(fpro: Fpro, direction: Direction) -> Interface:
 
 
 def connected(fpro: Fpro) -> Fpro:
-    """With its PMs in a row, in their order."""
+    """Returns the FPRO with its PMs connected in a row, in their order."""
     steps, last = [], external_interface(fpro, Direction.INGRESS).name
     for pm in fpro.pms:
         into, out = (only(pm.ports, each, pm.name).name for each in Direction)
@@ -76,7 +77,7 @@ def connected(fpro: Fpro) -> Fpro:
 
 
 def joined(fpros: list[Fpro]) -> list[Fpro]:
-    """With a tunnel between all neighbours that have none."""
+    """Returns the FPROs with a tunnel between all neighbours that have none."""
     made = list(fpros)
     for position, (before, after) in enumerate(pairwise(fpros)):
         if not before.actions_of(ActionKind.TUN_DOWNSTREAM):

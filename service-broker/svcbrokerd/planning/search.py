@@ -1,7 +1,8 @@
 """Finds a route and the PMs' places together: A* over (platform, PMs placed so far).
 
 A route may not pass a platform twice, which makes the problem hard. So each state keeps only its
-first few ways of being reached: one in a large domain, and enough in a small one to be near exact.
+first few labels (paths that reach it): one in a large domain, and enough in a small one to be near
+exact.
 """
 
 from __future__ import annotations
@@ -17,11 +18,14 @@ from svcbrokerd.planning.problem import Problem, Walk
 
 _FAR = float("inf")
 _EFFORT = 1200
-"""Platforms, times the ways that each state keeps."""
+"""The search's size: the number of platforms, times the labels that each state keeps."""
 _MAX_LABELS = 64
 
 _Trail = tuple[Any, ...]
-"""The trail before it, and one step: a Gate, a Link, or None for placing a PM."""
+"""A path so far: the trail before it, and one step.
+
+That is a Terminal, a Link, or None for a PM.
+"""
 
 
 def best_walk(problem: Problem) -> Walk | None:
@@ -34,7 +38,8 @@ def best_walk(problem: Problem) -> Walk | None:
 
 
 def distances(problem: Problem, weigh: Callable[[Link | Terminal], float]) -> list[float]:
-    """From each platform to the nearest exit, by the links that have the bandwidth."""
+    """Returns each platform's distance to the nearest exit, by the links that have the
+    bandwidth."""
     links, found = problem.graph.links, [_FAR] * len(problem.graph.names)
     heap = sorted(
         (weigh(each), each.platform) for each in problem.exits if problem.has_capacity(each)

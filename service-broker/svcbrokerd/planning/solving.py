@@ -35,7 +35,7 @@ def traffic_of(intent: Intent) -> tuple[str, ...]:
 
 
 def segment_of(intent: Intent) -> Segment:
-    """The whole service, from its source to its destination."""
+    """Returns the whole service as one segment, from its source to its destination."""
     return Segment(
         End(prefix=intent.source),
         End(prefix=intent.destination),
@@ -52,14 +52,17 @@ def segment_of(intent: Intent) -> Segment:
 
 
 def traffic_after(filters: tuple[str, ...], chain: Sequence[WantedPm]) -> tuple[str, ...]:
-    """Once these PMs have rewritten it."""
+    """Returns what the traffic looks like once these PMs have rewritten it."""
     for rewriter in filter(None, (catalogue.rewriter(each.as_pm()) for each in chain)):
         filters = traffic.texts_of(rewriter.rewritten(traffic.boxes_of(filters))) or filters
     return filters
 
 
 def solve(view: View, segment: Segment, keep: Solution | None = None) -> Solution:
-    """With `keep`, the route has its ends, and the PMs the addresses that they got there."""
+    """Plans a segment, or raises Infeasible.
+
+    With `keep`, it keeps that plan's ends and NAT addresses.
+    """
     problem = Problem.of(Graph(view), segment)
     names = problem.graph.names
     if keep is not None:
@@ -95,7 +98,7 @@ def solve(view: View, segment: Segment, keep: Solution | None = None) -> Solutio
 
 
 def solve_in_place(view: View, segment: Segment, keep: Solution) -> Solution:
-    """On the route of `keep`, where its PMs stay. A new PM joins the one ahead of it."""
+    """Plans on the route of `keep`, whose PMs stay in place. A new PM joins the one ahead of it."""
     problem = Problem.of(Graph(view), segment)
     walk = offers.walk_of(problem.graph, segment, keep)
     earlier = {name: at for at, placed in enumerate(keep.part.route) for name in placed.pms}
@@ -198,7 +201,7 @@ def _rate(cycles: float) -> str:
 
 
 def _obstacle(problem: Problem, segment: Segment) -> Infeasible:
-    """Takes the constraints on one by one, until one fails."""
+    """Finds the constraint that fails, by adding them one by one."""
 
     def least_delay(bandwidth: float) -> float:
         relaxed = replace(problem, bandwidth=bandwidth)

@@ -1,4 +1,8 @@
-"""Services across providers: the Inter-AS NNI, MIDAS and DistNSE. See docs/providers.md."""
+"""Services across providers: the Inter-AS NNI, MIDAS and DistNSE. See docs/providers.md.
+
+Start with `Providers` below. As the source it runs `discovery`, collects `bids`, and sets up in
+`two_phase`. `hosting` is the other side, which holds parts for peers.
+"""
 
 from __future__ import annotations
 
@@ -31,12 +35,14 @@ __all__ = ["Providers"]
 SWEEP_SECONDS = 1.0
 CATCHING_UP_SECONDS = 3.0
 TRIES = 4
-"""For a request whose bids other requests keep taking."""
+"""How often a set-up is tried, if other requests keep taking what was bid."""
 
 log = logging.getLogger(__name__)
 
 
 class Providers:
+    """All that this broker does with other providers, as the source and as a host."""
+
     def __init__(self, settings: Settings, domain: Bookings, peer_store: PeerStore) -> None:
         self._domain, self._address = domain, settings.svcbrokerd.inter_as_address
         if domain.provider in settings.peers:
@@ -67,7 +73,10 @@ class Providers:
                 self.host.policy.close()
 
     async def plan(self, intent: Intent, instead_of: str = "") -> Plan:
-        """Books nothing. What the attempt `instead_of` holds is counted as free."""
+        """Plans an intent, and books nothing.
+
+        What the attempt `instead_of` holds counts as free.
+        """
         whole, embedding, reasons = await self._choose(intent, instead_of)
         segments = segments_of(whole, embedding)
         own = planning.solve(await self._domain.view(instead_of), segments[0])
@@ -79,7 +88,10 @@ class Providers:
         return Plan(parts, (*reasons, *own.reasons))
 
     async def set_up(self, intent: Intent, attempt: str) -> Plan:
-        """All or nothing. After Infeasible, `remove` sees to a provider that did not answer."""
+        """Sets an intent up in all providers or none.
+
+        After Infeasible, `remove` clears what is left.
+        """
         tries = TRIES
         while True:
             whole, embedding, reasons = await self._choose(intent)

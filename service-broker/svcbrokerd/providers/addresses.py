@@ -25,7 +25,7 @@ def covers(outer: Network, inner: Network) -> bool:
 
 
 def longest_covering(prefixes: Iterable[str], wanted: Network) -> int | None:
-    """The length of that prefix."""
+    """Returns the length of the longest prefix that covers the wanted one, or None."""
     found = (each for each in map(ip_network, prefixes) if covers(each, wanted))
     return max((each.prefixlen for each in found), default=None)
 

@@ -30,7 +30,7 @@ from svcbrokerd.store import records
 from svcbrokerd.store.records import Service
 
 DRAIN_SECONDS = 0.25
-"""For the packets that are past a PM's new place, and have yet to reach its old one."""
+"""A pause for the packets that are past a PM's new place, and have yet to reach its old one."""
 
 _REASSIGNABLE = ("capacity", "proximity", "policy", "quota", "delay")
 """The refusals that another share-out of the PMs may get round."""
@@ -79,7 +79,10 @@ class Amender:
         self._domain, self._links, self._host = domain, links, host
 
     async def verify(self, record: Service) -> tuple[dict[str, PartState], bool]:
-        """Has each peer run the acknowledged revision. Returns their word, and if any had not."""
+        """Has each peer run the acknowledged revision.
+
+        Returns their states, and whether any had not.
+        """
         request = m.Conclude(records.part_id(record.attempt), record.revision)
 
         async def ask(peer: str) -> m.Concluded:
@@ -95,7 +98,7 @@ class Amender:
         return states, any(each.has_changed for each in replies)
 
     async def change(self, intent: Intent, record: Service, revision: str) -> Plan:
-        """Raises Infeasible if nothing has changed."""
+        """Changes the service everywhere. If it raises Infeasible, nothing has changed."""
         try:
             plan = await self.prepare(intent, record, revision)
         except Infeasible:
@@ -118,7 +121,7 @@ class Amender:
         return plan
 
     async def prepare(self, intent: Intent, record: Service, revision: str | None) -> Plan:
-        """Without a revision it books nothing."""
+        """Plans a change with every provider, and books it. Without a revision it books nothing."""
         assert record.plan is not None
         parts = record.plan.parts
         whole = replace(planning.segment_of(intent), expectations=())

@@ -46,9 +46,10 @@ def delay_of(embedding: Embedding) -> float:
 
 
 class BidRound:
-    """`whole` is the service as one segment, from its source to its destination.
+    """Asks providers for bids, and remembers them.
 
-    What the attempt `instead_of` holds is counted as free.
+    `whole` is the service as one segment, from its source to its destination. What the attempt
+    `instead_of` holds is counted as free.
     """
 
     def __init__(
@@ -110,7 +111,10 @@ class BidRound:
         return ", ".join(pm.name for pm in self.whole.chain[slice(*range)]) or "to forward"
 
     def embedding(self, hops: Sequence[Hop], cuts: Sequence[int]) -> Embedding:
-        """Of bids that have come; hop N gets the PMs from cut N to the next. Raises Infeasible."""
+        """Builds an embedding from the bids, in which hop N gets the PMs from cut N to the next.
+
+        Raises Infeasible if a bid is missing or the delay is too long.
+        """
         awards = []
         for hop, range in zip(hops, pairwise(cuts), strict=True):
             bid = self._answers[hop][range]

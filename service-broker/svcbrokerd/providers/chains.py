@@ -18,7 +18,8 @@ def piece(whole: Segment, start: int, end: int) -> Segment:
 
 
 def veiled(chain: Sequence[WantedPm]) -> tuple[WantedPm, ...]:
-    """Without the configurations that a bid does not depend on: only the winner needs those."""
+    """Removes the configurations that a bid does not depend on, since only the winner
+    needs those."""
     return tuple(
         pm
         if catalogue.traits(pm).gets_address or catalogue.rewriter(pm.as_pm())
@@ -35,7 +36,9 @@ def may_forge(chain: Sequence[WantedPm]) -> bool:
 
 
 def pinned(chain: Sequence[WantedPm]) -> tuple[int, int]:
-    """The first provider must have all ahead of the one, and the last all from the other on."""
+    """Returns two cuts: the first provider runs all PMs before the one, and the last all from the
+    other.
+    """
     head = max((at + 1 for at, pm in enumerate(chain) if pm.near == "source"), default=0)
     late = (
         at for at, pm in enumerate(chain) if pm.near == "destination" or catalogue.needs_address(pm)

@@ -25,7 +25,7 @@ Path = tuple[str, ...]
 
 
 def paths_in(reaches: Mapping[str, Reach], origin: str) -> list[Path]:
-    """The shortest first. A border counts if both sides name it; the longest prefix wins."""
+    """Lists the paths, shortest first. A border counts if both sides name it."""
     lengths = {name: each.length for name, each in reaches.items() if each.length is not None}
     lengths.pop(origin, None)
     owners = {name for name, length in lengths.items() if length == max(lengths.values())}
@@ -65,7 +65,10 @@ class Discovery:
         self._silent: dict[str, str] = {}
 
     async def paths(self, destination: str) -> tuple[list[Path], list[str]]:
-        """With the peers that have answered. Raises Infeasible if there is none."""
+        """Returns the paths, and the peers that have answered.
+
+        Raises Infeasible if there is no path.
+        """
         reaches = {self._provider: await self._host.reach(destination)}
 
         async def ask(peer: str) -> None:
@@ -100,7 +103,10 @@ class Discovery:
         raise Infeasible("end-point", f"no provider has {destination}{doubted}{silent}")
 
     def _believed(self, reaches: Mapping[str, Reach], destination: str) -> dict[str, Reach]:
-        """A peer can claim any length, so the longest of the prefixes that we gave them decides."""
+        """Weighs the peers' claims.
+
+        Each can claim any length, so our configured prefixes decide.
+        """
         wanted = ip_network(destination)
         given = {
             name: addresses.longest_covering(peer.prefixes, wanted)

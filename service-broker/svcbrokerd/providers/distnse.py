@@ -65,7 +65,7 @@ async def _cheapest(bid_round: BidRound, hops: Sequence[Hop]) -> Embedding:
 
 
 def _unbeaten(embeddings: list[Embedding]) -> list[Embedding]:
-    """From the cheapest to the quickest, without those that another beats in both."""
+    """Returns the Pareto front of price and delay, from the cheapest to the quickest."""
     kept: list[Embedding] = []
     for each in sorted(embeddings, key=lambda each: (price_of(each), delay_of(each))):
         if not kept or delay_of(each) < delay_of(kept[-1]):

@@ -23,7 +23,8 @@ MAX_PREFIXES = 1024
 
 
 def checked(segment: Segment) -> Segment:
-    """Well formed, and with no PM that claims to cost less than its type was measured to."""
+    """Checks a peer's segment, and raises each PM's cost to at least what its type was
+    measured at."""
     if segment.entry.prefix or not segment.entry.provider:
         raise Infeasible("end-point", "a peer's traffic must come in at a border")
     if bool(segment.exit.prefix) == bool(segment.exit.provider):
@@ -54,7 +55,9 @@ def checked(segment: Segment) -> Segment:
 
 
 def readable(peer: PeerSection, whole: Segment) -> Segment:
-    """Without the configurations of types that it may not run here: we do not even parse those."""
+    """Removes the configurations of types that the peer may not run here, so that we never parse
+    them.
+    """
     chain = (pm if pm.type in peer.pm_types else replace(pm, config="") for pm in whole.chain)
     return replace(whole, chain=tuple(chain))
 
@@ -62,7 +65,7 @@ def readable(peer: PeerSection, whole: Segment) -> Segment:
 def allowed(
     peer: PeerSection, sources: PeerSources, segment: Segment, running: Segment | None = None
 ) -> Segment:
-    """A segment that is `checked`, or a piece of one, as we run it: confined to the peer's sources.
+    """Checks that a peer may have a `checked` segment, and confines that to the peer's sources.
 
     A part that is `running` may keep the sources that it has.
     """
@@ -84,7 +87,10 @@ def allowed(
 
 
 def _confinement(sources: PeerSources, segment: Segment, coming: set[Network]) -> tuple[str, ...]:
-    """The peer may narrow it, for a tenant of its own, but never widen it."""
+    """Returns the prefixes that a part is confined to.
+
+    The peer may narrow them, but not widen them.
+    """
     wanted = segment.confined_to or sources.prefixes
     claimed = () if segment.confined_to else confining.claimed_sources(segment.chain)
     found = {each for each in map(ip_network, (*wanted, *claimed)) if not sources.objection(each)}
@@ -98,7 +104,7 @@ def _confinement(sources: PeerSources, segment: Segment, coming: set[Network]) -
 
 
 def allow_border(view: View, neighbour: PeerSection | None, border: Border) -> None:
-    """A tunnel to another provider must not lead back into this domain."""
+    """Checks that a tunnel to another provider does not lead back into this domain."""
     try:
         address = ip_address(border.address)
     except ValueError as error:

@@ -34,13 +34,16 @@ log = logging.getLogger(__name__)
 
 
 class Holding(msgspec.Struct, frozen=True):
-    """Under HELD, by the booking's id: the peer's own id for it, "@", and the peer."""
+    """The record of a part that is held for a peer.
+
+    Its key is HELD, the peer's id, "@" and the peer.
+    """
 
     bandwidth: float
     cycles: float
     entry: str
     exit: str
-    """These two are providers."""
+    """The providers ahead of the part and behind it."""
     expires: float
     """When the lease ends, in seconds since 1970."""
     is_confirmed: bool = False
@@ -96,7 +99,7 @@ class PartHost:
     async def bids(
         self, asker: str, whole: Segment, ranges: Sequence[m.Range], instead_of: str = ""
     ) -> list[m.Bid | Infeasible]:
-        """It books nothing. The asker is a peer, or this provider itself.
+        """Bids for sub-chains, and books nothing. The asker is a peer, or this provider itself.
 
         What the booking `instead_of` holds is counted as free.
         """
@@ -137,7 +140,10 @@ class PartHost:
     def _check_quota(
         self, name: str, others: list[Holding], segment: Segment, own: Holding | None = None
     ) -> None:
-        """A part that runs may keep what it has, though the quota has been lowered since."""
+        """Checks a peer's quota.
+
+        A running part may keep what it has, though the quota was lowered.
+        """
         peer, new = self._peers[name], Holding.of(segment, 0)
         bandwidth = new.bandwidth + sum(each.bandwidth for each in others)
         cycles = new.cycles + sum(each.cycles for each in others)
@@ -198,7 +204,7 @@ class PartHost:
         )
 
     async def price(self, asker: str, segment: Segment, solution: Solution, booking: str) -> float:
-        """The policy sees the domain as it is without the booking, as it did for the bid."""
+        """Prices a part. The policy sees the domain without the booking, as it did for the bid."""
         view = await self._domain.view(booking)
         (price,) = await self.policy.prices(asker, view, [(segment, solution)])
         if price is None:
@@ -297,7 +303,7 @@ class PartHost:
         self._known.pop(booking, None)
 
     async def standing(self, request: m.Inquire) -> m.Standing:
-        """Only the providers of a service know its id."""
+        """Says whether a part is confirmed. Only the providers of a service know its id."""
         holding = await self._holding(f"{request.booking}@{request.origin}")
         return m.Standing(False if holding is None else holding.is_confirmed or None)
 
@@ -316,7 +322,7 @@ class PartHost:
         await asyncio.gather(*due)
 
     async def _go_back(self, booking: str, holding: Holding) -> None:
-        """After a change that was never concluded, or if the part itself has gone."""
+        """Undoes a change that was never concluded, or forgets a part that has gone."""
         async with self._turn(booking):
             if await self._holding(booking) != holding:
                 return

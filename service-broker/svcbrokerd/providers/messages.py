@@ -18,7 +18,7 @@ MAX_MESSAGE_BYTES = 4 << 20
 MAX_RANGES = 128
 MAX_PARTIES = 9
 MAX_PARTS = 10_000
-"""In one message."""
+"""The most parts in one message."""
 
 Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Name = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f]{1,64}\Z")]
@@ -40,19 +40,19 @@ class Locate(_Body, frozen=True):
 
 class Reach(_Body, frozen=True):
     length: Annotated[int, Meta(ge=0, le=128)] | None
-    """Of its longest prefix that covers the destination."""
+    """The length of its longest prefix that covers the destination."""
     borders: Annotated[tuple[Name, ...], Meta(max_length=1000)]
     """The providers that it has a border with."""
 
 
 class Ask(_Body, frozen=True):
     segment: Segment
-    """With the whole chain, and the traffic as it is ahead of it."""
+    """The segment with the whole chain, and the traffic as it is ahead of that."""
     ranges: Annotated[tuple[Range, ...], Meta(max_length=MAX_RANGES)]
     instead_of: Id | None = None
     """A part of the asker's that would go first, and so is not counted."""
     session: Id | None = None
-    """That of the one comparison which may follow the bids."""
+    """The id of the one comparison that may follow the bids."""
 
 
 class Bid(Struct, frozen=True):
@@ -90,7 +90,7 @@ class Reserved(_Body, frozen=True):
     bid: Bid
     entry: Address
     exit: Address
-    """Those of its borders; empty at an end point."""
+    """The addresses of its two borders. One is empty at an end point."""
     confines: bool = False
     """It heeds the segment's `confined_to`. An earlier release does not say so."""
 
@@ -118,7 +118,7 @@ class Inquire(_Body, frozen=True):
 
 class Standing(_Body, frozen=True):
     confirmed: bool | None
-    """None while it still may be."""
+    """Whether the part is confirmed, or None while it still may be."""
 
 
 class Amend(_Body, frozen=True):
@@ -155,7 +155,7 @@ class Watch(_Body, frozen=True):
 
     feed: Id | None = None
     position: Annotated[int, Meta(ge=0)] = 0
-    """These two are from the last answer."""
+    """The feed and the position of the last answer."""
 
 
 class Parts(_Body, frozen=True):

@@ -38,7 +38,7 @@ LEVELS = 101
 """Utilisation is compared in whole per cent."""
 FEWEST_PARTIES = 3
 MAX_WAITING = 1024
-"""Messages of one party."""
+"""The most messages of one party that may wait."""
 PAUSE = 60.0
 """Seconds without a comparison with a peer that has said that our ration is spent."""
 
@@ -79,7 +79,10 @@ def _unpack(party: str, data: bytes, count: int) -> list[int]:
 async def _masked_ranks(
     level: int | None, candidates: int, parties: int, exchange: _Exchange
 ) -> list[int]:
-    """One party's shares of them. Of equals, the earlier candidate ranks first."""
+    """Returns one party's shares of the masked ranks.
+
+    Of equals, the earlier candidate ranks first.
+    """
     degree = (parties - 1) // 2
     vector = [] if level is None else [int(each == level) for each in range(LEVELS)]
     masks = [secrets.randbelow(PRIME) for _ in range(candidates)]
@@ -204,7 +207,7 @@ class Comparisons:
         return _unpack(party, data, count)
 
     def _box(self, party: str, session: str, round: int) -> asyncio.Future[bytes | None]:
-        """Shares may come before the request that they belong to."""
+        """Returns the future for one party's shares, which may come before their request does."""
         boxes, key = self._boxes[party], (session, round)
         if key not in boxes:
             if len(boxes) >= MAX_WAITING:

@@ -33,7 +33,7 @@ class Policy:
         self._plugin = None if path is None else Plugin(path, timeout, own.path)
 
     def _cost(self, segment: Segment, solution: Solution) -> float:
-        """DistNSE's equation 3. Each platform sends on one link."""
+        """Returns the cost by DistNSE's equation 3. Each platform sends on one link."""
         carried = segment.bandwidth * len(solution.part.route)
         prices = self._section
         return prices.cycle_price * sum(demands(segment)) / 1e9 + prices.bandwidth_price * carried
@@ -41,7 +41,7 @@ class Policy:
     async def prices(
         self, asker: str, view: View, solved: Sequence[tuple[Segment, Solution]]
     ) -> list[float | None]:
-        """None for one that it declines."""
+        """Returns a price for each sub-chain, or None for one that the policy declines."""
         costs: list[float | None] = [self._cost(*each) for each in solved]
         if self._plugin is None or not solved:
             return costs

@@ -17,12 +17,12 @@ from svcbrokerd.domain import Infeasible
 from svcbrokerd.store import PeerStore
 
 COMPARED = "providers/1/compared/"
-"""By peer: when it compared, as a JSON list. So a restart or another broker gives it no more."""
+"""The key of each peer's comparison times, so that a restart or another broker gives it no more."""
 PERIOD = 24 * 3600.0
 BID_SECONDS = 30.0
 """For so long after a bid, a comparison may follow it."""
 MAX_BIDS = 4096
-"""That are remembered for one peer."""
+"""The most bids that are remembered for one peer."""
 
 
 class ComparisonQuota:
@@ -38,7 +38,7 @@ class ComparisonQuota:
             del bids[next(iter(bids))]
 
     async def spend(self, peer: str, session: str) -> None:
-        """Raises Infeasible if the peer may not have this comparison."""
+        """Counts one comparison against a peer's quota. Raises Infeasible if it may not have it."""
         if self._bids[peer].pop(session, 0) < time.monotonic():
             raise Infeasible("comparison", "we have made no bid for this request")
         async with self._turns[peer]:

@@ -28,7 +28,7 @@ from svcbrokerd.store import PeerStore, records
 from svcbrokerd.store.records import Purpose
 
 ASKED = "providers/1/asked/"
-"""By attempt: the peers that may hold a part of it, as a JSON list."""
+"""The key, for each attempt, of the list of peers that may hold a part of it."""
 STRAY_SECONDS = 10.0
 """For so long a peer must report a part that no attempt of ours has, before it is released."""
 
@@ -40,7 +40,10 @@ class Outbid(Infeasible):
 
 
 def segments_of(whole: Segment, embedding: Embedding) -> list[Segment]:
-    """Each provider gets the delay that it bid, and an equal share of what the bound leaves."""
+    """Cuts the service into the providers' segments.
+
+    Each gets its bid delay, and a share of the rest.
+    """
     most = whole.most_delay
     slack = 0.0 if most is None else max(most - delay_of(embedding), 0) / len(embedding)
     return [
@@ -148,7 +151,10 @@ class Coordinator:
         await self._domain.build(attempt, None, first, purpose)
 
     async def _confirm(self, attempt: str, peers: list[str]) -> None:
-        """The witness's confirmation decides: the others ask it, in case we die before that."""
+        """Confirms all parts, the witness's last.
+
+        The others ask the witness if we die before that.
+        """
         *others, witness = peers
         request = m.Confirm(records.part_id(attempt), witness)
         calls = (self._links.call(each, request, m.Done) for each in others)
@@ -191,7 +197,7 @@ class Coordinator:
             await self._peer_store.put(ASKED + attempt, msgspec.json.encode(peers))
 
     async def release_strays(self) -> None:
-        """Those are left where our store and our head have both forgotten a service."""
+        """Releases peers' parts that neither our store nor any of our platforms knows of."""
         observer, registry, now = self._domain.observer, self._domain.registry, time.monotonic()
         living = registry.known.keys() - registry.lost
         # A platform that makes no reports may run a service that the store has lost.

@@ -23,7 +23,7 @@ FIRST_PAUSE, MAX_PAUSE = 0.25, 4.0
 """Seconds before a peer that has failed is asked again."""
 SHORTEST_PAUSE = 0.05
 MAX_KNOWN = 1_000_000
-"""Parts at one peer."""
+"""The most parts that one peer may report."""
 MAX_ABSENT = 10_000
 """Of parts that are gone, so many are remembered for a peer that has not heard of it."""
 
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def is_unknown_request(error: Infeasible) -> bool:
-    """A broker of an earlier release refuses a request that it does not know in this way."""
+    """Whether a refusal is that of an earlier release, which does not know the request."""
     return error.constraint == "message"
 
 
@@ -39,7 +39,7 @@ class _Feed:
     def __init__(self) -> None:
         self.id, self.position, self.absent = secrets.token_hex(16), 0, 0
         self.parts: OrderedDict[str, tuple[int, PartState]] = OrderedDict()
-        """Each with the position of its last change, in that order."""
+        """Each part's state with the position of its last change, in that order."""
         self.changed = asyncio.Event()
 
     def note(self, part: str, state: PartState) -> None:

@@ -12,7 +12,10 @@ from svcbrokerd.store.records import Booking
 
 
 async def vacate(bookings: Bookings, platform: str) -> tuple[list[str], list[str]]:
-    """Returns a line for each service that has left, and for each that stays."""
+    """Moves services off a platform.
+
+    Returns a line for each that has left, and for each that stays.
+    """
     observer, places = bookings.observer, asyncio.Semaphore(MAX_AT_ONCE)
 
     def is_on(booking: Booking) -> bool:
@@ -20,7 +23,7 @@ async def vacate(bookings: Bookings, platform: str) -> tuple[list[str], list[str
         return not booking.awaited and any(platform in each.platforms for each in layouts)
 
     async def move(booking_id: str, booking: Booking) -> str:
-        """Returns why it has failed, if it has."""
+        """Moves one booking. Returns why that has failed, if it has."""
         if platform not in booking.layout.platforms[1:-1] and not booking.coming:
             return ""
 

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class ControlLoop:
+    """Runs the observer and the reconciler ten times a second, and the store's housekeeping."""
+
     def __init__(
         self, store: Store, work: RecordLocks, bookings: Bookings, reconciler: Reconciler
     ) -> None:
@@ -48,7 +50,7 @@ class ControlLoop:
                 task.cancel()
 
     def _start(self, name: str, work: Callable[[], Awaitable[object]]) -> None:
-        """Unless it is still running."""
+        """Starts a background task, unless the one of that name is still running."""
 
         async def run() -> None:
             try:
@@ -66,7 +68,7 @@ class ControlLoop:
             self._running[name] = asyncio.create_task(run())
 
     async def _take_up_work(self) -> None:
-        """That is what a dead broker has left, and the leases that have ended."""
+        """Starts on what a dead broker has left, and on the leases that have ended."""
         for key in await self._work.due():
             if self._bookings.observer.is_ready:
                 self._reconciler.start(key, is_claimed=True)

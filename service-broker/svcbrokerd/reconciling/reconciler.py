@@ -20,14 +20,14 @@ from svcbrokerd.store import BROKERS, Store, StoreError, StoreRefused, locks
 from svcbrokerd.store.records import BOOKINGS, Booking
 
 MAX_AT_ONCE = 64
-"""So that a head's queue stays short."""
+"""The most records that are worked on at once, so that a head's queue stays short."""
 HEAD_START = 1.0
 """Seconds that are left to the request that may be at work on it, and to each earlier broker."""
 RETRY_SECONDS = 2.0
 RETRY_SPACING = 1.0
-"""Between two tries that no event has prompted, however many services wait."""
+"""The seconds between two tries that no event has prompted, however many services wait."""
 FREED_RETRY_SECONDS = 5.0
-"""Between two rounds of tries that freed capacity has prompted."""
+"""The seconds between two rounds of tries that freed capacity has prompted."""
 
 _REQUESTED = (Need.SETTLE, Need.UNDO, Need.DRAIN)
 _MOVES = (Need.MOVE, Need.DRAIN, Need.RELIEVE)
@@ -36,32 +36,43 @@ log = logging.getLogger(__name__)
 
 
 class Reconciler:
+    """Schedules one try for each record that has a need, and retries those that fail."""
+
     def __init__(
         self, store: Store, bookings: Bookings, services: Intents, recovery: Recovery
     ) -> None:
         self._store, self._bookings, self._services = store, bookings, services
         self._recovery, self._observer = recovery, bookings.observer
         self._waiting: dict[str, float] = {}
-        """When each is to be tried."""
+        """When each record is to be tried."""
         self._running: dict[str, asyncio.Task[None]] = {}
         self._unschedulable: OrderedDict[str, float] = OrderedDict()
         self._faulty: OrderedDict[str, float] = OrderedDict()
-        """These two have been tried, at these times. Many of the first hold no other up."""
+        """When each record last failed, for lack of capacity or otherwise.
+
+        Neither queue delays the other.
+        """
         self._places, self._relief = asyncio.Semaphore(MAX_AT_ONCE), asyncio.Lock()
         self._inputs: tuple[object, ...] = ()
         self._freed, self._freed_at, self._retried_at = 0, 0.0, 0.0
         self._to_drain: set[str] = set()
-        """Those that wait to leave a drained platform."""
+        """The records that wait to leave a drained platform."""
         self._drained_at = 0.0
         """When a request, or another broker, last took one of them up."""
 
     @property
     def _rank(self) -> int:
-        """All brokers see the same needs. They take turns in the order of their names."""
+        """This broker's place among the living ones.
+
+        All see the same needs, and act in that order.
+        """
         return sum(each < BROKERS + self._store.me for each in self._observer.brokers)
 
     def step(self) -> None:
-        """Call it many times a second."""
+        """Judges what has changed, and starts the tries that are due.
+
+        Call it many times a second.
+        """
         observer, now = self._observer, time.monotonic()
         for key in observer.review():
             if key in self._to_drain:
@@ -196,7 +207,7 @@ class Reconciler:
     def _given_up(
         self, need: Need | None, booking: Booking
     ) -> tuple[Collection[str], Collection[str]]:
-        """The platforms to leave, and the resources to take less of."""
+        """Returns the platforms to leave, and the resources to take less of."""
         facts = self._observer.facts
         avoided = facts.drained.intersection(booking.layout.platforms[1:-1])
         return (

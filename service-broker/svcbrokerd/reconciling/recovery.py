@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class Recovery:
+    """Rebuilds the store's records from the marks that services carry on the platforms."""
+
     def __init__(self, bookings: Bookings, services: Intents, providers: Providers | None) -> None:
         self._bookings, self._services, self._providers = bookings, services, providers
 
@@ -44,7 +46,10 @@ class Recovery:
     async def _adopt(
         self, job: BookingSteps, key: ServiceKey, service: LockedService | None
     ) -> None:
-        """The booking is stored last, so that a broker that dies meanwhile starts again."""
+        """Stores a service that was found.
+
+        The booking goes last, so a broker that dies starts again.
+        """
         old = job.booking
         if old is not None and (not old.is_standing or old.coming):
             return
@@ -63,7 +68,10 @@ class Recovery:
     async def _fetch(
         self, booking_id: str, key: ServiceKey, *, asks_members: bool
     ) -> Booking | None:
-        """A report may be out of date, so the head is asked what it has at this moment."""
+        """Asks the head, or else a member, what it has at this moment.
+
+        A report may be out of date.
+        """
         registry = self._bookings.registry
         asked = [] if registry.is_gone(key.head) else [key.head]
         if asks_members:

@@ -1,4 +1,8 @@
-"""What the brokers of a domain keep: keys and values, changed by compare-and-swap."""
+"""What the brokers of a domain keep: keys and values, changed by compare-and-swap.
+
+Start with `Store` below, which `sqlite` and `etcd` implement. `records` has what is stored, and
+`locks` lets one broker at a time work on a record.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from typing import NamedTuple, Protocol
 from flowsig.runtime.errors import StartError
 
 FORMAT = 2
-"""It adds optional fields to format 1, which a broker of that format would drop."""
+"""Format 2 adds optional fields to format 1, which a broker of that format would drop."""
 RESTORING = "restoring"
 """Stands in the place of the format's number until a restore is complete."""
 BROKERS = "brokers/"
@@ -26,19 +30,23 @@ class StoreRefused(Exception):
 
 
 class Entry(NamedTuple):
+    """A stored value with its revision."""
+
     value: bytes
     revision: int
-    """Every write gives it one that the key never had."""
+    """Every write gives the key a revision that it never had."""
 
 
 class Change(NamedTuple):
     entries: dict[str, Entry | None]
-    """By whole key. None is for a key that was deleted."""
+    """The changed entries, by whole key. None is for a key that was deleted."""
     is_whole: bool
     """Whether these are all that there are, so that any other key is gone."""
 
 
 class Store(Protocol):
+    """A key-value store with transactions and watches, as SQLite and etcd both offer it."""
+
     me: str
     """Names this run of this broker."""
 
@@ -66,20 +74,21 @@ class Store(Protocol):
         """
 
     async def brokers(self) -> set[str]:
-        """Those that are alive."""
+        """Returns the names of the brokers that are alive."""
 
     async def keep_alive(self) -> None:
-        """Keeps `me` among them. Call it twice a second."""
+        """Tells the store that this broker is alive. Call it twice a second."""
 
     async def close(self) -> None: ...
 
 
 def mark_of(provider: str, number: int | str = FORMAT) -> bytes:
-    """What the key `format` holds."""
+    """Returns the value of the key `format`."""
     return f"{number} {provider}".encode()
 
 
 def check_mark(mark: bytes, provider: str, what: str = "the store") -> None:
+    """Raises StartError unless the key `format` names a known format and this provider."""
     number, _, whose = mark.decode(errors="replace").partition(" ")
     if number == RESTORING:
         raise StartError(f"{what} is only partly restored; run `svcbrokerd restore` again")
@@ -102,7 +111,7 @@ async def check_format(store: Store, provider: str) -> None:
 
 
 class PeerStore:
-    """What is agreed with other providers, in a corner of the store."""
+    """The part of the store that holds what is agreed with other providers."""
 
     _CORNER = "notes/"
 

@@ -69,7 +69,10 @@ class Compactor:
                 await self._gateway.call("kv/compaction", {"revision": begun})
 
     async def _reclaim(self) -> None:
-        """The quota counts the file, which only defragmenting shrinks, and the alarm stays on."""
+        """Frees a full database.
+
+        Only defragmenting shrinks its file, and its alarm must be cleared too.
+        """
         gateway, begun = self._gateway, time.monotonic()
         try:
             status = await gateway.call("maintenance/status", {})

@@ -18,7 +18,7 @@ from svcbrokerd.store.gateway import PATIENCE, Gateway, Json, NoSpace, RevisionG
 LEASE_SECONDS = 3
 """A broker that has been silent for so long is dead to the others."""
 FIRST_PAGE, MAX_PAGE = 32, 2048
-"""Keys in one reply. Between these, a page is as long as makes about PAGE_BYTES."""
+"""The least and the most keys in one page. Between these, a page has about PAGE_BYTES."""
 PAGE_BYTES = 2 << 20
 MAX_READS = 3
 KEY_OVERHEAD = 100

@@ -29,7 +29,7 @@ _Result = TypeVar("_Result")
 class _Claim(msgspec.Struct, omit_defaults=True):
     broker: str = ""
     due: float = 0.0
-    """With no broker: when to look at the record again, in seconds since 1970."""
+    """If no broker holds it, when to look at the record again, in seconds since 1970."""
 
 
 class RecordLock:
@@ -38,11 +38,13 @@ class RecordLock:
     def __init__(self, store: Store, key: str, revision: int) -> None:
         self._store, self.key, self.revision = store, key, revision
         self.due: float | None = 0.0
-        """When the record next needs work; None for never. At once, unless the work says."""
+        """When the record next needs work: at once unless the step says otherwise, and None for
+        never.
+        """
 
     @property
     def condition(self) -> dict[str, int]:
-        """What every write must expect."""
+        """The revision of the claim, which every write must expect."""
         return {PREFIX + self.key: self.revision}
 
     async def check(self) -> None:
@@ -56,12 +58,14 @@ class RecordLock:
 
 
 class RecordLocks:
+    """Gives out the locks on records, among this broker's tasks and among brokers."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def on(self, key: str, step: Callable[[RecordLock], Awaitable[_Result]]) -> _Result:
-        """Runs `step` in its turn, and from the start again while the store fails."""
+        """Runs `step` with the record's lock, and from the start again while the store fails."""
         async with self._locks.setdefault(key, asyncio.Lock()):
             deadline = time.monotonic() + STORE_PATIENCE
             while True:

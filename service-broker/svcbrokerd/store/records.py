@@ -24,30 +24,35 @@ _Record = TypeVar("_Record", bound=Struct)
 
 
 class Ledger(Struct, frozen=True):
-    """One key, so that of two plans made from the same figures only one can be booked."""
+    """All booked capacity.
+
+    It is one key, so of two plans from the same figures only one is booked.
+    """
 
     booked: Usage = Usage()
     drained: frozenset[str] = frozenset()
 
 
 class Purpose(Struct, frozen=True, omit_defaults=True):
-    """What a booking is a part of. Of one that is held for a peer, only the revision is known."""
+    """The service that a booking is a part of. For a peer's part, only the revision is known."""
 
     intent: Intent | None = None
-    """Without the configurations that the booking's segment has."""
+    """The intent, without the configurations that the booking's segment has."""
     parts: tuple[Part, ...] = ()
-    """Of a service across providers, without routes."""
+    """All providers' parts, without routes, if the service crosses providers."""
     revision: str = ""
 
 
 class Layout(Struct, frozen=True, omit_defaults=True):
+    """One version of a booking: what was asked, its plan, and the FPR made of that."""
+
     segment: Segment
     solution: Solution
     fpr: Fpr | None = None
-    """Written before it is sent: from then on the head may have it."""
+    """The FPR is stored before it is sent, since from then on the head may have it."""
     purpose: Purpose = Purpose()
     version: int = 0
-    """That of its `Owner` at the head. 0 in a record of format 1, which the head has unmarked."""
+    """The version of its `Owner` at the head. It is 0 in a record of format 1, which has none."""
 
     @property
     def platforms(self) -> list[str]:
@@ -55,27 +60,30 @@ class Layout(Struct, frozen=True, omit_defaults=True):
 
 
 class Booking(Struct, frozen=True, omit_defaults=True):
+    """The capacity and the route that this domain holds for one attempt at a service."""
+
     tenant: str
     service: str
     flow: str
     layout: Layout
     held: Usage
-    """Its part of the ledger. During a change, enough for either layout."""
+    """Its part of the ledger. During a change, that is enough for either layout."""
     expires: float | None
-    """Seconds since 1970; None once it is confirmed."""
+    """When its lease ends, in seconds since 1970. None once it is confirmed."""
     entry: Border | None = None
     exit: Border | None = None
     generation: int = 0
-    """The head's, when it last took `layout`; 0 if it never has."""
+    """The generation that the head gave `layout`, or 0 if it has never taken it."""
     coming: Layout | None = None
     """A change whose outcome is not known yet."""
     alternate: Layout | None = None
     """During a change across providers: the new layout, and once that runs, the old one."""
     is_released: bool = False
     awaited: tuple[str, ...] = ()
-    """Of one that is released and holds nothing: the lost platforms that may still have a share."""
+    """Once it is released and holds nothing: the lost platforms that may still have a share."""
     is_unverified: bool = False
-    """It may be out of date: it is from a platform after its head, or a backup taken mid-change."""
+    """Whether it may be out of date, being from a member's copy or from a backup taken mid-change.
+    """
 
     @property
     def is_standing(self) -> bool:
@@ -83,15 +91,17 @@ class Booking(Struct, frozen=True, omit_defaults=True):
 
 
 class Service(Struct, frozen=True, omit_defaults=True):
+    """An operator's service: its intent, and the attempts at carrying that out."""
+
     intent: Intent | None = None
-    """The last that was acknowledged; None before that, and after a deletion."""
+    """The last intent that was acknowledged. None before that, and after a deletion."""
     attempt: str = ""
-    """The one that carries it out. Within the domain it is the booking's id."""
+    """The attempt that carries the intent out. Within the domain it is the booking's id."""
     plan: Plan | None = None
     doomed: tuple[str, ...] = ()
     """Attempts to undo. Each stands here from before it begins until it is acknowledged."""
     revision: str = ""
-    """Across providers: the one that every part should have."""
+    """Across providers, the revision that every part should have."""
 
     @property
     def peers(self) -> list[str]:
@@ -99,37 +109,42 @@ class Service(Struct, frozen=True, omit_defaults=True):
 
 
 def flow_of(booking: str) -> str:
-    """Each booking is a flow of its own, so a late deletion cannot hit a later service."""
+    """Returns a booking's flow id.
+
+    Each has its own, so a late deletion cannot hit a later service.
+    """
     return hashlib.sha256(booking.encode()).hexdigest()[:12]
 
 
 def part_id(attempt: str) -> str:
-    """What other providers know an attempt by."""
+    """Returns the id by which other providers know an attempt."""
     return hashlib.sha256(attempt.encode()).hexdigest()[:32]
 
 
 def peer_of(booking: str) -> str:
-    """The provider that a booking is held for; empty for one of our own."""
+    """Returns the provider that a booking is held for, or nothing for one of our own."""
     return booking.partition("@")[2]
 
 
 def services_of(tenant: str) -> str:
+    """Returns the prefix of the keys of a tenant's services."""
     return f"{SERVICES}{quote(tenant, safe='')}/"
 
 
 def names_of(key: str) -> tuple[str, str]:
-    """The tenant and the service id."""
+    """Returns the tenant and the service id of a service's key."""
     tenant, _, service = key.removeprefix(SERVICES).partition("/")
     return unquote(tenant), service
 
 
 async def read(store: Store, key: str, kind: type[_Record]) -> _Record | None:
+    """Reads one record, or returns None if the key does not exist."""
     entry = await store.get(key)
     return None if entry is None else msgspec.json.decode(entry.value, type=kind)
 
 
 async def read_all(store: Store, prefix: str, kind: type[_Record]) -> dict[str, _Record]:
-    """By what follows the prefix."""
+    """Reads all records under a prefix, by the rest of their keys."""
     return {
         key.removeprefix(prefix): msgspec.json.decode(entry.value, type=kind)
         for key, entry in (await store.items(prefix)).items()

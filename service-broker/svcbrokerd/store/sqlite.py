@@ -40,7 +40,7 @@ COMMIT;
 
 
 class Damaged(StartError):
-    pass
+    """The store's file is corrupt."""
 
 
 class _Watcher:
@@ -186,7 +186,7 @@ class SqliteStore:
 
 
 def read(folder: Path) -> dict[str, bytes]:
-    """All values at one moment, also while a broker writes. It changes nothing."""
+    """Reads all values at one moment, also while a broker writes. It changes nothing."""
     path = folder.absolute() / FILE_NAME
     if not path.is_file():
         return {}
@@ -208,5 +208,5 @@ def read(folder: Path) -> dict[str, bytes]:
 
 
 def _code(error: sqlite3.Error) -> int:
-    """The lowest byte is the kind of error, and the rest tells it more closely."""
+    """Returns SQLite's extended result code, whose lowest byte is the kind of error."""
     return getattr(error, "sqlite_errorcode", 0)

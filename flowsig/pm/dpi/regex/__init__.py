@@ -1,1 +1,5 @@
-"""Regular expressions on payloads: read, made into one DFA, and run over a packet."""
+"""Regular expressions on payloads.
+
+Read in the order of the work: `syntax` parses them, `dfa` makes one automaton of all, and `scan`
+writes the code that runs it over a packet.
+"""

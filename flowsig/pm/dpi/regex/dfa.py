@@ -13,10 +13,10 @@ from flowsig.pm.dpi.regex.syntax import Bytes, Choice, Expression, Repeat, Row
 from flowsig.pm.module import PmError
 
 MAX_STATES = 8192
-"""Their table is 4 MiB, the largest row that every kernel takes."""
+"""The table of this many states is 4 MiB, the largest row that every kernel takes."""
 MAX_POSITIONS = 16384
 MAX_WORK = 2_000_000
-"""In operations on sets of positions: a few seconds."""
+"""The budget for building a DFA, in operations on sets of positions. It lasts a few seconds."""
 
 START, ADRIFT = 0, 1
 """The states at the start of a stream, and at a place in it of which nothing is known."""
@@ -27,16 +27,19 @@ _ADVICE = "use fewer or shorter rules, avoid .* and .{N} inside them, or spread 
 
 class Hit(NamedTuple):
     rules: tuple[int, ...]
-    """Those of which a match ends here."""
+    """The rules of which a match ends here."""
     resume: int
     """The state from which to look for more."""
 
 
 class Dfa(NamedTuple):
-    """Each Hit has a state that no byte leaves, so a scan need only look at its last state."""
+    """One automaton for all expressions.
+
+    Each Hit has a state that no byte leaves, so a scan need only look at its last state.
+    """
 
     transitions: bytes
-    """For each state, a U16 for each byte."""
+    """The next state, as a U16, for each state and each byte."""
     first_hit: int
     hits: tuple[Hit, ...]
 
@@ -52,7 +55,7 @@ class _Piece(NamedTuple):
     anchored: int = 0
     """The positions that can come first, but only after a ^."""
     may_be_start: bool = False
-    """It can be empty, but only by way of a ^."""
+    """Whether it can match the empty text, but only by way of a ^."""
 
 
 def _bits(number: int) -> Iterator[int]:
@@ -139,7 +142,10 @@ def _either(one: _Piece, other: _Piece) -> _Piece:
 
 
 def _byte_classes(members: list[int]) -> tuple[list[int], list[int]]:
-    """Bytes that no position tells apart: the positions of each class, and each byte's class."""
+    """Groups the bytes that no position tells apart.
+
+    Returns the positions of each class, and the class of each byte.
+    """
     by_members: dict[int, int] = {}
     for position, each in enumerate(members):
         by_members[each] = by_members.get(each, 0) | 1 << position
@@ -152,7 +158,7 @@ def _byte_classes(members: list[int]) -> tuple[list[int], list[int]]:
 
 
 class _Subsets:
-    """Until the states are counted, a Hit's number is written as its complement."""
+    """The subset construction. Until the states are counted, a Hit's number is its complement."""
 
     def __init__(self, positions: _Positions, resumes: bool) -> None:
         self._positions, self._resumes = positions, resumes
@@ -185,7 +191,7 @@ class _Subsets:
 
 @functools.lru_cache(maxsize=8)
 def build(expressions: tuple[str, ...], flags: str = "", resumes: bool = True) -> Dfa:
-    """Without `resumes` only the first hit matters, which takes fewer states."""
+    """Builds the DFA. Without `resumes` only the first hit matters, which takes fewer states."""
     positions = _Positions(tuple(syntax.parse(each, flags) for each in expressions))
     classes, class_of = _byte_classes(positions.members)
     follow = positions.follow

@@ -12,19 +12,22 @@ from flowsig.pm.dpi.regex import dfa, syntax
 from flowsig.pm.module import Context, Rows
 
 MAX_PACKET_BYTES = 1 << 19
-"""Joined segments reach this size (BIG TCP)."""
+"""The largest GSO packet, with BIG TCP."""
 
 CHUNK = Array(U8, 64)
 _STEPS_AT_ONCE = 4
 _SHORT = 40
-"""So many bytes are read without a call, if their number is fixed."""
+"""Up to this many bytes are scanned inline, if their number is fixed."""
 
 OnHit = Callable[[Place, Label], None]
-"""Gets the state, which it must move off the hit, or else go to the label to end the scan."""
+"""Handles a hit. It must move the state off the hit, or jump to the label to end the scan."""
 
 
 def expression(word: str, flags: str = "") -> str:
-    """What stands between the quotes, as it is: its backslashes are the expression's."""
+    """Returns what stands between a word's quotes.
+
+    Backslashes stay, as they are the expression's.
+    """
     if len(word) < 2 or word[0] != word[-1] or word[0] not in "\"'":
         raise arguments.expected("a regular expression in straight quotes", word)
     syntax.parse(word[1:-1], flags)
@@ -32,6 +35,8 @@ def expression(word: str, flags: str = "") -> str:
 
 
 class Scanner:
+    """A DFA as a table, with the code that runs it over a packet."""
+
     def __init__(self, expressions: tuple[str, ...], flags: str, resumes: bool) -> None:
         self.dfa = dfa.build(expressions, flags, resumes)
         size = 256 << (self.dfa.states - 1).bit_length()
@@ -42,7 +47,9 @@ class Scanner:
         return {self.table: Rows(bytes(U32.size), row)}
 
     def skim(self, ctx: Context, state: Place, start: Place, end: Place, clean: Label) -> None:
-        """Moves `state` on and goes to `clean`, if there are few bytes and no hit: saves a scan."""
+        """A quick path for a few bytes: if there is no hit, it advances `state` and jumps to
+        `clean`.
+        """
         b, chunk = ctx.b, ctx.scratch.view(CHUNK)
         with b.when((end - start <= _SHORT) & (end >= _SHORT)) as other:
             table = b.lookup(self.table, 0, other)
@@ -64,7 +71,10 @@ class Scanner:
     def scan(
         self, ctx: Context, state: Place, start: Place, end: Place, on_hit: OnHit | None = None
     ) -> None:
-        """Moves `state` on. Without `on_hit` it stops at the first hit, and stays there."""
+        """Advances `state` over the bytes.
+
+        Without `on_hit` it stops at the first hit, and stays there.
+        """
         b, chunk = ctx.b, ctx.scratch.view(CHUNK)
         with b.when(start < end) as done:
             table = b.lookup(self.table, 0, done)
@@ -85,7 +95,7 @@ class Scanner:
     def step(
         self, ctx: Context, state: Place, chunk: Place, start: Place, end: Place, on_hit: OnHit
     ) -> None:
-        """Over a part of a CHUNK in a row."""
+        """Advances `state` over a part of a CHUNK that lies in a map's row."""
         with ctx.b.block() as done:
             self._step(ctx, ctx.b.lookup(self.table, 0, done), state, chunk, start, end, on_hit)
 

@@ -20,7 +20,7 @@ class Bytes(NamedTuple):
 
 
 class Start(NamedTuple):
-    """`^`."""
+    """The anchor `^`."""
 
 
 class Row(NamedTuple):
@@ -74,7 +74,7 @@ _PLAIN_GROUP = re.compile(r"\?:")
 
 
 def parse(text: str, flags: str = "") -> Expression:
-    """The flags are `i`, for either case, and `s`, for a dot that takes a line feed too."""
+    """Parses an expression. The flag `i` ignores case, and `s` lets a dot match a line feed."""
     parser = _Parser(text.encode(errors="replace").decode("latin-1"), flags)
     tree = parser.choice(0)
     if parser.peek():
