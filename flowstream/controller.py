@@ -163,11 +163,8 @@ class Controller:
             case api.Remove():
                 plane.shares.remove(share)
             case api.Inspect():
-                return Reply(
-                    True,
-                    hook=inspection.hook(plane, share),
-                    counters=inspection.counters_of(plane, share),
-                )
+                hook = inspection.hook(plane, share)
+                return Reply(True, hook=hook, counters=inspection.counters_of(plane, share))
             case api.Capture():
                 return inspection.capture(plane, share, request)
             case api.ReadHandler() | api.WriteHandler():
@@ -199,17 +196,14 @@ class Controller:
         for interface, endpoint in zip(share.plan.interfaces, share.endpoints, strict=True):
             status = self.network.status(endpoint)
             cause = status.missing and "; ".join(filter(None, (status.missing, status.outage)))
-            if interface.nic == tunnel_device.DEVICE:
-                cause = f"{interface.nic} is Flowsig's own device"
+            nic = interface.nic
+            if nic == tunnel_device.DEVICE:
+                cause = f"{nic} is Flowsig's own device"
             elif interface.comeback is not None:
-                if interface.nic not in self._settings.appliance_nics:
-                    cause = f"{interface.nic} is not among appliance-nics in [flowstream]"
-            elif (
-                share.is_wire
-                and endpoint.peer is None
-                and interface.nic not in self._settings.wire_nics
-            ):
-                cause = cause or f"a WIRE needs {interface.nic} among wire-nics in [flowstream]"
+                if nic not in self._settings.appliance_nics:
+                    cause = f"{nic} is not among appliance-nics in [flowstream]"
+            elif share.is_wire and endpoint.peer is None and nic not in self._settings.wire_nics:
+                cause = cause or f"a WIRE needs {nic} among wire-nics in [flowstream]"
             elif endpoint.peer is not None and plane.nics.tunnel_fault:
                 plane.nics.mend_tunnel_device()
                 cause = cause or plane.nics.tunnel_fault
@@ -218,20 +212,13 @@ class Controller:
         for claim in share.claims:
             self._pool.check(claim)
         for module in share.plan.modules:
-            if module.collector and not any(
-                module.collector[0] in each for each in self._collectors
-            ):
-                raise Refusal(
-                    f"PM {quoted(module.pm.name)}: {module.collector[0]} "
-                    "is not among collectors in [flowstream]"
-                )
+            address = module.collector[0] if module.collector else None
+            if address and not any(address in each for each in self._collectors):
+                name = quoted(module.pm.name)
+                raise Refusal(f"PM {name}: {address} is not among collectors in [flowstream]")
 
     def _check_memory(self, share: InstalledShare) -> None:
-        owned = (
-            table
-            for each in share.plan.modules
-            for table in (*each.tables, *each.persistent_tables)
-        )
+        owned = (t for each in share.plan.modules for t in (*each.tables, *each.persistent_tables))
         needed, allowed = sum(map(_fullest, owned)) / 2**20, self._settings.tenant_memory
         if needed > allowed:
             raise Refusal(

@@ -76,9 +76,7 @@ class DataPlane:
         for other in folder.other_layouts():
             path = other / whole.name
             if upgrade.noted_form(other, whole) == upgrade.form(whole) and path.exists():
-                slots = (
-                    slot for each in self.shares for slot in (each.service_slot, *each.pm_slots)
-                )
+                slots = (n for each in self.shares for n in (each.service_slot, *each.pm_slots))
                 with contextlib.closing(Map.pinned(tc.map_spec(whole), path)) as earlier:
                     counters.carry_counters(self.pins, earlier, {layout.PLATFORM_SLOT, *slots})
 

@@ -45,9 +45,8 @@ def remove_tables() -> None:
 
 
 def host_forwards(network: Network) -> bool:
-    return any(
-        each.forwards for each in network.links.values() if each.name != tunnel_device.DEVICE
-    )
+    others = (each for each in network.links.values() if each.name != tunnel_device.DEVICE)
+    return any(each.forwards for each in others)
 
 
 class Guard:
@@ -139,11 +138,8 @@ class Guard:
             # Its transit traffic stays on the NIC below.
             if link.kind == "ipvlan" and lowers and link.name in dropped:
                 dropped[lowers[0].name] |= dropped[link.name]
-        exempt = {
-            links[each].index
-            for each in dropped
-            if each in links and plane.nics.is_watched(links[each])
-        }
+        named = filter(None, map(links.get, dropped))
+        exempt = {link.index for link in named if plane.nics.is_watched(link)}
         for link, lowers in self._network.uppers:
             is_concerned = any(each.name in dropped for each in (link, *lowers))
             if not is_concerned or (link.kind in SHARING_KINDS and plane.nics.is_watched(link)):

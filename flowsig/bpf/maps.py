@@ -56,8 +56,7 @@ class Map:
     """
 
     def __init__(self, spec: MapSpec, descriptor: int) -> None:
-        self.spec = spec
-        self.descriptor = descriptor
+        self.spec, self.descriptor = spec, descriptor
         self.value_size = spec.value_size
         self.is_per_cpu = spec.type in (MapType.PERCPU_ARRAY, MapType.PERCPU_HASH)
         if self.is_per_cpu:
@@ -107,6 +106,11 @@ class Map:
         self._value.raw = value
         bpf(Command.MAP_UPDATE_ELEM, self._with_value)
 
+    def start(self, key: bytes) -> None:
+        """Adds a row of zeros, unless the map has that key."""
+        if self.get(key) is None:
+            self[key] = bytes(self.value_size)
+
     def fill(self, keys: bytes, values: bytes) -> None:
         """Writes many rows in one call. `keys` and `values` are each a plain concatenation."""
         count = len(keys) // self.spec.key_size
@@ -149,14 +153,9 @@ class Map:
             except FileNotFoundError:
                 more = False
             (count,) = struct.unpack_from("I", attributes, 32)
-            found += zip(
-                (
-                    key
-                    for (key,) in struct.iter_unpack(f"{key_size}s", keys.raw[: count * key_size])
-                ),
-                (value for (value,) in struct.iter_unpack(f"{value_size}s", values.raw)),
-                strict=False,
-            )
+            found_keys = struct.iter_unpack(f"{key_size}s", keys.raw[: count * key_size])
+            found_values = struct.iter_unpack(f"{value_size}s", values.raw)
+            found += (key + value for key, value in zip(found_keys, found_values, strict=False))
             start = addressof(cursor)
         return found
 
@@ -173,11 +172,9 @@ class Map:
             self._set_key(key)
         answer = buffer(self.spec.key_size)
         start = 0 if key is None else addressof(self._key)
+        attributes = struct.pack("IQQ", self.descriptor, start, addressof(answer))
         try:
-            bpf(
-                Command.MAP_GET_NEXT_KEY,
-                struct.pack("IQQ", self.descriptor, start, addressof(answer)),
-            )
+            bpf(Command.MAP_GET_NEXT_KEY, attributes)
         except FileNotFoundError:
             return None
         return answer.raw

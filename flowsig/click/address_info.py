@@ -62,6 +62,9 @@ class AddressNames:
     def ip6(self, text: str) -> bytes:
         return a.address6(self.find(text, "ip6")).packed
 
+    def packed(self, text: str, family: int) -> bytes:
+        return self.ip(text).to_bytes(4) if family == 4 else self.ip6(text)
+
     def prefix(self, text: str) -> IPv4Network:
         """Reads an IPv4 prefix. A name without a suffix means its address, if it has one."""
         return a.prefix4(self.find(text, "ip", "ipnet", "bcast"))

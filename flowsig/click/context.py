@@ -16,7 +16,7 @@ from flowsig.click.codegen import CodeGenerator
 from flowsig.click.language import ClickError, FlatElement
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.builder import Builder
-from flowsig.compiler.ir.statements import Label, Listing, Point, Read, Write
+from flowsig.compiler.ir.statements import FetchAdd, Label, Listing, Point, Read, Write
 from flowsig.compiler.ir.types import BE16, BE32, U8, U32, U64, Array, Layout, Type
 from flowsig.compiler.ir.values import (
     ALWAYS,
@@ -198,6 +198,19 @@ class ElementContext:
         """Sends the packet out by that output. Output -1 drops it."""
         self.b.go(self.output(port), condition)
 
+    def reject(self, condition: Condition, port: int = 1) -> None:
+        """Sends the packet by that output if the condition holds, and counts it in `drops`."""
+        with self.b.when(condition):
+            self.count(drops=self.segments)
+            self.send(port)
+
+    def next_number(self, row: int | None = None) -> Place:
+        """Returns the first word of the element's state, or of that row, and counts it up."""
+        number, index = self.b.variable(), self.element.index if row is None else row
+        word = self.b.lookup(self.program.states, index, self.malformed).view(U64)
+        self.b.emit(FetchAdd(word, 1, number))
+        return number
+
     def send_copies(self, ports: Iterable[int]) -> None:
         b, targets, doublings = self.b, self.element.targets, self.annotations.doublings
         if wanted := [each for each in ports if not targets[each][0].ignores]:
@@ -299,9 +312,8 @@ class ElementContext:
         self.shift(h.ETHERNET_SIZE - self.start, keeps_head=self.start >= h.ETHERNET_SIZE)
 
     def set_length(self, length: Operand) -> None:
-        if self.start < h.ETHERNET_SIZE and not (
-            isinstance(length, int) and self.start + length >= h.ETHERNET_SIZE
-        ):
+        stays_frame = isinstance(length, int) and self.start + length >= h.ETHERNET_SIZE
+        if self.start < h.ETHERNET_SIZE and not stays_frame:
             self.make_bare_ip()
         self.b.set_length(length + self.start, self.malformed)
 

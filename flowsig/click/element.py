@@ -139,9 +139,8 @@ class Element(ElementBase):
         return dict(zip(self.counted, memoryview(row).cast("Q"), strict=False))
 
     def state(self, tables: Tables) -> list[int]:
-        return list(
-            memoryview(tables.get(self.router.states, self.key) or bytes(ROW.size)).cast("Q")
-        )
+        row = tables.get(self.router.states, self.key) or bytes(ROW.size)
+        return list(memoryview(row).cast("Q"))
 
     def with_config(self, config: str) -> str:
         """Returns the whole configuration's text, with other arguments for this element."""

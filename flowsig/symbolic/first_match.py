@@ -120,9 +120,8 @@ class _Search:
             self._fixed |= t.WORD << 64 * at
             for position, whole, start, width in pieces:
                 self._fixed ^= ones(width) << 64 * at + position
-                self._fields.append(
-                    (64 * at + position, ones(width), algebra.slice(whole, start, width))
-                )
+                piece = algebra.slice(whole, start, width)
+                self._fields.append((64 * at + position, ones(width), piece))
         self._tests = {t.MATCHED: algebra.bdd.true, t.UNMATCHED: algebra.bdd.false}
         self._listed = {number: test for test, number in index.graph.tests.items()}
 

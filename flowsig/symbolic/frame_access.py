@@ -30,9 +30,8 @@ class FrameAccess:
         if isinstance(count, int):
             count = min(count, size)
         else:
-            count = algebra.narrow(
-                algebra.choose(algebra.within(count, 0, size), count, size), state.guard
-            )
+            limited = algebra.choose(algebra.within(count, 0, size), count, size)
+            count = algebra.narrow(limited, state.guard)
         return algebra.wrap(value(state, statement.offset), 32), count
 
     def fits(self, state: State, start: Number, count: Number) -> Truth:

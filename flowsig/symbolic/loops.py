@@ -31,9 +31,8 @@ class Loops(Paths):
     def _repeat(self, state: State, statement: s.Repeat) -> bool:
         rounds = self.algebra.apply("+", self.value(state, statement.counter), 1)
         self.assign(state, statement.counter, rounds)
-        return self._jump(
-            state, self.algebra.compare("<", rounds, statement.bound), statement.label
-        )
+        goes_on = self.algebra.compare("<", rounds, statement.bound)
+        return self._jump(state, goes_on, statement.label)
 
     def _iterate(self, state: State, statement: s.Iterate) -> bool:
         self.assign(state, statement.index, 0)
@@ -82,9 +81,8 @@ class Loops(Paths):
                     changed.append(tables[place.root_])
                 else:
                     self.spoil(state, place)
-            self.log += (
-                Written(state.guard, RowField(TableRow(t, ()), 0, 0), None) for t in changed
-            )
+            for table in changed:
+                self.log.append(Written(state.guard, RowField(TableRow(table, ()), 0, 0), None))
         most = self.value(state, loop.count)
         self.assign(state, loop.index, self.algebra.unknown(min(bounds(most)[1], 2**32) - 1))
         is_first_to_write = writes and self._access.changed is None

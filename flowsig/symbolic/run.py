@@ -119,10 +119,8 @@ class Run(Loops):
             self.assign(state, target, self.value(state, value))
 
     def _branch(self, state: State, statement: s.Branch) -> bool:
-        condition = statement.condition
-        return self._jump(
-            state, condition is ALWAYS or self.holds(state, condition), statement.label
-        )
+        holds = statement.condition is ALWAYS or self.holds(state, statement.condition)
+        return self._jump(state, holds, statement.label)
 
     def _return(self, state: State, statement: s.Return) -> bool:
         assert isinstance(statement.verdict, int)
@@ -173,9 +171,8 @@ class Run(Loops):
         if row.table.is_array:
             return self.algebra.compare("<", row.key[0], row.table.capacity)
         assert self.contents
-        return self.algebra.equal(
-            self.contents.load(RowField(row, IS_THERE, 1), self.log, state.guard), 1
-        )
+        flag = self.contents.load(RowField(row, IS_THERE, 1), self.log, state.guard)
+        return self.algebra.equal(flag, 1)
 
     def _lookup(self, state: State, statement: s.Lookup) -> bool:
         row = TableRow(statement.table, self.words(state, statement.key))
@@ -206,18 +203,16 @@ class Run(Loops):
         self.log.append(Written(state.guard, RowField(row, IS_THERE, 1), 0))
 
     def _explain(self, state: State, statement: s.Explain) -> None:
-        self._explained.append(
-            (state.guard, statement.listing, self.value(state, statement.number))
-        )
+        number = self.value(state, statement.number)
+        self._explained.append((state.guard, statement.listing, number))
 
     def _first_match(self, state: State, statement: s.FirstMatch) -> bool:
         index = statement.index
         assert isinstance(index, RuleIndex)
         used = statement.words.view(Array(U64, WIDE_KEY + len(index.graph.fields)))
         self._workspace.spend(index.capacity)
-        result = first_match(
-            self.algebra, index, self.words(state, used), state.guard, self._workspace.rankings
-        )
+        words = self.words(state, used)
+        result = first_match(self.algebra, index, words, state.guard, self._workspace.rankings)
         self.assign(state, statement.result, result)
         self._max_nodes += index.capacity * _NODES_A_RULE
         return self._jump(state, True, statement.done)

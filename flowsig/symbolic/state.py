@@ -140,9 +140,8 @@ class Evaluator:
             self.is_pure = False
         if base is None:
             if place.root_ is not CONTEXT and not self.is_forgotten(state, place):
-                self.log.append(
-                    Written(state.guard, self._row_field(state, place, at, size), value)
-                )
+                field = self._row_field(state, place, at, size)
+                self.log.append(Written(state.guard, field, value))
         elif place.index_ is None:
             memory.store(state.words, base + place.offset_ + at, size, value)
         elif (items := self._items(state, place)) is None:
@@ -191,9 +190,8 @@ class Evaluator:
     def _row_field(self, state: State, place: Place, at: int, size: int) -> RowField:
         if place.root_ not in state.rows:
             raise Undecided("the code uses a row that differs by the way to it")
-        return RowField(
-            state.rows[place.root_], place.offset_ + at, size, *self._index(state, place)
-        )
+        row = state.rows[place.root_]
+        return RowField(row, place.offset_ + at, size, *self._index(state, place))
 
 
 def is_in_table(place: Place) -> bool:

@@ -86,9 +86,8 @@ class Contents:
                 value = algebra.choose(where, algebra.unknown(_max_value(field)), value)
                 continue
             for same_item, distance in self._overlaps(field, other, by_chance):
-                applies = (
-                    where & same_item & algebra.all_equal(field.row.key, other.row.key, by_chance)
-                )
+                same_row = algebra.all_equal(field.row.key, other.row.key, by_chance)
+                applies = where & same_item & same_row
                 if (applies & guard).satisfiable():
                     start, end = max(distance, 0), min(distance + other.size, field.size)
                     width = 8 * (end - start)
@@ -113,10 +112,8 @@ class Contents:
             if -theirs.size < distance < ours.size:
                 yield algebra.bdd.true, distance
         elif theirs.stride in (0, stride):
-            first, last = (
-                (-theirs.size - distance) // stride + 1,
-                (ours.size - 1 - distance) // stride,
-            )
+            first = (-theirs.size - distance) // stride + 1
+            last = (ours.size - 1 - distance) // stride
             for items in range(first, last + 1):
                 item = algebra.sum(((ours.item, 1),), items) if items else ours.item
                 yield algebra.equal(item, theirs.item, by_chance), distance + items * stride
@@ -249,10 +246,7 @@ def _max_value(field: RowField) -> int:
 
 def _reach(field: RowField) -> range:
     low, high = bounds(field.item)
-    return range(
-        field.offset + low * field.stride,
-        field.offset + high * field.stride + field.size,
-    )
+    return range(field.offset + low * field.stride, field.offset + high * field.stride + field.size)
 
 
 def _item(field: RowField, row: bytes, item: int) -> int:

@@ -314,12 +314,10 @@ class Terms:
             left = [each for each in listed if (each[0] & guard).satisfiable()]
             if len(left) == 1:
                 found = left[0][1]
+            elif len(left) < len(listed):
+                found = self.cases(left)
             else:
-                found = (
-                    self.cases(left)
-                    if len(left) < len(listed)
-                    else self._lifted.get(number, number)
-                )
+                found = self._lifted.get(number, number)
             self._chosen[number, guard] = found
         return found
 

@@ -42,10 +42,8 @@ class LocalRoutes:
         return {(each.address, each.length) for each in self._routes}
 
     def read(self) -> None:
-        dumped = self._netlink.dump(
-            nl.GET_ROUTE, nl.ROUTE.pack(0, 0, 0, 0, LOCAL_TABLE, 0, 0, 0, 0)
-        )
-        self._routes = set(filter(None, map(_route, dumped)))
+        header = nl.ROUTE.pack(0, 0, 0, 0, LOCAL_TABLE, 0, 0, 0, 0)
+        self._routes = set(filter(None, map(_route, self._netlink.dump(nl.GET_ROUTE, header))))
 
     def follow(self, events: Iterable[tuple[int, bytes]]) -> None:
         if not all(self._follow(*each) for each in events):

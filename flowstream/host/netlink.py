@@ -125,9 +125,8 @@ class Netlink:
         self.socket.close()
 
     def _exchange(self, kind: int, flags: int, body: bytes) -> list[bytes]:
-        self.socket.send(
-            _HEADER.pack(_HEADER.size + len(body), kind, flags | _REQUEST, 0, 0) + body
-        )
+        header = _HEADER.pack(_HEADER.size + len(body), kind, flags | _REQUEST, 0, 0)
+        self.socket.send(header + body)
         answers = []
         while True:
             for answer_kind, answer in _messages(self.socket.recv(_MAX_READ_BYTES)):

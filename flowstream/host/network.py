@@ -211,18 +211,16 @@ class Network:
         try:
             (route,) = self.netlink.ask(nl.GET_ROUTE, header, ends)
         except OSError as error:
-            return EndpointStatus(
-                f"no route from {source} to the tunnel's peer {peer}: {error.strerror}"
-            )
+            cause = f"no route from {source} to the tunnel's peer {peer}: {error.strerror}"
+            return EndpointStatus(cause)
         found = nl.attributes(route, nl.ROUTE.size)
         if nl.ROUTE.unpack_from(route)[7] != _UNICAST:
             return EndpointStatus(f"the tunnel's peer {peer} is not the address of another host")
         index = nl.number(found[_RTA_OIF])
         if index != link.index:
             other = next((each.name for each in self.links.values() if each.index == index), index)
-            return EndpointStatus(
-                f"the route to the tunnel's peer {peer} leaves by {other}, not {link.name}"
-            )
+            cause = f"the route to the tunnel's peer {peer} leaves by {other}, not {link.name}"
+            return EndpointStatus(cause)
         metrics = nl.attributes(found.get(_RTA_METRICS, b""))
         path_mtu = self._path_mtu(source, peer)
         mtus = (nl.number(metrics.get(_RTAX_MTU, b"")), path_mtu * (path_mtu < link.mtu))

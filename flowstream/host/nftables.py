@@ -86,12 +86,8 @@ def _views(family: int) -> Iterator[_View]:
     # An ICMP error quotes a packet that went the other way.
     errors, peer, quoted_protocol, ports = [3, 11, 12], _transport(24, 4), _transport(17, 1), 28
     if family == 6:
-        errors, peer, quoted_protocol, ports = (
-            [1, 2, 3, 4],
-            _transport(32, 16),
-            _transport(14, 1),
-            48,
-        )
+        errors, ports = [1, 2, 3, 4], 48
+        peer, quoted_protocol = _transport(32, 16), _transport(14, 1)
     yield _View(
         [is_of_family, _match(_header(icmp, "type"), {"set": errors})],
         (peer, destination, quoted_protocol, _transport(ports + 2, 2), _transport(ports, 2)),

@@ -343,10 +343,8 @@ def _digest(name: str | bytes) -> bytes:
 
 
 def _egress_key(entry: Entry) -> bytes:
-    dispatch = layout.DISPATCH.unpack(entry.dispatch)
-    return layout.EGRESS_KEY.pack(
-        nic=entry.nic, service=dispatch["service"], interface=dispatch["interface"]
-    )
+    row = layout.DISPATCH.unpack(entry.dispatch)
+    return layout.EGRESS_KEY.pack(nic=entry.nic, service=row["service"], interface=row["interface"])
 
 
 def _is_contested(entry: Entry) -> bool:

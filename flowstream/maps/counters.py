@@ -33,9 +33,8 @@ def counters(pins: Pins, slot: int, names: Sequence[str]) -> dict[str, int]:
 
 def start_counters(pins: Pins, slot: int) -> None:
     """Adds the slot's row, if it lies beyond the array and has none yet."""
-    table = _counter_table(pins, slot)
-    if slot >= layout.COUNTERS.capacity and table.get(u32(slot)) is None:
-        table[u32(slot)] = bytes(table.value_size)
+    if slot >= layout.COUNTERS.capacity:
+        pins[layout.MORE_COUNTERS].start(u32(slot))
 
 
 def set_counters(pins: Pins, slot: int, row: bytes) -> None:
@@ -83,12 +82,6 @@ def rare_counters(pins: Pins, slot: int) -> dict[str, int]:
     return dict(zip(layout.RARE_COUNTERS, words, strict=False))
 
 
-def start_rare_counters(pins: Pins, slot: int) -> None:
-    """Gives the service a row of RARE_COUNTERS, unless it has one."""
-    if pins[layout.RARE].get(u32(slot)) is None:
-        pins[layout.RARE][u32(slot)] = bytes(layout.RARE.value.size)
-
-
 def failed_captures(pins: Pins) -> set[int]:
     """Returns the slots of the Mirrors that missed a frame, while CHUNKS is still full."""
     failed = pins[layout.FAILED]
@@ -104,12 +97,6 @@ def failed_captures(pins: Pins) -> set[int]:
     for slot in slots:
         failed.discard(u32(slot))
     return set()
-
-
-def start_capture(pins: Pins, slot: int) -> None:
-    """Gives the PM an empty capture, unless it has one."""
-    if pins[layout.CAPTURES].get(u32(slot)) is None:
-        pins[layout.CAPTURES][u32(slot)] = bytes(layout.CAPTURES.value.size)
 
 
 def end_capture(pins: Pins, slot: int) -> None:

@@ -111,6 +111,5 @@ def with_tunnel_id(row: bytes, number: int) -> bytes:
 def tunnel_row(row: bytes, dispatch: bytes, family: int) -> bytes:
     """Makes the row of TUNNELS for the packets that come in by this interface's tunnel."""
     key = row[_TUNNEL_AT : _TUNNEL_AT + layout.TUNNEL_KEY.size]
-    return layout.TUNNEL.pack(
-        dispatch=dispatch, is_ip6=layout.TUNNEL_IS_IP6 * (family == 6), key=key
-    )
+    is_ip6 = layout.TUNNEL_IS_IP6 * (family == 6)
+    return layout.TUNNEL.pack(dispatch=dispatch, is_ip6=is_ip6, key=key)

@@ -255,9 +255,8 @@ class Nics:
                 each.name: f"{each.name} gets no transit traffic: other services share {link.name}"
                 for each in fallbacks
             }
-        for key in (
-            earlier - self._upper_keys - {each.listener_key for each in self.by_name.values()}
-        ):
+        own_keys = {each.listener_key for each in self.by_name.values()}
+        for key in earlier - self._upper_keys - own_keys:
             self._listeners.discard(key)
 
     def is_watched(self, link: Link) -> bool:
@@ -382,9 +381,8 @@ class Nics:
     def _error_source(self, link: Link, version: int) -> IpAddress | None:
         for each in (link, *self._network.links.values()):
             for address in each.addresses:
-                if address.version == version and not (
-                    address.is_link_local or address.is_loopback or address.is_multicast
-                ):
+                is_local = address.is_link_local or address.is_loopback or address.is_multicast
+                if address.version == version and not is_local:
                     return address
         return None
 

@@ -111,9 +111,8 @@ class Pins:
         code = xdp.generate(xdp_programs.program().statements)
         with self.load("fs_egress", code, kind=Hook.XDP) as program:
             self[layout.XDP_PROGRAMS][u32(layout.Stage.EGRESS)] = u32(program.descriptor)
-        return self.load(
-            XDP_DISPATCHER, xdp.generate(xdp_programs.dispatcher().statements), kind=Hook.XDP
-        )
+        code = xdp.generate(xdp_programs.dispatcher().statements)
+        return self.load(XDP_DISPATCHER, code, kind=Hook.XDP)
 
     def __getitem__(self, table: Table) -> Map:
         return self._maps[table.name]

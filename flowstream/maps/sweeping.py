@@ -19,9 +19,6 @@ from flowstream.programs.fragments import tracking
 _PAUSE_NS = 10 * 10**9
 """The time between scans of the large tables. No resume record that is still wanted is as old."""
 _MAX_AT_ONCE = 8192
-_DISPATCH = slice(
-    layout.DATAGRAM.offset("dispatch"), layout.DATAGRAM.offset("dispatch") + layout.DISPATCH.size
-)
 
 
 class Sweeper:
@@ -49,7 +46,8 @@ class Sweeper:
         """Deletes the datagrams of a service that is gone."""
         table = self._pins[layout.DATAGRAMS]
         for key, row in table.items():
-            if service == layout.DISPATCH.unpack(row[_DISPATCH])["service"]:
+            dispatch = layout.DISPATCH.unpack(layout.DATAGRAM.unpack(row)["dispatch"])
+            if dispatch["service"] == service:
                 table.discard(key)
 
     def forget_tenant(self, number: int) -> None:

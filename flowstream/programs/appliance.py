@@ -27,7 +27,7 @@ def program() -> Builder:
     start = b.variable(U64, row.start)
     packets.parse(b, b.packet, b.state.scratch_packet)
     # The appliance's own chatter is no traffic of a routed service.
-    with b.when(dispatch.flags & layout.DispatchFlag.IS_WIRE == 0):
+    with b.when(b.lacks(layout.DispatchFlag.IS_WIRE)):
         b.goto(b.dropped, (flow.family == 0) | routing.stays_on_link(flow))
     tracking.place(b, nic)
     ingress.enter(b, start, came_by_nic=False)

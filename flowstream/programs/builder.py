@@ -11,7 +11,7 @@ from flowsig.compiler.ebpf.tc import NOT_TAKEN as NOT_TAKEN
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Advance, FetchAdd, Handover, Label, Lookup, Pointer
 from flowsig.compiler.ir.types import U8, U32, U64, Array, Int, Table
-from flowsig.compiler.ir.values import CONTEXT, Operand, Place, Row, Value
+from flowsig.compiler.ir.values import CONTEXT, Condition, Operand, Place, Row, Value
 from flowstream.programs import layout
 
 TO_INGRESS = 1
@@ -43,6 +43,12 @@ class StageBuilder(Builder):
 
     def tail_call(self, program: Operand) -> None:
         self.emit(Handover(layout.PROGRAMS, program))
+
+    def has(self, flag: layout.DispatchFlag) -> Condition:
+        return self.state.dispatch.flags & flag != 0
+
+    def lacks(self, flag: layout.DispatchFlag) -> Condition:
+        return self.state.dispatch.flags & flag == 0
 
     def tick(self) -> Place:
         """Reads the kernel's jiffies, 100 to 1,000 a second. The verifier inlines the call."""
@@ -108,10 +114,9 @@ class StageBuilder(Builder):
 
     def slot_at(self, position: int, missing: Label) -> Place:
         dispatch = self.state.dispatch
-        is_inline = position < layout.INLINE_PMS
-        return (dispatch.pms if is_inline else self.lookup(layout.PMS, dispatch.share, missing))[
-            position
-        ]
+        if position < layout.INLINE_PMS:
+            return dispatch.pms[position]
+        return self.lookup(layout.PMS, dispatch.share, missing)[position]
 
     def count_for_service(self, name: str) -> None:
         self.count(self.state.dispatch.service, layout.SERVICE_COUNTERS.index(name))

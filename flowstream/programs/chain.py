@@ -151,11 +151,8 @@ class _Context:
         self._step = step = writer.chain.steps[position]
         self.b: Builder = writer.b
         state = writer.b.state
-        self.packet, self.scratch_packet, self.scratch = (
-            state.packet,
-            state.scratch_packet,
-            state.scratch,
-        )
+        self.packet, self.scratch = state.packet, state.scratch
+        self.scratch_packet = state.scratch_packet
         self.queue_ahead = step.queue_ahead
         self.has_annotations = False
         self.arrivals: Sequence[Arrival] = [

@@ -32,10 +32,7 @@ def program() -> Builder:
     with b.failing_as("unsent") as failed:
         interface, nic = find_interface(b, b.state.exit, failed)
         confine(b, b.packet, interface, b.drop_as)
-        with b.when(
-            (b.packet.flow.is_fragment != 0)
-            & (b.state.dispatch.flags & DispatchFlag.RENUMBERS != 0)
-        ):
+        with b.when((b.packet.flow.is_fragment != 0) & b.has(DispatchFlag.RENUMBERS)):
             tracking.renumber(b, b.state.origin, failed)
         with b.when(interface.is_wire == 0):
             b.goto(failed, b.packet.flow.family == 0)
@@ -56,12 +53,7 @@ def _send_to_known_hop(b: StageBuilder, interface: Place, nic: Place) -> None:
     has_hop = (interface.next_hop4.family == next_hop.AF_INET) & (b.packet.flow.family == 4)
     with b.when(has_hop & (interface.is_tunnel == 0) & (interface.is_wire == 0)) as unknown:
         # A NIC's sum of the packet leaves the Ethernet header out.
-        b.write(
-            next_hop.of_interface(b, interface, nic, unknown, in_xdp=False),
-            0,
-            unknown,
-            balanced=True,
-        )
+        b.write(next_hop.of_interface(b, interface, nic, unknown), 0, unknown, balanced=True)
         b.finish(b.call(Helper.REDIRECT, nic.ifindex, 0))
 
 
@@ -71,7 +63,7 @@ def _send_like_xdp(b: StageBuilder, interface: Place, nic: Place) -> None:
     with b.when(nic.has_xdp == layout.XdpEgress.BY_ANY_ROUTE) as as_usual:
         b.goto(
             as_usual,
-            (b.state.dispatch.flags & DispatchFlag.RUNS_IN_XDP == 0) | (interface.is_wire != 0),
+            b.lacks(DispatchFlag.RUNS_IN_XDP) | (interface.is_wire != 0),
         )
         b.goto(as_usual, (b.packet.flow.family != 4) | (interface.next_hop4.family != 0))
         hop = next_hop.gateway(b, b.read(h.IP4, _IP_AT, as_usual), nic, as_usual)
@@ -101,9 +93,7 @@ def _leave_by_no_interface(b: StageBuilder) -> None:
     with b.when(state.exit != Exit.HOST):
         b.tail_call(Stage.TO_WORKER)
         b.drop_as("unsent")
-    with b.when(
-        (state.dispatch.flags & DispatchFlag.MAY_REACH_HOST != 0) & (state.came_by_nic != 0)
-    ):
+    with b.when(b.has(DispatchFlag.MAY_REACH_HOST) & (state.came_by_nic != 0)):
         b.finish(NOT_TAKEN)
     b.drop_as("unsent")
 
@@ -158,7 +148,7 @@ def _check_size(b: StageBuilder, interface: Place, ip4: Place | None) -> None:
 
 def _refuse(b: StageBuilder, counter: str) -> None:
     b.count_for_service(counter)
-    with b.when((b.state.rewritten != 0) & (b.state.dispatch.flags & DispatchFlag.REWRITES == 0)):
+    with b.when((b.state.rewritten != 0) & b.lacks(DispatchFlag.REWRITES)):
         b.set(b.state.rewriting, layout.Rewriting.UNDO)
         b.tail_call(Stage.REDIRECT)
         b.goto(b.dropped)

@@ -43,7 +43,7 @@ def program() -> Builder:
         _error6(b, interface, nic, size)
     _replace_packet(b, size, dropped)
     state = b.state
-    with b.when(state.dispatch.flags & DispatchFlag.REWRITES != 0):
+    with b.when(b.has(DispatchFlag.REWRITES)):
         b.fill(state, start=state.exit, rewritten=0, came_by_nic=0, parsing=Parsing.CHANGED)
         b.set(state.dispatch.interface, state.exit)
         b.tail_call(Stage.PARSE)
@@ -73,7 +73,7 @@ def _source(b: StageBuilder, target: Place, family: int, interface: Place, fallb
     b.set(raw, fallback)
     with b.when(interface.family == family):
         b.set(raw, interface.address.view(fallback.type_))
-    with b.when(b.state.dispatch.flags & DispatchFlag.IS_NAMELESS != 0):
+    with b.when(b.has(DispatchFlag.IS_NAMELESS)):
         high, low = divmod(int(NAMELESS[family]), 2**64)
         if family == 4:
             b.set(target, low)

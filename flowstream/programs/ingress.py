@@ -32,13 +32,15 @@ _TUNNEL_IDS = 1 << 24
 _FEW_MASKS = 4
 
 
+def find_listener(b: StageBuilder, missing: Label) -> Place:
+    return b.lookup_cached(layout.LISTENERS, layout.LISTENER_CACHE, ARRIVAL_IFINDEX, missing)
+
+
 def from_nic() -> Builder:
     """Writes the dispatcher for NICs. What no share takes goes on to the host."""
     b = StageBuilder()
     with b.block() as not_taken:
-        listener = b.lookup_cached(
-            layout.LISTENERS, layout.LISTENER_CACHE, ARRIVAL_IFINDEX, not_taken
-        )
+        listener = find_listener(b, not_taken)
         with b.when(listener.listening == Listening.APPLIANCE):
             b.tail_call(layout.Stage.FROM_APPLIANCE)
             b.goto(b.dropped)
@@ -135,9 +137,8 @@ def _read_transit(b: StageBuilder, listener: Place, arrival: Place, not_taken: L
     with b.when(listener.listening == Listening.ROUTED):
         b.goto(not_taken, LINK_CLASS != _SENT_TO_THIS_NIC)
         with b.when(HAS_OUTER_TAG != 0) as no_device:
-            key = b.record(
-                layout.VLANS.key, ifindex=ARRIVAL_IFINDEX, id=OUTER_TAG & tracking.VLAN_ID
-            )
+            tag = OUTER_TAG & tracking.VLAN_ID
+            key = b.record(layout.VLANS.key, ifindex=ARRIVAL_IFINDEX, id=tag)
             b.lookup(layout.VLANS, key, no_device)
             b.goto(not_taken)
     packets.parse_quickly(b, packet, b.state.scratch_packet)
@@ -262,15 +263,9 @@ def _entry(b: StageBuilder, key: Place, edition: Place, turn: Value, missed: Lab
 def enter(b: StageBuilder, start: Value, came_by_nic: bool, origin: Place | None = None) -> None:
     """Tail-calls the share's chain. A packet that resumes in its middle brings its `origin`."""
     state = b.state
-    b.fill(
-        state,
-        start=start,
-        rewritten=0,
-        budget=recirculate.RECIRCULATION_BUDGET,
-        came_by_nic=int(came_by_nic),
-    )
+    b.fill(state, start=start, rewritten=0, budget=recirculate.BUDGET, came_by_nic=int(came_by_nic))
     tracking.stop_unreadable(b)
-    with b.when(state.dispatch.flags & layout.DispatchFlag.RENUMBERS != 0):
+    with b.when(b.has(layout.DispatchFlag.RENUMBERS)):
         tracking.note_origin(b)
         if origin is not None:
             with b.when(origin != 0):

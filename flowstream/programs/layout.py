@@ -133,6 +133,7 @@ SERVICE_COUNTERS = (
 RARE_COUNTERS = ("foreign-source", "guarded-port", "not-redirected", "no-flow")
 """Only a service with an anti-spoofing set, a border or a redirect has these counters."""
 
+MAC = Array(U8, 6)
 INTERFACE_KEY = Layout(share=U32, interface=U32)
 DISPATCH = Layout(
     share=U32,
@@ -226,7 +227,7 @@ NIC = Layout(
     mtu=U32,
     made_promiscuous=U32,
     name=Array(U8, 16),
-    mac=Array(U8, 6),
+    mac=MAC,
     answers_neighbours=U8,
     has_xdp=U8,
 )
@@ -289,7 +290,7 @@ RESUME_RECORD = Layout(
     dispatch=DISPATCH,
     annotations=ANNOTATIONS,
     flow=FLOW,
-    source=Array(U8, 6),
+    source=MAC,
 )
 """What a packet needs to resume its chain later; see `recirculate` and `xdp`.
 
@@ -357,24 +358,21 @@ A macvlan or ipvlan device has the row of the NIC below it. If it has shares of 
 the ifindex of that NIC, whose shares get what these leave. For an ipvlan's own shares it is the
 other way round.
 """
-LISTENER_CACHE = Table(
-    "fs_listen_cache", TableKind.ARRAY, U32, Layout(key=U64, value=LISTENERS.value), 2**8
-)
+_CACHED_LISTENER = Layout(key=U64, value=LISTENER)
+LISTENER_CACHE = Table("fs_listen_cache", TableKind.ARRAY, U32, _CACHED_LISTENER, 2**8)
 """The array cache of LISTENERS; see `maps.array_cache`."""
 VLANS = Table("fs_vlans", TableKind.HASH, Layout(ifindex=U32, id=U32), U8, 2**14)
 """The tags for which a NIC has a VLAN device. Such frames are left to that device."""
-LOCALS = Table(
-    "fs_locals", TableKind.LPM_TRIE, Layout(bits=U32, family=U32, high=BE64, low=BE64), U8, 2**20
-)
+LOCAL_KEY = Layout(bits=U32, family=U32, high=BE64, low=BE64)
+LOCALS = Table("fs_locals", TableKind.LPM_TRIE, LOCAL_KEY, U8, 2**20)
 """The host's own addresses, and those that are claimed whole."""
 OWN_LOCAL, CLAIMED_LOCAL = 1, 2
 MAYBE_LOCAL = Table("fs_maybe_local", TableKind.ARRAY, U32, Array(U8, 2**13), 1)
 """A bit for each IPv4 /16: whether LOCALS has any of it. It saves most packets that look-up."""
 CLAIMS = Table("fs_claims", TableKind.HASH, CLAIM_KEY, U8, 2**16)
 """The claimed addresses. The value is 1 if the whole address is claimed, and 0 for some ports."""
-SEEN_CLAIMS = Table(
-    "fs_seen_claims", TableKind.PER_CPU_ARRAY, U32, Layout(stamp=U64, nic=U32, address=U32), 2**6
-)
+SEEN_CLAIM = Layout(stamp=U64, nic=U32, address=U32)
+SEEN_CLAIMS = Table("fs_seen_claims", TableKind.PER_CPU_ARRAY, U32, SEEN_CLAIM, 2**6)
 """A cache of IPv4 addresses found in CLAIMS. A row's stamp is the sum of the tick and EDITION, so
 it is valid until either changes."""
 ANTISPOOF, GUARDED = antispoof.ANTISPOOF, antispoof.GUARDED
@@ -383,31 +381,20 @@ RARE = Table("fs_rare", TableKind.HASH, U32, Array(U64, len(RARE_COUNTERS)), 2**
 """Each service's RARE_COUNTERS, by its slot."""
 FAILED = Table("fs_failed", TableKind.HASH, U32, U8, 2**16)
 """The slots of the Mirrors that could not capture a frame."""
-MASKS = Table(
-    "fs_masks",
-    TableKind.ARRAY,
-    U32,
-    Layout(count=U64, masks=Array(MASK, MAX_MASKS)),
-    4 * MAX_NICS,
-)
+MASK_LIST = Layout(count=U64, masks=Array(MASK, MAX_MASKS))
+MASKS = Table("fs_masks", TableKind.ARRAY, U32, MASK_LIST, 4 * MAX_NICS)
 """The masks in use on each NIC, and on what is CLAIMED there. The odd rows are for IPv6."""
 ENTRIES = Table("fs_entries", TableKind.HASH, ENTRY_KEY, ENTRY, 2**18)
 """The tuple space of all shares' matches."""
 EDITION = Table("fs_edition", TableKind.ARRAY, U32, U64, 1)
 """A number that grows with each change of ENTRIES, and so invalidates the caches."""
-MEMOS = Table(
-    "fs_memos", TableKind.PER_CPU_ARRAY, U32, Layout(edition=U64, key=ENTRY_KEY, entry=ENTRY), 2**6
-)
+MEMO = Layout(edition=U64, key=ENTRY_KEY, entry=ENTRY)
+MEMOS = Table("fs_memos", TableKind.PER_CPU_ARRAY, U32, MEMO, 2**6)
 """The last look-up in ENTRIES for each NIC and mask. Its rank is NO_RANK if it found nothing."""
 NO_RANK = 2**64 - 1
 EGRESS_KEY = Layout(nic=U32, service=U32, interface=U32)
-REPLY_ENTRIES = Table(
-    "fs_reply_entry",
-    TableKind.HASH,
-    EGRESS_KEY,
-    Layout(owner=U64, tenant=U64, entry=ENTRY),
-    ENTRIES.capacity // 4,
-)
+REPLY_ENTRY = Layout(owner=U64, tenant=U64, entry=ENTRY)
+REPLY_ENTRIES = Table("fs_reply_entry", TableKind.HASH, EGRESS_KEY, REPLY_ENTRY, 2**16)
 """The reply matches that take only SENT_FLOWS, and so are not in ENTRIES.
 
 `owner` and `tenant` are hashes of the names. A later service may get the same slot, and a tenant
@@ -426,18 +413,12 @@ CONTESTED = Table("fs_contested", TableKind.ARRAY, U32, U32, MAX_NICS)
 TUNNELS = Table("fs_tunnels", TableKind.HASH, U32, TUNNEL, 2**16)
 """The dispatch record and the expected peer for each tunnel id."""
 INTERFACES = Table("fs_interfaces", TableKind.HASH, INTERFACE_KEY, INTERFACE, 2**17)
-INTERFACE_CACHE = Table(
-    "fs_iface_cache", TableKind.ARRAY, U32, Layout(key=U64, value=INTERFACE), 2**10
-)
+_CACHED_INTERFACE = Layout(key=U64, value=INTERFACE)
+INTERFACE_CACHE = Table("fs_iface_cache", TableKind.ARRAY, U32, _CACHED_INTERFACE, 2**10)
 """The array cache of the shared rows of INTERFACES."""
 MACS = Array(U8, 12)
-HOPS = Table(
-    "fs_hops",
-    TableKind.PER_CPU_ARRAY,
-    U32,
-    Layout(tick=U64, address=U32, ifindex=U32, macs=MACS),
-    2**6,
-)
+HOP = Layout(tick=U64, address=U32, ifindex=U32, macs=MACS)
+HOPS = Table("fs_hops", TableKind.PER_CPU_ARRAY, U32, HOP, 2**6)
 """A cache of the next hops' Ethernet addresses; see `next_hop`. The odd rows are XDP's."""
 PMS = Table("fs_pms", TableKind.HASH, U32, Array(U32, MAX_PMS), 2**16)
 """The slots of each share's PMs. Only a share with more than INLINE_PMS has a row."""
@@ -461,9 +442,8 @@ RESUME_RECORDS = Table("fs_resumes", TableKind.HASH, U32, RESUME_RECORD, 2**17)
 """The resume records, by number. Whoever gets the packet removes its record."""
 DEVICES = Table("fs_devices", TableKind.ARRAY, U32, U32, 1)
 """The ifindex of each device of Flowsig's own that is no NIC, or 0."""
-APPLIANCES = Table(
-    "fs_appliances", TableKind.HASH, U32, Layout(dispatch=DISPATCH, start=U32), MAX_NICS
-)
+APPLIANCE = Layout(dispatch=DISPATCH, start=U32)
+APPLIANCES = Table("fs_appliances", TableKind.HASH, U32, APPLIANCE, MAX_NICS)
 """For each NIC of an appliance, where the frames that come out of it resume their chain."""
 PROBES = Table("fs_probes", TableKind.ARRAY, U32, U64, MAX_NICS)
 """For each NIC of an appliance, how many health probes have come out of it."""

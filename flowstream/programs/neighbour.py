@@ -12,13 +12,14 @@ from flowsig.pattern.names import ICMP6
 from flowstream.programs import layout
 from flowstream.programs.builder import NOT_TAKEN, StageBuilder
 
-_MAC = Array(U8, 6)
-_ETHERNET = Layout(destination=_MAC, source=_MAC, type=BE16)
-_STATION = Layout(mac=_MAC, address=Array(U8, 4))
+_ETHERNET = Layout(destination=layout.MAC, source=layout.MAC, type=BE16)
+_STATION = Layout(mac=layout.MAC, address=Array(U8, 4))
 _ARP = Layout(kind=Array(U8, 8), sender=_STATION, target=_STATION)
 _ARP_REQUEST, _ARP_REPLY = 0x0001_0800_0604_0001, 0x0001_0800_0604_0002
 _SOLICITATION = Layout(ip=h.IP6, icmp=h.ICMP_HEADER, target=h.ADDRESS6)
-_ADVERTISEMENT = Layout(ip=h.IP6, icmp=h.ICMP_HEADER, target=h.ADDRESS6, option=BE16, mac=_MAC)
+_ADVERTISEMENT = Layout(
+    ip=h.IP6, icmp=h.ICMP_HEADER, target=h.ADDRESS6, option=BE16, mac=layout.MAC
+)
 _SOLICITS, _ADVERTISES = 135, 136
 _SOLICITED, _OVERRIDE = 1 << 30, 1 << 29
 _TARGET_MAC_OPTION = 0x0201

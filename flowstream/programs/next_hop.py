@@ -17,7 +17,6 @@ from flowstream.programs.builder import StageBuilder
 AF_INET = 2
 
 _AS_OUTPUT, _NO_NEIGHBOUR = 2, 7
-_MAC = Array(U8, 6)
 _ROUTE = Layout(
     family=U8,
     protocol=U8,
@@ -28,8 +27,8 @@ _ROUTE = Layout(
     source=Array(BE32, 4),
     destination=Array(BE32, 4),
     vlan=Array(BE16, 2),
-    source_mac=_MAC,
-    destination_mac=_MAC,
+    source_mac=layout.MAC,
+    destination_mac=layout.MAC,
 )
 """struct bpf_fib_lookup."""
 
@@ -58,7 +57,7 @@ def _question(b: StageBuilder, ip: Place) -> Place:
 
 
 def of_interface(
-    b: StageBuilder, interface: Place, nic: Place, unknown: Label, in_xdp: bool
+    b: StageBuilder, interface: Place, nic: Place, unknown: Label, in_xdp: bool = False
 ) -> Place:
     """Finds the addresses for the interface's next hop, from the cache if it can.
 
@@ -96,5 +95,5 @@ def _ask(b: StageBuilder, route: Place, destination: Operand, nic: Place, unknow
 
 
 def _copy_macs(b: StageBuilder, macs: Place, route: Place) -> None:
-    b.set(macs.view(_MAC), route.destination_mac)
-    b.set(macs.view(_MAC, _MAC.size), route.source_mac)
+    b.set(macs.view(layout.MAC), route.destination_mac)
+    b.set(macs.view(layout.MAC, layout.MAC.size), route.source_mac)

@@ -29,7 +29,7 @@ from flowstream.programs.builder import TO_INGRESS, StageBuilder
 from flowstream.programs.fragments import tracking
 from flowstream.programs.layout import Exit, Parsing, Stage
 
-RECIRCULATION_BUDGET = 1024
+BUDGET = 1024
 """What a packet and all its copies may spend on coming back, so that a loop in a PM ends."""
 LEAVING = 1 << 30
 """A packet that has already passed its chain resumes at this `start` plus its exit."""
@@ -69,19 +69,10 @@ def save(b: StageBuilder, start: Operand, budget: Operand, failed: Label) -> Pla
         count = b.variable()
         b.emit(FetchAdd(b.lookup(layout.TENANTS, state.dispatch.tenant, failed).resumes, 2, count))
         # Odd, and so never the 0 of a packet without a mark.
-        b.fill(
-            resume,
-            number=state.dispatch.tenant << 16 | count & 0xFFFF | 1,
-            since=b.now(coarse=True),
-        )
-    b.fill(
-        resume,
-        dispatch=state.dispatch,
-        start=start,
-        budget=budget,
-        annotations=state.annotations,
-        origin=state.origin,
-    )
+        number = state.dispatch.tenant << 16 | count & 0xFFFF | 1
+        b.fill(resume, number=number, since=b.now(coarse=True))
+    b.fill(resume, dispatch=state.dispatch, start=start, budget=budget)
+    b.fill(resume, annotations=state.annotations, origin=state.origin)
     with b.when(b.packet.fragment_offset != 0):
         b.set(resume.flow, b.packet.flow)
     b.insert(layout.RESUME_RECORDS, resume.number, resume, failed)
@@ -156,20 +147,12 @@ def _resume(b: StageBuilder, resume: Place) -> None:
     """Restores the state from the record, which stays in the scratch area, and resumes
     the chain."""
     state, dispatch = b.state, resume.dispatch
-    b.fill(
-        state,
-        dispatch=dispatch,
-        start=resume.start,
-        budget=resume.budget,
-        annotations=resume.annotations,
-    )
+    b.fill(state, dispatch=dispatch, start=resume.start, budget=resume.budget)
+    b.set(state.annotations, resume.annotations)
     with b.failing_as("unsent") as failed:
         # Its share may be gone, and another may have the place of its program.
-        b.lookup(
-            layout.INTERFACES,
-            b.record(layout.INTERFACE_KEY, share=dispatch.share, interface=dispatch.interface),
-            failed,
-        )
+        key = b.record(layout.INTERFACE_KEY, share=dispatch.share, interface=dispatch.interface)
+        b.lookup(layout.INTERFACES, key, failed)
     b.fill(state, origin=resume.origin, rewritten=0, came_by_nic=0, parsing=Parsing.RESUMED)
     b.clear(state.passed)
     b.tail_call(Stage.PARSE)
@@ -187,9 +170,8 @@ def parse() -> Builder:
     with b.block() as done:
         with b.when(state.parsing == Parsing.RESUMED):
             b.goto(done, packet.fragment_offset == 0)
-            b.fill(
-                packet, flow=state.scratch.view(layout.RESUME_RECORD).flow, unknown=Unknown.NOTHING
-            )
+            resume = state.scratch.view(layout.RESUME_RECORD)
+            b.fill(packet, flow=resume.flow, unknown=Unknown.NOTHING)
             b.goto(done)
         arrival = b.variable(U32, state.dispatch.share * layout.MAX_PMS + state.pm | _IN_A_CHAIN)
         tracking.place(b, arrival, state.origin)

@@ -77,9 +77,7 @@ def _take_turn(b: StageBuilder, number: Place, now: Place, failed: Label) -> Non
             _piece(b, oldest.number, 0, free)
             b.count(oldest.service, layout.SERVICE_COUNTERS.index(EARLY_FRAGMENTS))
             _remove(b, oldest.number)
-        noted = b.record(
-            layout.EARLY_TURNS.value, since=now, number=number, service=dispatch.service
-        )
+        noted = b.record(layout.EARLY_TURN, since=now, number=number, service=dispatch.service)
         b.update(layout.EARLY_TURNS, turn, noted, failed)
 
 

@@ -11,8 +11,8 @@ from flowsig.bpf.asm import Helper
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label
-from flowsig.compiler.ir.types import BE16, BE64, U8, U64, Array
-from flowsig.compiler.ir.values import ARRIVAL_IFINDEX, PACKET_LENGTH, Place
+from flowsig.compiler.ir.types import BE16, BE64, U64
+from flowsig.compiler.ir.values import PACKET_LENGTH, Place
 from flowsig.pipeline import routing
 from flowsig.pipeline.antispoof import confine
 from flowsig.pm.packet import parse as packets
@@ -22,7 +22,6 @@ from flowstream.programs.builder import NOT_TAKEN, StageBuilder
 from flowstream.programs.layout import Exit, Listening
 from flowstream.programs.send import count_passage, find_interface
 
-_MAC = Array(U8, 6)
 _SECOND = 10**9
 
 
@@ -31,12 +30,12 @@ def dispatcher() -> Builder:
     b = StageBuilder()
     packet, flow, dispatch = b.packet, b.packet.flow, b.state.dispatch
     with b.block() as passes:
-        listener = b.lookup_cached(layout.LISTENERS, layout.LISTENER_CACHE, ARRIVAL_IFINDEX, passes)
+        listener = ingress.find_listener(b, passes)
         b.goto(passes, listener.listening == Listening.APPLIANCE)
         b.goto(b.dropped, b.read(BE16, recirculate.SOURCE_AT, passes) == recirculate.SIGN)
         arrival = b.variable(U64, listener.nic)
         own = b.variable(U64, 0)
-        b.set(own.view(_MAC), b.lookup(layout.NICS, arrival, passes).mac)
+        b.set(own.view(layout.MAC), b.lookup(layout.NICS, arrival, passes).mac)
         is_for_this_nic = b.read(BE64, 0, passes) >> 16 == own.view(BE64) >> 16
         b.goto(passes, (listener.listening == Listening.ROUTED) & ~is_for_this_nic)
         packets.parse_quickly(b, packet, b.state.scratch_packet)
@@ -68,7 +67,7 @@ def program() -> Builder:
         count_passage(b, interface)
         b.finish(b.call(Helper.REDIRECT, nic.ifindex, 0))
     with b.failing_as("unsent") as failed:
-        b.set(b.state.resume.source, b.read(_MAC, recirculate.SOURCE_AT, failed))
+        b.set(b.state.resume.source, b.read(layout.MAC, recirculate.SOURCE_AT, failed))
         number = recirculate.save(b, b.state.exit + recirculate.LEAVING, 0, failed)
         b.write(b.variable(BE16, recirculate.SIGN), recirculate.SOURCE_AT, failed)
         b.write(number, recirculate.SOURCE_AT + BE16.size, failed)

@@ -134,14 +134,10 @@ class Appliances:
     def _write_dispatch(self, appliance: _Appliance) -> None:
         share, _ = appliance.served()
         for interface in share.plan.interfaces:
-            if interface.comeback is not None and interface.nic in appliance.nics:
-                dispatch, start = (
-                    share.dispatch(interface.comeback.interface),
-                    interface.comeback.start,
-                )
-                row = dispatch + u32(start)
-                size = layout.APPLIANCES.value.size
-                self._pins[layout.APPLIANCES][self._key(interface.nic)] = row.ljust(size, b"\0")
+            if (comeback := interface.comeback) is not None and interface.nic in appliance.nics:
+                dispatch = share.dispatch(comeback.interface)
+                row = layout.APPLIANCE.pack(dispatch=dispatch, start=comeback.start)
+                self._pins[layout.APPLIANCES][self._key(interface.nic)] = row
 
     def _write_verdict(self, appliance: _Appliance) -> None:
         for share, position in appliance.users.items():
@@ -159,11 +155,8 @@ class Appliances:
         if is_down != appliance.is_down:
             appliance.is_down = is_down
             self._write_verdict(appliance)
-            log.warning(
-                "the appliance behind %s is %s",
-                " and ".join(appliance.nics),
-                "down" if is_down else "up",
-            )
+            state = "down" if is_down else "up"
+            log.warning("the appliance behind %s is %s", " and ".join(appliance.nics), state)
 
     def _send(self, nic: str) -> None:
         # A probe that cannot be sent is one that is missed.

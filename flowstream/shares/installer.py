@@ -57,15 +57,13 @@ class Shares:
         self.by_endpoint: dict[Endpoint, dict[InstalledShare, None]] = {}
         self._by_tunnel: dict[int, dict[InstalledShare, None]] = {}
         self._classifier = Classifier(pins)
-        self._slots = IdPool(
-            "services and PMs", range(1, layout.MAX_SLOTS), layout.COUNTERS.capacity - 1
-        )
+        in_array = layout.COUNTERS.capacity - 1
+        self._slots = IdPool("services and PMs", range(1, layout.MAX_SLOTS), in_array)
         self._tenants = IdPool("tenants", range(1, layout.TENANTS.capacity))
         self._sweeper = Sweeper(pins)
         self._claims = Claims()
-        self._interfaces = interfaces.SharedInterfaces(
-            CachedMap(pins[layout.INTERFACES], pins[layout.INTERFACE_CACHE])
-        )
+        cached = CachedMap(pins[layout.INTERFACES], pins[layout.INTERFACE_CACHE])
+        self._interfaces = interfaces.SharedInterfaces(cached)
         self._antispoof = AntispoofSets(pins[layout.ANTISPOOF])
         self._route_mtus: dict[Endpoint, int] = {}
         found = self.documents.recover()
@@ -147,16 +145,13 @@ class Shares:
         for claim in (*share.claims, *share.hairpins):
             self._claims.release(claim, holder)
             self._nics.unclaim(claim.nic, claim.address, holder)
-        for position, (endpoint, number) in enumerate(
-            zip(share.endpoints, share.tunnel_ids, strict=True)
-        ):
+        for position, endpoint in enumerate(share.endpoints):
+            number = share.tunnel_ids[position]
             if number is not None and share in self._by_tunnel.get(number, ()):
                 _drop(self._by_tunnel, number, share)
                 if share.is_active or number not in self._by_tunnel:
                     pins[layout.TUNNELS].discard(u32(number))
-            pins[layout.INTERFACES].discard(
-                layout.INTERFACE_KEY.pack(share=holder, interface=position)
-            )
+            pins[layout.INTERFACES].discard(share.interface_key(position))
             self._interfaces.release(share.interface_rows[position], holder)
             self._nics.release(endpoint.nic, holder)
             _drop(self.by_endpoint, endpoint, share)
@@ -248,10 +243,8 @@ class Shares:
                 nic = self._nics.take(interface.nic, holder, listens, listening)
                 for is_claimed, match in share.matches[position].items():
                     place = nic.number + layout.CLAIMED * is_claimed
-                    dispatch = share.dispatch(position)
-                    entry = Entry(
-                        share.key, place, match, interface.is_egress, dispatch, share.origin
-                    )
+                    dispatch, is_return = share.dispatch(position), interface.is_egress
+                    entry = Entry(share.key, place, match, is_return, dispatch, share.origin)
                     if not adopted:
                         self._classifier.check(entry)
                     self._classifier.reserve(entry)
@@ -274,7 +267,7 @@ class Shares:
         self._slow_path.take(share)
         for module, slot in zip(plan.modules, share.pm_slots, strict=True):
             if module.captures:
-                counters.start_capture(pins, slot)
+                pins[layout.CAPTURES].start(u32(slot))
         if len(share.pm_slots) > layout.INLINE_PMS:
             slots = struct.pack(f"{len(share.pm_slots)}I", *share.pm_slots)
             pins[layout.PMS][u32(share.number)] = slots.ljust(layout.PMS.value.size, b"\0")
@@ -283,7 +276,7 @@ class Shares:
         for antispoof_set in share.antispoof_sets:
             self._antispoof.take(antispoof_set, share.number)
         if share.antispoof_sets or plan.chain.redirecting or plan.chain.guards:
-            counters.start_rare_counters(pins, share.service_slot)
+            pins[layout.RARE].start(u32(share.service_slot))
         for key, row in share.redirect_rows():
             pins[layout.REDIRECTS][key] = row
         self._write_interfaces(share)
@@ -291,22 +284,15 @@ class Shares:
 
     def _write_interfaces(self, share: InstalledShare) -> None:
         tunnels = {}
-        for position, (interface_row, number) in enumerate(
-            zip(share.interface_rows, share.tunnel_ids, strict=True)
-        ):
-            endpoint = interface_row.endpoint
+        for position, wanted in enumerate(share.interface_rows):
+            endpoint = wanted.endpoint
             mtu = self._route_mtus.setdefault(endpoint, self._network.status(endpoint).route_mtu)
-            row = self._interfaces.write(
-                interface_row, share.number, self._nics.by_name[endpoint.nic].number, mtu
-            )
-            if number is not None:
-                row = interfaces.with_tunnel_id(row, number)
-                tunnels[number] = interfaces.tunnel_row(
-                    row, share.dispatch(position), endpoint.address.version
-                )
-            self._pins[layout.INTERFACES][
-                layout.INTERFACE_KEY.pack(share=share.number, interface=position)
-            ] = row
+            nic = self._nics.by_name[endpoint.nic].number
+            row = self._interfaces.write(wanted, share.number, nic, mtu)
+            if (number := share.tunnel_ids[position]) is not None:
+                row, family = interfaces.with_tunnel_id(row, number), endpoint.address.version
+                tunnels[number] = interfaces.tunnel_row(row, share.dispatch(position), family)
+            self._pins[layout.INTERFACES][share.interface_key(position)] = row
         for number, row in tunnels.items():
             if share.is_active or number not in share.borders:
                 self._pins[layout.TUNNELS][u32(number)] = row

@@ -65,9 +65,8 @@ class _WithInlineTable(KernelTables):
         return [(u32(0), self._row()[self._AT :][: table.value.size])]
 
     def get(self, table: Table, key: bytes) -> bytes | None:
-        return (
-            dict(self.items(table)).get(key) if table == self._inline else super().get(table, key)
-        )
+        is_inline = table == self._inline
+        return dict(self.items(table)).get(key) if is_inline else super().get(table, key)
 
     def put(self, table: Table, key: bytes, value: bytes) -> None:
         if table == self._inline:
@@ -101,9 +100,8 @@ class ChainLoader:
             made = compiled(share.plan.chain, hook)
             if partition.PARTS.name in made.tables:
                 code = hashlib.sha256(b"".join(each.instructions for each in made.parts)).digest()
-                names[hook.name] = name_for(
-                    partition.PARTS, layout.LAYOUT_VERSION, code, *names.values()
-                )
+                version = layout.LAYOUT_VERSION
+                names[hook.name] = name_for(partition.PARTS, version, code, *names.values())
         for name in names.values():
             self.tables.take(name, share.number)
         share.program_key = (share.plan.chain, share.runs_in_xdp, *names.values())
@@ -124,9 +122,8 @@ class ChainLoader:
             maps = self._open_all(share, stack)
             for hook in _hooks(share):
                 if name := share.own_tables.get(hook.name):
-                    maps[partition.PARTS.name] = stack.enter_context(
-                        self.tables.opened(name, partition.PARTS)
-                    )
+                    parts = self.tables.opened(name, partition.PARTS)
+                    maps[partition.PARTS.name] = stack.enter_context(parts)
                 self._load_parts(share, hook, maps)
         if self._xdp_nics and not share.runs_in_xdp:
             self._pins[layout.XDP_PROGRAMS].discard(u32(share.program))

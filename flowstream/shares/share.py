@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from ipaddress import ip_address
+from itertools import compress
 
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.platform_api import Share
@@ -69,6 +70,9 @@ class InstalledShare:
         pms = (each.pm for each in self.plan.modules)
         return [(self.key, pm.name, pm.type, pm.config) for pm in pms]
 
+    def interface_key(self, position: int) -> bytes:
+        return layout.INTERFACE_KEY.pack(share=self.number, interface=position)
+
     def dispatch(self, interface: int) -> bytes:
         first, out = self.pm_slots[: layout.INLINE_PMS], self.plan.interfaces[interface].usual_exit
         return layout.DISPATCH.pack(
@@ -99,9 +103,7 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
     wanted = [interface.name for interface in plan.interfaces if interface.is_tunnel]
     if sorted(wanted) != sorted(each.interface for each in share.tunnels):
         raise Refusal("the share's tunnels are not those of its actions")
-    ends = [
-        tunnels[interface.name] if interface.is_tunnel else None for interface in plan.interfaces
-    ]
+    ends = [tunnels[each.name] if each.is_tunnel else None for each in plan.interfaces]
     ingress = IngressMatches(share, plan, is_whole)
     whole = [each.address for each in ingress.claims if each.ports is None]
     endpoints = tuple(
@@ -110,9 +112,7 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
         else Endpoint(interface.nic, type(interface.address)(0), None)
         for interface, end in zip(plan.interfaces, ends, strict=True)
     )
-    antispoof_sets = [
-        antispoof_set_at(share, plan, interface, ingress.claims) for interface in plan.interfaces
-    ]
+    sets = [antispoof_set_at(share, plan, each, ingress.claims) for each in plan.interfaces]
     interface_rows = tuple(
         interfaces.InterfaceRow(
             endpoint,
@@ -123,9 +123,7 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
             antispoof_set.number if antispoof_set else 0,
             interface.comeback is not None,
         )
-        for interface, endpoint, antispoof_set in zip(
-            plan.interfaces, endpoints, antispoof_sets, strict=True
-        )
+        for interface, endpoint, antispoof_set in zip(plan.interfaces, endpoints, sets, strict=True)
     )
     return InstalledShare(
         share.key,
@@ -140,7 +138,7 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
         frozenset(each.id for each in share.tunnels if each.is_border),
         tuple(ingress.claims),
         tuple(ingress.hairpins),
-        tuple(dict.fromkeys(filter(None, antispoof_sets))),
+        tuple(dict.fromkeys(filter(None, sets))),
         (*plan.notes, *ingress.notes),
         replies.origin_of(share, plan),
     )
@@ -153,9 +151,7 @@ def _renumbers(plan: Plan) -> bool:
 
 @lru_cache
 def _flags(*are_set: bool) -> DispatchFlag:
-    return DispatchFlag(
-        sum(flag for flag, is_set in zip(DispatchFlag, are_set, strict=False) if is_set)
-    )
+    return DispatchFlag(sum(compress(DispatchFlag, are_set)))
 
 
 @lru_cache(1024)

@@ -117,11 +117,8 @@ class SlowPath:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         ours.settimeout(_TIMEOUT_SECONDS)
         with theirs:
-            passed = (
-                theirs.fileno(),
-                self._device,
-                *(self._pins[each].descriptor for each in (layout.RESUME_RECORDS, layout.DEQUEUED)),
-            )
+            maps = (self._pins[layout.RESUME_RECORDS], self._pins[layout.DEQUEUED])
+            passed = (theirs.fileno(), self._device, *(each.descriptor for each in maps))
             command = [sys.executable, "-P", "-m", "flowstream.shares.worker", self._user]
             process = subprocess.Popen(
                 [*command, *map(str, passed)], stdin=subprocess.DEVNULL, pass_fds=passed, cwd="/"

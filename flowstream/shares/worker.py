@@ -174,14 +174,10 @@ class _Worker:
             self._bytes_of_tenant[tenant] += len(message)
             heapq.heappush(self._held, (resume["until"], next(self._order), slot, tenant, message))
         else:
-            self._send(
-                _ENVELOPE
-                + RESUME_RECORD.pack(**resume | {"start": GIVEN_UP})
-                + frame[:ETHERNET_SIZE]
-            )
-            self._warnings[
-                "a PM or a tenant holds all the bytes that it may; more were dropped"
-            ] = None
+            row = RESUME_RECORD.pack(**resume | {"start": GIVEN_UP})
+            self._send(_ENVELOPE + row + frame[:ETHERNET_SIZE])
+            cause = "a PM or a tenant holds all the bytes that it may; more were dropped"
+            self._warnings[cause] = None
 
     def _take_record(self, number: int) -> bytes | None:
         row = self._resumes.get(index_key(number))
@@ -197,9 +193,8 @@ class _Worker:
         if running := self._pms.get(resume["slot"]):
             running.resume = resume
             with self._guarded(running):
-                self._let_out(
-                    resume, running.module.slow_path(running.tables, resume["start"], frame)
-                )
+                frames = running.module.slow_path(running.tables, resume["start"], frame)
+                self._let_out(resume, frames)
 
     def _let_out(self, resume: dict[str, Any], frames: Iterable[tuple[int, bytes]]) -> None:
         for port, frame in frames:

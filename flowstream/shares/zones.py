@@ -199,10 +199,8 @@ class Zones:
         share.plan = replace(share.plan, chain=chain, modules=tuple(chain.modules))
 
     def _make(self, owner: int, tenant: str, adopts: bool) -> int:
-        account, accounts = (
-            _digest(tenant.encode(errors="backslashreplace")),
-            self._maps[t.ACCOUNTS],
-        )
+        account = _digest(tenant.encode(errors="backslashreplace"))
+        accounts = self._maps[t.ACCOUNTS]
         for number, limit in ((t.PLATFORM, self._maps.capacity), (account, 0)):
             if accounts.get(key := zones.account_key(number)) is None:
                 accounts[key] = t.ACCOUNT.pack(limit=limit)
@@ -220,9 +218,8 @@ class Zones:
                 continue
             swept, is_held = min(count, left), bool(self._holders[zone])
             if swept:
-                self._run(
-                    maintenance.sweeping(zone, first, swept, _now() if is_held else _FOR_EVER)
-                )
+                until = _now() if is_held else _FOR_EVER
+                self._run(maintenance.sweeping(zone, first, swept, until))
             left -= swept
             if swept < count:
                 self._sweeps.appendleft((zone, first + swept, count - swept))
@@ -238,9 +235,8 @@ class Zones:
                 orders = Map.create(tc.map_spec(maintenance.ORDER))
                 on_failure.callback(orders.close)
                 code = tc.generate(maintenance.program().statements)
-                linked = code.link(
-                    {maintenance.ORDER.name: orders.descriptor} | self._maps.of(code)
-                )
+                descriptors = {maintenance.ORDER.name: orders.descriptor} | self._maps.of(code)
+                linked = code.link(descriptors)
                 self._maintenance = Program.load("fs_ct_maintain", linked, code.callbacks), orders
                 on_failure.pop_all()
         program, orders = self._maintenance

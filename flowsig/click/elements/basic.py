@@ -143,9 +143,7 @@ class DropBroadcasts(Element):
     reads_cast = True
 
     def act(self, ctx: ElementContext) -> None:
-        with ctx.b.when(ctx.annotations.is_to_group != 0):
-            ctx.count(drops=ctx.segments)
-            ctx.send(1)
+        ctx.reject(ctx.annotations.is_to_group != 0)
 
 
 class _WithLength(Element):
@@ -243,9 +241,8 @@ class Pad(Element):
         b = ctx.b
         if self.length:
             ctx.cut(ctx.shortest < self.length)
-        end = b.variable(
-            U64, self.length + ctx.start if self.length else ctx.ip().length + ctx.network
-        )
+        wanted = self.length + ctx.start if self.length else ctx.ip().length + ctx.network
+        end = b.variable(U64, wanted)
         with b.when(end > PACKET_LENGTH):
             b.set_length(end, ctx.malformed)
 

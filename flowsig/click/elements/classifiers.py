@@ -197,10 +197,8 @@ def _without_ports(pattern: Pattern) -> Pattern:
             inner = _without_ports(term)
             return Const(not inner.value) if isinstance(inner, Const) else Not(inner)
         case And(terms) | Or(terms):
-            deciding, inner_terms = (
-                Const(isinstance(pattern, Or)),
-                tuple(map(_without_ports, terms)),
-            )
+            deciding = Const(isinstance(pattern, Or))
+            inner_terms = tuple(map(_without_ports, terms))
             if deciding in inner_terms:
                 return deciding
             left = tuple(each for each in inner_terms if not isinstance(each, Const))

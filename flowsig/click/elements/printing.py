@@ -84,13 +84,11 @@ class Printer(Element, abstract=True):
             return
         b, number = ctx.b, ctx.b.variable()
         with b.block() as done:
-            b.emit(
-                FetchAdd(b.lookup(ctx.program.states, self.log.cursor, done).view(U64), 1, number)
-            )
+            cursor = b.lookup(ctx.program.states, self.log.cursor, done).view(U64)
+            b.emit(FetchAdd(cursor, 1, number))
             line = b.lookup(self.log.table, number % KEPT_LINES, done)
-            b.fill(
-                line, annotations=ctx.annotations, element=self.index, length=ctx.length, taken=0
-            )
+            b.set(line.annotations, ctx.annotations)
+            b.fill(line, element=self.index, length=ctx.length, taken=0)
             b.goto(done, start >= PACKET_LENGTH)
             b.set(line.taken, PACKET_LENGTH - start)
             b.limit(line.taken, self.wanted)

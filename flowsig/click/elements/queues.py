@@ -100,9 +100,8 @@ class Queue(Element):
 
     def handlers(self) -> dict[str, Handler]:
         def length(tables: Tables) -> str:
-            return str(
-                max(self._pacers[-1].state(tables)[1] - self._kept, 0) if self._pacers else 0
-            )
+            waiting = self._pacers[-1].state(tables)[1] if self._pacers else 0
+            return str(max(waiting - self._kept, 0))
 
         return super().handlers() | {
             "length": Handler("the packets that wait", length),

@@ -5,7 +5,6 @@ from __future__ import annotations
 from flowsig.click import segments
 from flowsig.click.context import ANNO_FIELDS, ElementContext
 from flowsig.click.element import ROW, Element, annotation, size
-from flowsig.compiler.ir.statements import FetchAdd
 from flowsig.compiler.ir.types import U8, U64, Array
 from flowsig.pm import arguments as a
 from flowsig.pm.module import Handler, PmError, Tables
@@ -44,9 +43,8 @@ class Switch(StaticSwitch):
             return str(-1 if (chosen := self.state(tables)[0]) == _NONE else chosen)
 
         def act(tables: Tables, text: str) -> None:
-            tables.put(
-                self.router.states, self.key, self._choice(text).to_bytes(ROW.size, "little")
-            )
+            row = self._choice(text).to_bytes(ROW.size, "little")
+            tables.put(self.router.states, self.key, row)
 
         return {"switch": Handler("the output", read, act=act)}
 
@@ -80,9 +78,7 @@ class RoundRobinSwitch(Element):
     def push(self, ctx: ElementContext, port: int) -> None:
         if self.targets[1:]:
             ctx.cut()
-        turn = ctx.b.variable()
-        ctx.b.emit(FetchAdd(ctx.state(U64), 1, turn))
-        ctx.send_by(ctx.b.variable(U64, turn % len(self.targets)))
+        ctx.send_by(ctx.b.variable(U64, ctx.next_number() % len(self.targets)))
 
 
 class RandomSwitch(Element):
@@ -136,6 +132,4 @@ class RandomSample(Element):
     def act(self, ctx: ElementContext) -> None:
         if 0 < self.bound < 2**32:
             ctx.cut()
-        with ctx.b.when(ctx.pm.random() >= self.bound):
-            ctx.count(drops=ctx.segments)
-            ctx.send(1)
+        ctx.reject(ctx.pm.random() >= self.bound)

@@ -78,9 +78,8 @@ class _Flattener:
             self._spend("elements", 1, MAX_ELEMENTS, where)
             kind, arguments = _choose(declaration, config, (used[name][0], used[name][1]))
             if isinstance(kind, str):
-                self._add_node(
-                    FlatElement(prefix + name, kind, config, where, None if prefix else place)
-                )
+                own_place = None if prefix else place
+                self._add_node(FlatElement(prefix + name, kind, config, where, own_place))
             elif depth >= MAX_DEPTH:
                 raise ClickError(where, f"compounds are nested more than {MAX_DEPTH} deep")
             else:

@@ -262,9 +262,8 @@ class _Parser:
         ports = _Ports([], is_open=True)
         while ports.is_open and scanner.word != "]":
             first = self._port_number()
-            ports.numbers += range(
-                first, (self._port_number() if scanner.accept("-") else first) + 1
-            )
+            last = self._port_number() if scanner.accept("-") else first
+            ports.numbers += range(first, last + 1)
             if len(ports.numbers) > MAX_PORT:
                 raise ClickError(scanner.where, f"a list has at most {MAX_PORT} ports")
             ports.is_open = scanner.accept(",")

@@ -72,9 +72,8 @@ def _send_copies(b: StageBuilder, work: Place, failed: Label) -> None:
     b.set(ip.ttl, ip.ttl - 1)
     b.set(work.left, ip.length - work.header_size)
     b.set(work.at, ip.fragment)
-    b.write(
-        b.record(_NOTE, unicast=2, share=b.state.dispatch.share, interface=b.state.exit), 0, failed
-    )
+    note = b.record(_NOTE, unicast=2, share=b.state.dispatch.share, interface=b.state.exit)
+    b.write(note, 0, failed)
     b.set(MARK, 0)
     device = b.lookup(layout.NICS, layout.TUNNEL_DEVICE, failed)
     with b.block() as sent:

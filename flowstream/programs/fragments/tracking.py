@@ -62,9 +62,8 @@ def follow_first(b: StageBuilder, followed: Label) -> None:
         b.goto(orphan, (datagram.since + LIFETIME_NS < now) | (datagram.waiting != 0))
         b.set(b.state.dispatch, datagram.dispatch)
         # It would overwrite headers that have been judged (RFC 1858).
-        with b.when(
-            (packet.fragment_offset < datagram.headers_end) & (datagram.dispatch.share != 0)
-        ):
+        overlaps = packet.fragment_offset < datagram.headers_end
+        with b.when(overlaps & (datagram.dispatch.share != 0)):
             b.drop_as("malformed")
         size = b.variable(U64, packet.flow.end - packet.fragment_at)
         b.fill(packet, flow=datagram.flow, unknown=Unknown.NOTHING)
@@ -85,12 +84,8 @@ def remember_first(b: StageBuilder) -> None:
         with b.when(dispatch.share != 0):
             b.count_for_service("fragmented")
         datagram = new_row(b)
-        b.fill(
-            datagram,
-            headers_end=packet.payload_at - packet.fragment_at,
-            seen=packet.flow.end - packet.fragment_at,
-            flow=packet.flow,
-        )
+        b.set(datagram.headers_end, packet.payload_at - packet.fragment_at)
+        b.fill(datagram, seen=packet.flow.end - packet.fragment_at, flow=packet.flow)
         # The bytes beyond those that the flow keeps are not in the later fragments.
         b.set(datagram.flow.end, 0)
         waiting = b.state.scratch.view(U32, layout.DATAGRAM.size)

@@ -20,21 +20,30 @@ def put_header(ctx: ElementContext, header: Place) -> None:
     ctx.write(header, ctx.start)
 
 
+def _read_header(element: Element, args: a.Arguments) -> bytes:
+    ethernet = element.names.ethernet
+    addresses = args.need("DST", ethernet) + args.need("SRC", ethernet)
+    return addresses + args.need("ETHERTYPE", _ethertype).to_bytes(2)
+
+
+def _encapsulate(ctx: ElementContext, header: bytes) -> None:
+    # The kernel cuts only what it finds right behind an Ethernet header for IP.
+    is_for_ip = int.from_bytes(header[-2:]) in (h.ETHERTYPE_IP4, h.ETHERTYPE_IP6)
+    if not is_for_ip or ctx.start < h.ETHERNET_SIZE:
+        ctx.cut()
+    put_header(ctx, constant(ctx.b, ETHERNET, header))
+
+
 class EtherEncap(Element):
     """Adds an Ethernet header."""
 
     positional = "ETHERTYPE SRC DST"
 
     def configure(self, args: a.Arguments) -> None:
-        addresses = args.need("DST", self.names.ethernet) + args.need("SRC", self.names.ethernet)
-        self.header = addresses + args.need("ETHERTYPE", _ethertype).to_bytes(2)
+        self.header = _read_header(self, args)
 
     def act(self, ctx: ElementContext) -> None:
-        # The kernel cuts only what it finds right behind an Ethernet header for IP.
-        is_for_ip = int.from_bytes(self.header[-2:]) in (h.ETHERTYPE_IP4, h.ETHERTYPE_IP6)
-        if not is_for_ip or ctx.start < h.ETHERNET_SIZE:
-            ctx.cut()
-        put_header(ctx, constant(ctx.b, ETHERNET, self.header))
+        _encapsulate(ctx, self.header)
 
 
 class EtherMirror(Element):
@@ -92,10 +101,8 @@ class HostEtherFilter(Element):
         self.offset = args.get("OFFSET", size, 0)
 
     def act(self, ctx: ElementContext) -> None:
-        header, is_to_group = (
-            ctx.read(ETHERNET, ctx.start + self.offset),
-            ctx.annotations.is_to_group,
-        )
+        header = ctx.read(ETHERNET, ctx.start + self.offset)
+        is_to_group = ctx.annotations.is_to_group
         if self.drops_own:
             ctx.send(1, equal(header.source, self.address))
         ctx.b.set(is_to_group, header.view(U8) & 1)
@@ -151,16 +158,10 @@ class EtherVLANEncap(VLANEncap):
 
     def configure(self, args: a.Arguments) -> None:
         super().configure(args)
-        addresses = args.need("DST", self.names.ethernet) + args.need("SRC", self.names.ethernet)
-        self.header = addresses + args.need("ETHERTYPE", _ethertype).to_bytes(2)
-        self.type = h.ETHERTYPES_VLAN[0]
+        self.header, self.type = _read_header(self, args), h.ETHERTYPES_VLAN[0]
 
     def act(self, ctx: ElementContext) -> None:
-        # The kernel cuts only what it finds right behind an Ethernet header for IP.
-        is_for_ip = int.from_bytes(self.header[-2:]) in (h.ETHERTYPE_IP4, h.ETHERTYPE_IP6)
-        if not is_for_ip or ctx.start < h.ETHERNET_SIZE:
-            ctx.cut()
-        put_header(ctx, constant(ctx.b, ETHERNET, self.header))
+        _encapsulate(ctx, self.header)
         super().act(ctx)
 
 

@@ -55,9 +55,8 @@ class IP6NDAdvertiser(Responder):
         with b.block():
             length = message.ip.payload_length
             total = b.sum(ctx.start + h.ETHERNET_SIZE + h.IP6.size, length, other)
-            b.goto(
-                other, folded(b, total + checksums.pseudo_sum(ctx, message.ip, length)) != 0xFFFF
-            )
+            pseudo = checksums.pseudo_sum(ctx, message.ip, length)
+            b.goto(other, folded(b, total + pseudo) != 0xFFFF)
         own = self.prefixes.find(b, message.target, other)
         b.fill(header, destination=header.source, source=own)
         b.fill(message.ip, destination=message.ip.source, source=message.target)

@@ -149,11 +149,9 @@ class Querier(Element, abstract=True):
 
         def insert(tables: Tables, text: str) -> None:
             ip, _, address = " ".join(text.split()).partition(" ")
-            is_ip4 = self.ethertype == h.ETHERTYPE_IP4
-            key = self.names.ip(ip).to_bytes(4) if is_ip4 else self.names.ip6(ip)
-            row = _NEIGHBOUR.pack(
-                address=self.names.ethernet(address), is_known=1, heard=tables.now()
-            )
+            key = self.names.packed(ip, 4 if self.ethertype == h.ETHERTYPE_IP4 else 6)
+            mac = self.names.ethernet(address)
+            row = _NEIGHBOUR.pack(address=mac, is_known=1, heard=tables.now())
             tables.put(self._table, key, row)
 
         return super().handlers() | {

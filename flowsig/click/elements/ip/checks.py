@@ -179,9 +179,8 @@ class SetTCPChecksum(Element):
     def act(self, ctx: ElementContext) -> None:
         ip = ctx.ip()
         at, length = _segment(ctx, ip, h.TCP_HEADER.size, ctx.malformed)
-        sums.set_checksum(
-            ctx, at, length, sums.CHECKSUM_AT[TCP], sums.routed_pseudo_sum(ctx, ip, length)
-        )
+        pseudo = sums.routed_pseudo_sum(ctx, ip, length)
+        sums.set_checksum(ctx, at, length, sums.CHECKSUM_AT[TCP], pseudo)
 
 
 class SetUDPChecksum(Element):

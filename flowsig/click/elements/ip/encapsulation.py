@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from flowsig.click.context import ElementContext, constant
 from flowsig.click.element import Element, Rewrite, byte, named, only
 from flowsig.click.elements.ip import checksums as sums
 from flowsig.click.elements.ip import icmp
 from flowsig.compiler import headers as h
-from flowsig.compiler.ir.statements import FetchAdd
 from flowsig.compiler.ir.types import U64
 from flowsig.compiler.ir.values import SEGMENT_SIZE, Place
 from flowsig.pattern import names
@@ -27,8 +28,7 @@ class _Encap(Element):
     tos, hops, fragment = 0, _HOPS, 0
 
     def configure(self, args: a.Arguments) -> None:
-        def address(text: str) -> bytes:
-            return self.names.ip(text).to_bytes(4) if self.family == 4 else self.names.ip6(text)
+        address = partial(self.names.packed, family=self.family)
 
         self.source, self.destination = args.need("SRC", address), None
         if args.need("DST", str) != _FROM_ANNOTATION:
@@ -45,11 +45,8 @@ class _Encap(Element):
         b.go(ctx.program.dropping("too-big"), (SEGMENT_SIZE != 0) | (ctx.length > 0xFFFF - 48))
         ctx.push(kind.size + self.inner_size)
         ctx.mark_network(0)
-        number = b.variable()
-        b.emit(FetchAdd(ctx.state(U64), 1, number))
-        ip = constant(
-            b, kind, bytes(kind.offset("source")) + self.source + (self.destination or b"")
-        )
+        number, addresses = ctx.next_number(), self.source + (self.destination or b"")
+        ip = constant(b, kind, bytes(kind.offset("source")) + addresses)
         annotation = ctx.destination if self.family == 4 else ctx.destination6
         b.set(*((annotation, ip.destination) if self.destination else (ip.destination, annotation)))
         if self.family == 4:

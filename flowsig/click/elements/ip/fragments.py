@@ -36,10 +36,8 @@ class IPFragmenter(Element):
             ctx.send(0, gso.longest(b, ctx.pm.packet, PACKET_LENGTH - ctx.network) <= self.mtu)
             ctx.cut()
             b.go(refused)
-        b.go(
-            refused,
-            (header_length(ip) + 8 > self.mtu) | (ctx.annotations.doublings >= MAX_DOUBLINGS),
-        )
+        has_too_many = ctx.annotations.doublings >= MAX_DOUBLINGS
+        b.go(refused, (header_length(ip) + 8 > self.mtu) | has_too_many)
         b.go(ctx.malformed, header_length(ip) < h.IP4.size)
         with b.when(ip.fragment & h.DONT_FRAGMENT != 0):
             if self.honours:

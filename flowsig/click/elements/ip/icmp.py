@@ -7,7 +7,7 @@ from flowsig.click.element import Element, named
 from flowsig.click.elements.ip import checksums, options
 from flowsig.click.elements.ip.checks import ICMP_ERRORS, MAX_LISTED, write_with_checksum
 from flowsig.compiler import headers as h
-from flowsig.compiler.ir.statements import FetchAdd, Write
+from flowsig.compiler.ir.statements import Write
 from flowsig.compiler.ir.types import BE16, U8, U32, U64, Layout
 from flowsig.compiler.ir.values import PACKET_LENGTH, Operand, Place
 from flowsig.pattern.names import ICMP, ICMP_TYPES
@@ -64,10 +64,8 @@ class ICMPError(Element):
     reads_cast = True
 
     def configure(self, args: a.Arguments) -> None:
-        self.source, self.type = (
-            args.need("SRC", self.names.ip),
-            args.need("TYPE", named(ICMP_TYPES)),
-        )
+        self.source = args.need("SRC", self.names.ip)
+        self.type = args.need("TYPE", named(ICMP_TYPES))
         if self.type not in ICMP_ERRORS:
             raise PmError(f"ICMP type {self.type} is not an error")
         self.code = args.get("CODE", named(CODES.get(self.type, {})), 0)
@@ -126,8 +124,7 @@ class ICMPError(Element):
         inner = b.variable(U64, header_length(old) + at + h.ICMP_HEADER.size)
         b.set(order.header.checksum, sum_as_sent(ctx, at, inner, old.protocol) ^ 0xFFFF)
         ctx.write(order.header, at)
-        number = b.variable()
-        b.emit(FetchAdd(ctx.state(U64), 1, number))
+        number = ctx.next_number()
         ip = b.record(h.IP4, version_and_words=(at - ctx.start) // 4 | 0x40, length=ctx.length)
         b.fill(ip, id=number + 1, ttl=200, protocol=ICMP)
         b.fill(ip, source=order.source, destination=old.source)

@@ -144,9 +144,7 @@ class DecIPTTL(Element):
         b, ip = ctx.b, ctx.ip()
         if not self.lowers_multicast:
             ctx.send(0, ip.destination >> 28 == 0xE)
-        with b.when(ip.ttl <= 1):
-            ctx.count(drops=ctx.segments)
-            ctx.send(1)
+        ctx.reject(ip.ttl <= 1)
         with ctx.changing(ip):
             b.set(ip.ttl, ip.ttl - 1)
 
@@ -186,9 +184,7 @@ class MarkIPCE(SetIPECN):
 
     def act(self, ctx: ElementContext) -> None:
         if not self.forces:
-            with ctx.b.when(ctx.ip().tos & 3 == 0):
-                ctx.count(drops=ctx.segments)
-                ctx.send(-1)
+            ctx.reject(ctx.ip().tos & 3 == 0, -1)
         super().act(ctx)
 
 

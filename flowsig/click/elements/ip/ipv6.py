@@ -73,9 +73,7 @@ class DecIP6HLIM(Element):
 
     def act(self, ctx: ElementContext) -> None:
         ip = ctx.read(h.IP6, ctx.network)
-        with ctx.b.when(ip.hop_limit <= 1):
-            ctx.count(drops=ctx.segments)
-            ctx.send(1)
+        ctx.reject(ip.hop_limit <= 1)
         ctx.b.set(ip.hop_limit, ip.hop_limit - 1)
         ctx.write(ip.view(U64), ctx.network)
 

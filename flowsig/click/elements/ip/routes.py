@@ -93,10 +93,7 @@ class RadixIPLookup(Element):
                 raise PmError("a route is PREFIX [GATEWAY] OUTPUT")
             gateway = bytes(4 if self.family == 4 else 16)
             if len(words) == 3 and words[1] != "-":
-                is_ip4 = self.family == 4
-                gateway = (
-                    self.names.ip(words[1]).to_bytes(4) if is_ip4 else self.names.ip6(words[1])
-                )
+                gateway = self.names.packed(words[1], self.family)
             return self._prefix(words[0]), _Route(gateway, self.output_number(words[-1]))
         except PmError as error:
             raise PmError(f"route {quoted(text)}: {error}") from None

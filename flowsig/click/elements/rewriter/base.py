@@ -10,8 +10,7 @@ from flowsig.click.context import ElementContext
 from flowsig.click.element import Element, annotation
 from flowsig.click.elements.rewriter.mappings import FLOW, MAPPING, WORK, Mappings
 from flowsig.click.elements.rewriter.patterns import Pattern, Recipe, read_pattern
-from flowsig.compiler.ir.statements import FetchAdd, Label
-from flowsig.compiler.ir.types import U64
+from flowsig.compiler.ir.statements import Label
 from flowsig.compiler.ir.values import Operand, Place
 from flowsig.pm import arguments as a
 from flowsig.pm.module import Handler, PmError, Tables
@@ -87,21 +86,17 @@ class Rewriter(Element, abstract=True):
         self.rewrites = tuple(each.pattern.rewrite for each in self.recipes)
 
     def link(self) -> None:
-        table_owner = self._table_owner
-        if table_owner._table_owner is not table_owner:
-            raise PmError(f"{table_owner.name} has no MAPPING_CAPACITY of its own to share")
+        owner = self._table_owner
+        if owner._table_owner is not owner:
+            raise PmError(f"{owner.name} has no MAPPING_CAPACITY of its own to share")
         # By these the flows outlast a change to the rest of the configuration.
-        name = f"{table_owner.name} {table_owner.node.kind} {table_owner.node.config}".encode(
-            errors="replace"
-        )
+        name = f"{owner.name} {owner.node.kind} {owner.node.config}".encode(errors="replace")
         sharing = [each for each in self.router.elements.values() if isinstance(each, Rewriter)]
-        self.owner = [each for each in sharing if each._table_owner is table_owner].index(self)
-        self.mappings = Mappings(
-            f"{zlib.crc32(name):08x}", table_owner._capacity, self._reaping, self.is_echo
-        )
-        self.persistent_tables = (
-            (self.mappings.table, self.mappings.slots) if table_owner is self else ()
-        )
+        self.owner = [each for each in sharing if each._table_owner is owner].index(self)
+        digest = f"{zlib.crc32(name):08x}"
+        self.mappings = Mappings(digest, owner._capacity, self._reaping, self.is_echo)
+        if owner is self:
+            self.persistent_tables = (self.mappings.table, self.mappings.slots)
 
     def specify(self, words: list[str]) -> None:
         (kind, *rest), first = words, len(self.recipes)
@@ -183,8 +178,7 @@ class Rewriter(Element, abstract=True):
                 passed = ctx.output(self._passes[port], "unresolved")
                 b.go(passed, work.flow.direction != 0)
                 if len(choices) > 1:
-                    turn, index = b.variable(), self._mappers[port].index
-                    b.emit(FetchAdd(b.lookup(ctx.program.states, index, passed).view(U64), 1, turn))
+                    turn = ctx.next_number(self._mappers[port].index)
                     for at, each in enumerate(choices[1:], 1):
                         b.go(ctx.step(self._add, each), turn % len(choices) == at)
                 b.go(ctx.step(self._add, choices[0]) if choices else passed)
@@ -221,9 +215,8 @@ class Rewriter(Element, abstract=True):
                 row = MAPPING.unpack(value)
                 if row["expires"] >= now - now % self._reaping and not row["is_reply"]:
                     left = max(row["expires"] - now, 0) // a.SECOND
-                    lines.append(
-                        f"{_shown(key)} => {_shown(row['to'])} [{row['output']}] exp{left}"
-                    )
+                    flows = f"{_shown(key)} => {_shown(row['to'])}"
+                    lines.append(f"{flows} [{row['output']}] exp{left}")
             return sorted(lines)
 
         def clear(tables: Tables, _: str) -> None:

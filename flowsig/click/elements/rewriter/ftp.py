@@ -45,9 +45,8 @@ class FTPPortMapper(Element):
         self.control, self.data = (
             args.need(f"{each}_REWRITER", rewriter) for each in ("CONTROL", "DATA")
         )
-        choices = self.data.choices[
-            args.need("DATA_REWRITER_INPUT", a.integer(0, self.data.inputs - 1))
-        ]
+        port = args.need("DATA_REWRITER_INPUT", a.integer(0, self.data.inputs - 1))
+        choices = self.data.choices[port]
         if len(choices) != 1:
             raise PmError("that input of the data rewriter needs a pattern")
         self.recipe, self.control.shifts = choices[0], True
@@ -72,10 +71,8 @@ class FTPPortMapper(Element):
             b.iterate(text.size - len(_COMMAND), _MAX_COMMAND_BYTES) as (index, stop),
             b.block() as taken,
         ):
-            character, number = (
-                b.variable(U64, text.old[index + len(_COMMAND)]),
-                text.numbers[text.commas],
-            )
+            character = b.variable(U64, text.old[index + len(_COMMAND)])
+            number = text.numbers[text.commas]
             with b.when(character - ord("0") < 10):
                 b.set(number, number * 10 + character - ord("0"))
                 b.goto(stop, number > 255)
@@ -102,11 +99,8 @@ class FTPPortMapper(Element):
         b.set(flow, text.control)
         b.set(flow.owner, self.data.owner)
         b.set(flow.source, ((numbers[0] << 8 | numbers[1]) << 8 | numbers[2]) << 8 | numbers[3])
-        b.fill(
-            flow,
-            source_port=numbers[4] << 8 | numbers[5],
-            destination_port=flow.destination_port - 1,
-        )
+        b.set(flow.source_port, numbers[4] << 8 | numbers[5])
+        b.set(flow.destination_port, flow.destination_port - 1)
         for is_new in (False, True):
             if is_new:
                 self.data.make(ctx, self.recipe, ctx.output(0))
