@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from flowsig.client.connection import Target
 from flowsig.client.errors import checked
+from flowsig.client.sender import Sender
 from flowsig.fpr.actions import INNER_TUNNELS
 from flowsig.fpr.describe import values
 from flowsig.fpr.describe.diff import Detail, Difference, between
@@ -16,9 +18,6 @@ from flowsig.fpr.validate import InvalidFpr, incompleteness
 from flowsig.nslp import broker_api, uni
 from flowsig.nslp.broker import Intent
 from flowsig.nslp.model import Fpr
-
-if TYPE_CHECKING:
-    from flowsig.client.blocking import Client, Target
 
 
 class Change(NamedTuple):
@@ -31,7 +30,7 @@ class Change(NamedTuple):
     notes: list[str]
 
 
-def plan(client: Client, wanted: uni.SetupRequest, target: Target | None = None) -> Change:
+def plan(client: Sender, wanted: uni.SetupRequest, target: Target | None = None) -> Change:
     """Asks the head, and changes nothing. Raises RequestError."""
     wait = wanted.timeout_ms
     reply = client.send(uni.ShowRequest(service=wanted.service, timeout_ms=wait), target)
@@ -72,7 +71,7 @@ def change(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> Cha
     )
 
 
-def plan_intent(client: Client, wanted: Intent, timeout: float) -> list[Difference]:
+def plan_intent(client: Sender, wanted: Intent, timeout: float) -> list[Difference]:
     """Asks the broker, and changes nothing. Raises RequestError."""
     services = checked(client.ask(broker_api.Show(), timeout)).services
     key = wanted.service, wanted.tenant

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
 from flowsig.client import captures, finding, watching
-from flowsig.client.connection import Connection
+from flowsig.client.connection import Connection, Target
 from flowsig.client.errors import checked
 from flowsig.fpr.counters import Tally, of_service
 from flowsig.nslp import broker_api, uni
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from flowsig.fpr.definition import Definition
     from flowsig.fpr.describe.diff import Difference
 
-Target = tuple[str, int]
 T = TypeVar("T")
 
 

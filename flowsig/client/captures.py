@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import struct
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from flowsig.client.connection import Target
 from flowsig.client.errors import checked
+from flowsig.client.sender import Sender
 from flowsig.nslp import uni
-
-if TYPE_CHECKING:
-    from flowsig.client.blocking import Client, Target
 
 _RECORD_HEADER = struct.Struct("<8xI4x")
 _FILE_HEADER_SIZE = 24
@@ -26,7 +24,7 @@ class Capture:
         self.reply = uni.Reply("", uni.Outcome.UNCHANGED)
         """The last one."""
 
-    def more(self, client: Client) -> list[bytes]:
+    def more(self, client: Sender) -> list[bytes]:
         """The pcap records since the last call."""
         reply = self.reply = client.send(self._request, self._target)
         if not reply.ok:
@@ -42,7 +40,7 @@ class Capture:
             start = end
         return records
 
-    def frames(self, client: Client) -> list[bytes]:
+    def frames(self, client: Sender) -> list[bytes]:
         """Likewise, without their headers. Raises RequestError."""
         records = self.more(client)
         checked(self.reply)

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from flowsig.client.connection import Target
 from flowsig.client.errors import Refused, checked
+from flowsig.client.sender import Sender
 from flowsig.fpr.actions import INNER_TUNNELS
 from flowsig.nslp import uni
 from flowsig.nslp.model import ServiceKey
 from flowsig.text import quoted
-
-if TYPE_CHECKING:
-    from flowsig.client.blocking import Client, Target
 
 _PATIENCE_MS = 3000
 _IN_FORCE = (uni.State.ACTIVE, uni.State.DEGRADED)
 
 
 def every(
-    client: Client, service: str, tenant: str, flow: str, target: Target | None = None
+    client: Sender, service: str, tenant: str, flow: str, target: Target | None = None
 ) -> list[uni.ServiceInfo]:
     """At least one, each with its FPR and counters. Raises RequestError."""
     found = checked(client.send(uni.ShowRequest(service=service), target)).services
@@ -33,7 +31,7 @@ def every(
 
 
 def beside(
-    client: Client, service: uni.ServiceInfo, target: Target | None = None
+    client: Sender, service: uni.ServiceInfo, target: Target | None = None
 ) -> tuple[list[uni.ServiceInfo], list[str]]:
     """The other services where its traffic comes and goes, and the platforms that did not say."""
     target = target or client.target
@@ -57,7 +55,7 @@ def beside(
 
 
 def one(
-    client: Client,
+    client: Sender,
     service: str,
     tenant: str,
     flow: str,

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from flowsig.client.connection import Target
 from flowsig.client.errors import checked
+from flowsig.client.sender import Sender
 from flowsig.fpr import counters
 from flowsig.fpr.counters import Tally
 from flowsig.nslp import uni
 from flowsig.nslp.model import ServiceKey
-
-if TYPE_CHECKING:
-    from flowsig.client.blocking import Client, Target
 
 MAX_WATCHED = 50
 """Service ids: each costs every platform of its route a question a second."""
@@ -48,7 +47,7 @@ class Meter:
         self._before: dict[tuple[ServiceKey, str, str], Tally] = {}
         self._looked_at = 0.0
 
-    def more(self, client: Client) -> View:
+    def more(self, client: Sender) -> View:
         if not self._service and time.monotonic() - self._listed_at >= LIST_EVERY:
             self._list(client)
         now = time.monotonic()
@@ -71,7 +70,7 @@ class Meter:
         self._before, self._looked_at = tallies, now
         return view
 
-    def _list(self, client: Client) -> None:
+    def _list(self, client: Sender) -> None:
         listed = checked(client.send(uni.ListRequest(), self._target)).services
         ranked = sorted(listed, key=lambda s: (s.state is uni.State.ACTIVE, s.key.service))
         self._names = list(dict.fromkeys(each.key.service for each in ranked))[:MAX_WATCHED]
@@ -99,7 +98,7 @@ class Feed:
         self._service, self._target = service, target
         self._position, self._was_reached = 0, True
 
-    def more(self, client: Client) -> tuple[uni.Event, ...]:
+    def more(self, client: Sender) -> tuple[uni.Event, ...]:
         request = uni.EventsRequest(service=self._service, since=self._position)
         reply = client.send(request, self._target)
         was_reached, self._was_reached = self._was_reached, reply.ok
@@ -111,7 +110,7 @@ class Feed:
 
 
 def events(
-    client: Client, service: str = "", *, follow: bool = False, target: Target | None = None
+    client: Sender, service: str = "", *, follow: bool = False, target: Target | None = None
 ) -> Iterator[uni.Event]:
     feed = Feed(service, target)
     yield from feed.more(client)
@@ -121,7 +120,7 @@ def events(
 
 
 def hits(
-    client: Client, key: ServiceKey, pm: str, rule: str, target: Target | None = None
+    client: Sender, key: ServiceKey, pm: str, rule: str, target: Target | None = None
 ) -> int | None:
     """The packets that a rule has matched. None if the PM does not tell."""
     request = uni.ReadRequest(

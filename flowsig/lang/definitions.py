@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 
 from flowsig.fpr.definition import Definition
-from flowsig.lang import service_file
 from flowsig.lang.errors import CommandError
 from flowsig.lang.interpreter import Interpreter
 from flowsig.lang.steps import Ask, Send, Step, Wanted
@@ -24,14 +23,18 @@ def load(path: str | Path) -> Definition:
 
 def loads(text: str) -> Definition:
     """The text of a service file. Files that it names are found from the working directory."""
-    found = _of(service_file.wanted(text, "<text>"))
+    from flowsig.lang.service_file import reading
+
+    found = _of(reading.wanted(text, "<text>"))
     assert found
     return found
 
 
 def dumps(service: uni.ServiceInfo) -> str:
     """The service file of what `Client.service` gives."""
-    return service_file.export_service(service)
+    from flowsig.lang.export import export_service
+
+    return export_service(service)
 
 
 def _of(step: Step) -> Definition | None:

@@ -10,12 +10,15 @@ from typing import NamedTuple
 
 from flowsig.fpr.validate import InvalidFpr
 from flowsig.lang import table
-from flowsig.lang.commands import service_files  # importing `commands` fills the table
 from flowsig.lang.datamodel import Catalogue, DataModel
 from flowsig.lang.errors import CommandError, Place
 from flowsig.lang.reading import STANDARD_INPUT, is_service_file, read_text
 from flowsig.lang.steps import Quit, Step
 from flowsig.lang.syntax import words
+
+# These imports fill the table of commands, in the order of the help.
+from flowsig.lang.service_file import commands as service_files  # isort: skip
+from flowsig.lang import commands  # noqa: F401  # isort: skip
 
 MAX_NESTING = 16
 MAX_FILES = 10_000

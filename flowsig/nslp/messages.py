@@ -14,18 +14,7 @@ MAX_REQUEST_BYTES = 4 << 20
 MAX_REPLY_BYTES = 64 << 20
 
 TYPES: dict[int, type[Object]] = {
-    1: uni.Reply,
-    2: uni.SetupRequest,
-    3: uni.DeleteRequest,
-    4: uni.NotifyRequest,
-    5: uni.ListRequest,
-    6: uni.ShowRequest,
-    7: uni.CaptureRequest,
-    8: uni.RecoverRequest,
-    9: uni.ForgetRequest,
-    10: uni.ReadRequest,
-    11: uni.WriteRequest,
-    12: uni.EventsRequest,
+    **uni.TYPES,
     64: nni.Prepare,
     65: nni.Vote,
     66: nni.Abort,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from msgspec.structs import replace
 
@@ -25,6 +25,11 @@ class Request(Object, frozen=True, kw_only=True):
     """Unique to this request; the client fills it in. Sent again, it gets the first outcome."""
     timeout_ms: Annotated[int, Tag(2)] = 10_000
     """How long the client waits. The head gives up in time to say why."""
+
+    is_for_admins: ClassVar[bool] = False
+    """signald refuses it from a tenant."""
+    is_audited: ClassVar[bool] = True
+    """signald records it in the audit log. Only requests that change nothing may opt out."""
 
 
 class ServiceRequest(Request, frozen=True, kw_only=True):
@@ -73,12 +78,16 @@ class NotifyRequest(ServiceRequest, frozen=True, kw_only=True):
 class ListRequest(Request, frozen=True, kw_only=True):
     """The services that the platform has a part in, as far as the caller may see them."""
 
+    is_audited = False
+
     with_routes: Annotated[bool, Tag(8, optional=True)] = False
     """Each that is in force comes with its FPR."""
 
 
 class ShowRequest(Request, frozen=True, kw_only=True):
     """Every such service with this id, with its FPR and the state of each share."""
+
+    is_audited = False
 
     service: Annotated[str, Tag(3)]
     owned_flow: Annotated[str, Tag(8)] = ""
@@ -87,6 +96,8 @@ class ShowRequest(Request, frozen=True, kw_only=True):
 
 class EventsRequest(Request, frozen=True, kw_only=True):
     """What has happened lately on this platform, as far as the caller may see it."""
+
+    is_audited = False
 
     service: Annotated[str, Tag(3)] = ""
     """Empty for all."""
@@ -112,6 +123,8 @@ class CaptureRequest(PmRequest, frozen=True, kw_only=True):
 class ReadRequest(PmRequest, frozen=True, kw_only=True):
     """Reads one of a PM's handlers. Goes to the head."""
 
+    is_audited = False
+
     handler: Annotated[str, Tag(8)]
 
 
@@ -130,12 +143,16 @@ class WriteRequest(PmRequest, frozen=True, kw_only=True):
 class RecoverRequest(Request, frozen=True, kw_only=True):
     """Rebuilds a head's records from the other platforms. For administrators."""
 
+    is_for_admins = True
+
     platforms: Annotated[tuple[Platform, ...], Tag(7)] = ()
     """Whom to ask besides those that the head knows."""
 
 
 class ForgetRequest(Request, frozen=True, kw_only=True):
     """Gives up on a platform that is gone for good. For administrators."""
+
+    is_for_admins = True
 
     platform: Annotated[str, Tag(7)]
     as_head: Annotated[bool, Tag(8)] = False
@@ -270,3 +287,20 @@ class Reply(Object, frozen=True):
     @property
     def ok(self) -> bool:
         return self.outcome in (Outcome.DONE, Outcome.UNCHANGED)
+
+
+TYPES: dict[int, type[Object]] = {
+    1: Reply,
+    2: SetupRequest,
+    3: DeleteRequest,
+    4: NotifyRequest,
+    5: ListRequest,
+    6: ShowRequest,
+    7: CaptureRequest,
+    8: RecoverRequest,
+    9: ForgetRequest,
+    10: ReadRequest,
+    11: WriteRequest,
+    12: EventsRequest,
+}
+"""The messages by their number in the header. Numbers from 64 on are the Internal-NNI's."""

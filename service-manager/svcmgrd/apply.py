@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from msgspec.structs import replace
 
-from flowsig.client import applying, finding
+from flowsig.client import Client, applying, finding
 from flowsig.client.errors import RequestError, checked
-from flowsig.lang import service_file
+from flowsig.lang import export
 from flowsig.lang.interpreter import Planned
 from flowsig.lang.steps import Ask, ExportFile, ExportService, Send, Wanted
 from flowsig.middleboxes.bras import passwords
@@ -16,27 +14,24 @@ from flowsig.nslp import broker_api, uni
 from flowsig.runtime.terminal import Terminal, complain
 from svcmgrd.output import catalogue
 from svcmgrd.output.json import print_object
-
-if TYPE_CHECKING:
-    from flowsig.client import Client
-    from svcmgrd.session import Session
+from svcmgrd.requester import Requester
 
 JSON_VERSION = 1
 _REMEDY = "add the tenant, or choose with service-select"
 
 
-def carry_out(out: Terminal, planned: Planned, session: Session, as_json: bool) -> bool:
-    step = planned.step
+def carry_out(out: Terminal, planned: Planned, requester: Requester) -> bool:
+    step, as_json = planned.step, requester.as_json
     try:
         if isinstance(step, Wanted):
             if step.is_plan:
-                return _plan(out, planned, step, session.client, as_json)
-            return _apply(out, planned, step.step, session)
+                return _plan(out, planned, step, requester.client, as_json)
+            return _apply(out, planned, step.step, requester)
         if isinstance(step, ExportFile):
-            text = service_file.export_file(step.path, step.service, catalogue.CATALOGUE)
+            text = export.export_file(step.path, step.service, catalogue.CATALOGUE)
         else:
             assert isinstance(step, ExportService)
-            text = _export(session.client, step)
+            text = _export(requester.client, step)
     except RequestError as error:
         complain(planned.failure(error))
         if as_json:  # nothing was changed, whether the question was answered or not
@@ -59,12 +54,12 @@ def _hashed(request: uni.SetupRequest) -> uni.SetupRequest:
     return replace(request, fpr=passwords.hashed(request.fpr, request.tenant, request.service))
 
 
-def _apply(out: Terminal, planned: Planned, step: Send | Ask, session: Session) -> bool:
+def _apply(out: Terminal, planned: Planned, step: Send | Ask, requester: Requester) -> bool:
     if isinstance(step, Ask):
-        return session.ask(out, planned, step)
+        return requester.ask(out, planned, step)
     assert isinstance(step.request, uni.SetupRequest)
-    change = applying.plan(session.client, _hashed(step.request), step.target)
-    return session.send(out, planned, replace(step, request=change.request), change.notes)
+    change = applying.plan(requester.client, _hashed(step.request), step.target)
+    return requester.send(out, planned, replace(step, request=change.request), change.notes)
 
 
 def _plan(out: Terminal, planned: Planned, wanted: Wanted, client: Client, as_json: bool) -> bool:
@@ -101,9 +96,9 @@ def _export(client: Client, step: ExportService) -> str:
         own = [e for e in booked if e.service == step.service and tenant in ("", e.tenant)]
         finding.refuse_several(step.service, [each.tenant for each in own if each.intent], _REMEDY)
         if intent := next((each.intent for each in own if each.intent), None):
-            return service_file.export_intent(intent)
+            return export.export_intent(intent)
     target = step.target or client.target
     found = finding.one(client, step.service, tenant, flow, target, remedy=_REMEDY)
     # Only a head shows its own share first.
     is_head = [each.platform for each in found.shares[:1]] == [found.key.head]
-    return service_file.export_service(found, target if is_head else None, catalogue.CATALOGUE)
+    return export.export_service(found, target if is_head else None, catalogue.CATALOGUE)

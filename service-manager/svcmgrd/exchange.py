@@ -9,6 +9,9 @@ from flowsig.lang.syntax import as_word
 from flowsig.nslp import uni
 from svcmgrd.capture import Written
 
+RouteRequest = uni.SetupRequest | uni.DeleteRequest | uni.NotifyRequest
+"""The requests that go to every platform of a route, and whose results are printed alike."""
+
 
 class Exchange(Struct, frozen=True):
     command: str
@@ -51,10 +54,12 @@ class Exchange(Struct, frozen=True):
             if reply.outcome is uni.Outcome.UNCHANGED:
                 return f"{what} is unchanged at generation {reply.generation}; answered"
             return f"{what} written" + f", as generation {reply.generation}," * bool(reply.replaced)
-        if not isinstance(request, uni.ServiceRequest):
+        if isinstance(request, uni.CaptureRequest):
             count = self.written.packets
             packets = f"{count} packet{'s' * (count != 1)}"
             return f"wrote {self.written.bytes} bytes ({packets}) to {self.output}"
+        if not isinstance(request, RouteRequest):
+            return "done"
         service = f"service {request.service} (tenant {request.tenant}, flow {request.flow})"
         unchanged = reply.outcome is uni.Outcome.UNCHANGED
         if isinstance(request, uni.NotifyRequest):

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from flowsig.client import finding, watching
 from flowsig.client.errors import RequestError
@@ -20,9 +19,7 @@ from flowsig.nslp import uni
 from flowsig.nslp.model import Fpr
 from flowsig.runtime.terminal import BOLD, RED, YELLOW, Terminal
 from svcmgrd.output import json
-
-if TYPE_CHECKING:
-    from svcmgrd.session import Session
+from svcmgrd.requester import Requester
 
 INTERVAL = 1.0
 _HEADINGS = ("SERVICE", "PLATFORM", "PM", "PASSED/S", "DROPPED/S", "PASSED", "DROPPED", "DROPPING")
@@ -34,26 +31,26 @@ _COLOURS = {
 }
 
 
-def carry_out(out: Terminal, command: str, step: Watch, session: Session, as_json: bool) -> str:
+def carry_out(out: Terminal, command: str, step: Watch, requester: Requester) -> str:
     """Returns why it failed, if it did."""
-    json_as = command if as_json else ""
+    json_as = command if requester.as_json else ""
     try:
         match step:
             case Why():
                 from svcmgrd import why
 
-                return why.answer(out, session.client, step, json_as)
+                return why.answer(out, requester.client, step, json_as)
             case Top():
                 meter = watching.Meter(step.service, step.target)
-                _top(out, partial(meter.more, session.client), json_as)
+                _top(out, partial(meter.more, requester.client), json_as)
             case Events():
                 found = watching.events(
-                    session.client, step.service, follow=step.follows, target=step.target
+                    requester.client, step.service, follow=step.follows, target=step.target
                 )
                 _events(out, found, step.follows, json_as)
             case DrawService():
                 shown = finding.one(
-                    session.client,
+                    requester.client,
                     step.service,
                     *step.selected,
                     step.target,

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from flowsig.lang.service_file import export_file
+from flowsig.lang.export import export_file
 from tests.end_to_end.probes import EXAMPLES, PATIENCE, SERVERS, family, listen, svcmgrd
 from tests.end_to_end.steady import Steady
 from tests.lab import Lab

@@ -16,9 +16,10 @@ from msgspec.structs import replace
 from flowsig.client.applying import change, plan_intent
 from flowsig.fpr.describe.toml import inline
 from flowsig.fpr.standby import switched
-from flowsig.lang import CommandError, Interpreter, service_file
+from flowsig.lang import CommandError, Interpreter
+from flowsig.lang.export import export_file, export_service
 from flowsig.lang.offline import history
-from flowsig.lang.service_file import document, keys, reference, shapes
+from flowsig.lang.service_file import document, keys, reading, reference, shapes
 from flowsig.nslp import broker_api, uni
 from flowsig.nslp.model import ActionKind, Connection, Direction, Interface, Pm, ServiceKey
 from svcmgrd.output.catalogue import CATALOGUE
@@ -34,7 +35,7 @@ COMMAND_FILES = [each for each in sorted(EXAMPLES.rglob("*.svc")) if "delete" no
 
 
 def read(text, catalogue=CATALOGUE):
-    return service_file.wanted(text, str(EXAMPLES / "a.toml"), catalogue).step.request
+    return reading.wanted(text, str(EXAMPLES / "a.toml"), catalogue).step.request
 
 
 def running(request, fpr=None):
@@ -70,7 +71,7 @@ def essence(fpr):
 
 
 def assert_round_trips(path):
-    text = service_file.export_file(path, catalogue=CATALOGUE)
+    text = export_file(path, catalogue=CATALOGUE)
     SCHEMA.validate(tomllib.loads(text))
     found = history(path)
     if not found.changes:
@@ -132,7 +133,7 @@ def tangled(dice):
 def test_tangled_routes_and_odd_names_round_trip():
     for seed in range(60):
         request = tangled(random.Random(seed))
-        text = service_file.export_service(running(request))
+        text = export_service(running(request))
         assert text.replace("\n", "").isprintable()
         back = read(text, None)
         assert (back.service, essence(back.fpr)) == (request.service, essence(request.fpr)), seed
@@ -147,11 +148,11 @@ def test_what_no_file_can_say_is_an_error(tmp_path):
         (replace(request.fpr, unknown=(b"x",)), "a later Flowsig"),
     ):
         with pytest.raises(CommandError, match=cause):
-            service_file.export_service(running(request, fpr))
+            export_service(running(request, fpr))
 
     def exported(more, *service):
         (tmp_path / "a.svc").write_text(f"service-processing {EXAMPLES}/one-firewall.svc\n{more}")
-        return service_file.export_file(tmp_path / "a.svc", *service)
+        return export_file(tmp_path / "a.svc", *service)
 
     with pytest.raises(CommandError, match="writes to the running PM 'web'"):
         exported("pm-write site web rules tcp")
@@ -160,7 +161,7 @@ def test_what_no_file_can_say_is_an_error(tmp_path):
     assert "edge" in exported(f"apply {EXAMPLES}/three-platforms.toml", "office")
     resent = exported("interface-config-string web-in BURST 1\nssreq-send up x 192.0.2.21 7 1")
     assert resent.startswith("# Left out, since it has no effect: 'BURST 1'")
-    assert service_file.wanted(resent, "a").step.target == ("192.0.2.21", 7)
+    assert reading.wanted(resent, "a").step.target == ("192.0.2.21", 7)
 
 
 def test_lists_of_tables_are_the_same_as_tables():
@@ -199,7 +200,7 @@ def test_the_long_form_gives_every_action():
     actions = {each.kind: each for fpro in request.fpr.fpros for each in fpro.actions}
     assert set(actions) == set(ActionKind)
     assert (actions["tun-upstream"].interface, actions["redirect"].port) == ("b-in2", 81)
-    assert read(service_file.export_service(running(request))) == request
+    assert read(export_service(running(request))) == request
 
 
 @pytest.mark.parametrize(
@@ -398,14 +399,14 @@ fpr-build office edge
 )
 def test_export_keeps_the_words_by_which_a_pm_knows_its_ports(tmp_path, kind, config, labels):
     (tmp_path / "a.svc").write_text(ONE_PM.format(kind, config))
-    (pm,) = read(service_file.export_file(tmp_path / "a.svc")).fpr.fpros[0].pms
+    (pm,) = read(export_file(tmp_path / "a.svc")).fpr.fpros[0].pms
     assert [each.nic for each in pm.ports] == labels
 
 
 def test_export_gives_no_file_that_cannot_run(tmp_path):
     (tmp_path / "a.svc").write_text(ONE_PM.format("Router", "10.0.0.0/8 onward, default nic2"))
     with pytest.raises(CommandError, match="no service file can say this: PM 'box'"):
-        service_file.export_file(tmp_path / "a.svc", catalogue=CATALOGUE)
+        export_file(tmp_path / "a.svc", catalogue=CATALOGUE)
 
 
 def test_export_says_so_if_a_platform_has_no_egress():
@@ -413,7 +414,7 @@ def test_export_says_so_if_a_platform_has_no_egress():
     bare = [replace(each, connections=(), actions=()) for each in request.fpr.fpros]
     bare[1] = replace(bare[1], interfaces=bare[1].interfaces[:1])
     with pytest.raises(CommandError, match="no service file can say this"):
-        service_file.export_service(running(request, replace(request.fpr, fpros=tuple(bare))))
+        export_service(running(request, replace(request.fpr, fpros=tuple(bare))))
 
 
 def test_a_standby_that_has_taken_over_stays():

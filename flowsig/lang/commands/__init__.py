@@ -1,18 +1,10 @@
-"""Every command is declared once in this package."""
+"""The commands of the Service Manager, one module for each topic.
 
-# In the order of the help.
-from flowsig.lang.commands import service_files, parts, routes, checks, running_pms, services  # noqa: I001
-from flowsig.lang.commands import watching, intents, netpaas, session
+A command is a function under a `Group` decorator, whose usage line is its grammar. Importing a
+module enters its commands in `flowsig.lang.table`. Start at `services`. The commands for service
+files are in `flowsig.lang.service_file.commands`.
+"""
 
-__all__ = [
-    "checks",
-    "intents",
-    "netpaas",
-    "parts",
-    "routes",
-    "running_pms",
-    "service_files",
-    "services",
-    "session",
-    "watching",
-]
+# The order of these imports is the order of the help.
+from flowsig.lang.commands import parts, routes, checks, running_pms, services  # noqa: F401, I001
+from flowsig.lang.commands import watching, intents, netpaas, session  # noqa: F401

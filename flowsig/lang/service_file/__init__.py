@@ -1,6 +1,6 @@
-"""Service files: TOML to requests, and routes back to TOML. See docs/service-files.md."""
+"""Reads service files (TOML) into requests. See docs/service-files.md.
 
-from flowsig.lang.service_file.exporting import export_file, export_intent, export_service
-from flowsig.lang.service_file.reading import deletion, wanted
-
-__all__ = ["deletion", "export_file", "export_intent", "export_service", "wanted"]
+Start at `reading`. `document` parses TOML with line numbers, and `shapes` checks it against the
+declarations in `keys`. Then `routes` and `platforms` build an FPR, or `intents` a request to the
+broker. `commands` declares plan, apply, delete and export, and `writing` formats an export.
+"""

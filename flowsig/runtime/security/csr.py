@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.security import pki
+from flowsig.runtime.security.revocation import read_revoked
 from flowsig.runtime.security.tls import Files, Role
 
 MAX_FILE_BYTES = 1 << 22
@@ -118,7 +119,7 @@ class Answer(NamedTuple):
     def _install_revoked(self, path: Path, is_new_domain: bool) -> int:
         if self.revoked is None:
             return 0
-        held = pki.read_revoked(path) if path.exists() and not is_new_domain else []
+        held = read_revoked(path) if path.exists() and not is_new_domain else []
         known, given = ({each.serial_number for each in one} for one in (held, self.revoked))
         # An old answer must not bring a revoked certificate back.
         if not known < given:

@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from flowsig.runtime import privileges
 from flowsig.runtime.errors import StartError
+from flowsig.runtime.security.revocation import read_revoked
 from flowsig.runtime.security.tls import Role
 
 PEM = serialization.Encoding.PEM
@@ -132,15 +132,6 @@ def read_certificates(path: Path) -> list[x509.Certificate]:
         raise StartError(f"{path}: {error.strerror}") from None
     except ValueError:
         raise StartError(f"{path} is not a certificate in PEM") from None
-
-
-def read_revoked(path: Path) -> list[x509.RevokedCertificate]:
-    try:
-        return list(x509.load_pem_x509_crl(privileges.read(path)))
-    except OSError as error:
-        raise StartError(f"{path}: {error.strerror}") from None
-    except ValueError:
-        raise StartError(f"{path} is not a revocation list in PEM") from None
 
 
 def new_key() -> ec.EllipticCurvePrivateKey:

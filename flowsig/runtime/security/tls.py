@@ -279,9 +279,9 @@ def _fingerprint(path: Path) -> tuple[int, int, int] | None:
 
 
 def _read_revoked(path: Path) -> set[int]:
-    from flowsig.runtime.security import pki
+    from flowsig.runtime.security.revocation import read_revoked
 
-    return {entry.serial_number for entry in pki.read_revoked(path)}
+    return {entry.serial_number for entry in read_revoked(path)}
 
 
 def for_daemon(settings: Settings) -> Credentials | None:

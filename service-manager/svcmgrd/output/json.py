@@ -12,7 +12,7 @@ from flowsig.lang.reference import help_text
 from flowsig.nslp import uni
 from flowsig.nslp.model import Interface, Pm
 from flowsig.runtime.terminal import Terminal
-from svcmgrd.exchange import Exchange
+from svcmgrd.exchange import Exchange, RouteRequest
 from svcmgrd.output import catalogue
 
 VERSION = 1
@@ -41,7 +41,7 @@ def print_exchange(out: Terminal, exchange: Exchange) -> None:
         "cause": reply.cause,
         "elapsed_ms": round(exchange.elapsed_ms, 3),
     }
-    if isinstance(request, uni.ServiceRequest):
+    if isinstance(request, RouteRequest):
         body |= {
             "label": exchange.label,
             "tenant": request.tenant,
@@ -71,7 +71,10 @@ def print_exchange(out: Terminal, exchange: Exchange) -> None:
                 "pending": reply.pending,
                 "follow_up": exchange.follow_up,
             }
-    elif reply.ok:  # an empty list would say that there is no service
+    elif not isinstance(request, uni.ListRequest | uni.ShowRequest):
+        # A request needs no code here: by default, it and its reply are printed whole.
+        body |= {"request": plain(request), "reply": plain(reply)}
+    elif reply.ok:  # After a failure, an empty list would say that there is no service.
         body["services"] = plain(reply.services)
     print_object(out, body)
 
@@ -94,6 +97,8 @@ def plain(value: Any) -> Any:
     """As lists and dicts, with the fields that have their defaults too."""
     if isinstance(value, tuple):
         return [plain(each) for each in value]
+    if isinstance(value, bytes):
+        return value.hex()
     if not isinstance(value, msgspec.Struct):
         return value
     fields = {name: plain(each) for name, each in msgspec.structs.asdict(value).items()}

@@ -43,10 +43,9 @@ def print_exchange(out: Terminal, exchange: Exchange) -> None:
     elif reply.ok and isinstance(exchange.request, uni.ShowRequest):
         for service in reply.services:
             _service(out, service)
-    elif reply.ok and isinstance(exchange.request, uni.ReadRequest):
-        if reply.text:
-            out.lines(*reply.text.removesuffix("\n").split("\n"))
-    elif reply.ok:
+    elif reply.ok and reply.text and not isinstance(exchange.request, uni.WriteRequest):
+        out.lines(*reply.text.removesuffix("\n").split("\n"))
+    elif reply.ok and not isinstance(exchange.request, uni.ReadRequest):
         out.lines(exchange.summary(), colour=GREEN)
     for remark in reply.remarks:
         out.lines(f"  {remark.platform}: {remark.text or 'received'}")

@@ -1,0 +1,93 @@
+"""Sends one request to a platform or a broker, and prints the result."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from msgspec.structs import replace
+
+from flowsig.lang import CommandError
+from flowsig.lang.interpreter import Planned
+from flowsig.lang.steps import Ask, Send
+from flowsig.nslp import uni
+from flowsig.runtime import settings
+from flowsig.runtime.terminal import Terminal, complain
+from flowsig.text import quoted
+from svcmgrd import capture
+from svcmgrd.exchange import Exchange
+from svcmgrd.output import json, text
+
+if TYPE_CHECKING:
+    from flowsig.client import Client
+
+
+class Requester:
+    """Holds the client and the choice between text and JSON, which all steps of a session share."""
+
+    def __init__(self, config: str | None, *, as_json: bool) -> None:
+        self.settings, self.as_json = settings.for_operator(config), as_json
+        self.output = json if as_json else text
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if "client" in vars(self):
+            self.client.close()
+
+    @cached_property
+    def client(self) -> Client:
+        """Only a command that sends something needs the certificates."""
+        from flowsig.client import Client
+
+        return Client(settings=self.settings)
+
+    def ask(self, out: Terminal, planned: Planned, ask: Ask) -> bool:
+        from svcmgrd.output.broker import Answer, print_json, print_text
+
+        started = time.perf_counter()
+        reply = self.client.ask(ask.request, ask.timeout_ms / 1000)
+        answer = Answer(planned.command, ask.request, reply, (time.perf_counter() - started) * 1000)
+        if not reply.ok:
+            complain(str(CommandError(answer.summary(), planned.place)))
+        (print_json if self.as_json else print_text)(out, answer)
+        return reply.ok
+
+    def send(self, out: Terminal, planned: Planned, send: Send, notes: Sequence[str] = ()) -> bool:
+        target = send.target or self.client.target
+        interrupted, written = False, capture.Written()
+        started = time.perf_counter()
+        try:
+            if send.output:
+                reply = capture.save(self.client, send, written)
+            else:
+                reply = self.client.send(send.request, target)
+        except KeyboardInterrupt:
+            interrupted, reply = True, uni.Reply("", uni.Outcome.UNKNOWN, cause="interrupted")
+        elapsed_ms = (time.perf_counter() - started) * 1000
+        if reply.ok and isinstance(send.request, uni.ShowRequest) and not reply.services:
+            cause = f"there is no service {quoted(send.request.service)}"
+            reply = replace(reply, outcome=uni.Outcome.REFUSED, cause=cause)
+        if notes:
+            reply = replace(
+                reply, remarks=(*reply.remarks, *(uni.Remark("note", e) for e in notes))
+            )
+        exchange = Exchange(
+            planned.command,
+            send.label,
+            target,
+            send.request,
+            reply,
+            elapsed_ms,
+            send.output,
+            written,
+        )
+        if not reply.ok:
+            complain(str(CommandError(exchange.summary(), planned.place)))
+        self.output.print_exchange(out, exchange)
+        if interrupted:
+            raise KeyboardInterrupt
+        return reply.ok
