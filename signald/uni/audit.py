@@ -85,10 +85,9 @@ class Auditor:
             self.complain(address, cause)
         elif isinstance(request, uni.EventsRequest):
             respond(self.events.answer(request, tenant))
-        elif isinstance(request, uni.ListRequest | uni.ShowRequest | uni.ReadRequest):
-            requests.serve(self._node, request, tenant, respond)
         else:
-            requests.serve(self._node, request, tenant, respond_and_record)
+            reply_to = respond_and_record if request.is_audited else respond
+            requests.serve(self._node, request, tenant, reply_to)
 
     def complain(self, address: str, cause: str) -> None:
         if self._complaints.take(MAX_COMPLAINTS):

@@ -28,6 +28,8 @@ def serve(
     try:
         if not 0 < len(request.id) <= uni.MAX_ID_LENGTH:
             raise Refusal(f"a request needs an id of 1 to {uni.MAX_ID_LENGTH} characters")
+        if request.is_for_admins and tenant is not None:
+            raise Refusal("only an administrator may do that")
         if isinstance(request, uni.ServiceRequest):
             _check_names(request, tenant)
         _HANDLERS[type(request)](call)
@@ -133,13 +135,12 @@ def _show_owned(call: Call) -> None:
     call.done(services=tuple(shown))
 
 
-def _administer(call: Call) -> None:
-    if call.tenant is not None:
-        raise Refusal("only an administrator may do that")
-    if isinstance(call.request, uni.RecoverRequest):
-        call.node.recovery.recover(call.request, call.wait, call.respond)
-    else:
-        call.respond(call.node.recovery.forget(call.request))
+def _recover(call: Call) -> None:
+    call.node.recovery.recover(call.request, call.wait, call.respond)
+
+
+def _forget(call: Call) -> None:
+    call.respond(call.node.recovery.forget(call.request))
 
 
 _HANDLERS: dict[type[uni.Request], Callable[[Call], None]] = {
@@ -151,6 +152,6 @@ _HANDLERS: dict[type[uni.Request], Callable[[Call], None]] = {
     uni.CaptureRequest: pm_requests.capture,
     uni.ReadRequest: pm_requests.read,
     uni.WriteRequest: pm_requests.write,
-    uni.RecoverRequest: _administer,
-    uni.ForgetRequest: _administer,
+    uni.RecoverRequest: _recover,
+    uni.ForgetRequest: _forget,
 }

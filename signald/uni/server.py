@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import socket
 from pathlib import Path
 from typing import cast
@@ -19,7 +18,6 @@ from signald.uni.audit import Auditor
 MAX_CONNECTIONS = 512
 MAX_FROM_ONE_ADDRESS = 128
 MAX_IN_FLIGHT = 1024
-HANDSHAKE_SECONDS = 5.0
 MESSAGE_SECONDS = 30.0
 """For a message that has begun to arrive whole, and for replies to be read."""
 
@@ -32,68 +30,39 @@ class UniServer:
         self, settings: Settings, credentials: tls.Credentials | None, auditor: Auditor
     ) -> None:
         self.settings, self.credentials, self.auditor = settings, credentials, auditor
-        self.connections: dict[_Connection, None] = {}
-        self._loop = asyncio.get_running_loop()
-        self._listeners: list[socket.socket] = []
-        self._handshakes: set[asyncio.Future[None]] = set()
+        self._connections: set[_Connection] = set()
+        busy = Reply("", Outcome.REFUSED, cause="it has too many connections")
+        self._acceptor = server.Acceptor(
+            self._serve,
+            auditor.complain,
+            limit=MAX_CONNECTIONS,
+            per_address=MAX_FROM_ONE_ADDRESS,
+            busy=tls.BUSY_ALERT if credentials else messages.encode(busy),
+        )
 
     def listen(self, local_path: Path) -> None:
         section = self.settings.signald
         remote = server.on_port(section.service_api_addr, section.service_api_port, backlog=256)
-        self._listeners = [remote, server.on_path(local_path)]
-        for listener in self._listeners:
-            self._loop.add_reader(listener, self._accept, listener)
+        self._acceptor.listen(remote)
+        self._acceptor.listen(server.on_path(local_path))
 
-    def _accept(self, listener: socket.socket) -> None:
+    async def _serve(self, accepted: socket.socket, address: str) -> None:
+        credentials = self.credentials if address else None
+        identity = None if credentials else ANYONE if address else LOCAL_ROOT
+        self._connections.add(connection := _Connection(self, address, identity))
         try:
-            accepted, source = listener.accept()
-        except OSError:
-            return
-        accepted.setblocking(False)
-        if listener.family == socket.AF_UNIX:
-            connection = _Connection(self, "", LOCAL_ROOT)
-        else:
-            connection = _Connection(self, source[0], None if self.credentials else ANYONE)
-            same = sum(each.address == connection.address for each in self.connections)
-            if len(self.connections) >= MAX_CONNECTIONS or same >= MAX_FROM_ONE_ADDRESS:
-                self._turn_away(accepted)
-                return
-        self.connections[connection] = None
-        handshake = asyncio.ensure_future(self._open(connection, accepted))
-        self._handshakes.add(handshake)
-        handshake.add_done_callback(self._handshakes.discard)
-
-    def _turn_away(self, accepted: socket.socket) -> None:
-        # In the clear, since a handshake is what there is no room for. TLS clients see an alert.
-        busy = Reply("", Outcome.REFUSED, cause="it has too many connections")
-        with contextlib.suppress(OSError):
-            accepted.send(tls.BUSY_ALERT if self.credentials else messages.encode(busy))
-        accepted.close()
-
-    async def _open(self, connection: _Connection, accepted: socket.socket) -> None:
-        credentials = self.credentials if connection.identity is None else None
-        try:
-            await self._loop.connect_accepted_socket(
-                lambda: connection,
-                accepted,
-                ssl=credentials.server_context if credentials else None,
-                ssl_handshake_timeout=HANDSHAKE_SECONDS if credentials else None,
-            )
-        except OSError as error:
-            self.auditor.complain(connection.address, tls.explain(error))
+            await server.handshake(accepted, connection, credentials)
+            await connection.closed.wait()
         finally:
-            if connection.identity is None:
-                self.connections.pop(connection, None)
+            self._connections.remove(connection)
 
     def sweep(self) -> None:
         """Closes the connections that stall, and those whose certificate is no longer good."""
-        for connection in list(self.connections):
-            connection.review(self._loop.time())
+        for connection in list(self._connections):
+            connection.review(asyncio.get_running_loop().time())
 
     def close(self) -> None:
-        for listener in self._listeners:
-            self._loop.remove_reader(listener)
-            listener.close()
+        self._acceptor.close()
 
 
 class _Connection(asyncio.Protocol):
@@ -101,6 +70,7 @@ class _Connection(asyncio.Protocol):
         self._server, self.address, self.identity = server, address, identity
         self._loop = asyncio.get_running_loop()
         self._stream = messages.Stream(messages.MAX_REQUEST_BYTES)
+        self.closed = asyncio.Event()
         self._in_flight = 0
         self._partial_since: float | None = None
         self._blocked_since: float | None = None
@@ -120,7 +90,7 @@ class _Connection(asyncio.Protocol):
         self._write(Reply("", Outcome.DONE, self._server.settings.platform_id))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._server.connections.pop(self, None)
+        self.closed.set()
 
     def pause_writing(self) -> None:
         self._blocked_since = self._loop.time()

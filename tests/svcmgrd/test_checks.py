@@ -50,6 +50,7 @@ def test_programs_that_check_nothing_do_not_load_the_checker():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert loaded == [
         "flowsig.check.changes",
-        "flowsig.check.worker.pool",
         "flowsig.check.validate_input",
+        "flowsig.check.worker",
+        "flowsig.check.worker.pool",
     ]
