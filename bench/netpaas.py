@@ -15,10 +15,10 @@ from random import Random
 from typing import Any, NamedTuple
 
 from bench.domains import domain_of, prefix
+from bench.optimal_allocation import least_cost
 from flowsig.nslp.netpaas import Allocate, Rank
 from svcbrokerd.netpaas import NetworkMap, allocate, rank
 from svcbrokerd.netpaas.allocation import problem_of
-from svcbrokerd.netpaas.exact import least_cost
 from svcbrokerd.netpaas.search import Search
 
 PAPER = {

@@ -10,12 +10,32 @@ from contextlib import suppress
 from dataclasses import replace
 from random import Random
 
+from bench import optimal_placement
 from bench.domains import random_domain, random_segment
 from svcbrokerd import planning
 from svcbrokerd.domain import Infeasible
-from svcbrokerd.planning import exact, search
+from svcbrokerd.planning import search
 from svcbrokerd.planning.graph import Graph
 from svcbrokerd.planning.problem import Problem, Walk
+
+
+def spread(demands, free):
+    """MIDAS's placement on a given route: first fit in order, and then, from the last PM back,
+    the emptiest platform that keeps the order. Gives each PM's place on the route."""
+    left, first_fits, place = list(free), [], 0
+    for demand in demands:
+        while place < len(left) and left[place] < demand:
+            place += 1
+        if place == len(left):
+            return None
+        left[place] -= demand
+        first_fits.append(place)
+    places, last = list(first_fits), len(left) - 1
+    for index in reversed(range(len(demands))):
+        left[first_fits[index]] += demands[index]
+        last = places[index] = max(range(first_fits[index], last + 1), key=left.__getitem__)
+        left[last] -= demands[index]
+    return tuple(places)
 
 
 def midas(problem: Problem) -> Walk | None:
@@ -25,7 +45,7 @@ def midas(problem: Problem) -> Walk | None:
     if route is None:
         return None
     free = [problem.graph.free[each] - problem.forwarding for each in route.platforms]
-    places = search.spread(problem.demands, free)
+    places = spread(problem.demands, free)
     walk = None if places is None else route._replace(places=places)
     return walk if walk and problem.allows(walk) else None
 
@@ -57,7 +77,7 @@ def quality(random: Random, rounds: int) -> dict[str, dict[str, float]]:
         segment = random_segment(random, size, random.randint(3, 10))
         problem = Problem.of(Graph(random_domain(random, size)), segment)
         start = time.perf_counter()
-        least = exact.least_cost(problem)
+        least = optimal_placement.least_cost(problem)
         seconds["highs"] += time.perf_counter() - start
         feasible += least is not None
         for name, find in (("flowsig", search.best_walk), ("midas", midas)):

@@ -68,3 +68,9 @@ def suggestion(word: str, candidates: Iterable[str]) -> str:
     by_lower = {each.lower(): each for each in islice(candidates, _MAX_CANDIDATES)}
     close = difflib.get_close_matches(word.lower(), by_lower, n=1)
     return f"; did you mean {quoted(by_lower[close[0]])}?" if close else ""
+
+
+def address_and_port(address: object, port: int) -> str:
+    """Writes an IP address with its port, as commands and service files do. Port 0 is left out."""
+    text = str(address)
+    return (f"[{text}]:{port}" if ":" in text else f"{text}:{port}") if port else text

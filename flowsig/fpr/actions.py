@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from flowsig import pattern
 from flowsig.fpr.errors import InvalidFpr
 from flowsig.nslp.model import DEFAULT_DNS_TTL, Action, ActionKind, Direction
-from flowsig.text import quoted
+from flowsig.text import address_and_port, quoted
 
 MAX_TTL = 2**31 - 1  # RFC 2181 section 8
 MAX_TUNNEL_ID = 2**24 - 1
@@ -74,11 +74,6 @@ class ActionType(NamedTuple):
     """Why a bump in the wire cannot have it, if it cannot."""
     hides_origin: bool = False
     """Behind it, the NIC by which a packet entered the route is no longer known."""
-
-
-def address_and_port(address: str, port: int) -> str:
-    """Writes a destination as commands and service files do. Port 0 is left out."""
-    return (f"[{address}]:{port}" if ":" in address else f"{address}:{port}") if port else address
 
 
 def _require(holds: object, cause: str) -> None:

@@ -8,7 +8,6 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from flowsig.fpr.actions import address_and_port
 from flowsig.fpr.describe import values
 from flowsig.fpr.validate import InvalidFpr
 from flowsig.lang.datamodel import Catalogue
@@ -20,7 +19,7 @@ from flowsig.nslp import broker_api as api
 from flowsig.nslp import uni
 from flowsig.nslp.broker import Intent
 from flowsig.nslp.model import Fpr
-from flowsig.text import quoted, suggestion
+from flowsig.text import address_and_port, quoted, suggestion
 
 
 def export_service(

@@ -5,12 +5,10 @@ Else it would take that service's traffic, and lead it round that service's PMs.
 
 from __future__ import annotations
 
-from flowsig.compiler import headers as h
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.types import U8, U16, Layout
-from flowsig.compiler.ir.values import Condition, Operand, Place, any_of
+from flowsig.compiler.ir.values import Operand, Place
 from flowsig.nslp.platform_api import MIXED_ORIGIN, Share
-from flowsig.pattern.names import ICMP, ICMP6, TCP
 from flowsig.pipeline.plan import Plan
 from flowsig.pm.packet.parse import ADDRESS
 from flowsig.pm.packet.rewrite import Side, port_of
@@ -24,7 +22,6 @@ FLOW_KEY = Layout(
     family=U8,
     protocol=U8,
 )
-_PINGS = {ICMP: 8, ICMP6: 128}
 
 
 def flow_key(b: Builder, flow: Place, nic: Operand, is_return: bool) -> Place:
@@ -35,16 +32,6 @@ def flow_key(b: Builder, flow: Place, nic: Operand, is_return: bool) -> Place:
     b.fill(key, client=getattr(flow, client), client_port=port_of(b, flow, client))
     b.fill(key, server=getattr(flow, server), server_port=port_of(b, flow, server))
     return key
-
-
-def opens_flow(packet: Place) -> Condition:
-    """Tests for a SYN without ACK or an echo request, which are never replies."""
-    flow = packet.flow
-    flags = flow.transport.view(h.TCP_HEADER).flags & (h.TCP_SYN | h.TCP_ACK)
-    kind = flow.transport.view(h.ICMP_HEADER).type
-    is_ping = any_of((flow.protocol == each) & (kind == ping) for each, ping in _PINGS.items())
-    is_syn = (flow.protocol == TCP) & (flags == h.TCP_SYN)
-    return (is_syn | is_ping) & (packet.is_icmp_error == 0)
 
 
 Origin = tuple[str, str] | None

@@ -5,7 +5,8 @@ from __future__ import annotations
 from flowsig.compiler.ir.statements import FetchAdd, Label
 from flowsig.compiler.ir.types import U32
 from flowsig.compiler.ir.values import Condition, Place
-from flowsig.pipeline.replies import flow_key, opens_flow
+from flowsig.pipeline.replies import flow_key
+from flowsig.pm.conntrack.tracker import is_request
 from flowsig.pm.packet.parse import Unknown
 from flowstream.programs import layout
 from flowstream.programs.builder import StageBuilder
@@ -37,7 +38,7 @@ def take_reply(b: StageBuilder, nic: Place) -> None:
     state, packet = b.state, b.packet
     with b.block() as done:
         quota = b.variable(U32, b.lookup(layout.CONTESTED, nic, done))
-        b.goto(done, (quota == 0) | (packet.unknown != Unknown.NOTHING) | opens_flow(packet))
+        b.goto(done, (quota == 0) | (packet.unknown != Unknown.NOTHING) | is_request(packet))
         key = flow_key(b, packet.flow, nic, is_return=True)
         sender = b.variable(layout.SENDER, b.lookup(layout.SENT_FLOWS, key, done))
         row = b.lookup(layout.REPLY_ENTRIES, sender.egress, done)

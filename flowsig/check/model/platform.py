@@ -17,6 +17,7 @@ from flowsig.pipeline.antispoof import ANTISPOOF, GUARDED, AntispoofSet
 from flowsig.pipeline.branches import Branches
 from flowsig.pipeline.graph import ChainPort
 from flowsig.pipeline.plan import ShareInterface
+from flowsig.pm.conntrack.tracker import is_request
 from flowsig.pm.module import Arrival, Context, Module, Rows
 from flowsig.pm.packet.parse import ADDRESS
 from flowsig.pm.packet.rewrite import Side, port_of
@@ -70,7 +71,7 @@ class Listener(NamedTuple):
                 matches = any_of(_lies_in(flow, ports, box) for box in entry.boxes)
                 with b.when(matches if entry.is_claimed else matches & ~is_local) as missed:
                     if entry.is_contested:
-                        b.goto(missed, replies.opens_flow(ctx.packet))
+                        b.goto(missed, is_request(ctx.packet))
                         b.lookup(_SENT, replies.flow_key(b, flow, 0, is_return=True), missed)
                     if entry.port is None:
                         b.goto(untaken)

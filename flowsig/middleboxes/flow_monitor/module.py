@@ -22,6 +22,7 @@ from flowsig.pm.conntrack.flow_table import FlowTable, seconds
 from flowsig.pm.conntrack.tracker import note_full
 from flowsig.pm.module import Arrival, Context, Handler, Keywords, Module, Tables
 from flowsig.pm.packet.parse import Unknown
+from flowsig.text import address_and_port
 
 IPFIX_PORT = 4739
 LINGER_SECONDS = 2
@@ -82,9 +83,7 @@ class FlowMonitor(Module):
         idle, active = self._idle / a.SECOND, self._active / a.SECOND
         lines = [f"pass all; count {self._flows.capacity} flows, each until {idle:g} s idle"]
         if self.collector:
-            lines.append(
-                f"export IPFIX to {flow_key.endpoint(*self.collector)}, every {active:g} s"
-            )
+            lines.append(f"export IPFIX to {address_and_port(*self.collector)}, every {active:g} s")
         return lines
 
     def handlers(self) -> Mapping[str, Handler]:

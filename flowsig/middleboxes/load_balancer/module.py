@@ -40,7 +40,7 @@ from flowsig.pm.module import (
 from flowsig.pm.packet.parse import ADDRESS, Unknown
 from flowsig.pm.packet.rewrite import Side, is_echo, rewrite
 from flowsig.pm.rule_config import with_setting
-from flowsig.text import quoted
+from flowsig.text import address_and_port, quoted
 
 MAX_BACKENDS = 512
 
@@ -66,7 +66,7 @@ class _Backend(NamedTuple):
 
     @property
     def name(self) -> str:
-        return flow_key.endpoint(self.address, self.port)
+        return address_and_port(self.address, self.port)
 
     @property
     def packed(self) -> bytes:
@@ -168,7 +168,7 @@ class LoadBalancer(Module):
                     raise PmError(f"BACKENDS: {each.name} {cause}")
 
     def describe(self) -> list[str]:
-        virtual = flow_key.endpoint(self._address, self._port)
+        virtual = address_and_port(self._address, self._port)
         lines = [f"{virtual} to {each.name}, weight {each.weight}" for each in self._backends]
         return [*(lines or [f"{virtual} has no back end"]), "pass what is for other addresses"]
 
@@ -250,7 +250,7 @@ class LoadBalancer(Module):
     def _list(self, tables: Tables) -> str:
         return flow_key.listing(
             f"{flow_key.protocol_name(each.protocol)}"
-            f" {flow_key.endpoint(ip_address(each.ends.client), each.ends.client_port)} {to}"
+            f" {address_and_port(ip_address(each.ends.client), each.ends.client_port)} {to}"
             for _, each, to in self._live(tables)
         )
 

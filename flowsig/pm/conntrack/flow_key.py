@@ -15,6 +15,7 @@ from flowsig.pattern.names import ICMP, ICMP6, TCP, UDP, WITH_PORTS
 from flowsig.pm import arguments as a
 from flowsig.pm.module import Handler, Tables
 from flowsig.pm.packet.parse import ADDRESS, Unknown
+from flowsig.text import address_and_port
 
 DEFAULT_CAPACITY = 65536
 MAX_FLOWS = 1 << 22
@@ -138,13 +139,6 @@ def unpacked(data: bytes, family: int) -> Address:
     return IPv4Address(low) if family == 4 else IPv6Address(high << 64 | low)
 
 
-def endpoint(address: Address, port: int) -> str:
-    """Writes an address with its port, if it has one."""
-    if not port:
-        return str(address)
-    return f"{address}:{port}" if address.version == 4 else f"[{address}]:{port}"
-
-
 def protocol_name(number: int) -> str:
     """Returns an IP protocol's name, or its number as text."""
     return _NAMES.get(number, str(number))
@@ -154,7 +148,7 @@ def text(key: bytes) -> str:
     """Writes a KEY as its protocol, client and server."""
     found = KEY.unpack(key)
     ends = (
-        endpoint(unpacked(found[side], found["family"]), found[f"{side}_port"])
+        address_and_port(unpacked(found[side], found["family"]), found[f"{side}_port"])
         for side in ("client", "server")
     )
     return " ".join((protocol_name(found["protocol"]), *ends))

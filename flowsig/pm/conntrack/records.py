@@ -15,6 +15,7 @@ from flowsig.pm.conntrack import flow_key
 from flowsig.pm.conntrack import tables as t
 from flowsig.pm.conntrack.tcp import State
 from flowsig.pm.module import Handler, Tables
+from flowsig.text import address_and_port
 
 VERSION = 1
 MAX_LISTED = 100_000
@@ -32,7 +33,7 @@ class Ends(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         ends = ((self.client, self.client_port), (self.server, self.server_port))
-        return " ".join(flow_key.endpoint(ip_address(address), port) for address, port in ends)
+        return " ".join(address_and_port(ip_address(address), port) for address, port in ends)
 
 
 class Connection(msgspec.Struct, frozen=True):

@@ -8,7 +8,7 @@ exact.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate, count
 from typing import Any
@@ -142,22 +142,3 @@ def _walk(trail: _Trail) -> Walk:
         else:
             links.append(step)
     return Walk(entry, tuple(links), exit_, tuple(places))
-
-
-def spread(demands: Sequence[float], free: Sequence[float]) -> tuple[int, ...] | None:
-    """MIDAS's placement on a given route: first fit in order, and then, from the last PM back,
-    the emptiest platform that keeps the order. Gives each PM's place on the route."""
-    left, first_fits, place = list(free), [], 0
-    for demand in demands:
-        while place < len(left) and left[place] < demand:
-            place += 1
-        if place == len(left):
-            return None
-        left[place] -= demand
-        first_fits.append(place)
-    places, last = list(first_fits), len(left) - 1
-    for index in reversed(range(len(demands))):
-        left[first_fits[index]] += demands[index]
-        last = places[index] = max(range(first_fits[index], last + 1), key=left.__getitem__)
-        left[last] -= demands[index]
-    return tuple(places)

@@ -8,11 +8,11 @@ import pytest
 from msgspec.structs import replace
 
 from bench.domains import domain_of, prefix, random_domain
+from bench.optimal_allocation import least_cost
 from flowsig.nslp.netpaas import Allocate, Discover, Rank, Site
 from svcbrokerd.domain import Infeasible, Usage
 from svcbrokerd.netpaas import NetPaasService, NetworkMap, allocate, discover, rank
 from svcbrokerd.netpaas.allocation import problem_of
-from svcbrokerd.netpaas.exact import least_cost
 from svcbrokerd.netpaas.search import Problem, Search
 
 # p3 -9- p0 -1- p1 -1- p2, p0 -4- p4 -4- p5; p6 is cut off. They have 0, 1, 3, 3, 0, 2, 1 GHz free.

@@ -3,13 +3,15 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
+from bench import optimal_placement
 from bench.domains import domain_of, prefix, random_domain, random_segment
+from bench.placement import spread
 from flowsig.fpr.validate import incompleteness, validate
 from flowsig.nslp.broker import Adjacency, Attachment, Intent, WantedPm
 from flowsig.nslp.model import ActionKind, Fpr
 from svcbrokerd import planning
 from svcbrokerd.domain import Border, End, Infeasible, Segment, Usage
-from svcbrokerd.planning import exact, routes, search
+from svcbrokerd.planning import routes, search
 from svcbrokerd.planning.graph import Graph
 from svcbrokerd.planning.problem import Problem
 
@@ -158,15 +160,15 @@ def test_an_intents_traffic_is_what_its_ends_and_its_filter_have_in_common():
 
 
 def test_midas_spreads_a_chain_without_changing_its_order():
-    assert search.spread([2, 2, 2], [5, 3, 9]) == (0, 2, 2)
-    assert search.spread([4, 4], [3, 5, 3]) is None
+    assert spread([2, 2, 2], [5, 3, 9]) == (0, 2, 2)
+    assert spread([4, 4], [3, 5, 3]) is None
 
 
 def test_the_search_comes_near_the_optimum_and_breaks_no_constraint():
     random, solved = Random(5), 0
     for _ in range(25):
         problem = Problem.of(Graph(random_domain(random, 7)), random_segment(random, 7, 4))
-        least, walk = exact.least_cost(problem), search.best_walk(problem)
+        least, walk = optimal_placement.least_cost(problem), search.best_walk(problem)
         assert (least is None) == (walk is None)
         if walk is not None:
             solved += 1
