@@ -1,4 +1,4 @@
-"""The signald daemon: puts its parts together."""
+"""The signald daemon: builds the protocol, its adapters and the Service-UNI, and runs them."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 
 async def serve(process: daemon.Daemon) -> None:
+    """Opens the store, resumes its services, and serves requests until the daemon is stopped."""
     settings = process.settings
     section = settings.signald
     credentials = tls.for_daemon(settings)
@@ -101,6 +102,7 @@ async def _warm_up(
 
 
 async def _run_periodic(server: UniServer, credentials: tls.Credentials | None) -> None:
+    """Follows renewed certificates, closes stalled connections, and notes failures as events."""
     while True:
         await asyncio.sleep(0.5)
         tls.follow_files(credentials)

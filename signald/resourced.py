@@ -21,7 +21,10 @@ _WATCH_INTERVAL = 0.25
 
 
 class Resourced:
-    """Subclass it, and name the subclass in `[signald] resourced-class`."""
+    """The Platform API's client.
+
+    To intercept requests, subclass it and name the class in `[signald] resourced-class`.
+    """
 
     def __init__(self, settings: Settings) -> None:
         has_plugin = settings.signald.plugin_platform is not None
@@ -32,7 +35,7 @@ class Resourced:
         self._waiting: OrderedDict[int, Done] = OrderedDict()
         self._last_id = 0
         self.has_refused = False
-        """The platform is there, and has said no to something. Internal."""
+        """Whether the controller has ever refused a request. Only signald itself reads this."""
         self._heard_at = 0.0
         self._socket = zmqio.Socket(zmq.DEALER, self._receive)
         self._socket.connect_private(
@@ -62,7 +65,7 @@ class Resourced:
         self.has_refused = self.has_refused or not reply.ok
         if reply.id not in self._waiting:
             return
-        # Answers come in order, so it has died over whatever is older.
+        # Replies come in order, so older requests were lost when the controller restarted.
         for older in range(next(iter(self._waiting)), reply.id):
             if done := self._waiting.pop(older, None):
                 done(api.Reply(False, cause=f"{self._name} was restarted"))
@@ -70,6 +73,7 @@ class Resourced:
             done(reply)
 
     def _watch(self) -> None:
+        """Fails the waiting requests if the controller has been silent for too long."""
         self._watchdog = self._loop.call_later(_WATCH_INTERVAL, self._watch)
         silence = self._loop.time() - self._heard_at
         if self._waiting and silence > self._timeout:

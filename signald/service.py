@@ -31,8 +31,8 @@ A store that is wiped or restored from a backup gets a new epoch.
 Why it is safe:
 
 - Traffic enters a route at the head, and the head opens a generation only after the commit, when
-  every platform has loaded it. A new tail opens its return entry early, which saves a round trip;
-  the platforms before it were sent the Prepare first.
+  every platform has loaded it. Only a new tail opens earlier, for return traffic. That saves a
+  round trip, and an Abort closes it again.
 - A participant that has voted yes never drops that generation by itself, however long the head is
   silent. It keeps asking, and drops it only on the head's word, or on an administrator's.
 - A Decision states what holds, not what to do, and a higher `decided` wins. So it can be repeated

@@ -32,7 +32,10 @@ class DatagramPort:
         asyncio.get_running_loop().add_reader(self._poller.fileno(), self._read)
 
     def send(self, data: bytes, address: str, port: int) -> str:
-        """Returns why the kernel refused it, if it did. A full queue is a loss like any other."""
+        """Sends a datagram, and returns why the kernel refused it, or "".
+
+        A full queue counts as an ordinary loss, not as a refusal.
+        """
         number = None
         for _ in range(3):  # a send can fail with the ICMP error of another peer's datagram
             try:

@@ -7,13 +7,13 @@ import sys
 
 from flowsig.runtime import cli
 from flowsig.runtime.process import daemon
-from transportd.service import Service
+from transportd.service import GistService
 
 CHECK_INTERVAL = 0.5
 WANTED_FILES = 8192
 
 
-async def _check_for_ever(service: Service) -> None:
+async def _check_periodically(service: GistService) -> None:
     while True:
         await asyncio.sleep(CHECK_INTERVAL)
         service.check()
@@ -26,16 +26,16 @@ def _allow_many_connections() -> None:
 
 async def serve(running: daemon.Daemon) -> None:
     _allow_many_connections()
-    service = Service(running.settings)
+    service = GistService(running.settings)
     await service.start()
     running.metrics.append(service.samples)
     # In a group, so that a failed check ends the daemon rather than go unnoticed.
     async with asyncio.TaskGroup() as group:
-        checks = group.create_task(_check_for_ever(service))
+        checks = group.create_task(_check_periodically(service))
         await running.run_until_stopped()
         checks.cancel()
     service.close()
-    await asyncio.sleep(0.01)  # lets the last words to the peers leave
+    await asyncio.sleep(0.01)  # lets the closing errors reach the peers
 
 
 def parser() -> argparse.ArgumentParser:

@@ -12,7 +12,7 @@ from flowsig.gist import events
 from flowsig.gist.api import MAX_PAYLOAD, NetworkNotification, Peer, RecvMessage
 from flowsig.gist.association import Certificate
 from flowsig.gist.config import Config
-from flowsig.gist.node import Node
+from flowsig.gist.node import GistNode
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.security import tls
 from flowsig.runtime.server import family_of
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 
 class Network:
+    """Feeds what the sockets receive to a `GistNode`, and carries out its events."""
+
     def __init__(
         self,
         name: str,
@@ -38,7 +40,7 @@ class Network:
             config = Config(name, endpoint.port, secure=credentials is not None)
         except ValueError as error:
             raise StartError(f"platform-id: {error}") from None
-        self._node = Node(config, SystemRandom(), endpoint.source_for)
+        self._node = GistNode(config, SystemRandom(), endpoint.source_for)
         self._endpoint = endpoint
         self._credentials = credentials
         self._deliver = deliver
@@ -86,7 +88,7 @@ class Network:
         self._node.resume()
 
     def check_trust(self) -> None:
-        """Call twice a second: certificates are renewed, revoked and expire."""
+        """Closes connections whose certificate is revoked or expired. Call it twice a second."""
         self._logged = 0
         if self._credentials is None:
             return
@@ -180,6 +182,7 @@ class Network:
                     self._log(f"a connection with {stream.address} ends: {cause}")
 
     def _write(self, stream: Stream, data: bytes) -> None:
+        """Writes to a stream, and drops the slowest peer if too much is waiting to be sent."""
         stream.write(data)
         if stream.unsent < 65536:
             return
@@ -201,7 +204,7 @@ class Network:
         self._opening.pop(stream.number, None)
 
     def _log(self, text: str) -> None:
-        """Strangers can cause these lines, and must not be able to fill the disk."""
+        """Logs at a limited rate, since strangers can cause these lines and could fill the disk."""
         self._logged += 1
         if self._logged <= _MAX_LOGGED_PER_CHECK:
             log.info("%s", text)

@@ -16,28 +16,30 @@ from transportd.network import Network
 from transportd.sockets import Endpoint
 
 SILENCE_TIME = 3.0
-"""signald registers twice a second; after this long without a word it counts as gone."""
+"""signald registers twice a second; after this many seconds of silence it counts as gone."""
 MAX_UNANSWERED = 32 * api.MAX_PAYLOAD
-"""Bytes handed to a signald that has said nothing since."""
+"""A signald that is sent this many bytes without saying anything counts as stuck."""
 _FRAME_COST = 128
 _NOT_RUNNING = "its signald is not running"
 
 log = logging.getLogger(__name__)
 
 
-class Service:
+class GistService:
+    """Passes messages between signald's ZeroMQ socket and the network."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         endpoint = Endpoint(settings.signald.sigmgr_api_addr, settings.signald.sigmgr_api_port)
         credentials = tls.for_daemon(settings)
         self._network = Network(settings.platform_id, endpoint, credentials, self._deliver)
         self._socket = zmqio.Socket(zmq.ROUTER, self._received)
-        self._gatekeeper = zmqio.secure_server(self._socket, settings.sigmgr.run_dir)
+        self._authenticator = zmqio.secure_server(self._socket, settings.sigmgr.run_dir)
         self._registered = api.encode(api.Registered(secrets.token_hex(8)))
         self._signald = b""
         self._gone = False
         self._early: list[bytes] = []
-        """What came while this daemon was new, and signald had yet to find it."""
+        """Messages that arrived after this daemon started and before signald first registered."""
         self._unanswered = 0
         self._payloads, self._bytes, self._failures = Counter[str](), Counter[str](), 0
         self._heard_at = self._checked_at = monotonic()
@@ -49,10 +51,10 @@ class Service:
     def close(self) -> None:
         self._network.close()
         self._socket.close()
-        self._gatekeeper.close()
+        self._authenticator.close()
 
     def check(self) -> None:
-        """Call twice a second."""
+        """Checks the certificates, and that signald is still there. Call it twice a second."""
         self._network.check_trust()
         now = monotonic()
         if now - self._checked_at > SILENCE_TIME / 2:

@@ -12,7 +12,7 @@ _ANY_IPV4, _ANY = "0.0.0.0", "::"
 
 
 def explain(number: int | None) -> str:
-    """An errno, as part of a sentence."""
+    """Returns an errno's text, to be used as part of a sentence."""
     if number in (errno.ECONNRESET, errno.EPIPE):
         return "the connection was reset"
     return os.strerror(number or 0).lower()
@@ -49,6 +49,7 @@ class Endpoint:
         return bound
 
     def source_for(self, peer: str) -> str:
+        """Returns this host's address towards a peer, or raises ValueError with the reason."""
         family = family_of(peer)
         if all(family_of(address) != family for address in self._addresses):
             raise ValueError(

@@ -21,6 +21,8 @@ _MAX_LINGERING = 128
 
 
 class Owner(Protocol):
+    """Whoever is told of a stream's events."""
+
     def stream_accepted(self, stream: "Stream") -> None: ...
     def stream_ready(self, stream: "Stream") -> None: ...
     def stream_data(self, stream: "Stream", data: bytes) -> None: ...
@@ -109,7 +111,10 @@ class Stream(asyncio.Protocol):
             self._owner.stream_lost(self, tls.explain(error))
 
     def close(self) -> None:
-        """Waits a little for the peer's end: a reset could wipe out the error that was sent."""
+        """Closes, and waits a little for the peer to do so.
+
+        A reset could make the peer lose the error that it was just sent.
+        """
         self._closed = True
         transport = self._transport
         if transport is None or transport.is_closing():

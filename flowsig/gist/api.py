@@ -25,15 +25,18 @@ class Peer(msgspec.Struct, frozen=True, array_like=True):
 
 
 class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
-    pass
+    """The base of the API's messages, which gives them their encoding."""
 
 
 class Register(_Message, frozen=True):
-    """signald is here. Sent at start and about twice a second, so either daemon may restart."""
+    """Says that signald is there. It is sent twice a second, so that either daemon may restart."""
 
 
 class SendMessage(_Message, frozen=True):
-    """Deliver `data` to the peer: in order, at most once. A failure comes as a notification."""
+    """Asks for `data` to be delivered in order and at most once.
+
+    A failure comes as a NetworkNotification.
+    """
 
     peer: Peer
     data: bytes
@@ -46,7 +49,10 @@ class Registered(_Message, frozen=True):
 
 
 class RecvMessage(_Message, frozen=True):
-    """A payload. `peer.name` comes from the verified certificate; `peer` is fit for an answer."""
+    """Brings a payload.
+
+    `peer.name` comes from the verified certificate, and `peer` can be answered.
+    """
 
     peer: Peer
     data: bytes
@@ -68,10 +74,12 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
 def encode(message: Message) -> bytes:
+    """Returns a message's frame."""
     return _VERSION_BYTE + _encoder.encode(message)
 
 
 def decode(frame: bytes) -> Message:
+    """Returns the message in a frame, or raises ApiError."""
     if not frame:
         raise ApiError("an empty frame")
     if frame[0] != VERSION:

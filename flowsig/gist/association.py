@@ -21,9 +21,9 @@ class Certificate(NamedTuple):
     """What TLS has verified about the other end."""
 
     platform: str | None
-    """None unless it is a platform's certificate."""
+    """The platform's name, or None if the certificate is not a platform's."""
     holder: str
-    """For an operator: "tenant acme"."""
+    """Whose it is, in words for an error message, such as "tenant acme"."""
 
 
 class State(Enum):
@@ -36,6 +36,8 @@ class State(Enum):
 
 
 class Association:
+    """A connection to a peer, with its session, its timers and its partly received data."""
+
     def __init__(self, connection: int, state: State, expires: float) -> None:
         self.connection = connection
         self.state = state
@@ -46,7 +48,7 @@ class Association:
         self.response: Message | None = None
 
         self.expires = expires
-        """The handshake's deadline, then that of the routing state."""
+        """When the handshake times out or, once established, when the routing state does."""
         self.query: Message | None = None
         """The Query that waits for its Response."""
         self.query_at = inf
@@ -55,7 +57,7 @@ class Association:
         self.sent_at = inf
         self.hello_interval = inf
 
-        self.joiner = pieces.Joiner()
+        self.reassembler = pieces.Reassembler()
         self._unread = b""
         self._outgoing = self._incoming = _NO_SESSION.mri
 
@@ -76,7 +78,7 @@ class Association:
         self._outgoing, self._incoming = (down, up) if self.querier else (up, down)
 
     def read(self, now: float, data: bytes) -> Iterator[bytes]:
-        """The messages that `data` completes, undecoded."""
+        """Yields the messages that `data` completes, undecoded."""
         if self.state is State.ESTABLISHED:
             self.heard_at = now
         stream, start = self._unread + data, 0

@@ -1,29 +1,31 @@
-"""Who a node is, with its timers and limits. Times are in seconds, sizes in bytes."""
+"""The configuration of a GIST node."""
 
 from dataclasses import dataclass
 
 from flowsig.gist.api import MAX_PAYLOAD
 
 NSLP_ID = 32704
-"""The first of the range for private use (RFC 5971, §9)."""
+"""Flowsig's NSLP id is the first of the range for private use (RFC 5971, §9)."""
 
 
 @dataclass(frozen=True, slots=True)
 class Config:
+    """A node's name and port, with its timers and limits. Times are in seconds, sizes in bytes."""
+
     name: str
     port: int
-    """On which it listens, for UDP and for TCP."""
+    """The node listens on this port for both UDP and TCP."""
     secure: bool = True
     nslp_id: int = NSLP_ID
 
     first_retransmission: float = 0.1
-    """Of a Query; each later one waits twice as long, up to `longest_retransmission`."""
-    longest_retransmission: float = 0.5
+    """A Query is first repeated after this time, which then doubles up to `max_retransmission`."""
+    max_retransmission: float = 0.5
     handshake_time: float = 3.0
     hold_time: float = 3.0
     """An association is dead when its peer has been silent for this long."""
     validity_time: float = 30.0
-    """Of routing state that is not refreshed."""
+    """Routing state expires after this time unless it is refreshed."""
 
     max_peers: int = 1024
     max_connections: int = 2048
@@ -33,7 +35,7 @@ class Config:
     max_queued: int = 16 * MAX_PAYLOAD
     max_half_received: int = 16 * MAX_PAYLOAD
     max_datagrams_per_source: int = 200
-    """Answered in one second."""
+    """At most this many datagrams from one address are answered in a second."""
 
     def __post_init__(self) -> None:
         if not 0 < len(self.name.encode()) < 256:

@@ -7,7 +7,7 @@ PERMANENT_FAILURE = 4
 
 
 class Fault(Enum):
-    """Error class, code and subcode."""
+    """The errors of the catalogue. Each value is the error's class, code and subcode."""
 
     UNKNOWN_VERSION = PROTOCOL_ERROR, 1, 0
     UNKNOWN_TYPE = PROTOCOL_ERROR, 1, 1
@@ -51,7 +51,7 @@ Info = tuple[int, bytes]
 
 
 class GistError(ValueError):
-    """A message is at fault. Holds all that an Error message about it must carry."""
+    """A message is faulty. The exception holds all that an Error message about it must carry."""
 
     def __init__(self, fault: Fault, comment: str = "", infos: tuple[Info, ...] = ()) -> None:
         super().__init__(f"{fault}: {comment}" if comment else str(fault))

@@ -17,8 +17,8 @@ from flowsig.gist.objects import Mri, Nli, Protocol, ProtocolOptions, StackConfi
 _PLAIN = (Protocol.FORWARDS_TCP,)
 _SECURE = (Protocol.TLS, Protocol.FORWARDS_TCP)
 _COOKIE_LIFE = 30
-_SHORTEST_TIME = 0.3
-"""A peer cannot make this node refresh or say hello without pause."""
+_MIN_TIME = 0.3
+"""A peer's timers are raised to this, or it could make this node send without pause."""
 
 
 class HandshakeError(Exception):
@@ -37,16 +37,19 @@ def claimed_name(message: Message) -> str:
 
 
 def validity_time(message: Message) -> float:
-    return max(message.nli.validity_ms / 1000 if message.nli else 0, _SHORTEST_TIME)
+    return max(message.nli.validity_ms / 1000 if message.nli else 0, _MIN_TIME)
 
 
 def hold_time(message: Message) -> float:
     milliseconds = message.configuration.hold_time_ms if message.configuration else 0
-    return max(milliseconds / 1000, _SHORTEST_TIME)
+    return max(milliseconds / 1000, _MIN_TIME)
 
 
 def session_of(message: Message) -> Session:
-    """Of a Query or a Confirm. Raises GistError unless the flow names one sender in full."""
+    """Returns the session of a Query or a Confirm.
+
+    It raises GistError unless the flow names one sender in full.
+    """
     mri = message.mri
     if mri is None or message.session is None:
         raise messages.missing_object("mri")
@@ -61,7 +64,10 @@ def _host_prefix(address: str) -> int:
 
 
 class Handshaker:
-    """Keeps nothing about a Query that it answers: the cookie carries all."""
+    """Builds and checks the handshake's messages.
+
+    It keeps no state for a Query that it answers, since the cookie carries all of it.
+    """
 
     def __init__(self, config: Config, random: Random) -> None:
         self._config = config
@@ -102,7 +108,7 @@ class Handshaker:
         )
 
     def refreshing_response(self, session: Session, query: Message) -> Message:
-        """To be sent over the session's association."""
+        """Returns the Response to a refreshing Query, to be sent over the session's association."""
         return Message(
             Kind.RESPONSE,
             self._config.nslp_id,
@@ -125,7 +131,7 @@ class Handshaker:
         )
 
     def offered_port(self, peer: Peer, response: Message) -> int:
-        """Where the responder takes the connection."""
+        """Returns the TCP port that a Response offers, or raises HandshakeError."""
         if not self._config.secure and claimed_name(response) != peer.name:
             raise HandshakeError(f"the platform there calls itself {claimed_name(response)}")
         profiles = response.proposal or ()
@@ -155,6 +161,7 @@ class Handshaker:
         )
 
     def check_confirm(self, now: float, confirm: Message) -> Session:
+        """Returns a Confirm's session if its cookie is genuine and fresh, or raises GistError."""
         session = session_of(confirm)
         if confirm.configuration is None or confirm.responder_cookie is None:
             raise messages.missing_object("configuration")
@@ -191,6 +198,7 @@ def _check_stack(message: Message) -> None:
 
 
 def check_header(message: Message, nslp_id: int) -> None:
+    """Raises GistError if a message has run out of hops, or is for another NSLP."""
     if message.hops == 0:
         raise GistError(Fault.HOP_LIMIT_EXCEEDED)
     if message.kind not in (Kind.HELLO, Kind.ERROR) and message.nslp_id != nslp_id:

@@ -1,4 +1,4 @@
-"""The service above the associations: for each peer a queue, an order, and up or down."""
+"""The layer above the associations: queues and orders each peer's payloads, and reports loss."""
 
 import hashlib
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _QUEUE_ENTRY_COST = 128
 
 
 class Link:
-    """Sends on its oldest association alone, which keeps the order."""
+    """The associations with one peer. Only the oldest is sent on, which keeps the order."""
 
     def __init__(self, stream: int) -> None:
         self.stream = stream
@@ -33,6 +33,8 @@ class Link:
 
 
 class Links:
+    """All links of a node, with the limits on what may wait in their queues."""
+
     def __init__(self, config: Config, random: Random, events: list[Event]) -> None:
         self._config = config
         self._events = events
@@ -79,6 +81,7 @@ class Links:
             self._queued += cost
 
     def deliver(self, peer: Peer, payload: Payload) -> None:
+        """Hands a payload to the application, unless a later one of its stream has come already."""
         key = peer.name, payload.stream
         last = self._last_numbers.pop(key, 0)
         self._last_numbers[key] = max(last, payload.number)
@@ -94,7 +97,7 @@ class Links:
             self._events.append(NetworkNotification(peer, True, ""))
 
     def report(self, peer: Peer, cause: str) -> None:
-        """Something meant for the peer may be lost. The next word from it reports it up again."""
+        """Reports that data for a peer may be lost. Its next message reports it as up again."""
         if peer in self._links:
             self._links[peer].up = False
         self._events.append(NetworkNotification(peer, False, cause))

@@ -23,7 +23,7 @@ from flowsig.gist.objects import (
 
 VERSION = 1
 MAGIC = bytes.fromhex("4e04bda5")
-"""Comes before the message in a UDP datagram."""
+"""This number comes before the message in a UDP datagram."""
 MAX_OBJECT_VALUE = 4 * 0xFFF
 
 _HEADER = struct.Struct("!BBHHBB")
@@ -31,7 +31,7 @@ _OBJECT_HEADER = struct.Struct("!HH")
 _C_FLAG, _S_FLAG, _R_FLAG, _E_FLAG = 0x80, 0x80, 0x40, 0x20
 _MANDATORY, _RESERVED = 0b00, 0b11
 _MAX_QUOTED = 128
-"""Of a faulty object, so that an Error is never much larger than what caused it."""
+"""An Error quotes only this much of an object, so that it is never much larger than its cause."""
 
 
 class Kind(IntEnum):
@@ -119,6 +119,7 @@ _KINDS = tuple(Kind)
 
 
 def encode(message: Message) -> bytes:
+    """Returns a message's bytes, without the magic number of a datagram."""
     body = b""
     for field in _GRAMMAR[message.kind].order:
         if (value := getattr(message, field)) is not None:
@@ -144,7 +145,7 @@ def _encode_object(field: str, value: object) -> bytes:
 
 
 def size_at(stream: bytes, start: int) -> int | None:
-    """How long the message that begins at `start` is; None until its header is whole."""
+    """Returns the size of the message that begins at `start`, or None until its header is whole."""
     if len(stream) - start < COMMON_HEADER_SIZE:
         return None
     if stream[start] != VERSION:
@@ -153,7 +154,7 @@ def size_at(stream: bytes, start: int) -> int | None:
 
 
 def decode(raw: bytes) -> Message:
-    """One whole message. Raises GistError, and nothing else."""
+    """Decodes one whole message. It raises GistError, and nothing else."""
     if len(raw) < COMMON_HEADER_SIZE:
         raise _wrong_length(0)
     version, hops, words, nslp_id, kind_byte, flags = _HEADER.unpack_from(raw)
@@ -179,7 +180,7 @@ def decode(raw: bytes) -> Message:
 
 
 def _split_objects(raw: bytes) -> Iterator[tuple[int, int, bytes]]:
-    """Each object's extensibility flags, type and value."""
+    """Yields each object's extensibility flags, type and value."""
     at = COMMON_HEADER_SIZE
     while at + 4 <= len(raw):
         flags_and_type, words = _OBJECT_HEADER.unpack_from(raw, at)
@@ -249,18 +250,21 @@ def missing_object(field: str) -> GistError:
 
 
 def value_error(fault: Fault, comment: str, message: Message, *fields: str) -> GistError:
-    """An error about objects that are well formed, yet cannot be accepted."""
+    """Returns an error about objects that are well formed, yet cannot be accepted."""
     quoted = (_quote(_encode_object(field, getattr(message, field))) for field in fields)
     return GistError(fault, comment, tuple(quoted))
 
 
 def is_error(raw: bytes) -> bool:
-    """Even if it cannot be decoded: an Error is never answered, or two nodes would never stop."""
+    """Returns whether a message is an Error, even if it cannot be decoded.
+
+    An Error is never answered, or two nodes would never stop.
+    """
     return len(raw) >= COMMON_HEADER_SIZE and raw[6] & ~_C_FLAG == Kind.ERROR
 
 
 def error_about(raw: bytes, error: GistError, nli: Nli | None = None) -> Message:
-    """The Error that answers `raw`. `nli` is the sender's own, and only for a datagram."""
+    """Returns the Error that answers `raw`. Give this node's `nli` only for a datagram."""
     error_class, code, subcode = error.fault.value
     known: dict[str | None, bytes] = {}
     if code != Fault.UNKNOWN_VERSION.value[1]:  # errors in the header quote no object (A.4.4.1)
@@ -287,4 +291,4 @@ def error_about(raw: bytes, error: GistError, nli: Nli | None = None) -> Message
 
 
 _SELF_EXPLAINED = (Fault.ENDPOINT_FOUND, Fault.UNKNOWN_NSLP)
-"""Their names would only puzzle an operator; their comments say all."""
+"""These errors are shown by their comments alone, since their names would puzzle an operator."""

@@ -23,8 +23,8 @@ _KEEP_ALIVE = Message(Kind.HELLO, hello_id=0)
 _NO_HEADER = bytes(COMMON_HEADER_SIZE)
 
 
-class Node:
-    """After any call, act on `take_events()`, and call `tick` at `deadline`.
+class GistNode:
+    """One platform's GIST. After any call, act on `take_events()`, and call `tick` at `deadline`.
 
     `source_for` gives this node's address towards a peer's, or raises ValueError with the reason
     why it has none. Outside a simulation `random` must be a SystemRandom.
@@ -56,6 +56,7 @@ class Node:
     # The application
 
     def send(self, now: float, peer: Peer, data: bytes) -> None:
+        """Sends a payload, and first opens an association if there is none."""
         if peer not in self._links:
             try:
                 peer = Peer(peer.name, canonical_address(peer.address), peer.port)
@@ -67,7 +68,7 @@ class Node:
         self._links.send(now, peer, data)
 
     def refuse(self, now: float, cause: str) -> None:
-        """The application is gone: tell every peer why, now and until `resume`."""
+        """Tells every peer why the application is gone, now and until `resume`."""
         self._refusal = cause
         error = messages.error_about(_NO_HEADER, GistError(Fault.UNKNOWN_NSLP, cause))
         for association in list(self._associations.values()):
@@ -109,7 +110,7 @@ class Node:
                 self._send_datagram(messages.error_about(raw, error, nli), address, port)
 
     def unreachable(self, now: float, address: str, port: int, cause: str) -> None:
-        """A datagram to there was refused, by the kernel or by ICMP."""
+        """Ends the handshakes with an address that the kernel or ICMP says is unreachable."""
         for asking in list(self._own_sessions.values()):
             peer = asking.peer
             if asking.state is State.QUERYING and (peer.address, peer.port) == (address, port):
@@ -153,7 +154,7 @@ class Node:
     # Connections
 
     def accept(self, now: float, address: str) -> int:
-        """Names a new incoming connection; call `connected` once TLS, if any, is through."""
+        """Returns the number of a new incoming connection. Call `connected` once TLS is through."""
         config = self._config
         if self._unconfirmed and (
             len(self._unconfirmed) >= config.max_unconfirmed
@@ -173,7 +174,7 @@ class Node:
         if (association := self._associations.get(connection)) is None:
             return
         association.certificate = certificate
-        if self._config.secure and (problem := _distrust(association)):
+        if self._config.secure and (problem := _certificate_error(association)):
             self._drop(now, association, problem)
         elif (response := association.response) is not None:
             confirm = self._handshaker.confirm(association.session, response)
@@ -184,7 +185,7 @@ class Node:
             self._links.established(now, association)
 
     def closed(self, now: float, connection: int, cause: str) -> None:
-        """The connection could not be opened, or is lost. A Close follows, as for any other."""
+        """Notes that a connection could not be opened, or is lost. A Close event follows."""
         if (association := self._associations.get(connection)) is not None:
             self._drop(now, association, cause)
 
@@ -238,7 +239,7 @@ class Node:
             comment = "it was used before"
             raise messages.value_error(Fault.INVALID_COOKIE, comment, confirm, "responder_cookie")
         peer = Peer(name, session.mri.source, session.mri.source_port or 0)
-        if refusal := self._refusal or self._lack_of_room(peer):
+        if refusal := self._refusal or self._limit_error(peer):
             raise GistError(Fault.UNKNOWN_NSLP, refusal)
         association.peer, association.session = peer, session
         association.establish(now, config.validity_time, handshake.hold_time(confirm))
@@ -254,7 +255,7 @@ class Node:
         if confirm.data is not None:
             self._piece_received(association, confirm.data)
 
-    def _lack_of_room(self, peer: Peer) -> str:
+    def _limit_error(self, peer: Peer) -> str:
         config = self._config
         if peer not in self._links and len(self._links) >= config.max_peers:
             return f"it already has {config.max_peers} peers"
@@ -271,10 +272,10 @@ class Node:
             self._drop(now, association, "the peer's own association serves", lossless=True)
 
     def _piece_received(self, association: Association, piece: bytes) -> None:
-        joiner = association.joiner
-        before = joiner.held
-        payload = joiner.add(piece)
-        self._half_received += joiner.held - before
+        reassembler = association.reassembler
+        before = reassembler.held
+        payload = reassembler.add(piece)
+        self._half_received += reassembler.held - before
         if payload is not None:
             self._links.deliver(association.peer, payload)
         elif self._half_received > self._config.max_half_received:
@@ -309,9 +310,7 @@ class Node:
             association.query_interval = config.first_retransmission
         self._send_datagram(association.query, peer.address, peer.port)
         association.query_at = now + association.query_interval
-        association.query_interval = min(
-            2 * association.query_interval, config.longest_retransmission
-        )
+        association.query_interval = min(2 * association.query_interval, config.max_retransmission)
 
     def _refreshed(self, now: float, association: Association, validity_time: float) -> None:
         association.query = None
@@ -327,7 +326,7 @@ class Node:
         association.state = State.CLOSED
         del self._associations[association.connection]
         self._unconfirmed.pop(association.connection, None)
-        self._half_received -= association.joiner.held
+        self._half_received -= association.reassembler.held
         if association.peer is not NO_PEER:
             sessions = self._own_sessions if association.querier else self._confirmed_sessions
             del sessions[association.session.id]
@@ -336,6 +335,7 @@ class Node:
     # Timers
 
     def tick(self, now: float) -> None:
+        """Retransmits Queries, sends keep-alives, and drops the associations that have expired."""
         config = self._config
         # If this node was itself held up, its peers' answers may be waiting unread.
         held_up = now - self.deadline > config.hold_time / 3
@@ -384,7 +384,8 @@ def _answers(response: Message, asking: Association) -> bool:
     )
 
 
-def _distrust(association: Association) -> str:
+def _certificate_error(association: Association) -> str:
+    """Returns why the other end is not the platform that it should be, or ""."""
     certificate = association.certificate
     if certificate is None:
         return "it showed no certificate"

@@ -27,7 +27,7 @@ class Protocol(IntEnum):
 
 
 Profile = tuple[int, ...]
-"""Protocols from top to bottom."""
+"""A protocol stack, listed from top to bottom."""
 
 
 def padded(value: bytes) -> bytes:
@@ -35,7 +35,7 @@ def padded(value: bytes) -> bytes:
 
 
 def canonical_address(address: str) -> str:
-    """The spelling that decoding gives. Raises ValueError unless it is an IP address."""
+    """Returns an address as decoding spells it. It raises ValueError unless it is an IP address."""
     version, packed = _pack_address(address)
     return socket.inet_ntop(_FAMILIES[version][0], packed)
 
@@ -217,7 +217,7 @@ def decode_proposal(value: bytes) -> tuple[Profile, ...]:
 class ProtocolOptions(msgspec.Struct, frozen=True):
     protocol: int
     profile: int = 0
-    """Counted from 1; 0 is every profile."""
+    """The profile that the options apply to, counted from 1. 0 stands for every profile."""
     data: bytes = b""
     disabled: bool = False
 
@@ -267,7 +267,7 @@ class ErrorData(msgspec.Struct, frozen=True):
     header: bytes
     session: bytes | None = None
     mri: bytes | None = None
-    """Left encoded: it may be of a routing method that this node does not know."""
+    """It is left encoded, since it may be of a routing method that this node does not know."""
     infos: tuple[Info, ...] = ()
     comment: str = ""
     datagram: bool = False

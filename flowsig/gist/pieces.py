@@ -16,9 +16,9 @@ MAX_PIECE = MAX_OBJECT_VALUE - _HEADER.size
 
 class Payload(NamedTuple):
     stream: int
-    """The same for all that one run of a sender addresses to one peer."""
+    """This id is the same for all that one run of a sender addresses to one peer."""
     number: int
-    """Rises within a stream, so that what an older association delivers late is known as late."""
+    """It rises within a stream, so that what an older association delivers late can be dropped."""
     data: bytes
 
 
@@ -29,8 +29,8 @@ def split(payload: Payload) -> Iterator[bytes]:
         yield _HEADER.pack(VERSION, len(piece), len(data), stream, number) + padded(piece)
 
 
-class Joiner:
-    """Takes one association's pieces, which arrive in order."""
+class Reassembler:
+    """Joins one association's pieces, which arrive in order, into payloads."""
 
     def __init__(self) -> None:
         self._begun: tuple[int, int, int] | None = None
@@ -41,6 +41,7 @@ class Joiner:
         return len(self._data)
 
     def add(self, raw: bytes) -> Payload | None:
+        """Takes a piece, and returns the payload if that completes it."""
         if len(raw) < _HEADER.size:
             raise _refusal("a piece without its header")
         version, size, total, stream, number = _HEADER.unpack_from(raw)

@@ -9,19 +9,21 @@ from signald.protocol.node import SignallingNode
 from signald.uni.event_log import MAX_TEXT_LENGTH, EventLog
 
 MAX_REPORTS = 1000
-"""In one message, so that it stays far below the limit of a request."""
+"""One message holds at most this many, so that it stays far below the limit of a request."""
 FRESH_SECONDS = 0.05
-"""For so long one look at the services serves all brokers."""
+"""One pass over the services serves all brokers for this long."""
 
 
 class Reporter:
+    """Lists the services here that a broker owns, with their versions and health."""
+
     def __init__(self, node: SignallingNode, events: EventLog) -> None:
         self._node, self._events = node, events
         self._reports: dict[str, Report] = {}
         self._made_at = float("-inf")
 
     def reports(self) -> dict[str, Report]:
-        """By booking. It returns the same dictionary for as long as nothing changes."""
+        """Returns the reports by booking, in the same dictionary for as long as none changes."""
         node = self._node
         if node.env.now() - self._made_at < FRESH_SECONDS:
             return self._reports
@@ -41,13 +43,14 @@ class Reporter:
 
 
 class Feed:
-    """What one broker has been told on one connection."""
+    """Remembers what one broker has been told on one connection."""
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._told: dict[str, Report] | None = None
 
     def news(self) -> News:
+        """Returns what has changed since the last call, or the first part of it."""
         reports, told, is_first = self._reporter.reports(), self._told or {}, self._told is None
         if reports is self._told:
             return News()

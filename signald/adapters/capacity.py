@@ -13,17 +13,20 @@ from flowsig.runtime.settings import Settings, adjacency
 
 USUAL_HERTZ = 2e9
 METER_TICKS = 500
-"""Five seconds."""
+"""The load is averaged over this many clock ticks of each CPU, which are five seconds."""
 
 
 def own_capacity() -> float:
-    """Cycles a second of the CPUs that this process may use."""
+    """Returns the cycles a second of the CPUs that this process may use."""
     clock = re.search(r"^cpu MHz\s*: ([0-9.]+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return len(os.sched_getaffinity(0)) * (float(clock[1]) * 1e6 if clock else USUAL_HERTZ)
 
 
 class Meter:
-    """The share of the CPUs that programs have lately used. Packets run in softirqs, outside it."""
+    """Measures the share of the CPUs that programs use.
+
+    Packets run in softirqs, and do not count.
+    """
 
     def __init__(self, source: Path = Path("/proc/stat")) -> None:
         self._source, self._share = source, 0.0
@@ -44,7 +47,10 @@ class Meter:
 
 
 def describe(settings: Settings, capacity: float, meter: Meter, local: str) -> Registration:
-    """`local` is the address that the broker sees: it stands in for a wildcard."""
+    """Returns this platform's registration.
+
+    `local`, the address that the broker sees, stands in for a wildcard address.
+    """
 
     def reachable(address: str) -> str:
         return local if ipaddress.ip_address(address).is_unspecified else address

@@ -23,11 +23,11 @@ _Update = tuple[tuple[DnsName, ...], tuple[DnsName, ...], Callable[[str], None]]
 
 
 class _Unsigned(Exception):
-    pass
+    """The server's reply has no TSIG signature, so anyone may have sent it."""
 
 
 class DnsUpdater:
-    """One update at a time, so that a name's removal cannot overtake its return."""
+    """Sends one update at a time, so that a name's removal and its return keep their order."""
 
     def __init__(self, section: DnsSection) -> None:
         self._section = section
@@ -62,7 +62,7 @@ class DnsUpdater:
             except (OSError, dns.exception.Timeout) as error:
                 cause = f"{failed}: {getattr(error, 'strerror', None) or 'no answer'}"
                 soon(done, cause)
-                # Those behind it would each wait as long, for nothing.
+                # The queued updates fail too, since each would wait as long in vain.
                 while not self._queue.empty():
                     soon(self._queue.get_nowait()[2], cause)
             except dns.tsig.PeerError as error:

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class DaemonEnvironment:
-    """The daemon's `Environment`."""
+    """Implements `Environment` with the daemon's event loop, sockets and threads."""
 
     def __init__(
         self,

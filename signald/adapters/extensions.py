@@ -13,7 +13,7 @@ Base = TypeVar("Base")
 
 
 def subclass(base: type[Base], named: str, key: str, folder: Path) -> type[Base]:
-    """`named` is MODULE:CLASS or FILE.py:CLASS, or empty for the base itself."""
+    """Returns the class that MODULE:CLASS or FILE.py:CLASS names, or `base` if nothing is named."""
     if not named:
         return base
     source, _, name = named.rpartition(":")

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class GistClient:
+    """Sends and receives NSLP messages through transportd, and registers with it periodically."""
+
     def __init__(
         self,
         settings: Settings,
@@ -41,7 +43,7 @@ class GistClient:
         self._register()
 
     def send(self, to: Platform, message: Object) -> None:
-        """A message leaves at once, but those that follow in this turn of the loop go together."""
+        """Sends a message at once. More for that peer in this turn of the loop go as one batch."""
         data = messages.encode(message)
         batch = self._batches.get(to)
         if batch is None:

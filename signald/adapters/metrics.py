@@ -11,6 +11,7 @@ from signald.uni.audit import Auditor
 
 
 def samples(node: SignallingNode, auditor: Auditor, max_services: int) -> Iterator[metrics.Sample]:
+    """Yields the present value of each metric. At most `max_services` are named as degraded."""
     me = node.me.name
     headed = sum(key.head == me and bool(each.record.live) for key, each in node.services.items())
     degraded = [key for key in auditor.events.degraded if key.head == me]

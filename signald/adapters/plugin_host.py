@@ -17,11 +17,13 @@ from flowsig.runtime.process import daemon
 from flowsig.runtime.settings import Settings
 
 NAME = "plugin-host"
-HEALTH_LASTS = {True: 5.0, False: 1.0}
-"""Seconds, by the answer: a plugin that is started for each request is asked no more often."""
+HEALTH_CACHE_SECONDS = {True: 5.0, False: 1.0}
+"""How long a good and a bad health reply are reused, since each may cost a new process."""
 
 
 class PlatformPlugin:
+    """Passes Platform API requests to the plugin, and turns its failures into refusals."""
+
     def __init__(self, settings: Settings) -> None:
         section = settings.signald
         assert section.plugin_platform is not None
@@ -34,7 +36,7 @@ class PlatformPlugin:
         if time.monotonic() >= self._health_until:
             self._health = await self._call(request)
             if not (self._plugin.is_persistent and self._health.ok):
-                self._health_until = time.monotonic() + HEALTH_LASTS[self._health.ok]
+                self._health_until = time.monotonic() + HEALTH_CACHE_SECONDS[self._health.ok]
         return self._health
 
     def close(self) -> None:
@@ -57,7 +59,7 @@ async def serve(process: daemon.Daemon) -> None:
         queue.put_nowait((frames[0], api.decode_request(frames[-1])))
 
     async def work() -> None:
-        """One request at a time, so that a plugin needs no locks."""
+        """Serves one request at a time, so that a plugin needs no locks."""
         while True:
             peer, request = await queue.get()
             reply = await plugin.ask(request)

@@ -27,6 +27,8 @@ class _Answer(msgspec.Struct):
 
 
 class Plugins:
+    """Runs the notify plugin and the routing helper, in the format of docs/plugins.md."""
+
     def __init__(self, settings: Settings) -> None:
         def plugin(path: Path | None) -> Plugin | None:
             timeout = settings.signald.plugin_timeout

@@ -38,45 +38,55 @@ _CHECKSUMS = (
     "ALTER TABLE services ADD spare BLOB",
     "ALTER TABLE outcomes ADD checksum INTEGER",
 )
-"""From format 1, which is the schema above, to format 2."""
+"""These statements upgrade format 1, which is the schema above, to format 2."""
 
 log = logging.getLogger(__name__)
 
 
 class Damaged(Exception):
-    pass
+    """The file is no longer a sound store."""
 
 
 class Row(NamedTuple):
+    """An encoded record, ready to be stored."""
+
     record: bytes
     is_only_copy: bool
     """No other platform could give it back, so the store keeps a spare."""
 
 
 class Contents(NamedTuple):
+    """All that a store holds."""
+
     epoch: int
     records: list[Record]
     outcomes: list[tuple[str, Reply]]
     damaged: tuple[ServiceKey, ...] = ()
     """The services whose records fail their checksums."""
     mended: tuple[Record, ...] = ()
-    """Those of `records` that were read from their spare copies."""
+    """The records that were read from their spare copies."""
     doubtful: tuple[Record, ...] = ()
-    """What can still be read of the `damaged`. It serves only to hold their traffic back."""
+    """What can still be read of the damaged records. It serves only to block their traffic."""
 
 
 class Store:
+    """A platform's store.
+
+    The daemon opens it, and then only `StoreWriter`'s thread writes to it.
+    """
+
     def __init__(self, folder: Path, platform: str) -> None:
         self.path = folder / FILE_NAME
         self._platform = platform
         self._db: sqlite3.Connection | None = None
         self.error = ""
-        """Why it could be opened only for reading."""
+        """Why the store could be opened only for reading, or ""."""
 
     def open(self, scratch: Path) -> Contents:
-        """A damaged file is put aside, and a new store begins a new epoch.
+        """Opens or creates the store, and returns its contents.
 
-        One that cannot be written is read all the same, from a copy in `scratch`.
+        A damaged file is put aside, and a new store begins a new epoch. One that cannot be written
+        is read all the same, from a copy in `scratch`.
         """
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -119,7 +129,7 @@ class Store:
                 db.execute(statement)
             db.execute("INSERT INTO store VALUES (?, ?, 0)", (self._platform, contents.epoch))
         else:
-            contents = self._begun(db, found)
+            contents = self._with_epoch(db, found)
             if contents.epoch != found.epoch:
                 db.execute("UPDATE store SET epoch = ?, is_copy = 0", (contents.epoch,))
         is_old = not _has_checksums(db)
@@ -134,7 +144,11 @@ class Store:
         return contents
 
     def read_copy(self, scratch: Path) -> Contents:
-        """It writes nothing to the store. SQLite reads a log only where it can write beside it."""
+        """Reads the store without writing to it.
+
+        It works on a copy in `scratch`, since SQLite reads a write-ahead log only where it can
+        write beside it.
+        """
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             copy = Path(folder, FILE_NAME)
             for ending in ("", "-wal"):
@@ -143,13 +157,13 @@ class Store:
             with contextlib.closing(sqlite3.connect(copy)) as db:
                 try:
                     if found := read(db, self.path, self._platform):
-                        return self._begun(db, found)
+                        return self._with_epoch(db, found)
                 except Damaged as error:
                     log.error("%s is damaged (%s); run `sigmgr recover`", self.path, error)
         return Contents(_new_epoch(), [], [])
 
-    def _begun(self, db: sqlite3.Connection, found: Contents) -> Contents:
-        """A head that may have forgotten a decision begins a new epoch."""
+    def _with_epoch(self, db: sqlite3.Connection, found: Contents) -> Contents:
+        """Begins a new epoch if the head may have forgotten a decision, as a backup may have."""
         if not db.execute("SELECT is_copy FROM store").fetchone()[0]:
             has_forgotten = any(each.head == self._platform for each in found.damaged)
             return found._replace(epoch=_new_epoch()) if has_forgotten else found
@@ -163,7 +177,7 @@ class Store:
     def commit(
         self, records: dict[bytes, Row | None], outcomes: list[tuple[str, bytes]], keep: int
     ) -> str:
-        """One transaction, on disk when this returns. Returns the cause if it failed."""
+        """Writes one transaction through to the disk, and returns the cause if that fails."""
         if (db := self._db) is None:
             return self.error
         try:
@@ -211,12 +225,12 @@ def _new_epoch() -> int:
 
 
 def _has_checksums(db: sqlite3.Connection) -> bool:
-    """By the table itself: one flipped bit in the format's number must not turn them off."""
+    """Looks at the table itself, since a flipped bit in the format must not turn checksums off."""
     return len(db.execute("PRAGMA table_info(services)").fetchall()) > 2
 
 
 def read(db: sqlite3.Connection, path: Path, platform: str) -> Contents | None:
-    """None for an empty file."""
+    """Checks a store and returns its contents, or None for an empty file. It may raise Damaged."""
     try:
         version = db.execute("PRAGMA user_version").fetchone()[0]
         if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:

@@ -7,7 +7,8 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from flowsig.nslp import codec
 from flowsig.nslp.model import ServiceKey
@@ -16,14 +17,13 @@ from flowsig.nslp.uni import Reply
 from signald.adapters.store import Store, row_of
 from signald.protocol.core.bounded import MAX_KEPT
 
-# Long enough for a Prepare and its Decision to become one write, off the path of the reply.
-UNHURRIED = 0.05
+# A write that is not urgent waits this long, so that a Prepare and its Decision become one write.
+BATCH_SECONDS = 0.05
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class _Batch:
+class _Batch(Struct):
     records: dict[ServiceKey, Record | None] = field(default_factory=dict)
     outcomes: list[tuple[str, Reply]] = field(default_factory=list)
     callbacks: list[Callable[[str], None]] = field(default_factory=list)
@@ -31,6 +31,8 @@ class _Batch:
 
 
 class StoreWriter:
+    """Collects changes into a batch, and commits one batch at a time (group commit)."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._loop = asyncio.get_running_loop()
@@ -54,6 +56,7 @@ class StoreWriter:
         self._open_batch(urgent=False).records[key] = None
 
     def close(self) -> None:
+        """Writes what is left, and waits until it is on disk."""
         self._is_writing = False
         self._flush()
         self._queue.put(None)
@@ -64,13 +67,13 @@ class StoreWriter:
         if self._batch is None:
             self._batch = _Batch()
             if not urgent:
-                self._timer = self._loop.call_later(UNHURRIED, self._hurry)
+                self._timer = self._loop.call_later(BATCH_SECONDS, self._flush_late)
         if urgent and not self._batch.urgent:
             self._batch.urgent = True
             self._loop.call_soon(self._flush)
         return self._batch
 
-    def _hurry(self) -> None:
+    def _flush_late(self) -> None:
         if self._batch is not None:
             self._batch.urgent = True
             self._flush()

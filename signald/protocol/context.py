@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from flowsig.nslp.model import Platform
 from signald.protocol.core.environment import Environment
@@ -11,8 +11,7 @@ from signald.protocol.policy import Policy
 from signald.protocol.shares.reconciler import Reconciler
 
 
-@dataclass(slots=True)
-class Context:
+class Context(Struct):
     """What it takes to vote and to follow a decision."""
 
     env: Environment

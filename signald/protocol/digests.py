@@ -24,7 +24,7 @@ INTERVAL = 1.0
 SILENT_AFTER = 3.5 * INTERVAL
 FORGOTTEN_AFTER = 30.0
 MAX_PAUSE = 32
-"""Digests to let pass before a difference that will not go away is worked on again."""
+"""At most this many digests pass before a lasting difference is acted on again."""
 
 _SUMS = struct.Struct(f"!{BUCKETS}Q")
 
@@ -81,7 +81,7 @@ class Digests:
         self._counted[key] = state, bucket, tuple(each.name for each in faults)
 
     def send_periodically(self) -> None:
-        """Starts sending digests, for good."""
+        """Sends digests now and once a second, and finds peers that are silent or unused."""
         self._env.call_later(INTERVAL, self.send_periodically)
         now = self._env.now()
         for peer in list(self._peers.known.values()):
@@ -100,6 +100,7 @@ class Digests:
         self._env.send(peer.platform, digest)
 
     def take(self, sender: Platform, digest: Digest) -> None:
+        """Compares a peer's digest, and repairs the services in each bucket that differs."""
         peer = self._peers.peer(sender)
         if not {len(digest.buckets), len(digest.contents)} <= {0, _SUMS.size}:
             return
@@ -123,7 +124,11 @@ class Digests:
                     self._repair(self._table.services[key], peer.platform)
 
     def _is_due(self, peer: Peer, bucket: int, sums: tuple[int, int]) -> bool:
-        """A difference that changes is most likely a request under way, and is given time."""
+        """Returns whether to act on a difference now.
+
+        One that keeps changing is most likely a request under way, and is given time. One that
+        stays is acted on less and less often.
+        """
         difference = peer.differences.setdefault(bucket, Difference())
         difference.seen += 1
         stands, difference.sums = difference.sums == sums, sums
@@ -133,6 +138,7 @@ class Digests:
         return True
 
     def _repair(self, service: Service, platform: Platform) -> None:
+        """Tells a peer what this platform knows of a service, in the way that its role allows."""
         current = service.record.current
         if service.key.head == self._me:
             commit.tell(self._env, service, platform)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from flowsig.nslp import nni
 from flowsig.nslp.model import Platform
@@ -24,8 +25,7 @@ from signald.protocol.status import Status
 log = logging.getLogger(__name__)
 
 
-@dataclass(slots=True)
-class Dispatcher:
+class Dispatcher(Struct):
     """Decides who may send what, so that the state machine sees only messages that it can trust."""
 
     env: Environment

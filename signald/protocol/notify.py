@@ -1,10 +1,10 @@
-"""Notify: travels a service's route, runs each platform's plugin, and brings the answers back."""
+"""Carries a Notify along a route, runs each platform's plugin, and collects the answers."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from flowsig.nslp.model import Generation, Platform
@@ -16,8 +16,7 @@ from signald.protocol.prepare import MAX_WAIT
 from signald.protocol.rpc import RpcClient
 
 
-@dataclass(slots=True)
-class Notifier:
+class Notifier(Struct):
     """Starts Notifies, and relays those of other platforms."""
 
     _env: Environment
@@ -28,7 +27,7 @@ class Notifier:
     def originate(
         self, generation: Generation, text: str, wait: float, done: Callable[[Notified], None]
     ) -> None:
-        """From the head it goes down the route; from any other platform, up."""
+        """Starts a Notify. From the head it goes down the route, and from any other platform up."""
         upstream = generation.key.head != self._me
         notify = Notify(0, generation.key, self._me, int(wait * 1000), upstream, text)
         self._relay(generation, notify, done)
@@ -40,6 +39,8 @@ class Notifier:
         self._relay(generation, notify, lambda _: None)
 
     def receive(self, sender: Platform, notify: Notify) -> None:
+        """Relays a Notify if it comes from the right neighbour on the service's route."""
+
         def answer(notified: Notified) -> None:
             self._env.send(sender, notified)
 
@@ -61,6 +62,7 @@ class Notifier:
     def _relay(
         self, generation: Generation, notify: Notify, done: Callable[[Notified], None]
     ) -> None:
+        """Runs the plugin and asks the next platform at the same time, then joins the answers."""
         following = self._neighbour(generation, -1 if notify.upstream else 1)
         parts: list[Notified | None] = [None, None if following else Notified(0)]
 
@@ -87,10 +89,4 @@ class Notifier:
         if following is not None:
             wait = min(notify.timeout_ms / 1000, MAX_WAIT)
             onward = int(1000 * wait * (1 - 1 / (2 * len(generation.fpr.fpros))))
-            self._rpc.ask(
-                following,
-                lambda number: replace(notify, id=number, timeout_ms=onward),
-                Notified,
-                wait,
-                answered,
-            )
+            self._rpc.ask(following, replace(notify, timeout_ms=onward), Notified, wait, answered)

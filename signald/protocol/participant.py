@@ -1,4 +1,4 @@
-"""What a platform after the head does: vote, follow the head's decision, and report."""
+"""The participant's side of two-phase commit: vote, follow the head's decision, and report."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from signald.protocol.core.state import Phase, Service
 
 
 def take_prepare(ctx: Context, service: Service, event: Heard) -> Phase | None:
+    """Starts to load a generation and passes the Prepare on, unless it is stale or not allowed."""
     message: Prepare = event.message
     generation = message.generation
     stamp = generation.stamp
@@ -42,6 +43,7 @@ def refusal(me: Platform, generation: Generation, cause: str) -> Vote:
 
 
 def vote(ctx: Context, service: Service, event: Event) -> Phase | None:
+    """Sends the vote upstream once it is known. After a no, the generation is dropped at once."""
     result = prepare.tally(ctx, service, event)
     if result is None:
         return None
@@ -56,6 +58,7 @@ def vote(ctx: Context, service: Service, event: Event) -> Phase | None:
 
 
 def follow_decision(ctx: Context, service: Service, event: Heard) -> Phase | None:
+    """Makes the record match the head's decision, unless a later one is known already."""
     decision: Decision = event.message
     record = service.record
     _owe_report(service)
@@ -69,11 +72,7 @@ def follow_decision(ctx: Context, service: Service, event: Heard) -> Phase | Non
         if decision.live != record.live:
             service.share.health_error = ""
         service.change(
-            generations=tuple(
-                each
-                for each in service.record.generations
-                if each.stamp >= keep_from or each.stamp == decision.live
-            ),
+            generations=service.kept(keep_from, decision.live),
             decided=decision.decided,
             live=decision.live,
             keep_from=keep_from,
@@ -85,6 +84,7 @@ def follow_decision(ctx: Context, service: Service, event: Heard) -> Phase | Non
 
 
 def abort(ctx: Context, service: Service, event: Heard) -> Phase | None:
+    """Drops a generation that the head says was never committed."""
     stamp: int = event.message.stamp
     _owe_report(service)
     if stamp != service.record.live:
@@ -93,7 +93,10 @@ def abort(ctx: Context, service: Service, event: Heard) -> Phase | None:
 
 
 def take_offer(ctx: Context, service: Service, event: Heard) -> None:
-    """A neighbour may be out of date itself, so its word counts only as a Prepare would."""
+    """Holds a generation that a neighbour offers, as if it were prepared.
+
+    The neighbour may be out of date itself, so only the head can say that it is committed.
+    """
     generation: Generation = event.message.generation
     record = service.record
     if generation.stamp > record.decided or generation.stamp == record.live:
@@ -101,7 +104,7 @@ def take_offer(ctx: Context, service: Service, event: Heard) -> None:
 
 
 def _hold_if_allowed(ctx: Context, service: Service, generation: Generation) -> str:
-    """A generation that comes without a Prepare gets no more than one would."""
+    """Holds a generation that came without a Prepare, or returns why the policy forbids it."""
     if service.record.generation(generation.stamp) is not None:
         return ""
     cause = ctx.policy.rejected_cause(generation, generation.fpr.position(ctx.me.name) or 0)
@@ -111,12 +114,16 @@ def _hold_if_allowed(ctx: Context, service: Service, generation: Generation) -> 
 
 
 def ask_head(ctx: Context, service: Service, event: object = None) -> None:
+    """Has a Report sent, which the head answers if this platform is behind."""
     if ctx.peers.worth_trying(service.record.head):
         _owe_report(service)
 
 
 def send_report(ctx: Context, service: Service) -> None:
-    """Called when the platform has nothing in hand. Reports again until there is no more to say."""
+    """Tells the head where this platform stands, and goes on doing so until all is done.
+
+    Call it only while no request to the controller is under way.
+    """
     record = service.record
     is_saving = service.disk.saving is not None
     serving = bool(record.live) and service.share.active == record.live
@@ -150,6 +157,7 @@ def _owe_report(service: Service) -> None:
 
 
 def _raise_floor(service: Service, stamp: int) -> Phase | None:
+    """Raises the floor, and ends a vote that this makes pointless."""
     service.floor = max(service.floor, stamp)
     if service.attempt is not None and service.attempt.generation.stamp <= service.floor:
         service.attempt = None

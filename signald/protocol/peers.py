@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from flowsig.nslp.model import Platform, ServiceKey
 from signald.protocol.core.environment import Environment
@@ -16,8 +17,7 @@ BUCKETS = 64
 log = logging.getLogger(__name__)
 
 
-@dataclass(slots=True)
-class Difference:
+class Difference(Struct):
     """A bucket in which a peer's digests differ: how, how often so far, and when to act next."""
 
     sums: tuple[int, int] = (0, 0)
@@ -25,8 +25,7 @@ class Difference:
     due: int = 2
 
 
-@dataclass(slots=True)
-class Peer:
+class Peer(Struct):
     """Another platform. `Digests` keeps the fields from `entries` on."""
 
     platform: Platform
@@ -62,6 +61,7 @@ class Peers:
         self.on_down: Callable[[Peer], None] = lambda _: None
 
     def peer(self, platform: Platform) -> Peer:
+        """Returns the entry for a platform, and adds one if there is none."""
         now = self._env.now()
         peer = self.known.get(platform.name)
         if peer is None:
@@ -73,11 +73,15 @@ class Peers:
         return peer is not None and bool(peer.down) and peer.platform == platform
 
     def worth_trying(self, platform: Platform) -> bool:
-        """A peer that is down gets digests alone, until it answers one."""
+        """Returns whether to send to a peer, and notes that it is still needed.
+
+        A peer that is down gets only digests, until it answers one.
+        """
         self.peer(platform).needed_at = self._env.now()
         return not self.is_down(platform)
 
     def error(self, name: str) -> str:
+        """Returns what is wrong with a peer as a whole, or ""."""
         peer = self.known.get(name)
         if peer is None:
             return ""
@@ -86,6 +90,7 @@ class Peers:
         return peer.platform_error and f"{name}: {peer.platform_error}"
 
     def heard(self, platform: Platform) -> None:
+        """Notes a sign of life. If the peer was down, unsettled services try again at once."""
         peer = self.peer(platform)
         peer.heard_at = self._env.now()
         if peer.down:
@@ -94,6 +99,7 @@ class Peers:
             self._table.post_to(self._table.unsettled, Repair())
 
     def lost(self, platform: Platform, cause: str) -> None:
+        """Marks a peer as down, and tells the services that may be waiting for it."""
         peer = self.known.get(platform.name)
         # A mistyped address in one request says nothing about the platform of that name.
         if peer is not None and peer.platform == platform:

@@ -29,6 +29,7 @@ MAX_SERVICES = 30_000
 
 
 def misnamed(key: ServiceKey) -> str:
+    """Returns what is wrong with the names in a service's key, or ""."""
     names = {"service id": key.service, "tenant": key.tenant, "flow id": key.flow}
     for what, name in names.items():
         if not 0 < len(name) <= MAX_NAME_LENGTH:
@@ -39,7 +40,7 @@ def misnamed(key: ServiceKey) -> str:
 
 
 def oversize(fpr: Fpr) -> str:
-    """Checked first, since the other checks take longer the larger the FPR is."""
+    """Returns the limit that an FPR exceeds, or "". Call it before checks that take longer."""
     counts = [
         ("platforms on a route", len(fpr.fpros), MAX_PLATFORMS),
         ("standbys", len(fpr.standbys), MAX_STANDBYS),
@@ -79,15 +80,17 @@ def validation_error(generation: Generation, me: str) -> str:
 
 
 class Policy:
+    """Admission control: counts what each tenant uses here, and holds it to its configuration."""
+
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings or Settings()
         self._pms: dict[str, dict[ServiceKey, int]] = {}
-        """By tenant, the services that hold something here."""
+        """For each tenant, the number of PMs of each service that holds something here."""
         self._pm_totals: dict[str, int] = {}
         self._total = 0
 
     def count(self, key: ServiceKey, pms: int | None) -> None:
-        """Notes what a service uses here; None if it holds nothing."""
+        """Notes how many PMs a service has here. None means that it holds nothing."""
         services = self._pms.get(key.tenant, {})
         before = services.get(key)
         if before == pms:
@@ -103,7 +106,7 @@ class Policy:
             self._pms[key.tenant], self._pm_totals[key.tenant] = services, total
 
     def objection(self, generation: Generation, position: int) -> str:
-        """Why a new generation may not be prepared here. It has been validated."""
+        """Returns why a new, valid generation may not be prepared here, or ""."""
         key, fpro = generation.key, generation.fpr.fpros[position]
         services = self._pms.get(key.tenant, {})
         if key not in services and self._total >= MAX_SERVICES:
@@ -121,7 +124,7 @@ class Policy:
         return ""
 
     def rejected_cause(self, generation: Generation, position: int) -> str:
-        """Why a generation may not be here at all, even if its head says that it is committed."""
+        """Returns why a generation may not be here at all, even if it is committed, or ""."""
         key = generation.key
         if generation.by_admin:
             heads = self.settings.signald.admin_heads
@@ -133,11 +136,17 @@ class Policy:
             return f"its configuration has no section [tenant {key.tenant}]"
         if tenant.heads and key.head not in tenant.heads:
             return f"{key.head} may not speak for tenant {key.tenant} here (heads)"
-        cause = _overreach(tenant, share_of(generation, position, is_plain=catalogue.is_plain))
+        cause = _tenant_violation(
+            tenant, share_of(generation, position, is_plain=catalogue.is_plain)
+        )
         return cause and f"tenant {key.tenant} may not use {cause}"
 
     def confine(self, share: Share) -> Share:
-        """A tenant is held to its section here. A broker names the prefixes in the FPR."""
+        """Gives a share the prefixes that its packets must keep to.
+
+        A tenant's come from its section in this platform's configuration. A broker names them in
+        the FPR.
+        """
         if share.by_admin:
             return share if share.prefixes is None else replace(share, by_admin=False)
         tenant = self.settings.tenants.get(share.key.tenant)
@@ -165,7 +174,8 @@ def _appliance_nics(fpro: Fpro) -> Iterator[str]:
                 yield from catalogue.configure(pm).appliance
 
 
-def _overreach(tenant: TenantSection, share: Share) -> str:
+def _tenant_violation(tenant: TenantSection, share: Share) -> str:
+    """Returns what a share uses that the tenant's section does not give it, or ""."""
     fpro = share.fpro
     for nic in (*(each.nic for each in fpro.interfaces), *_appliance_nics(fpro)):
         if nic not in tenant.nics:
@@ -188,9 +198,8 @@ def _overreach(tenant: TenantSection, share: Share) -> str:
             taken += share.admitted or (None,)
         else:
             filters = fpro.actions_of(ActionKind.FILTER)
-            taken += [each.pattern for each in filters if each.interface == interface.name] or [
-                None
-            ]
+            patterns = [each.pattern for each in filters if each.interface == interface.name]
+            taken += patterns or [None]
     own = [_box(prefix) for prefix in tenant.prefixes]
     for text in taken:
         if text is None or not pattern.contains(own, pattern.parse_filter(text)):

@@ -22,7 +22,7 @@ def start(
     wait: float,
     premises: tuple[Premise, ...],
 ) -> None:
-    """Passes the Prepare on at once, so that all platforms load at the same time."""
+    """Starts an attempt. The Prepare goes on at once, so that all platforms load in parallel."""
     deadline = ctx.env.now() + min(wait, MAX_WAIT)
     service.attempt = Attempt(generation, position, deadline, premises)
     service.share.notes = ()
@@ -70,7 +70,10 @@ def tallied(ctx: Context, service: Service) -> Tallied | None:
 
 
 def _verdict(ctx: Context, service: Service) -> Vote | None:
-    """Any objection ends the wait. A yes needs the share loaded here, and the next one's yes."""
+    """Returns the vote if it is known.
+
+    Any objection ends the wait. A yes needs both the share loaded here and the next platform's yes.
+    """
     attempt = service.attempt
     assert attempt is not None
     stamp, following = attempt.generation.stamp, attempt.neighbour(1)
@@ -99,7 +102,7 @@ def _verdict(ctx: Context, service: Service) -> Vote | None:
 
 
 def _untested(attempt: Attempt) -> Premise | None:
-    """A premise that the next platform has neither tested nor passed on."""
+    """Returns a premise that the next platform has ignored, because its release is too old."""
     if attempt.vote is None or attempt.vote.knows_premises:
         return None
     later = {each.name for each in attempt.generation.fpr.platforms[attempt.position + 1 :]}

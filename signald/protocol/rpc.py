@@ -1,13 +1,14 @@
-"""Questions to other platforms that wait for one answer each."""
+"""Requests to other platforms that get one answer each, outside two-phase commit."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from flowsig.nslp.model import Platform
-from flowsig.nslp.nni import Inspection, Notified, Recollection
-from flowsig.nslp.wire import Object
+from flowsig.nslp.nni import Inspect, Inspection, Notified, Notify, Recall, Recollection
 from signald.protocol.core.environment import Environment, Timer
 
 Answer = TypeVar("Answer", Inspection, Notified, Recollection)
@@ -21,6 +22,8 @@ class _Call(NamedTuple):
 
 
 class RpcClient:
+    """Matches answers to questions by id, and fails those that get no answer in time."""
+
     def __init__(self, env: Environment) -> None:
         self._world = env
         self._open: dict[int, _Call] = {}
@@ -28,18 +31,19 @@ class RpcClient:
     def ask(
         self,
         platform: Platform,
-        question: Callable[[int], Object],
+        question: Inspect | Notify | Recall,
         kind: type[Answer],
         wait: float,
         done: Callable[[Answer | str], None],
     ) -> None:
-        """`question` is given the id. `done` gets the answer, or the cause why none came."""
+        """Sends a question under a new id. `done` gets the answer, or the cause why none came."""
         number = self._world.random_bits(62)
         timer = self._world.call_later(wait, lambda: self._end(number, "did not answer in time"))
         self._open[number] = _Call(platform, kind, done, timer)
-        self._world.send(platform, question(number))
+        self._world.send(platform, replace(question, id=number))
 
     def take(self, sender: Platform, answer: Inspection | Notified | Recollection) -> None:
+        """Ends a call, if the answer is of the right kind and from the platform that was asked."""
         call = self._open.get(answer.id)
         if call is not None and call.platform.name == sender.name and type(answer) is call.kind:
             self._end(answer.id, answer)

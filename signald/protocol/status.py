@@ -1,11 +1,11 @@
-"""The state of services, and questions to the platforms that carry them."""
+"""Says what state a service is in, and inspects its shares on the platforms that carry them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from flowsig.middleboxes.bras import passwords
@@ -25,8 +25,7 @@ DIFFERS = "its copy of the service differs from the head's; apply the service ag
 UNVERIFIED = "its record comes from a backup; run `sigmgr recover`"
 
 
-@dataclass(slots=True)
-class Status:
+class Status(Struct):
     """Works out whether a service is active or degraded, and collects its shares' counters."""
 
     _env: Environment
@@ -42,7 +41,7 @@ class Status:
         return self._reconciler.platform_error or self._persistence.error
 
     def degraded_cause(self, service: Service) -> str:
-        """Why a committed service is degraded, as far as this platform can see."""
+        """Returns why a committed service is degraded, as far as this platform can see, or ""."""
         current = service.record.current
         if current is None:
             return ""
@@ -50,18 +49,18 @@ class Status:
         return "; ".join(filter(None, causes))
 
     def _cause_at(self, service: Service, name: str) -> str:
-        if name != self._me.name:
-            fault = service.at_head.faults.get(name) or DIFFERS * (
-                not service.at_head.agreement.get(name, True)
-            )
-            return self._peers.error(name) or (f"{name}: {fault}" if fault else "")
-        cause = (
-            UNVERIFIED if service.record.unverified else service.share.fault or self.platform_error
-        )
+        if name == self._me.name:
+            own = service.share.fault or self.platform_error
+            cause = UNVERIFIED if service.record.unverified else own
+        elif error := self._peers.error(name):
+            return error
+        else:
+            agrees = service.at_head.agreement.get(name, True)
+            cause = service.at_head.faults.get(name, "" if agrees else DIFFERS)
         return f"{name}: {cause}" if cause else ""
 
     def summary(self, service: Service) -> ServiceInfo | None:
-        """None for a service of which only the memory is left."""
+        """Returns a service's entry in a listing, or None if it is only a tombstone."""
         record = service.record
         pending = tuple(each.name for each in record.pending)
         generation = _shown_generation(record)
@@ -75,7 +74,7 @@ class Status:
     def show(
         self, service: Service, info: ServiceInfo, wait: float, done: Callable[[ServiceInfo], None]
     ) -> None:
-        """The head asks every platform; any other shows its own share."""
+        """Adds the route and the shares to a summary. Only the head asks the other platforms."""
         record = service.record
         generation = _shown_generation(record)
         if generation is None:
@@ -109,30 +108,26 @@ class Status:
         wait: float,
         done: Callable[[Inspection | str], None],
     ) -> None:
-        """`done` gets the answer, or the cause why none came."""
+        """Asks a platform about a share. `done` gets the answer, or the cause why none came."""
         if platform.name == self._me.name:
             self.answer(question, done)
         else:
-            self._rpc.ask(
-                platform, lambda number: replace(question, id=number), Inspection, wait, done
-            )
+            self._rpc.ask(platform, question, Inspection, wait, done)
 
     def answer(self, question: Inspect, done: Callable[[Inspection], None]) -> None:
+        """Answers a question about a share on this platform, by asking the controller."""
+
         def answered(reply: api.Reply) -> None:
             counters = tuple(Counter(name, value % 2**63) for name, value in reply.counters.items())
             cause = "" if reply.ok else reply.cause or "refused, with no cause"
-            position = reply.position % 2**63
-            done(
-                Inspection(
-                    question.id, cause, reply.hook, counters, reply.pcap, position, reply.text
-                )
-            )
+            output = reply.pcap, reply.position % 2**63, reply.text
+            done(Inspection(question.id, cause, reply.hook, counters, *output))
 
         self._env.ask_platform(_platform_request(question), answered)
 
 
 def _shown_generation(record: Record) -> Generation | None:
-    """The generation in force, or else the newest that is prepared."""
+    """Returns the generation in force, or else the newest that is prepared."""
     return record.current or (record.generations[-1] if record.generations else None)
 
 

@@ -22,15 +22,14 @@ TIMEOUT_SECONDS = 120
 
 
 def _copy(source: Path, target: Path, platform: str) -> int:
-    """Writes a whole, checked copy beside `target`, and returns the number of its services."""
+    """Writes a checked copy of a store to `target`, and returns the number of its services."""
     if not source.is_file():
         raise StartError(f"there is no store at {source}")
     os.close(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+    read_only = f"{source.absolute().as_uri()}?mode=ro"
     try:
         with (
-            contextlib.closing(
-                sqlite3.connect(f"{source.absolute().as_uri()}?mode=ro", uri=True)
-            ) as old,
+            contextlib.closing(sqlite3.connect(read_only, uri=True)) as old,
             contextlib.closing(sqlite3.connect(target, isolation_level=None)) as new,
         ):
             old.backup(new)
@@ -59,9 +58,8 @@ def backup(settings: Settings, target: Path) -> int:
 
 
 def restore(settings: Settings, source: Path) -> int:
-    if pidfile.take_lock(settings.sigmgr.run_dir) is None or pidfile.living(
-        settings.sigmgr.run_dir
-    ):
+    run_dir = settings.sigmgr.run_dir
+    if pidfile.take_lock(run_dir) is None or pidfile.living(run_dir):
         raise StartError("run `sigmgr stop` first; services go on forwarding meanwhile")
     settings.sigmgr.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     path = settings.sigmgr.state_dir / store.FILE_NAME
@@ -90,6 +88,7 @@ def forget(settings: Settings, platform: str, *, as_head: bool) -> int:
 
 
 def platform_of(hint: str, usual_port: int) -> Platform:
+    """Parses NAME@ADDRESS or NAME@ADDRESS#PORT."""
     name, *where = hint.rsplit("@", 1)
     address, _, port = "".join(where).partition("#")
     try:
@@ -102,6 +101,7 @@ def platform_of(hint: str, usual_port: int) -> Platform:
 
 
 def _ask(settings: Settings, request: uni.Request) -> int:
+    """Sends a request to the local signald, and prints the remarks of its reply."""
     from flowsig.client.protocol import ReplyReader
 
     replies = ReplyReader()

@@ -112,7 +112,7 @@ def _read(file: str) -> bytes:
 
 def _sign(options: argparse.Namespace, config: str | None) -> None:
     from flowsig.runtime.security import csr, pki
-    from signald.sigmgr import enrol as joining
+    from signald.sigmgr import enrol
 
     authority, role = pki.Authority(_folder(options)), Role(options.role)
     if options.via is not None and config:
@@ -120,7 +120,7 @@ def _sign(options: argparse.Namespace, config: str | None) -> None:
     if options.via is not None:
         data = _there(options.via, "request", role)
     else:
-        data = _read(options.request) if options.request else joining.request(role, config)
+        data = _read(options.request) if options.request else enrol.request(role, config)
     request = csr.Request.read(data)
     if (request.role, request.name) != (role, options.name):
         raise StartError(
@@ -139,11 +139,14 @@ def _sign(options: argparse.Namespace, config: str | None) -> None:
     elif options.request:
         sys.stdout.buffer.write(signed.answer)
     else:
-        say(*joining.accept(signed.answer, config, force=options.force))
+        say(*enrol.accept(signed.answer, config, force=options.force))
 
 
 def _there(via: str, *step: str, given: bytes = b"") -> bytes:
-    """ssh hands its arguments to a shell, so `step` holds fixed words alone, and never a name."""
+    """Runs a step of `sigmgr pki` on another host, and returns its output.
+
+    ssh hands its arguments to a shell, so `step` must hold only fixed words, and never a name.
+    """
     try:
         prefix = shlex.split(via)
     except ValueError as error:

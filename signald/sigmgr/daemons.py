@@ -12,6 +12,7 @@ from flowsig.runtime.settings import Settings, for_platform
 
 
 def of(settings: Settings) -> Family:
+    """Returns the daemons that this configuration calls for."""
     unprivileged = ("signald", "transportd")
     modules = {name: f"{name}.main" for name in unprivileged}
     if settings.starts_flowstream:
@@ -28,6 +29,7 @@ def _files(settings: Settings, for_writing: bool) -> tuple[Path | None, ...]:
 
 
 def flush(settings: Settings) -> int:
+    """Removes all shares from the platform, through flowstream or the platform plugin."""
     if settings.starts_flowstream:
         return spawn("flowstream.main", settings, "--flush").wait()
     import asyncio

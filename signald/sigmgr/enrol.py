@@ -39,6 +39,7 @@ def _keys(role: Role, name: str, address: str) -> ini.Keys:
 
 
 def _unless_set(role: Role) -> ini.Keys:
+    """Returns the keys that `init` writes only if the file does not have them."""
     daemons = ("signald", "transportd", "flowstream", "sigmgr")
     logging = {Role.PLATFORM: daemons, Role.BROKER: ("svcbrokerd",)}.get(role, ())
     logs = {(each, "log"): f"{LOGS}/{each}.log" for each in logging}
@@ -61,7 +62,10 @@ def _address(text: str, role: Role) -> str:
 
 
 def init(role: Role, name: str, address: str, config: str | None, *, force: bool) -> int:
-    """Run again, it changes nothing. A key that exists is always kept."""
+    """Writes a host's configuration, key and signing request.
+
+    A second run changes nothing, and a key that exists is always kept.
+    """
     pki.check_name(name)
     keys = _keys(role, name, _address(address, role))
     path = settings.location(_program(role), config, to_write=True)
@@ -89,6 +93,7 @@ def init(role: Role, name: str, address: str, config: str | None, *, force: bool
 def _as_it_will_be(
     before: settings.Settings | None, authority: Path, role: Role
 ) -> settings.Settings:
+    """Returns the settings that will hold once `init` has written the configuration."""
     from msgspec.structs import replace
 
     own = before or settings.Settings()
@@ -105,6 +110,7 @@ def request(role: Role, config: str | None) -> bytes:
 
 
 def accept(data: bytes, config: str | None, *, force: bool) -> list[str]:
+    """Installs the authority's answer, and returns the lines to print."""
     answer = csr.Answer.read(data)
     files = _files(answer.role, config)
     missing = answer.install(files, force=force)

@@ -1,4 +1,4 @@
-"""`sigmgr`: the command line."""
+"""The command line of `sigmgr`. Most commands import their modules late, so that it starts fast."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from flowsig.runtime import cli, settings
 from flowsig.runtime.process import control
 from flowsig.runtime.process.supervisor import Family
 from flowsig.runtime.settings import Settings
-from signald.sigmgr import certificates
-from signald.sigmgr import daemons as family
+from signald.sigmgr import certificates, daemons
 
 _EXAMPLES = """examples:
   sigmgr init platform edge 192.0.2.10                       on a new host
@@ -64,20 +63,20 @@ def _run(options: argparse.Namespace) -> int:
     if options.command in ("init", "pki"):
         return certificates.run(options)
     platform = settings.for_platform(getattr(options, "config", None))
-    daemons = family.of(platform)
+    supervised = daemons.of(platform)
     match options.command:
         case "doctor":
             from signald.sigmgr.doctor import run as doctor
 
             return doctor.run(platform, options.platforms, as_json=options.json)
         case "stop":
-            control.stop(daemons, platform)
-            return family.flush(platform) if options.flush else 0
+            control.stop(supervised, platform)
+            return daemons.flush(platform) if options.flush else 0
         case "status":
-            return control.status(daemons, platform, as_json=options.json)
+            return control.status(supervised, platform, as_json=options.json)
         case "start" | "restart" | "run" | "reload":
             step: Callable[[Family, Settings], int] = getattr(control, options.command)
-            return step(daemons, platform)
+            return step(supervised, platform)
     from signald.sigmgr import backup
 
     match options.command:

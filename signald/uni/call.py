@@ -17,17 +17,17 @@ MAX_QUEUED = 64
 
 @dataclass(slots=True)
 class Call:
-    """A request in hand."""
+    """A request that is being served. Its handler must reply exactly once."""
 
     node: SignallingNode
     request: Any
     tenant: str | None
-    """None for an administrator."""
+    """The caller's tenant, or None for an administrator."""
     respond: Callable[[Reply], None]
 
     @property
     def wait(self) -> float:
-        """The time there is, less a little for the reply's way back."""
+        """The seconds that the client waits, less a little for the reply's way back."""
         seconds: float = min(self.request.timeout_ms, uni.MAX_TIMEOUT_MS) / 1000
         return seconds - min(0.1 * seconds, 0.25)
 
@@ -45,6 +45,7 @@ class Call:
         by_admin: bool,
         respond: Callable[[Reply], None],
     ) -> None:
+        """Queues a set-up or a deletion at this platform, which is the service's head."""
         node = self.node
         service = node.table.service(key, node.me)
         if len(service.at_head.jobs) >= MAX_QUEUED:
@@ -52,6 +53,7 @@ class Call:
         node.jobs.queue(service, Job(change, by_admin, node.env.now() + self.wait, respond))
 
     def visible(self, name: str | None = None) -> list[Service]:
+        """Returns the services that the caller may see, or only those with this service id."""
         return [
             service
             for key, service in self.node.services.items()

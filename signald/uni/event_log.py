@@ -13,7 +13,7 @@ from flowsig.nslp.uni import Event, EventKind, Outcome, Reply
 from signald.protocol.node import SignallingNode
 
 MAX_KEPT = 1000
-"""Of changes, of refusals and of failures, each: a flood of one pushes no other out."""
+"""Changes, refusals and failures each have a ring of this size, so none pushes another out."""
 MAX_TEXT_LENGTH = 512
 
 _FAILURES = (EventKind.DEGRADED, EventKind.RECOVERED)
@@ -28,12 +28,14 @@ class _Kept(NamedTuple):
 
 
 class EventLog:
+    """Records changes, refusals and failures, and shows each tenant only its own."""
+
     def __init__(self, node: SignallingNode) -> None:
         self._node = node
         self._rings = [deque[_Kept]() for _ in range(3)]
         self._last = 0
         self._forgotten: dict[str | None, int] = {}
-        """The time of the last event that had to go, by tenant; under None, of any."""
+        """The time of each tenant's last dropped event. Under None is that of anybody's."""
         self._lost: set[str] = set()
         self._conditions: object = None
         self._unhealthy: dict[ServiceKey, object] = {}
@@ -41,7 +43,10 @@ class EventLog:
         self.counts = Counter[EventKind]()
 
     def note_request(self, request: uni.Request, reply: Reply, by: str, tenant: str | None) -> None:
-        """`tenant` is the caller. A refusal is its own affair, whomever the request names."""
+        """Records how a request ended.
+
+        Only the calling `tenant` sees a refusal, whichever tenant the request names.
+        """
         if not isinstance(request, uni.SetupRequest | uni.DeleteRequest | uni.WriteRequest):
             return
         key = ServiceKey(self._node.me.name, request.tenant, request.service, request.flow)
@@ -59,7 +64,7 @@ class EventLog:
             self._add(EventKind.UPDATED, written.tenant, written, text, "", reply.generation, by)
 
     def _written(self, request: uni.WriteRequest, tenant: str | None) -> ServiceKey | None:
-        """A write may leave tenant and flow out, if only one such service has the PM."""
+        """Finds the service that was written to, since a write may leave tenant and flow out."""
         fitting = (
             key
             for key, service in self._node.services.items()
@@ -73,6 +78,7 @@ class EventLog:
         return next(fitting, None)
 
     def note_own(self, what: str, request: uni.SetupRequest, reply: Reply) -> None:
+        """Records how a set-up of the head's own, such as a failover, ended."""
         key = ServiceKey(self._node.me.name, request.tenant, request.service, request.flow)
         if not reply.ok:
             self._add(EventKind.REFUSED, None, key, reply.cause, reply.platform, by=what)
@@ -82,7 +88,7 @@ class EventLog:
         self._add(kind, key.tenant, key, f"it runs on {route}", generation=reply.generation)
 
     def review(self) -> None:
-        """Notes what has failed or healed since the last call. Set-ups pay nothing for that."""
+        """Records what has failed or recovered. It polls, so that set-ups pay nothing for it."""
         node = self._node
         lost = {name: peer.down for name, peer in node.peers.known.items() if peer.down}
         for name in sorted(lost.keys() - self._lost):
@@ -134,7 +140,7 @@ class EventLog:
         generation: int = 0,
         by: str = "",
     ) -> None:
-        # A time is a position too: it tells nothing of others' events, and outlasts a restart.
+        # Times serve as positions. Unlike a count, they outlast restarts and betray no other event.
         self._last = max(self._last + 1, self._node.env.microseconds())
         names = (key.service, key.tenant, key.flow) if key else ("", "", "")
         service, whose, flow, platform, text = (
@@ -152,6 +158,7 @@ class EventLog:
                 self._forgotten[reader] = max(self._forgotten.get(reader, 0), gone.time)
 
     def answer(self, request: uni.EventsRequest, tenant: str | None) -> Reply:
+        """Returns the events after `request.since` that the caller may see, oldest first."""
         since = request.since
         new = (takewhile(lambda each: each.time > since, reversed(ring)) for ring in self._rings)
         events = [

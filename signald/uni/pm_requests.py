@@ -18,6 +18,8 @@ MAX_HANDLER_LENGTH = 256
 
 
 class _Found(NamedTuple):
+    """A PM, and where it runs."""
+
     generation: Generation
     position: int
     pm: Pm
@@ -42,6 +44,7 @@ def read(call: Call) -> None:
 
 
 def write(call: Call) -> None:
+    """Writes to a handler. If that changes the PM's configuration, it updates the service."""
     node, request, found = call.node, call.request, _find(call)
     generation = found.generation
     key = generation.key
@@ -78,7 +81,10 @@ def write(call: Call) -> None:
 
 
 def _edited(pm: Pm, handler: str, text: str) -> Pm | str | None:
-    """A text is the cause of a refusal. To check a configuration is to compile it."""
+    """Returns the PM with its new configuration, None if that stays, or the cause of a refusal.
+
+    To check a configuration is to compile it, so this runs on a thread.
+    """
     from flowsig.middleboxes import catalogue
 
     try:
@@ -95,6 +101,7 @@ def _handler(call: Call) -> str:
 
 
 def _find(call: Call) -> _Found:
+    """Returns the one PM that the request names, or raises Refusal."""
     request = call.request
     generations = [
         current
@@ -166,7 +173,10 @@ def _update(call: Call, found: _Found, edited: Pm) -> None:
 
 
 def _with_pm(fpr: Fpr, found: _Found, edited: Pm) -> tuple[Fpr, tuple[Remark, ...]]:
-    """Standbys change too, or a failover would bring the old configuration back."""
+    """Returns the FPR with the edited PM.
+
+    Standbys change too, or a failover would bring the old configuration back.
+    """
     old, fpro = found.pm, fpr.fpros[found.position]
     rank = _twins(fpro, old).index(old)
     standbys, remarks = [], []

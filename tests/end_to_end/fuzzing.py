@@ -19,7 +19,7 @@ from flowsig.gist import api, events
 from flowsig.gist import messages as gist
 from flowsig.gist.association import Certificate
 from flowsig.gist.config import Config
-from flowsig.gist.node import Node
+from flowsig.gist.node import GistNode
 from flowsig.nslp import messages, nni, uni
 from flowsig.nslp.model import Generation, ServiceKey, Standby
 from flowsig.runtime import settings, zmqio
@@ -230,7 +230,7 @@ class Fuzzer:
                     link.sendall(self._gist_bytes(message))
 
     def _associate(self, target):
-        node = Node(Config(SENDER.name, SENDER.port), self._random, lambda _: SENDER.address)
+        node = GistNode(Config(SENDER.name, SENDER.port), self._random, lambda _: SENDER.address)
         where = (target.address, target.port)
         node.send(0, api.Peer(target.name, *where), messages.encode(nni.Digest(1)))
         (query,) = node.take_events()

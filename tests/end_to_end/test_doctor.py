@@ -15,7 +15,7 @@ from flowsig.runtime import settings
 from flowsig.runtime.security import pki
 from flowsig.runtime.security.tls import Role
 from signald.sigmgr.doctor import firewall, local, mtu, neighbours
-from signald.sigmgr.doctor.findings import Host
+from signald.sigmgr.doctor.findings import HostFacts
 from tests.lab import Lab
 
 EXAMPLE = Path(__file__).parents[2] / "examples/three-platforms.toml"
@@ -126,7 +126,7 @@ def test_certificates_and_the_clock(lab, tmp_path, monkeypatch):
 
     def found(check, days=100, issuer=authority):
         issuer.issue(Role.PLATFORM, "core", tmp_path / "platform.pem", days)
-        (finding,) = check(Host(own, None, {}))
+        (finding,) = check(HostFacts(own, None, {}))
         return f"{finding.status}: {finding.text}"
 
     assert found(local.certificates).startswith("ok")
@@ -180,7 +180,7 @@ def test_the_firewall_is_read_as_the_kernel_reads_it(lab, script):
     sh(lab, "dc", script)
     try:
         packet = firewall.Packet("udp", 7001, 4, DC, CORE, "ctl0")
-        found = firewall.fate(lab.call("dc", firewall.read_rules), packet)
+        found = firewall.judge(lab.call("dc", firewall.read_rules), packet)
         assert (found.status if found else "ok") == ("ok" if arrives() else "failed")
         if found:
             sh(lab, "dc", found.remedy)

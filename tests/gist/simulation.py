@@ -7,7 +7,7 @@ from random import Random
 from flowsig.gist import api, events
 from flowsig.gist.association import Certificate
 from flowsig.gist.config import Config
-from flowsig.gist.node import Node
+from flowsig.gist.node import GistNode
 
 PORT = 50002
 
@@ -24,7 +24,7 @@ class Host:
     def restart(self):
         """As after a power cut: no peer is told."""
         random = Random(self.network.random.random())
-        self.node = Node(self.config, random, lambda _: self.peer.address)
+        self.node = GistNode(self.config, random, lambda _: self.peer.address)
         self.ends = {}
 
     def send(self, other, data):

@@ -10,7 +10,7 @@ from flowsig.gist.association import Certificate
 from flowsig.gist.config import NSLP_ID, Config
 from flowsig.gist.errors import Fault
 from flowsig.gist.messages import MAGIC, Kind, Message
-from flowsig.gist.node import Node
+from flowsig.gist.node import GistNode
 from tests.gist.simulation import Network
 
 
@@ -168,8 +168,8 @@ class ByHand:
     """Two nodes, with the test carrying each message."""
 
     def __init__(self):
-        self.a = Node(Config("a", 1), Random(1), lambda _: "192.0.2.1")
-        self.b = Node(Config("b", 2), Random(2), lambda _: "192.0.2.2")
+        self.a = GistNode(Config("a", 1), Random(1), lambda _: "192.0.2.1")
+        self.b = GistNode(Config("b", 2), Random(2), lambda _: "192.0.2.2")
         self.a.send(0, api.Peer("b", "192.0.2.2", 2), b"payload")
         self.query = self.a.take_events()[0].data
         self.b.datagram_received(0, self.query, "192.0.2.1", 1)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from flowsig.gist.errors import GistError
 from flowsig.gist.messages import MAX_OBJECT_VALUE
-from flowsig.gist.pieces import MAX_PIECE, Joiner, Payload, split
+from flowsig.gist.pieces import MAX_PIECE, Payload, Reassembler, split
 
 
 def test_literal_bytes():
@@ -17,10 +17,10 @@ def test_literal_bytes():
 @given(st.integers(0, 3), st.integers(-5, 5))
 def test_what_is_split_is_joined(whole_pieces, more):
     payload = Payload(1, 2, Random(0).randbytes(max(0, whole_pieces * MAX_PIECE + more)))
-    parts, joiner = list(split(payload)), Joiner()
+    parts, reassembler = list(split(payload)), Reassembler()
     assert all(len(part) % 4 == 0 and len(part) <= MAX_OBJECT_VALUE for part in parts)
-    assert [joiner.add(part) for part in parts] == [None] * (len(parts) - 1) + [payload]
-    assert joiner.held == 0
+    assert [reassembler.add(part) for part in parts] == [None] * (len(parts) - 1) + [payload]
+    assert reassembler.held == 0
 
 
 def first_piece(number, size):
@@ -39,8 +39,8 @@ def first_piece(number, size):
     ],
 )
 def test_a_wrong_piece_is_refused(parts, cause):
-    joiner = Joiner()
+    reassembler = Reassembler()
     for part in parts[:-1]:
-        joiner.add(part)
+        reassembler.add(part)
     with pytest.raises(GistError, match=cause):
-        joiner.add(parts[-1])
+        reassembler.add(parts[-1])

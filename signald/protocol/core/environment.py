@@ -19,52 +19,64 @@ T = TypeVar("T")
 
 
 class Timer(Protocol):
+    """A pending call that can be cancelled, such as asyncio's TimerHandle."""
+
     def cancel(self) -> None: ...
 
 
 class Environment(Protocol):
+    """The clock, the network, the disk, the platform controller, DNS and the plugins."""
+
     def now(self) -> float:
-        """Seconds on a clock that never jumps."""
+        """Returns seconds on a clock that never jumps."""
 
     def microseconds(self) -> int:
-        """The time of day, which keeps stamps rising even if the store is lost."""
+        """Returns the time of day, which keeps stamps rising even if the store is lost."""
 
     def random_bits(self, count: int, /) -> int: ...
 
     def call_later(self, delay: float, function: Callable[[], object]) -> Timer: ...
 
     def compute(self, tenant: str, work: Callable[[], T], done: Callable[[T], None]) -> None:
-        """For work that may take seconds, and touches nothing of the protocol's."""
+        """Runs work that may take seconds on a thread. It must not touch the protocol's state."""
 
-    def send(self, to: Platform, message: Object) -> None: ...
+    def send(self, to: Platform, message: Object) -> None:
+        """Sends a message to another platform. It may be lost."""
 
     def ask_platform(self, request: api.AnyRequest, done: Callable[[api.Reply], None]) -> None:
-        """Replies come in the order of the requests."""
+        """Sends a request to the platform controller. Replies come in the order of the requests."""
 
     def write(self, record: Record, done: Callable[[str], None], *, urgent: bool) -> None:
-        """`done` gets "" once the record is on disk, or else the cause. Writes keep their order."""
+        """Stores a record, and gives `done` "" or the cause of the failure.
+
+        Writes keep their order. One that is not urgent may wait for others, to share a transaction.
+        """
 
     def remember(self, tenant: str, reply: Reply) -> None:
         """Stores a request's outcome, in one transaction with a write made just before."""
 
-    def erase(self, key: ServiceKey) -> None: ...
+    def erase(self, key: ServiceKey) -> None:
+        """Removes a service's record from the store."""
 
     def update_dns(
         self, add: tuple[DnsName, ...], remove: tuple[DnsName, ...], done: Callable[[str], None]
     ) -> None:
-        """`done` gets "" or the cause. Updates keep their order."""
+        """Changes DNS, and gives `done` "" or the cause of the failure.
+
+        Updates keep their order.
+        """
 
     def run_notify_plugin(
         self, notify: Notify, generation: Generation, done: Callable[[str, str], None]
     ) -> None:
-        """`done` gets the answer, and the cause if it failed."""
+        """Runs the notify plugin, and gives `done` its answer and the cause if it failed."""
 
     def complete_route(
         self, key: ServiceKey, fpr: Fpr, missing: str, done: Callable[[Fpr | str], None]
     ) -> None:
-        """`done` gets the routing helper's FPR, or the cause why there is none."""
+        """Runs the routing helper, and gives `done` its FPR or the cause why there is none."""
 
     def examine(
         self, tenant: str, case: Case, seconds: float, done: Callable[[Ruling], None]
     ) -> None:
-        """Checks an FPR's expectations. `done` is called within that time."""
+        """Checks an FPR's expectations with flowcheck, and calls `done` within `seconds`."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from flowsig.check.worker.pool import Ruling
 from flowsig.nslp import platform_api as api
@@ -13,10 +14,8 @@ from flowsig.nslp.premise import Premise
 from signald.protocol.core.state import Job
 
 
-class Event:
+class Event(Struct):
     """Something that has happened to a service."""
-
-    __slots__ = ()
 
 
 # The steps of a request at the head.
@@ -26,14 +25,12 @@ class Queued(Event):
     """A request has joined the service's queue."""
 
 
-@dataclass(slots=True)
 class Asked(Event):
     """The next request's turn has come."""
 
     job: Job
 
 
-@dataclass(slots=True)
 class Routed(Event):
     """The routing helper has answered with a complete FPR, or with the cause why there is none."""
 
@@ -41,14 +38,12 @@ class Routed(Event):
     result: Fpr | str
 
 
-@dataclass(slots=True)
 class Hashed(Event):
     """The FPR's passwords have been replaced with their hashes."""
 
     fpr: Fpr
 
 
-@dataclass(slots=True)
 class Reviewed(Event):
     """The PMs that the request changes have been read. There is a cause if it is refused."""
 
@@ -57,7 +52,6 @@ class Reviewed(Event):
     premises: tuple[Premise, ...] = ()
 
 
-@dataclass(slots=True)
 class Checked(Event):
     """flowcheck has ruled on the FPR's expectations."""
 
@@ -65,14 +59,12 @@ class Checked(Event):
     ruling: Ruling
 
 
-@dataclass(slots=True)
 class Tallied(Event):
     """The vote of this platform and of all after it is known."""
 
     vote: Vote
 
 
-@dataclass(slots=True)
 class Written(Event):
     """The head's decision is on disk, unless there is a cause."""
 
@@ -90,7 +82,6 @@ class Drained(Event):
 # From other platforms.
 
 
-@dataclass(slots=True)
 class Heard(Event):
     """An NNI message has come. The table knows this event by the message's class."""
 
@@ -98,7 +89,6 @@ class Heard(Event):
     message: Any
 
 
-@dataclass(slots=True)
 class Lost(Event):
     """Another platform cannot be reached."""
 
@@ -109,7 +99,6 @@ class Lost(Event):
 # From this platform's controller, DNS and disk.
 
 
-@dataclass(slots=True)
 class ControllerAnswered(Event):
     """The platform controller has loaded, activated or removed a share, or has refused to."""
 
@@ -125,14 +114,12 @@ class ControllerChanged(Event):
     """The platform controller has gone away, or is back and has listed its shares."""
 
 
-@dataclass(slots=True)
 class HealthChanged(Event):
     """The live share has failed, or works again if there is no cause."""
 
     cause: str
 
 
-@dataclass(slots=True)
 class DnsUpdated(Event):
     """DNS has exactly these names for the service, unless there is a cause."""
 
@@ -140,7 +127,6 @@ class DnsUpdated(Event):
     cause: str
 
 
-@dataclass(slots=True)
 class Saved(Event):
     """A record that was written in the background is on disk, unless there is a cause."""
 

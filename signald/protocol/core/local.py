@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import ipaddress
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from flowsig.nslp.model import Platform
 
 MAX_STAMP = 1 << 62
 
 
-@dataclass(slots=True)
-class LocalPlatform:
+class LocalPlatform(Struct):
     """The identity of this platform, and the source of the stamps that it issues as a head."""
 
     me: Platform

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-import msgspec
+from msgspec import Struct, field, structs
 
 from flowsig.nslp.model import Fpr, Generation, Platform, ServiceKey
 from flowsig.nslp.nni import DnsName, Record, Report, Vote
@@ -17,12 +16,14 @@ from signald.protocol.core.environment import Timer
 
 NEVER = float("inf")
 DNS_REFUSAL = -1
-"""Stands for DNS among a service's refusals, where the rest are stamps."""
+"""The key of DNS among a service's refusals. The other keys are stamps."""
 
 
 class Phase(Enum):
+    """Where a service stands in the protocol on this platform."""
+
     IDLE = auto()
-    """The head, with no request in hand."""
+    """The head is serving no request."""
     ROUTING = auto()
     """The routing helper completes the FPR."""
     PREPARING = auto()
@@ -34,19 +35,18 @@ class Phase(Enum):
     ANNOUNCING = auto()
     """The head waits until its decision is in force, and then replies."""
     FOLLOWING = auto()
-    """A platform after the head, with no vote to give."""
+    """A platform after the head has no vote to give."""
     VOTING = auto()
     """A platform after the head waits for its own share and for the next platform's vote."""
     CHECKING = auto()
-    """The head has the FPR's long texts read, or has it checked against its expectations."""
+    """The head hashes the FPR's passwords, reads its long rules, or checks its expectations."""
 
 
 class Refusal(Exception):
     """Refuses the request or the Prepare with this text. A `before` hook may raise it."""
 
 
-@dataclass(slots=True)
-class Job:
+class Job(Struct):
     """A request at the head, from its arrival to its reply."""
 
     request: SetupRequest | DeleteRequest
@@ -54,23 +54,22 @@ class Job:
     deadline: float
     respond: Callable[[Reply], None]
     is_own: bool = False
-    """A failover or a recovery: its route was checked when it was asked for."""
+    """The head itself asks, as in a failover. Such a route was checked when it was first set up."""
     reply: Reply | None = None
-    """What it will be told."""
+    """The reply that is due once the decision is in force."""
     tries: int = 0
     asked: bytes = b""
     remarks: tuple[Remark, ...] = ()
     fpr: Fpr | None = None
-    """What is being checked and prepared for it."""
+    """The complete route that is being checked and prepared."""
     proved: tuple[int, ...] = ()
     premises: tuple[Premise, ...] = ()
     awaited: set[str] = field(default_factory=set)
-    """The platforms whose word the reply waits for."""
+    """The platforms whose Report the reply waits for."""
 
 
-@dataclass(slots=True)
-class Attempt:
-    """A generation on its way through the first phase."""
+class Attempt(Struct):
+    """A generation that is being prepared and voted on."""
 
     generation: Generation
     position: int
@@ -79,17 +78,17 @@ class Attempt:
     resend_at: float = NEVER
     sends: int = 0
     vote: Vote | None = None
-    """The next platform's, or the objection that ended the attempt."""
+    """The next platform's vote, or the objection that ended the attempt."""
     was_held: bool = False
     """This platform may have voted yes on it before, and so must keep it until it is told."""
 
     def neighbour(self, step: int) -> Platform | None:
+        """Returns the next platform on the route for 1, and the previous one for -1."""
         fpros, index = self.generation.fpr.fpros, self.position + step
         return fpros[index].platform if 0 <= index < len(fpros) else None
 
 
-@dataclass(slots=True)
-class TimerState:
+class TimerState(Struct):
     """A service's single timer, and the backoff of its retries. `Timers` owns it."""
 
     timer: Timer | None = None
@@ -102,8 +101,7 @@ class TimerState:
         self.retry_at, self.retry_delay = NEVER, 0.0
 
 
-@dataclass(slots=True)
-class DiskState:
+class DiskState(Struct):
     """Which version of the record is on disk, and which is being written. `Persistence` owns it."""
 
     saved: Record
@@ -112,8 +110,7 @@ class DiskState:
     """Somebody waits for the next write, so it must not wait for a batch to fill."""
 
 
-@dataclass(slots=True)
-class ShareState:
+class ShareState(Struct):
     """What the platform controller and DNS hold of a service. `Reconciler` owns it."""
 
     loaded: dict[int, bool] = field(default_factory=dict)
@@ -134,8 +131,7 @@ class ShareState:
     """Why the share does not work, as the other platforms were last told."""
 
 
-@dataclass(slots=True)
-class HeadState:
+class HeadState(Struct):
     """What only a service's head keeps. The modules of `head/` own it."""
 
     jobs: list[Job] = field(default_factory=list)
@@ -150,12 +146,11 @@ class HeadState:
     """The fault that each other platform has reported for its share."""
     agreement: dict[str, bool] = field(default_factory=dict)
     """Whether each platform that has reported has the head's copy of the live generation."""
-    mend_at: float = 0.0
+    repair_at: float = 0.0
     """The earliest time at which a damaged copy may be replaced again."""
 
 
-@dataclass(slots=True)
-class ParticipantState:
+class ParticipantState(Struct):
     """What only a platform after the head keeps. `participant.py` owns it."""
 
     rejected_cause: str = ""
@@ -164,8 +159,7 @@ class ParticipantState:
     last_report: Report | None = None
 
 
-@dataclass(slots=True, eq=False)
-class Service:
+class Service(Struct, eq=False):
     """One service on one platform. Hooks may read `key`, `phase` and `record`; the rest is private.
 
     Only the record outlasts a restart. `signald.service` explains its fields, and the floor.
@@ -218,7 +212,11 @@ class Service:
 
     def change(self, **fields: Any) -> None:
         """Replaces the record. It is immutable, so `is` tells whether it needs to be saved."""
-        self.record = msgspec.structs.replace(self.record, **fields)
+        self.record = structs.replace(self.record, **fields)
+
+    def kept(self, keep_from: int, live: int) -> tuple[Generation, ...]:
+        """Returns the generations that stay under a decision with these stamps."""
+        return tuple(e for e in self.record.generations if e.stamp >= keep_from or e.stamp == live)
 
     def hold(self, generation: Generation) -> None:
         """Adds a generation to the record, so that the reconciler loads it and keeps it."""

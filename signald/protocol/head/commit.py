@@ -17,6 +17,7 @@ BEHIND = "knows a later decision than the head's store; run `sigmgr recover` on 
 def tell(
     env: Environment, service: Service, platform: Platform, *, with_generation: bool = False
 ) -> None:
+    """Sends a platform the latest decision, unless that is in doubt or about to be replaced."""
     record = service.record
     if record.unverified or not record.decided or service.at_head.draft is not None:
         return
@@ -33,6 +34,7 @@ def tell(
 
 
 def tell_pending(head: HeadContext, service: Service, event: object = None) -> None:
+    """Sends the decision to each platform that has not confirmed it and is not down."""
     for platform in service.record.pending:
         if head.peers.worth_trying(platform):
             tell(head.env, service, platform)
@@ -42,6 +44,7 @@ def tell_pending(head: HeadContext, service: Service, event: object = None) -> N
 
 
 def take_report(head: HeadContext, service: Service, event: Heard) -> None:
+    """Answers a participant that is behind, and notes what one that is up to date confirms."""
     report: Report = event.message
     record, sender = service.record, event.sender
     _abort_strays(head, service, sender, report)
@@ -59,7 +62,7 @@ def take_report(head: HeadContext, service: Service, event: Heard) -> None:
         return
     lacks = bool(position) and all(each.stamp != record.live for each in report.holdings)
     if lacks and report.fault and report.decided == record.decided:
-        # It was sent the generation, and will not have it. Digests bring the next try.
+        # It was sent the generation, and has rejected it. Digests bring the next try.
         service.at_head.faults[sender.name] = report.fault
         return
     if lacks or (report.decided, report.keep_from) < (record.decided, record.keep_from):
@@ -85,7 +88,10 @@ def take_report(head: HeadContext, service: Service, event: Heard) -> None:
 
 
 def _abort_strays(head: HeadContext, service: Service, sender: Platform, report: Report) -> None:
-    """What this store made and never committed is aborted. It cannot speak for another epoch."""
+    """Aborts the generations that a participant holds and that were never committed.
+
+    The head can be sure of that only for its own epoch, or after a recovery.
+    """
     attempt = service.attempt if service.phase is Phase.PREPARING else None
     in_hand = attempt.generation.stamp if attempt else 0
     for each in report.holdings:
@@ -97,10 +103,10 @@ def _abort_strays(head: HeadContext, service: Service, sender: Platform, report:
 
 
 def _start_draining(head: HeadContext, service: Service) -> None:
+    """Sets the time at which old generations go. Call it once the tail has switched."""
     record = service.record
-    if record.keep_from < record.decided and all(
-        stamp != record.decided for _, stamp in service.at_head.drains
-    ):
+    is_draining = any(stamp == record.decided for _, stamp in service.at_head.drains)
+    if record.keep_from < record.decided and not is_draining:
         service.at_head.drains.append((head.env.now() + DRAIN_SECONDS, record.decided))
 
 
@@ -119,10 +125,5 @@ def retire(head: HeadContext, service: Service, event: Drained) -> None:
         # The head itself still sends on an old generation. The tail's next report asks again.
         return
     if keep_from > record.keep_from:
-        kept = tuple(
-            each
-            for each in record.generations
-            if each.stamp >= keep_from or each.stamp == record.live
-        )
-        service.change(generations=kept, keep_from=keep_from)
+        service.change(generations=service.kept(keep_from, record.live), keep_from=keep_from)
         tell_pending(head, service)

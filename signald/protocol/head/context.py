@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from msgspec import field
 
 from signald.protocol.context import Context
 from signald.protocol.core.local import LocalPlatform
@@ -12,7 +12,6 @@ from signald.protocol.head.jobs import Jobs
 from signald.protocol.status import Status
 
 
-@dataclass(slots=True)
 class HeadContext(Context):
     """A head votes like any participant, and also serves requests, issues stamps and decides."""
 

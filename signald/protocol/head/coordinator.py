@@ -1,4 +1,10 @@
-"""The head's way from a request to its reply."""
+"""Takes a request at the head from its turn in the queue to its reply.
+
+A set-up is validated, completed by the routing helper if need be, reviewed and checked. Then it is
+prepared on all platforms, and committed or undone. A deletion goes straight to the commit. The
+public functions are actions and triggers of `signald.service`; an action returns the next phase, or
+None to stay.
+"""
 
 from __future__ import annotations
 
@@ -19,17 +25,7 @@ from flowsig.nslp.model import Fpr, Generation
 from flowsig.nslp.nni import Abort, Objection, Vote
 from flowsig.nslp.uni import DeleteRequest, Outcome, Remark, Reply, SetupRequest
 from signald.protocol import prepare
-from signald.protocol.core.events import (
-    Asked,
-    Checked,
-    Event,
-    Hashed,
-    Lost,
-    Reviewed,
-    Routed,
-    Settled,
-    Written,
-)
+from signald.protocol.core import events
 from signald.protocol.core.state import NEVER, Phase, Service, participants
 from signald.protocol.head import commit, expectations, ownership
 from signald.protocol.head.context import HeadContext
@@ -38,17 +34,18 @@ from signald.protocol.policy import oversize
 MAX_TRIES = 4
 MAX_CAUSE_LENGTH = 2000
 MAX_INLINE_LENGTH = 4096
-"""Characters of rules that are read in the event loop."""
+"""Rules of up to this many characters are read in the event loop, and longer ones on a thread."""
 MAX_LINGER = 2.0
 """Seconds that a reply waits for the others to confirm what is already decided."""
 
 
-def next_request(head: HeadContext, service: Service) -> Asked | None:
+def next_request(head: HeadContext, service: Service) -> events.Asked | None:
     """Triggers when a request is waiting."""
-    return Asked(service.job) if service.at_head.jobs else None
+    return events.Asked(service.job) if service.at_head.jobs else None
 
 
-def begin(head: HeadContext, service: Service, event: Asked) -> Phase | None:
+def begin(head: HeadContext, service: Service, event: events.Asked) -> Phase | None:
+    """Starts on a request, unless it is repeated, is late, or expects another generation."""
     job, record = event.job, service.record
     request = job.request
     earlier = head.jobs.outcomes.get((request.tenant, request.id))
@@ -73,33 +70,36 @@ def begin(head: HeadContext, service: Service, event: Asked) -> Phase | None:
 
 
 def _asked_for(service: Service) -> Fpr:
+    """Returns the request's FPR, with the expectations that it takes over from the running one."""
     request = service.job.request
     assert isinstance(request, SetupRequest)
     return request.following(service.running)
 
 
 def _begin_setup(head: HeadContext, service: Service) -> Phase | None:
+    """Validates the FPR, and sends an incomplete one to the routing helper."""
     job, fpr = service.job, _asked_for(service)
     if cause := _validation_error(head, fpr):
         return refuse(head, service, cause)
     missing = incompleteness(fpr)
     if missing is None:
-        return _offer(head, service, fpr)
+        return _hash_passwords(head, service, fpr)
     job.asked = hashlib.sha256(codec.encode(replace(fpr, name=""))).digest()
-    if service.record.asked == job.asked and _is_final(_vouched_for(head, service)):
+    current = _trusted_generation(head, service)
+    if current and service.record.asked == job.asked and not passwords.in_clear(current.fpr):
         return _unchanged(head, service)
     service.at_head.job_deadline = job.deadline
     head.env.complete_route(
-        service.key, fpr, missing, lambda result: head.table.post(service, Routed(job, result))
+        service.key,
+        fpr,
+        missing,
+        lambda result: head.table.post(service, events.Routed(job, result)),
     )
     return Phase.ROUTING
 
 
-def _is_final(current: Generation | None) -> bool:
-    return current is not None and not passwords.in_clear(current.fpr)
-
-
-def take_route(head: HeadContext, service: Service, event: Routed) -> Phase | None:
+def take_route(head: HeadContext, service: Service, event: events.Routed) -> Phase | None:
+    """Goes on with the routing helper's FPR, unless it answers a request that has ended."""
     if event.job is not service.job:
         return None
     if isinstance(event.result, str):
@@ -108,16 +108,18 @@ def take_route(head: HeadContext, service: Service, event: Routed) -> Phase | No
     fpr = replace(event.result, expectations=_asked_for(service).expectations)
     if cause := _validation_error(head, fpr) or incompleteness(fpr):
         return refuse(head, service, f"the routing helper's FPR will not do: {cause}")
-    return _offer(head, service, fpr)
+    return _hash_passwords(head, service, fpr)
 
 
-def stop_routing(head: HeadContext, service: Service, event: Event) -> Phase | None:
+def stop_routing(head: HeadContext, service: Service, event: events.Event) -> Phase | None:
+    """Refuses the request if the routing helper has used its time up."""
     if head.env.now() < service.at_head.job_deadline:
         return None
     return refuse(head, service, "the routing helper did not answer in time")
 
 
 def _validation_error(head: HeadContext, fpr: Fpr) -> str:
+    """Returns why this platform cannot be the head of an FPR, or ""."""
     if cause := oversize(fpr):
         return cause
     try:
@@ -130,20 +132,24 @@ def _validation_error(head: HeadContext, fpr: Fpr) -> str:
     return head.local.address_error(first)
 
 
-def _offer(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
+def _hash_passwords(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
+    """Has passwords hashed on a thread, so that no platform is sent or stores them in the clear."""
     if service.job.is_own or not (count := passwords.in_clear(fpr)):
-        return take_hashed(head, service, Hashed(fpr))
+        return take_hashed(head, service, events.Hashed(fpr))
     if cause := passwords.surplus(count):
         return refuse(head, service, cause)
     work = partial(passwords.hashed, fpr, service.key.tenant, service.key.service)
     service.at_head.job_deadline = NEVER
-    head.env.compute(service.key.tenant, work, lambda done: head.table.post(service, Hashed(done)))
+    head.env.compute(
+        service.key.tenant, work, lambda done: head.table.post(service, events.Hashed(done))
+    )
     return Phase.CHECKING
 
 
-def take_hashed(head: HeadContext, service: Service, event: Hashed) -> Phase:
+def take_hashed(head: HeadContext, service: Service, event: events.Hashed) -> Phase:
+    """Replies at once if nothing would change, and otherwise has the changed PMs reviewed."""
     fpr = event.fpr
-    current = _vouched_for(head, service)
+    current = _trusted_generation(head, service)
     job, running = service.job, service.record.current
     is_alike = current is not None and replace(current.fpr, name=fpr.name) == fpr
     if current and is_alike and current.owner == ownership.owner_after(service, fpr):
@@ -163,22 +169,26 @@ def take_hashed(head: HeadContext, service: Service, event: Hashed) -> Phase:
 
 def _review(
     fpr: Fpr, running: Fpr | None, budget: float, is_awaited: Callable[[], bool]
-) -> Reviewed:
+) -> events.Reviewed:
+    """Reads the PMs that a request adds or changes.
+
+    Long rules make it slow, so it may run on a thread.
+    """
     if not is_awaited():
-        return Reviewed(fpr, "its time ran out behind the tenant's other requests")
+        return events.Reviewed(fpr, "its time ran out behind the tenant's other requests")
     pms, kept = changes.all_pms(fpr), changes.all_pms(running) if running else ()
     cause = cost.overdraft(pms, kept, budget) or changes.refusal(fpr, running)
-    return Reviewed(fpr, cause, () if cause else tuple(changes.premises(fpr, running)))
+    return events.Reviewed(fpr, cause, () if cause else tuple(changes.premises(fpr, running)))
 
 
-def take_review(head: HeadContext, service: Service, event: Reviewed) -> Phase:
+def take_review(head: HeadContext, service: Service, event: events.Reviewed) -> Phase:
+    """Refuses the request, has it checked if any expectation bears on it, or prepares it."""
     job, fpr = service.job, event.fpr
     if event.cause:
         return refuse(head, service, event.cause)
     if head.env.now() >= job.deadline:
         return refuse(head, service, "its time ran out while its rules were being read")
-    job.fpr = fpr
-    job.premises = event.premises
+    job.fpr, job.premises = fpr, event.premises
     nestings = tuple(expectations.nestings(head, service, fpr))
     if fpr.expectations or nestings:
         return _check(head, service, fpr, nestings)
@@ -186,6 +196,7 @@ def take_review(head: HeadContext, service: Service, event: Reviewed) -> Phase:
 
 
 def _check(head: HeadContext, service: Service, fpr: Fpr, nestings: tuple[Nesting, ...]) -> Phase:
+    """Has flowcheck test the FPR against its own expectations and those of overlapping services."""
     job, running = service.job, service.running
     # What the platform would refuse in any case is not worth a check.
     draft = Generation(
@@ -194,22 +205,19 @@ def _check(head: HeadContext, service: Service, fpr: Fpr, nestings: tuple[Nestin
     if cause := head.policy.objection(draft, 0):
         return refuse(head, service, cause)
     service.at_head.job_deadline = NEVER
+    prefixes = head.policy.confine(share_of(draft, 0)).prefixes
+    unaffected, in_place = changes.unaffected(fpr, running), changes.in_place(fpr, running)
     head.env.examine(
         service.key.tenant,
-        Case(
-            fpr,
-            head.policy.confine(share_of(draft, 0)).prefixes,
-            changes.unaffected(fpr, running),
-            changes.in_place(fpr, running),
-            nestings,
-        ),
+        Case(fpr, prefixes, unaffected, in_place, nestings),
         job.deadline - head.env.now(),
-        lambda ruling: head.table.post(service, Checked(fpr, ruling)),
+        lambda ruling: head.table.post(service, events.Checked(fpr, ruling)),
     )
     return Phase.CHECKING
 
 
-def take_ruling(head: HeadContext, service: Service, event: Checked) -> Phase:
+def take_ruling(head: HeadContext, service: Service, event: events.Checked) -> Phase:
+    """Refuses the request if it violates an expectation, and otherwise prepares it."""
     job, ruling = service.job, event.ruling
     job.remarks = tuple(Remark(each.platform or head.me.name, each.text) for each in ruling.remarks)
     if ruling.refusal:
@@ -219,16 +227,15 @@ def take_ruling(head: HeadContext, service: Service, event: Checked) -> Phase:
     return _attempt(head, service, event.fpr)
 
 
-def _vouched_for(head: HeadContext, service: Service) -> Generation | None:
-    """After a loss of the store, later generations than the one on record may be about.
+def _trusted_generation(head: HeadContext, service: Service) -> Generation | None:
+    """Returns the live generation if a request for the same FPR may be answered "unchanged".
 
+    After a loss of the store, other platforms may hold later generations than the one on record.
     And where the copies of a generation differ, it takes a new one to make them alike.
     """
     current = service.record.current
-    is_sound = (
-        current and current.epoch == head.local.epoch and all(service.at_head.agreement.values())
-    )
-    return current if is_sound else None
+    all_agree = all(service.at_head.agreement.values())
+    return current if current and current.epoch == head.local.epoch and all_agree else None
 
 
 def _unchanged(head: HeadContext, service: Service) -> Phase:
@@ -240,6 +247,7 @@ def _unchanged(head: HeadContext, service: Service) -> Phase:
 
 
 def _attempt(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
+    """Makes a new generation, and starts the first phase with it."""
     job = service.job
     job.tries += 1
     # Heads draw tunnel ids without asking each other; a platform that has one already objects.
@@ -262,7 +270,8 @@ def _attempt(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
     return Phase.PREPARING
 
 
-def count_votes(head: HeadContext, service: Service, event: Event) -> Phase | None:
+def count_votes(head: HeadContext, service: Service, event: events.Event) -> Phase | None:
+    """Writes the decision once all have voted yes, and aborts at the first objection."""
     vote = prepare.tally(head, service, event)
     if vote is None:
         return None
@@ -281,16 +290,17 @@ def count_votes(head: HeadContext, service: Service, event: Event) -> Phase | No
 
 
 def _write(head: HeadContext, service: Service, generation: Generation | None) -> Phase:
+    """Starts to write the decision: to commit a generation or, with None, to delete the service."""
     job, record = service.job, service.record
     assert job.reply is not None
     decided = generation.stamp if generation else head.local.new_stamp()
     generations = (*record.generations, generation) if generation else record.generations
     involved = {each.name: each for each in record.pending + participants(generations)}
-    # An old generation stays until the tail has switched; with none, one decision says it all.
+    # An old generation stays until the tail has switched. Without one, a single decision will do.
     drains = generation is not None and record.live != 0
     if not drains:
         generations = (generation,) if generation else ()
-    service.at_head.draft = replace(
+    draft = service.at_head.draft = replace(
         record,
         generations=generations,
         decided=decided,
@@ -304,13 +314,14 @@ def _write(head: HeadContext, service: Service, generation: Generation | None) -
         and (job.request.releases or record.is_released),
     )
     head.env.write(
-        service.at_head.draft, lambda cause: head.table.post(service, Written(cause)), urgent=True
+        draft, lambda cause: head.table.post(service, events.Written(cause)), urgent=True
     )
     head.env.remember(job.request.tenant, job.reply)
     return Phase.WRITING
 
 
-def take_written(head: HeadContext, service: Service, event: Written) -> Phase:
+def take_written(head: HeadContext, service: Service, event: events.Written) -> Phase:
+    """Puts the decision into force now that it is on disk, or aborts if the write has failed."""
     draft, service.at_head.draft = service.at_head.draft, None
     assert draft is not None
     if event.cause:
@@ -337,7 +348,8 @@ def take_written(head: HeadContext, service: Service, event: Written) -> Phase:
     return Phase.ANNOUNCING
 
 
-def finish(head: HeadContext, service: Service, event: Settled) -> Phase:
+def finish(head: HeadContext, service: Service, event: events.Settled) -> Phase:
+    """Replies to a committed request, and names the platforms that have not confirmed it yet."""
     job, record = service.job, service.record
     assert job.reply is not None
     late = sorted(job.awaited) if record.live else [each.name for each in record.pending]
@@ -351,6 +363,7 @@ def finish(head: HeadContext, service: Service, event: Settled) -> Phase:
 
 
 def _undo(head: HeadContext, service: Service, vote: Vote) -> Phase:
+    """Aborts the attempt on all platforms."""
     attempt, job = service.attempt, service.job
     assert attempt is not None
     attempt.vote, attempt.deadline, attempt.resend_at = vote, NEVER, NEVER
@@ -364,7 +377,8 @@ def _undo(head: HeadContext, service: Service, vote: Vote) -> Phase:
     return Phase.UNDOING
 
 
-def finish_undoing(head: HeadContext, service: Service, event: Settled) -> Phase:
+def finish_undoing(head: HeadContext, service: Service, event: events.Settled) -> Phase:
+    """Tries again if another stamp or other tunnel ids may help, and otherwise refuses."""
     attempt, job = service.attempt, service.job
     assert attempt is not None and attempt.vote is not None
     service.attempt, service.at_head.job_deadline, vote = None, NEVER, attempt.vote
@@ -374,7 +388,8 @@ def finish_undoing(head: HeadContext, service: Service, event: Settled) -> Phase
     return refuse(head, service, vote.cause, vote.platform)
 
 
-def stop_awaiting(head: HeadContext, service: Service, event: Lost) -> None:
+def stop_awaiting(head: HeadContext, service: Service, event: events.Lost) -> None:
+    """Lets the reply go without the Report of a platform that cannot be reached."""
     service.job.awaited.discard(event.platform.name)
 
 
@@ -382,23 +397,23 @@ def _linger(head: HeadContext, service: Service) -> None:
     service.at_head.job_deadline = min(service.job.deadline, head.env.now() + MAX_LINGER)
 
 
-def settled(head: HeadContext, service: Service) -> Settled | None:
+def settled(head: HeadContext, service: Service) -> events.Settled | None:
     """Triggers when the reply has nothing more to wait for, here or on other platforms."""
     waits = service.job.awaited or service.share.asking
-    return None if waits and head.env.now() < service.at_head.job_deadline else Settled()
+    return None if waits and head.env.now() < service.at_head.job_deadline else events.Settled()
 
 
 def refuse(head: HeadContext, service: Service, cause: str, platform: str = "") -> Phase:
-    job, blamed = service.job, platform or head.me.name
-    reply = Reply(
-        job.request.id, Outcome.REFUSED, blamed, cause[:MAX_CAUSE_LENGTH], remarks=job.remarks
-    )
+    """Refuses the request that is being served. It blames `platform`, or else the head."""
+    job, blamed, cause = service.job, platform or head.me.name, cause[:MAX_CAUSE_LENGTH]
+    reply = Reply(job.request.id, Outcome.REFUSED, blamed, cause, remarks=job.remarks)
     return _respond(head, service, reply)
 
 
 def _respond(
     head: HeadContext, service: Service, reply: Reply, *, is_stored: bool = False
 ) -> Phase:
+    """Ends the request, and remembers the reply in case the request comes again."""
     job = service.at_head.jobs.pop(0)
     service.at_head.job_deadline = NEVER
     job.respond(reply)

@@ -1,4 +1,4 @@
-"""Which other services' expectations a request bears on, and which services bear on its own."""
+"""Finds the expectations that must hold across services whose traffic overlaps."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ from signald.protocol.head.context import HeadContext
 
 
 def nestings(head: HeadContext, service: Service, fpr: Fpr) -> Iterator[Nesting]:
-    """A narrower service takes traffic from a wider one, and so must keep that one's promises."""
+    """Yields what flowcheck must test beyond the FPR itself.
+
+    A narrower service takes traffic from a wider one, and so must meet the wider one's
+    expectations.
+    """
     current = service.running
     for other, route in _neighbours(service, list(head.table.with_expectations)):
         if (due := _due(fpr, route, route.expectations)) and not changes.is_alike(fpr, current):
@@ -30,18 +34,15 @@ def nestings(head: HeadContext, service: Service, fpr: Fpr) -> Iterator[Nesting]
 
 
 def _neighbours(service: Service, among: list[Service]) -> Iterator[tuple[Service, Fpr]]:
-    """Only one tenant's matches may overlap."""
+    """Yields the routes of the tenant's other services. Only those may overlap with this one."""
     key = service.key
     for other in among:
-        is_near = other is not service and (other.key.head, other.key.tenant) == (
-            key.head,
-            key.tenant,
-        )
-        if is_near:
+        if other is not service and (other.key.head, other.key.tenant) == (key.head, key.tenant):
             yield from ((other, each) for each in other.routes)
 
 
 def _due(inner: Fpr, outer: Fpr, expectations: tuple[Expected, ...]) -> tuple[Expected, ...]:
+    """Returns the outer route's expectations that apply to the inner one, at its interfaces."""
     return tuple(
         replace(each, interface=own)
         for own, other in changes.nested(inner, outer)

@@ -12,14 +12,17 @@ from signald.protocol.head.context import HeadContext
 from signald.protocol.peers import Peer
 
 DEAD_AFTER = 1.0
-"""Seconds out of reach: longer than it takes sigmgr to start a daemon again."""
+"""Seconds until a lost peer counts as dead. sigmgr restarts a daemon in less than that."""
 RETRY_AFTER = 5.0
 
 log = logging.getLogger(__name__)
 
 
 def watch(head: HeadContext, peer: Peer) -> None:
-    """Call when a peer is lost. Tries until it is back, or is forgotten."""
+    """Starts to fail over from a peer that is down.
+
+    It retries until the peer is back or forgotten.
+    """
     head.env.call_later(DEAD_AFTER, partial(_try, head, peer, peer.down_since, 0))
 
 

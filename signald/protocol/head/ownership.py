@@ -1,4 +1,4 @@
-"""At the head: what a request does to the mark of the broker that owns a service."""
+"""Keeps track of the broker that owns a service, and of changes that others make to it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from signald.protocol.core.state import Service
 
 
 def objection(record: Record, request: SetupRequest) -> str:
-    """A broker that has stalled, or has an old store, must not undo what was done since."""
+    """Returns why a broker's request is out of date, or "".
+
+    A broker that has stalled, or has an old store, must not undo what was done since.
+    """
     if request.owner is None:
         return ""
     if record.is_released:
@@ -23,7 +26,7 @@ def objection(record: Record, request: SetupRequest) -> str:
 
 
 def owner_after(service: Service, fpr: Fpr) -> Owner | None:
-    """The owner that the service has once the request in hand has given it this FPR."""
+    """Returns the service's owner once the present request has given it this FPR."""
     request, current = service.job.request, service.record.current
     assert isinstance(request, SetupRequest)
     if request.owner or current is None or current.owner is None:
@@ -33,6 +36,7 @@ def owner_after(service: Service, fpr: Fpr) -> Owner | None:
 
 
 def remarks(generation: Generation) -> tuple[Remark, ...]:
+    """Warns an operator who has changed a service that a broker owns."""
     if generation.owner is None or not generation.owner.is_edited:
         return ()
     text = "a broker owns this service and will undo the change; change its intent instead"
@@ -40,6 +44,7 @@ def remarks(generation: Generation) -> tuple[Remark, ...]:
 
 
 def remarks_on_deletion(current: Generation | None) -> tuple[Remark, ...]:
+    """Warns an operator who deletes a service that a broker owns."""
     if current is None or current.owner is None:
         return ()
     text = "a broker owns this service and will set it up again; use `intent-delete`"

@@ -1,22 +1,16 @@
-"""After a loss: rebuilds a head's records from the other platforms, or gives a platform up."""
+"""Rebuilds a head's lost records from the other platforms, and forgets platforms that are gone."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from flowsig.nslp import codec
+from msgspec import Struct, field
+
+from flowsig.nslp import codec, uni
 from flowsig.nslp.model import Generation, Platform, ServiceKey
 from flowsig.nslp.nni import Decision, Recall, Recollection, Record
-from flowsig.nslp.uni import (
-    ForgetRequest,
-    Outcome,
-    RecoverRequest,
-    Remark,
-    Reply,
-    ServiceInfo,
-    State,
-)
+from flowsig.nslp.uni import Outcome, Remark, Reply
 from signald.protocol.core.events import Heard, Repair
 from signald.protocol.core.state import Phase, Service, participants
 from signald.protocol.head.context import HeadContext
@@ -34,35 +28,42 @@ def _order(key: ServiceKey) -> tuple[str, str, str]:
 
 
 class Recovery:
+    """Serves `sigmgr recover` and `sigmgr forget`, and fetches single damaged records unasked."""
+
     def __init__(self, head: HeadContext, rpc: RpcClient) -> None:
         self._head, self._rpc = head, rpc
         self._missed: dict[ServiceKey, None] = {}
         self._is_fetching = False
 
     def miss(self, damaged: Iterable[ServiceKey]) -> None:
-        """Only the head has to ask for a damaged record. Digests bring any other platform's."""
+        """Notes the damaged records. Only a head must fetch its own; digests bring the others."""
         self._missed |= dict.fromkeys(key for key in damaged if key.head == self._head.me.name)
 
     def _still_missed(self) -> dict[ServiceKey, None]:
         self._missed = {key: None for key in self._missed if not self._head.table.is_decided(key)}
         return self._missed
 
-    def missed(self, tenant: str | None) -> list[ServiceInfo]:
+    def missed(self, tenant: str | None) -> list[uni.ServiceInfo]:
+        """Lists the services whose records are damaged and not yet recovered, as degraded."""
         cause = f"{self._head.me.name}: {MISSED}"
         keys = (key for key in self._still_missed() if tenant in (None, key.tenant))
-        return [ServiceInfo(key, State.DEGRADED, cause=cause) for key in keys]
+        return [uni.ServiceInfo(key, uni.State.DEGRADED, cause=cause) for key in keys]
 
     def fetch(self, key: ServiceKey, holder: Platform) -> None:
-        """Call when a platform speaks of a service. It does so again while the head lacks it."""
+        """Recovers from a platform that has reported on a service whose record is damaged.
+
+        If that fails, the platform's next Report starts another try.
+        """
 
         def ended(_: Reply) -> None:
             self._is_fetching = False
 
         if self._missed and not self._is_fetching and key in self._still_missed():
             self._is_fetching = True
-            self.recover(RecoverRequest(platforms=(holder,)), FETCH_WAIT, ended)
+            self.recover(uni.RecoverRequest(platforms=(holder,)), FETCH_WAIT, ended)
 
     def answer(self, head: Platform, question: Recall) -> None:
+        """Sends a recovering head the next page of this platform's records of its services."""
         services = self._head.table.services
         after = question.after and _order(question.after)
         keys = [key for key in services if key.head == head.name]
@@ -77,13 +78,13 @@ class Recovery:
         self._head.env.send(head, Recollection(question.id, tuple(page), len(page) < len(keys)))
 
     def recover(
-        self, request: RecoverRequest, wait: float, respond: Callable[[Reply], None]
+        self, request: uni.RecoverRequest, wait: float, respond: Callable[[Reply], None]
     ) -> None:
-        _Survey(self._head, self._rpc, request.id, min(wait, MAX_WAIT), respond).start(
-            request.platforms
-        )
+        """Starts a recovery, which waits up to `wait` seconds for each answer."""
+        _RecoveryRun(self._head, self._rpc, request, min(wait, MAX_WAIT), respond).start()
 
-    def forget(self, request: ForgetRequest) -> Reply:
+    def forget(self, request: uni.ForgetRequest) -> Reply:
+        """Stops waiting for a platform or, with `as_head`, removes the services that it heads."""
         head, name = self._head, request.platform
         count = 0
         for service in list(head.table.services.values()):
@@ -107,29 +108,26 @@ class Recovery:
         return Reply(request.id, outcome, remarks=(remark,))
 
 
-class _Survey:
-    """Asks every platform that it can learn of, and then keeps the latest word on each service."""
+class _RecoveryRun(Struct):
+    """Asks every platform that it can learn of, and keeps the latest decision on each service."""
 
-    def __init__(
-        self,
-        head: HeadContext,
-        rpc: RpcClient,
-        request_id: str,
-        wait: float,
-        respond: Callable[[Reply], None],
-    ) -> None:
-        self._head, self._rpc = head, rpc
-        self._request_id, self._wait, self._respond = request_id, wait, respond
-        self._asked = {head.me.name}
-        self._open = 0
-        self._failures: dict[str, str] = {}
-        self._remarks: list[str] = []
-        self._is_whole = False
-        self._found: dict[ServiceKey, dict[str, Record]] = {}
+    _head: HeadContext
+    _rpc: RpcClient
+    _request: uni.RecoverRequest
+    _wait: float
+    _respond: Callable[[Reply], None]
+    _asked: set[str] = field(default_factory=set)
+    _open: int = 0
+    """The questions and set-ups that have yet to end."""
+    _failures: dict[str, str] = field(default_factory=dict)
+    _remarks: list[str] = field(default_factory=list)
+    _is_whole: bool = False
+    _found: dict[ServiceKey, dict[str, Record]] = field(default_factory=dict)
 
-    def start(self, platforms: tuple[Platform, ...]) -> None:
+    def start(self) -> None:
         head = self._head
-        self._ask_all(platforms)
+        self._asked.add(head.me.name)
+        self._ask_all(self._request.platforms)
         self._ask_all(tuple(peer.platform for peer in head.peers.known.values()))
         for key, service in head.table.services.items():
             if key.head == head.me.name:
@@ -147,9 +145,7 @@ class _Survey:
     def _ask(self, platform: Platform, after: ServiceKey | None) -> None:
         self._open += 1
         take = partial(self._take, platform)
-        self._rpc.ask(
-            platform, lambda number: Recall(number, after), Recollection, self._wait, take
-        )
+        self._rpc.ask(platform, Recall(0, after), Recollection, self._wait, take)
 
     def _take(self, platform: Platform, page: Recollection | str) -> None:
         head = self._head
@@ -170,7 +166,7 @@ class _Survey:
             self._finish()
 
     def _finish(self) -> None:
-        # Counted as open itself, so that a set-up that ends at once does not report early.
+        # This step counts as open too, or a set-up that ends at once would reply too early.
         self._open = 1
         unsure = [key for key, records in self._found.items() if not self._settle(key, records)]
         self._remarks += [f"{key} is not settled" for key in unsure[:20]]
@@ -186,24 +182,18 @@ class _Survey:
 
     def _report(self, cause: str) -> None:
         head = self._head
-        standing = sum(
-            bool(each.record.live)
-            for key, each in head.table.services.items()
-            if key in self._found
-        )
+        services = head.table.services
+        standing = sum(bool(services[key].record.live) for key in self._found if key in services)
         asked = ", ".join(sorted(self._asked - {head.me.name})) or "no other platform"
         own = (f"services on record: {standing}; asked: {asked}", *self._remarks)
         remarks = (
             *(Remark(head.me.name, text) for text in own),
             *(Remark(name, text) for name, text in self._failures.items()),
         )
-        if cause or not self._is_whole:
+        if not self._is_whole:
             cause = cause or "not all could be recovered; what could is kept, so run it again"
-            self._respond(
-                Reply(self._request_id, Outcome.REFUSED, head.me.name, cause, remarks=remarks)
-            )
-        else:
-            self._respond(Reply(self._request_id, Outcome.DONE, remarks=remarks))
+        outcome, blamed = (Outcome.REFUSED, head.me.name) if cause else (Outcome.DONE, "")
+        self._respond(Reply(self._request.id, outcome, blamed, cause, remarks=remarks))
 
     def _set_up_again(self, service: Service, generation: Generation) -> None:
         def ended(reply: Reply) -> None:
@@ -216,6 +206,11 @@ class _Survey:
         self._head.jobs.set_up(service, fpr, by_admin, "recovery", ended, generation.owner)
 
     def _settle(self, key: ServiceKey, theirs: dict[str, Record]) -> bool:
+        """Merges the others' records of a service into the head's.
+
+        It returns False if the outcome is in doubt, because the service is busy or a platform has
+        not answered.
+        """
         head = self._head
         service = head.table.service(key, head.me)
         if service.phase is not Phase.IDLE:
@@ -260,7 +255,7 @@ class _Survey:
         )
         service.at_head.faults.clear()
         head.table.post(service, Repair())
-        # What all had prepared may have been acknowledged. What one lacks cannot have been.
+        # A generation that all hold may have been committed. If one does not, it cannot have been.
         for each in reversed(open_ones):
             holders = (theirs.get(platform.name) for platform in each.fpr.platforms[1:])
             if all(record and record.generation(each.stamp) for record in holders):

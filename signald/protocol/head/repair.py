@@ -1,4 +1,4 @@
-"""At the head: mends a service whose copies differ."""
+"""Repairs a service whose copies on the platforms differ, by setting it up again."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ log = logging.getLogger(__name__)
 def compare(
     head: HeadContext, service: Service, sender: Platform, report: Report
 ) -> list[Platform]:
-    """Gives the platforms whose word is still wanted.
+    """Compares a participant's copy with the head's, and returns the platforms to ask as well.
 
-    A copy that was damaged before it got its checksum looks sound, and it may be the head's own.
-    So the head's is sent out anew only once another platform has the same.
+    A copy that was damaged before it got its checksum looks sound, and it may be the head's own. So
+    the head's is sent out anew only once another platform has the same.
     """
     current = service.record.current
     theirs = next((e.digest for e in report.holdings if current and e.stamp == current.stamp), b"")
@@ -33,8 +33,8 @@ def compare(
     if not any(service.at_head.agreement.values()):
         unheard = (e for e in current.fpr.platforms[1:] if e.name not in service.at_head.agreement)
         return [] if is_same else list(unheard)
-    if not service.at_head.jobs and head.env.now() >= service.at_head.mend_at:
-        service.at_head.mend_at = head.env.now() + RETRY_AFTER
+    if not service.at_head.jobs and head.env.now() >= service.at_head.repair_at:
+        service.at_head.repair_at = head.env.now() + RETRY_AFTER
         log.warning("%s: a platform's copy is damaged, and is replaced", service.key)
         head.jobs.set_up(service, current.fpr, current.by_admin, "mending", lambda _: None)
     return []

@@ -1,4 +1,4 @@
-"""Keeps DNS in step with the attract-dns actions of the services that stand here."""
+"""Keeps DNS in step with the attract-dns actions of the services that run here."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from signald.protocol.core.table import ServiceTable
 
 
 class DnsPublisher:
+    """Adds a service's names to DNS, and removes each when no service has it any more."""
+
     def __init__(self, env: Environment, me: str, table: ServiceTable) -> None:
         self._env, self._me, self._table = env, me, table
         self._users: dict[tuple[str, str], set[ServiceKey]] = {}
-        """Services may share a name and an address, and differ in their ports."""
+        """The services that use each name and address. Several may, with different ports."""
 
     def _wanted(self, service: Service) -> tuple[DnsName, ...]:
         current = service.record.current
@@ -30,7 +32,7 @@ class DnsPublisher:
         )
 
     def converge(self, service: Service) -> None:
-        """Call once the platform is in step."""
+        """Starts an update if DNS differs from the record. Call it once the shares are in step."""
         # A change to the record while the head writes the next one would be lost.
         if DNS_REFUSAL in service.share.refusals or service.at_head.draft is not None:
             return
@@ -48,7 +50,7 @@ class DnsPublisher:
             each for each in published if (each.hostname, each.address) not in self._users
         )
 
-        # On record before it is in DNS, so that it is taken out again whatever happens.
+        # The name goes on record first, so that it is taken out of DNS even after a crash.
         service.change(published=tuple(dict.fromkeys(published + wanted)))
         service.share.asking = service.disk.urgent = True
         self._env.update_dns(

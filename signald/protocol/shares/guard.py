@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 
 def request_for(records: Iterable[Record], me: str) -> api.Guard:
+    """Returns the request that blocks the traffic of all generations in these records."""
     generations = (each for record in records for each in record.generations)
     return api.Guard(
         tuple(dict.fromkeys(each for one in generations for each in _awaited(one, me)))
@@ -36,7 +37,10 @@ def request_for(records: Iterable[Record], me: str) -> api.Guard:
 
 
 def _awaited(generation: Generation, me: str) -> Iterator[api.Awaited]:
-    """It reads no PM but those that rewrite addresses, since the boot waits for this."""
+    """Yields the traffic that a generation takes at each external interface of this platform.
+
+    The boot waits for this, so it reads only the PMs that rewrite addresses.
+    """
     position = generation.fpr.position(me)
     if position is None:
         return
@@ -56,6 +60,7 @@ def _awaited(generation: Generation, me: str) -> Iterator[api.Awaited]:
 def _taken_at(
     generation: Generation, position: int, interface: str, is_egress: bool
 ) -> traffic.Filters | None:
+    """Returns the filters of the traffic that an interface takes: () for all, None for none."""
     share = share_of(
         generation, position, rewriters=catalogue.rewriter, is_plain=catalogue.is_plain
     )
@@ -71,17 +76,18 @@ def _taken_at(
 
 
 class ForwardingGuard:
-    """Follows the services that the platform did not hold when it was met."""
+    """Keeps the controller's list of blocked traffic up to date as stored services are loaded."""
 
     def __init__(self, env: Environment, me: str, table: ServiceTable) -> None:
         self._env, self._me, self._table = env, me, table
         self.doubtful: list[Record] = []
-        """The damaged records, until another platform has given each back."""
+        """What can be read of the damaged records, until another platform has given each back."""
         self._instance = ""
         self._awaited: set[ServiceKey] = set()
         self._told: set[tuple[ServiceKey, int]] | None = None
 
     def follow(self, health: api.Reply) -> None:
+        """Sends a new list if it has changed. Call it with each good health reply."""
         if not health.guards:
             return
         if health.instance != self._instance:

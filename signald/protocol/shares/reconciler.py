@@ -11,14 +11,8 @@ from flowsig.middleboxes import catalogue, cost
 from flowsig.nslp import codec
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Generation, ServiceKey
+from signald.protocol.core import events
 from signald.protocol.core.environment import Environment
-from signald.protocol.core.events import (
-    ControllerAnswered,
-    ControllerChanged,
-    HealthChanged,
-    LoadCancelled,
-    Repair,
-)
 from signald.protocol.core.local import LocalPlatform
 from signald.protocol.core.state import DNS_REFUSAL, Phase, Service, participants
 from signald.protocol.core.table import ServiceTable
@@ -28,39 +22,39 @@ from signald.protocol.shares.guard import ForwardingGuard
 
 HEALTH_INTERVAL = 0.5
 HEALTH_INTERVAL_WHILE_DOWN = 0.05
-_SHARE_OF_WAIT = 0.15
-"""A platform that is compiling is asked again after so much of the time that it has taken."""
+_POLL_FRACTION = 0.15
+"""A controller that is compiling is asked again after this fraction of the time taken so far."""
 
 log = logging.getLogger(__name__)
 
 
 def _share_of(generation: Generation, position: int) -> api.Share:
-    """The catalogue remembers few PMs, and no failure."""
-    return share_of(
-        generation,
-        position,
-        codec.encode(generation),
-        cache(catalogue.rewriter),
-        is_plain=catalogue.is_plain,
-    )
+    """Works a share out. The catalogue caches few PMs and no failure, so this has its own cache."""
+    record, rewriters = codec.encode(generation), cache(catalogue.rewriter)
+    return share_of(generation, position, record, rewriters, is_plain=catalogue.is_plain)
 
 
 class Reconciler:
+    """Asks the platform controller for what the records need, and follows its health."""
+
     def __init__(
         self, env: Environment, local: LocalPlatform, table: ServiceTable, policy: Policy
     ) -> None:
         self._env, self._local, self._table, self._policy = env, local, table, policy
         self._me = local.me.name
         self._instance: str | None = None
-        self._has_met = False
+        self._was_connected = False
         self._dns = DnsPublisher(env, self._me, table)
         self.guard = ForwardingGuard(env, self._me, table)
         self._unhealthy: list[ServiceKey] = []
         self.platform_error = "its platform controller has not answered yet"
-        """Why nothing can be asked of the platform."""
+        """Why nothing can be asked of the controller, or ""."""
 
     def converge(self, service: Service) -> None:
-        """Takes the next step, if there is one. The order leaves no gap in the traffic."""
+        """Starts the next request that the service needs, if any.
+
+        It loads, then activates, then removes, so that the traffic has no gap.
+        """
         if service.share.asking or self.platform_error:
             return
         wanted = self._wanted(service)
@@ -83,22 +77,19 @@ class Reconciler:
         self._dns.converge(service)
 
     def in_step(self, service: Service) -> bool:
+        """Returns whether the platform and DNS hold what the record says."""
         return not (service.share.asking or self.platform_error or service.share.refusals)
 
     def fault(self, service: Service) -> str:
-        refusal = service.share.refusals.get(service.record.live) or service.share.refusals.get(
-            DNS_REFUSAL
-        )
-        if refusal is not None:
+        """Returns why the service's live share does not work here, or ""."""
+        share, live = service.share, service.record.live
+        if refusal := share.refusals.get(live) or share.refusals.get(DNS_REFUSAL):
             return refusal[0]
-        # While a share that failed is tried again, the last word stands.
-        return (
-            service.share.fault
-            if service.share.asking and service.record.live
-            else service.share.health_error
-        )
+        # While a share that failed is tried again, the fault that was reported stands.
+        return share.fault if share.asking and live else share.health_error
 
     def _wanted(self, service: Service) -> tuple[Generation, ...]:
+        """Returns the generations that should be loaded. A record from a backup adds none."""
         record, attempt = service.record, service.attempt
         wanted = record.generations
         if record.unverified:
@@ -108,7 +99,7 @@ class Reconciler:
         return wanted
 
     def _entry(self, service: Service, wanted: tuple[Generation, ...]) -> int:
-        """The generation whose entries should be open."""
+        """Returns the stamp of the generation that traffic should be let into, or 0."""
         me, live = self._me, service.record.live
         if service.key.head == me:
             return live
@@ -144,12 +135,11 @@ class Reconciler:
 
     def _resume(self, service: Service, ask: Callable[[api.Share], None], share: api.Share) -> None:
         """Goes on with a Prepare that has had to wait, if it is still wanted."""
-        if not self.platform_error and any(
-            each.stamp == share.stamp for each in self._wanted(service)
-        ):
+        is_wanted = any(each.stamp == share.stamp for each in self._wanted(service))
+        if is_wanted and not self.platform_error:
             ask(share)
         else:
-            self._table.post(service, LoadCancelled())
+            self._table.post(service, events.LoadCancelled())
 
     def _ask(self, service: Service, request: api.Prepare | api.Activate | api.Remove) -> None:
         def ask(_: object = None) -> None:
@@ -157,16 +147,16 @@ class Reconciler:
 
         def answered(reply: api.Reply) -> None:
             if reply.code == "compiling" and isinstance(request, api.Prepare):
-                pause = min((self._env.now() - began) * _SHARE_OF_WAIT, HEALTH_INTERVAL)
+                pause = min((self._env.now() - began) * _POLL_FRACTION, HEALTH_INTERVAL)
                 self._env.call_later(pause, partial(self._resume, service, ask, request.share))
             else:
-                self._table.post(service, ControllerAnswered(request, reply))
+                self._table.post(service, events.ControllerAnswered(request, reply))
 
         service.share.asking, began = True, self._env.now()
         ask()
 
     def watch(self) -> None:
-        """Starts asking for the platform's health, for good."""
+        """Asks for the controller's health, now and from then on periodically."""
         self._env.ask_platform(api.Health(), self._take_health)
 
     def _take_health(self, reply: api.Reply) -> None:
@@ -185,9 +175,9 @@ class Reconciler:
         cause = cause or "its platform controller failed"
         if cause != self.platform_error:
             # The daemons start side by side, so at first it is usual to find nobody there.
-            log.log(logging.WARNING if self._has_met else logging.INFO, "%s", cause)
+            log.log(logging.WARNING if self._was_connected else logging.INFO, "%s", cause)
             self._instance, self.platform_error = None, cause
-            self._table.post_to(self._table.busy, ControllerChanged())
+            self._table.post_to(self._table.busy, events.ControllerChanged())
 
     def _take_faults(self, faults: tuple[api.Fault, ...]) -> None:
         services = self._table.services
@@ -198,23 +188,27 @@ class Reconciler:
         self._unhealthy = [key for key, cause in causes.items() if cause]
         for key, cause in causes.items():
             if key in services and services[key].share.health_error != cause:
-                self._table.post(services[key], HealthChanged(cause))
+                self._table.post(services[key], events.HealthChanged(cause))
 
     def _take_list(self, reply: api.Reply) -> None:
+        """Starts afresh from the shares that a new instance of the controller holds."""
         self._env.call_later(HEALTH_INTERVAL_WHILE_DOWN, self.watch)
         if not reply.ok:
             self._lose(reply.cause)
             return
         log.info("the platform holds %d shares", len(reply.shares))
-        self._instance, self.platform_error, self._has_met = reply.instance, "", True
+        self._instance, self.platform_error, self._was_connected = reply.instance, "", True
         for service in self._table.services.values():
             service.share.loaded, service.share.active, service.share.refusals = {}, 0, {}
         for held in sorted(reply.shares, key=lambda each: -each.stamp):
             self._adopt(held)
         for service in list(self._table.services.values()):
-            self._table.post(service, Repair() if service.record.pending else ControllerChanged())
+            self._table.post(
+                service, events.Repair() if service.record.pending else events.ControllerChanged()
+            )
 
     def _generation_of(self, held: api.Held) -> Generation | None:
+        """Returns the generation that was stored with a share in the kernel, if it is valid."""
         try:
             generation = codec.decode(Generation, held.record)
         except codec.DecodeError:
@@ -223,20 +217,16 @@ class Reconciler:
         return generation if is_same and not validation_error(generation, self._me) else None
 
     def _adopt(self, held: api.Held) -> None:
-        """The kernel may know more than the store, which may be wiped or behind."""
+        """Takes a loaded share into the record, since the store may be wiped, behind or damaged."""
         service = self._table.services.get(held.key)
         generation = service.record.generation(held.stamp) if service else None
-        if generation is None:
-            generation = self._generation_of(held)
-        elif (
-            service
-            and codec.encode(generation) != held.record
-            and (real := self._generation_of(held))
-        ):
+        is_same = generation is not None and codec.encode(generation) == held.record
+        real = None if is_same else self._generation_of(held)
+        if service and generation and real:
             log.error("the stored copy of %s differs from what runs, and is replaced", held.key)
             kept = service.record.generations
             service.change(generations=tuple(real if e is generation else e for e in kept))
-            generation = real
+        generation = real or generation
         if service is None:
             if generation is None:
                 log.warning("the share of %s has no record that fits; it is left alone", held.key)
@@ -258,7 +248,7 @@ class Reconciler:
             service.hold(generation)
 
     def _adopt_decision(self, service: Service, generation: Generation) -> None:
-        """Takes the word of the head's own kernel that a generation is committed."""
+        """Records a generation as committed, because the head's own kernel has it active."""
         record = service.record
         if generation.stamp > record.decided:
             service.hold(generation)
@@ -274,7 +264,7 @@ class Reconciler:
             service.change(unverified=False)
 
 
-def take_answer(_: object, service: Service, event: ControllerAnswered) -> None:
+def take_answer(_: object, service: Service, event: events.ControllerAnswered) -> None:
     """Notes what the platform holds after a request, or why it has refused."""
     share, request, reply = service.share, event.request, event.reply
     stamp = request.share.stamp if isinstance(request, api.Prepare) else request.stamp
@@ -296,9 +286,11 @@ def take_answer(_: object, service: Service, event: ControllerAnswered) -> None:
             share.active = 0
 
 
-def cancel_load(_: object, service: Service, event: LoadCancelled) -> None:
+def cancel_load(_: object, service: Service, event: events.LoadCancelled) -> None:
+    """Frees the service for its next request to the controller."""
     service.share.asking = False
 
 
-def take_health(_: object, service: Service, event: HealthChanged) -> None:
+def take_health(_: object, service: Service, event: events.HealthChanged) -> None:
+    """Notes why the live share has failed, or that it works again."""
     service.share.health_error = event.cause

@@ -1,1 +1,4 @@
-"""`sigmgr doctor`: looks for what keeps a platform from working, and changes nothing."""
+"""`sigmgr doctor`: looks for what keeps a platform from working, and changes nothing.
+
+Start with `run.py`, which calls the checks in the other modules. Each yields `Finding`s.
+"""

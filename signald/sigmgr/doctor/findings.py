@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -40,7 +39,9 @@ class Probed(msgspec.Struct):
     """The features that were tried, each with why it failed, if it did."""
 
 
-class Host(NamedTuple):
+class HostFacts(NamedTuple):
+    """This host's settings, the result of the kernel probe, and the daemons that run."""
+
     settings: Settings
     probed: Probed
     running: dict[str, int]
@@ -48,7 +49,3 @@ class Host(NamedTuple):
     def nic_of(self, address: str) -> str | None:
         nics = self.probed.nics
         return next((name for name in nics if address in nics[name].addresses), None)
-
-
-def family_of(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET

@@ -23,11 +23,11 @@ _IPTABLES_FIELDS = {"-p": "l4proto", "-i": "iifname", "-s": "saddr", "-d": "dadd
 _IPTABLES_FIELDS |= {"--dport": "dport", "--dports": "dport", "--dst-type": "type"}
 _IPTABLES_FIELDS |= {"--ctstate": "state", "--state": "state"}
 _PROTOCOLS = {6: "tcp", 17: "udp", "6": "tcp", "17": "udp"}
-_DEEPEST = 32
+_MAX_DEPTH = 32
 
 
 class Packet(NamedTuple):
-    """None stands for any."""
+    """The first packet of a connection. A field that is None may have any value."""
 
     l4proto: str
     dport: int
@@ -46,11 +46,11 @@ class _Rule(NamedTuple):
 
 
 class _Table(NamedTuple):
-    """As it looks to one packet."""
+    """A table of the firewall, with each rule already matched against one packet."""
 
     chains: dict[str, list[_Rule]]
     policies: dict[str, tuple[str, str]]
-    """Of the chains that such a packet enters: the verdict, and the command that opens it."""
+    """For each base chain that the packet enters: its policy, and the command that opens it."""
 
 
 def _any(answers: Iterable[bool | None]) -> bool | None:
@@ -67,7 +67,7 @@ def _all(answers: Iterable[bool | None]) -> bool | None:
 
 
 def _is(packet: Packet, field: str, wanted: Any) -> bool | None:
-    """`wanted` is as in nft's JSON."""
+    """Returns whether a field has a value in nft's JSON form, or None if that cannot be told."""
     if isinstance(wanted, list):
         return _any(_is(packet, field, each) for each in wanted)
     if isinstance(wanted, dict) and "set" in wanted:
@@ -206,9 +206,9 @@ def _iptables_tables(packet: Packet, program: str, listing: str) -> Iterator[_Ta
 
 
 def _outcomes(table: _Table, chain: str, depth: int = 0) -> dict[str, str]:
-    """Each verdict that the chain may come to, with a rule that gives it."""
+    """Returns each verdict that the chain may come to, with a rule that gives it."""
     found: dict[str, str] = {}
-    for rule in table.chains.get(chain, ()) if depth < _DEEPEST else ():
+    for rule in table.chains.get(chain, ()) if depth < _MAX_DEPTH else ():
         if rule.matches is False:
             continue
         is_call = rule.verdict in ("jump", "goto")
@@ -221,7 +221,7 @@ def _outcomes(table: _Table, chain: str, depth: int = 0) -> dict[str, str]:
 
 
 def read_rules() -> dict[str, str]:
-    """The listing of each tool that is there and may be used, by the tool's name."""
+    """Returns the listing of each tool that is there and may be used, by the tool's name."""
     search = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
     commands = {"nft": ["nft", "--json", "list", "ruleset"]}
     for usual in ("iptables", "ip6tables"):
@@ -237,8 +237,8 @@ def read_rules() -> dict[str, str]:
     return listings
 
 
-def fate(listings: dict[str, str], packet: Packet) -> Finding | None:
-    """None if the packet gets in."""
+def judge(listings: dict[str, str], packet: Packet) -> Finding | None:
+    """Returns a finding if the packet is or may be dropped, and None if it gets in."""
     usual = "iptables" if packet.version == 4 else "ip6tables"
     tables = [
         table

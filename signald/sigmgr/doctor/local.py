@@ -16,8 +16,9 @@ from typing import NamedTuple
 from flowsig.runtime import privileges
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.security import pki, tls
+from flowsig.runtime.server import family_of
 from flowsig.runtime.settings import Settings
-from signald.sigmgr.doctor.findings import Finding, Host, Status, family_of
+from signald.sigmgr.doctor.findings import Finding, HostFacts, Status
 
 SET_THE_CLOCK = "run `timedatectl set-ntp true`, or chrony, on every host and at the authority"
 
@@ -39,7 +40,7 @@ _CLOCK_UNSYNCHRONISED = 5
 _RENEW_WITHIN = timedelta(days=30)
 
 
-def kernel(host: Host) -> Iterator[Finding]:
+def kernel(host: HostFacts) -> Iterator[Finding]:
     if not host.settings.starts_flowstream:
         yield Finding("kernel", Status.OK, "a platform plugin takes flowstream's place")
         return
@@ -59,7 +60,7 @@ def kernel(host: Host) -> Iterator[Finding]:
     yield Finding("kernel", Status.OK, f"{release} takes {names}")
 
 
-def rights(host: Host) -> Iterator[Finding]:
+def rights(host: HostFacts) -> Iterator[Finding]:
     settings, problems = host.settings, []
     status = Path("/proc/self/status").read_text()
     held = int(status.partition("CapEff:")[2].split()[0], 16)
@@ -122,7 +123,7 @@ def _bind_error(listener: Listener) -> int:
     return 0
 
 
-def _port_problems(host: Host) -> Iterator[tuple[Status, str, str]]:
+def _port_problems(host: HostFacts) -> Iterator[tuple[Status, str, str]]:
     settings = host.settings
     for each in listeners(settings):
         where = f"{each.protocol.upper()} port {each.port} of {each.address}"
@@ -164,7 +165,7 @@ def _port_problems(host: Host) -> Iterator[tuple[Status, str, str]]:
             yield Status.FAILED, f"{address} is not on {name}", f"correct [nic {name}]"
 
 
-def ports(host: Host) -> Iterator[Finding]:
+def ports(host: HostFacts) -> Iterator[Finding]:
     problems = dict.fromkeys(_port_problems(host))
     yield from (Finding("ports", *each) for each in problems)
     if not problems:
@@ -190,20 +191,20 @@ def _certificate_problems(settings: Settings) -> Iterator[tuple[Status, str, str
         remedy = f"chmod 600 {shlex.quote(str(files.key))}"
         yield Status.WARNING, f"{files.key} is open to every user", remedy
     try:
-        flaw = tls.Credentials(settings, platform=True).flaw()
+        cause = tls.Credentials(settings, platform=True).flaw()
         end = pki.read_certificates(files.certificate)[0].not_valid_after_utc
     except StartError as error:
         yield Status.FAILED, str(error), sign
         return
-    if flaw:
-        yield Status.FAILED, flaw, SET_THE_CLOCK if "not yet valid" in flaw else sign
+    if cause:
+        yield Status.FAILED, cause, SET_THE_CLOCK if "not yet valid" in cause else sign
     elif end < datetime.now(UTC) + _RENEW_WITHIN:
         yield Status.WARNING, f"{files.certificate} ends on {end:%F}", sign
     else:
         yield Status.OK, f"that of platform {settings.platform_id} is good until {end:%F}", ""
 
 
-def certificates(host: Host) -> Iterator[Finding]:
+def certificates(host: HostFacts) -> Iterator[Finding]:
     if host.settings.signald.security == "none":
         text = "with `security = none`, whoever can connect is an administrator"
         yield Finding("certificates", Status.WARNING, text, "take that line out of [signald]")
@@ -211,8 +212,11 @@ def certificates(host: Host) -> Iterator[Finding]:
         yield from (Finding("certificates", *each) for each in _certificate_problems(host.settings))
 
 
-def clock(host: Host) -> Iterator[Finding]:
-    """Platforms need the time for certificates alone, so no other host is asked for it."""
+def clock(host: HostFacts) -> Iterator[Finding]:
+    """Checks the clock.
+
+    Platforms need the time only for certificates, so no other host is asked.
+    """
     now = datetime.now(UTC)
     reads = f"it reads {now:%F %R} UTC"
     try:

@@ -10,13 +10,14 @@ import struct
 import time
 
 from flowsig.checksum import checksum
-from signald.sigmgr.doctor.findings import Finding, Status, family_of
+from flowsig.runtime.server import family_of
+from signald.sigmgr.doctor.findings import Finding, Status
 
-_PATIENCE = 0.25
+_TIMEOUT = 0.25
 _SMALL = 128
-_LEAST_OF_IPV6 = 1280
+_MIN_IPV6_MTU = 1280
 _NEVER_FRAGMENT = 3  # IP_PMTUDISC_PROBE
-# The level, with IP_MTU_DISCOVER and IP_MTU or their twins.
+# For IPv4 and IPv6: the socket level, and the numbers of IP_MTU_DISCOVER and IP_MTU.
 _OPTIONS = {False: (socket.IPPROTO_IP, 10, 14), True: (socket.IPPROTO_IPV6, 23, 24)}
 
 
@@ -27,7 +28,7 @@ def _echoes(link: socket.socket, size: int) -> bool:
         mark = os.urandom(4)
         # The rest is zeros, which add nothing to the sum. For IPv6 the kernel sums.
         total = checksum(mark, kind << 8)
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         try:
             link.send(struct.pack("!BxH4s", kind, total, mark).ljust(size - header, b"\0"))
             while (left := deadline - time.monotonic()) > 0 and select.select([link], [], [], left)[
@@ -45,7 +46,7 @@ def _echoes(link: socket.socket, size: int) -> bool:
 
 
 def _measure(source: str, peer: str) -> tuple[int, int]:
-    """The route's MTU, and the size that gets through; 0 if none does."""
+    """Returns the route's MTU, and the largest size that gets through, or 0 if none does."""
     is_six = ":" in peer
     level, discovery, route_mtu = _OPTIONS[is_six]
     protocol = socket.IPPROTO_ICMPV6 if is_six else socket.IPPROTO_ICMP
@@ -80,9 +81,7 @@ def of_path(source: str, peer: str) -> Finding:
         return Finding("mtu", Status.FAILED, text, remedy)
     overhead = 70 if ":" in peer else 50
     text = f"{way} carries {size} bytes, which leaves {size - overhead} in a tunnel"
-    if size - overhead < _LEAST_OF_IPV6:
-        remedy = (
-            f"IPv6 needs {_LEAST_OF_IPV6}: raise the MTU to {_LEAST_OF_IPV6 + overhead} or more"
-        )
+    if size - overhead < _MIN_IPV6_MTU:
+        remedy = f"IPv6 needs {_MIN_IPV6_MTU}: raise the MTU to {_MIN_IPV6_MTU + overhead} or more"
         return Finding("mtu", Status.WARNING, text, remedy)
     return Finding("mtu", Status.OK, text)

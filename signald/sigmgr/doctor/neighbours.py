@@ -17,23 +17,26 @@ from flowsig.nslp.model import Fpr, Platform
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.security import tls
 from flowsig.runtime.security.tls import Role
+from flowsig.runtime.server import family_of
 from flowsig.runtime.settings import Settings
 from signald.adapters import store
-from signald.sigmgr.doctor.findings import Finding, Status, family_of
+from signald.sigmgr.doctor.findings import Finding, Status
 from signald.sigmgr.doctor.local import SET_THE_CLOCK
 
-_PATIENCE = 1.5
+_TIMEOUT = 1.5
 _QUERIES = 3
 
 
 class Known(NamedTuple):
+    """The platforms and tunnels that this platform's services use."""
+
     platforms: set[Platform]
     tunnels: set[tuple[str, str]]
-    """The address here, and the peer's."""
+    """Each tunnel is a pair of the address here and the peer's address."""
 
 
 def stored(settings: Settings) -> Known:
-    """Whom the services in the store have this platform talk to. Raises StartError."""
+    """Returns the peers that the stored services name. It may raise StartError."""
     known, path = Known(set(), set()), settings.sigmgr.state_dir / store.FILE_NAME
     try:
         if not path.exists():
@@ -66,10 +69,10 @@ def _add(known: Known, fpr: Fpr, own: str) -> None:
 
 
 def _socket(settings: Settings, peer: Platform, kind: socket.SocketKind) -> socket.socket:
-    """From the address that the daemons use, since firewalls go by it."""
+    """Connects from the address that the daemons use, since firewalls go by it."""
     link, own = socket.socket(family_of(peer.address), kind), settings.signald.sigmgr_api_addr
     try:
-        link.settimeout(_PATIENCE)
+        link.settimeout(_TIMEOUT)
         if family_of(own) == link.family and not own.startswith("127."):
             link.bind((own, 0))
         link.connect((peer.address, peer.port))
@@ -97,7 +100,7 @@ def _answers_a_query(settings: Settings, peer: Platform) -> bool:
         config = Config(settings.platform_id, port, secure=settings.signald.security == "tls")
         asker = Handshaker(config, SystemRandom())
         query = asker.query(asker.new_session(source, Peer(peer.name, peer.address, peer.port)))
-        link.settimeout(_PATIENCE / _QUERIES)
+        link.settimeout(_TIMEOUT / _QUERIES)
         for _ in range(_QUERIES):
             link.send(messages.MAGIC + messages.encode(query))
             with contextlib.suppress(TimeoutError):
@@ -106,6 +109,8 @@ def _answers_a_query(settings: Settings, peer: Platform) -> bool:
 
 
 def reach(settings: Settings, own: tls.Credentials | None, role: Role, peer: Platform) -> Finding:
+    """Tries a platform or a broker over TCP and TLS, and a platform over UDP as well."""
+
     def found(status: Status, text: str, remedy: str = "") -> Finding:
         who = " ".join(filter(None, (role, peer.name, "at", peer.address)))
         return Finding("neighbours", status, f"{who} {text}", remedy)

@@ -21,12 +21,12 @@ from flowsig.runtime.security.tls import Role
 from flowsig.runtime.settings import Settings
 from signald.sigmgr import backup
 from signald.sigmgr.doctor import firewall, local, mtu, neighbours
-from signald.sigmgr.doctor.findings import Finding, Host, Probed, Status
+from signald.sigmgr.doctor.findings import Finding, HostFacts, Probed, Status
 from signald.sigmgr.doctor.firewall import Packet
 from signald.sigmgr.doctor.neighbours import Known
 
 _COLOURS = {Status.FAILED: terminal.RED, Status.WARNING: terminal.YELLOW}
-_AT_ONCE = 32
+_MAX_THREADS = 32
 
 
 def _probe(settings: Settings) -> Probed:
@@ -39,6 +39,7 @@ def _probe(settings: Settings) -> Probed:
 
 
 def _others(settings: Settings, known: Known) -> Iterator[Finding]:
+    """Checks that the other platforms and the brokers answer, and measures the paths' MTU."""
     try:
         own = tls.Credentials.of(settings, platform=True)
     except StartError:
@@ -50,7 +51,7 @@ def _others(settings: Settings, known: Known) -> Iterator[Finding]:
         remedy = "name some: `sigmgr doctor NAME@ADDRESS...`"
         yield Finding("neighbours", Status.UNKNOWN, "no service names another platform", remedy)
         yield Finding("mtu", Status.UNKNOWN, "there is no other platform to measure the way to")
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with ThreadPoolExecutor(_MAX_THREADS) as pool:
         started = [
             pool.map(partial(neighbours.reach, settings, own, Role.PLATFORM), platforms),
             pool.map(partial(neighbours.reach, settings, own, Role.BROKER), brokers),
@@ -60,7 +61,9 @@ def _others(settings: Settings, known: Known) -> Iterator[Finding]:
             yield from findings
 
 
-def _arrivals(host: Host, known: Known) -> Iterator[Packet]:
+def _arrivals(host: HostFacts, known: Known) -> Iterator[Packet]:
+    """Yields a sample of each kind of packet that the firewall must let in."""
+
     def packets(protocol: str, port: int, address: str, source: str | None) -> Iterator[Packet]:
         own = ip_address(address)
         version = ip_address(source).version if source else own.version
@@ -82,12 +85,12 @@ def _arrivals(host: Host, known: Known) -> Iterator[Packet]:
             yield from packets("udp", host.settings.flowstream.tunnel_port, address, peer)
 
 
-def _firewall(host: Host, known: Known) -> Iterator[Finding]:
+def _firewall(host: HostFacts, known: Known) -> Iterator[Finding]:
     listings, packets = firewall.read_rules(), list(_arrivals(host, known))
     if not listings:
         text, remedy = "its rules cannot be read", "install nftables, and run this as root"
         yield Finding("firewall", Status.UNKNOWN, text, remedy)
-    elif found := [fate for each in packets if (fate := firewall.fate(listings, each))]:
+    elif found := [judge for each in packets if (judge := firewall.judge(listings, each))]:
         yield from found
     else:
         ports = dict.fromkeys(f"{each.l4proto.upper()} {each.dport}" for each in packets)
@@ -98,7 +101,7 @@ def _firewall(host: Host, known: Known) -> Iterator[Finding]:
 
 def examine(settings: Settings, hints: list[str]) -> Iterator[Finding]:
     named = [backup.platform_of(each, settings.signald.sigmgr_api_port) for each in hints]
-    host = Host(settings, _probe(settings), pidfile.living(settings.sigmgr.run_dir))
+    host = HostFacts(settings, _probe(settings), pidfile.living(settings.sigmgr.run_dir))
     for check in (local.kernel, local.rights, local.ports, local.certificates, local.clock):
         yield from check(host)
     try:
