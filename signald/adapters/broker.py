@@ -18,7 +18,7 @@ from flowsig.runtime.settings import Settings
 from signald.adapters.broker_reports import Feed, Reporter
 from signald.adapters.capacity import Meter, describe, own_capacity
 
-PATIENCE = 2.0
+TIMEOUT = 2.0
 FIRST_WAIT = 0.5
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class _Link:
     async def ask(self, line: bytes) -> api.Reply:
         self.writer.write(line)
         while True:
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT):
                 answer = await self._reader.readline()
             if not answer:
                 raise ConnectionError("it closed the connection")
@@ -45,6 +45,8 @@ class _Link:
 
 
 class Registrar:
+    """Keeps a connection to each broker, and registers this platform on it with each heartbeat."""
+
     def __init__(
         self, settings: Settings, credentials: tls.Credentials | None, reporter: Reporter
     ) -> None:
@@ -52,12 +54,12 @@ class Registrar:
         self._started_with = self._settings = settings
         self._credentials = credentials
         self._capacity, self._meter = own_capacity(), Meter()
-        self._troubles: dict[str, str] = {}
-        """By broker, once it has been tried; empty if it has taken the registration."""
+        self._errors: dict[str, str] = {}
+        """For each broker that has been tried, why the registration failed, or ""."""
         self._tasks: list[asyncio.Task[None]] = []
 
     def configure(self, settings: Settings) -> None:
-        """What needs a restart to take effect is not announced before."""
+        """Takes over only the settings that a reload puts into effect without a restart."""
         self._settings = replace(self._started_with, nics=settings.nics, broker=settings.broker)
 
     async def start(self) -> None:
@@ -72,13 +74,13 @@ class Registrar:
         # So that a broker can plan with this platform as soon as `sigmgr start` returns.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(FIRST_WAIT):
-                while len(self._troubles) < len(set(addresses)):
+                while len(self._errors) < len(set(addresses)):
                     await asyncio.sleep(0.005)
 
     async def _connect(self, address: str) -> _Link:
         broker = address, self._started_with.broker.port, self._credentials, tls.Role.BROKER
         async with (
-            asyncio.timeout(PATIENCE),
+            asyncio.timeout(TIMEOUT),
             streams.connecting(*broker, limit=MAX_REQUEST_BYTES) as ends,
         ):
             link = _Link(*ends)
@@ -105,16 +107,19 @@ class Registrar:
                 self._note(address, tls.explain(error))
             await asyncio.sleep(api.HEARTBEAT)
 
-    def _note(self, address: str, trouble: str) -> None:
-        if self._troubles.get(address) != trouble:
-            self._troubles[address] = trouble
-            if trouble:
-                log.warning("not registered with the broker at %s: %s", address, trouble)
+    def _note(self, address: str, cause: str) -> None:
+        if self._errors.get(address) != cause:
+            self._errors[address] = cause
+            if cause:
+                log.warning("not registered with the broker at %s: %s", address, cause)
             else:
                 log.info("registered with the broker at %s", address)
 
     async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """The helper cannot read this platform's key, so it asks through here."""
+        """Passes the routing helper's request on to a broker.
+
+        The helper cannot read the TLS key.
+        """
         with contextlib.closing(writer), contextlib.suppress(*_FAILURES):
             async with asyncio.timeout(self._settings.signald.plugin_timeout):
                 writer.write(api.encode(await self._complete(await reader.readline())))
@@ -127,7 +132,7 @@ class Registrar:
             return api.Reply(Outcome.REFUSED, str(error))
         if not isinstance(request, api.Complete):
             return api.Reply(Outcome.REFUSED, "only `complete` is passed on")
-        for address in [each for each, trouble in self._troubles.items() if not trouble]:
+        for address in [each for each, cause in self._errors.items() if not cause]:
             with contextlib.suppress(*_FAILURES):
                 with contextlib.closing(await self._connect(address)) as link:
                     reply = await link.ask(api.encode(request))

@@ -18,7 +18,7 @@ from flowsig.runtime.settings import Settings
 from signald.adapters.gist import GistClient
 from signald.adapters.plugins import Plugins
 from signald.adapters.store_writer import StoreWriter
-from signald.protocol.core.environment import T, Timer
+from signald.protocol.core.environment import T
 from signald.resourced import Resourced
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class DaemonEnvironment:
 
             self._dns = DnsUpdater(settings.dns)
         self.link = GistClient(settings, receive, lose)
-        self.now = time.monotonic
+        self.now, self.call_later = time.monotonic, self._loop.call_later
         self.random_bits = random.SystemRandom().getrandbits
         self.send = self.link.send
         self.write, self.remember, self.erase = writer.write, writer.remember, writer.erase
@@ -56,9 +56,6 @@ class DaemonEnvironment:
 
     def microseconds(self) -> int:
         return time.time_ns() // 1000
-
-    def call_later(self, delay: float, function: Callable[[], object]) -> Timer:
-        return self._loop.call_later(delay, function)
 
     def compute(self, tenant: str, work: Callable[[], T], done: Callable[[T], None]) -> None:
         def finished(future: asyncio.Future[T]) -> None:

@@ -1,4 +1,4 @@
-"""What every request passes: the rate limit, and then the audit log, the events and the counts."""
+"""Limits each caller's rate of requests, and records them in the audit log, events and metrics."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 
 class Auditor:
+    """Stands between the connections and the handlers, so that every request passes through it."""
+
     def __init__(self, node: SignallingNode, settings: Settings) -> None:
         self._node = node
         self._allowances: dict[tuple[Role, str], Allowance] = {}
@@ -43,6 +45,7 @@ class Auditor:
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
+        """Takes new settings, and opens the audit log again so that it can be rotated."""
         try:
             audit = privileges.open_log(settings.audit_log)
         except OSError as error:
@@ -61,6 +64,7 @@ class Auditor:
     def serve(
         self, request: Request, caller: Identity, address: str, send: Callable[[Reply], None]
     ) -> None:
+        """Serves a request unless its caller is over the rate limit, and records the reply."""
         started = time.monotonic()
 
         def respond(reply: Reply) -> None:
@@ -94,7 +98,7 @@ class Auditor:
             self._record(address, {"outcome": "turned-away", "cause": cause})
 
     def record_own(self, what: str, request: uni.SetupRequest, reply: Reply) -> None:
-        """For what the platform does of its own accord."""
+        """Records a set-up that the head has made by itself, such as a failover."""
         self.events.note_own(what, request, reply)
         me = Identity(Role.PLATFORM, self._node.me.name)
         self._record("", _entry(request, me, reply) | {"request": what})
@@ -114,7 +118,7 @@ class Auditor:
 
 
 def _is_idle_poll(request: Request, reply: Reply) -> bool:
-    """A capture that is being followed has brought nothing new."""
+    """Returns whether this is a poll of a capture that has brought no new frame."""
     if not isinstance(request, uni.CaptureRequest) or not reply.ok:
         return False
     return request.since == reply.position and len(reply.pcap) <= PCAP_HEADER_SIZE

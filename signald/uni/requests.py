@@ -24,6 +24,7 @@ MAX_SHOWN = 100
 def serve(
     node: SignallingNode, request: uni.Request, tenant: str | None, respond: Callable[[Reply], None]
 ) -> None:
+    """Checks a request and passes it to its handler. `tenant` is None for an administrator."""
     call = Call(node, request, tenant, respond)
     try:
         if not 0 < len(request.id) <= uni.MAX_ID_LENGTH:
@@ -45,6 +46,7 @@ def _check_names(request: uni.ServiceRequest, tenant: str | None) -> None:
 
 
 def _change(call: Call) -> None:
+    """Queues a set-up or a deletion, if this platform is the service's head."""
     node, request = call.node, call.request
     own = node.me.address, node.local.service_address
     is_brokers = request.releases if isinstance(request, uni.DeleteRequest) else request.owner
@@ -122,6 +124,7 @@ def _show(call: Call) -> None:
 
 
 def _show_owned(call: Call) -> None:
+    """Shows a broker the FPR and the owner of its service, without asking other platforms."""
     if call.tenant is not None:
         raise Refusal("only an administrator may do that")
     shown = []

@@ -19,13 +19,15 @@ MAX_CONNECTIONS = 512
 MAX_FROM_ONE_ADDRESS = 128
 MAX_IN_FLIGHT = 1024
 MESSAGE_SECONDS = 30.0
-"""For a message that has begun to arrive whole, and for replies to be read."""
+"""A caller has this long to finish a message that it has begun, and to read its replies."""
 
 LOCAL_ROOT = tls.Identity(tls.Role.ADMIN, "(local)")
 ANYONE = tls.Identity(tls.Role.ADMIN, "(unauthenticated)")
 
 
 class UniServer:
+    """Accepts callers on the TLS port, and root on the local socket."""
+
     def __init__(
         self, settings: Settings, credentials: tls.Credentials | None, auditor: Auditor
     ) -> None:
@@ -66,6 +68,8 @@ class UniServer:
 
 
 class _Connection(asyncio.Protocol):
+    """One caller's connection: it identifies the caller, and decodes its requests."""
+
     def __init__(self, server: UniServer, address: str, identity: tls.Identity | None) -> None:
         self._server, self.address, self.identity = server, address, identity
         self._loop = asyncio.get_running_loop()

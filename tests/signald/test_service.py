@@ -133,6 +133,25 @@ def test_a_tunnel_id_that_is_taken_is_drawn_again(domain):
     assert [share.tunnels != refused[0] for share in kernel.shares[KEY].values()] == [True]
 
 
+@pytest.mark.parametrize("slow", "ab")
+def test_a_share_that_compiles_for_too_long_is_given_up(domain, slow):
+    kernel = domain[slow].kernel
+    apply = kernel.apply
+
+    def compiling(request, instance):
+        if isinstance(request, api.Prepare):
+            return api.Reply(False, code="compiling")
+        return apply(request, instance)
+
+    kernel.apply = compiling
+    reply = domain.ask("a", setup(domain, timeout_ms=1000))
+    assert (reply.outcome, reply.platform) == (Outcome.REFUSED, slow)
+    domain.run(1)
+    assert holders(domain) == ""
+    kernel.apply = apply
+    assert domain.ask("a", setup(domain)).ok
+
+
 def test_deleting_twice_succeeds_and_says_so(domain):
     domain.ask("a", setup(domain))
     assert domain.ask("a", uni.DeleteRequest(**names())).outcome is Outcome.DONE

@@ -60,14 +60,14 @@ def take_report(head: HeadContext, service: Service, event: Heard) -> None:
         if position:
             service.at_head.faults[sender.name] = BEHIND
         return
-    lacks = bool(position) and all(each.stamp != record.live for each in report.holdings)
-    if lacks and report.fault and report.decided == record.decided:
+    is_missing = bool(position) and all(each.stamp != record.live for each in report.holdings)
+    if is_missing and report.fault and report.decided == record.decided:
         # It was sent the generation, and has rejected it. Digests bring the next try.
         service.at_head.faults[sender.name] = report.fault
         return
-    if lacks or (report.decided, report.keep_from) < (record.decided, record.keep_from):
+    if is_missing or (report.decided, report.keep_from) < (record.decided, record.keep_from):
         if position or report.holdings or any(each.name == sender.name for each in record.pending):
-            tell(head.env, service, sender, with_generation=lacks)
+            tell(head.env, service, sender, with_generation=is_missing)
         return
 
     for platform in repair.compare(head, service, sender, report) if position else ():
