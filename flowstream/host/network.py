@@ -66,6 +66,8 @@ class Link:
     lower: int = 0
     """The index of the device that it is stacked on, if that is in this namespace."""
     addresses: list[IpAddress] = field(default_factory=list)
+    is_without_lro: bool = False
+    """LRO was found or switched off. A change of offloads is an event, which makes a new Link."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,7 @@ class Network:
         self.own_prefixes: set[tuple[IpAddress, int]] = set()
         self._statuses: dict[Endpoint, EndpointStatus] = {}
         self._statuses_due = 0.0
+        self._sources: dict[tuple[int, int], IpAddress | None] = {}
         self.ruled_in: set[str] = set()
         self.ruled_out: set[str] = set()
         """The devices that IPv4's routing rules name with `iif`, and with `oif`."""
@@ -159,12 +162,21 @@ class Network:
         self.uppers = [(each, list(_shared_with(each, by_index))) for each in sharing]
         self.own_prefixes = own | self._local_routes.prefixes()
         self._read_rules()
+        self._sources.clear()
         self._statuses.clear()
 
     def status(self, endpoint: Endpoint) -> EndpointStatus:
         if endpoint not in self._statuses:
             self._statuses[endpoint] = self._examine(endpoint)
         return self._statuses[endpoint]
+
+    def error_source(self, link: Link, version: int) -> IpAddress | None:
+        """Returns an address for the device's ICMP errors: its own, or else any of the host's."""
+        if (key := (link.index, version)) not in self._sources:
+            addresses = (each for at in (link, *self.links.values()) for each in at.addresses)
+            usable = (each for each in addresses if each.version == version and _is_routed(each))
+            self._sources[key] = next(usable, None)
+        return self._sources[key]
 
     def set_flag(self, link: Link, flag: int, wanted: bool) -> None:
         self.netlink.ask(nl.NEW_LINK, nl.LINK.pack(0, 0, link.index, flag * wanted, flag))
@@ -227,8 +239,7 @@ class Network:
         return EndpointStatus(route_mtu=min(filter(None, mtus), default=0))
 
     def _path_mtu(self, source: IpAddress, peer: IpAddress) -> int:
-        """Asks a socket, whose MTU allows for IPsec's headers, unlike the route's.
-        Nothing is sent."""
+        """Asks a socket, whose MTU allows for IPsec, unlike the route's. Nothing is sent."""
         try:
             with socket.socket(_FAMILIES[peer.version], socket.SOCK_DGRAM) as probe:
                 probe.setblocking(False)
@@ -237,6 +248,10 @@ class Network:
                 return probe.getsockopt(*_PATH_MTU[peer.version])
         except OSError:
             return 0
+
+
+def _is_routed(address: IpAddress) -> bool:
+    return not (address.is_link_local or address.is_loopback or address.is_multicast)
 
 
 def _shared_with(link: Link, by_index: dict[int, Link]) -> Iterator[Link]:

@@ -56,8 +56,7 @@ class Nic:
 
 
 class Nics:
-    """Numbers the NICs in use, attaches the dispatchers, and rewrites the rows as the
-    host changes."""
+    """Numbers the NICs in use, attaches the dispatchers, and follows the host's changes."""
 
     def __init__(
         self,
@@ -79,11 +78,9 @@ class Nics:
         self._warnings: dict[int, str] = {}
         """The warning, or "", of each device that has this process's dispatcher, by ifindex."""
         self._upper_keys: set[bytes] = set()
-        """The keys of LISTENERS for devices that have no shares of their own, only
-        another NIC's."""
+        """The keys of LISTENERS for devices that have only another NIC's shares."""
         self.passed_over: dict[str, str] = {}
-        """The NICs whose services get no traffic because another's come first, each with
-        its fault."""
+        """The fault of each NIC whose services get no traffic, because another's come first."""
         self._rows = {each: dict(pins[each].items()) for each in (layout.LOCALS, layout.VLANS)}
         self._pinned_claims = dict(pins[layout.CLAIMS].items())
         for link in network.links.values():
@@ -97,10 +94,11 @@ class Nics:
         """Adds a user of the NIC. Nothing is written until `write_if_new`."""
         nic = self.by_name.get(name)
         if nic is None:
-            free = set(range(1, layout.MAX_NICS)) - {each.number for each in self.by_name.values()}
-            if not free:
+            used = {each.number for each in self.by_name.values()}
+            free = next((each for each in range(1, layout.MAX_NICS) if each not in used), None)
+            if free is None:
                 raise Refusal(f"the platform is full: it uses {layout.MAX_NICS - 1} NICs")
-            nic = self.by_name[name] = Nic(name, min(free))
+            nic = self.by_name[name] = Nic(name, free)
         if nic.users and nic.listening != listening:
             raise Refusal(f"{name} {_USES[nic.listening]} already, and a NIC cannot do both")
         nic.listening = listening
@@ -202,7 +200,9 @@ class Nics:
             stack.append(by_index[stack[-1].lower])
         for each in reversed(stack):
             try:
-                ethtool.stop_lro(each.name)
+                if not each.is_without_lro:
+                    ethtool.stop_lro(each.name)
+                    each.is_without_lro = True
             except OSError as error:
                 if error.errno != errno.ENODEV:
                     log.warning("cannot switch LRO off on %s: %s", each.name, error.strerror)
@@ -364,8 +364,8 @@ class Nics:
             return layout.NIC.pack()
         if link is None:
             return layout.NIC.pack(name=nic.name.encode())
-        address4 = self._error_source(link, 4) or layout.NAMELESS[4]
-        address6 = self._error_source(link, 6) or layout.NAMELESS[6]
+        address4 = self._network.error_source(link, 4) or layout.NAMELESS[4]
+        address6 = self._network.error_source(link, 6) or layout.NAMELESS[6]
         return layout.NIC.pack(
             address6=address6.packed,
             address4=address4.packed,
@@ -377,14 +377,6 @@ class Nics:
             answers_neighbours=bool(nic.whole_addresses()),
             has_xdp=self._xdp_egress(link),
         )
-
-    def _error_source(self, link: Link, version: int) -> IpAddress | None:
-        for each in (link, *self._network.links.values()):
-            for address in each.addresses:
-                is_local = address.is_link_local or address.is_loopback or address.is_multicast
-                if address.version == version and not is_local:
-                    return address
-        return None
 
 
 def pinned_nics(table: Map) -> list[Nic]:
