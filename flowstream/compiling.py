@@ -71,8 +71,7 @@ class Compiler:
         return self._controller.handle(request)
 
     def _is_alone(self, job: _Job) -> bool:
-        """Whether no other job is running. The loop must not wait for each of a flood of
-        requests."""
+        """Whether no other job runs. The loop must not wait for each of a flood of requests."""
         return all(each is job or each.future.done() for each in self._jobs.values())
 
     def _compile(self, share: api.Share) -> Plan:

@@ -110,9 +110,7 @@ class Controller:
             self._guard.follow(self._plane)
 
     def probe(self) -> float | None:
-        """Probes the appliances that are due. Returns the seconds until the next is, if there is
-        one.
-        """
+        """Probes the appliances that are due, and returns the seconds until the next is."""
         return self._plane.shares.appliances.probe() if self._plane else None
 
     def close(self) -> None:

@@ -40,8 +40,7 @@ def _isolate() -> None:
 
 
 def _trials(section: FlowstreamSection, forwards: bool) -> Iterator[str]:
-    """Tries each feature of the kernel. It yields the name first, so a failure can be
-    attributed."""
+    """Tries the kernel's features. It yields each name first, so a failure can be named."""
     yield "namespaces"
     _isolate()
     yield "bpffs"

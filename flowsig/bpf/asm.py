@@ -175,8 +175,7 @@ class Assembler:
         self._emit(_STX | _ATOMIC | _SIZE[size], base, source, offset, Alu.ADD | _FETCH)
 
     def compare_exchange(self, size: int, base: int, offset: int, source: int) -> None:
-        """Swaps atomically. R0 holds the expected value before, and the value that was
-        found after."""
+        """Swaps atomically. R0 holds the expected value before, and the value found after."""
         self._emit(_STX | _ATOMIC | _SIZE[size], base, source, offset, _COMPARE_EXCHANGE)
 
     def call(self, helper: Helper) -> None:

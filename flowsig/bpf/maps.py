@@ -137,8 +137,7 @@ class Map:
             key = self._next_key(key)
 
     def items(self) -> list[tuple[bytes, bytes]]:
-        """Reads all rows of a hash or an array in batches. It is safe while programs
-        change them."""
+        """Reads all rows of a hash or an array. It is safe while programs change them."""
         key_size, value_size = self.spec.key_size, self.value_size
         batch = _BATCH if value_size < 4096 else min(_BATCH, self.spec.capacity)
         keys, values = buffer(batch * key_size), buffer(batch * value_size)

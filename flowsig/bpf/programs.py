@@ -99,8 +99,7 @@ class Program:
         return verdict, taken.raw[:size]
 
     def time(self, frame: bytes, rounds: int) -> int:
-        """Returns the mean nanoseconds of a run. Each round sees the frame as the last
-        one left it."""
+        """Returns the mean nanoseconds of a run. Each round gets the frame that the last left."""
         given = buffer(frame)
         sizes = (self.descriptor, 0, len(frame), 0)
         attributes = buffer(struct.pack("4IQ8xI44x", *sizes, addressof(given), rounds))
@@ -108,9 +107,7 @@ class Program:
         return int(struct.unpack_from("I", attributes, 36)[0])
 
     def attach_first(self, ifindex: int) -> None:
-        """Attaches it ahead of all else on a device's ingress. It stays there when the process
-        ends.
-        """
+        """Attaches it first on a device's ingress. It stays there when the process ends."""
         self._tcx(Command.PROG_ATTACH, ifindex, _BEFORE)
 
     def attach_in_place_of(self, ifindex: int, other: Program) -> None:
@@ -134,8 +131,7 @@ class Program:
 
 @functools.cache
 def _types() -> int:
-    """Loads the least BTF with which the kernel takes callbacks: `static int f()` serves
-    for all."""
+    """Loads the least BTF with which the kernel takes callbacks: one `static int f()`."""
     names = b"\0int\0f\0"
     integer = struct.pack("4I", 1, 1 << 24, 4, 32)
     prototype, function = struct.pack("3I", 0, 13 << 24, 1), struct.pack("3I", 5, 12 << 24, 2)

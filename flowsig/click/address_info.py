@@ -42,8 +42,7 @@ class AddressNames:
         self._named[next(self.scoped(name)), kind] = text
 
     def find(self, text: str, *kinds: str) -> str:
-        """Returns what the text names, as the first of these kinds that it has, or else
-        the text."""
+        """Returns what the text names, as the first of these kinds it has, or else the text."""
         name, _, suffix = text.partition(":")
         suffix = _KINDS.get(suffix, suffix)
         for each in self.scoped(name):

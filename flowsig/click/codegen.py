@@ -39,9 +39,7 @@ class CodeGenerator:
         return self.piece_for(counter, partial(self.pm.drop, counter))
 
     def capturing(self, then: Callable[[], Point], key: Hashable) -> Point:
-        """Returns a point that captures the frame. It is a piece, since no block may hold a
-        capture.
-        """
+        """Returns a point that captures the frame. No block may hold that, so it is a piece."""
 
         def written() -> None:
             self.pm.capture()
@@ -62,8 +60,7 @@ class CodeGenerator:
             statements += piece
 
     def piece_for(self, key: Hashable, write: Callable[[], None]) -> Point:
-        """Returns the start of the piece with that key. If the key is new, `write` will
-        write it."""
+        """Returns the start of the piece with that key. `write` writes it if the key is new."""
         if key not in self._points:
             self._points[key] = self.pm.b.point()
             self._writers[self._points[key]] = write

@@ -132,9 +132,7 @@ class ElementContext:
 
     @property
     def segments(self) -> Operand:
-        """The number of segments of a GSO packet, or 1. Like the three lengths below, it writes
-        code.
-        """
+        """The segments of a GSO packet, or 1. Like the three lengths below, it writes code."""
         return gso.count(self.b, self.pm.packet)
 
     @property
@@ -285,8 +283,7 @@ class ElementContext:
         self.view = self.view._replace(start=self.start - count)
 
     def push(self, count: int) -> None:
-        """Makes space for a header in front of the packet, and for an Ethernet header
-        before that."""
+        """Makes space for a header before the packet, and for an Ethernet header before that."""
         missing = count + h.ETHERNET_SIZE - self.start
         if missing > 0:
             self.shift(missing, keeps_head=self.start >= h.ETHERNET_SIZE)
@@ -318,8 +315,7 @@ class ElementContext:
         self.b.set_length(length + self.start, self.malformed)
 
     def replace(self, length: int) -> None:
-        """Turns it into a new frame without annotations, all of whose bytes are yet to be
-        written."""
+        """Makes it a new frame without annotations, whose bytes are all yet to be written."""
         self.b.set_length(length, self.malformed)
         self.b.clear(self.annotations.user)
         self.b.set(self.annotations.is_to_group, 0)

@@ -61,8 +61,7 @@ class Element(ElementBase):
 
     aliases: ClassVar[str] = ""
     ports: ClassVar[str] = "1/1"
-    """The number of inputs and of outputs. Each is a number, a range `1-2`, or `1-` for one or
-    more."""
+    """The numbers of inputs and outputs. Each is `1`, a range `1-2`, or `1-` for one or more."""
     positional: ClassVar[str] = ""
     keywords: ClassVar[str] = ""
     ignored: ClassVar[str] = ""
@@ -99,9 +98,7 @@ class Element(ElementBase):
     def listing(
         self, arguments: Sequence[str], *defaults: str, patterns: Sequence[Pattern] = ()
     ) -> Listing:
-        """Returns the arguments with their line numbers, so that flowcheck can name a deciding
-        rule.
-        """
+        """Returns the arguments with their lines, so that flowcheck can name a deciding rule."""
         where, place = self.node.where, self.node.place
         first = (where._replace(offset=place.start) if place else where).line - 1
         lines = [first + each for each in a.line_numbers(self.node.config, arguments)]
@@ -114,8 +111,7 @@ class Element(ElementBase):
         ctx.send(0)
 
     def act(self, ctx: ElementContext) -> None:
-        """Writes the code of an element that sends to output 0 whatever it does not send
-        elsewhere."""
+        """Writes the element's code. A packet that reaches its end goes to output 0."""
 
     def rows(self) -> Mapping[Table, Rows]:
         return {}

@@ -28,9 +28,7 @@ class Bdd:
         self.true, self.false = self._manager.true(), self._manager.false()
 
     def fresh(self, count: int) -> list[Truth]:
-        """Makes new variables, least significant first. That one is tested last, so prefixes stay
-        small.
-        """
+        """Makes variables from the lowest bit up. That is tested last, so prefixes stay small."""
         return [self._manager.var(each) for each in reversed(self._manager.add_vars(count))]
 
     def all_but(self, bits: Iterable[Truth]) -> Truth:
@@ -42,8 +40,7 @@ class Bdd:
         return found
 
     def any_point(self, bits: Iterable[Truth]) -> dict[int, bool]:
-        """Picks values for those bits at random. Rules name round numbers, so few will
-        match them."""
+        """Picks those bits at random. Rules name round numbers, so few rules will match them."""
         chance, variables = Random(0), (bit.node_var() for bit in bits)
         return {each: bool(chance.getrandbits(1)) for each in variables if each is not None}
 
@@ -51,8 +48,7 @@ class Bdd:
         return self.true if holds else self.false
 
     def union(self, parts: Iterable[Truth]) -> Truth:
-        """Joins the sets pairwise. Joining them in a row would rework an ever larger
-        first operand."""
+        """Joins the sets pairwise. In a row, an ever larger first operand would be reworked."""
         level = list(parts) or [self.false]
         while len(level) > 1:
             odd = level[-1:] if len(level) % 2 else []

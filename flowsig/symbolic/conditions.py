@@ -95,8 +95,7 @@ class Algebra(Arithmetic):
         return self.choose(where, first, second)
 
     def values(self, number: Number) -> Iterable[tuple[Truth, int]]:
-        """Yields each value of the number, with its packets. It is meant for terms with
-        few values."""
+        """Yields each value of the number with its packets. It is for terms with few values."""
         if isinstance(number, Cases):
             for where, each in number.cases:
                 if isinstance(each, int):
@@ -108,8 +107,7 @@ class Algebra(Arithmetic):
             yield from ((self.within(number, each, each), each) for each in range(low, high + 1))
 
     def fitted(self, number: Number, width: int, guard: Truth) -> Number:
-        """Reduces it modulo 2**width. A sum that does not overflow for these packets
-        stays a sum."""
+        """Reduces it modulo 2**width. A sum that cannot overflow under `guard` stays a sum."""
         found = self.wrap(number, width)
         if isinstance(found, Cases) and found.has_cases:
             return self.cases((at, self.fitted(v, width, guard & at)) for at, v in found.cases)
@@ -124,8 +122,7 @@ class Algebra(Arithmetic):
         return term in self._blasted
 
     def bits(self, number: Number, start: int, width: int) -> list[Truth]:
-        """Returns the sets of packets for which each of those bits is 1, least
-        significant first."""
+        """Returns for each of those bits, from the lowest, the packets for which it is 1."""
         if isinstance(number, int):
             return [self.bdd.of(number >> at & 1) for at in range(start, start + width)]
         if number not in self._blasted:

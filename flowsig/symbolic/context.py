@@ -1,5 +1,4 @@
-"""The context in which a PM writes code for analysis: it reports each packet's end, and
-sends none."""
+"""The context in which a PM writes code for analysis, which only reports how a packet ends."""
 
 from __future__ import annotations
 

@@ -19,8 +19,7 @@ class FrameAccess:
         self._evaluator = evaluator
         self._algebra, self._memory = evaluator.algebra, evaluator.memory
         self.changed: list[tuple[int, int]] | None = None
-        """The spans that a long loop may write, while one round stands for all. It is None
-        otherwise."""
+        """The spans that a long loop may write, while one round stands for all, or else None."""
 
     def span(self, state: State, statement: s.Read | s.Write) -> tuple[Number, Number]:
         algebra, value = self._algebra, self._evaluator.value

@@ -37,8 +37,7 @@ class Machine(Workspace):
         return Run(self, code, contents, log, self.parsed).run(start, packets)
 
     def parsed(self, packets: Packets) -> Packets:
-        """Returns the packets with their headers parsed into `WORK.packet`. The result is
-        cached."""
+        """Returns the packets with their headers parsed into `WORK.packet`. It is cached."""
         guard, frame, words = packets
         if (guard, frame) not in self._parsed:
             outcome = self.run(parser(), parser().starts[0], Packets(guard, frame, {}))

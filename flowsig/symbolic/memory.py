@@ -61,9 +61,7 @@ class Memory:
         return [self._algebra.slice(value, at, 8) for at in range(0, 8 * size, 8)]
 
     def merge(self, ours: Words, theirs: Words, choose: Choose, dead: range) -> None:
-        """Merges `theirs` into `ours`. Bytes that agree are left alone, which keeps the terms
-        small.
-        """
+        """Merges `theirs` into `ours`. Bytes that agree are left alone, to keep terms small."""
         algebra = self._algebra
         for number in {number for number, _ in ours.items() ^ theirs.items()}:
             if number not in dead:

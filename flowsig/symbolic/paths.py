@@ -52,8 +52,7 @@ class Paths(Evaluator):
         states.append(state)
 
     def _either(self, where: Truth, there: Truth, one: Number, other: Number) -> Number:
-        """Merges the values of two paths. If their conditions are too large, it keeps
-        only a range."""
+        """Merges two paths' values. If their conditions are too large, it keeps only a range."""
         nodes = self._workspace.nodes_in(there)
         if nodes > _NODES_A_STEP:
             self._workspace.spend(nodes // _NODES_A_STEP)

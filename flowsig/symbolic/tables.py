@@ -104,8 +104,7 @@ class Contents:
     def _overlaps(
         self, ours: RowField, theirs: RowField, by_chance: bool
     ) -> Iterator[tuple[Truth, int]]:
-        """Yields each case in which two fields overlap, with the distance from our start
-        to theirs."""
+        """Yields each case in which two fields overlap, with the distance between their starts."""
         algebra, distance = self._algebra, theirs.offset - ours.offset
         stride = ours.stride or theirs.stride
         if not stride or IS_THERE in (ours.offset, theirs.offset):

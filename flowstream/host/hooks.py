@@ -46,8 +46,7 @@ class Hooks:
         self.name = "tcx" if self._use_tcx else "tc"
 
     def attach(self, link: Link, program: Program) -> str:
-        """Attaches it, in place of any earlier dispatcher and with no gap. Returns a
-        warning or ""."""
+        """Attaches it, replacing any earlier dispatcher with no gap. Returns a warning or ""."""
         if self.replace(link, program):
             return ""
         if self._use_tcx:

@@ -50,8 +50,7 @@ class LocalRoutes:
             self.read()
 
     def _follow(self, kind: int, message: bytes) -> bool:
-        """Applies an event. Returns False if it leaves the fate of a manually added route
-        in doubt."""
+        """Applies an event. Returns False if it leaves a manually added route in doubt."""
         if kind in (nl.NEW_ROUTE, nl.DEL_ROUTE):
             if (route := _route(message)) and route.is_automatic:
                 (self._routes.add if kind == nl.NEW_ROUTE else self._routes.discard)(route)

@@ -85,8 +85,7 @@ class Netlink:
             self.socket.setsockopt(_SOL_NETLINK, _ADD_MEMBERSHIP, group)
 
     def ignore_routes_outside(self, table: int) -> None:
-        """Has the kernel drop other tables' events, so that a flood of them cannot push
-        ours out."""
+        """Has the kernel drop other tables' events, so that a flood cannot push ours out."""
         steps = (
             (_LOAD_BYTE, 0, 0, 4),  # the message's type
             (_JUMP_IF_EQUAL, 1, 0, NEW_ROUTE),

@@ -41,8 +41,7 @@ class PmTables:
         self._folder, self._refs = folder, RefCounter()
 
     def name_for_persistent(self, table: Table, owner: tuple[str, ...]) -> str:
-        """Names the pin. If an earlier release pinned a dense form of the table, that one
-        is used."""
+        """Names the pin. If an earlier release pinned the table in dense form, that is kept."""
         if isinstance(table, Sparse) and (self._folder / name_for(table.dense, owner)).exists():
             table = table.dense
         return name_for(table, owner)

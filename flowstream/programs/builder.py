@@ -26,8 +26,7 @@ class StageBuilder(Builder):
     def __init__(self) -> None:
         super().__init__()
         self.inline: tuple[Table, int] | None = None
-        """The table of the PM that is being written, if it lies in its counters' row, and its
-        position."""
+        """The inline table of the PM that is being written, if any, and that PM's position."""
         self.dropped = Label()
         self.decided = Label()
         """Where a chain goes once it has chosen the packet's exit. No other program marks it."""
@@ -35,8 +34,7 @@ class StageBuilder(Builder):
         self.packet = self.state.packet
 
     def end(self) -> Builder:
-        """Ends the program. A packet that comes this far, as after a failed tail call, is
-        dropped."""
+        """Ends the program. A packet that gets here, as after a failed tail call, is dropped."""
         self.mark(self.dropped)
         self.finish(DROPPED)
         return self
@@ -55,8 +53,7 @@ class StageBuilder(Builder):
         return self.call(Helper.JIFFIES64)
 
     def now(self, coarse: bool = False) -> Place:
-        """Reads the clock. The coarse one moves only with the tick, so a CPU reads it
-        once in each."""
+        """Reads the clock. The coarse one moves with the tick, so a CPU reads it once a tick."""
         if not coarse:
             return super().now()
         clock, tick = self.state.clock, self.tick()

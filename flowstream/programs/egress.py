@@ -1,5 +1,4 @@
-"""Runs after the chain: counts, checks the source, does a router's work (TTL, MTU, MSS),
-and sends."""
+"""Runs after the chain: counts, checks the source, routes (TTL, MTU, MSS), and sends."""
 
 from __future__ import annotations
 
@@ -58,8 +57,7 @@ def _send_to_known_hop(b: StageBuilder, interface: Place, nic: Place) -> None:
 
 
 def _send_like_xdp(b: StageBuilder, interface: Place, nic: Place) -> None:
-    """Picks the gateway as XDP does. Of a multipath route tc would pick another, and
-    split a flow."""
+    """Picks the gateway as XDP does. On a multipath route, tc's own choice would split a flow."""
     with b.when(nic.has_xdp == layout.XdpEgress.BY_ANY_ROUTE) as as_usual:
         b.goto(
             as_usual,

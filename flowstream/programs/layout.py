@@ -339,8 +339,7 @@ Exit.NONE, and `pm` and `counter` say where to count it.
 STATE = Table("fs_state", TableKind.PER_CPU_ARRAY, U32, STATE_ROW, 1)
 _COUNTS, _INLINE = Array(U64, MAX_COUNTERS), Array(U64, 8)
 COUNTER_ROW = Layout(counters=_COUNTS, inline=_INLINE).stored_as(inline="tally")
-"""A slot's counters. `inline` holds the PM's only table, if that is as small; see
-`inline_table`."""
+"""A slot's counters. `inline` holds the PM's only table if that fits; see `inline_table`."""
 COUNTERS = Table("fs_counters", TableKind.PER_CPU_ARRAY, U32, COUNTER_ROW, 2**12)
 """The counters by slot. Higher slots are in MORE_COUNTERS, which takes memory only as it fills."""
 MORE_COUNTERS = Table("fs_more_counts", TableKind.PER_CPU_HASH, U32, COUNTER_ROW, MAX_SLOTS)

@@ -144,8 +144,7 @@ def from_copy() -> Builder:
 
 
 def _resume(b: StageBuilder, resume: Place) -> None:
-    """Restores the state from the record, which stays in the scratch area, and resumes
-    the chain."""
+    """Restores the state from the record, which stays in the scratch area, and goes on."""
     state, dispatch = b.state, resume.dispatch
     b.fill(state, dispatch=dispatch, start=resume.start, budget=resume.budget)
     b.set(state.annotations, resume.annotations)

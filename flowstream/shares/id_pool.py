@@ -44,8 +44,7 @@ class IdPool:
         return number
 
     def _free_number(self) -> int:
-        """Takes numbers in turn, so that a packet under way does not meet a number's next
-        holder."""
+        """Takes numbers in turn, so that no packet under way meets a number's next holder."""
         numbers = self._numbers[: max(self._preferred, len(self._used) + _MIN_FREE)]
         for _ in numbers:
             self._turn %= len(numbers)

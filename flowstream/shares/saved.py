@@ -70,8 +70,7 @@ class Documents:
             self._table[key] = DOCUMENT_PAGE.pack(size=len(data), data=piece)
 
     def set_opened(self, number: int, opened: int) -> None:
-        """Records 0 if the share's entries are shut, and else a number that orders the
-        activations."""
+        """Records 0 if the share's entries are shut, or a number that orders the activations."""
         page = DOCUMENT_PAGE.unpack(self._page(number, 0)) | {"opened": opened}
         self._table[DOCUMENT_KEY.pack(share=number)] = DOCUMENT_PAGE.pack(**page)
 

@@ -77,8 +77,7 @@ class SlowPath:
                 self._tell(slot)
 
     def faults(self) -> dict[InstalledShare, str]:
-        """Logs the worker's warnings and restarts it if need be. Returns the shares that
-        lack it."""
+        """Logs the worker's warnings, and restarts it. Returns the shares that are without it."""
         if self._worker is not None:
             process, channel = self._worker
             while select.select([channel], [], [], 0)[0] and (said := self._listen(channel)):
@@ -157,9 +156,7 @@ class SlowPath:
                 self._stop()
 
     def _make_device(self) -> int:
-        """Makes the TAP device, which lasts while it is open. Its name is free: an old one may
-        linger.
-        """
+        """Makes the TAP device. The kernel numbers it, because an older one may linger."""
         with contextlib.ExitStack() as on_failure:
             try:
                 device = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC)

@@ -64,13 +64,11 @@ class _Running:
         self.maps = {table: Map(tc.map_spec(table), each) for table, each in owned}
         self.tables = KernelTables(self.maps.__getitem__)
         self.resume: dict[str, Any] | None = None
-        """The record of the last punted frame, by which later frames find their way into
-        the chain."""
+        """The record of the last punted frame, by which later frames get into the chain."""
         self._socket: socket.socket | None = None
 
     def report(self, datagram: bytes) -> None:
-        """Sends to the collector, always from one port: a collector tells exporters apart
-        by that."""
+        """Sends to the collector from one fixed port, by which that tells exporters apart."""
         assert self.module.collector is not None
         address, port = self.module.collector
         if self._socket is None:
@@ -96,8 +94,7 @@ class _Worker:
         self._channel.setblocking(False)
         self._resumes = Map(tc.map_spec(RESUME_RECORDS), resumes)
         self._recent: OrderedDict[int, bytes] = OrderedDict()
-        """The resume records that were taken last. All segments of a GSO packet have the
-        same one."""
+        """The resume records taken last. All segments of a GSO packet have the same one."""
         self._dequeued = Map(tc.map_spec(DEQUEUED), dequeued)
         self._read: dict[int, int] = {}
         """The counts that are yet to be written to DEQUEUED."""

@@ -50,8 +50,7 @@ class _End:
     where: Where
     name: str
     exit: str
-    """The name by which packets leave. It differs from `name` for a group, which has two
-    junctions."""
+    """The name by which packets leave. Only a group, with two junctions, has another `name`."""
     inputs: _Ports | None = None
     outputs: _Ports | None = None
     widths: tuple[int, int] = (1, 1)

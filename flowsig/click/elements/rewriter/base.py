@@ -1,5 +1,4 @@
-"""What all rewriters share: the specifications of their inputs, and a packet's path
-through them."""
+"""What all rewriters share: their inputs' specifications, and a packet's path through them."""
 
 from __future__ import annotations
 

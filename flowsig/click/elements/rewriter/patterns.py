@@ -25,8 +25,7 @@ class Pattern(NamedTuple):
     choices: int = 1
     varies_address: bool = False
     order: str = ""
-    """`#` chooses in turn and `?` at random. The default keeps the packet's port if that
-    is free."""
+    """`#` chooses in turn and `?` at random. The default keeps the packet's port if it can."""
     cursor: int = 0
     """The row of `states` that holds the next choice in turn."""
 

@@ -21,8 +21,7 @@ _WALK = Layout(work=WORK, at=U32, end=U32)
 
 
 def shift(ctx: ElementContext, ip: Place, own: Place, back: Place, done: Label) -> None:
-    """Shifts a segment's numbers. `own` and `back` are the SHIFTs of its direction and
-    the other."""
+    """Shifts a segment's numbers by `own`, the SHIFT of its direction, and by `back`."""
     b = ctx.b
     b.goto(done, own.triggers[0] | back.triggers[0] == 0)
     tcp = ctx.read(h.TCP_HEADER, ctx.transport_at(ip), done)
