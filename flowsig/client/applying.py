@@ -57,13 +57,13 @@ def change(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> Cha
             running, generation = each.fpr, each.generation
             notes += [f"it is {each.state}: {each.cause}"] if each.cause else []
     fpr = wanted.following(running)
-    lack = incompleteness(fpr)
-    if lack:
-        notes.append(f"{lack}: the head's routing helper adds the rest, which is not compared")
+    missing = incompleteness(fpr)
+    if missing:
+        notes.append(f"{missing}: the head's routing helper adds the rest, which is not compared")
     elif running:
         fpr = _with_standbys_in_place(fpr, running, notes)
     differences = _differences(running, fpr)
-    if running and not differences and not lack:
+    if running and not differences and not missing:
         fpr = running  # with its own labels, so that the head too finds nothing to do
     expected = generation if wanted.expected is None else wanted.expected
     return Change(

@@ -14,7 +14,7 @@ from flowsig.nslp import uni
 from flowsig.nslp.model import ServiceKey
 from flowsig.text import quoted
 
-_PATIENCE_MS = 3000
+_OTHERS_TIMEOUT_MS = 3000
 _IN_FORCE = (uni.State.ACTIVE, uni.State.DEGRADED)
 
 
@@ -44,8 +44,8 @@ def beside(
     found: dict[ServiceKey, uni.ServiceInfo] = {}
     unasked = []
     for name, where in ends.items():
-        patience = {} if name == asked else {"timeout_ms": _PATIENCE_MS}
-        reply = client.send(replace(uni.ListRequest(with_routes=True), **patience), where)
+        timeout = {} if name == asked else {"timeout_ms": _OTHERS_TIMEOUT_MS}
+        reply = client.send(replace(uni.ListRequest(with_routes=True), **timeout), where)
         running = [each for each in reply.services if each.state in _IN_FORCE]
         others = [each for each in running if each.key != service.key]
         found = {each.key: each for each in others if each.fpr} | found

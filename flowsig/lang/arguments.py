@@ -79,14 +79,14 @@ def _interface(external: bool, direction: Direction | None = None) -> Argument:
     return Argument(read, lambda model: [name for name in model.interfaces if fits(model, name)])
 
 
-def _whole_number(word: str, what: str, least: int, most: int) -> int:
-    if not re.fullmatch("[0-9]{1,20}", word) or not least <= int(word) <= most:
-        raise CommandError(f"{quoted(word)} is not {what} ({least} to {most})")
+def _whole_number(word: str, what: str, minimum: int, maximum: int) -> int:
+    if not re.fullmatch("[0-9]{1,20}", word) or not minimum <= int(word) <= maximum:
+        raise CommandError(f"{quoted(word)} is not {what} ({minimum} to {maximum})")
     return int(word)
 
 
-def _number(what: str, least: int, most: int) -> Argument:
-    return Argument(lambda _, word: _whole_number(word, what, least, most))
+def _number(what: str, minimum: int, maximum: int) -> Argument:
+    return Argument(lambda _, word: _whole_number(word, what, minimum, maximum))
 
 
 def _comma_hint(word: str) -> str:
@@ -111,9 +111,9 @@ def _milliseconds(_: DataModel, word: str) -> int:
     is_number = re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,9}", word)
     milliseconds = round(float(word) * 1000) if is_number else 0
     if not 0 < milliseconds <= MAX_TIMEOUT_MS:
-        most = MAX_TIMEOUT_MS // 1000
+        maximum = MAX_TIMEOUT_MS // 1000
         raise CommandError(
-            f"{quoted(word)} is not a timeout (0.001 to {most} seconds){_comma_hint(word)}"
+            f"{quoted(word)} is not a timeout (0.001 to {maximum} seconds){_comma_hint(word)}"
         )
     return milliseconds
 

@@ -135,13 +135,13 @@ class DataModel:
         self.tables = {table.kind: table for table in tables}
 
     def copy(self) -> DataModel:
-        twin = DataModel(self.catalogue)
-        twin.last_target, twin.owners = self.last_target, dict(self.owners)
-        twin.selected, twin.configured_at = self.selected, dict(self.configured_at)
+        other = DataModel(self.catalogue)
+        other.last_target, other.owners = self.last_target, dict(self.owners)
+        other.selected, other.configured_at = self.selected, dict(self.configured_at)
         for kind, table in self.tables.items():
-            twin.tables[kind].update(table)
-            twin.tables[kind].places.update(table.places)
-        return twin
+            other.tables[kind].update(table)
+            other.tables[kind].places.update(table.places)
+        return other
 
     def erase(self) -> None:
         self.owners.clear()

@@ -135,5 +135,5 @@ class Quit(Struct, frozen=True):
 
 Show = ShowInterfaces | ShowPms | ShowPlatforms | ShowFprs
 Watch = Why | Top | Events | DrawService | DrawFpr
-Filing = Wanted | ExportFile | ExportService
-Step = Send | Ask | Filing | Watch | CheckFpr | TraceFpr | Show | Help | Quit
+FileStep = Wanted | ExportFile | ExportService
+Step = Send | Ask | FileStep | Watch | CheckFpr | TraceFpr | Show | Help | Quit

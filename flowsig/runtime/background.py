@@ -12,7 +12,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_SHORT_TURN = 0.0002
+_SWITCH_INTERVAL = 0.0002
 """The loop waits a turn for Python's lock after each system call, and by default that is 5 ms."""
 
 
@@ -25,13 +25,13 @@ class Background:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._queues: dict[str, deque[Callable[[], None]]] = {}
-        self._usual_turn = sys.getswitchinterval()
+        self._default_interval = sys.getswitchinterval()
 
     def submit(self, tenant: str, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         with self._lock:
             if tenant not in self._queues:
-                sys.setswitchinterval(_SHORT_TURN)
+                sys.setswitchinterval(_SWITCH_INTERVAL)
                 threading.Thread(target=self._serve, args=(tenant,), daemon=True).start()
             self._queues.setdefault(tenant, deque()).append(partial(_run, work, future))
         return future
@@ -46,7 +46,7 @@ class Background:
                 return self._queues[tenant].popleft()
             del self._queues[tenant]
             if not self._queues:
-                sys.setswitchinterval(self._usual_turn)
+                sys.setswitchinterval(self._default_interval)
             return None
 
 

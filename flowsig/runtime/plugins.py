@@ -31,21 +31,21 @@ class _Process:
     def __init__(self, process: asyncio.subprocess.Process, name: str) -> None:
         assert process.stdin is not None and process.stdout is not None
         self.process, self.stdin, self.stdout = process, process.stdin, process.stdout
-        self.last_words = ""
+        self.last_error_line = ""
         self._listener = asyncio.ensure_future(self._log_stderr(name))
 
     async def _log_stderr(self, name: str) -> None:
         assert self.process.stderr is not None
         while data := await self.process.stderr.read(4096):
             for line in filter(None, data.decode(errors="replace").splitlines()):
-                self.last_words = line[:200]
+                self.last_error_line = line[:200]
                 log.info("%s: %s", name, line)
 
     async def ending(self) -> str:
         status = await self.process.wait()
         await asyncio.wait([self._listener], timeout=0.1)
         how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-        return f"{how}: {self.last_words}" if self.last_words else how
+        return f"{how}: {self.last_error_line}" if self.last_error_line else how
 
     def kill(self) -> None:
         """With its children, which would otherwise keep the pipes open."""
@@ -67,32 +67,32 @@ class Plugin:
         self._path, self._timeout = path, timeout
         self._environment = os.environ | {"SIGMGR_CONF": str(config)}
         self.is_persistent = False
-        self._standing: _Process | None = None
-        self._places = asyncio.Semaphore(MAX_AT_ONCE)
-        self._turn = asyncio.Lock()
+        self._kept_process: _Process | None = None
+        self._slots = asyncio.Semaphore(MAX_AT_ONCE)
+        self._lock = asyncio.Lock()
 
     async def call(self, request: bytes) -> bytes:
         """Returns a JSON object. Requests start in the order of the calls."""
-        async with self._places:
+        async with self._slots:
             if not self.is_persistent:
                 return await self._attempt(request, keep=False)
-            async with self._turn:
+            async with self._lock:
                 return await self._attempt(request, keep=True)
 
     def close(self) -> None:
-        if self._standing is not None:
-            self._standing.kill()
-            self._standing = None
+        if self._kept_process is not None:
+            self._kept_process.kill()
+            self._kept_process = None
 
     async def _attempt(self, request: bytes, *, keep: bool) -> bytes:
-        process = self._standing if keep else None
+        process = self._kept_process if keep else None
         if process is None or process.process.returncode is not None:
             process = await self._start()
         if keep:
-            self._standing = None
+            self._kept_process = None
         try:
             async with asyncio.timeout(self._timeout):
-                reply = await self._converse(process, request, keep)
+                reply = await self._exchange(process, request, keep)
             self.is_persistent |= msgspec.json.decode(reply, type=_Declaration).persistent
         except TimeoutError:
             raise self._failure(f"did not answer within {self._timeout:g} s") from None
@@ -103,13 +103,13 @@ class Plugin:
             raise self._failure(f"printed more than {MAX_REPLY_BYTES} bytes") from None
         else:
             if keep:
-                self._standing = process
+                self._kept_process = process
             return reply
         finally:
-            if process is not self._standing:
+            if process is not self._kept_process:
                 process.kill()
 
-    async def _converse(self, process: _Process, request: bytes, keep: bool) -> bytes:
+    async def _exchange(self, process: _Process, request: bytes, keep: bool) -> bytes:
         with contextlib.suppress(OSError, RuntimeError):  # It may exit without reading.
             process.stdin.write(request + b"\n")
             if not keep:

@@ -16,7 +16,7 @@ from pathlib import Path
 from flowsig.runtime.errors import StartError
 
 DEFAULT_USER = "flowsig"
-SPARE_ID = 65530
+FALLBACK_ID = 65530
 """In the range that Debian reserves and systemd leaves alone, so no other process has it."""
 
 _FLAGS = {
@@ -26,7 +26,7 @@ _FLAGS = {
 _LOG_MODE = 0o640
 _PR_SET_NO_NEW_PRIVS = 38
 
-_keeper: socket.socket | None = None
+_supervisor: socket.socket | None = None
 
 
 def ids_of(user: str) -> tuple[int, int]:
@@ -34,18 +34,18 @@ def ids_of(user: str) -> tuple[int, int]:
         entry = pwd.getpwnam(user)
     except KeyError:
         if user == DEFAULT_USER:
-            return SPARE_ID, SPARE_ID
+            return FALLBACK_ID, FALLBACK_ID
         raise StartError(f"[sigmgr] user: there is no user {user!r}") from None
     return entry.pw_uid, entry.pw_gid
 
 
-def hand_over(path: Path, user: str) -> None:
+def chown_to_user(path: Path, user: str) -> None:
     """Lets the unprivileged daemons use a socket."""
     if os.geteuid() == 0:
         os.chown(path, *ids_of(user))
 
 
-def renounce_new(user: str) -> None:
+def set_no_new_privs(user: str) -> None:
     """No program started later gains privileges. It holds per thread: call it before any starts."""
     import ctypes
 
@@ -53,16 +53,16 @@ def renounce_new(user: str) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
 
 
-def drop(user: str, keeper: int | None = None) -> None:
-    global _keeper
+def drop(user: str, supervisor_fd: int | None = None) -> None:
+    global _supervisor
     uid, gid = ids_of(user)
     if os.geteuid() != 0 or uid == 0:
         return
     folders = {each: os.open(each, os.O_PATH) for each in sys.path if os.path.isdir(each)}
-    if keeper is not None:
-        _keeper = socket.socket(fileno=keeper)
-        _keeper.set_inheritable(False)
-        _keeper.settimeout(1)
+    if supervisor_fd is not None:
+        _supervisor = socket.socket(fileno=supervisor_fd)
+        _supervisor.set_inheritable(False)
+        _supervisor.settimeout(1)
     os.setgroups([])
     os.setgid(gid)
     os.setuid(uid)
@@ -95,13 +95,13 @@ def _open(path: Path, mode: bytes) -> int:
     try:
         return os.open(path, _FLAGS[mode], _LOG_MODE)
     except PermissionError as refusal:
-        if _keeper is None:
+        if _supervisor is None:
             raise
         request = mode + os.fsencode(path)
         try:
-            _keeper.send(request)
+            _supervisor.send(request)
             while True:
-                answer, descriptors, _, _ = socket.recv_fds(_keeper, 8192, 1)
+                answer, descriptors, _, _ = socket.recv_fds(_supervisor, 8192, 1)
                 # Anything else is the late answer to a request that timed out.
                 if answer[1:] == request or not answer:
                     break
@@ -133,7 +133,7 @@ def stat(path: Path) -> os.stat_result:
             return os.fstat(file.fileno())
 
 
-def keep(channel: socket.socket, is_allowed: Callable[[Path, bool], bool]) -> None:
+def serve_files(channel: socket.socket, is_allowed: Callable[[Path, bool], bool]) -> None:
     """The supervisor's side. `is_allowed` gets the path and whether it is for writing."""
     with channel:
         try:

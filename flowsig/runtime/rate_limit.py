@@ -3,7 +3,7 @@
 import time
 
 
-class Allowance:
+class TokenBucket:
     """A token bucket that holds one second's worth."""
 
     def __init__(self) -> None:

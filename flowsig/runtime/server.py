@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from flowsig.runtime.errors import StartError
-from flowsig.runtime.rate_limit import Allowance
+from flowsig.runtime.rate_limit import TokenBucket
 from flowsig.runtime.security import tls
 
 HANDSHAKE_SECONDS = 5.0
@@ -88,7 +88,7 @@ class Acceptor:
         self._listeners: list[socket.socket] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._callers = Counter[str]()
-        self._complaints = Allowance()
+        self._complaints = TokenBucket()
 
     def listen(self, listener: socket.socket) -> None:
         """Starts to accept on a socket from `on_port` or `on_path`."""

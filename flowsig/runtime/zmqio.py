@@ -67,7 +67,7 @@ class Socket:
             self.bind(f"ipc://{path}")
         finally:
             os.umask(umask)
-        privileges.hand_over(path, user)
+        privileges.chown_to_user(path, user)
 
     def connect_private(self, path: Path) -> None:
         """By way of its folder's descriptor, since the folders above may be closed to the user."""
@@ -153,14 +153,14 @@ def secure_server(server: Socket, run_dir: Path) -> Socket:
     """
     admitted = z85.decode(curve_keys(run_dir, "signald")[0])
 
-    def judge(frames: list[bytes]) -> None:
+    def authenticate(frames: list[bytes]) -> None:
         peer, empty, version, request = frames[:4]
         status = b"200" if frames[7:] == [b"CURVE", admitted] else b"400"
-        gatekeeper.send(peer, empty, version, request, status, b"", b"", b"")
+        zap_handler.send(peer, empty, version, request, status, b"", b"", b"")
 
-    gatekeeper = Socket(zmq.ROUTER, judge)
-    gatekeeper.bind("inproc://zeromq.zap.01")
+    zap_handler = Socket(zmq.ROUTER, authenticate)
+    zap_handler.bind("inproc://zeromq.zap.01")
     server.socket.curve_secretkey = curve_keys(run_dir, "transportd")[1]
     server.socket.curve_server = True
     server.socket.zap_domain = b"gist"
-    return gatekeeper
+    return zap_handler

@@ -229,7 +229,7 @@ def main() -> None:
     user, *descriptors = sys.argv[1:]
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
-    privileges.renounce_new(user)
+    privileges.set_no_new_privs(user)
     privileges.drop(user)
     _Worker(*map(int, descriptors)).run()
 

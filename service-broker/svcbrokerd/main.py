@@ -7,7 +7,7 @@ from pathlib import Path
 
 from flowsig.runtime import cli, settings
 from flowsig.runtime.process import control
-from flowsig.runtime.process.supervisor import Family
+from flowsig.runtime.process.supervisor import DaemonGroup
 from flowsig.runtime.security import tls
 from flowsig.runtime.settings import Settings
 
@@ -54,7 +54,7 @@ def _run(options: argparse.Namespace) -> int:
         from svcbrokerd.backup import commands
 
         return int(getattr(commands, options.command)(own, options.file))
-    family = Family(
+    group = DaemonGroup(
         f"the broker of {own.svcbrokerd.provider}",
         "supervisor",
         {"svcbrokerd": "svcbrokerd.daemon"},
@@ -63,8 +63,8 @@ def _run(options: argparse.Namespace) -> int:
         _files,
     )
     if options.command == "status":
-        return control.status(family, own, as_json=options.json)
-    return int(getattr(control, options.command)(family, own))
+        return control.status(group, own, as_json=options.json)
+    return int(getattr(control, options.command)(group, own))
 
 
 @cli.entry

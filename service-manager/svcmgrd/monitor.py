@@ -91,7 +91,7 @@ def _events(out: Terminal, events: Iterator[uni.Event], follows: bool, json_as: 
                 json.print_watched(out, json_as, **fields)
             else:
                 clock = f"{when.astimezone():%Y-%m-%d %H:%M:%S}"
-                line = f"{clock}  {each.kind:<13}  {_told(each)}"
+                line = f"{clock}  {each.kind:<13}  {_event_text(each)}"
                 out.lines(line, colour=_COLOURS.get(each.kind, ""))
             if out.is_unread:
                 return
@@ -99,7 +99,7 @@ def _events(out: Terminal, events: Iterator[uni.Event], follows: bool, json_as: 
         out.lines("No events.")
 
 
-def _told(event: uni.Event) -> str:
+def _event_text(event: uni.Event) -> str:
     subject = event.service and f"{event.service} (tenant {event.tenant}, flow {event.flow})"
     generation = f"generation {event.generation}" * bool(event.generation)
     about = ", ".join(filter(None, (subject, generation, event.by and f"by {event.by}")))
@@ -133,27 +133,29 @@ def _rate_json(rate: watching.Rate) -> dict[str, object]:
 
 
 def _live(out: Terminal, look: Callable[[], watching.View], view: watching.View) -> None:
-    trouble = ""
+    failure = ""
     while True:
         with out.redrawn():
             out.lines(f"{time.strftime('%H:%M:%S')}  Ctrl-C ends it", colour=BOLD)
-            if trouble:
-                out.lines(trouble, colour=RED)
+            if failure:
+                out.lines(failure, colour=RED)
             else:
                 _print_view(out, view, shutil.get_terminal_size().lines - 6)
         time.sleep(INTERVAL)
         try:
-            view, trouble = look(), ""
+            view, failure = look(), ""
         except RequestError as error:
-            trouble = str(error)
+            failure = str(error)
 
 
-def _print_view(out: Terminal, view: watching.View, room: int = sys.maxsize) -> None:
+def _print_view(out: Terminal, view: watching.View, max_lines: int = sys.maxsize) -> None:
     """The services that drop most come first, and then the busiest."""
     if not view.services:
         out.lines("No services.")
-    ailing = [each for each in view.services if each.state is not uni.State.ACTIVE][: room // 2]
-    for service in ailing:
+    unhealthy = [each for each in view.services if each.state is not uni.State.ACTIVE][
+        : max_lines // 2
+    ]
+    for service in unhealthy:
         state = f"{service.key.service} is {service.state}"
         out.lines(": ".join(filter(None, (state, service.cause))), colour=RED)
     load = {each.key: (0.0, 0.0) for each in view.services}
@@ -173,7 +175,7 @@ def _print_view(out: Terminal, view: watching.View, room: int = sys.maxsize) -> 
         )
         for key, tally, passed, dropped, causes in sorted(view.rates, key=lambda r: load[r.key])
     ]
-    fitting = rows[: max(room - len(ailing), 1)]
+    fitting = rows[: max(max_lines - len(unhealthy), 1)]
     out.table(_HEADINGS, fitting)
     if len(fitting) < len(rows):
         out.lines(f"... and {len(rows) - len(fitting)} more rows")

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 from flowsig.lang import CommandError, Interpreter
 from flowsig.lang.interpreter import Planned
-from flowsig.lang.steps import Ask, CheckFpr, Filing, Quit, Send, TraceFpr, Wanted, Watch
+from flowsig.lang.steps import Ask, CheckFpr, FileStep, Quit, Send, TraceFpr, Wanted, Watch
 from flowsig.runtime.terminal import Terminal, complain
 from svcmgrd import capture
 from svcmgrd.output import catalogue
@@ -53,7 +53,7 @@ class Session(Requester):
             return self.send(out, planned, step)
         if isinstance(step, Ask):
             return self.ask(out, planned, step)
-        if isinstance(step, Filing):
+        if isinstance(step, FileStep):
             from svcmgrd import apply
 
             return apply.carry_out(out, planned, self)

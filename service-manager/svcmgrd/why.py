@@ -51,7 +51,7 @@ def answer(out: Terminal, client: Client, step: Why, json_as: str) -> str:
         if len(services) > 1:
             out.lines(f"{service.key}:", colour=BOLD)
         for each in answers:
-            _print(out, each, hits(_told(each)), named[_told(each).taken_by])
+            _print(out, each, hits(_cause(each)), named[_cause(each).taken_by])
         for name in unasked:
             out.lines(f"  {name} did not list its services, and one of them may take it")
     if json_as:
@@ -69,7 +69,7 @@ def _named(services: list[uni.ServiceInfo]) -> dict[str, uni.ServiceInfo]:
     }
 
 
-def _told(found: Answer) -> Answer:
+def _cause(found: Answer) -> Answer:
     """The one that does not get through, if any."""
     return found.others if found.others and found.outcome is Outcome.THROUGH else found
 
@@ -95,11 +95,11 @@ def _print(out: Terminal, found: Answer, hits: int | None, service: uni.ServiceI
 
 def _details(found: Answer, hits: int | None, service: uni.ServiceInfo) -> Iterator[str]:
     is_through, tallies = found.outcome is Outcome.THROUGH, counters.of_service(service)
-    told = _told(found)
+    cause = _cause(found)
     if hits is not None:
         yield f"that rule has matched {_packets(hits)}"
-    elif (dropped := _dropped(told, service)) is not None:
-        yield f"{told.pm or told.platform} has counted {_packets(dropped)} as {told.counter}"
+    elif (dropped := _dropped(cause, service)) is not None:
+        yield f"{cause.pm or cause.platform} has counted {_packets(dropped)} as {cause.counter}"
     if found.others and not is_through:
         yield f"but not always: {_example(found.others)}"
     if service.state is not uni.State.ACTIVE and not is_through:
@@ -116,7 +116,7 @@ def _details(found: Answer, hits: int | None, service: uni.ServiceInfo) -> Itera
             yield "no packet has reached the service yet: check the routes that lead to it"
     if found.outcome is Outcome.NOT_TAKEN:
         yield "no service that you may see takes it; unless its address is claimed, the host has it"
-    for trace in told.traces[:1] if told.outcome is Outcome.THROUGH else told.traces:
+    for trace in cause.traces[:1] if cause.outcome is Outcome.THROUGH else cause.traces:
         yield from report.trace_lines(trace, is_short=True)
 
 

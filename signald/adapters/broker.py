@@ -67,7 +67,7 @@ class Registrar:
         self._tasks = [asyncio.create_task(self._keep_registered(each)) for each in addresses]
         path = self._settings.broker_socket
         local = server.on_path(path)
-        privileges.hand_over(path, self._settings.sigmgr.user)
+        privileges.chown_to_user(path, self._settings.sigmgr.user)
         self._server = await asyncio.start_unix_server(
             self._relay, sock=local, limit=MAX_REQUEST_BYTES
         )

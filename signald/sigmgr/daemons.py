@@ -6,12 +6,12 @@ import contextlib
 from pathlib import Path
 
 from flowsig.runtime.errors import StartError
-from flowsig.runtime.process.supervisor import Family, spawn
+from flowsig.runtime.process.supervisor import DaemonGroup, spawn
 from flowsig.runtime.security import tls
 from flowsig.runtime.settings import Settings, for_platform
 
 
-def of(settings: Settings) -> Family:
+def of(settings: Settings) -> DaemonGroup:
     """Returns the daemons that this configuration calls for."""
     unprivileged = ("signald", "transportd")
     modules = {name: f"{name}.main" for name in unprivileged}
@@ -19,7 +19,7 @@ def of(settings: Settings) -> Family:
         modules["flowstream"] = "flowstream.main"
     if settings.signald.plugin_platform:
         modules["plugin-host"] = "signald.adapters.plugin_host"
-    return Family(settings.platform_id, "sigmgr", modules, unprivileged, for_platform, _files)
+    return DaemonGroup(settings.platform_id, "sigmgr", modules, unprivileged, for_platform, _files)
 
 
 def _files(settings: Settings, for_writing: bool) -> tuple[Path | None, ...]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from flowsig.runtime import cli, settings
 from flowsig.runtime.process import control
-from flowsig.runtime.process.supervisor import Family
+from flowsig.runtime.process.supervisor import DaemonGroup
 from flowsig.runtime.settings import Settings
 from signald.sigmgr import certificates, daemons
 
@@ -75,7 +75,7 @@ def _run(options: argparse.Namespace) -> int:
         case "status":
             return control.status(supervised, platform, as_json=options.json)
         case "start" | "restart" | "run" | "reload":
-            step: Callable[[Family, Settings], int] = getattr(control, options.command)
+            step: Callable[[DaemonGroup, Settings], int] = getattr(control, options.command)
             return step(supervised, platform)
     from signald.sigmgr import backup
 

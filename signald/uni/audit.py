@@ -15,7 +15,7 @@ from flowsig.nslp.uni import Outcome, Reply, Request
 from flowsig.runtime import logs, privileges
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.metrics import Durations
-from flowsig.runtime.rate_limit import Allowance
+from flowsig.runtime.rate_limit import TokenBucket
 from flowsig.runtime.security.tls import Identity, Role
 from flowsig.runtime.settings import Settings, TenantSection
 from signald.protocol.node import SignallingNode
@@ -36,8 +36,8 @@ class Auditor:
 
     def __init__(self, node: SignallingNode, settings: Settings) -> None:
         self._node = node
-        self._allowances: dict[tuple[Role, str], Allowance] = {}
-        self._complaints = Allowance()
+        self._buckets: dict[tuple[Role, str], TokenBucket] = {}
+        self._complaints = TokenBucket()
         self._audit = -1
         self.events = EventLog(node)
         self.answered = Counter[tuple[type[Request], Outcome]]()
@@ -83,7 +83,7 @@ class Auditor:
         rate = self._settings.signald.request_rate
         if tenant is not None:
             rate = self._settings.tenants.get(tenant, TenantSection()).request_rate
-        if not self._allowances.setdefault((caller.role, caller.name), Allowance()).take(rate):
+        if not self._buckets.setdefault((caller.role, caller.name), TokenBucket()).take(rate):
             cause = f"{caller} has sent more than {rate} requests a second (request-rate)"
             respond(Reply(request.id, Outcome.REFUSED, self._node.me.name, cause))
             self.complain(address, cause)

@@ -40,7 +40,7 @@ def contents(folder):
 
 
 def flaw(path="edge/sigmgr.conf", read=settings.for_platform):
-    return tls.Credentials(read(path), platform=True).flaw()
+    return tls.Credentials(read(path), platform=True).validation_error()
 
 
 def test_two_commands_and_no_key_travels(sigmgr, tmp_path):

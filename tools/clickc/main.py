@@ -32,7 +32,7 @@ _EXAMPLE = """examples:
   clickc run router.click --in eth0=in.pcap --out eth1=out.pcap --handler rt.table
   clickc graph router.click | dot -Tsvg > router.svg"""
 _MAX_FILE_BYTES = 2**24
-_TOLD_EVERY = 1000
+_PROGRESS_EVERY = 1000
 
 
 class _BadInput(Exception):
@@ -167,7 +167,7 @@ def _run(options: argparse.Namespace) -> None:
 def _counted(frames: Iterator[Frame], counts: Counter[str]) -> Iterator[Frame]:
     for frame in frames:
         counts["in"] += 1
-        if counts["in"] % _TOLD_EVERY == 0 and sys.stderr.isatty():
+        if counts["in"] % _PROGRESS_EVERY == 0 and sys.stderr.isatty():
             print(f"{counts['in']} in", end="\r", file=sys.stderr, flush=True)
         yield frame
 

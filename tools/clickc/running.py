@@ -55,9 +55,9 @@ def made(module: Click, start: int, limit: int | None) -> Iterator[Frame]:
     """What its sources emit, in turns, until one that has STOP ends."""
 
     def emitted(source: Source) -> Iterator[tuple[int, int, bool, str, bytes]]:
-        most = limit if limit is not None or source.limit >= 0 else ENDLESS_LIMIT
+        maximum = limit if limit is not None or source.limit >= 0 else ENDLESS_LIMIT
         number = time = -1
-        for number, (time, data) in enumerate(islice(source.frames(), most)):
+        for number, (time, data) in enumerate(islice(source.frames(), maximum)):
             yield time, number, False, source.device, data
         if source.stops and number >= 0:
             yield time, number, True, source.device, b""

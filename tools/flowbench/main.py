@@ -21,7 +21,7 @@ from flowbench.errors import BenchError
 from flowbench.method import Plan, Rate
 from flowbench.ports import Port
 from flowbench.tester import GENERATORS, Tester
-from flowbench.traffic import SMALLEST, Traffic
+from flowbench.traffic import MIN_SIZE, Traffic
 from flowsig.bpf.asm import BudgetError
 from flowsig.bpf.programs import VerifierError
 from flowsig.pm import arguments as a
@@ -51,8 +51,8 @@ def _run(options: argparse.Namespace) -> None:
     except BenchError as error:
         raise _BadInput(error) from None
     base = _traffic(options)._replace(to_mac=options.to_mac or receiving.mac, from_mac=sending.mac)
-    if max(options.flows) > base.most_flows:
-        raise _BadInput(f"--sources {base.sources} has room for {base.most_flows} flows")
+    if max(options.flows) > base.max_flows:
+        raise _BadInput(f"--sources {base.sources} has room for {base.max_flows} flows")
     if max(options.sizes) > sending.mtu + 18:
         raise _BadInput(f"{sending.text} sends frames of at most {sending.mtu + 18} bytes")
     if options.plot and not os.access(options.plot.parent, os.W_OK):
@@ -114,16 +114,16 @@ def _list(reader: Callable[[str], T]) -> Callable[[str], list[T]]:
     return _typed(lambda text: list(dict.fromkeys(reader(e.strip()) for e in text.split(","))))
 
 
-def _number(text: str, least: float, most: float) -> float:
+def _number(text: str, minimum: float, maximum: float) -> float:
     found = re.fullmatch(r"(\d+\.?\d*|\.\d+)([km]?)", text, re.I | re.A)
     number = float(found[1]) * _FACTORS[found[2].lower()] if found else math.nan
-    if not least <= number <= most:
-        raise a.expected(f"a number from {least:,} to {most:,}", text)
+    if not minimum <= number <= maximum:
+        raise a.expected(f"a number from {minimum:,} to {maximum:,}", text)
     return number
 
 
-def _whole(least: int, most: int) -> Callable[[str], int]:
-    return lambda text: round(_number(text, least, most))
+def _whole(minimum: int, maximum: int) -> Callable[[str], int]:
+    return lambda text: round(_number(text, minimum, maximum))
 
 
 def _rate(text: str) -> Rate:
@@ -140,7 +140,7 @@ def parser() -> argparse.ArgumentParser:
     def add(name: str, function: object, text: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=text, description=text)
         command.set_defaults(run=function)
-        option(command, "--sizes", "N,...", _list(_whole(SMALLEST, _MAX_SIZE)), "64,512,1518",
+        option(command, "--sizes", "N,...", _list(_whole(MIN_SIZE, _MAX_SIZE)), "64,512,1518",
                "bytes in a frame, with its CRC")  # fmt: skip
         for end, default in (("sources", "198.18.0.0/24"), ("destinations", "198.19.0.2")):
             option(command, f"--{end}", "PREFIX", a.prefix4, default, f"the packets' {end}")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from flowsig.checksum import checksum
 
 CRC_SIZE = 4
-SMALLEST = 64
+MIN_SIZE = 64
 FIRST_PORT, PORTS = 1024, 64512
 IP_CHECKSUM_AT, SOURCE_AT, DESTINATION_AT, PORT_AT, UDP_CHECKSUM_AT = 24, 26, 30, 34, 40
 TOKEN_AT, STAMP_AT, HEAD_SIZE = 42, 48, 56
@@ -19,7 +19,7 @@ TOKEN_AT, STAMP_AT, HEAD_SIZE = 42, 48, 56
 class Traffic(NamedTuple):
     """Flows take the hosts of each prefix in turn, and another source port after each round."""
 
-    size: int = SMALLEST
+    size: int = MIN_SIZE
     """Of a frame, with its CRC (RFC 2544)."""
     flows: int = 1
     sources: IPv4Network = IPv4Network("198.18.0.2/32")
@@ -29,7 +29,7 @@ class Traffic(NamedTuple):
     from_mac: bytes = b"\x02\0\0\0\0\x01"
 
     @property
-    def most_flows(self) -> int:
+    def max_flows(self) -> int:
         return min(hosts(self.sources)[1] * PORTS, 2**31 - 1)
 
     def template(self, token: int = 0) -> bytes:

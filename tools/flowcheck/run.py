@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from flowcheck.output import Result, print_json, print_text, write_pcaps
 from flowcheck.subjects import CATALOGUE, Subject, subjects_of
 from flowsig import pattern
-from flowsig.check import run as asking
 from flowsig.check.findings import Budget, Check, Expectation, Finding, Verdict, verdict_of
 from flowsig.check.model.from_fpr import network_of
 from flowsig.check.model.network import Network
+from flowsig.check.run import ask, examine, expectation_of, traces
 from flowsig.check.validate_input import misread
 from flowsig.fpr.validate import incompleteness
 from flowsig.lang import CommandError
@@ -38,9 +38,9 @@ def run(options: argparse.Namespace) -> int:
         own = [each for each in more if each.edge in edges]
         findings = _examine(subject, checks, Budget(**options.budget), own, olds)
         sent = [each for each in packets if each[0] in edges]
-        traces = asking.traces(subject.network(), sent) if sent else []
-        if findings or traces:
-            results.append(Result(subject.title, findings, traces))
+        traced = traces(subject.network(), sent) if sent else []
+        if findings or traced:
+            results.append(Result(subject.title, findings, traced))
     pcaps = write_pcaps(options.pcap, results) if options.pcap else {}
     if options.json:
         print_json(results, pcaps)
@@ -71,7 +71,7 @@ def _asked(options: argparse.Namespace) -> tuple[list[Expectation], list[tuple[s
             elif each := expected(DataModel(CATALOGUE), flag, text):
                 if cause := pattern.pitfall(each.pattern):
                     raise CommandError(cause)
-                more.append(asking.expectation_of(each)._replace(edge=edge, after=after))
+                more.append(expectation_of(each)._replace(edge=edge, after=after))
         except CommandError as error:
             raise CommandError(f"--{flag}: {error.cause}") from None
     return more, packets
@@ -92,8 +92,8 @@ def _checks(options: argparse.Namespace, more: list[Expectation], has_trace: boo
 
 def _gaps(subject: Subject) -> Iterator[Finding]:
     for each in filter(None, (*subject.services, subject.replaces)):
-        if lack := incompleteness(each.fpr):
-            summary = f"{lack}, and only the head's routing helper knows the rest"
+        if missing := incompleteness(each.fpr):
+            summary = f"{missing}, and only the head's routing helper knows the rest"
             yield Finding(Check.REACH, Verdict.UNKNOWN, summary, each.name)
 
 
@@ -118,13 +118,13 @@ def _examine(
         if Check.UPDATE not in checks:
             return []
         before = network_of([subject.replaces])
-        return asking.ask(subject.network(), (), {Check.UPDATE}, budget, before)
+        return ask(subject.network(), (), {Check.UPDATE}, budget, before)
     if not checks:
         return []
     old = _counterpart(subject, olds)
     if subject.configurations:
-        return asking.ask(subject.network(), more, checks, budget, old)
-    return asking.examine(subject.services, checks, budget, more, old)
+        return ask(subject.network(), more, checks, budget, old)
+    return examine(subject.services, checks, budget, more, old)
 
 
 def _counterpart(subject: Subject, olds: list[Subject]) -> Network | None:

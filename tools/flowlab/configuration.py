@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from flowlab.plan import CONTROL_NIC
-from flowlab.record import BadInput, Lab, Node
+from flowlab.record import BadInput, Lab, LabNode
 from flowsig.runtime import settings
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.security import pki
 from flowsig.runtime.security.tls import Role
 
-_USUAL_UNI_PORT, _USUAL_API_PORT = 50001, 50000
+_DEFAULT_UNI_PORT, _DEFAULT_API_PORT = 50001, 50000
 _SETTING = re.compile(r"(?:([^=]+):)?([^=:\[\]]+)\.([\w-]+)\s*=(.*)")
 
 Sections = dict[str, dict[str, object]]
@@ -38,7 +38,7 @@ def parse_setting(text: str, lab: Lab) -> Setting:
 
 
 def write(
-    lab: Lab, extra: Sequence[Setting], operator: Node, targets: Sequence[tuple[str, int]]
+    lab: Lab, extra: Sequence[Setting], operator: LabNode, targets: Sequence[tuple[str, int]]
 ) -> None:
     """`targets` are the addresses and ports that the file sends requests to."""
     authority = pki.Authority.create(lab.folder(operator) / "pki")
@@ -73,7 +73,7 @@ def write(
         write_operator_file(folder, reaching[0])
 
 
-def paths(lab: Lab, node: Node) -> Sections:
+def paths(lab: Lab, node: LabNode) -> Sections:
     folder, memory = lab.folder(node), lab.memory(node)
     return {
         "signald": {"authority": folder / "pki/authority.pem", "log": folder / "log/signald.log"},
@@ -90,9 +90,9 @@ def paths(lab: Lab, node: Node) -> Sections:
 def platform_sections(lab: Lab, name: str, targets: Sequence[tuple[str, int]]) -> Sections:
     node = lab.nodes[name]
     asked = [port for address, port in targets if address == node.address]
-    uni_port = next(port for port in (*asked, _USUAL_UNI_PORT, 50003) if port != node.port)
+    uni_port = next(port for port in (*asked, _DEFAULT_UNI_PORT, 50003) if port != node.port)
     api_port = next(
-        port for port in (_USUAL_API_PORT, 50004, 50005) if port not in (node.port, uni_port)
+        port for port in (_DEFAULT_API_PORT, 50004, 50005) if port not in (node.port, uni_port)
     )
     control = node.nics[CONTROL_NIC].addresses if CONTROL_NIC in node.nics else []
     both_versions = len({":" in address for address in control}) > 1
@@ -106,7 +106,7 @@ def platform_sections(lab: Lab, name: str, targets: Sequence[tuple[str, int]]) -
     }
     if node.wire_nics:
         sections["flowstream"]["wire-nics"] = " ".join(node.wire_nics)
-    sections["flowstream"] |= {key: " ".join(words) for key, words in node.allowances.items()}
+    sections["flowstream"] |= {key: " ".join(words) for key, words in node.flowstream_keys.items()}
     own: dict[str, object] = {"platform-id": quote + name + quote, "change-nslp-api-port": api_port}
     return {"change-nslp": own, **sections}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from flowlab import configuration
 from flowlab.configuration import Sections, Setting
 from flowlab.plan import CONTROL_NIC, HostAddress
-from flowlab.record import Lab, Nic, Node, Route
+from flowlab.record import Lab, LabNode, Nic, Route
 from flowlab.topology import Link, Provider, Topology
 from flowsig.runtime.security import pki
 from flowsig.runtime.security.tls import Role
@@ -26,7 +26,7 @@ class Domains:
         self, topology: Topology, client: dict[int, HostAddress], server: dict[int, HostAddress]
     ) -> None:
         self._topology = topology
-        self.nodes: dict[str, Node] = {}
+        self.nodes: dict[str, LabNode] = {}
         self._offers: dict[str, Sections] = {}
         """By platform: its [nic] sections."""
         self._members: dict[str, list[str]] = {}
@@ -61,7 +61,7 @@ class Domains:
         for host, name in enumerate(members, 1):
             address = f"10.{number}.0.{host}"
             port = _NNI_PORT * (name in provider.platforms)
-            self.nodes[name] = Node(name, address, port, is_broker=name in brokers)
+            self.nodes[name] = LabNode(name, address, port, is_broker=name in brokers)
             self._nic(name, CONTROL_NIC, control, address)
             self.nodes[name].routes.append(Route(f"10.{number}.0.0/24", CONTROL_NIC, address))
         for index, link in enumerate(provider.links):
@@ -84,7 +84,7 @@ class Domains:
         self._offers.setdefault(platform, {})[f"nic {nic}"] = offer
         return platform, nic, address
 
-    def _brokers(self, provider: Provider) -> list[Node]:
+    def _brokers(self, provider: Provider) -> list[LabNode]:
         return [
             self.nodes[each] for each in self._members[provider.name] if self.nodes[each].is_broker
         ]
@@ -104,7 +104,7 @@ class Domains:
             ]
         if len(self._topology.providers) == 1 or not brokers:
             return
-        exchange = self.nodes.setdefault("exchange", Node("exchange", forwards=True))
+        exchange = self.nodes.setdefault("exchange", LabNode("exchange", forwards=True))
         segment, gateway, nic = next(self._segments), f"203.0.113.{8 * number}", f"eth{number}"
         self._nic("exchange", nic, segment, gateway)
         for host, node in enumerate(brokers, 8 * number + 1):
@@ -116,7 +116,7 @@ class Domains:
 
     def _add_peering(self, number: int, peering: Link) -> None:
         router = f"router{number}"
-        self.nodes[router] = Node(router, forwards=True)
+        self.nodes[router] = LabNode(router, forwards=True)
         sides = ((peering.one, peering.other, 1, 5), (peering.other, peering.one, 5, 1))
         for index, (platform, far, own, other) in enumerate(sides):
             address, gateway, peer = (f"100.64.{number}.{each}" for each in (own, own + 1, other))
@@ -130,7 +130,7 @@ class Domains:
     ) -> None:
         gateways = {4: f"100.127.0.{number}", 6: f"fd00:1ab::{number}"}
         nic = _EDGE_NIC if _EDGE_NIC not in self.nodes[platform].nics else "lan1"
-        segment, node = next(self._segments), self.nodes.setdefault(host, Node(host))
+        segment, node = next(self._segments), self.nodes.setdefault(host, LabNode(host))
         self._nic(host, "eth0", segment, *(str(each.ip) for each in addresses.values()))
         self._nic(platform, nic, segment, *gateways.values())
         for version, address in addresses.items():
@@ -192,7 +192,7 @@ class Domains:
         nics = (nic for each in offers for nic in each.values())
         return " ".join(str(nic["prefixes"]) for nic in nics if "prefixes" in nic)
 
-    def _broker_sections(self, lab: Lab, provider: Provider, node: Node) -> Sections:
+    def _broker_sections(self, lab: Lab, provider: Provider, node: LabNode) -> Sections:
         folder, paths = lab.folder(node), configuration.paths(lab, node)
         own: dict[str, object] = {
             "provider": provider.name,

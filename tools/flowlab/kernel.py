@@ -92,27 +92,27 @@ def runs_in(pid: int, namespace: str) -> bool:
 
 def end_processes(namespaces: Iterable[str]) -> None:
     """Kills all that runs in them, again and again, since one process may restart another."""
-    doomed = {_identity(NAMESPACES / each) for each in namespaces} - {None}
+    targets = {_identity(NAMESPACES / each) for each in namespaces} - {None}
     for _ in range(_KILL_ROUNDS):
         others = (int(each) for each in os.listdir("/proc") if each.isdigit())
         pids = [
             pid
             for pid in others
-            if pid != os.getpid() and _identity(f"/proc/{pid}/ns/net") in doomed
+            if pid != os.getpid() and _identity(f"/proc/{pid}/ns/net") in targets
         ]
         if not pids:
             return
         for start in range(0, len(pids), 256):
-            _kill(pids[start : start + 256], doomed)
+            _kill(pids[start : start + 256], targets)
     raise LabError(f"these processes do not end: {' '.join(map(str, pids))}")
 
 
-def _kill(pids: list[int], doomed: set[tuple[int, int] | None]) -> None:
+def _kill(pids: list[int], targets: set[tuple[int, int] | None]) -> None:
     handles = []
     for pid in pids:
         with suppress(ProcessLookupError):
             handle = linux.pidfd_open(pid)
-            if _identity(f"/proc/{pid}/ns/net") not in doomed:  # the number is another's by now
+            if _identity(f"/proc/{pid}/ns/net") not in targets:  # the number is another's by now
                 os.close(handle)
                 continue
             handles.append(handle)

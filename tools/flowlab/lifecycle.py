@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from flowlab import kernel, network, programs, record
-from flowlab.record import BadInput, Lab, LabError, Node
+from flowlab.record import BadInput, Lab, LabError, LabNode
 from flowsig.runtime import settings
 
 INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -99,7 +99,7 @@ def reboot(name: str, node_names: Sequence[str]) -> None:
         _boot(lab, nodes, sysctls)
 
 
-def _boot(lab: Lab, nodes: dict[str, Node], sysctls: dict[str, dict[str, int]]) -> None:
+def _boot(lab: Lab, nodes: dict[str, LabNode], sysctls: dict[str, dict[str, int]]) -> None:
     """`sysctls` go by namespace."""
     hosts = [node for node in nodes.values() if not node.lives_with]
     network.build_nodes(lab, hosts)
@@ -111,7 +111,7 @@ def _boot(lab: Lab, nodes: dict[str, Node], sysctls: dict[str, dict[str, int]]) 
     network.plug(lab, hosts)
     for node in platforms.values():
         configured = settings.read(lab.folder(node) / "sigmgr.conf")
-        network.suit_to_xdp(lab, node, configured.flowstream.xdp_nics)
+        network.prepare_for_xdp(lab, node, configured.flowstream.xdp_nics)
         kernel.mount_bpffs(lab.memory(node) / "bpf")
     if lab.daemons:
         brokers = {name: node for name, node in nodes.items() if node.is_broker}

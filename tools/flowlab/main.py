@@ -69,7 +69,7 @@ def _exec(options: argparse.Namespace) -> None:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command:
         raise BadInput("exec needs a command: flowlab exec LAB NODE COMMAND...")
-    programs.become(lab, node, command, options.tenant)
+    programs.exec_on_node(lab, node, command, options.tenant)
 
 
 def _show(options: argparse.Namespace) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from flowlab import kernel
-from flowlab.record import Lab, LabError, Node
+from flowlab.record import Lab, LabError, LabNode
 
 _FIRST_PORT_INDEX = 10_000
 """The kernel reports a veth's carrier up to a second late if both ends have one index."""
@@ -55,7 +55,7 @@ def build_switch(lab: Lab) -> None:
         )
 
 
-def build_nodes(lab: Lab, nodes: Sequence[Node]) -> None:
+def build_nodes(lab: Lab, nodes: Sequence[LabNode]) -> None:
     """With no NIC yet."""
     kernel.ip(f"netns add {lab.namespace(node)}" for node in nodes)
     for node in nodes:
@@ -73,7 +73,7 @@ def forwarding_of(namespace: str) -> dict[str, int]:
         return {key: int(Path("/proc/sys/net", key).read_text()) for key in _FORWARDING}
 
 
-def plug(lab: Lab, nodes: Sequence[Node]) -> None:
+def plug(lab: Lab, nodes: Sequence[LabNode]) -> None:
     """Gives nodes their NICs, addresses and routes."""
     with kernel.inside(lab.switch):
         kernel.ip(
@@ -93,7 +93,7 @@ def plug(lab: Lab, nodes: Sequence[Node]) -> None:
             kernel.ip(_setup_commands(node))
 
 
-def suit_to_xdp(lab: Lab, node: Node, names: Collection[str]) -> None:
+def prepare_for_xdp(lab: Lab, node: LabNode, names: Collection[str]) -> None:
     """A veth gives XDP what a wire would, and takes frames from it, only if its other end is so."""
     with kernel.inside(lab.switch):
         for name in node.nics.keys() & names:
@@ -105,23 +105,23 @@ def suit_to_xdp(lab: Lab, node: Node, names: Collection[str]) -> None:
                 raise LabError(f"xdp-nics needs ethtool: {error}") from None
 
 
-def _setup_commands(node: Node) -> Iterator[str]:
+def _setup_commands(node: LabNode) -> Iterator[str]:
     yield "link set dev lo up"
     for name, nic in node.nics.items():
         for address in nic.addresses:
             yield f"address add {address} dev {name}" + " nodad" * (":" in address)
         yield f"link set dev {name} up"
-    rivals: Counter[str] = Counter()
+    routes_to: Counter[str] = Counter()
     for route in node.routes:
-        rivals[route.destination] += 1
+        routes_to[route.destination] += 1
         via = f" via {route.gateway}" if route.gateway else ""
         yield (
             f"route add {route.destination}{via} dev {route.nic} src {route.source}"
-            f" metric {100 + rivals[route.destination]}"
+            f" metric {100 + routes_to[route.destination]}"
         )
 
 
-def unplug(lab: Lab, nodes: Sequence[Node]) -> None:
+def unplug(lab: Lab, nodes: Sequence[LabNode]) -> None:
     """At once, whereas a deleted namespace keeps its links for as long as anything holds it."""
     ports = [nic.port for node in nodes for nic in node.nics.values()]
     with kernel.inside(lab.switch):

@@ -10,7 +10,7 @@ from itertools import pairwise, product
 from typing import NamedTuple
 
 from flowlab import variants
-from flowlab.record import BadInput, Nic, Node, Route
+from flowlab.record import BadInput, LabNode, Nic, Route
 from flowsig.fpr.actions import INNER_TUNNELS
 from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Interface, Platform
@@ -28,21 +28,21 @@ HostAddress = IPv4Interface | IPv6Interface
 
 
 class Plan(NamedTuple):
-    nodes: dict[str, Node]
-    operator: Node
+    nodes: dict[str, LabNode]
+    operator: LabNode
     notes: list[str]
     """What of the file the lab leaves out."""
 
 
 class _End(NamedTuple):
-    node: Node
+    node: LabNode
     nic: str
     address: str
     """Empty if the file gives none that a NIC can have."""
 
 
 class _EdgeHost(NamedTuple):
-    node: Node
+    node: LabNode
     addresses: dict[int, HostAddress]
 
 
@@ -100,9 +100,9 @@ def _modules(fpro: Fpro) -> Iterator[Module]:
                 yield catalogue.configure(pm)
 
 
-def _allow(node: Node, key: str, word: str) -> None:
-    if word not in node.allowances.setdefault(key, []):
-        node.allowances[key].append(word)
+def _allow(node: LabNode, key: str, word: str) -> None:
+    if word not in node.flowstream_keys.setdefault(key, []):
+        node.flowstream_keys[key].append(word)
 
 
 class _Planner:
@@ -110,7 +110,7 @@ class _Planner:
         self, fprs: Sequence[Fpr], client: dict[int, HostAddress], server: dict[int, HostAddress]
     ) -> None:
         self._fprs = fprs
-        self._nodes: dict[str, Node] = {}
+        self._nodes: dict[str, LabNode] = {}
         self._notes: list[str] = []
         self._nics: list[Nic] = []
         self._owners: dict[str, _End] = {}
@@ -158,12 +158,12 @@ class _Planner:
 
     # Nodes and their NICs
 
-    def _add_node(self, name: str, address: str = "", port: int = 0) -> Node:
+    def _add_node(self, name: str, address: str = "", port: int = 0) -> LabNode:
         label = name if _LABEL.fullmatch(name) else f"node+{len(self._nodes)}"
-        self._nodes[name] = Node(label, address, port)
+        self._nodes[name] = LabNode(label, address, port)
         return self._nodes[name]
 
-    def _add_host(self, name: str) -> Node:
+    def _add_host(self, name: str) -> LabNode:
         while name in self._nodes:
             self._notes.append(f"a platform is called {name}, so the lab's own is {name}-host")
             name += "-host"
@@ -213,7 +213,7 @@ class _Planner:
             nic.addresses.append(end.address)
         return nic
 
-    def _address_on(self, node: Node, nic: str, version: int, wanted: str = "") -> str:
+    def _address_on(self, node: LabNode, nic: str, version: int, wanted: str = "") -> str:
         """One of the lab's own is added if the NIC has none of that version."""
         addresses = self._assign(_End(node, nic, "")).addresses
         for address in (wanted, *addresses):
@@ -327,7 +327,7 @@ class _Planner:
                     _allow(node, "collectors", str(module.collector[0]))
                 self._add_appliance(node, module)
 
-    def _add_appliance(self, node: Node, module: Module) -> None:
+    def _add_appliance(self, node: LabNode, module: Module) -> None:
         nics = module.appliance
         if nics and all(_NIC_NAME.fullmatch(each) and each not in node.nics for each in nics):
             appliance = self._add_host(module.pm.name)

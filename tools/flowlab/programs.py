@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from flowlab import kernel
-from flowlab.record import BadInput, Lab, LabError, Node
+from flowlab.record import BadInput, Lab, LabError, LabNode
 from flowsig.runtime import settings
 from flowsig.runtime.errors import StartError
 
@@ -30,7 +30,7 @@ class NoSuchCommand(LabError):
     status = 127
 
 
-def _environment(lab: Lab, node: Node, script: Path) -> dict[str, str]:
+def _environment(lab: Lab, node: LabNode, script: Path) -> dict[str, str]:
     path = os.environ.get("PATH", os.defpath)
     for folder in (script.parent, script.resolve().parent):
         if (folder / SUPERVISOR).exists():
@@ -45,7 +45,7 @@ def _environment(lab: Lab, node: Node, script: Path) -> dict[str, str]:
 
 
 def on_node(
-    lab: Lab, node: Node, command: Sequence[str], flowlab: str = sys.argv[0]
+    lab: Lab, node: LabNode, command: Sequence[str], flowlab: str = sys.argv[0]
 ) -> tuple[list[str], dict[str, str]]:
     """The arguments and environment. Flowsig's commands are taken from beside `flowlab`."""
     environment = _environment(lab, node, Path(flowlab).absolute())
@@ -54,7 +54,7 @@ def on_node(
     return ["ip", "netns", "exec", lab.namespace(node), *command], environment
 
 
-def become(lab: Lab, node: Node, command: Sequence[str], tenant: str | None) -> NoReturn:
+def exec_on_node(lab: Lab, node: LabNode, command: Sequence[str], tenant: str | None) -> NoReturn:
     """The command takes this process's place, and so its input, signals and exit status."""
     arguments, environment = on_node(lab, node, command)
     if tenant is not None:
@@ -70,7 +70,7 @@ def become(lab: Lab, node: Node, command: Sequence[str], tenant: str | None) -> 
     os.execvpe(arguments[0], arguments, environment)
 
 
-def protect(lab: Lab, platforms: dict[str, Node]) -> None:
+def protect(lab: Lab, platforms: dict[str, LabNode]) -> None:
     """What flowsig-protect.service does at a host's boot."""
     wanted = {}
     for name, node in platforms.items():
@@ -83,13 +83,13 @@ def protect(lab: Lab, platforms: dict[str, Node]) -> None:
     start_daemons(lab, wanted, "flowstream", "--protect")
 
 
-def daemons_of(node: Node) -> tuple[str, ...]:
+def daemons_of(node: LabNode) -> tuple[str, ...]:
     if node.is_broker:
         return (BROKER, ETCD) if node.etcd else (BROKER,)
     return DAEMONS if node.is_platform else ()
 
 
-def start_etcd(lab: Lab, brokers: dict[str, Node]) -> None:
+def start_etcd(lab: Lab, brokers: dict[str, LabNode]) -> None:
     """It does not wait: a member answers only once most of the others are there."""
     for node in brokers.values():
         if node.etcd:
@@ -109,7 +109,9 @@ def start_etcd(lab: Lab, brokers: dict[str, Node]) -> None:
             (folder / "etcd.pid").write_text(str(process.pid))
 
 
-def start_daemons(lab: Lab, platforms: dict[str, Node], program: str, word: str = "start") -> None:
+def start_daemons(
+    lab: Lab, platforms: dict[str, LabNode], program: str, word: str = "start"
+) -> None:
     """All at once. Raises LabError with the words of each that failed."""
     seconds = _START_TIME + _START_TIME_PER_PLATFORM * len(platforms)
     deadline = time.monotonic() + seconds
@@ -142,7 +144,7 @@ def start_daemons(lab: Lab, platforms: dict[str, Node], program: str, word: str 
         raise LabError("\n".join(failures))
 
 
-def running(lab: Lab, node: Node) -> dict[str, int]:
+def running(lab: Lab, node: LabNode) -> dict[str, int]:
     """The process ids of those daemons, and of their supervisor, that are alive."""
     noted: dict[str, int] = {}
     with suppress(OSError, ValueError):

@@ -44,7 +44,7 @@ class Route(msgspec.Struct, frozen=True):
     gateway: str = ""
 
 
-class Node(msgspec.Struct):
+class LabNode(msgspec.Struct):
     label: str
     """The node's name in paths and namespaces: its own, unless that is unfit for them."""
     address: str = ""
@@ -54,7 +54,7 @@ class Node(msgspec.Struct):
     routes: list[Route] = []
     """Of two with one destination, the earlier is preferred."""
     wire_nics: list[str] = []
-    allowances: dict[str, list[str]] = {}
+    flowstream_keys: dict[str, list[str]] = msgspec.field(default_factory=dict, name="allowances")
     """Keys of [flowstream], with what the file's PMs need of them."""
     is_broker: bool = False
     etcd: list[str] = []
@@ -73,7 +73,7 @@ class Lab(msgspec.Struct):
     file: str
     disk: str
     """Holds the nodes' folders. Not under /run: a write to the store must cost what it does."""
-    nodes: dict[str, Node]
+    nodes: dict[str, LabNode]
     daemons: bool
     format: int = FORMAT
 
@@ -86,10 +86,10 @@ class Lab(msgspec.Struct):
     def namespaces(self) -> list[str]:
         return [self.switch, *dict.fromkeys(map(self.namespace, self.nodes.values()))]
 
-    def namespace(self, node: Node) -> str:
+    def namespace(self, node: LabNode) -> str:
         return f"{self.switch}.{node.lives_with or node.label}"
 
-    def folder(self, node: Node) -> Path:
+    def folder(self, node: LabNode) -> Path:
         return Path(self.disk, node.label)
 
     def tenant_folder(self, tenant: str) -> Path:
@@ -97,11 +97,11 @@ class Lab(msgspec.Struct):
         plain = re.sub(r"[^\w.-]", lambda found: f"%{ord(found[0]):x}%", tenant, flags=re.ASCII)
         return Path(self.disk, f"tenant+{plain}")
 
-    def memory(self, node: Node) -> Path:
+    def memory(self, node: LabNode) -> Path:
         """The folder that a reboot loses."""
         return home_of(self.name) / "nodes" / node.label
 
-    def node(self, name: str) -> Node:
+    def node(self, name: str) -> LabNode:
         if name not in self.nodes:
             known = ", ".join(self.nodes)
             raise BadInput(f"lab {self.name} has no node {name!r}; it has {known}")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from flowlab import programs
-from flowlab.record import Lab, Node
+from flowlab.record import Lab, LabNode
 from flowsig.runtime.logs import printable
 
 
@@ -15,7 +15,7 @@ def describe(lab: Lab) -> dict[str, Any]:
     return {"name": lab.name, "file": lab.file, "switch": lab.switch, "nodes": nodes}
 
 
-def _describe_node(lab: Lab, node: Node) -> dict[str, Any]:
+def _describe_node(lab: Lab, node: LabNode) -> dict[str, Any]:
     running = programs.running(lab, node)
     description: dict[str, Any] = {
         "namespace": lab.namespace(node),

@@ -95,9 +95,9 @@ def _checked(file: _File) -> Topology:
         ("platforms", len(platforms), MAX_PLATFORMS),
         ("peerings", len(file.peerings), MAX_PEERINGS),
     )
-    for what, count, most in counts:
-        if count > most:
-            raise ValueError(f"{count} {what} are too many; the limit is {most}")
+    for what, count, maximum in counts:
+        if count > maximum:
+            raise ValueError(f"{count} {what} are too many; the limit is {maximum}")
     _check_known((file.client, file.server), platforms)
     topology = Topology(providers, list(_links(file.peerings, platforms)), file.client, file.server)
     for link in topology.peerings:

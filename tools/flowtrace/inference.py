@@ -15,7 +15,7 @@ from flowtrace.results import Finding, Hop
 _ADDRESSES = ("ip.src", "ip.dst")
 
 
-class Asker(Protocol):
+class Prober(Protocol):
     def __call__(
         self, probe: Probe, ttls: Sequence[int], *, is_marked: bool = False, once: bool = False
     ) -> Iterable[Hop]: ...
@@ -26,12 +26,12 @@ def from_quotes(hops: Sequence[Hop]) -> list[Finding]:
     return _distinct(_destination_nat(hops), _stale_checksum(hops))
 
 
-def by_asking(probe: Probe, hops: Sequence[Hop], ask: Asker) -> tuple[list[Finding], int]:
+def by_probing(probe: Probe, hops: Sequence[Hop], ask: Prober) -> tuple[list[Finding], int]:
     """The same, and what further probes betray. Also the last hop that showed no sign of a NAT."""
     known = from_quotes(hops)
     before = min((each.by for each in known), default=256)
     marked, tested = _restoring_nat(probe, [hop for hop in hops if hop.ttl < before], ask)
-    return [*_distinct(*known, marked), *_stand_in(probe, hops, ask)], tested
+    return [*_distinct(*known, marked), *_proxy_or_firewall(probe, hops, ask)], tested
 
 
 def _distinct(*findings: Finding | None) -> list[Finding]:
@@ -80,7 +80,7 @@ def _stale_checksum(hops: Sequence[Hop]) -> Finding | None:
     return None
 
 
-def _restoring_nat(probe: Probe, hops: Sequence[Hop], ask: Asker) -> tuple[Finding | None, int]:
+def _restoring_nat(probe: Probe, hops: Sequence[Hop], ask: Prober) -> tuple[Finding | None, int]:
     """UDP cannot carry the mark, as it writes every zero as 0xFFFF. An echo stands in for it."""
     routers = [hop for hop in hops if hop.quote and hop.kind == EXPIRED]
     kept = {key: value for key, value in probe.ip.items() if key != "id"}
@@ -110,7 +110,7 @@ def _restoring_nat(probe: Probe, hops: Sequence[Hop], ask: Asker) -> tuple[Findi
     return None, after
 
 
-def _stand_in(probe: Probe, hops: Sequence[Hop], ask: Asker) -> Iterator[Finding]:
+def _proxy_or_firewall(probe: Probe, hops: Sequence[Hop], ask: Prober) -> Iterator[Finding]:
     """TCP is answered at a distance at which an echo is still under way."""
     last = hops[-1] if hops else None
     if not probe.is_syn or last is None or last.reply is None or last.reply.layer != "tcp":

@@ -25,7 +25,7 @@ _EXAMPLE = """examples:
   sudo flowtrace -s examples/flowtrace/ftp_nat.py 198.19.0.2
 
 Exit status: 0 the destination answered, 1 it did not or no probe could be sent, 2 bad input."""
-_USUAL_OPTIONS = "MSS/SACKP/TS/WSCALE/MPCAPABLE"
+_DEFAULT_OPTIONS = "MSS/SACKP/TS/WSCALE/MPCAPABLE"
 _ETHERNET = {4: bytes(12) + b"\x08\0", 6: bytes(12) + b"\x86\xdd"}
 
 
@@ -81,7 +81,7 @@ def _probe(options: argparse.Namespace) -> str:
     if options.icmp:
         return "IP/ICMP"
     port = 80 if options.port is None else options.port
-    return f"IP/udp{{dst={port}}}" if options.udp else f"IP/tcp{{dst={port}}}/{_USUAL_OPTIONS}"
+    return f"IP/udp{{dst={port}}}" if options.udp else f"IP/tcp{{dst={port}}}/{_DEFAULT_OPTIONS}"
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -115,10 +115,10 @@ def _run(options: argparse.Namespace) -> int:
         return 0 if tracer.trace(probe, infer=not options.no_infer).answer else 1
 
 
-def _up_to(most: int) -> Callable[[str], int]:
+def _up_to(maximum: int) -> Callable[[str], int]:
     def number(text: str) -> int:
-        if not text.isdecimal() or len(text) > 9 or not 1 <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"{quoted(text)} is not a number from 1 to {most}")
+        if not text.isdecimal() or len(text) > 9 or not 1 <= int(text) <= maximum:
+            raise argparse.ArgumentTypeError(f"{quoted(text)} is not a number from 1 to {maximum}")
         return int(text)
 
     return number
@@ -133,7 +133,7 @@ def parser() -> argparse.ArgumentParser:
     add("host", metavar="HOST", help="a name or an address")
     add("arguments", nargs="*", metavar="ARGUMENT", help="for a script")
 
-    group = result.add_argument_group(f"what is sent (default: a SYN with {_USUAL_OPTIONS})")
+    group = result.add_argument_group(f"what is sent (default: a SYN with {_DEFAULT_OPTIONS})")
     add = group.add_mutually_exclusive_group().add_argument
     add("-u", "--udp", action="store_true", help="a UDP datagram")
     add("-I", "--icmp", action="store_true", help="an ICMP echo")

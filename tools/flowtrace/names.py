@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 
-_PATIENCE = 2.0
+_TIMEOUT = 2.0
 """Seconds, for all look-ups together."""
 
 
@@ -15,7 +15,7 @@ class Names:
     def __init__(self) -> None:
         self._found: dict[str, str] = {}
         self._lookups: dict[str, threading.Thread] = {}
-        self._patience = _PATIENCE
+        self._time_left = _TIMEOUT
 
     def start(self, address: str) -> None:
         if address not in self._lookups:
@@ -30,6 +30,6 @@ class Names:
     def of(self, address: str) -> str | None:
         self.start(address)
         began = time.monotonic()
-        self._lookups[address].join(max(self._patience, 0))
-        self._patience -= time.monotonic() - began
+        self._lookups[address].join(max(self._time_left, 0))
+        self._time_left -= time.monotonic() - began
         return self._found.get(address)

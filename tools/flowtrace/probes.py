@@ -56,13 +56,13 @@ def parse(text: str, payload: bytes | None = None) -> Probe:
         if not isinstance(payload, bytes | bytearray):
             raise BadInput(f"the payload must be bytes, not {type(payload).__name__}")
         probe.payload = (probe.payload or b"") + payload
-    for what, data, most in (
+    for what, data, maximum in (
         ("the IP options have", probe.ip_options, _MAX_OPTION_BYTES),
         ("the TCP options have", probe.options, _MAX_OPTION_BYTES),
         ("the payload has", probe.payload or b"", _MAX_PAYLOAD_BYTES),
     ):
-        if len(data) > most:
-            raise BadInput(f"probe: {what} {len(data)} bytes, and {most} fit")
+        if len(data) > maximum:
+            raise BadInput(f"probe: {what} {len(data)} bytes, and {maximum} fit")
     probe.ip_options += bytes(-len(probe.ip_options) % 4)
     probe.options += bytes(-len(probe.options) % 4)
     return probe

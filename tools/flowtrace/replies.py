@@ -30,7 +30,7 @@ _WEIGHTS = {
 }
 """Roughly the bits by which a field that came back unchanged speaks for a probe."""
 # fmt: on
-_CONVINCING = 32
+_MIN_SCORE = 32
 _FLOW = ("ip.dst", "ip.proto", "tcp.dst", "udp.dst")
 _OWN_PORT = ("tcp.src", "udp.src", "icmp.id")
 _PADDED_QUOTE = 128
@@ -126,7 +126,7 @@ def _quote_score(quote: Packet, probe: Packet) -> int:
     # A fixed payload or number is the same in another run's probes, so it proves nothing.
     drawn = sum(_WEIGHTS.get(name, 0) for name in same & probe.drawn)
     is_cut_short = "payload" not in quote or not quote.is_whole
-    needed = _WEIGHTS["ip.id"] if goes_same_way and is_cut_short else _CONVINCING
+    needed = _WEIGHTS["ip.id"] if goes_same_way and is_cut_short else _MIN_SCORE
     return score if drawn >= needed else 0
 
 

@@ -171,8 +171,8 @@ def _ending(hop: Hop) -> str:
     return f"{hop.kind}: {details}" if details else f"{hop.kind}"
 
 
-def _remarks(hop: Hop, told: set[str]) -> Iterator[str]:
-    fields = [each.field for each in hop.changes if each.field not in told]
+def _remarks(hop: Hop, shown: set[str]) -> Iterator[str]:
+    fields = [each.field for each in hop.changes if each.field not in shown]
     yield from sorted(fields, key=lambda field: field in ROUTINE)
     if hop.quoted not in (None, "full"):
         yield f"[{hop.quoted} quote]"

@@ -106,7 +106,7 @@ def _attach(target: socket.socket, program: list[_Instruction]) -> None:
     target.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, described)
 
 
-class Wire:
+class RawSockets:
     """Sends whole IP packets. Receives ICMP, and what comes for one port."""
 
     def __init__(self, route: Route, protocol: int, port: int, stack: ExitStack) -> None:
@@ -152,15 +152,19 @@ class Wire:
                     data, ancillary, _, sender = receiver.recvmsg(2**16, 256)
                 except OSError:
                     break
-                told = {(level, kind): value for level, kind, value in ancillary}
-                whole, part = _TIMESPEC.unpack(told[socket.SOL_SOCKET, _SO_TIMESTAMPNS])
+                messages = {(level, kind): value for level, kind, value in ancillary}
+                whole, part = _TIMESPEC.unpack(messages[socket.SOL_SOCKET, _SO_TIMESTAMPNS])
                 if self._route.version == 6:
-                    data = _ip6_header(sender[0], receiver.proto, len(data), told) + data
+                    data = _ip6_header(sender[0], receiver.proto, len(data), messages) + data
                 yield data, whole * 10**9 + part
 
 
-def _ip6_header(source: str, protocol: int, size: int, told: dict[tuple[int, int], bytes]) -> bytes:
-    of_ip = {kind: value for (level, kind), value in told.items() if level == socket.IPPROTO_IPV6}
+def _ip6_header(
+    source: str, protocol: int, size: int, messages: dict[tuple[int, int], bytes]
+) -> bytes:
+    of_ip = {
+        kind: value for (level, kind), value in messages.items() if level == socket.IPPROTO_IPV6
+    }
     start = 6 << 28 | int.from_bytes(of_ip.get(_IPV6_FLOWINFO, b""))
     (ttl,) = struct.unpack("i", of_ip.get(socket.IPV6_HOPLIMIT, bytes(4)))
     destination = of_ip.get(socket.IPV6_PKTINFO, bytes(16))[:16]

@@ -13,7 +13,7 @@ from flowtrace.flow import Flow
 from flowtrace.packet import Packet
 from flowtrace.replies import EXPIRED, Reply
 from flowtrace.results import Hop
-from flowtrace.sockets import Wire
+from flowtrace.sockets import RawSockets
 
 Recorder = Callable[[int, Packet], None]
 
@@ -34,14 +34,14 @@ class Sweep:
     def __init__(
         self,
         flow: Flow,
-        wire: Wire,
+        sockets: RawSockets,
         ttls: Sequence[int],
         timeout: float,
         tries: int,
         record: Recorder,
     ) -> None:
-        self._flow, self._wire, self._record = flow, wire, record
-        self._timeout, self._most_tries = timeout, tries
+        self._flow, self._sockets, self._record = flow, sockets, record
+        self._timeout, self._max_tries = timeout, tries
         self._open = deque(ttls)
         self._sent: list[_Sent] = []
         self._tries = Counter[int]()
@@ -67,7 +67,7 @@ class Sweep:
     def _settled(self, ttl: int) -> Hop | None:
         if ttl in self._answered:
             return self._answered[ttl]
-        if ttl in self._deadlines or self._tries[ttl] < self._most_tries:
+        if ttl in self._deadlines or self._tries[ttl] < self._max_tries:
             return None
         return Hop(ttl, next(each.packet for each in self._sent if each.ttl == ttl))
 
@@ -79,7 +79,7 @@ class Sweep:
             if ttl in self._answered:
                 if self._answered[ttl].is_last:
                     break
-            elif ttl not in self._deadlines and self._tries[ttl] < self._most_tries:
+            elif ttl not in self._deadlines and self._tries[ttl] < self._max_tries:
                 return ttl
         return None
 
@@ -87,13 +87,13 @@ class Sweep:
         ttl, now = self._due(), time.monotonic()
         if ttl is not None and now >= self._next_at:
             packet = self._flow.make(ttl)
-            self._sent.append(_Sent(ttl, packet, self._wire.send(packet.data)))
+            self._sent.append(_Sent(ttl, packet, self._sockets.send(packet.data)))
             self._record(self._sent[-1].time_ns, packet)
             self._tries[ttl] += 1
             now = time.monotonic()
             self._deadlines[ttl], self._next_at = now + self._timeout, now + _HEAD_START
         wakes = [*self._deadlines.values(), *([] if self._due() is None else [self._next_at])]
-        for data, time_ns in self._wire.receive(min(wakes, default=now) - now):
+        for data, time_ns in self._sockets.receive(min(wakes, default=now) - now):
             if reply := replies.read(data, time_ns):
                 self._take(reply)
         # By the time before the sockets were read, so that a pause of this process loses no hop.

@@ -20,7 +20,7 @@ _ESCAPE = re.compile(rb"\\(x[0-9a-fA-F]{2}|[0-9]{1,3}|.)", re.DOTALL)
 _ESCAPED = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"\\": b"\\", b"'": b"'", b'"': b'"'}
 _CLOSING = {"(": ")", "{": "}"}
 _CONSTANTS = {"true": 1, "false": 0} | {name: 1 << bit for bit, name in enumerate(TCP_FLAGS)}
-_DEEPEST = 4
+_MAX_DEPTH = 4
 
 
 @dataclass
@@ -79,7 +79,7 @@ class _Reader:
     def _group(self, part: Part, depth: int) -> None:
         closing = _CLOSING[self._take()]
         while not self._takes(closing):
-            if self._next in _CLOSING and depth < _DEEPEST:
+            if self._next in _CLOSING and depth < _MAX_DEPTH:
                 self._group(part, depth + 1)
             elif self._next.isidentifier() and self._tokens[self._at + 1][0] == "=":
                 key, _ = self._take(), self._take()

@@ -11,11 +11,11 @@ from flowtrace.flow import Flow, MarkedFlow
 from flowtrace.packet import Packet
 from flowtrace.probes import Probe
 from flowtrace.results import Hop, Trace
-from flowtrace.sockets import Route, Wire
+from flowtrace.sockets import RawSockets, Route
 from flowtrace.sweep import Sweep
 
 _MAX_TIMEOUT = 3600
-_FAR = 64
+_DEFAULT_TTL = 64
 
 
 class Observer:
@@ -66,9 +66,11 @@ class Tracer:
         parsed, hops = probes.parse(probe, payload), []
         wanted = self._ttls if ttls is None else _checked(ttls)
         with ExitStack() as stack:
-            flow, wire = self._opened(parsed, Flow, stack)
+            flow, sockets = self._opened(parsed, Flow, stack)
             self.observer.begin(self.source, self.destination, probe)
-            for hop in Sweep(flow, wire, wanted, self._timeout, self._tries, self.observer.packet):
+            for hop in Sweep(
+                flow, sockets, wanted, self._timeout, self._tries, self.observer.packet
+            ):
                 hops.append(hop)
                 self.observer.hop(hop)
                 if callback and callback(hop):
@@ -83,7 +85,7 @@ class Tracer:
                 return Sweep(*opened, ttls, self._timeout, tries, self.observer.packet)
 
             if infer and not flow.is_connection:
-                inferred, tested = inference.by_asking(parsed, hops, ask)
+                inferred, tested = inference.by_probing(parsed, hops, ask)
             else:
                 inferred, tested = inference.from_quotes(hops), 0
         findings = sorted([*changes.locate(hops), *inferred], key=lambda each: each.by)
@@ -91,12 +93,12 @@ class Tracer:
         self.observer.end(trace)
         return trace
 
-    def send(self, probe: str, *, payload: bytes | None = None, ttl: int = _FAR) -> Packet:
+    def send(self, probe: str, *, payload: bytes | None = None, ttl: int = _DEFAULT_TTL) -> Packet:
         """Sends one packet, and waits for nothing."""
         with ExitStack() as stack:
-            flow, wire = self._opened(probes.parse(probe, payload), Flow, stack)
+            flow, sockets = self._opened(probes.parse(probe, payload), Flow, stack)
             packet = flow.make(*_checked([ttl]))
-            self.observer.packet(wire.send(packet.data), packet)
+            self.observer.packet(sockets.send(packet.data), packet)
         return packet
 
     @contextmanager
@@ -109,14 +111,14 @@ class Tracer:
             finally:
                 self._held.remove(port)
 
-    def _opened(self, probe: Probe, kind: type[Flow], stack: ExitStack) -> tuple[Flow, Wire]:
+    def _opened(self, probe: Probe, kind: type[Flow], stack: ExitStack) -> tuple[Flow, RawSockets]:
         if probe.needs_ip6 and self._route.version == 4:
             raise BadInput(f"the probe is IPv6, and {self.destination} is not")
         port = probe.header.get("src")
         if port is None:
             port = stack.enter_context(self._route.port(probe.layer))
         flow = kind(probe, self.source, self.destination, port, is_held=port in self._held)
-        return flow, Wire(self._route, flow.protocol, port, stack)
+        return flow, RawSockets(self._route, flow.protocol, port, stack)
 
 
 def _checked(ttls: Iterable[int]) -> list[int]:

@@ -20,14 +20,14 @@ from flowsig.text import quoted, suggestion
 DEMANDS = "allow|deny|connect|keep|none"
 
 
-def understood(model: DataModel, label: str, text: str) -> str:
+def checked_term(model: DataModel, label: str, text: str) -> str:
     """The text, if the checker can read it as a CHECK, a FIELD or a PACKET."""
     if model.catalogue and (fault := model.catalogue.misread(label, text)):
         raise CommandError(fault)
     return text
 
 
-ARGUMENTS["CHECK"] = Argument(lambda model, word: understood(model, "CHECK", word.lower()))
+ARGUMENTS["CHECK"] = Argument(lambda model, word: checked_term(model, "CHECK", word.lower()))
 ARGUMENTS["PACKET"] = ARGUMENTS["TEXT"]
 
 checks = Group("Checks")
@@ -59,7 +59,7 @@ def expected(model: DataModel, demand: str, text: str) -> Expected | None:
     fields: tuple[str, ...] = ()
     if demand == Demand.KEEP:
         listed, text = [*re.sub(r"\s*,\s*", ",", text).split(None, 1), "", ""][:2]
-        fields = tuple(understood(model, "FIELD", each) for each in listed.lower().split(","))
+        fields = tuple(checked_term(model, "FIELD", each) for each in listed.lower().split(","))
     interface, text = _entry(model, text)
     if not text or text.startswith("#"):
         raise CommandError("PATTERN is missing; 'all' stands for every packet")
@@ -90,8 +90,8 @@ def expect(model: DataModel, name: str, demand: str, text: str = "") -> None:
 
 def _complete(model: DataModel, name: str) -> Fpr:
     fpr = model.valid_fpr(name)
-    if lack := incompleteness(fpr):
-        raise CommandError(f"the FPR {quoted(name)} is incomplete: {lack}")
+    if missing := incompleteness(fpr):
+        raise CommandError(f"the FPR {quoted(name)} is incomplete: {missing}")
     return fpr
 
 
@@ -117,4 +117,4 @@ def trace(model: DataModel, name: str, text: str) -> TraceFpr:
     if interface and interface not in known:
         hint = suggestion(interface, known)
         raise CommandError(f"the FPR {quoted(name)} has no interface {quoted(interface)}{hint}")
-    return TraceFpr(fpr, model.origins(name), understood(model, "PACKET", packet), interface)
+    return TraceFpr(fpr, model.origins(name), checked_term(model, "PACKET", packet), interface)

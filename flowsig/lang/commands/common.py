@@ -21,8 +21,8 @@ def distinct(names: Iterable[str]) -> None:
 
 def declare_deletion(group: Group, name: str, kind: Kind, summary: str) -> None:
     @group(f"{name} {kind.name}", summary)
-    def delete(model: DataModel, victim: str) -> None:
-        model.delete(kind, victim)
+    def delete(model: DataModel, entry: str) -> None:
+        model.delete(kind, entry)
 
 
 def whole_number(_: DataModel, word: str) -> int:

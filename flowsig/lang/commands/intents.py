@@ -21,7 +21,7 @@ from flowsig.nslp import broker_api as api
 from flowsig.nslp.broker import Intent, Method, Objective, Trait, WantedPm
 from flowsig.text import quoted, suggestion
 
-USUAL_WAIT_MS = 30_000
+DEFAULT_TIMEOUT_MS = 30_000
 
 
 def _end_point(_: DataModel, word: str) -> str:
@@ -204,7 +204,7 @@ def _whole(model: DataModel, name: str) -> Intent:
     "Show the plan that the broker would follow, with its reasons",
     "It books nothing. If there is no plan, it names the constraint that fails.",
 )
-def plan(model: DataModel, name: str, wait: int = USUAL_WAIT_MS) -> Ask:
+def plan(model: DataModel, name: str, wait: int = DEFAULT_TIMEOUT_MS) -> Ask:
     return Ask(api.Propose(_whole(model, name)), wait)
 
 
@@ -213,7 +213,7 @@ def plan(model: DataModel, name: str, wait: int = USUAL_WAIT_MS) -> Ask:
     "Have the broker set the service up, or update it",
     "Sending the same intent again changes nothing. The timeout is 30 seconds unless it is given.",
 )
-def send(model: DataModel, name: str, wait: int = USUAL_WAIT_MS) -> Ask:
+def send(model: DataModel, name: str, wait: int = DEFAULT_TIMEOUT_MS) -> Ask:
     return Ask(api.Send(_whole(model, name)), wait)
 
 
@@ -223,12 +223,12 @@ def send(model: DataModel, name: str, wait: int = USUAL_WAIT_MS) -> Ask:
     "Deleting a service that does not exist succeeds.",
 )
 def delete(_: DataModel, service: str, tenant: str) -> Ask:
-    return Ask(api.Delete(service, tenant), USUAL_WAIT_MS)
+    return Ask(api.Delete(service, tenant), DEFAULT_TIMEOUT_MS)
 
 
 @broker("broker-show", "Show the broker's platforms, bookings and services")
 def show(_: DataModel) -> Ask:
-    return Ask(api.Show(), USUAL_WAIT_MS)
+    return Ask(api.Show(), DEFAULT_TIMEOUT_MS)
 
 
 @broker(
@@ -236,7 +236,7 @@ def show(_: DataModel) -> Ask:
     "Move the broker's services off a platform, and give it no more",
     "It fails if a service has to stay, and says why. The platform is drained all the same.",
 )
-def drain(_: DataModel, platform: str, wait: int = USUAL_WAIT_MS) -> Ask:
+def drain(_: DataModel, platform: str, wait: int = DEFAULT_TIMEOUT_MS) -> Ask:
     return Ask(api.Drain(platform), wait)
 
 
@@ -244,4 +244,4 @@ def drain(_: DataModel, platform: str, wait: int = USUAL_WAIT_MS) -> Ask:
     "platform-undrain PLATFORM-ID", "Let the broker use a platform again", "Nothing moves back."
 )
 def undrain(_: DataModel, platform: str) -> Ask:
-    return Ask(api.Undrain(platform), USUAL_WAIT_MS)
+    return Ask(api.Undrain(platform), DEFAULT_TIMEOUT_MS)

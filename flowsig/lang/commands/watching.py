@@ -32,7 +32,7 @@ def why(model: DataModel, service: str, text: str) -> Why:
             raise CommandError("an external interface and a packet must follow 'from'")
         interface, given = given[1].checked(), given[2:]
     text = given[0].text if len(given) == 1 else text[given[0].start :]
-    packet = checks.understood(model, "PACKET", pattern.with_port(text))
+    packet = checks.checked_term(model, "PACKET", pattern.with_port(text))
     return Why(service, model.last_target, model.selected, packet, interface)
 
 

@@ -26,7 +26,7 @@ _HINTS = (
 _Path = tuple[str | int, ...]
 
 
-class Node(NamedTuple):
+class TomlValue(NamedTuple):
     value: Any
     """A table is a dict of Nodes, and an array a list of them."""
     place: Place
@@ -40,7 +40,7 @@ class Node(NamedTuple):
         """The plain value of a table's key."""
         return self.value[key].value if key in self.value else default
 
-    def each(self, key: str) -> list[Node]:
+    def each(self, key: str) -> list[TomlValue]:
         """Of a key that takes one value or a list."""
         if key not in self.value:
             return []
@@ -48,7 +48,7 @@ class Node(NamedTuple):
         return node.value if isinstance(node.value, list) else [node]
 
     @contextmanager
-    def blamed(self) -> Iterator[Any]:
+    def locating_errors(self) -> Iterator[Any]:
         """Gives the value, and puts this line on an error that has none."""
         try:
             yield self.value
@@ -59,7 +59,7 @@ class Node(NamedTuple):
             raise
 
 
-def parse(text: str, file: str) -> Node:
+def parse(text: str, file: str) -> TomlValue:
     try:
         values = tomllib.loads(text)
         return _node(values, (), Place(file, 1), _Locator(text))
@@ -81,13 +81,13 @@ def _syntax_error(message: str, text: str, file: str) -> CommandError:
     return CommandError(f"not TOML: {cause[:1].lower()}{cause[1:]}{hint}", Place(file, number))
 
 
-def _node(value: Any, path: _Path, around: Place, locator: _Locator) -> Node:
+def _node(value: Any, path: _Path, around: Place, locator: _Locator) -> TomlValue:
     place = Place(around.file, locator.lines.get(path, around.line))
     if isinstance(value, dict):
         value = {key: _node(each, (*path, key), place, locator) for key, each in value.items()}
     elif isinstance(value, list):
         value = [_node(each, (*path, at), place, locator) for at, each in enumerate(value)]
-    return Node(value, place, locator.text_lines.get(path, range(0)))
+    return TomlValue(value, place, locator.text_lines.get(path, range(0)))
 
 
 class _Locator:

@@ -13,7 +13,7 @@ from flowsig.fpr.validate.wiring import check_connection
 from flowsig.lang.datamodel import DataModel
 from flowsig.lang.errors import Place
 from flowsig.lang.service_file import values
-from flowsig.lang.service_file.document import Node
+from flowsig.lang.service_file.document import TomlValue
 from flowsig.lang.service_file.values import argument
 from flowsig.nslp.model import (
     Action,
@@ -27,21 +27,21 @@ from flowsig.nslp.model import (
 from flowsig.text import quoted, suggestion
 
 
-def identity(model: DataModel, name: str, table: Node) -> Platform:
+def identity(model: DataModel, name: str, table: TomlValue) -> Platform:
     address, port = (argument(model, key.upper(), table.value[key]) for key in ("address", "port"))
-    with table.blamed():
+    with table.locating_errors():
         check_platform(platform := Platform(name, address, port))
     return platform
 
 
 class PlatformReader:
     def __init__(
-        self, model: DataModel, name: str, table: Node, origins: dict[tuple[str, str], Place]
+        self, model: DataModel, name: str, table: TomlValue, origins: dict[tuple[str, str], Place]
     ) -> None:
         self._model, self._origins, self.table = model, origins, table
         self.platform = identity(model, name, table)
         self.actions: list[Action] = []
-        self.tables: dict[Interface, Node] = {}
+        self.tables: dict[Interface, TomlValue] = {}
         """Of each external interface."""
         for side in defaults.SIDES:
             if not table.each(side):
@@ -54,7 +54,7 @@ class PlatformReader:
     def facing(self, side: str) -> list[Interface]:
         return defaults.facing(list(self.tables), side)
 
-    def named(self, side: str, node: Node) -> Interface:
+    def named(self, side: str, node: TomlValue) -> Interface:
         known = {each.name: each for each in self.facing(side)}
         if node.value not in known:
             hint = suggestion(str(node.value), known) or f"; it has {', '.join(known)}"
@@ -62,11 +62,11 @@ class PlatformReader:
             raise node.error(f"platform {quoted(self.platform.name)} has no {what}{hint}")
         return known[node.value]
 
-    def add_action(self, node: Node, kind: ActionKind, at: Interface, **fields: Any) -> None:
+    def add_action(self, node: TomlValue, kind: ActionKind, at: Interface, **fields: Any) -> None:
         count = sum((each.kind, each.interface) == (kind, at.name) for each in self.actions)
         name = defaults.numbered(f"{at.name}:{kind}", count)
         action = with_fields(Action(name, kind, at.name), fields)
-        with node.blamed():
+        with node.locating_errors():
             check_action(action)
         self.actions.append(action)
         self._origins["action", action.name] = node.place
@@ -84,7 +84,7 @@ class PlatformReader:
         connections = (Connection(f"{a}>{b}", a, b, inner.get((a, b), "")) for a, b in links)
         return Fpro(self.platform, interfaces, tuple(pms), tuple(connections), tuple(self.actions))
 
-    def _add_interface(self, name: str, side: str, node: Node) -> None:
+    def _add_interface(self, name: str, side: str, node: TomlValue) -> None:
         if isinstance(node.value, str):
             words = node.value.split()
             if len(words) != 2:
@@ -92,7 +92,7 @@ class PlatformReader:
                     f'{side} takes a NIC and its address, such as "eth0 10.0.0.1", '
                     f"not {quoted(node.value)}"
                 )
-            nic, given = (Node(word, node.place) for word in words)
+            nic, given = (TomlValue(word, node.place) for word in words)
             node = node._replace(value={"nic": nic, "address": given})
         config = ", ".join(filter(None, ("WIRE" * node.get("wire", False), node.get("config"))))
         if "name" in node.value:
@@ -105,12 +105,12 @@ class PlatformReader:
             raise node.error(f"{side} needs 'address'")
         if any(each.name == name for each in self.tables):
             raise node.error(f"the interface {quoted(name)} is already defined")
-        with node.blamed():
+        with node.locating_errors():
             check_external(interface)
         self.tables[interface] = node
         self._origins["interface", name] = node.place
 
-    def _add_actions(self, at: Interface, table: Node) -> None:
+    def _add_actions(self, at: Interface, table: TomlValue) -> None:
         for kind, declared in ACTIONS.items():
             if key := declared.key:
                 for node in table.each(key.name):
@@ -121,7 +121,7 @@ class PlatformReader:
                     fields = {field: self._read(field, each) for field, each in given.items()}
                     self.add_action(node, kind, at, **fields)
 
-    def _read(self, field: str, node: Node) -> object:
+    def _read(self, field: str, node: TomlValue) -> object:
         """The value for one field of an action."""
         if field in ("address", "destination"):
             return argument(
@@ -137,7 +137,7 @@ class PlatformReader:
         ends |= {each.name: each for each in self.tables}
         inner = {link: pm.name for pm in pms for link in defaults.through(pm)}
 
-        def end(node: Node, side: str) -> Interface:
+        def end(node: TomlValue, side: str) -> Interface:
             if node.value in ends:
                 return ends[node.value]
             for pm in pms:
@@ -153,7 +153,7 @@ class PlatformReader:
             for before, after in pairwise(path.value):
                 source, target = end(before, "out"), end(after, "in")
                 link = source.name, target.name
-                with after.blamed():
+                with after.locating_errors():
                     owned = owners.get(source.name), owners.get(target.name)
                     check_connection(inner.get(link, ""), source, target, owned)
                 yield link

@@ -6,7 +6,7 @@ from flowsig.lang.datamodel import Catalogue, DataModel
 from flowsig.lang.errors import CommandError
 from flowsig.lang.reading import describes_providers
 from flowsig.lang.service_file import document, intents, keys, routes, shapes
-from flowsig.lang.service_file.document import Node
+from flowsig.lang.service_file.document import TomlValue
 from flowsig.lang.steps import Ask, Send, Wanted
 
 
@@ -28,7 +28,7 @@ def deletion(text: str, name: str, generation: int | None = None) -> Send | Ask:
     return intents.deletion(DataModel(), file)
 
 
-def _checked(text: str, name: str, generation: int | None) -> Node:
+def _checked(text: str, name: str, generation: int | None) -> TomlValue:
     file = document.parse(text, name)
     if describes_providers(text):
         raise file.error("this is a topology for flowlab, not a service file")

@@ -11,17 +11,17 @@ from flowsig.fpr.validate.objects import check_pm
 from flowsig.lang.datamodel import DataModel
 from flowsig.lang.errors import CommandError, Place
 from flowsig.lang.service_file import keys, values
-from flowsig.lang.service_file.document import Node
+from flowsig.lang.service_file.document import TomlValue
 from flowsig.lang.service_file.platforms import PlatformReader, identity
 from flowsig.lang.steps import Send, Target, Wanted
 from flowsig.nslp import uni
 from flowsig.nslp.model import Action, ActionKind, Fpr, Fpro, Interface, Pm, Standby
 from flowsig.text import quoted, suggestion
 
-USUAL_WAIT_MS = 10_000
+DEFAULT_TIMEOUT_MS = 10_000
 
 
-def wanted(model: DataModel, file: Node, generation: int | None) -> Wanted:
+def wanted(model: DataModel, file: TomlValue, generation: int | None) -> Wanted:
     values.refuse(file, keys.BROKER_KEYS.items(), "is for a broker, but this file names platforms")
     fields, target = _addressed(model, file)
     reader = _RouteReader(model, file)
@@ -32,12 +32,12 @@ def wanted(model: DataModel, file: Node, generation: int | None) -> Wanted:
     return Wanted(Send(request, target), reader.origins)
 
 
-def deletion(model: DataModel, file: Node, generation: int | None) -> Send:
+def deletion(model: DataModel, file: TomlValue, generation: int | None) -> Send:
     fields, target = _addressed(model, file)
     return Send(uni.DeleteRequest(**fields, expected=generation), target)
 
 
-def _addressed(model: DataModel, file: Node) -> tuple[dict[str, Any], Target]:
+def _addressed(model: DataModel, file: TomlValue) -> tuple[dict[str, Any], Target]:
     route = [each for each in file.get("platform").items() if "standby-for" not in each[1].value]
     if not route:
         raise file.value["platform"].error("the route has no platform")
@@ -46,12 +46,12 @@ def _addressed(model: DataModel, file: Node) -> tuple[dict[str, Any], Target]:
     if "api" in file.value:
         address, port = values.argument(model, "ADDRESS[:PORT]", file.value["api"])
     fields = {key: values.name(model, file.value[key]) for key in ("service", "tenant", "flow")}
-    wait = values.timeout_ms(model, file, USUAL_WAIT_MS)
+    wait = values.timeout_ms(model, file, DEFAULT_TIMEOUT_MS)
     return {**fields, "head": head, "timeout_ms": wait}, (address, port or keys.API_PORT)
 
 
 class _RouteReader:
-    def __init__(self, model: DataModel, file: Node) -> None:
+    def __init__(self, model: DataModel, file: TomlValue) -> None:
         self._model, self._file = model, file
         self.origins: dict[tuple[str, str], Place] = {("service", ""): file.value["service"].place}
         self._platforms = {
@@ -66,7 +66,7 @@ class _RouteReader:
         configs = values.configurations(self._model, self._file)
         for pm_name, table in tables.items():
             pm = self._pm(pm_name, table, configs[pm_name])
-            for platform in self._homes(pm_name, table):
+            for platform in self._platforms_of(pm_name, table):
                 self._pms[platform].append(pm)
         for node in self._file.each("filter"):
             self._filter_head(node)
@@ -93,24 +93,24 @@ class _RouteReader:
         own = (each for each in named if each.file == self._file.place.file)
         return max(own, default=self._file.place)
 
-    def _platform_named(self, node: Node) -> PlatformReader:
+    def _platform_named(self, node: TomlValue) -> PlatformReader:
         if node.value not in self._platforms:
             hint = suggestion(node.value, self._platforms)
             hint = hint or f"; there are {', '.join(self._platforms)}"
             raise node.error(f"unknown platform {quoted(node.value)}{hint}")
         return self._platforms[node.value]
 
-    def _homes(self, pm: str, table: Node) -> list[str]:
-        homes = [self._platform_named(node).platform.name for node in table.each("on")]
-        tables = {name: self._platforms[name].table for name in homes}
+    def _platforms_of(self, pm: str, table: TomlValue) -> list[str]:
+        platforms = [self._platform_named(node).platform.name for node in table.each("on")]
+        tables = {name: self._platforms[name].table for name in platforms}
         roles = {each.get("standby-for", name) for name, each in tables.items()}
-        if len(tables) < len(homes) or (len(roles) > 1 and not roles.isdisjoint(homes)):
+        if len(tables) < len(platforms) or (len(roles) > 1 and not roles.isdisjoint(platforms)):
             raise table.value["on"].error("a PM is on one platform, and on that one's standbys")
-        if not homes and len(self._route) > 1:
+        if not platforms and len(self._route) > 1:
             raise table.error(f"pm {quoted(pm)} needs 'on': the platform that runs it")
-        return homes or [self._route[0].platform.name]
+        return platforms or [self._route[0].platform.name]
 
-    def _pm(self, name: str, table: Node, config: values.Configuration) -> Pm:
+    def _pm(self, name: str, table: TomlValue, config: values.Configuration) -> Pm:
         model = self._model
         values.argument(model, "NAME", table, name)
         brokers = [(key, keys.PM.keys[key]) for key in ("near", "cycles")]
@@ -125,9 +125,9 @@ class _RouteReader:
             table.get("required"),
             tuple(each.value for each in table.each("constraints")),
         )
-        with table.blamed():
+        with table.locating_errors():
             check_pm(pm)
-        with values.blamed_in(config):
+        with values.locating_errors_in(config):
             model.check_runs(pm)
         first = self.origins["config", name] = config.lines[0]
         self.origins["PM", name] = table.place
@@ -136,7 +136,7 @@ class _RouteReader:
                 self.origins[f"config line {number}", name] = place
         return pm
 
-    def _filter_head(self, node: Node) -> None:
+    def _filter_head(self, node: TomlValue) -> None:
         head = self._route[0]
         if any(each.kind is ActionKind.FILTER for each in head.actions):
             raise node.error("give a filter here or at the head's interfaces, not both")
@@ -146,7 +146,7 @@ class _RouteReader:
     def _join(self, before: PlatformReader, after: PlatformReader | None) -> None:
         stated = {at: e.value["tunnel"] for at, e in before.tables.items() if "tunnel" in e.value}
         if after and not stated:
-            stated = {before.facing("out")[0]: Node(True, after.table.place)}
+            stated = {before.facing("out")[0]: TomlValue(True, after.table.place)}
         for egress, node in stated.items():
             if node.value is False:
                 continue

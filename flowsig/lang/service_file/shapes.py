@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from flowsig.lang.service_file.document import Node
+from flowsig.lang.service_file.document import TomlValue
 from flowsig.text import quoted, suggestion
 
 Json = dict[str, Any]
@@ -49,7 +49,7 @@ class Either(NamedTuple):
 Shape = type | Table | Many | Named | Either
 
 
-def checked(node: Node, shape: Shape, key: str) -> Node:
+def checked(node: TomlValue, shape: Shape, key: str) -> TomlValue:
     """With keys in lower case and defaults filled in, and every Named as a dict."""
     if not _fits(node.value, shape):
         raise node.error(f"{key} takes {noun(shape)}, not {_found(node.value)}")
@@ -90,13 +90,13 @@ def _found(value: object) -> str:
     return f"the text {quoted(value)}" if isinstance(value, str) else str(value).lower()[:60]
 
 
-def _by_name(node: Node, key: str) -> dict[str, Node]:
+def _by_name(node: TomlValue, key: str) -> dict[str, TomlValue]:
     if isinstance(node.value, dict):
         for name, each in node.value.items():
             if not isinstance(each.value, dict):
                 raise each.error(f"{quoted(name)} stands in no {key}: write [{key}.NAME] above it")
         return node.value
-    named: dict[str, Node] = {}
+    named: dict[str, TomlValue] = {}
     for each in node.value:
         keys = dict(each.value) if isinstance(each.value, dict) else {}
         spelled = next((word for word in keys if word.lower() == "name"), None)
@@ -109,8 +109,8 @@ def _by_name(node: Node, key: str) -> dict[str, Node]:
     return named
 
 
-def _table(node: Node, table: Table, title: str) -> Node:
-    values: dict[str, Node] = {}
+def _table(node: TomlValue, table: Table, title: str) -> TomlValue:
+    values: dict[str, TomlValue] = {}
     for word, each in node.value.items():
         key = word.lower()
         if key not in table.keys:
@@ -124,7 +124,7 @@ def _table(node: Node, table: Table, title: str) -> Node:
         if key not in values and declared.is_required:
             raise node.error(f"{title} needs {quoted(key)}")
         if key not in values and declared.default is not None:
-            values[key] = Node(declared.default, node.place)
+            values[key] = TomlValue(declared.default, node.place)
     return node._replace(value=values)
 
 

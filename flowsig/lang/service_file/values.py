@@ -12,7 +12,7 @@ from flowsig.lang.commands import checks
 from flowsig.lang.datamodel import DataModel
 from flowsig.lang.errors import CommandError, Place
 from flowsig.lang.reading import check_size, read_configuration
-from flowsig.lang.service_file.document import Node
+from flowsig.lang.service_file.document import TomlValue
 from flowsig.lang.service_file.shapes import Key
 from flowsig.nslp.model import Expected
 from flowsig.text import quoted, suggestion
@@ -26,24 +26,24 @@ class Configuration(NamedTuple):
     """Where each of its lines stands."""
 
 
-def argument(model: DataModel, label: str, node: Node, word: str | None = None) -> Any:
+def argument(model: DataModel, label: str, node: TomlValue, word: str | None = None) -> Any:
     """`label` is a word of a command's usage. `word` is a part of the node's value."""
     model.place = node.place
-    with node.blamed() as value:
+    with node.locating_errors() as value:
         return ARGUMENTS[label].read(model, str(value).strip() if word is None else word)
 
 
-def name(model: DataModel, node: Node) -> str:
+def name(model: DataModel, node: TomlValue) -> str:
     return str(argument(model, "NAME", node, node.value))
 
 
-def refuse(table: Node, keys: Iterable[tuple[str, Key]], why: str) -> None:
+def refuse(table: TomlValue, keys: Iterable[tuple[str, Key]], why: str) -> None:
     for key, declared in keys:
         if table.get(key) != declared.default:
             raise table.value[key].error(f"{key} {why}")
 
 
-def pm_type(model: DataModel, node: Node, *, is_required: bool = True) -> str:
+def pm_type(model: DataModel, node: TomlValue, *, is_required: bool = True) -> str:
     found: str = argument(model, "TYPE", node)
     if is_required and model.catalogue and found not in (types := model.catalogue.types):
         hint = suggestion(found, types) or f"; there are {', '.join(types)}"
@@ -51,13 +51,13 @@ def pm_type(model: DataModel, node: Node, *, is_required: bool = True) -> str:
     return found
 
 
-def configuration(model: DataModel, pm: Node) -> Configuration:
+def configuration(model: DataModel, pm: TomlValue) -> Configuration:
     given = [key for key in pm.value if key in ("config", "rules", "file")]
     if len(given) > 1:
         raise pm.value[given[1]].error(f"give {given[0]} or {given[1]}, not both")
     if given == ["file"]:
         path = argument(model, "FILE", pm.value["file"])
-        with pm.value["file"].blamed():
+        with pm.value["file"].locating_errors():
             text = read_configuration(path)
         return Configuration(text, [Place(str(path), 1)])
     pieces = pm.each(given[0]) if given else []
@@ -71,7 +71,7 @@ def configuration(model: DataModel, pm: Node) -> Configuration:
     return Configuration("\n".join(str(e.value) for e in pieces).rstrip(), lines or [pm.place])
 
 
-def configurations(model: DataModel, file: Node) -> dict[str, Configuration]:
+def configurations(model: DataModel, file: TomlValue) -> dict[str, Configuration]:
     """Of all its PMs, by name."""
     found = {name: configuration(model, table) for name, table in file.get("pm", {}).items()}
     texts = (each.text for each in found.values())
@@ -79,25 +79,25 @@ def configurations(model: DataModel, file: Node) -> dict[str, Configuration]:
     return found
 
 
-def expectations(model: DataModel, file: Node) -> dict[Expected, Place]:
+def expectations(model: DataModel, file: TomlValue) -> dict[Expected, Place]:
     found = {}
     for table in file.each("expect"):
         for demand in table.value:
             for node in table.each(demand):
-                with node.blamed() as text:
+                with node.locating_errors() as text:
                     each = checks.expected(model, demand, text.strip())
                 assert each is not None
                 found[each] = node.place
     return found
 
 
-def timeout_ms(model: DataModel, file: Node, usual: int) -> int:
+def timeout_ms(model: DataModel, file: TomlValue, usual: int) -> int:
     given = file.value.get("timeout")
     return int(argument(model, "TIMEOUT-SECONDS", given)) if given else usual
 
 
 @contextmanager
-def blamed_in(config: Configuration) -> Iterator[None]:
+def locating_errors_in(config: Configuration) -> Iterator[None]:
     """A PM counts the lines of its own text. An error names that line in the file instead."""
     try:
         yield

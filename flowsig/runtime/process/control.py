@@ -14,7 +14,7 @@ from collections.abc import Callable
 from flowsig.runtime import cli, logs, privileges
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.process import pidfile
-from flowsig.runtime.process.supervisor import READY, STOP_SECONDS, Family, Supervisor
+from flowsig.runtime.process.supervisor import READY, STOP_SECONDS, DaemonGroup, Supervisor
 from flowsig.runtime.security import tls
 from flowsig.runtime.settings import Settings
 from flowsig.runtime.terminal import complain, say
@@ -22,17 +22,17 @@ from flowsig.runtime.terminal import complain, say
 NOT_RUNNING = 3
 
 
-def run(family: Family, settings: Settings) -> int:
+def run(group: DaemonGroup, settings: Settings) -> int:
     if not _prepare(settings):
-        raise StartError(f"{family.name} is running already")
+        raise StartError(f"{group.name} is running already")
     manager = os.environ.pop("NOTIFY_SOCKET", "")
 
     def when_ready() -> None:
-        say(f"{family.name} is ready")
+        say(f"{group.name} is ready")
         if manager:
             _notify(manager, b"READY=1")
 
-    Supervisor(family, settings).run(when_ready)
+    Supervisor(group, settings).run(when_ready)
     return 0
 
 
@@ -42,30 +42,30 @@ def _notify(address: str, state: bytes) -> None:
         link.sendto(state, f"\0{address[1:]}" if address.startswith("@") else address)
 
 
-def start(family: Family, settings: Settings) -> int:
+def start(group: DaemonGroup, settings: Settings) -> int:
     if not _prepare(settings):
-        say(f"{family.name} is running already")
+        say(f"{group.name} is running already")
         return 0
     ours, theirs = os.pipe()
     sys.stdout.flush()
     if os.fork() == 0:
         os.close(ours)
-        _detach_and_supervise(family, settings, theirs)
+        _detach_and_supervise(group, settings, theirs)
     os.close(theirs)
     with os.fdopen(ours) as pipe:
         word = pipe.read()
     if word != READY:
         os.wait()
         raise StartError(word or f"the supervisor ended; see {settings.sigmgr.log}")
-    say(f"{family.name} is ready")
+    say(f"{group.name} is ready")
     return 0
 
 
 def _prepare(settings: Settings) -> bool:
     """Finds the common mistakes before anything starts. False if they run already."""
     credentials = tls.Credentials.of(settings, platform=True)
-    if credentials is not None and (flaw := credentials.flaw()):
-        print(f"{os.path.basename(sys.argv[0])}: warning: {flaw}", file=sys.stderr)
+    if credentials is not None and (problem := credentials.validation_error()):
+        print(f"{os.path.basename(sys.argv[0])}: warning: {problem}", file=sys.stderr)
     privileges.ids_of(settings.sigmgr.user)
     if pidfile.take_lock(settings.sigmgr.run_dir) is None:
         return False
@@ -73,7 +73,7 @@ def _prepare(settings: Settings) -> bool:
     return True
 
 
-def _detach_and_supervise(family: Family, settings: Settings, pipe: int) -> None:
+def _detach_and_supervise(group: DaemonGroup, settings: Settings, pipe: int) -> None:
     def tell(word: str) -> None:
         with os.fdopen(pipe, "w") as file:
             file.write(word)
@@ -89,7 +89,7 @@ def _detach_and_supervise(family: Family, settings: Settings, pipe: int) -> None
         )
         os.dup2(output, 1)
         os.dup2(output, 2)
-        Supervisor(family, settings).run(lambda: tell(READY))
+        Supervisor(group, settings).run(lambda: tell(READY))
         status = 0
     except StartError as error:
         tell(str(error))
@@ -99,39 +99,39 @@ def _detach_and_supervise(family: Family, settings: Settings, pipe: int) -> None
         os._exit(status)
 
 
-def stop(family: Family, settings: Settings) -> int:
+def stop(group: DaemonGroup, settings: Settings) -> int:
     run_dir = settings.sigmgr.run_dir
     pids = pidfile.living(run_dir)
-    if family.supervisor in pids:
-        pidfile.end(pids[family.supervisor], 4 * STOP_SECONDS)
+    if group.supervisor in pids:
+        pidfile.end(pids[group.supervisor], 4 * STOP_SECONDS)
     for pid in pidfile.living(run_dir).values():
         pidfile.end(pid, STOP_SECONDS)
     pidfile.clear(run_dir)
-    say(f"{family.name} {'has stopped' if pids else 'was not running'}")
+    say(f"{group.name} {'has stopped' if pids else 'was not running'}")
     return 0
 
 
-def restart(family: Family, settings: Settings) -> int:
+def restart(group: DaemonGroup, settings: Settings) -> int:
     # A mistake must show while the old daemons still run.
     tls.Credentials.of(settings, platform=True)
-    stop(family, settings)
-    return start(family, settings)
+    stop(group, settings)
+    return start(group, settings)
 
 
-def reload(family: Family, settings: Settings) -> int:
+def reload(group: DaemonGroup, settings: Settings) -> int:
     tls.Credentials.of(settings, platform=True)
-    pid = pidfile.living(settings.sigmgr.run_dir).get(family.supervisor)
+    pid = pidfile.living(settings.sigmgr.run_dir).get(group.supervisor)
     if pid is None:
-        raise StartError(f"{family.name} is not running")
+        raise StartError(f"{group.name} is not running")
     os.kill(pid, signal.SIGHUP)
     command = "svcbrokerd" if settings.is_broker else "sigmgr"
     say(f"tenants, limits and logs are read again; other keys need `{command} restart`")
     return 0
 
 
-def status(family: Family, settings: Settings, *, as_json: bool) -> int:
+def status(group: DaemonGroup, settings: Settings, *, as_json: bool) -> int:
     pids = pidfile.living(settings.sigmgr.run_dir)
-    names = [family.supervisor, *family.modules]
+    names = [group.supervisor, *group.modules]
     is_running = all(name in pids for name in names)
     if as_json:
         whose = {"platform": settings.platform_id}

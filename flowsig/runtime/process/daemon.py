@@ -120,7 +120,7 @@ def main(
         daemon._start_log()
         daemon.settings.sigmgr.run_dir.mkdir(parents=True, exist_ok=True)
         if options.keeper_fd is not None:
-            privileges.renounce_new(daemon.settings.sigmgr.user)
+            privileges.set_no_new_privs(daemon.settings.sigmgr.user)
         uvloop.run(daemon._run(serve))
     except (StartError, OSError) as error:
         if logging.root.handlers:

@@ -25,7 +25,7 @@ def take_lock(run_dir: Path) -> int | None:
     return descriptor
 
 
-def _birth(pid: int) -> str | None:
+def _start_time(pid: int) -> str | None:
     """Tells a process from a later one with the same id, across reboots too."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
@@ -36,8 +36,8 @@ def _birth(pid: int) -> str | None:
 
 
 def write(run_dir: Path, pids: dict[str, int]) -> None:
-    births = {str(pid): _birth(pid) for pid in pids.values()}
-    for name, content in (("births.json", births), ("pids.json", pids)):
+    start_times = {str(pid): _start_time(pid) for pid in pids.values()}
+    for name, content in (("births.json", start_times), ("pids.json", pids)):
         draft = run_dir / f".{name}"
         draft.write_text(json.dumps(content))
         draft.replace(run_dir / name)
@@ -46,10 +46,14 @@ def write(run_dir: Path, pids: dict[str, int]) -> None:
 def living(run_dir: Path) -> dict[str, int]:
     try:
         pids: dict[str, int] = json.loads((run_dir / "pids.json").read_text())
-        births = json.loads((run_dir / "births.json").read_text())
+        start_times = json.loads((run_dir / "births.json").read_text())
     except (FileNotFoundError, ValueError):
         return {}
-    return {name: pid for name, pid in pids.items() if (_birth(pid) or "") == births.get(str(pid))}
+    return {
+        name: pid
+        for name, pid in pids.items()
+        if (_start_time(pid) or "") == start_times.get(str(pid))
+    }
 
 
 def clear(run_dir: Path) -> None:
@@ -57,7 +61,7 @@ def clear(run_dir: Path) -> None:
         (run_dir / name).unlink(missing_ok=True)
 
 
-def end(pid: int, patience: float) -> None:
+def end(pid: int, timeout: float) -> None:
     """Asks a process to stop, makes it if it does not, and returns when it is gone."""
     with contextlib.suppress(ProcessLookupError):
         handle = linux.pidfd_open(pid)
@@ -65,7 +69,7 @@ def end(pid: int, patience: float) -> None:
             for number in (signal.SIGTERM, signal.SIGKILL):
                 linux.pidfd_send_signal(handle, number)
                 linux.pidfd_send_signal(handle, signal.SIGCONT)
-                if select.select([handle], [], [], patience)[0]:
+                if select.select([handle], [], [], timeout)[0]:
                     return
         finally:
             os.close(handle)

@@ -30,7 +30,7 @@ STEADY_AFTER = 5.0
 log = logging.getLogger(__name__)
 
 
-class Family(NamedTuple):
+class DaemonGroup(NamedTuple):
     """The daemons that one command looks after."""
 
     name: str
@@ -71,10 +71,10 @@ class _Child:
 
 
 class Supervisor:
-    def __init__(self, family: Family, settings: Settings) -> None:
-        self._family = family
+    def __init__(self, group: DaemonGroup, settings: Settings) -> None:
+        self._group = group
         self._settings = self._reloaded = settings
-        self._children = [_Child(name) for name in family.modules]
+        self._children = [_Child(name) for name in group.modules]
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
@@ -100,29 +100,31 @@ class Supervisor:
     def _start(self, child: _Child) -> int:
         """Returns the pipe on which the daemon says that it is ready, or why not."""
         ours, theirs = os.pipe()
-        module = self._family.modules[child.name]
-        if child.name in self._family.unprivileged:
-            keeper, asker = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        module = self._group.modules[child.name]
+        if child.name in self._group.unprivileged:
+            own_end, child_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
             threading.Thread(
-                target=privileges.keep, args=(keeper, self._may_open), daemon=True
+                target=privileges.serve_files, args=(own_end, self._may_open), daemon=True
             ).start()
-            with asker:
-                child.process = spawn(module, self._settings, ready=theirs, keeper=asker.fileno())
+            with child_end:
+                child.process = spawn(
+                    module, self._settings, ready=theirs, keeper=child_end.fileno()
+                )
         else:
             child.process = spawn(module, self._settings, ready=theirs)
         child.started_at = time.monotonic()
         os.close(theirs)
         pids = {each.name: each.process.pid for each in self._children if each.process}
-        pidfile.write(self._settings.sigmgr.run_dir, {self._family.supervisor: os.getpid(), **pids})
+        pidfile.write(self._settings.sigmgr.run_dir, {self._group.supervisor: os.getpid(), **pids})
         return ours
 
     def _may_open(self, path: Path, for_writing: bool) -> bool:
         versions = (self._settings, self._reloaded)
-        return any(path in self._family.files(each, for_writing) for each in versions)
+        return any(path in self._group.files(each, for_writing) for each in versions)
 
     def _reload(self) -> None:
         try:
-            self._reloaded = self._family.read(self._settings.path)
+            self._reloaded = self._group.read(self._settings.path)
             logs.start(self._reloaded.sigmgr.log, self._reloaded.sigmgr.log_level)
         except StartError as error:
             log.error("the configuration stays as it was: %s", error)

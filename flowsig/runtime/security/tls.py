@@ -218,7 +218,7 @@ class Credentials:
             raise StartError(cause) from None
         return context
 
-    def flaw(self) -> str:
+    def validation_error(self) -> str:
         """Why peers will refuse this platform, as a handshake with itself shows.
 
         No reason not to start: the stored services must come back whatever the date.
@@ -287,8 +287,8 @@ def _read_revoked(path: Path) -> set[int]:
 def for_daemon(settings: Settings) -> Credentials | None:
     """Logs why peers will refuse them, if they will."""
     credentials = Credentials.of(settings, platform=True)
-    if credentials is not None and (flaw := credentials.flaw()):
-        log.error("%s", flaw)
+    if credentials is not None and (problem := credentials.validation_error()):
+        log.error("%s", problem)
     return credentials
 
 
@@ -296,6 +296,6 @@ def follow_files(credentials: Credentials | None) -> None:
     """For a daemon: takes renewed certificates on, and logs what came of it."""
     try:
         if credentials is not None and credentials.refresh():
-            log.info("the certificates were read again. %s", credentials.flaw())
+            log.info("the certificates were read again. %s", credentials.validation_error())
     except StartError as error:
         log.error("the old certificates stay in force: %s", error)

@@ -19,7 +19,7 @@ from flowsig.nslp import netpaas
 from flowsig.nslp.broker import Intent
 from flowsig.nslp.model import Fpr, Fpro, Platform
 from flowsig.nslp.uni import Outcome
-from flowsig.runtime.rate_limit import Allowance
+from flowsig.runtime.rate_limit import TokenBucket
 from flowsig.runtime.security.tls import Identity, Role
 from flowsig.runtime.settings import Settings, TenantSection
 from flowsig.text import quoted, suggestion
@@ -98,7 +98,7 @@ class RequestHandler:
         self.answered = Counter[tuple[type[api.Request], Outcome]]()
         self._store, self._bookings, self._services = store, bookings, services
         self._netpaas = NetPaasService()
-        self._allowances = defaultdict[tuple[Role, str], Allowance](Allowance)
+        self._buckets = defaultdict[tuple[Role, str], TokenBucket](TokenBucket)
         self._tenants: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def answer(self, request: api.Request, caller: Identity | None) -> api.Reply:
@@ -143,7 +143,7 @@ class RequestHandler:
             if (whose := getattr(named, "tenant", caller.name)) != caller.name:
                 raise Refusal(f"the certificate is tenant {caller.name}'s, not {quoted(whose)}'s")
             rate = self.settings.tenants.get(caller.name, TenantSection()).request_rate
-        if not self._allowances[caller.role, caller.name].take(rate):
+        if not self._buckets[caller.role, caller.name].take(rate):
             raise Refusal(f"{caller} has sent more than {rate} requests a second (request-rate)")
 
     async def _carry_out(self, request: api.Request, tenant: str | None) -> api.Reply:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from flowsig.runtime.errors import StartError
-from flowsig.runtime.rate_limit import Allowance
+from flowsig.runtime.rate_limit import TokenBucket
 from flowsig.runtime.security import tls
 from flowsig.runtime.server import Acceptor, family_of, handshake, on_port
 from flowsig.runtime.settings import PeerSection, Settings
@@ -54,7 +54,7 @@ class _Peer:
         self.links: set[_Link] = set()
         self.dialled: dict[str, _Link] = {}
         self.dialling: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self.allowance, self.at_work = Allowance(), 0
+        self.bucket, self.at_work = TokenBucket(), 0
 
     def check(self, link: _Link) -> None:
         self.credentials.expect(link.certificate, tls.Role.BROKER, self.name)
@@ -271,7 +271,7 @@ class Links:
 
     def take(self, link: _Link, number: int, request: Request) -> None:
         peer = link.peer
-        if peer.at_work >= MAX_REQUESTS or not peer.allowance.take(peer.section.request_rate):
+        if peer.at_work >= MAX_REQUESTS or not peer.bucket.take(peer.section.request_rate):
             link.send(number, Refused("busy"))
         else:
             peer.at_work += 1

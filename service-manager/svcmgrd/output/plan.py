@@ -17,8 +17,8 @@ from flowsig.lang.steps import Wanted
 from flowsig.nslp import broker
 from flowsig.nslp.model import BEST_EFFORT
 from flowsig.runtime.terminal import BOLD, GREEN, RED, VERDICT_COLOURS, YELLOW, Terminal
-from svcmgrd.output import broker as broker_output
 from svcmgrd.output import json
+from svcmgrd.output.broker import print_plan
 
 _BUDGET = Budget(steps=Budget().steps // 5)
 """A plan must be quick. flowcheck and the head go on where this gives up."""
@@ -84,7 +84,7 @@ def print_text(out: Terminal, plan: Plan) -> None:
             out.lines(f"    {detail.sign} {detail.text}", colour=_COLOURS[detail.sign])
     if plan.placement:
         out.lines("")
-        broker_output.print_plan(out, plan.placement)
+        print_plan(out, plan.placement)
     if plan.findings:
         out.lines("")
     for finding in plan.findings:

@@ -191,7 +191,7 @@ def _certificate_problems(settings: Settings) -> Iterator[tuple[Status, str, str
         remedy = f"chmod 600 {shlex.quote(str(files.key))}"
         yield Status.WARNING, f"{files.key} is open to every user", remedy
     try:
-        cause = tls.Credentials(settings, platform=True).flaw()
+        cause = tls.Credentials(settings, platform=True).validation_error()
         end = pki.read_certificates(files.certificate)[0].not_valid_after_utc
     except StartError as error:
         yield Status.FAILED, str(error), sign
