@@ -1,4 +1,9 @@
-"""The Python client, blocking and for asyncio. See docs/python.md."""
+"""The Python client, blocking and for asyncio. See docs/python.md.
+
+Start at `blocking`, which has `Client`; `asynchronous` runs its methods in threads. `protocol` is
+the Service-UNI without I/O, driven by `connection` and, for daemons, `async_connection`. `broker`
+talks to brokers. `applying`, `finding`, `watching` and `captures` build on requests.
+"""
 
 from typing import TYPE_CHECKING
 

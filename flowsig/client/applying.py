@@ -21,17 +21,19 @@ from flowsig.nslp.model import Fpr
 
 
 class Change(NamedTuple):
+    """How a wanted service differs from what runs, with the request that would apply it."""
+
     request: uni.SetupRequest
     """It expects the generation that was compared, so it fails if another change comes first."""
     running: Fpr | None
     generation: int
-    """Of what runs; 0 for nothing."""
+    """This is the running service's generation, or 0 if there is none."""
     differences: list[Difference]
     notes: list[str]
 
 
 def plan(client: Sender, wanted: uni.SetupRequest, target: Target | None = None) -> Change:
-    """Asks the head, and changes nothing. Raises RequestError."""
+    """Asks the head what runs, and compares it with `wanted`. Raises RequestError."""
     wait = wanted.timeout_ms
     reply = client.send(uni.ShowRequest(service=wanted.service, timeout_ms=wait), target)
     if reply.outcome is uni.Outcome.REFUSED and reply.platform:
@@ -43,7 +45,7 @@ def plan(client: Sender, wanted: uni.SetupRequest, target: Target | None = None)
 
 
 def change(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> Change:
-    """`services` are from the head's reply to a ShowRequest for this service."""
+    """Compares `wanted` with the services in the head's reply to a ShowRequest."""
     notes, running, generation = [], None, 0
     for each in services:
         key = each.key
@@ -72,7 +74,7 @@ def change(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> Cha
 
 
 def plan_intent(client: Sender, wanted: Intent, timeout: float) -> list[Difference]:
-    """Asks the broker, and changes nothing. Raises RequestError."""
+    """Asks the broker what it has booked, and compares that with `wanted`. Raises RequestError."""
     services = checked(client.ask(broker_api.Show(), timeout)).services
     key = wanted.service, wanted.tenant
     own = (e.intent for e in services if (e.service, e.tenant) == key and e.state != "deleting")
@@ -82,7 +84,7 @@ def plan_intent(client: Sender, wanted: Intent, timeout: float) -> list[Differen
 
 
 def _with_standbys_in_place(fpr: Fpr, running: Fpr, notes: list[str]) -> Fpr:
-    """A standby that has taken over stays: the platform that it replaced may still be dead."""
+    """Keeps each standby that has taken over, since the platform it replaced may still be dead."""
     retired = {(each.fpro.platform.name, each.replaces) for each in running.standbys}
     for standby in fpr.standbys:
         name = standby.fpro.platform.name
@@ -110,6 +112,7 @@ def _differences(running: Fpr | None, wanted: Fpr) -> list[Difference]:
 
 
 def _unjoined(fpr: Fpr) -> Fpr:
+    """Returns the route without tunnels and connections, which a routing helper would add."""
     fpros = (
         replace(
             e, connections=(), actions=tuple(a for a in e.actions if a.kind not in INNER_TUNNELS)

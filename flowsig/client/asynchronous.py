@@ -33,7 +33,10 @@ def _awaited(
 
 
 class AsyncClient:
-    """Cancelling a call ends the wait, but does not take back a request that was sent."""
+    """Has `Client`'s methods as coroutines.
+
+    Cancelling a call ends the wait, but does not take back a request that was sent.
+    """
 
     def __init__(
         self,
@@ -52,7 +55,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        """Waits for the requests that are under way."""
+        """Waits for the requests that are under way, and closes the connections."""
         await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
         for each in self._clients:
             each.close()
@@ -94,7 +97,7 @@ class AsyncClient:
         tenant: str = "",
         flow: str = "",
     ) -> AsyncIterator[bytes]:
-        """It starts with the first step of the iteration."""
+        """Works like `Client.frames`, but captures from the first step of the iteration."""
         async for each in self._following(
             captures.from_now(service, pm, tenant, flow).frames, seconds
         ):

@@ -27,9 +27,11 @@ T = TypeVar("T")
 
 
 class Applied(NamedTuple):
+    """The result of `Client.apply`."""
+
     changed: bool
     generation: int
-    """0 for a broker's service."""
+    """It is 0 for a broker's service."""
     remarks: tuple[str, ...]
 
 
@@ -59,7 +61,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """As the end of a `with` block does."""
+        """Closes the connections, as the end of a `with` block does."""
         for each in self._connections.values():
             each.close()
         if "broker" in vars(self):
@@ -78,18 +80,21 @@ class Client:
     def send_all(
         self, requests: Iterable[uni.Request], in_flight: int = 32, target: Target | None = None
     ) -> list[uni.Reply]:
-        """Like `send`, with several under way at once. The replies come in the same order."""
+        """Works like `send`, with several requests under way at once.
+
+        The replies keep their order.
+        """
         target = target or self.target
         if target not in self._connections:
             self._connections[target] = Connection(*target, self._credentials)
         return self._connections[target].send_all(requests, in_flight)
 
     def ask(self, request: broker_api.Request, timeout: float = 30.0) -> broker_api.Reply:
-        """Like `send`, to the broker."""
+        """Works like `send`, but asks the broker."""
         return self.broker.send(request, timeout)
 
     def plan(self, definition: Definition) -> list[Difference]:
-        """What `apply` would change."""
+        """Returns what `apply` would change."""
         from flowsig.client import applying
 
         if isinstance(wanted := definition.wanted, Intent):
@@ -97,7 +102,7 @@ class Client:
         return applying.plan(self, wanted, definition.target).differences
 
     def apply(self, definition: Definition) -> Applied:
-        """Sets the service up or updates it, with no packet lost; or finds nothing to do."""
+        """Sets the service up, or updates it with no packet lost, or finds nothing to do."""
         from flowsig.client import applying
 
         if isinstance(wanted := definition.wanted, Intent):
@@ -109,7 +114,7 @@ class Client:
         return Applied(reply.outcome is uni.Outcome.DONE, reply.generation, remarks)
 
     def delete(self, definition: Definition) -> bool:
-        """False if there was no such service."""
+        """Deletes the service. Returns False if there was none."""
         if isinstance(wanted := definition.wanted, Intent):
             deletion = broker_api.Delete(wanted.service, wanted.tenant)
             answer = self.ask(deletion, definition.broker_timeout)
@@ -124,15 +129,15 @@ class Client:
         return checked(self.send(request, definition.target)).outcome is uni.Outcome.DONE
 
     def services(self) -> tuple[uni.ServiceInfo, ...]:
-        """Those that the platform has a part in, without their FPRs and counters."""
+        """Lists the services that the platform has a part in, without FPRs and counters."""
         return checked(self.send(uni.ListRequest())).services
 
     def service(self, service: str, *, tenant: str = "", flow: str = "") -> uni.ServiceInfo:
-        """With its FPR, and each platform's state and counters."""
+        """Returns one service with its FPR, and each platform's state and counters."""
         return finding.one(self, service, tenant, flow, remedy="name the tenant and flow")
 
     def read(self, service: str, pm: str, handler: str, *, tenant: str = "", flow: str = "") -> str:
-        """One of a PM's handlers. `handlers` lists them."""
+        """Reads one of a PM's handlers. The handler `handlers` lists them."""
         request = uni.ReadRequest(service=service, pm=pm, handler=handler, tenant=tenant, flow=flow)
         return checked(self.send(request)).text
 
@@ -147,7 +152,7 @@ class Client:
         flow: str = "",
         expected: int | None = None,
     ) -> uni.Reply:
-        """To a handler. With `expected`, only if the service is at that generation."""
+        """Writes to a handler. With `expected`, only if the service is at that generation."""
         request = uni.WriteRequest(
             service=service,
             pm=pm,
@@ -171,7 +176,7 @@ class Client:
         return checked(self.send(request)).remarks
 
     def capture(self, service: str, pm: str, *, tenant: str = "", flow: str = "") -> bytes:
-        """What a Mirror or an IDS holds, as a pcap file."""
+        """Returns the frames that a Mirror or an IDS holds, as a pcap file."""
         request = uni.CaptureRequest(service=service, pm=pm, tenant=tenant, flow=flow)
         return checked(self.send(request)).pcap
 
@@ -184,29 +189,29 @@ class Client:
         tenant: str = "",
         flow: str = "",
     ) -> Iterator[bytes]:
-        """The frames that it copies from now on, for so long or without end."""
+        """Yields the frames that the PM copies from now on, for `seconds` or without end."""
         capture = captures.from_now(service, pm, tenant, flow)
         capture.frames(self)
         return self._following(capture.frames, seconds)
 
     def events(self, service: str = "", *, seconds: float | None = 0) -> Iterator[uni.Event]:
-        """The recent ones, and then new ones for so long. None is without end."""
+        """Yields recent events, and then new ones for `seconds`. None is without end."""
         feed = watching.Feed(service)
         return chain(feed.more(self), self._following(feed.more, seconds))
 
     def counters(self, service: str, *, tenant: str = "", flow: str = "") -> list[Tally]:
-        """What each PM on each platform has passed and dropped."""
+        """Returns what each PM on each platform has passed and dropped."""
         return of_service(self.service(service, tenant=tenant, flow=flow))
 
     def rates(self, service: str = "", *, seconds: float = 1) -> tuple[watching.Rate, ...]:
-        """Measures for so long, as `top` does."""
+        """Measures packets a second for `seconds`, as `top` does."""
         meter = watching.Meter(service)
         meter.more(self)
         time.sleep(seconds)
         return meter.more(self).rates
 
     def graph(self, service: str, *, svg: bool = False, tenant: str = "", flow: str = "") -> str:
-        """The route as text, or as SVG."""
+        """Draws the route as text, or as SVG."""
         from flowsig.fpr.draw import as_svg, as_text
 
         fpr = self.service(service, tenant=tenant, flow=flow).fpr
@@ -214,7 +219,7 @@ class Client:
         return as_svg(fpr) if svg else "\n".join(as_text(fpr))
 
     def broker_status(self) -> broker_api.Reply:
-        """Its `platforms`, `links` and `services`."""
+        """Returns the broker's `platforms`, `links` and `services`."""
         return checked(self.ask(broker_api.Show()))
 
     def drain(self, platform: str) -> None:
@@ -222,7 +227,7 @@ class Client:
         checked(self.ask(broker_api.Drain(platform)))
 
     def undrain(self, platform: str) -> None:
-        """Takes that back."""
+        """Lets the broker place services on the platform again."""
         checked(self.ask(broker_api.Undrain(platform)))
 
     def _following(
@@ -234,7 +239,7 @@ class Client:
 
 
 def pauses(seconds: float | None) -> Iterator[float]:
-    """Between the questions of something that is followed for so long."""
+    """Yields the pauses between polls until `seconds` have passed. None is without end."""
     end = time.monotonic() + (float("inf") if seconds is None else seconds)
     while (left := end - time.monotonic()) > 0:
         yield min(left, captures.Capture.POLL_SECONDS)

@@ -23,10 +23,11 @@ PAUSE = 0.2
 
 
 class BrokerClient:
-    """Goes on to the next of `[broker] addresses` when one fails; any request may be repeated.
+    """Asks one broker, and goes on to the next of `[broker] addresses` if that fails.
 
-    Raises StartError if none is configured, or the certificates cannot be read. All else comes
-    back as a Reply: `refused` if the request had no effect, `unknown` if it may have had.
+    Any request is safe to repeat. Raises StartError if no broker is configured, or the certificates
+    cannot be read. Other failures come back as a Reply: `refused` if the request had no effect, and
+    `unknown` if it may have had one.
     """
 
     def __init__(self, settings: Settings) -> None:

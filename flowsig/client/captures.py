@@ -16,16 +16,18 @@ _FILE_HEADER_SIZE = 24
 
 
 class Capture:
+    """Polls a PM's capture, and remembers how far it has read."""
+
     POLL_SECONDS = 0.2
 
     def __init__(self, request: uni.CaptureRequest, target: Target | None = None) -> None:
         self._request, self._target = request, target
         self._is_first = True
         self.reply = uni.Reply("", uni.Outcome.UNCHANGED)
-        """The last one."""
+        """This is the reply to the last poll."""
 
     def more(self, client: Sender) -> list[bytes]:
-        """The pcap records since the last call."""
+        """Returns the pcap records since the last call. After a failure, `reply` has the cause."""
         reply = self.reply = client.send(self._request, self._target)
         if not reply.ok:
             return []
@@ -41,13 +43,14 @@ class Capture:
         return records
 
     def frames(self, client: Sender) -> list[bytes]:
-        """Likewise, without their headers. Raises RequestError."""
+        """Returns the frames since the last call, without pcap headers. Raises RequestError."""
         records = self.more(client)
         checked(self.reply)
         return [each[_RECORD_HEADER.size :] for each in records]
 
 
 def from_now(service: str, pm: str, tenant: str, flow: str) -> Capture:
+    """Returns a capture that skips the frames that the PM holds already."""
     return Capture(
         uni.CaptureRequest(service=service, pm=pm, tenant=tenant, flow=flow, since=uni.CAPTURE_END)
     )

@@ -1,4 +1,4 @@
-"""How a request fails."""
+"""The exceptions that a failed request raises."""
 
 from __future__ import annotations
 
@@ -10,20 +10,26 @@ AnyReply = TypeVar("AnyReply", uni.Reply, broker_api.Reply)
 
 
 class RequestError(Exception):
+    """A request failed. `platform` is the one that refused or was out of reach, if known."""
+
     def __init__(self, cause: str, platform: str = "") -> None:
         super().__init__(f"at {platform}: {cause}" if platform else cause)
         self.cause, self.platform = cause, platform
 
 
 class Refused(RequestError):
-    """Nothing has changed."""
+    """The request was refused, and nothing has changed."""
 
 
 class OutcomeUnknown(RequestError):
-    """No answer came, so it may have taken effect. A set-up or deletion can be sent again."""
+    """No answer came, so the request may have taken effect.
+
+    A set-up or deletion can be repeated.
+    """
 
 
 def checked(reply: AnyReply) -> AnyReply:
+    """Returns a reply that succeeded. Raises Refused or OutcomeUnknown for any other."""
     if reply.ok:
         return reply
     kind = OutcomeUnknown if reply.outcome is uni.Outcome.UNKNOWN else Refused

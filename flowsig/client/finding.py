@@ -1,4 +1,4 @@
-"""Finds running services by their id. An empty tenant or flow fits any."""
+"""Finds running services by their id. An empty tenant or flow matches any."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _IN_FORCE = (uni.State.ACTIVE, uni.State.DEGRADED)
 def every(
     client: Sender, service: str, tenant: str, flow: str, target: Target | None = None
 ) -> list[uni.ServiceInfo]:
-    """At least one, each with its FPR and counters. Raises RequestError."""
+    """Returns all that match, with FPRs and counters. Raises RequestError if there is none."""
     found = checked(client.send(uni.ShowRequest(service=service), target)).services
     running = [each for each in found if each.fpr]
     fitting = [e for e in running if tenant in ("", e.key.tenant) and flow in ("", e.key.flow)]
@@ -33,7 +33,7 @@ def every(
 def beside(
     client: Sender, service: uni.ServiceInfo, target: Target | None = None
 ) -> tuple[list[uni.ServiceInfo], list[str]]:
-    """The other services where its traffic comes and goes, and the platforms that did not say."""
+    """Returns the other services at its edge platforms, and the platforms that did not answer."""
     target = target or client.target
     asked = service.shares[0].platform if service.shares else service.key.head
     ends = {asked: target}
@@ -63,13 +63,14 @@ def one(
     *,
     remedy: str,
 ) -> uni.ServiceInfo:
-    """`remedy` says how the caller's user chooses among several."""
+    """Returns the only service that matches. If several do, the error ends with `remedy`."""
     found = every(client, service, tenant, flow, target)
     refuse_several(service, [f"{each.key.tenant} {each.key.flow}" for each in found], remedy)
     return found[0]
 
 
 def refuse_several(service: str, owners: Sequence[str], remedy: str) -> None:
+    """Raises Refused if more than one service has this id. `remedy` says how to choose."""
     if len(owners) > 1:
         listed = ", ".join(owners[:10])
         raise Refused(f"{len(owners)} services are {quoted(service)} ({listed}): {remedy}")

@@ -15,31 +15,38 @@ from flowsig.nslp import uni
 from flowsig.nslp.model import ServiceKey
 
 MAX_WATCHED = 50
-"""Service ids: each costs every platform of its route a question a second."""
+"""Each watched service id costs every platform of its route one request a second."""
 LIST_EVERY = 3.0
 POLL_EVERY = 0.25
 
 
 class Rate(NamedTuple):
+    """One PM's packet rates between two calls of `Meter.more`."""
+
     key: ServiceKey
     tally: Tally
     passed: float
     dropped: float
-    """Packets a second."""
+    """This and `passed` are in packets a second."""
     causes: tuple[str, ...]
-    """Of the drops since the last call, the most frequent first."""
+    """The causes of the drops since the last call, the most frequent first."""
 
 
 class View(NamedTuple):
+    """One screen of `top`: the watched services and their rates."""
+
     services: tuple[uni.ServiceInfo, ...]
     rates: tuple[Rate, ...]
     left_out: int
     seconds: float
-    """Since the last call; 0 for the first, whose rates are 0 too."""
+    """The time since the last call. It is 0 for the first, whose rates are 0 too."""
 
 
 class Meter:
-    """Each call gives the rates since the one before. It raises what `checked` raises."""
+    """Polls counters.
+
+    Each call of `more` returns the rates since the last, or raises RequestError.
+    """
 
     def __init__(self, service: str = "", target: Target | None = None) -> None:
         self._target, self._service = target, service
@@ -89,9 +96,9 @@ def _rate(key: ServiceKey, now: Tally, before: Tally, seconds: float) -> Rate:
 
 
 class Feed:
-    """Gives the recent events, oldest first, and then those since the call before.
+    """Polls events. `more` returns the recent ones, oldest first, and after that the new ones.
 
-    Only the first call raises. Later, a platform that is out of reach gives one `missed`.
+    Only the first call raises. Later, a platform that is out of reach gives one `missed` event.
     """
 
     def __init__(self, service: str = "", target: Target | None = None) -> None:
@@ -112,6 +119,7 @@ class Feed:
 def events(
     client: Sender, service: str = "", *, follow: bool = False, target: Target | None = None
 ) -> Iterator[uni.Event]:
+    """Yields the recent events and, with `follow`, each new one without end."""
     feed = Feed(service, target)
     yield from feed.more(client)
     while follow:
@@ -122,7 +130,7 @@ def events(
 def hits(
     client: Sender, key: ServiceKey, pm: str, rule: str, target: Target | None = None
 ) -> int | None:
-    """The packets that a rule has matched. None if the PM does not tell."""
+    """Returns how many packets a rule has matched, or None if the PM does not count them."""
     request = uni.ReadRequest(
         service=key.service, tenant=key.tenant, flow=key.flow, pm=pm, handler="hits"
     )

@@ -25,9 +25,11 @@ from flowsig.text import quoted, suggestion
 
 
 class Argument(Struct, frozen=True):
+    """A kind of argument: how its text is checked and converted, and how it is completed."""
+
     read: Callable[[DataModel, str], object]
     options: Callable[[DataModel], list[str]] = lambda _: []
-    """What Tab offers."""
+    """Lists the words that Tab offers."""
     is_rest_of_line: bool = False
     is_path: bool = False
 
@@ -43,6 +45,7 @@ def _as_typed(_: DataModel, text: str) -> str:
 
 
 def one_of(*choices: str) -> Argument:
+    """Returns an argument that takes one of these keywords, in any case."""
     by_lower = {choice.lower(): choice for choice in choices}
 
     def read(_: DataModel, word: str) -> str:
@@ -142,7 +145,7 @@ def _type(model: DataModel, word: str) -> str:
 
 
 def _path(model: DataModel, word: str) -> Path:
-    """Relative to the file that names it."""
+    """Resolves a path relative to the command file that names it."""
     path = Path(os.path.expanduser(word))
     if model.place is None or model.place.file == STANDARD_INPUT:
         return path

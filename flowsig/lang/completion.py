@@ -1,4 +1,4 @@
-"""What may come next on a line."""
+"""Tab completion: works out which words may come next on a line."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from flowsig.lang.syntax import as_word, words
 
 
 def completions(model: DataModel, before: str, start: str) -> list[str]:
-    """The words that begin with `start` and fit after the text `before`."""
+    """Returns the words that begin with `start` and fit after the text `before`."""
     rest = words(before)
     first = next(rest, None)
     if first is None:

@@ -32,7 +32,7 @@ from flowsig.text import quoted, suggestion
 
 
 class Kind(StrEnum):
-    """Each has names of its own."""
+    """The kinds of things that commands define. Each kind has its own namespace."""
 
     INTERFACE = "interface"
     PM = "PM"
@@ -47,15 +47,15 @@ class Kind(StrEnum):
 
 
 class Catalogue(Struct, frozen=True):
-    """The PM types that platforms know."""
+    """What the caller knows of PMs and of the checker, which this package may not import."""
 
     types: Collection[str]
     fault: Callable[[Pm], str | None]
-    """Why a PM of a known type cannot run, if it cannot."""
+    """Returns why a PM of a known type cannot run, or None."""
     misread: Callable[[str, str], str | None] = lambda _label, _text: None
-    """Why a text is no CHECK, FIELD or PACKET, if it is none."""
+    """Returns why a text is not a valid CHECK, FIELD or PACKET, or None."""
     needs_address: Callable[[Pm], bool] = lambda _pm: False
-    """Whether a broker is to write the PM's configuration."""
+    """Returns whether the PM's configuration is left for a broker to write."""
 
 
 class PlatformEntry(Struct, frozen=True):
@@ -93,6 +93,11 @@ _Entry = TypeVar("_Entry")
 
 
 class Table(dict[str, _Entry], Generic[_Entry]):
+    """The definitions of one kind, by name.
+
+    An unknown name raises CommandError with a suggestion.
+    """
+
     def __init__(self, kind: Kind) -> None:
         self.kind = kind
         self.places: dict[str, Place | None] = {}
@@ -108,10 +113,12 @@ class Table(dict[str, _Entry], Generic[_Entry]):
 
 
 class DataModel:
+    """The definitions of one session, with the place in a file where each was made."""
+
     def __init__(self, catalogue: Catalogue | None = None) -> None:
         self.catalogue = catalogue
         self.place: Place | None = None
-        """Of the command that is running."""
+        """This is where the running command stands."""
         self.last_target: Target | None = None
         self.selected = ("", "")
         """The tenant and the flow id of `service-select`."""
@@ -125,9 +132,9 @@ class DataModel:
         self.requests = {
             kind: Table[RequestEntry | None](kind) for kind in (Kind.SSREQ, Kind.SDREQ, Kind.NOTIFY)
         }
-        """None stands for one that is created but not built."""
+        """A request that is created but not yet built is None."""
         self.owners: dict[str, str] = {}
-        """The PM of each port."""
+        """Maps each port to its PM."""
         self.configured_at: dict[str, Place | None] = {}
         """Where each PM's configuration begins."""
         tables: list[Table[Any]] = [self.interfaces, self.pms, self.connections, self.platforms]
@@ -165,7 +172,7 @@ class DataModel:
                 del self.owners[port.name]
 
     def _uses_of(self, kind: Kind) -> Iterator[tuple[Kind, str, Collection[str]]]:
-        """Everything that can refer to this kind, with the names that it refers to."""
+        """Yields everything that can refer to this kind, with the names that it refers to."""
         for name, platform in self.platforms.items():
             if kind in PLATFORM_PARTS:
                 yield Kind.PLATFORM, name, getattr(platform, PLATFORM_PARTS[kind])
@@ -214,6 +221,7 @@ class DataModel:
         return Fpr(name, tuple(map(fpro, entry.platforms)), tuple(standbys), (*entry.expectations,))
 
     def origins(self, name: str) -> Origins:
+        """Returns where each part of an FPR was defined, for the checker's reports."""
         entry = self.fprs[name]
         places = {("expectation", str(each)): at for each, at in entry.expectations.items()}
         places |= {("action", each): self.actions.places[each] for _, each in entry.actions}
@@ -226,6 +234,7 @@ class DataModel:
         return {key: place for key, place in places.items() if place}
 
     def valid_fpr(self, name: str) -> Fpr:
+        """Builds an FPR, and raises CommandError unless it is valid and its PMs can run."""
         fpr = self.fpr(name)
         if not fpr.fpros:
             raise CommandError(f"the FPR {quoted(name)} has no platform yet: use fpr-build")
@@ -241,13 +250,16 @@ class DataModel:
         return fpr
 
     def check_runs(self, pm: Pm, place: Place | None = None) -> None:
-        """A PM that is not required passes: its platform bypasses it, and says so."""
+        """Raises CommandError if a required PM cannot run. A platform bypasses any other PM."""
         check_size(f"the configuration of PM {quoted(pm.name)} has", [pm.config], place)
         if self.catalogue and pm.required and (fault := self.catalogue.fault(pm)):
             raise CommandError(f"PM {quoted(pm.name)}: {fault}", place)
 
     def _check_peer_is_defined(self, action: Action) -> None:
-        """One of two peers has to be named before it exists, so a typo shows only now."""
+        """Finds a mistyped peer.
+
+        That cannot be done earlier, as one end is named before it exists.
+        """
         peer = action.peer_action
         if peer and peer not in self.actions:
             others = (name for name in self.actions if name != action.name)
@@ -259,4 +271,4 @@ class DataModel:
 
 
 PLATFORM_PARTS = {Kind.INTERFACE: "interfaces", Kind.PM: "pms", Kind.CONNECTION: "connections"}
-"""The fields of a PlatformEntry."""
+"""The field of a PlatformEntry that lists each kind."""

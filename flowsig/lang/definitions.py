@@ -1,4 +1,4 @@
-"""Files as Definitions, for programs. See docs/python.md."""
+"""Loads and writes services for Python programs. See docs/python.md."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from flowsig.nslp.broker import Intent
 
 
 def load(path: str | Path) -> Definition:
-    """A service file, or a command file that sets up one service. Raises CommandError."""
+    """Reads a service file, or a command file that sets up one service. Raises CommandError."""
     defined = (_of(each.step) for each in Interpreter().run_file(Path(path)))
     found = {_key(each.wanted): each for each in defined if each}
     if len(found) != 1:
@@ -22,7 +22,7 @@ def load(path: str | Path) -> Definition:
 
 
 def loads(text: str) -> Definition:
-    """The text of a service file. Files that it names are found from the working directory."""
+    """Reads the text of a service file. Paths in it are relative to the working directory."""
     from flowsig.lang.service_file import reading
 
     found = _of(reading.wanted(text, "<text>"))
@@ -31,7 +31,7 @@ def loads(text: str) -> Definition:
 
 
 def dumps(service: uni.ServiceInfo) -> str:
-    """The service file of what `Client.service` gives."""
+    """Returns the service file for what `Client.service` gives."""
     from flowsig.lang.export import export_service
 
     return export_service(service)

@@ -1,4 +1,4 @@
-"""Bad input, and where it stands."""
+"""The error for bad input, with its place in a file."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Place(NamedTuple):
+    """A line of a file."""
+
     file: str
     line: int
 
@@ -14,7 +16,7 @@ class Place(NamedTuple):
 
 
 class CommandError(ValueError):
-    """Prints as `FILE:LINE: cause`; a line typed at the prompt has no place."""
+    """Bad input. It prints as `FILE:LINE: cause`; a line typed at the prompt has no place."""
 
     def __init__(self, cause: str, place: Place | None = None) -> None:
         super().__init__(cause)

@@ -1,4 +1,4 @@
-"""Running services and command files as service files."""
+"""Turns running services and command files into service files."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from flowsig.text import address_and_port, quoted, suggestion
 def export_service(
     service: uni.ServiceInfo, api_at: Target | None = None, catalogue: Catalogue | None = None
 ) -> str:
-    """Takes one from the reply to a ShowRequest. `api_at` is its head's Service-UNI."""
+    """Exports a service from the reply to a ShowRequest. `api_at` is its head's Service-UNI."""
     key, fpr = service.key, service.fpr
     if fpr is None or service.state is uni.State.DELETING:
         raise CommandError(f"{key} is being deleted")
@@ -34,11 +34,12 @@ def export_service(
 
 
 def export_intent(intent: Intent) -> str:
+    """Exports a service that a broker has booked."""
     return _export(Ask(api.Send(intent), 0))
 
 
 def export_file(path: str | Path, service: str = "", catalogue: Catalogue | None = None) -> str:
-    """What a command file last sets up. `service` chooses among several."""
+    """Exports the last version that a command file sets up. `service` chooses among several."""
     found = history(path, catalogue)
     last: dict[tuple[str, ...], Send | Ask] = {}
     for step in found.steps:
@@ -93,7 +94,7 @@ def _described(step: Send | Ask) -> values.Values:
 
 
 def _export(step: Send | Ask, catalogue: Catalogue | None = None) -> str:
-    """Reads its own result back, so that nothing is lost in silence."""
+    """Writes the text and reads it back, so that an export never differs from the service."""
     if _is_of_later_version(step.request):
         raise CommandError("the service uses what a later Flowsig added; export it with that one")
     try:

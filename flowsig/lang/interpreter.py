@@ -22,23 +22,29 @@ from flowsig.lang import commands  # noqa: F401  # isort: skip
 
 MAX_NESTING = 16
 MAX_FILES = 10_000
-"""That one command may run, all told: nesting alone still lets them multiply."""
+"""One command may run this many files in all. The limit on nesting alone lets them multiply."""
 
 
 _NOT_TEXT = re.compile(r"[\0\ud800-\udfff]")
 
 
 class Planned(NamedTuple):
+    """A step, with the command and the line that it came from."""
+
     place: Place | None
     command: str
     step: Step
 
     def failure(self, cause: object) -> str:
+        """Returns the message for a failure of this step."""
         return str(CommandError(f"{self.command}: {cause}", self.place))
 
 
 class Interpreter:
-    """After a CommandError the data model is as it was before the call."""
+    """Runs lines and files, and returns their steps.
+
+    After a CommandError the data model is as it was before the call.
+    """
 
     def __init__(self, catalogue: Catalogue | None = None) -> None:
         self.model = DataModel(catalogue)
@@ -49,14 +55,14 @@ class Interpreter:
         return self._whole(lambda plan: self._line(line, None, plan))
 
     def run_file(self, path: str | Path) -> list[Planned]:
-        """`-` is standard input."""
+        """Runs a command file or a service file. `-` is standard input."""
         return self._whole(lambda plan: self._file(None if path == "-" else Path(path), plan))
 
     def before(self, command: str) -> None:
-        """A hook for subclasses."""
+        """Is called before each command, for subclasses to override."""
 
     def after(self, step: Step) -> None:
-        """Another, for each command that leaves something to do."""
+        """Is called with each step that a command returns, for subclasses to override."""
 
     def _whole(self, run: Callable[[list[Planned]], None]) -> list[Planned]:
         plan: list[Planned] = []

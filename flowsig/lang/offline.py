@@ -1,4 +1,4 @@
-"""What a command file or a service file speaks of, for tools that do not run it."""
+"""Finds the routes and requests in a command file or a service file, without sending them."""
 
 from __future__ import annotations
 
@@ -15,30 +15,38 @@ from flowsig.nslp.uni import DeleteRequest, SetupRequest
 
 
 class Survey(NamedTuple):
+    """The routes in a file, and the addresses that it sends them to."""
+
     fprs: tuple[Fpr, ...]
-    """Every valid one: each version that is sent, in order, and then those never sent."""
+    """The valid FPRs: each version that is sent, in order, and then those never sent."""
     targets: tuple[Target, ...]
 
 
 class Change(NamedTuple):
+    """A set-up or deletion that a file would send, and where its parts were defined."""
+
     request: SetupRequest | DeleteRequest
     place: Place | None
     origins: Origins
 
 
 class History(NamedTuple):
+    """Everything that a file would do if it were run."""
+
     changes: list[Change]
     unsent: dict[Fpr, Origins]
-    """The valid FPRs that were never sent as they were at their end."""
+    """The valid FPRs whose last version is never sent."""
     fault: CommandError | None
-    """Of the first FPR that was left invalid."""
+    """The error of the first FPR that was left invalid."""
     targets: tuple[Target, ...]
     has_intents: bool
     steps: list[Send | Ask]
-    """All that it sends, in order."""
+    """All requests that the file sends, in order."""
 
 
 class _Collector(Interpreter):
+    """An interpreter that records each request, and each FPR before it is deleted."""
+
     def __init__(self, catalogue: Catalogue | None) -> None:
         super().__init__(catalogue)
         self.changes: list[Change] = []
@@ -76,7 +84,7 @@ class _Collector(Interpreter):
 
 
 def history(path: str | Path, catalogue: Catalogue | None = None) -> History:
-    """Raises CommandError for a mistake in the file."""
+    """Returns what a file would do. Raises CommandError for a mistake in it."""
     collector = _Collector(catalogue)
     collector.run_file(path)
     collector.collect()
@@ -89,7 +97,7 @@ def history(path: str | Path, catalogue: Catalogue | None = None) -> History:
 
 
 def survey(path: str | Path) -> Survey:
-    """Raises CommandError for a mistake in the file, or if all its FPRs are invalid."""
+    """Returns a file's routes. Raises CommandError for a mistake, or if no FPR is valid."""
     found = history(path)
     sent = [each.request.fpr for each in found.changes if isinstance(each.request, SetupRequest)]
     fprs = tuple(dict.fromkeys([*sent, *found.unsent]))

@@ -16,7 +16,7 @@ STANDARD_INPUT = "<stdin>"
 
 
 def read_text(path: Path | None) -> str:
-    """The file, or standard input for None, with `\\n` for every line end."""
+    """Reads a file, or standard input for None, with `\\n` for every line end."""
     name = STANDARD_INPUT if path is None else str(path)
     try:
         with open(sys.stdin.fileno() if path is None else path, "rb", closefd=bool(path)) as file:
@@ -32,21 +32,21 @@ def read_text(path: Path | None) -> str:
 
 
 def is_service_file(name: str, text: str) -> bool:
-    """By its name, or by a first line that no command starts like."""
+    """Recognises a service file by its name, or by a first line that is TOML."""
     first = re.search(r"(?m)^[^\S\n]*+([^#\n].*)", text)
     is_toml = first and re.match(r"\[|[\w.-]+\s*=", first[1])
     return name.lower().endswith(".toml") or bool(is_toml)
 
 
 def describes_providers(text: str) -> bool:
-    """Whether it is flowlab's topology file, which is TOML too. It need not be valid."""
+    """Returns whether the text is a topology for flowlab, which is TOML too, valid or not."""
     own_keys = r"\[\s*provider\s*[].]|provider\s*[.=]|(client|server|peerings)\s*="
     has_service = re.search(r"(?im)^[ \t]*service\s*=", text)
     return not has_service and bool(re.search(rf"(?m)^[ \t]*({own_keys})", text))
 
 
 def read_configuration(path: Path) -> str:
-    """A failed download leaves an empty file, which must not pass for a configuration."""
+    """Reads a PM's configuration. An empty file is refused, as a failed download leaves one."""
     if not (text := read_text(path).rstrip()):
         raise CommandError(f"{path} is empty; for a PM that needs no configuration, name no file")
     check_size(f"{path} has", [text])
@@ -54,7 +54,7 @@ def read_configuration(path: Path) -> str:
 
 
 def check_size(subject: str, texts: Iterable[str], place: Place | None = None) -> None:
-    """Refuses what no request can carry. To read it as rules first would take many seconds."""
+    """Refuses texts too large for a request, before many seconds are spent on parsing them."""
     if (size := sum(len(each.encode(errors="replace")) for each in texts)) > MAX_REQUEST_BYTES:
         raise CommandError(
             f"{subject} {size} bytes; a request's limit is {MAX_REQUEST_BYTES}", place

@@ -1,4 +1,4 @@
-"""`help`, and docs/commands.md: `python -m flowsig.lang.reference` prints its generated part."""
+"""Writes `help`. `python -m flowsig.lang.reference` prints the reference in docs/commands.md."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from flowsig.lang.table import FORMS, GROUPS
 
 
 def help_text(name: str = "") -> str:
+    """Returns the help for one command, or the list of all."""
     if name:
         return "\n\n".join(
             f"{command.usage}\n" + textwrap.indent(textwrap.fill(_about(command), 76), "    ")

@@ -1,4 +1,7 @@
-"""What a command leaves for its caller to do. Each holds the data model as it was just then."""
+"""The steps that commands return for their caller to carry out.
+
+A step holds its own copy of what it needs, so later commands do not change it.
+"""
 
 from __future__ import annotations
 
@@ -14,21 +17,26 @@ from flowsig.nslp.uni import Request
 Target = tuple[str, int]
 """The address and port of a Service-UNI."""
 Origins = Mapping[tuple[str, str], Place]
-"""By kind and name. The kinds are service (with no name), interface, PM, config (of a PM), action,
-expectation, and `config line N` for a line that does not follow the one before."""
+"""Where each part of an FPR was defined, by kind and name.
+
+The kinds are service (with no name), interface, PM, config (of a PM), action, expectation, and
+`config line N` for a line that does not follow the one before.
+"""
 
 
 class Follow(Struct, frozen=True):
-    """When a live capture ends; 0 is no limit."""
+    """The limits at which a live capture ends. 0 is no limit."""
 
     packets: int
     seconds: float
 
 
 class Send(Struct, frozen=True):
+    """Sends a request to a platform."""
+
     request: Request
     target: Target | None
-    """None for the one in the configuration file."""
+    """It is None for the platform in the configuration file."""
     label: str = ""
     output: str = ""
     """The file that a capture goes to; `-` is standard output."""
@@ -36,56 +44,72 @@ class Send(Struct, frozen=True):
 
 
 class Ask(Struct, frozen=True):
-    """For the brokers of the configuration file."""
+    """Sends a request to the brokers in the configuration file."""
 
     request: broker_api.Request
     timeout_ms: int
 
 
 class Wanted(Struct, frozen=True):
-    """What a service file asks for, of a head or of the broker."""
+    """Applies a service file, at a head or through the broker."""
 
     step: Send | Ask
     origins: Origins = {}
     is_plan: bool = False
-    """Only show the difference."""
+    """If true, the difference is shown and nothing is changed."""
 
 
 class ExportFile(Struct, frozen=True):
+    """Prints a command file's service as a service file."""
+
     path: str
     service: str
 
 
 class ExportService(Struct, frozen=True):
+    """Prints a running service as a service file."""
+
     service: str
     target: Target | None
     selected: tuple[str, str]
 
 
 class ShowInterfaces(Struct, frozen=True):
+    """Prints defined interfaces."""
+
     interfaces: tuple[Interface, ...]
 
 
 class ShowPms(Struct, frozen=True):
+    """Prints defined PMs, with their rules."""
+
     pms: tuple[Pm, ...]
 
 
 class ShowPlatforms(Struct, frozen=True):
+    """Prints defined platforms."""
+
     fpros: tuple[Fpro, ...]
 
 
 class ShowFprs(Struct, frozen=True):
+    """Prints defined routes, and whether each is valid."""
+
     fprs: tuple[Fpr, ...]
 
 
 class CheckFpr(Struct, frozen=True):
+    """Runs the checker on a route."""
+
     fpr: Fpr
     origins: Origins
     checks: tuple[str, ...] = ()
-    """Empty for all."""
+    """If it is empty, all checks run."""
 
 
 class TraceFpr(Struct, frozen=True):
+    """Follows one packet through a route, offline."""
+
     fpr: Fpr
     origins: Origins
     packet: str
@@ -93,44 +117,56 @@ class TraceFpr(Struct, frozen=True):
 
 
 class Why(Struct, frozen=True):
+    """Explains what a running service does with a packet."""
+
     service: str
     target: Target | None
     selected: tuple[str, str]
-    """The tenant and the flow id; empty for any."""
+    """The tenant and the flow id. An empty one matches any."""
     packet: str
     interface: str
 
 
 class Top(Struct, frozen=True):
+    """Shows packet rates, for one service or for all."""
+
     service: str
     target: Target | None
 
 
 class Events(Struct, frozen=True):
+    """Lists events, for one service or for all."""
+
     service: str
     target: Target | None
     follows: bool
 
 
 class DrawService(Struct, frozen=True):
+    """Draws a running service."""
+
     service: str
     target: Target | None
     selected: tuple[str, str]
     output: str
-    """The file that the SVG goes to; `-` is standard output. Empty for text."""
+    """The file for the SVG; `-` is standard output. If it is empty, the drawing is text."""
 
 
 class DrawFpr(Struct, frozen=True):
+    """Draws a defined route. `output` is as for DrawService."""
+
     fpr: Fpr
     output: str
 
 
 class Help(Struct, frozen=True):
+    """Prints the help for one command, or the list of all."""
+
     command: str = ""
 
 
 class Quit(Struct, frozen=True):
-    pass
+    """Ends the session."""
 
 
 Show = ShowInterfaces | ShowPms | ShowPlatforms | ShowFprs

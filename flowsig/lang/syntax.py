@@ -1,4 +1,4 @@
-"""A command's usage line is its grammar: this reads both the usage and lines typed by it."""
+"""Parses a command's usage line, which is its grammar, and the lines that users type."""
 
 from __future__ import annotations
 
@@ -30,18 +30,20 @@ class Word(Struct, frozen=True):
         return self.text.startswith("#") and not self.is_quoted
 
     def checked(self) -> str:
+        """Returns the text. Raises CommandError if it starts with a curly quote."""
         if self.text.startswith(CURLY_QUOTES) and not self.is_quoted:
             raise CommandError(f'{quoted(self.text)} has a curly quote; type a straight one (")')
         return self.text
 
 
 def words(line: str) -> Iterator[Word]:
+    """Splits a line at blanks, except within quotes."""
     for found in _WORD.finditer(line):
         yield Word(found[2] if found[1] else found[0], found.start(), bool(found[1]))
 
 
 def as_word(text: str) -> str:
-    """The spelling that `words` reads back as this text."""
+    """Quotes a text, if need be, so that `words` reads it back as one word."""
     if text.split() == [text] and not text.startswith(("#", '"', "'", *CURLY_QUOTES)):
         return text
     return f"'{text}'" if '"' in text else f'"{text}"'
@@ -55,7 +57,11 @@ class Parameter(Struct, frozen=True):
 
 
 class Command:
-    """In a usage, `[` marks where a line may end, `...` a repeat, `|` and lower case a keyword."""
+    """One form of a command.
+
+    In its usage, `[` marks where a line may end and `...` a repeat. Lower-case words are keywords,
+    with `|` between alternatives.
+    """
 
     def __init__(self, usage: str, summary: str, details: str, handler: Handler) -> None:
         self.usage, self.summary, self.details, self.handler = usage, summary, details, handler
@@ -70,7 +76,7 @@ class Command:
         return next((each for each in self.parameters[-1:] if each.repeats), None)
 
     def values(self, model: DataModel, line: str, given: Iterator[Word]) -> list[object]:
-        """The arguments for the handler, from the words that follow the name and form."""
+        """Returns the handler's arguments, from the words that follow the name and the form."""
         typed = self._split(line, given)
         values = []
         for parameter, text in typed:

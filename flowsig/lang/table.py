@@ -14,7 +14,7 @@ from flowsig.text import quoted, suggestion
 _Handler = TypeVar("_Handler", bound=Handler)
 
 FORMS: dict[str, list[Command]] = {}
-"""By name. Most commands have one form."""
+"""The forms of each command, by its name. Most commands have one."""
 GROUPS: dict[str, list[Command]] = {}
 
 
@@ -44,7 +44,7 @@ def command_name(word: str) -> str:
 
 
 def find(model: DataModel, first: Word, rest: Iterator[Word]) -> Command:
-    """The command that a line starts with. Takes its form's keyword from `rest`."""
+    """Returns the command that a line starts with. Takes its form's keyword from `rest`."""
     forms = FORMS[command_name(first.checked())]
     if not forms[0].form:
         return forms[0]
@@ -56,7 +56,7 @@ def find(model: DataModel, first: Word, rest: Iterator[Word]) -> Command:
 
 
 def line_of(given: Sequence[str]) -> str:
-    """The line for a command whose words a shell has split. The rest of a line gets no quotes."""
+    """Joins words that a shell has split into a line. Free text at the end gets no quotes."""
     forms = FORMS.get(given[0].lower(), []) if given else []
     parameters = forms[0].parameters if len(forms) == 1 else []
     ends_in_text = parameters and parameters[-1].argument.is_rest_of_line

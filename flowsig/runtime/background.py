@@ -1,4 +1,4 @@
-"""Long work for tenants, outside a daemon's event loop."""
+"""Runs tenants' slow work, such as compiling, in threads outside a daemon's event loop."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _SWITCH_INTERVAL = 0.0002
-"""The loop waits a turn for Python's lock after each system call, and by default that is 5 ms."""
+"""The loop waits this long for the GIL after each system call. Python's default is 5 ms."""
 
 
 class Background:
-    """A tenant with work has one thread, so it waits for its own work, and nobody else does.
+    """Gives each tenant with work one thread, so that no tenant waits for another's work.
 
     The threads do not keep the process from ending.
     """
@@ -28,6 +28,7 @@ class Background:
         self._default_interval = sys.getswitchinterval()
 
     def submit(self, tenant: str, work: Callable[[], T]) -> Future[T]:
+        """Queues `work` behind the tenant's earlier work."""
         future: Future[T] = Future()
         with self._lock:
             if tenant not in self._queues:

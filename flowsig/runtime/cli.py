@@ -1,4 +1,4 @@
-"""What all commands have in common: --help, --version, and how they end. It imports little."""
+"""What all commands share: --help, --version and exit statuses. It imports little, for speed."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Arguments = ParamSpec("Arguments")
 def parser(
     name: str, description: str, examples: str, *version_flags: str, **options: Any
 ) -> argparse.ArgumentParser:
-    """A program's main module offers the finished one as `parser()`, for its man page."""
+    """Returns a parser with --version and examples. Man pages are generated from each program's."""
     result = argparse.ArgumentParser(
         prog=name,
         description=description,
@@ -34,8 +34,8 @@ def parser(
 
 
 def entry(main: Callable[Arguments, int]) -> Callable[Arguments, int]:
-    """Ctrl-C and a reader that went away end `main` in silence, with the shell's statuses."""
-    # What is imported by now stays. Taking it apart at exit would slow a short command.
+    """Decorates `main`, so that Ctrl-C or a closed pipe ends it quietly with the shell's status."""
+    # Collecting the imported modules at exit would slow a short command down.
     gc.freeze()
 
     @functools.wraps(main)
@@ -56,11 +56,12 @@ def entry(main: Callable[Arguments, int]) -> Callable[Arguments, int]:
 
 
 def discard(stream: TextIO) -> None:
-    """Sends the rest nowhere, also what Python flushes as it exits."""
+    """Redirects a stream to /dev/null, including what Python flushes as it exits."""
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def has_colour(stream: TextIO) -> bool:
+    """Returns whether the stream is a terminal, and neither NO_COLOR nor TERM forbids colour."""
     is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     return stream.isatty() and not is_plain

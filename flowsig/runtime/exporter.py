@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class _Families(NamedTuple):
-    """A collector of what has been collected already."""
+    """Presents finished metrics as the collector that `generate_latest` expects."""
 
     families: Iterable[prometheus_client.Metric]
 
@@ -41,6 +41,8 @@ class _Families(NamedTuple):
 
 
 class Exporter:
+    """Serves GET /metrics, with the samples of a daemon's sources."""
+
     def __init__(self, daemon: str, sources: Sequence[Source]) -> None:
         self._sources = [lambda: [BUILD.of(1, daemon, __version__)], *sources]
         self._process = prometheus_client.ProcessCollector(registry=None)
@@ -48,7 +50,10 @@ class Exporter:
         self._scraping = asyncio.Lock()
 
     async def listen(self, address: str, port: int) -> asyncio.Server | None:
-        """Services matter more than their metrics, so a port that is taken stops no daemon."""
+        """Starts to serve.
+
+        If the port is taken it only logs that: services matter more than metrics.
+        """
         try:
             return await asyncio.start_server(self._serve, address, port)
         except OSError as error:
@@ -81,6 +86,7 @@ class Exporter:
             await http.writer.wait_closed()
 
     async def scrape(self) -> bytes:
+        """Returns all metrics as text, and lets the loop run every half millisecond or so."""
         grouped = defaultdict[Metric, list[Sample]](list)
         paused_at = time.monotonic()
         for source in self._sources:
@@ -96,7 +102,7 @@ class Exporter:
             while samples:
                 text = _written(metric, samples[:_SAMPLES_A_SLICE])
                 del samples[:_SAMPLES_A_SLICE]
-                # HELP and TYPE stand once.
+                # Only the first slice keeps its HELP and TYPE lines.
                 parts.append(text if is_first else text.split(b"\n", 2)[2])
                 is_first = False
                 await asyncio.sleep(0)
@@ -113,5 +119,5 @@ def _written(metric: Metric, samples: list[Sample]) -> bytes:
 
 @lru_cache(1024)
 def _as_text(value: str) -> str:
-    """Backslashes are doubled, so that no two names give one label."""
+    """Escapes a label's value. Backslashes are doubled, so that no two names give one label."""
     return printable(value.replace("\\", "\\\\"))

@@ -17,7 +17,7 @@ from flowsig.text import CURLY_QUOTES, NotText, comma_hint, curly_quote, decoded
 
 Section = TypeVar("Section", bound=msgspec.Struct)
 Keys = Mapping[tuple[str, str], str]
-"""Values, by section and key."""
+"""Maps a section and a key to a value."""
 
 
 def _port(text: str) -> int:
@@ -53,6 +53,7 @@ def _flag(text: str) -> bool:
 
 
 def words(text: str) -> tuple[str, ...]:
+    """Splits a list at blanks and commas."""
     return tuple(text.replace(",", " ").split())
 
 
@@ -85,6 +86,8 @@ _READERS: dict[object, Callable[[str], object]] = {
 
 
 class IniFile:
+    """A parsed INI file. Every mistake in it is a StartError that names the file and the line."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -117,7 +120,7 @@ class IniFile:
         )
 
     def error(self, section: str, key: str | None, cause: str) -> StartError:
-        """An error that points at a key's line or, with no key, at the section's."""
+        """Returns an error that points at a key's line or, with no key, at the section's."""
         inside = False
         for number, line in enumerate(self._lines, 1):
             if line.startswith("["):
@@ -127,6 +130,7 @@ class IniFile:
         return StartError(f"{self.path}: {cause}")
 
     def read(self, section: str, kind: type[Section]) -> Section:
+        """Converts a section to its class. Unknown keys and missing required keys are errors."""
         if curly_quote(section):
             raise self.error(section, None, f"[{section}] has curly quotes; leave them out")
         fields = {field.encode_name: field for field in msgspec.structs.fields(kind)}
@@ -179,7 +183,11 @@ def _quote(value: str) -> str:
 
 
 def with_keys(path: Path, keys: Keys, unless_set: Keys, *, replace: bool) -> str | None:
-    """A valid or absent file's text with these keys set and all else kept; None if the same."""
+    """Returns a file's text with `keys` set and all else kept, or None if nothing changes.
+
+    The file must be valid or absent. `unless_set` are set only where they have no value yet.
+    Without `replace`, a key that has another value is an error.
+    """
     before = decoded(path.read_bytes()).splitlines() if path.exists() else []
     lines = before.copy()
     for (section, key), value in {**keys, **unless_set}.items():

@@ -12,7 +12,7 @@ from flowsig.runtime import privileges
 from flowsig.runtime.errors import StartError
 
 DISK_FAULTS = (errno.EROFS, errno.ENOSPC, errno.EIO)
-"""A daemon starts in spite of these, or a failing disk would take its services down."""
+"""A daemon starts despite these errors, or a failing disk would take its services down."""
 
 
 def printable(text: str) -> str:
@@ -28,6 +28,7 @@ class _OneLine(logging.Formatter):
 
 
 def start(path: Path, level: str) -> None:
+    """Directs the log to a file, or to standard error if the disk has failed."""
     handler: logging.Handler
     try:
         with contextlib.suppress(PermissionError):

@@ -11,6 +11,8 @@ Kind = Literal["counter", "gauge", "histogram"]
 
 
 class Metric(NamedTuple):
+    """The declaration of one metric."""
+
     daemon: str
     name: str
     kind: Kind
@@ -18,10 +20,13 @@ class Metric(NamedTuple):
     help: str
 
     def of(self, value: float, *labels: str) -> Sample:
+        """Returns a sample. The labels' values come in their declared order."""
         return Sample(self, "", dict(zip(self.labels, labels, strict=True)), value)
 
 
 class Sample(NamedTuple):
+    """One line of a scrape: a metric's value for one set of labels."""
+
     metric: Metric
     suffix: str
     labels: dict[str, str]
@@ -29,7 +34,7 @@ class Sample(NamedTuple):
 
 
 Source = Callable[[], Iterable[Sample]]
-"""The daemon's other work goes on between any two samples."""
+"""Yields a daemon's samples. The daemon's state may change between any two of them."""
 
 METRICS: list[Metric] = []
 

@@ -15,11 +15,11 @@ _HEADER = "IHHiIII"
 
 
 class PcapError(ValueError):
-    pass
+    """A file is not pcap, or is damaged."""
 
 
 def read(file: BinaryIO, name: str) -> Iterator[tuple[int, bytes]]:
-    """Frames with their times in nanoseconds. Bare IP packets get an Ethernet header."""
+    """Yields each frame's time in nanoseconds and its bytes. Raw IP gets an Ethernet header."""
     header = file.read(struct.calcsize(_HEADER))
     if header.startswith(_PCAPNG):
         raise PcapError(f"{name} is pcapng: 'tcpdump -r FILE -w NEW' turns it into pcap")
@@ -51,6 +51,8 @@ def _records(
 
 
 class Writer:
+    """Writes Ethernet frames as pcap, with times in nanoseconds."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         file.write(struct.pack("<" + _HEADER, 0xA1B23C4D, 2, 4, 0, 0, _MAX_FRAME_BYTES, _ETHERNET))

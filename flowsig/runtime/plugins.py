@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class PluginError(Exception):
-    """This one request failed; the next gets a fresh process."""
+    """One request to a plugin failed. The next one gets a fresh process."""
 
 
 class _Declaration(msgspec.Struct):
@@ -42,13 +42,14 @@ class _Process:
                 log.info("%s: %s", name, line)
 
     async def ending(self) -> str:
+        """Waits for the process to exit, and returns words that say how it did."""
         status = await self.process.wait()
         await asyncio.wait([self._listener], timeout=0.1)
         how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
         return f"{how}: {self.last_error_line}" if self.last_error_line else how
 
     def kill(self) -> None:
-        """With its children, which would otherwise keep the pipes open."""
+        """Kills the process with its children, which would otherwise keep the pipes open."""
         if self.process.returncode is None or not self._listener.done():
             with contextlib.suppress(OSError):
                 os.killpg(self.process.pid, signal.SIGKILL)
@@ -72,7 +73,7 @@ class Plugin:
         self._lock = asyncio.Lock()
 
     async def call(self, request: bytes) -> bytes:
-        """Returns a JSON object. Requests start in the order of the calls."""
+        """Returns the plugin's reply, a JSON object. Requests start in the order of the calls."""
         async with self._slots:
             if not self.is_persistent:
                 return await self._attempt(request, keep=False)

@@ -17,7 +17,7 @@ from flowsig.runtime.errors import StartError
 
 DEFAULT_USER = "flowsig"
 FALLBACK_ID = 65530
-"""In the range that Debian reserves and systemd leaves alone, so no other process has it."""
+"""The uid and gid if the default user is missing. Debian reserves it, so nothing else has it."""
 
 _FLAGS = {
     b"r": os.O_RDONLY | os.O_CLOEXEC,
@@ -30,6 +30,7 @@ _supervisor: socket.socket | None = None
 
 
 def ids_of(user: str) -> tuple[int, int]:
+    """Returns a user's uid and gid. Raises StartError if there is no such user."""
     try:
         entry = pwd.getpwnam(user)
     except KeyError:
@@ -40,13 +41,16 @@ def ids_of(user: str) -> tuple[int, int]:
 
 
 def chown_to_user(path: Path, user: str) -> None:
-    """Lets the unprivileged daemons use a socket."""
+    """Gives a socket to the daemons' user, so that it can be used after `drop`."""
     if os.geteuid() == 0:
         os.chown(path, *ids_of(user))
 
 
 def set_no_new_privs(user: str) -> None:
-    """No program started later gains privileges. It holds per thread: call it before any starts."""
+    """Keeps programs started later from gaining privileges.
+
+    The flag is per thread, so call this before any thread starts.
+    """
     import ctypes
 
     if ids_of(user)[0] != 0:
@@ -54,6 +58,10 @@ def set_no_new_privs(user: str) -> None:
 
 
 def drop(user: str, supervisor_fd: int | None = None) -> None:
+    """Changes from root to `user`.
+
+    `supervisor_fd` is a socket whose other end runs `serve_files`.
+    """
     global _supervisor
     uid, gid = ids_of(user)
     if os.geteuid() != 0 or uid == 0:
@@ -70,7 +78,7 @@ def drop(user: str, supervisor_fd: int | None = None) -> None:
 
 
 def _keep_imports_working(folders: dict[str, int]) -> None:
-    """Python may be installed below a folder that only root can enter, and imports come late."""
+    """Reaches folders that only root can enter by descriptor, so that lazy imports still work."""
     closed = sorted(
         (each for each in folders if not os.access(each, os.X_OK)), key=len, reverse=True
     )
@@ -92,6 +100,7 @@ def _keep_imports_working(folders: dict[str, int]) -> None:
 
 
 def _open(path: Path, mode: bytes) -> int:
+    """Opens a file, or has the supervisor open it if this process may not."""
     try:
         return os.open(path, _FLAGS[mode], _LOG_MODE)
     except PermissionError as refusal:
@@ -117,15 +126,18 @@ def _open(path: Path, mode: bytes) -> int:
 
 
 def read(path: Path) -> bytes:
+    """Returns a file's contents, through the supervisor if need be."""
     with open(_open(path, b"r"), "rb") as file:
         return file.read()
 
 
 def open_log(path: Path) -> int:
+    """Returns a descriptor for appending to a file, through the supervisor if need be."""
     return _open(path, b"a")
 
 
 def stat(path: Path) -> os.stat_result:
+    """Returns a file's status, through the supervisor if need be."""
     try:
         return os.stat(path)
     except PermissionError:
@@ -134,7 +146,10 @@ def stat(path: Path) -> os.stat_result:
 
 
 def serve_files(channel: socket.socket, is_allowed: Callable[[Path, bool], bool]) -> None:
-    """The supervisor's side. `is_allowed` gets the path and whether it is for writing."""
+    """Runs in the supervisor, and opens files for one unprivileged daemon until that ends.
+
+    `is_allowed` gets the path, and whether it is for writing.
+    """
     with channel:
         try:
             while request := channel.recv(4096):

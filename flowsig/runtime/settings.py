@@ -16,7 +16,7 @@ PKI_DIR = Path("/etc/flowsig/pki")
 
 
 class _Section(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
-    pass
+    """A section of a file. Each field is a key, with dashes in place of underscores."""
 
 
 class NslpSection(_Section, frozen=True):
@@ -25,6 +25,8 @@ class NslpSection(_Section, frozen=True):
 
 
 class SignaldSection(_Section, frozen=True):
+    """The keys of [signald]. Clients read their target and their certificates from it too."""
+
     service_api_addr: Address = "127.0.0.1"
     service_api_port: Port = 50001
     sigmgr_api_addr: Address = "127.0.0.1"
@@ -70,6 +72,8 @@ def _protected_nics(text: str) -> tuple[str, ...]:
 
 
 class FlowstreamSection(_Section, frozen=True):
+    """The keys of [flowstream], which configure the data plane."""
+
     log: Path = Path("/var/flowstream.log")
     start: Literal["auto", "yes", "no"] = "auto"
     socket: Path | None = None
@@ -110,6 +114,8 @@ class SvcmgrdSection(_Section, frozen=True):
 
 
 class DnsSection(_Section, frozen=True, kw_only=True):
+    """The keys of [dns]: the server that a platform sends dynamic updates to."""
+
     server: Address
     port: Port = 53
     zone: str
@@ -119,6 +125,8 @@ class DnsSection(_Section, frozen=True, kw_only=True):
 
 
 class TenantSection(_Section, frozen=True):
+    """The keys of a [tenant NAME] section: what that tenant may use, and how much."""
+
     nics: tuple[str, ...] = ()
     prefixes: Prefixes = ()
     hostnames: tuple[str, ...] = ()
@@ -147,7 +155,7 @@ def _load(text: str) -> float | None:
 
 
 def adjacency(word: str) -> tuple[str, tuple[float, ...]]:
-    """A name, and as many of the delay and the bandwidth as are given."""
+    """Splits NAME[/DELAY-MS[/MBIT]] into the name and the numbers that are given."""
     name, *figures = word.split("/")
     is_number = re.compile(r"[0-9]{0,12}\.?[0-9]+([eE][-+]?[0-9]{1,2})?").fullmatch
     if not name or len(figures) > 2 or not all(map(is_number, figures)):
@@ -179,13 +187,13 @@ def _urls(text: str) -> tuple[str, ...]:
 
 
 class BrokerSection(_Section, frozen=True):
-    """Where a platform registers, and where an operator asks."""
+    """The keys of [broker]: where a platform registers, and where an operator asks."""
 
     addresses: Addresses = ()
     port: Port = 50010
     capacity: Annotated[float, _cycles] = 0.0
     load: Annotated[float | None, _load] = 0.0
-    """None if it is to be measured."""
+    """It is None if the platform is to measure its load."""
     passes: str = ""
     changes: Annotated[tuple[_Trait, ...], _traits] = ()
 
@@ -198,6 +206,8 @@ class NicSection(_Section, frozen=True, kw_only=True):
 
 
 class SvcbrokerdSection(_Section, frozen=True):
+    """The keys of [svcbrokerd], the broker's own section."""
+
     provider: str = ""
     address: Address = "127.0.0.1"
     port: Port = 50010
@@ -218,6 +228,8 @@ class SvcbrokerdSection(_Section, frozen=True):
 
 
 class PeerSection(_Section, frozen=True, kw_only=True):
+    """The keys of a [peer NAME] section: another provider's brokers, and what they may book."""
+
     addresses: Addresses
     port: Port = 50011
     authority: Path
@@ -233,7 +245,10 @@ class PeerSection(_Section, frozen=True, kw_only=True):
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
-    """All files have this one format; each program reads the sections that it needs."""
+    """A whole configuration file.
+
+    All have this format, and a program reads the sections it needs.
+    """
 
     path: Path | None = None
     is_broker: bool = False
@@ -307,6 +322,7 @@ _NAMED = ("tenant", "nic", "peer")
 
 
 def read(path: Path) -> Settings:
+    """Reads and checks a configuration file. Raises StartError."""
     file = IniFile(path)
     sections: dict[str, Any] = {}
     named: dict[str, Any] = {f"{kind}s": {} for kind in _NAMED}
@@ -327,21 +343,27 @@ def read(path: Path) -> Settings:
 
 
 def own_folder() -> Path:
+    """Returns the user's folder for configuration files."""
     return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
 
 
 def location(program: str, path: str | Path | None = None, *, to_write: bool = False) -> Path:
-    """A program's file: `path`, else what PROGRAM_CONF names, else a person's own, else /etc's."""
+    """Returns the path of a program's configuration file.
+
+    It is `path`, or else what PROGRAM_CONF names, or else the user's own (for svcmgrd), or else the
+    one in /etc.
+    """
     if named := path or os.environ.get(f"{program.upper()}_CONF"):
         return Path(named)
     own = own_folder() / f"{program}.conf"
     if program == "svcmgrd" and (os.path.exists(own) or (to_write and os.geteuid() != 0)):
         return own
-    # The launchers that `make install` writes set it.
+    # The launchers that `make install` writes set this variable.
     return Path(os.environ.get("FLOWSIG_SYSCONFDIR") or "/etc", own.name)
 
 
 def for_platform(path: str | Path | None = None) -> Settings:
+    """Reads sigmgr.conf, which must name the platform."""
     settings = read(location("sigmgr", path))
     if not settings.platform_id:
         raise StartError(
@@ -352,6 +374,7 @@ def for_platform(path: str | Path | None = None) -> Settings:
 
 
 def for_broker(path: str | Path | None = None) -> Settings:
+    """Reads svcbrokerd.conf, which must name the provider."""
     settings = read(location("svcbrokerd", path))
     section, shared, usual = settings.svcbrokerd, settings.sigmgr, SigmgrSection()
     if not section.provider:
@@ -372,7 +395,7 @@ def for_broker(path: str | Path | None = None) -> Settings:
 
 
 def for_operator(path: str | Path | None = None) -> Settings:
-    """The file may be absent, unless it is named."""
+    """Reads svcmgrd.conf. The defaults apply if no file is named and there is none."""
     named = path or os.environ.get("SVCMGRD_CONF")
     file = location("svcmgrd", path)
     return read(file) if named or file.exists() else Settings()

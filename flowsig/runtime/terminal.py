@@ -20,7 +20,11 @@ _NO_WRAPPING = 1_000_000
 
 
 class Terminal:
-    """A reader that goes away, as `head` does, never stops a command file half way."""
+    """Prints lines and tables, with colour where it is wanted.
+
+    If a pipe's reader goes away, as `head` does, the output is dropped, so that a command file
+    never stops half way.
+    """
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -28,7 +32,7 @@ class Terminal:
         self._has_colour = has_colour(stream)
         self.can_redraw = self._is_terminal and os.environ.get("TERM") != "dumb"
         self.is_unread = False
-        """The reader has gone."""
+        """It is true once the pipe's reader has gone."""
         self._held: list[str] | None = None
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -37,7 +41,7 @@ class Terminal:
         self._write("\n".join(self._coloured(_as_text(line), colour) for line in lines))
 
     def table(self, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-        """Leaves out the columns that are empty, and the table if it has no row."""
+        """Prints a table without its empty columns, or nothing if it has no row."""
         from rich.console import Console
         from rich.table import Column, Table
         from rich.text import Text
@@ -61,7 +65,7 @@ class Terminal:
 
     @contextlib.contextmanager
     def own_screen(self) -> Iterator[None]:
-        """Afterwards the terminal shows what it did before."""
+        """Uses the alternate screen for the block, and then restores the old contents."""
         self._write("\x1b[?1049h\x1b[?25l", end="")
         try:
             yield
@@ -70,7 +74,7 @@ class Terminal:
 
     @contextlib.contextmanager
     def redrawn(self) -> Iterator[None]:
-        """What is printed within replaces the screen's contents at once, without a flicker."""
+        """Replaces the screen's contents with what the block prints, without a flicker."""
         held: list[str] = []
         self._held = held
         try:
@@ -98,13 +102,15 @@ def _as_text(text: str) -> str:
 
 
 def say(*lines: str, stream: TextIO | None = None) -> None:
+    """Prints lines to standard output, or to `stream`."""
     Terminal(stream or sys.stdout).lines(*lines)
 
 
 def complain(*lines: str) -> None:
+    """Prints lines to standard error, in red."""
     Terminal(sys.stderr).lines(*lines, colour=RED)
 
 
 def report(error: Exception) -> None:
-    """Only a StartError has line breaks of its own."""
+    """Prints an error. Only a StartError keeps its line breaks, as others may quote users' text."""
     complain(*(str(error).split("\n") if isinstance(error, StartError) else [str(error)]))

@@ -60,7 +60,7 @@ class Socket:
         self._read_soon()
 
     def bind_private(self, path: Path, user: str) -> None:
-        """A local socket that only root and the daemons' user can reach."""
+        """Binds to a local socket that only root and the daemons' user can reach."""
         path.parent.mkdir(parents=True, exist_ok=True)
         umask = os.umask(0o177)
         try:
@@ -70,7 +70,7 @@ class Socket:
         privileges.chown_to_user(path, user)
 
     def connect_private(self, path: Path) -> None:
-        """By way of its folder's descriptor, since the folders above may be closed to the user."""
+        """Connects through the folder's descriptor, as its parents may be closed to the user."""
         path.parent.mkdir(parents=True, exist_ok=True)
         self.connect(f"ipc:///proc/self/fd/{os.open(path.parent, os.O_PATH)}/{path.name}")
 
@@ -82,7 +82,7 @@ class Socket:
         self._read_soon()
 
     def send(self, *frames: bytes) -> bool:
-        """Never waits. False if the peer is gone or too far behind."""
+        """Sends without waiting. Returns False if the peer is gone or too far behind."""
         try:
             for frame in frames[:-1]:
                 _RAW.send(self.socket, frame, _MORE)
@@ -124,7 +124,7 @@ class Socket:
 
 
 def curve_keys(run_dir: Path, owner: str) -> tuple[bytes, bytes]:
-    """A daemon's (public, secret) pair, made by whichever daemon asks first."""
+    """Returns a daemon's public and secret key. Whichever daemon asks first makes them."""
     path = run_dir / f"{owner}.curve"
     if not path.exists():
         draft = path.with_suffix(f".{os.getpid()}")
@@ -149,7 +149,7 @@ def secure_client(client: Socket, run_dir: Path) -> None:
 def secure_server(server: Socket, run_dir: Path) -> Socket:
     """Makes a socket transportd's end, which admits signald alone. Call it before `bind`.
 
-    Returns the gatekeeper (ZAP, ZeroMQ RFC 27), to be closed after the server.
+    Returns the socket of the ZAP handler (ZeroMQ RFC 27). Close it after the server.
     """
     admitted = z85.decode(curve_keys(run_dir, "signald")[0])
 

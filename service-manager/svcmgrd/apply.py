@@ -21,6 +21,7 @@ _REMEDY = "add the tenant, or choose with service-select"
 
 
 def carry_out(out: Terminal, planned: Planned, requester: Requester) -> bool:
+    """Carries out a plan, an apply or an export. Returns whether it succeeded."""
     step, as_json = planned.step, requester.as_json
     try:
         if isinstance(step, Wanted):
@@ -50,7 +51,7 @@ def _print_json(out: Terminal, planned: Planned, body: dict[str, object]) -> Non
 
 
 def _hashed(request: uni.SetupRequest) -> uni.SetupRequest:
-    """As the head would store it, so that it can be compared with what runs."""
+    """Hashes passwords as the head would, so that the request can be compared with what runs."""
     return replace(request, fpr=passwords.hashed(request.fpr, request.tenant, request.service))
 
 

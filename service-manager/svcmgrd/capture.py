@@ -23,11 +23,14 @@ if TYPE_CHECKING:
 
 
 class Written(Struct):
+    """How much of a capture has been written."""
+
     bytes: int = 0
     packets: int = 0
 
 
 def unwritable(output: str) -> str | None:
+    """Returns why a capture cannot be written there, or None."""
     if output == "-":
         return "a capture is binary: name a file, or use a pipe" if sys.stdout.isatty() else None
     if not output:
@@ -43,7 +46,10 @@ def unwritable(output: str) -> str | None:
 
 
 def save(client: Client, send: Send, written: Written) -> uni.Reply:
-    """A refusal of the first request leaves the file as it was."""
+    """Writes a capture, and returns the last reply.
+
+    A refusal at the start leaves the file alone.
+    """
     from flowsig.client.captures import Capture
 
     assert isinstance(send.request, uni.CaptureRequest)

@@ -12,7 +12,7 @@ from svcmgrd.output.json import print_object
 
 
 def carry_out(out: Terminal, command: str, step: CheckFpr | TraceFpr, as_json: bool) -> str:
-    """Returns why it failed, if it did."""
+    """Runs a check or a trace, and prints it. Returns the cause of a failure, or ""."""
     try:
         if isinstance(step, CheckFpr):
             return _check(out, command, step, as_json)

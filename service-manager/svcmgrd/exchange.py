@@ -14,6 +14,8 @@ RouteRequest = uni.SetupRequest | uni.DeleteRequest | uni.NotifyRequest
 
 
 class Exchange(Struct, frozen=True):
+    """A request to a platform that has been answered, with all that is printed about it."""
+
     command: str
     label: str
     target: Target
@@ -25,7 +27,7 @@ class Exchange(Struct, frozen=True):
 
     @property
     def follow_up(self) -> str:
-        """The command that tells how a change ended, if the reply does not."""
+        """The command that shows how a change ended, if its outcome is unknown."""
         request, where = self.request, f"{self.target[0]} {self.target[1]}"
         if self.reply.outcome is not uni.Outcome.UNKNOWN:
             return ""
@@ -36,6 +38,7 @@ class Exchange(Struct, frozen=True):
         return ""
 
     def summary(self) -> str:
+        """Returns one line that says how the request ended."""
         reply, took = self.reply, f"{self.elapsed_ms:.1f} ms"
         if reply.ok:
             text = f"{self._success()} in {took}"

@@ -32,7 +32,7 @@ _COLOURS = {
 
 
 def carry_out(out: Terminal, command: str, step: Watch, requester: Requester) -> str:
-    """Returns why it failed, if it did."""
+    """Runs a command that watches services. Returns the cause of a failure, or ""."""
     json_as = command if requester.as_json else ""
     try:
         match step:
@@ -149,7 +149,7 @@ def _live(out: Terminal, look: Callable[[], watching.View], view: watching.View)
 
 
 def _print_view(out: Terminal, view: watching.View, max_lines: int = sys.maxsize) -> None:
-    """The services that drop most come first, and then the busiest."""
+    """Prints the rates. The services that drop most come first, and then the busiest."""
     if not view.services:
         out.lines("No services.")
     unhealthy = [each for each in view.services if each.state is not uni.State.ACTIVE][

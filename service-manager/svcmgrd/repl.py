@@ -62,7 +62,7 @@ def _default_history() -> Path:
 
 
 class _History:
-    """Appends each line at once: a killed session loses none, and two can run side by side."""
+    """Appends each line at once, so a killed session loses none and two can run side by side."""
 
     def __init__(self, path: Path) -> None:
         self._path: Path | None = path

@@ -40,12 +40,13 @@ class Requester:
 
     @cached_property
     def client(self) -> Client:
-        """Only a command that sends something needs the certificates."""
+        """The client is made on first use, as only a command that sends needs the certificates."""
         from flowsig.client import Client
 
         return Client(settings=self.settings)
 
     def ask(self, out: Terminal, planned: Planned, ask: Ask) -> bool:
+        """Sends a request to the broker and prints the result. Returns whether it succeeded."""
         from svcmgrd.output.broker import Answer, print_json, print_text
 
         started = time.perf_counter()
@@ -57,6 +58,7 @@ class Requester:
         return reply.ok
 
     def send(self, out: Terminal, planned: Planned, send: Send, notes: Sequence[str] = ()) -> bool:
+        """Sends a request to a platform and prints the result. Returns whether it succeeded."""
         target = send.target or self.client.target
         interrupted, written = False, capture.Written()
         started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Carries out what commands leave to be done: sends the requests and prints the results."""
+"""Carries out the steps that commands return."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ class Session(Requester):
     has_quit = False
 
     def carry_out(self, plan: list[Planned]) -> Status:
-        """Stops at the first failure. Raises CommandError and StartError before it sends."""
+        """Runs steps up to the first failure.
+
+        It raises CommandError or StartError only before anything is sent.
+        """
         steps = [(e.place, e.step.step if isinstance(e.step, Wanted) else e.step) for e in plan]
         sends = [(place, step) for place, step in steps if isinstance(step, Send)]
         for place, send in sends:

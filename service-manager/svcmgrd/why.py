@@ -25,7 +25,7 @@ _COLOURS = {Outcome.THROUGH: GREEN, Outcome.UNKNOWN: YELLOW}
 
 
 def answer(out: Terminal, client: Client, step: Why, json_as: str) -> str:
-    """Returns why it failed, if it did."""
+    """Prints what becomes of the packet. Returns the cause of a failure, or ""."""
     services = finding.every(client, step.service, *step.selected, step.target)
     listed: list[dict[str, Any]] = []
     for service in services:
@@ -70,7 +70,7 @@ def _named(services: list[uni.ServiceInfo]) -> dict[str, uni.ServiceInfo]:
 
 
 def _cause(found: Answer) -> Answer:
-    """The one that does not get through, if any."""
+    """Returns the answer to explain, preferring one whose packet does not get through."""
     return found.others if found.others and found.outcome is Outcome.THROUGH else found
 
 
@@ -107,7 +107,7 @@ def _details(found: Answer, hits: int | None, service: uni.ServiceInfo) -> Itera
     if service.shares and service.shares[0].platform != service.key.head:
         yield f"the other platforms' counters are known to the head, {service.key.head}"
     if is_through and not found.others:
-        # What the FPR alone does not tell: a tenant's limits, sizes, full tables.
+        # Counters show what the FPR cannot: a tenant's limits, sizes and full tables.
         for each in tallies:
             if odd := {name: n for name, n in each.drops.items() if n and name != "dropped"}:
                 where = f"{each.pm} on {each.platform}" if each.pm else each.platform

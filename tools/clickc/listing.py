@@ -6,7 +6,10 @@ from flowsig.click.router import ClickRouter, classes
 
 
 def graph(router: ClickRouter) -> list[str]:
-    """DOT. Names hold only letters, digits, `_`, `@` and `/`, and need no escapes."""
+    """Returns lines of DOT.
+
+    Names hold only letters, digits, `_`, `@` and `/`, so none is escaped.
+    """
     lines = ["digraph click {", "  node [shape=box];"]
     for name, each in router.elements.items():
         is_anonymous = "@" in name.rpartition("/")[2]

@@ -91,7 +91,7 @@ def _elements(options: argparse.Namespace) -> None:
 
 
 def _assigned(text: str, devices: list[str], verb: str) -> tuple[str | None, str]:
-    """`DEVICE=FILE` or `FILE`."""
+    """Splits `DEVICE=FILE` into its parts. A bare `FILE` has no device."""
     device, is_named, path = text.partition("=")
     if is_named and device in devices:
         return device, path
@@ -123,7 +123,7 @@ def _inputs(
 def _writers(
     options: argparse.Namespace, module: Click, stack: contextlib.ExitStack
 ) -> dict[str | None, pcap.Writer]:
-    """None stands for the devices, and the host, that have no file of their own."""
+    """Opens the output files, by device. The key None is for all that have no file of their own."""
     paths = dict(_assigned(each, running.outputs_of(module), "writes") for each in options.outputs)
     read = [_assigned(each, running.inputs_of(module), "reads")[1] for each in options.inputs]
     for path in filter(os.path.exists, paths.values()):

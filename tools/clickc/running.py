@@ -27,6 +27,7 @@ class Frame(NamedTuple):
 
 
 def module_of(text: str, defined: Mapping[str, str] | None = None) -> Click:
+    """Wraps a configuration in a Click PM, with a port for each device."""
     router = ClickRouter(text, defined)
     devices = [
         each for each in router.elements.values() if isinstance(each, Device) and each.device
@@ -40,7 +41,7 @@ def module_of(text: str, defined: Mapping[str, str] | None = None) -> Click:
 
 
 def inputs_of(module: Click) -> list[str]:
-    """The devices that it reads."""
+    """Returns the devices that the configuration reads."""
     devices = (each for each in module.router.elements.values() if isinstance(each, Device))
     return [each.device for each in devices if each.targets and not isinstance(each, Source)]
 
@@ -52,7 +53,7 @@ def outputs_of(module: Click) -> list[str]:
 
 
 def made(module: Click, start: int, limit: int | None) -> Iterator[Frame]:
-    """What its sources emit, in turns, until one that has STOP ends."""
+    """Yields the frames of the configuration's sources in time order, until one with STOP ends."""
 
     def emitted(source: Source) -> Iterator[tuple[int, int, bool, str, bytes]]:
         maximum = limit if limit is not None or source.limit >= 0 else ENDLESS_LIMIT
@@ -72,7 +73,10 @@ def made(module: Click, start: int, limit: int | None) -> Iterator[Frame]:
 def run(
     module: Click, box: Standalone, frames: Iterable[Frame], printed: Callable[[str], None]
 ) -> Iterator[Frame]:
-    """What leaves, up to the last packet that was held. Time never runs backwards."""
+    """Feeds frames in, and yields those that leave until none is held.
+
+    Time never runs backwards.
+    """
     names = {at: port.nic for at, port in enumerate(module.pm.ports)} | {HOST: TO_HOST}
     ports = {port.nic: at for at, port in enumerate(module.pm.ports)}
     position = 0

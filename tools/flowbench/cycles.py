@@ -1,4 +1,4 @@
-"""What a PM costs for each packet, with no network: by repeated test runs in the kernel."""
+"""Measures what a PM costs for each packet, by repeated test runs in the kernel."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _RUNS = 5
 
 
 def clock_hz() -> float:
-    """How fast this core runs now: from a chain of steps that each take one cycle.
+    """Measures this core's clock rate, by timing a chain of steps that each take one cycle.
 
     A virtual machine seldom has a cycle counter, and the frequency that it states is nominal.
     """

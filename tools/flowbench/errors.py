@@ -1,5 +1,5 @@
-"""What keeps a measurement from being made."""
+"""flowbench's error."""
 
 
 class BenchError(Exception):
-    pass
+    """A measurement cannot be made."""

@@ -1,4 +1,4 @@
-"""For one packet size and number of flows: the loss-free rate, and latency at rates around it."""
+"""Finds the loss-free rate for one packet size and number of flows, and latency around it."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ _SAMPLE = 10_000
 class Rate(NamedTuple):
     amount: float
     is_share: bool = False
-    """Of the loss-free rate. Otherwise packets a second."""
+    """If true, `amount` is a share of the loss-free rate. Otherwise it is packets a second."""
 
 
 class Plan(NamedTuple):
     seconds: float = 1.0
-    """Of one trial."""
+    """The length of one trial."""
     loss: float = 0.0
     """The share that a trial may lose and still pass."""
     steps: int = 8
-    """Of the binary search."""
+    """The number of steps in the binary search."""
     rates: Sequence[Rate] = ()
 
     @property
@@ -37,7 +37,7 @@ class Plan(NamedTuple):
 def measure(
     tester: Tester, traffic: Traffic, plan: Plan, advance: Callable[[int], object]
 ) -> dict[str, Any]:
-    """`advance` is told of trials that are done or skipped."""
+    """Runs the trials for one kind of traffic. `advance` counts those that are done or skipped."""
 
     def run(rate: float) -> Trial:
         trial = tester.trial(traffic, max(round(rate * plan.seconds), 1), rate)

@@ -22,7 +22,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Port:
-    """`INTERFACE` or `NAMESPACE/INTERFACE`."""
+    """An interface of the tester, given as `INTERFACE` or `NAMESPACE/INTERFACE`."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -59,7 +59,7 @@ class Port:
                 _libc.setns(home.fileno(), _CLONE_NEWNET)
 
     def transmitted(self) -> int:
-        """Packets, by the driver's count."""
+        """Returns how many packets the driver has sent."""
         with self.entered():
             lines = Path("/proc/thread-self/net/dev").read_text(errors="replace").splitlines()
         for name, _, counts in (line.strip().partition(":") for line in lines):

@@ -15,7 +15,7 @@ SENDER = struct.Struct("5Q")
 """Packets sent, the next flow, when the next packet is due, and when the first and last left."""
 _SENT, _FLOW, _DUE, _FIRST, _LAST = range(0, SENDER.size, 8)
 BURST = 32
-"""So many clones that are due share a run, and with it a soft interrupt, as from a NIC."""
+"""This many due clones share one run, and so one soft interrupt, as packets from a NIC do."""
 BUCKETS = 1024
 SINK = struct.Struct(f"2Q{BUCKETS}Q")
 """The trial's token, packets received, and a histogram of their delays."""
@@ -23,7 +23,7 @@ _TOKEN, _RECEIVED, _HISTOGRAM = range(0, 24, 8)
 
 _FINE_BITS = 5
 _TIME_BITS = 8
-"""Due times have so many bits below a nanosecond, or a high rate would be rounded."""
+"""Due times have this many bits below a nanosecond, or a high rate would be rounded."""
 _MAX_BEHIND = 32
 _POINTERS = {Hook.TC: (76, 80), Hook.XDP: (0, 4)}
 _DROP, _PASS = {Hook.TC: 2, Hook.XDP: 1}, {Hook.TC: -1, Hook.XDP: 2}
@@ -31,7 +31,7 @@ _PULL_DATA = cast(Helper, 39)
 
 
 def delay_of(bucket: int) -> float:
-    """Nanoseconds: the middle of what the bucket holds."""
+    """Returns the delay in the middle of a histogram's bucket, in nanoseconds."""
     shift = max((bucket >> _FINE_BITS) - 1, 0)
     return ((bucket - (shift << _FINE_BITS)) << shift) + ((1 << shift) - 1) / 2
 
@@ -45,7 +45,7 @@ def sender(
     count: int,
     rate: float | None,
 ) -> Program:
-    """Each run sends the next of `count` packets. With a rate, only if it is due, and stamped."""
+    """Returns a program that sends `count` packets. With a rate, each is paced and timestamped."""
     asm = _start()
     asm.constant(R1, 0)
     asm.label("again")
@@ -76,7 +76,7 @@ def sender(
 
 
 def sink(hook: Hook, state: Map) -> Program:
-    """Takes the trial's packets, and leaves all others to the host."""
+    """Returns a program that counts and times the trial's packets, and passes all others."""
     asm = _start()
     _find_head(asm, hook, "other", may_pull=True)
     asm.load(4, R1, R8, t.TOKEN_AT)
@@ -105,7 +105,7 @@ def sink(hook: Hook, state: Map) -> Program:
 
 
 def _start() -> Assembler:
-    """R6 is the context, and R7 the state."""
+    """Begins a program, with the context in R6. R7 is for the state."""
     asm = Assembler()
     asm.alu(Alu.MOV, R6, R1)
     asm.store_immediate(4, FP, -4, 0)
@@ -133,7 +133,7 @@ def _add(asm: Assembler, offset: int, amount: int) -> None:
 
 
 def _find_head(asm: Assembler, hook: Hook, short: str, may_pull: bool = False) -> None:
-    """Into R8."""
+    """Emits code that points R8 at the frame's headers, or jumps to `short`."""
     for attempt in range(1 + (may_pull and hook is Hook.TC)):
         if attempt:
             # A driver may leave the payload outside the packet's linear part.
@@ -150,7 +150,10 @@ def _find_head(asm: Assembler, hook: Hook, short: str, may_pull: bool = False) -
 
 
 def _wait_turn(asm: Assembler, gap: int) -> None:
-    """Leaves the time in R9. A generator that was held up makes up for a few packets only."""
+    """Emits the pacing, which leaves the time in R9.
+
+    A delayed generator catches up only a little.
+    """
     asm.call(Helper.KTIME_GET_NS)
     asm.alu(Alu.MOV, R9, R0)
     asm.load(8, R1, R7, _FIRST)
@@ -174,7 +177,7 @@ def _wait_turn(asm: Assembler, gap: int) -> None:
 
 
 def _write_head(asm: Assembler, traffic: Traffic, token: int) -> None:
-    """All of it, as a frame's memory comes back with what a device on this host wrote to it."""
+    """Emits code that writes all headers, as a local device may have changed a recycled frame."""
     template = traffic.template(token)
     for at, (word,) in enumerate(struct.iter_unpack("<q", template[: t.STAMP_AT])):
         asm.constant(R1, word)

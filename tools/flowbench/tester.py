@@ -20,7 +20,7 @@ from flowsig.bpf.maps import Map, MapSpec, MapType, possible_cpus
 from flowsig.bpf.programs import Hook, Program, VerifierError, has_tcx
 
 GENERATORS = {"xdp": Hook.XDP, "tc": Hook.TC}
-"""Test runs of an XDP program on live frames, and of a tc program that sends clones."""
+"""Packets come from test runs: of XDP on live frames, or of a tc program that sends clones."""
 PERCENTILES = {"p25": 0.25, "p50": 0.5, "p75": 0.75, "p90": 0.9, "p99": 0.99, "p99.9": 0.999}
 
 _ROW = bytes(4)
@@ -38,7 +38,7 @@ class Trial(NamedTuple):
     """Of those that were lost, how many the sending driver does not count as sent."""
     seconds: float
     delays: dict[str, float]
-    """Microseconds, if the packets were paced."""
+    """Percentiles of the delay in microseconds, if the packets were paced."""
 
     @property
     def rate(self) -> float:
@@ -50,7 +50,7 @@ class Trial(NamedTuple):
 
 
 class Tester:
-    """`sink` is the hook on which packets are taken: by default tc, where the kernel has tcx."""
+    """Runs trials. `sink` is the hook that receives: by default tc, where the kernel has tcx."""
 
     def __init__(self, sending: Port, receiving: Port, sink: Hook | None = None) -> None:
         self.sending, self.receiving = sending, receiving
@@ -80,7 +80,7 @@ class Tester:
         self._closer.close()
 
     def choose(self, traffic: Traffic, wanted: str | None = None) -> dict[str, str]:
-        """Takes the first generator whose packets arrive. Gives the causes of those before it."""
+        """Takes the first generator whose packets arrive. Returns why earlier ones failed."""
         passed_over: dict[str, str] = {}
         for self.generator in [wanted] if wanted else GENERATORS:
             try:
@@ -97,7 +97,7 @@ class Tester:
         )
 
     def trial(self, traffic: Traffic, count: int, rate: float | None = None) -> Trial:
-        """So many packets, evenly at that rate, or as fast as the generator can."""
+        """Sends `count` packets, evenly at `rate`, or else as fast as the generator can."""
         if traffic.size - CRC_SIZE - 14 > self.sending.mtu:
             raise BenchError(f"{traffic.size} bytes are more than the MTU of {self.sending.text}")
         hook, token = GENERATORS[self.generator], secrets.randbits(32)
@@ -133,7 +133,7 @@ class Tester:
                 program.time(frame, rounds)
 
     def _idle_cost(self, traffic: Traffic, batch: int) -> float:
-        """Nanoseconds of a run in which no packet is due."""
+        """Returns the nanoseconds that a run takes when no packet is due."""
         if (self.generator, batch) not in self._idle_ns:
             hook, rounds = GENERATORS[self.generator], 200_000
             self._sender[_ROW] = SENDER.pack(0, 0, 2**64 - 1, 0, 0)
@@ -148,6 +148,10 @@ class Tester:
         self._sink[_ROW] = token.to_bytes(8, "little").ljust(SINK.size, b"\0") * possible_cpus()
 
     def _settle(self, sent: int) -> tuple[int, list[int]]:
+        """Waits until all packets have come or none comes.
+
+        Returns their count and their histogram.
+        """
         known, deadline = -1, 0.0
         while True:
             by_cpu = SINK.iter_unpack(self._sink.get(_ROW) or b"")

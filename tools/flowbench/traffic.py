@@ -17,10 +17,10 @@ TOKEN_AT, STAMP_AT, HEAD_SIZE = 42, 48, 56
 
 
 class Traffic(NamedTuple):
-    """Flows take the hosts of each prefix in turn, and another source port after each round."""
+    """A trial's packets. Flows take the prefixes' hosts in turn, then the next source port."""
 
     size: int = MIN_SIZE
-    """Of a frame, with its CRC (RFC 2544)."""
+    """The size of a frame, with its CRC (RFC 2544)."""
     flows: int = 1
     sources: IPv4Network = IPv4Network("198.18.0.2/32")
     destinations: IPv4Network = IPv4Network("198.19.0.2/32")
@@ -33,7 +33,10 @@ class Traffic(NamedTuple):
         return min(hosts(self.sources)[1] * PORTS, 2**31 - 1)
 
     def template(self, token: int = 0) -> bytes:
-        """A frame with no addresses and no source port. Its checksums are still plain sums."""
+        """Returns a frame with no addresses and no source port.
+
+        Its checksums are still plain sums.
+        """
         length = self.size - CRC_SIZE - 14
         payload = struct.pack("<I2xIi", token, 0, -1).ljust(length - 28, b"\0")
         ip = bytearray(struct.pack(">BBHHHBB10x", 0x45, 0, length, 0, 0x4000, 64, 17))
@@ -57,7 +60,7 @@ class Traffic(NamedTuple):
 
 
 def hosts(prefix: IPv4Network) -> tuple[int, int]:
-    """The first, and how many."""
+    """Returns a prefix's first host as a number, and how many hosts it has."""
     first: IPv4Address = prefix.network_address
     if prefix.num_addresses <= 2:
         return int(first), prefix.num_addresses

@@ -19,7 +19,7 @@ _APART = 10**7
 """Nanoseconds between the packets of a file."""
 
 Pcaps = dict[int, str]
-"""The file of each trace, by its `id`."""
+"""Maps the `id` of each trace to the file that holds its packet."""
 
 
 class Result(NamedTuple):
@@ -29,7 +29,7 @@ class Result(NamedTuple):
 
 
 def write_pcaps(folder: str, results: Sequence[Result]) -> Pcaps:
-    """A finding's packets that come in at different edges are in files of their own."""
+    """Writes each finding's packets, with one file for each edge at which they come in."""
     groups: list[tuple[str, Sequence[Trace]]] = []
     for result in results:
         groups += ((each.check, each.traces) for each in result.findings if each.traces)

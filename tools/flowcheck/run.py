@@ -1,4 +1,4 @@
-"""From the options to the findings and traces, and on to the output."""
+"""Runs the checks and traces that the options ask for, and prints them."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _asked(options: argparse.Namespace) -> tuple[list[Expectation], list[tuple[str, str]]]:
-    """The expectations, and the packets to trace with their edges."""
+    """Returns the options' expectations, and the packets to trace with their edges."""
     more, packets = [], []
     for flag, text, edge, after in options.asked:
         try:
@@ -98,7 +98,7 @@ def _gaps(subject: Subject) -> Iterator[Finding]:
 
 
 def _edges(subject: Subject, named: set[str], subjects: Sequence[Subject]) -> set[str]:
-    """Those of the named that it has; and those that none has, so that they are reported."""
+    """Returns the named edges that the subject has, and those that none has, to be reported."""
 
     def has(one: Subject, name: str) -> bool:
         fpros = (fpro for service in one.services for fpro in service.fpr.fpros)

@@ -1,4 +1,4 @@
-"""Reads the files, and says what is to be checked: which services stand together, and when."""
+"""Reads the files, and decides which services are checked together, and in which versions."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from flowsig.nslp.uni import SetupRequest
 from flowsig.pm.module import Module
 
 _compiled: list[Module] = []
-"""Held, so that the catalogue gives the same ones when the network is built."""
+"""These references keep the catalogue's modules alive, so that they are compiled only once."""
 
 
 def _fault(pm: Pm) -> str | None:
@@ -38,14 +38,16 @@ _Key = tuple[str, str, str, str]
 
 
 class Subject(NamedTuple):
+    """One thing to check: services that run together, an update, or Click configurations."""
+
     title: str
     services: tuple[Service, ...] = ()
     configurations: tuple[tuple[str, str], ...] = ()
-    """Click files in a row, each with its text."""
+    """The names and texts of Click files that are chained in a row."""
     is_final: bool = True
-    """Options such as --deny are about what stands at the end."""
+    """Whether it still runs at the end of the files. Options such as --deny apply only then."""
     replaces: Service | None = None
-    """If this is given, only the difference is asked for."""
+    """If this is given, only the difference from it is checked."""
 
     def network(self) -> Network:
         if self.configurations:
@@ -56,7 +58,7 @@ class Subject(NamedTuple):
 
 
 def subjects_of(files: Sequence[str]) -> list[Subject]:
-    """Raises CommandError. At least one of them is final."""
+    """Returns what to check, of which at least one is final. Raises CommandError."""
     are_click = set(map(_is_click, files))
     if len(are_click) > 1:
         raise CommandError(
@@ -76,7 +78,7 @@ def subjects_of(files: Sequence[str]) -> list[Subject]:
 
 
 def _is_click(file: str) -> bool:
-    """By its name; or else by an arrow or a declaration ahead of any command."""
+    """Recognises a Click file by its name, or by an arrow or a declaration and no command."""
     path = Path(file)
     if file == "-" or path.suffix.lower() in (".svc", ".toml") or not path.is_file():
         return path.suffix.lower() == ".click"
@@ -111,7 +113,7 @@ def _key(change: Change) -> _Key:
 
 
 def _replayed(changes: Sequence[Change]) -> Iterator[Subject]:
-    """What stands at the end is checked together. What went before is checked by itself."""
+    """Yields each replaced version and each update alone, and then the final services together."""
     keys = {_key(each) for each in changes if isinstance(each.request, SetupRequest)}
     ids = Counter(service for service, *_ in keys)
     standing: dict[_Key, tuple[Service, Change]] = {}

@@ -21,6 +21,8 @@ Sections = dict[str, dict[str, object]]
 
 
 class Setting(NamedTuple):
+    """One `--set` option. With no node, it applies to all."""
+
     node: str | None
     section: str
     key: str
@@ -40,7 +42,10 @@ def parse_setting(text: str, lab: Lab) -> Setting:
 def write(
     lab: Lab, extra: Sequence[Setting], operator: LabNode, targets: Sequence[tuple[str, int]]
 ) -> None:
-    """`targets` are the addresses and ports that the file sends requests to."""
+    """Writes all files of a lab.
+
+    `targets` are the addresses and ports that requests are sent to.
+    """
     authority = pki.Authority.create(lab.folder(operator) / "pki")
     authority.issue(Role.ADMIN, "operator", authority.folder / "operator.pem")
     reaching = []
@@ -64,7 +69,7 @@ def write(
             write_operator_file(lab.folder(node), reaching[-1])
     for node in lab.nodes.values():
         if not node.is_platform:
-            # Has a sigmgr.conf too, so that no command run there reads the machine's own.
+            # It gets a sigmgr.conf too, so that no command run there reads the machine's own.
             write_file(lab.folder(node) / "sigmgr.conf", paths(lab, node))
             write_operator_file(lab.folder(node), reaching[0])
     for name in tenants:
@@ -124,6 +129,7 @@ def write_operator_file(
 def write_file(
     path: Path, sections: Sections, node: str = "", extra: Sequence[Setting] = ()
 ) -> settings.Settings:
+    """Writes a configuration file with the node's `--set` options, and checks it."""
     sections = {title: dict(values) for title, values in sections.items()}
     for each in extra:
         if each.node in (None, node):

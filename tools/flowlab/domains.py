@@ -1,4 +1,4 @@
-"""Works out the nodes of a topology, and what each one's configuration says. Touches nothing."""
+"""Works out the nodes of a topology and their configuration, without changing the machine."""
 
 from __future__ import annotations
 
@@ -22,13 +22,15 @@ _ETCD_CLIENTS, _ETCD_PEERS = 2379, 2380
 
 
 class Domains:
+    """The nodes, links and addresses of all providers in a topology."""
+
     def __init__(
         self, topology: Topology, client: dict[int, HostAddress], server: dict[int, HostAddress]
     ) -> None:
         self._topology = topology
         self.nodes: dict[str, LabNode] = {}
         self._offers: dict[str, Sections] = {}
-        """By platform: its [nic] sections."""
+        """The [nic] sections of each platform."""
         self._members: dict[str, list[str]] = {}
         self._nics, self._segments = count(1), count(1)
         for number, provider in enumerate(topology.providers, 1):
@@ -42,7 +44,7 @@ class Domains:
         self.nodes[node].nics[name] = Nic(next(self._nics), segment, list(addresses))
 
     def _cable(self, *ends: tuple[str, str, str]) -> None:
-        """Each end is a node, its new NIC and its address."""
+        """Links two nodes. Each end is a node, its new NIC and that NIC's address."""
         segment = next(self._segments)
         for (node, nic, address), far in zip(ends, reversed(ends), strict=True):
             self._nic(node, nic, segment, address)
@@ -145,12 +147,12 @@ class Domains:
         self._offers.setdefault(platform, {})[f"nic {nic}"] = offer
 
     def write(self, lab: Lab, extra: Sequence[Setting]) -> None:
-        """Each node's configuration and certificates."""
+        """Writes each node's configuration and certificates."""
         for provider in self._topology.providers:
             self._write_provider(lab, provider, extra)
         for node in self.nodes.values():
             if not node.is_platform:
-                # So that no command run there reads the machine's own.
+                # Without this file, a command run there would read the machine's own.
                 configuration.write_file(
                     lab.folder(node) / "sigmgr.conf", configuration.paths(lab, node)
                 )
@@ -187,7 +189,7 @@ class Domains:
             configuration.write_operator_file(lab.tenant_folder(name), reaching, asking)
 
     def _prefixes(self, provider: Provider) -> str:
-        """Those of the end points behind its platforms."""
+        """Returns the prefixes of the end points behind a provider's platforms."""
         offers = (self._offers.get(name, {}) for name in provider.platforms)
         nics = (nic for each in offers for nic in each.values())
         return " ".join(str(nic["prefixes"]) for nic in nics if "prefixes" in nic)

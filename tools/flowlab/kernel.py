@@ -41,6 +41,7 @@ def inside(namespace: str) -> Iterator[None]:
 
 
 def ip(commands: Iterable[str], *, check: bool = True) -> None:
+    """Runs `ip` commands in one batch. With `check`, the first failure raises LabError."""
     lines = list(commands)
     options = ["-batch", "-"] if check else ["-force", "-batch", "-"]
     done = subprocess.run(
@@ -53,7 +54,7 @@ def ip(commands: Iterable[str], *, check: bool = True) -> None:
 
 
 def set_sysctls(values: dict[str, int]) -> None:
-    """Below /proc/sys/net. A key is absent where its kernel module is, and then needs no value."""
+    """Sets keys below /proc/sys/net. It skips those whose kernel module is not loaded."""
     for key, value in values.items():
         with suppress(FileNotFoundError):
             Path("/proc/sys/net", key).write_text(str(value))
@@ -91,7 +92,7 @@ def runs_in(pid: int, namespace: str) -> bool:
 
 
 def end_processes(namespaces: Iterable[str]) -> None:
-    """Kills all that runs in them, again and again, since one process may restart another."""
+    """Kills all processes in the namespaces. It repeats that, as one may restart another."""
     targets = {_identity(NAMESPACES / each) for each in namespaces} - {None}
     for _ in range(_KILL_ROUNDS):
         others = (int(each) for each in os.listdir("/proc") if each.isdigit())

@@ -1,4 +1,4 @@
-"""up, reboot and down."""
+"""Builds, reboots and removes labs."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _interrupts(how: int) -> Iterator[None]:
 
 @contextmanager
 def _locked(name: str) -> Iterator[None]:
-    """One up, reboot or down of a lab at a time."""
+    """Holds a lab's lock, so that only one up, reboot or down runs at a time."""
     descriptor = os.open(record.home_of(name), os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -43,6 +43,10 @@ def new_disk(name: str) -> str:
 
 
 def up(lab: Lab, configure: Callable[[], None]) -> None:
+    """Builds a lab and starts its daemons.
+
+    After a failure or an interrupt, it removes all again.
+    """
     os.umask(0o022)  # daemons that give root up must still reach their folders
     with _interrupts(signal.SIG_BLOCK):
         _claim(lab)
@@ -78,7 +82,7 @@ def _claim(lab: Lab) -> None:
 
 
 def reboot(name: str, node_names: Sequence[str]) -> None:
-    """With no name, every platform."""
+    """Reboots the named nodes, or every platform if none is named."""
     os.umask(0o022)
     lab = record.load(name)
     platforms = [each for each, node in lab.nodes.items() if node.is_platform]
@@ -100,7 +104,7 @@ def reboot(name: str, node_names: Sequence[str]) -> None:
 
 
 def _boot(lab: Lab, nodes: dict[str, LabNode], sysctls: dict[str, dict[str, int]]) -> None:
-    """`sysctls` go by namespace."""
+    """Builds and starts nodes. `sysctls` has the values to restore, by namespace."""
     hosts = [node for node in nodes.values() if not node.lives_with]
     network.build_nodes(lab, hosts)
     for namespace, values in sysctls.items():
@@ -122,7 +126,7 @@ def _boot(lab: Lab, nodes: dict[str, LabNode], sysctls: dict[str, dict[str, int]
 
 
 def down(name: str) -> bool:
-    """Returns whether there was such a lab."""
+    """Removes a lab. Returns whether there was one."""
     home = record.home_of(name)
     if not home.exists():
         return False

@@ -56,7 +56,7 @@ def build_switch(lab: Lab) -> None:
 
 
 def build_nodes(lab: Lab, nodes: Sequence[LabNode]) -> None:
-    """With no NIC yet."""
+    """Creates the nodes' namespaces, which have no NIC yet."""
     kernel.ip(f"netns add {lab.namespace(node)}" for node in nodes)
     for node in nodes:
         with kernel.inside(lab.namespace(node)):
@@ -66,7 +66,7 @@ def build_nodes(lab: Lab, nodes: Sequence[LabNode]) -> None:
 
 
 def forwarding_of(namespace: str) -> dict[str, int]:
-    """As sysctls. None if the namespace is gone."""
+    """Returns a namespace's forwarding sysctls, or an empty dict if it is gone."""
     if not (kernel.NAMESPACES / namespace).exists():
         return {}
     with kernel.inside(namespace):
@@ -94,7 +94,7 @@ def plug(lab: Lab, nodes: Sequence[LabNode]) -> None:
 
 
 def prepare_for_xdp(lab: Lab, node: LabNode, names: Collection[str]) -> None:
-    """A veth gives XDP what a wire would, and takes frames from it, only if its other end is so."""
+    """Sets the switch's ends of veths up, so that XDP gets and sends frames as on a real NIC."""
     with kernel.inside(lab.switch):
         for name in node.nics.keys() & names:
             features = ("tx", "off", "txvlan", "off", "gro", "on")
@@ -122,7 +122,7 @@ def _setup_commands(node: LabNode) -> Iterator[str]:
 
 
 def unplug(lab: Lab, nodes: Sequence[LabNode]) -> None:
-    """At once, whereas a deleted namespace keeps its links for as long as anything holds it."""
+    """Deletes the nodes' links now. A deleted namespace keeps them while anything holds it."""
     ports = [nic.port for node in nodes for nic in node.nics.values()]
     with kernel.inside(lab.switch):
         # One deletion of a group waits for the kernel once, not once for each link. Ports may

@@ -1,4 +1,4 @@
-"""Works out nodes, segments, addresses and routes from FPRs. Touches nothing."""
+"""Works out nodes, segments, addresses and routes from FPRs, without changing the machine."""
 
 from __future__ import annotations
 
@@ -31,14 +31,14 @@ class Plan(NamedTuple):
     nodes: dict[str, LabNode]
     operator: LabNode
     notes: list[str]
-    """What of the file the lab leaves out."""
+    """These tell the user which parts of the file the lab leaves out."""
 
 
 class _End(NamedTuple):
     node: LabNode
     nic: str
     address: str
-    """Empty if the file gives none that a NIC can have."""
+    """It is empty if the file gives no address that a NIC can have."""
 
 
 class _EdgeHost(NamedTuple):
@@ -60,7 +60,10 @@ def _usable(address: str) -> bool:
 
 
 def host_addresses(defaults: Sequence[str], given: Sequence[str]) -> dict[int, HostAddress]:
-    """One of each IP version; its prefix is the range that platforms route to the host."""
+    """Returns a host's address for each IP version.
+
+    Platforms route its whole prefix to the host.
+    """
     chosen: dict[int, HostAddress] = {}
     for text in (*defaults, *(word.strip() for each in given for word in each.split(","))):
         try:
@@ -80,7 +83,7 @@ def plan(
 
 
 def _open_interfaces(fpro: Fpro, direction: Direction) -> list[Interface]:
-    """Those that no tunnel takes."""
+    """Returns the interfaces of this direction that are not the end of a tunnel."""
     taken = {action.interface for action in fpro.actions if action.kind in INNER_TUNNELS}
     return [
         each for each in fpro.interfaces if each.direction is direction and each.name not in taken
@@ -94,7 +97,7 @@ def _has_gap_after(fpr: Fpr, position: int) -> bool:
 
 def _modules(fpro: Fpro) -> Iterator[Module]:
     for pm in fpro.pms:
-        # One that cannot run meets its refusal when the file is sent.
+        # A PM that cannot run is refused later, when the file is sent.
         with suppress(PmError):
             if not catalogue.is_plain(pm):
                 yield catalogue.configure(pm)
@@ -114,7 +117,7 @@ class _Planner:
         self._notes: list[str] = []
         self._nics: list[Nic] = []
         self._owners: dict[str, _End] = {}
-        """Of the addresses that the file gives to platforms' interfaces."""
+        """The interface that has each address that the file gives."""
         fpros = [fpro for fpr in fprs for fpro in fpr.fpros]
         for fpro in fpros:
             self._add_platform(fpro.platform)
@@ -150,7 +153,7 @@ class _Planner:
             self._add_edges(fpr)
         for fpr in self._fprs:
             self._add_what_pms_need(fpr)
-        # Last, so that a tunnel between two control addresses still leaves by its own NIC.
+        # This comes last, so that a tunnel between control addresses still uses its own NIC.
         self._add_control_network()
         for node in self._nodes.values():
             node.routes = list(dict.fromkeys(node.routes))
@@ -195,7 +198,7 @@ class _Planner:
                 end.node.wire_nics.append(end.nic)
 
     def _ends(self, fpro: Fpro, interfaces: Sequence[Interface]) -> list[_End]:
-        """Without what the lab leaves out."""
+        """Returns these interfaces as ends of links, except those that the lab leaves out."""
         node = self._platforms.get(fpro.platform.name)
         return [
             _End(node, each.nic, each.address if _usable(each.address) else "")
@@ -214,7 +217,7 @@ class _Planner:
         return nic
 
     def _address_on(self, node: LabNode, nic: str, version: int, wanted: str = "") -> str:
-        """One of the lab's own is added if the NIC has none of that version."""
+        """Returns a NIC's address of this IP version, adding one if it has none."""
         addresses = self._assign(_End(node, nic, "")).addresses
         for address in (wanted, *addresses):
             if address and _version(address) == version:
@@ -281,7 +284,10 @@ class _Planner:
         return sorted(egresses, key=lambda each: each.name in detours)
 
     def _add_neighbour(self, end: _End, address: str, server_nic: str) -> None:
-        """A next hop or a redirect's target: the server plays it, unless it is someone else."""
+        """Makes a next hop or a redirect's target reachable.
+
+        The server has it if nobody else does.
+        """
         if address in (str(each.ip) for each in self._client.addresses.values()):
             return
         if any(node.address == address for node in self._platforms.values()):

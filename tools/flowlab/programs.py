@@ -47,7 +47,10 @@ def _environment(lab: Lab, node: LabNode, script: Path) -> dict[str, str]:
 def on_node(
     lab: Lab, node: LabNode, command: Sequence[str], flowlab: str = sys.argv[0]
 ) -> tuple[list[str], dict[str, str]]:
-    """The arguments and environment. Flowsig's commands are taken from beside `flowlab`."""
+    """Returns the arguments and environment that run a command on a node.
+
+    Flowsig's commands are taken from the folder of `flowlab`.
+    """
     environment = _environment(lab, node, Path(flowlab).absolute())
     if shutil.which(command[0], path=environment["PATH"]) is None:
         raise NoSuchCommand(f"{command[0]!r} is not a command")
@@ -55,7 +58,7 @@ def on_node(
 
 
 def exec_on_node(lab: Lab, node: LabNode, command: Sequence[str], tenant: str | None) -> NoReturn:
-    """The command takes this process's place, and so its input, signals and exit status."""
+    """Replaces this process by the command, which so gets its input, signals and exit status."""
     arguments, environment = on_node(lab, node, command)
     if tenant is not None:
         file = lab.tenant_folder(tenant) / "svcmgrd.conf"
@@ -71,7 +74,7 @@ def exec_on_node(lab: Lab, node: LabNode, command: Sequence[str], tenant: str | 
 
 
 def protect(lab: Lab, platforms: dict[str, LabNode]) -> None:
-    """What flowsig-protect.service does at a host's boot."""
+    """Does on each platform what flowsig-protect.service does at a host's boot."""
     wanted = {}
     for name, node in platforms.items():
         try:
@@ -90,7 +93,7 @@ def daemons_of(node: LabNode) -> tuple[str, ...]:
 
 
 def start_etcd(lab: Lab, brokers: dict[str, LabNode]) -> None:
-    """It does not wait: a member answers only once most of the others are there."""
+    """Starts the etcd members without waiting, as one answers only once most others run."""
     for node in brokers.values():
         if node.etcd:
             folder = lab.folder(node)
@@ -112,7 +115,7 @@ def start_etcd(lab: Lab, brokers: dict[str, LabNode]) -> None:
 def start_daemons(
     lab: Lab, platforms: dict[str, LabNode], program: str, word: str = "start"
 ) -> None:
-    """All at once. Raises LabError with the words of each that failed."""
+    """Runs a program on all nodes at once. Raises LabError with the output of each that failed."""
     seconds = _START_TIME + _START_TIME_PER_PLATFORM * len(platforms)
     deadline = time.monotonic() + seconds
     with ExitStack() as stack:
@@ -145,7 +148,7 @@ def start_daemons(
 
 
 def running(lab: Lab, node: LabNode) -> dict[str, int]:
-    """The process ids of those daemons, and of their supervisor, that are alive."""
+    """Returns the process ids of a node's living daemons and their supervisor, by name."""
     noted: dict[str, int] = {}
     with suppress(OSError, ValueError):
         noted |= json.loads((lab.memory(node) / "run" / "pids.json").read_bytes())

@@ -1,4 +1,4 @@
-"""What is known of a lab. It is written down before anything is built, so all can be undone."""
+"""The stored description of a lab. It is written before anything is built, so all can be undone."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _LAB_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,39}")
 
 
 class LabError(Exception):
-    """The lab could not do it."""
+    """A lab cannot be built, changed or read."""
 
     status = 1
 
@@ -24,7 +24,7 @@ class BadInput(LabError):
 
 class Nic(msgspec.Struct):
     number: int
-    """Unique in the lab; it gives the MAC address and the switch port."""
+    """It is unique in the lab, and gives the MAC address and the switch port."""
     segment: int = 0
     addresses: list[str] = []
 
@@ -45,17 +45,19 @@ class Route(msgspec.Struct, frozen=True):
 
 
 class LabNode(msgspec.Struct):
+    """One host of a lab: a platform, a broker, a router or an end host."""
+
     label: str
-    """The node's name in paths and namespaces: its own, unless that is unfit for them."""
+    """The node's name in paths and namespaces. It is its own name, if that is fit for them."""
     address: str = ""
     port: int = 0
     """The control address, and the port of the Internal-NNI, which only a platform has."""
     nics: dict[str, Nic] = {}
     routes: list[Route] = []
-    """Of two with one destination, the earlier is preferred."""
+    """Of two routes with one destination, the earlier is preferred."""
     wire_nics: list[str] = []
     flowstream_keys: dict[str, list[str]] = msgspec.field(default_factory=dict, name="allowances")
-    """Keys of [flowstream], with what the file's PMs need of them."""
+    """The keys of [flowstream] that the file's PMs need, with their values."""
     is_broker: bool = False
     etcd: list[str] = []
     """The options of the etcd member that runs beside a broker."""
@@ -72,7 +74,10 @@ class Lab(msgspec.Struct):
     name: str
     file: str
     disk: str
-    """Holds the nodes' folders. Not under /run: a write to the store must cost what it does."""
+    """The folder of the nodes' folders.
+
+    It is on a disk, so that stores are as slow as real ones.
+    """
     nodes: dict[str, LabNode]
     daemons: bool
     format: int = FORMAT
@@ -98,7 +103,7 @@ class Lab(msgspec.Struct):
         return Path(self.disk, f"tenant+{plain}")
 
     def memory(self, node: LabNode) -> Path:
-        """The folder that a reboot loses."""
+        """Returns the node's folder under /run, which a reboot loses."""
         return home_of(self.name) / "nodes" / node.label
 
     def node(self, name: str) -> LabNode:

@@ -60,14 +60,17 @@ class Topology(NamedTuple):
     peerings: list[Link]
     client: str
     server: str
-    """The platforms that these two are behind."""
+    """This and `client` name the platforms that those two hosts are behind."""
 
     def provider_of(self, platform: str) -> Provider:
         return next(each for each in self.providers if platform in each.platforms)
 
 
 def is_topology(path: Path) -> bool:
-    """If not, it is for `flowsig.lang`, which also says what is wrong with an unreadable one."""
+    """Returns whether the file is a topology.
+
+    `flowsig.lang` reads any other, or reports its fault.
+    """
     try:
         return path.is_file() and describes_providers(read_text(path))
     except CommandError:

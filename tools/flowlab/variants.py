@@ -14,7 +14,7 @@ from flowsig.nslp.model import ActionKind, Fpr, Standby
 
 
 def of(fpr: Fpr) -> Iterator[Fpr]:
-    """Itself, with each standby in place, and with each two: neighbours may both have died."""
+    """Yields the route, and the route with each standby and each pair of standbys in place."""
     yield fpr
     for count in (1, 2):
         for standbys in combinations(fpr.standbys, count):
@@ -35,7 +35,7 @@ def _with(fpr: Fpr, standbys: tuple[Standby, ...]) -> Fpr:
 
 
 def _with_gaps(fpr: Fpr, standby: Standby, position: int) -> Fpr:
-    """With no tunnel to either neighbour, which the lab then joins as it does any gap."""
+    """Puts a standby in place with no tunnels, so that the lab links it as across any gap."""
     fpr = fpr.with_fpro(position, standby.fpro)
     for index, kind in (
         (position - 1, ActionKind.TUN_DOWNSTREAM),

@@ -1,4 +1,9 @@
-"""Shows which hop of a path changes which field of a packet. See docs/flowtrace.md."""
+"""Shows which hop of a path changes which field of a packet. See docs/flowtrace.md.
+
+Start at `tracer`. `syntax` and `probes` parse a probe, `flow` builds its packets, and `sweep` sends
+them with rising TTL. `replies` matches what comes back, `changes` and `inference` draw conclusions,
+and `report` prints them.
+"""
 
 from flowtrace.errors import BadInput, TraceError
 from flowtrace.packet import Packet

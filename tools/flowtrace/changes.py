@@ -44,6 +44,7 @@ def _extent(quote: Packet | None) -> Literal["full", "partial", "short"] | None:
 
 
 def between(sent: Packet, quote: Packet) -> Iterator[Change]:
+    """Yields the differences between a probe and a router's quote of it."""
     has_other_options = False
     for field in {**sent, **quote}:
         if quote.layer != sent.layer and not field.startswith("ip."):
@@ -114,7 +115,7 @@ def _shows(hop: Hop, field: str) -> bool:
 
 
 def _echoed(sent: Packet, answer: Packet) -> Iterator[tuple[Change, str]]:
-    """What an answer repeats of its probe."""
+    """Yields the fields of a probe that its answer repeats, each with the evidence in words."""
     caveat = "; the change may also be on the way back"
     yield Change("ip.dst", sent["ip.dst"], answer["ip.src"]), "the answer's source" + caveat
     if sent.layer == "icmp" and sent["icmp.type"] == p.ECHO_REQUEST[sent.version]:

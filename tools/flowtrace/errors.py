@@ -1,4 +1,4 @@
-"""What keeps a trace from being made."""
+"""flowtrace's errors."""
 
 
 class TraceError(Exception):

@@ -24,6 +24,8 @@ _DRAWN = frozenset(
 
 
 class Flow:
+    """Builds the probes of one trace."""
+
     def __init__(
         self, probe: Probe, source: str, destination: str, port: int, *, is_held: bool = False
     ) -> None:
@@ -38,7 +40,8 @@ class Flow:
         icmp = p.ICMP if self._version == 4 else p.ICMP6
         self.protocol = {"tcp": p.TCP, "udp": p.UDP, "icmp": icmp}[probe.layer]
         self.is_connection = probe.layer == "tcp" and (is_held or not probe.is_syn)
-        """Whether its segments belong to a connection, which overtaking ones would upset."""
+        """Whether its segments belong to a TCP connection, so that they must be sent one at a time.
+        """
         self._label = 1 + secrets.randbelow(2**20 - 1)
         self._token = secrets.token_bytes(6)
         self._seq = secrets.randbits(32)
@@ -50,7 +53,7 @@ class Flow:
         self._drawn = _DRAWN - chosen
 
     def follow(self, other: Flow) -> None:
-        """Goes on with the other's sequence numbers, as a box may take the two for one."""
+        """Continues the other flow's sequence numbers, as a middlebox may take the two for one."""
         self._seq = other._seq
 
     def make(self, ttl: int) -> Packet:
@@ -63,7 +66,7 @@ class Flow:
         payload = probe.payload
         if probe.layer == "tcp":
             if not self.is_connection:
-                # Rising, as a firewall takes a SYN with a lower number for a stray.
+                # The number rises, as a firewall takes a SYN with a lower one for a stray.
                 self._seq = (self._seq + 2**16 + secrets.randbits(16)) % 2**32
             header |= {"seq": self._seq, "flags": p.SYN, "win": self._window + self._count}
             header["hlen"] = 5 + len(probe.options) // 4

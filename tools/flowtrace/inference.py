@@ -16,18 +16,20 @@ _ADDRESSES = ("ip.src", "ip.dst")
 
 
 class Prober(Protocol):
+    """Sends a further probe with these TTLs, and returns the hops."""
+
     def __call__(
         self, probe: Probe, ttls: Sequence[int], *, is_marked: bool = False, once: bool = False
     ) -> Iterable[Hop]: ...
 
 
 def from_quotes(hops: Sequence[Hop]) -> list[Finding]:
-    """What the trace's own replies betray."""
+    """Returns the NATs that the trace's own replies reveal."""
     return _distinct(_destination_nat(hops), _stale_checksum(hops))
 
 
 def by_probing(probe: Probe, hops: Sequence[Hop], ask: Prober) -> tuple[list[Finding], int]:
-    """The same, and what further probes betray. Also the last hop that showed no sign of a NAT."""
+    """Returns what replies and further probes reveal, and the last hop with no sign of a NAT."""
     known = from_quotes(hops)
     before = min((each.by for each in known), default=256)
     marked, tested = _restoring_nat(probe, [hop for hop in hops if hop.ttl < before], ask)
@@ -35,7 +37,7 @@ def by_probing(probe: Probe, hops: Sequence[Hop], ask: Prober) -> tuple[list[Fin
 
 
 def _distinct(*findings: Finding | None) -> list[Finding]:
-    """One NAT may leave several signs. The first names it best."""
+    """Keeps the first of the findings that overlap, since one NAT may leave several signs."""
     kept: list[Finding] = []
     for each in filter(None, findings):
         if all(each.by <= other.after or each.after >= other.by for other in kept):
@@ -55,13 +57,13 @@ def _destination_nat(hops: Sequence[Hop]) -> Finding | None:
 
 
 def _summed_changes(hop: Hop) -> list[str]:
-    """The changes that the transport checksum covers."""
+    """Returns the changed fields that the transport checksum covers."""
     fields = (each.field for each in hop.changes if each.field not in ROUTINE)
     return [each for each in fields if each in (*_ADDRESSES, "ip.proto") or each[:3] != "ip."]
 
 
 def _stale_checksum(hops: Sequence[Hop]) -> Finding | None:
-    """Many NATs put the address back into a quote, and leave the checksum as it was outside."""
+    """Finds a NAT that restores the address in a quote, but not the checksum, as many do."""
     after = 0
     for hop in hops:
         field = f"{hop.sent.layer}.checksum"
@@ -81,7 +83,10 @@ def _stale_checksum(hops: Sequence[Hop]) -> Finding | None:
 
 
 def _restoring_nat(probe: Probe, hops: Sequence[Hop], ask: Prober) -> tuple[Finding | None, int]:
-    """UDP cannot carry the mark, as it writes every zero as 0xFFFF. An echo stands in for it."""
+    """Finds a NAT that restores quotes wholly, with probes from `MarkedFlow`.
+
+    UDP cannot carry the mark, as it writes every zero as 0xFFFF, so an echo stands in for it.
+    """
     routers = [hop for hop in hops if hop.quote and hop.kind == EXPIRED]
     kept = {key: value for key, value in probe.ip.items() if key != "id"}
     tests = [(Probe(ip=kept, layer="icmp"), routers)]
@@ -111,7 +116,7 @@ def _restoring_nat(probe: Probe, hops: Sequence[Hop], ask: Prober) -> tuple[Find
 
 
 def _proxy_or_firewall(probe: Probe, hops: Sequence[Hop], ask: Prober) -> Iterator[Finding]:
-    """TCP is answered at a distance at which an echo is still under way."""
+    """Finds a middlebox that answers TCP at a distance at which an echo is still under way."""
     last = hops[-1] if hops else None
     if not probe.is_syn or last is None or last.reply is None or last.reply.layer != "tcp":
         return

@@ -45,7 +45,7 @@ class _Output(Observer):
             self._report = report.Text(options.host, name_of, is_verbose=options.verbose)
 
     def _writer(self) -> pcap.Writer | None:
-        """Opened late, so that a run that cannot start leaves an older file alone."""
+        """Opens the capture late, so that a run that cannot start leaves an old file alone."""
         if self._capture is None and self._path is not None:
             try:
                 file = self._stack.enter_context(Path(self._path).open("wb"))  # noqa: SIM115

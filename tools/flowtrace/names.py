@@ -8,7 +8,7 @@ import threading
 import time
 
 _TIMEOUT = 2.0
-"""Seconds, for all look-ups together."""
+"""The seconds that all look-ups together may take."""
 
 
 class Names:

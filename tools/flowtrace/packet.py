@@ -51,7 +51,7 @@ def pack(layout: Layout, values: Mapping[str, int]) -> bytes:
 
 
 def _unpack(layout: Layout, data: bytes) -> Iterator[tuple[str, int]]:
-    """As many fields as are there."""
+    """Yields as many of a header's fields as the data hold."""
     data = data[: size_of(layout)]
     number, left = int.from_bytes(data), 8 * len(data)
     for name, bits in layout.items():
@@ -62,7 +62,7 @@ def _unpack(layout: Layout, data: bytes) -> Iterator[tuple[str, int]]:
 
 
 def pseudo_header(source: str, destination: str, protocol: int, size: int) -> bytes:
-    """Bytes with the same sum as that of either IP version."""
+    """Returns bytes with the same sum as the pseudo-header, for either IP version."""
     if protocol == ICMP:
         return b""
     return ip_address(source).packed + ip_address(destination).packed + _words(protocol, size)
@@ -111,7 +111,7 @@ class Packet(Mapping[str, Any]):
         self.transport = self.data[start:]
         self.layer = "" if is_later_fragment else _LAYERS.get(self.protocol, "")
         self.option_bytes: bytes | None = None
-        """None unless all of TCP's options are there."""
+        """TCP's options as bytes, or None unless all of them are there."""
         if self.layer:
             self._read_transport()
 
@@ -137,7 +137,7 @@ class Packet(Mapping[str, Any]):
             self._fields[name] = _option_value(first, body)
 
     def shows(self, field: str) -> bool:
-        """Whether enough is there to tell the field's value, or that the packet has none."""
+        """Returns whether enough is there to tell the field's value, or its absence."""
         if field == "payload":
             return self.is_whole and field in self
         if field in self or field == "ip.options":
@@ -146,7 +146,7 @@ class Packet(Mapping[str, Any]):
 
     @property
     def has_right_checksum(self) -> bool:
-        """Of the transport header, in a whole packet."""
+        """Whether the transport checksum is right. The packet must be whole."""
         size = len(self.transport)
         pseudo = pseudo_header(self["ip.src"], self["ip.dst"], self.protocol, size)
         return checksum(pseudo + self.transport) == 0

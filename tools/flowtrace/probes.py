@@ -1,4 +1,4 @@
-"""What the parts of a probe mean. The names are tracebox's."""
+"""Turns the parts of a probe into header fields and options. The names are tracebox's."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _SHORTHANDS = {
 
 @dataclass
 class Probe:
-    """What the user chose. The rest is drawn when it is sent."""
+    """The fields that the user chose. The others get random values when it is sent."""
 
     needs_ip6: bool = False
     ip: dict[str, int] = field(default_factory=dict)
@@ -124,13 +124,13 @@ def _numbers(part: Part, widths: dict[str, int], *, in_order: bool = False) -> d
 
 
 def _fields(part: Part, **fields: tuple[int, int]) -> bytes:
-    """Each field is its width in bytes and its default."""
+    """Encodes a part's fields. Each is given as its width in bytes and its default."""
     given = _numbers(part, {key: 8 * size for key, (size, _) in fields.items()}, in_order=True)
     return b"".join(given.get(key, usual).to_bytes(size) for key, (size, usual) in fields.items())
 
 
 def _data(part: Part, bits: int = 8) -> bytes:
-    """Strings and numbers, one after the other."""
+    """Joins a part's strings and numbers into bytes."""
     for key in part.keys.keys() - {"data", "cookie"}:
         raise BadInput(f"probe: {part.name} has no key {quoted(key)}")
     return b"".join(
@@ -154,7 +154,7 @@ def _any_option(part: Part) -> bytes:
 
 
 def _mp_capable(part: Part) -> bytes:
-    """A SYN has a key in version 0 (RFC 6824), and none in version 1 (RFC 8684)."""
+    """Encodes MP_CAPABLE. A SYN has a key in version 0 (RFC 6824), and none in 1 (RFC 8684)."""
     given = _numbers(part, {"skey": 64, "rkey": 64, "csum": 1, "version": 4})
     keys = b"".join(given[each].to_bytes(8) for each in ("skey", "rkey") if each in given)
     version = given.get("version", 0 if keys else 1)

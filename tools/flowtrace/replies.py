@@ -28,7 +28,7 @@ _WEIGHTS = {
     "tcp.seq": 32, "tcp.timestamp": 32, "payload": 32, "ip.flowlabel": 20, "ip.id": 16,
     "tcp.src": 16, "udp.src": 16, "icmp.id": 16, "udp.checksum": 8, "tcp.win": 8, "icmp.seqno": 8,
 }
-"""Roughly the bits by which a field that came back unchanged speaks for a probe."""
+"""For each field, roughly the bits of evidence that a match gives for a probe."""
 # fmt: on
 _MIN_SCORE = 32
 _FLOW = ("ip.dst", "ip.proto", "tcp.dst", "udp.dst")
@@ -50,7 +50,7 @@ class Reply:
 
 
 def read(data: bytes, time_ns: int) -> Reply | None:
-    """None for what cannot be a reply."""
+    """Parses a received packet. Returns None if it cannot be a reply."""
     try:
         packet = Packet(data)
         if "payload" not in packet:
@@ -82,7 +82,7 @@ def _error(packet: Packet, time_ns: int) -> Reply | None:
 
 
 def _split(error: Packet) -> tuple[bytes, bytes]:
-    """The quote, and the extension of RFC 4884 that may follow it."""
+    """Returns an ICMP error's quote, and the extension of RFC 4884 that may follow it."""
     body: bytes = error["payload"]
     if error.version == 4:
         size = 4 * error.transport[5]
@@ -96,7 +96,7 @@ def _split(error: Packet) -> tuple[bytes, bytes]:
 
 
 def _labels(extension: bytes) -> tuple[int, ...]:
-    """RFC 4950."""
+    """Returns the MPLS labels in an ICMP extension (RFC 4950)."""
     objects = extension[4:] if extension[:1] == b"\x20" else b""
     while 4 <= (size := int.from_bytes(objects[:2])) <= len(objects):
         if objects[2:4] == _MPLS_STACK:
@@ -106,7 +106,7 @@ def _labels(extension: bytes) -> tuple[int, ...]:
 
 
 def candidates(reply: Reply, probes: Sequence[Packet]) -> list[int]:
-    """The positions of the probes that fit best: none for others' traffic, several if in doubt."""
+    """Returns the positions of the probes that fit best. Other traffic fits none."""
     if reply.quote is None:
         scores = [_answer_score(reply.packet, each) for each in probes]
     else:
@@ -137,7 +137,7 @@ def next_seq(probe: Packet) -> int:
 
 
 def acknowledges(answer: Packet, probe: Packet) -> bool:
-    """A SYN may be acknowledged without its data."""
+    """Returns whether the answer acknowledges the probe. A SYN's data may be left out."""
     numbers = [next_seq(probe)]
     if probe["tcp.flags"] & p.SYN:
         numbers.append((probe["tcp.seq"] + 1) % 2**32)

@@ -198,7 +198,7 @@ def _what(finding: Finding) -> str:
 
 
 def _limits(trace: Trace) -> Iterator[str]:
-    """What the trace cannot tell."""
+    """Yields sentences on what the trace cannot tell."""
     answer = trace.answer
     if answer and answer.reply and answer.reply.get("tcp.flags", 0) & p.SYN:
         yield from _negotiation(answer.sent, answer.reply, trace)

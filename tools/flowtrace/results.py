@@ -1,4 +1,4 @@
-"""What a trace gives."""
+"""The results of a trace, which scripts may use."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from flowtrace.packet import Packet
 
 @dataclass(frozen=True)
 class Change:
-    """`old` is None for a field that was added, and `new` for one that was removed."""
+    """One changed field. `old` is None if it was added, and `new` if it was removed."""
 
     field: str
     old: Any
@@ -19,18 +19,20 @@ class Change:
 
 @dataclass(frozen=True)
 class Hop:
+    """One probe, and the reply to it."""
+
     ttl: int
     sent: Packet
     address: str | None = None
-    """None if the hop is silent."""
+    """It is None if the hop is silent."""
     rtt_ms: float | None = None
     kind: str | None = None
-    """Of the reply, such as `time exceeded` or `SYN+ACK`."""
+    """The kind of the reply, such as `time exceeded` or `SYN+ACK`."""
     reply: Packet | None = None
     quote: Packet | None = None
     quoted: Literal["full", "partial", "short", "damaged"] | None = None
     changes: tuple[Change, ...] = ()
-    """Since the probe was sent, wherever they were made."""
+    """All changes since the probe was sent, wherever they were made."""
     is_last: bool = False
     """The probe ended here for another reason than its TTL."""
     labels: tuple[int, ...] = ()
@@ -52,7 +54,7 @@ class Finding:
     old: Any = None
     new: Any = None
     inferred_from: str | None = None
-    """None for what was seen in a quote."""
+    """The evidence in words, or None for what was seen in a quote."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Trace:
 
     @property
     def answer(self) -> Hop | None:
-        """The last hop, if the destination answered there, or something in its name."""
+        """The last hop, if the destination answered there, or something did in its name."""
         last = self.hops[-1] if self.hops else None
         if last and last.is_last and (last.address == self.destination or last.quoted is None):
             return last

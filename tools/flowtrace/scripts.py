@@ -14,7 +14,7 @@ _INLINE = "<inline>"
 
 
 def run(path: str | None, inline: str | None, tracer: Tracer, arguments: list[str]) -> int:
-    """A file's `main(tracer, arguments)` gives the exit status. Inline code has those two names."""
+    """Runs a file's `main(tracer, arguments)`, or inline code. Returns the exit status."""
     name = _INLINE if path is None else path
     source = (inline or "") if path is None else Path(path).read_bytes()
     module = sys.modules["flowtrace_script"] = ModuleType("flowtrace_script")

@@ -28,7 +28,7 @@ _DROP, _KEEP = (_RETURN, 0, 0, 0), (_RETURN, 0, 0, 2**17)
 
 
 class Route:
-    """The two ends of a path."""
+    """The source and destination addresses of a path, with sockets for it."""
 
     def __init__(self, host: str, version: int | None, interface: str | None) -> None:
         self._interface = interface
@@ -68,7 +68,7 @@ class Route:
 
     @contextmanager
     def port(self, layer: str, *, is_mute: bool = False) -> Iterator[int]:
-        """A port that no other program gets. The kernel sends no reset from a mute one."""
+        """Reserves a source port for the block. The kernel sends no reset from a mute one."""
         if layer == "icmp":
             yield 1 + secrets.randbelow(0xFFFF)
             return
@@ -82,7 +82,7 @@ class Route:
 
 
 def _addresses(host: str, version: int | None) -> list[tuple[str, int]]:
-    """Each with its scope."""
+    """Resolves a host to its addresses, each with its IPv6 scope id."""
     try:
         found = socket.getaddrinfo(host, None, _FAMILIES[version], socket.SOCK_DGRAM)
     except (OSError, ValueError) as error:
@@ -131,7 +131,7 @@ class RawSockets:
             self._poll.register(receiver, select.POLLIN)
 
     def send(self, data: bytes) -> int:
-        """Gives the time in nanoseconds."""
+        """Sends a packet, and returns the time in nanoseconds."""
         now = time.time_ns()
         try:
             self._sender.sendto(data, self._route.address())
@@ -144,7 +144,7 @@ class RawSockets:
         return now
 
     def receive(self, seconds: float) -> Iterator[tuple[bytes, int]]:
-        """The packets that have come, with the kernel's times."""
+        """Waits up to `seconds`, and yields what has come, with the kernel's timestamps."""
         for descriptor, _ in self._poll.poll(1000 * max(seconds, 0)):
             receiver = self._receivers[descriptor]
             for _ in range(_BATCH):

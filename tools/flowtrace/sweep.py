@@ -20,7 +20,7 @@ Recorder = Callable[[int, Packet], None]
 _HEAD_START = 0.025
 """Seconds after which the next hop is probed without waiting for this one."""
 _MAX_SILENCE = 5
-"""Hops in a row, when they are probed one at a time."""
+"""When hops are probed one at a time, this many silent ones in a row end the trace."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Sweep:
         self._sent: list[_Sent] = []
         self._tries = Counter[int]()
         self._deadlines: dict[int, float] = {}
-        """By TTL, of the probes under way."""
+        """When each probe under way times out, by its TTL."""
         self._answered: dict[int, Hop] = {}
         self._is_one_at_a_time = flow.is_connection
         self._next_at = 0.0
@@ -72,7 +72,7 @@ class Sweep:
         return Hop(ttl, next(each.packet for each in self._sent if each.ttl == ttl))
 
     def _due(self) -> int | None:
-        """The lowest TTL that wants a probe."""
+        """Returns the lowest TTL that needs a probe now, if any."""
         if self._is_one_at_a_time and self._deadlines:
             return None
         for ttl in self._open:
@@ -96,7 +96,7 @@ class Sweep:
         for data, time_ns in self._sockets.receive(min(wakes, default=now) - now):
             if reply := replies.read(data, time_ns):
                 self._take(reply)
-        # By the time before the sockets were read, so that a pause of this process loses no hop.
+        # `now` is from before the sockets were read, so that a pause here loses no hop.
         self._deadlines = {ttl: end for ttl, end in self._deadlines.items() if end > now}
 
     def _take(self, reply: Reply) -> None:
@@ -122,7 +122,7 @@ class Sweep:
             self._answered.setdefault(ttl, hop_of(ttl, sent.packet, sent.time_ns, reply))
 
     def _distance(self, sent: _Sent, reply: Reply) -> int:
-        """A host that limits its errors may skip the first probes that reach it."""
+        """Returns the hop that replied. A host that limits its errors may skip the first probes."""
         if reply.kind == EXPIRED or reply.quote is None or reply.is_damaged:
             return sent.ttl
         nearest = sent.ttl - reply.quote["ip.ttl"] + 1

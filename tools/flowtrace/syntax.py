@@ -25,7 +25,7 @@ _MAX_DEPTH = 4
 
 @dataclass
 class Part:
-    """Brackets only group, so `sack({{1, 2}})` has the values 1 and 2."""
+    """A header or an option. Brackets only group, so `sack({{1, 2}})` has the values 1 and 2."""
 
     name: str
     values: list[Value] = field(default_factory=list)
@@ -113,7 +113,7 @@ class _Reader:
 
 
 def _unescaped(match: re.Match[bytes]) -> bytes:
-    """As in Lua, where digits are decimal."""
+    """Decodes one escape as Lua does, where digits are decimal."""
     code = match[1]
     if code in _ESCAPED:
         return _ESCAPED[code]

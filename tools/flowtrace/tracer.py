@@ -19,22 +19,24 @@ _DEFAULT_TTL = 64
 
 
 class Observer:
-    """Is told of all that a tracer does."""
+    """Is told of all that a tracer does. Subclasses override what they need."""
 
     def packet(self, time_ns: int, packet: Packet) -> None:
-        pass
+        """Is called for each probe that is sent, and each reply."""
 
     def begin(self, source: str, destination: str, probe: str) -> None:
-        pass
+        """Is called before a trace's first probe."""
 
     def hop(self, hop: Hop) -> None:
-        pass
+        """Is called for each hop, in order."""
 
     def end(self, trace: Trace) -> None:
-        pass
+        """Is called with the finished trace."""
 
 
 class Tracer:
+    """Sends probes to one destination."""
+
     def __init__(
         self,
         host: str,
@@ -62,7 +64,7 @@ class Tracer:
         ttls: Iterable[int] | None = None,
         infer: bool = False,
     ) -> Trace:
-        """Calls `callback` with each hop in order, and stops if that returns something true."""
+        """Probes each hop. Calls `callback` with each in order, and stops if that returns true."""
         parsed, hops = probes.parse(probe, payload), []
         wanted = self._ttls if ttls is None else _checked(ttls)
         with ExitStack() as stack:
@@ -103,7 +105,7 @@ class Tracer:
 
     @contextmanager
     def hold(self) -> Iterator[int]:
-        """A TCP source port on which this host resets nothing, for a connection made by hand."""
+        """Reserves a TCP port from which this host sends no reset, for a hand-made connection."""
         with self._route.port("tcp", is_mute=True) as port:
             self._held.add(port)
             try:

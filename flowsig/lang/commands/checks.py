@@ -21,7 +21,7 @@ DEMANDS = "allow|deny|connect|keep|none"
 
 
 def checked_term(model: DataModel, label: str, text: str) -> str:
-    """The text, if the checker can read it as a CHECK, a FIELD or a PACKET."""
+    """Returns the text if it is a valid CHECK, FIELD or PACKET. Raises CommandError otherwise."""
     if model.catalogue and (fault := model.catalogue.misread(label, text)):
         raise CommandError(fault)
     return text
@@ -34,7 +34,7 @@ checks = Group("Checks")
 
 
 def _entry(model: DataModel, text: str) -> tuple[str, str]:
-    """Takes `from INTERFACE` off the front."""
+    """Splits a leading `from INTERFACE` off, and returns the interface and the rest."""
     given = words(text)
     first, name, rest = (next(given, None) for _ in range(3))
     if first is None or first.text.lower() != "from":
@@ -46,7 +46,7 @@ def _entry(model: DataModel, text: str) -> tuple[str, str]:
 
 
 def expected(model: DataModel, demand: str, text: str) -> Expected | None:
-    """None for `none`."""
+    """Parses an expectation, or returns None for `none`. Raises CommandError."""
     if demand == "none":
         if text and not text.startswith("#"):
             raise CommandError("nothing follows 'none': it takes all expectations away")

@@ -75,7 +75,7 @@ def _request(model: DataModel, kind: Kind, entry: RequestEntry) -> uni.ServiceRe
 
 
 def _check_head(request: uni.SetupRequest, sent_to: str) -> None:
-    """A head answers to the address of its Internal-NNI and to that of its Service-UNI."""
+    """Checks HEAD-ADDRESS, which may be that of the head's Internal-NNI or of its Service-UNI."""
     head = request.fpr.fpros[0].platform
     if request.head not in (head.address, sent_to):
         raise CommandError(

@@ -22,7 +22,7 @@ _GUARD = "With GENERATION, which plan shows, it is refused if the service has ch
 
 
 def _read(path: Path) -> tuple[str, str]:
-    """Its name and its text."""
+    """Returns a service file's name and text. `-` is standard input."""
     is_piped = path.name == "-"
     name, text = STANDARD_INPUT if is_piped else str(path), read_text(None if is_piped else path)
     if not is_service_file(name, text):
@@ -31,6 +31,7 @@ def _read(path: Path) -> tuple[str, str]:
 
 
 def wanted(model: DataModel, name: str, text: str, generation: int | None = None) -> Wanted:
+    """Returns the step that applies a service file, and notes its head for later commands."""
     from flowsig.lang.service_file import reading
 
     found = reading.wanted(text, name, model.catalogue, generation)

@@ -27,8 +27,10 @@ _Path = tuple[str | int, ...]
 
 
 class TomlValue(NamedTuple):
+    """A value in a TOML file, with its line."""
+
     value: Any
-    """A table is a dict of Nodes, and an array a list of them."""
+    """A table is a dict of TomlValues, and an array is a list of them."""
     place: Place
     text_lines: range = range(0)
     """The lines that a multi-line string's text is on."""
@@ -37,11 +39,11 @@ class TomlValue(NamedTuple):
         return CommandError(cause, self.place)
 
     def get(self, key: str, default: Any = None) -> Any:
-        """The plain value of a table's key."""
+        """Returns the plain value of a table's key."""
         return self.value[key].value if key in self.value else default
 
     def each(self, key: str) -> list[TomlValue]:
-        """Of a key that takes one value or a list."""
+        """Returns the values of a key that takes one value or a list."""
         if key not in self.value:
             return []
         node = self.value[key]
@@ -49,7 +51,7 @@ class TomlValue(NamedTuple):
 
     @contextmanager
     def locating_errors(self) -> Iterator[Any]:
-        """Gives the value, and puts this line on an error that has none."""
+        """Yields the plain value, and adds this line to an error in the block that has no place."""
         try:
             yield self.value
         except InvalidFpr as error:
@@ -91,7 +93,7 @@ def _node(value: Any, path: _Path, around: Place, locator: _Locator) -> TomlValu
 
 
 class _Locator:
-    """Walks text that is known to be valid TOML."""
+    """Finds the line of each key and array item, in text that is known to be valid TOML."""
 
     def __init__(self, text: str) -> None:
         self.lines: dict[_Path, int] = {}

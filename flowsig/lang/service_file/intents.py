@@ -1,4 +1,4 @@
-"""A service file that gives end points and a chain, as what a broker is asked for."""
+"""Turns a service file with end points and a chain into a request to the broker."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _PM_KEYS_FOR_ROUTES = ("on", "required", "image", "constraints", "in", "out")
 
 
 def wanted(model: DataModel, file: TomlValue) -> Wanted:
-    """It goes through the intent commands, so both ways check and mean the same."""
+    """Builds the intent by the intent commands, so that both languages check and mean the same."""
     values.refuse(file, keys.ROUTE_KEYS.items(), _FOR_ROUTES)
     source, destination = (
         values.argument(model, key.upper(), file.value[key]) for key in ("source", "destination")

@@ -1,4 +1,4 @@
-"""One platform of a service file, as an FPRO without its tunnels."""
+"""Turns one platform of a service file into an FPRO without its tunnels."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ from flowsig.text import quoted, suggestion
 
 
 def identity(model: DataModel, name: str, table: TomlValue) -> Platform:
+    """Returns a platform's name, control address and port."""
     address, port = (argument(model, key.upper(), table.value[key]) for key in ("address", "port"))
     with table.locating_errors():
         check_platform(platform := Platform(name, address, port))
@@ -35,6 +36,8 @@ def identity(model: DataModel, name: str, table: TomlValue) -> Platform:
 
 
 class PlatformReader:
+    """Reads one platform's interfaces and actions, and connects them with its PMs."""
+
     def __init__(
         self, model: DataModel, name: str, table: TomlValue, origins: dict[tuple[str, str], Place]
     ) -> None:
@@ -42,7 +45,7 @@ class PlatformReader:
         self.platform = identity(model, name, table)
         self.actions: list[Action] = []
         self.tables: dict[Interface, TomlValue] = {}
-        """Of each external interface."""
+        """The TOML table of each external interface."""
         for side in defaults.SIDES:
             if not table.each(side):
                 raise table.value[side].error(f"{side} needs an interface")
@@ -122,7 +125,7 @@ class PlatformReader:
                     self.add_action(node, kind, at, **fields)
 
     def _read(self, field: str, node: TomlValue) -> object:
-        """The value for one field of an action."""
+        """Returns the value for one field of an action."""
         if field in ("address", "destination"):
             return argument(
                 self._model, "ADDRESS" if field == "address" else "ADDRESS[:PORT]", node

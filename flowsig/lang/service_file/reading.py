@@ -1,4 +1,4 @@
-"""From a service file's text to the request that it stands for."""
+"""Turns a service file's text into the request that it stands for."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from flowsig.lang.steps import Ask, Send, Wanted
 def wanted(
     text: str, name: str, catalogue: Catalogue | None = None, generation: int | None = None
 ) -> Wanted:
-    """`name` is the file's path, for errors and for the files that it names."""
+    """Returns the step that applies a file. `name` is its path, for errors and relative paths."""
     file, model = _checked(text, name, generation), DataModel(catalogue)
     if "platform" in file.value:
         return routes.wanted(model, file, generation)
@@ -21,7 +21,7 @@ def wanted(
 
 
 def deletion(text: str, name: str, generation: int | None = None) -> Send | Ask:
-    """It reads no more than names the service, so a lost rule file does not stand in the way."""
+    """Returns the deletion. It reads only the service's names, so rule files may be missing."""
     file = _checked(text, name, generation)
     if "platform" in file.value:
         return routes.deletion(DataModel(), file, generation)
@@ -32,7 +32,7 @@ def _checked(text: str, name: str, generation: int | None) -> TomlValue:
     file = document.parse(text, name)
     if describes_providers(text):
         raise file.error("this is a topology for flowlab, not a service file")
-    # First, since a later version may have keys that this one does not know.
+    # The version is checked first, since a later one may have keys that are unknown here.
     for key, node in file.value.items():
         if key.lower() == "version" and type(node.value) is int and node.value != keys.VERSION:
             raise node.error(f"this Flowsig reads version {keys.VERSION}, not {node.value}")

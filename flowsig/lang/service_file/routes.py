@@ -1,4 +1,4 @@
-"""A service file that names its platforms, as the request that sets it up."""
+"""Turns a service file that names its platforms into the request that sets it up."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ def deletion(model: DataModel, file: TomlValue, generation: int | None) -> Send:
 
 
 def _addressed(model: DataModel, file: TomlValue) -> tuple[dict[str, Any], Target]:
+    """Returns the fields that a set-up and a deletion share, and where to send them."""
     route = [each for each in file.get("platform").items() if "standby-for" not in each[1].value]
     if not route:
         raise file.value["platform"].error("the route has no platform")
@@ -86,7 +87,7 @@ class _RouteReader:
         return fpr
 
     def _last_named(self, cause: str) -> Place:
-        """Of two things that clash, the later one is the likelier mistake."""
+        """Returns the place of the last thing that an error names: the likeliest mistake."""
         places = [(name, each.table.place) for name, each in self._platforms.items()]
         places += [(name, place) for (_, name), place in self.origins.items()]
         named = (at for name, at in places if quoted(name) in cause)

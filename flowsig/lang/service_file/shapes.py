@@ -1,4 +1,7 @@
-"""What a key may hold. One declaration checks a file, and gives the JSON Schema and the manual."""
+"""The types that keys may have.
+
+One declaration checks files, and gives the schema and the manual.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ class Table(NamedTuple):
     title: str
     keys: Mapping[str, Key]
     aliases: Mapping[str, str] = {}
-    """Words that people try, with the key to suggest."""
+    """Maps words that people often try to the key to suggest."""
 
 
 class Many(NamedTuple):
@@ -50,7 +53,7 @@ Shape = type | Table | Many | Named | Either
 
 
 def checked(node: TomlValue, shape: Shape, key: str) -> TomlValue:
-    """With keys in lower case and defaults filled in, and every Named as a dict."""
+    """Checks a value, and returns it with lower-case keys, defaults, and each Named as a dict."""
     if not _fits(node.value, shape):
         raise node.error(f"{key} takes {noun(shape)}, not {_found(node.value)}")
     match shape:
@@ -142,7 +145,7 @@ def noun(shape: Shape) -> str:
 
 
 def schema(shape: Shape, tables: dict[str, Json]) -> Json:
-    """Adds each table that it meets to `tables`, and refers to it there."""
+    """Returns a JSON Schema. Each table is added to `tables`, and referred to there."""
     match shape:
         case Either(one, other):
             return {"anyOf": [schema(one, tables), schema(other, tables)]}

@@ -21,13 +21,15 @@ _LINE = re.compile(r"(?<=: )line ([1-9]\d*)(?:(?:, column \d+)?: | (?=\())")
 
 
 class Configuration(NamedTuple):
+    """A PM's configuration text."""
+
     text: str
     lines: list[Place]
-    """Where each of its lines stands."""
+    """The place of each of its lines. For a file of its own, only that of the first."""
 
 
 def argument(model: DataModel, label: str, node: TomlValue, word: str | None = None) -> Any:
-    """`label` is a word of a command's usage. `word` is a part of the node's value."""
+    """Reads a value, or its part `word`, as commands read the argument `label` of a usage line."""
     model.place = node.place
     with node.locating_errors() as value:
         return ARGUMENTS[label].read(model, str(value).strip() if word is None else word)
@@ -38,6 +40,7 @@ def name(model: DataModel, node: TomlValue) -> str:
 
 
 def refuse(table: TomlValue, keys: Iterable[tuple[str, Key]], why: str) -> None:
+    """Raises CommandError if the table sets one of these keys to other than its default."""
     for key, declared in keys:
         if table.get(key) != declared.default:
             raise table.value[key].error(f"{key} {why}")
@@ -72,7 +75,7 @@ def configuration(model: DataModel, pm: TomlValue) -> Configuration:
 
 
 def configurations(model: DataModel, file: TomlValue) -> dict[str, Configuration]:
-    """Of all its PMs, by name."""
+    """Returns the configurations of all PMs in the file, by name."""
     found = {name: configuration(model, table) for name, table in file.get("pm", {}).items()}
     texts = (each.text for each in found.values())
     check_size("the PMs' configurations have", texts, file.place)
@@ -98,7 +101,7 @@ def timeout_ms(model: DataModel, file: TomlValue, usual: int) -> int:
 
 @contextmanager
 def locating_errors_in(config: Configuration) -> Iterator[None]:
-    """A PM counts the lines of its own text. An error names that line in the file instead."""
+    """Rewrites an error's line number within a PM's configuration to that line in the file."""
     try:
         yield
     except CommandError as error:

@@ -1,4 +1,4 @@
-"""A description as TOML that a person would write: one line for each thing that fits on one."""
+"""Formats a service as readable TOML, with one line for each thing that fits on one."""
 
 from __future__ import annotations
 

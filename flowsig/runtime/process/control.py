@@ -23,6 +23,7 @@ NOT_RUNNING = 3
 
 
 def run(group: DaemonGroup, settings: Settings) -> int:
+    """Supervises the daemons in the foreground, as under systemd."""
     if not _prepare(settings):
         raise StartError(f"{group.name} is running already")
     manager = os.environ.pop("NOTIFY_SOCKET", "")
@@ -37,12 +38,13 @@ def run(group: DaemonGroup, settings: Settings) -> int:
 
 
 def _notify(address: str, state: bytes) -> None:
-    """As sd_notify(3) does. An @ stands for the abstract namespace."""
+    """Tells systemd of a state, as sd_notify(3) does. An @ stands for the abstract namespace."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
         link.sendto(state, f"\0{address[1:]}" if address.startswith("@") else address)
 
 
 def start(group: DaemonGroup, settings: Settings) -> int:
+    """Starts the supervisor in the background, and returns when the daemons are ready."""
     if not _prepare(settings):
         say(f"{group.name} is running already")
         return 0
@@ -62,7 +64,7 @@ def start(group: DaemonGroup, settings: Settings) -> int:
 
 
 def _prepare(settings: Settings) -> bool:
-    """Finds the common mistakes before anything starts. False if they run already."""
+    """Finds common mistakes and takes the lock. Returns False if the daemons run already."""
     credentials = tls.Credentials.of(settings, platform=True)
     if credentials is not None and (problem := credentials.validation_error()):
         print(f"{os.path.basename(sys.argv[0])}: warning: {problem}", file=sys.stderr)
@@ -100,6 +102,7 @@ def _detach_and_supervise(group: DaemonGroup, settings: Settings, pipe: int) -> 
 
 
 def stop(group: DaemonGroup, settings: Settings) -> int:
+    """Ends the supervisor, and then any daemon that has outlived it."""
     run_dir = settings.sigmgr.run_dir
     pids = pidfile.living(run_dir)
     if group.supervisor in pids:
@@ -119,6 +122,7 @@ def restart(group: DaemonGroup, settings: Settings) -> int:
 
 
 def reload(group: DaemonGroup, settings: Settings) -> int:
+    """Has the supervisor and its daemons read the configuration again."""
     tls.Credentials.of(settings, platform=True)
     pid = pidfile.living(settings.sigmgr.run_dir).get(group.supervisor)
     if pid is None:
@@ -130,6 +134,7 @@ def reload(group: DaemonGroup, settings: Settings) -> int:
 
 
 def status(group: DaemonGroup, settings: Settings, *, as_json: bool) -> int:
+    """Prints which daemons run. Returns 0 if all do."""
     pids = pidfile.living(settings.sigmgr.run_dir)
     names = [group.supervisor, *group.modules]
     is_running = all(name in pids for name in names)
@@ -147,7 +152,7 @@ def status(group: DaemonGroup, settings: Settings, *, as_json: bool) -> int:
 def command_line(
     name: str, description: str, examples: str
 ) -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
-    """The program's parser, and the parent that gives each of its commands `-c` too."""
+    """Returns the program's parser, and a parent parser that gives each subcommand `-c` too."""
     common = argparse.ArgumentParser(add_help=False)
     common.add_argument(
         "-c",
@@ -162,6 +167,7 @@ def command_line(
 def carry_out(
     name: str, options: argparse.Namespace, run: Callable[[argparse.Namespace], int]
 ) -> int:
+    """Runs a subcommand, and turns its errors into a message and exit status 1."""
     try:
         return run(options)
     except StartError as error:

@@ -1,4 +1,4 @@
-"""What the daemons have in common: options, log, signals and the word that they are ready."""
+"""What the daemons share: options, the log, signals, and telling the supervisor they are ready."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 
 class Daemon:
+    """What a daemon's `serve` function gets: its settings, and hooks for reloads and metrics."""
+
     def __init__(
         self, name: str, options: argparse.Namespace, log_section: str, read: Reader
     ) -> None:
@@ -35,12 +37,15 @@ class Daemon:
         self.options = options
         self.settings = read(options.config)
         self.on_reload: list[Callable[[Settings], None]] = []
-        """Called with the new settings after SIGHUP."""
+        """These are called with the new settings after SIGHUP."""
         self.metrics: list[Source] = []
         self._stop = asyncio.Event()
 
     async def run_until_stopped(self) -> None:
-        """Call once the sockets listen. Returns on SIGTERM or SIGINT."""
+        """Drops root, reports readiness, and waits for SIGTERM or SIGINT.
+
+        Call it once the daemon's sockets listen.
+        """
         exporter = await self._export_metrics()
         if self.options.keeper_fd is not None:
             privileges.drop(self.settings.sigmgr.user, self.options.keeper_fd)
@@ -96,6 +101,7 @@ def _tell_starter(options: argparse.Namespace, text: str) -> bool:
 
 
 def parser(name: str, description: str = "") -> argparse.ArgumentParser:
+    """Returns a daemon's parser, with the hidden options that the supervisor passes."""
     description = f"{description}\n`sigmgr start` runs it for you.".strip()
     result = cli.parser(name, description, f"example:\n  {name} -c /etc/sigmgr.conf")
     result.add_argument(
@@ -113,7 +119,7 @@ def main(
     log_section: str = "",
     read: Reader = settings.for_platform,
 ) -> int:
-    """Runs `serve` in the foreground. It raises StartError for what the operator must mend."""
+    """Runs `serve` in the foreground, and returns the exit status. A StartError gives 1."""
     options = (arguments or parser(name)).parse_args()
     try:
         daemon = Daemon(name, options, log_section or name, read)

@@ -1,4 +1,4 @@
-"""Who is running: the supervisor's lock and the daemons' process ids."""
+"""Records which processes run: the supervisor's lock and the daemons' process ids."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from flowsig.runtime import linux
 
 
 def take_lock(run_dir: Path) -> int | None:
-    """Held for as long as the descriptor is open. None if another holds it."""
+    """Returns a descriptor that holds the lock while it is open, or None if the lock is taken."""
     run_dir.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(run_dir / "sigmgr.lock", os.O_RDWR | os.O_CREAT, 0o600)
     try:
@@ -26,7 +26,7 @@ def take_lock(run_dir: Path) -> int | None:
 
 
 def _start_time(pid: int) -> str | None:
-    """Tells a process from a later one with the same id, across reboots too."""
+    """Returns the boot id and start time, which tell a process from a later one with its id."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -44,6 +44,7 @@ def write(run_dir: Path, pids: dict[str, int]) -> None:
 
 
 def living(run_dir: Path) -> dict[str, int]:
+    """Returns the ids of the recorded processes that still run, by name."""
     try:
         pids: dict[str, int] = json.loads((run_dir / "pids.json").read_text())
         start_times = json.loads((run_dir / "births.json").read_text())
@@ -62,7 +63,7 @@ def clear(run_dir: Path) -> None:
 
 
 def end(pid: int, timeout: float) -> None:
-    """Asks a process to stop, makes it if it does not, and returns when it is gone."""
+    """Sends SIGTERM, and SIGKILL after `timeout` seconds. Returns when the process is gone."""
     with contextlib.suppress(ProcessLookupError):
         handle = linux.pidfd_open(pid)
         try:

@@ -31,23 +31,24 @@ log = logging.getLogger(__name__)
 
 
 class DaemonGroup(NamedTuple):
-    """The daemons that one command looks after."""
+    """The daemons that one supervisor runs."""
 
     name: str
-    """What messages call them together."""
+    """Messages call the group by this name."""
     supervisor: str
     """The supervisor's name in pids.json."""
     modules: dict[str, str]
-    """Each daemon's, by its name."""
+    """Maps each daemon's name to the module that is run."""
     unprivileged: tuple[str, ...]
     read: Callable[[Path | None], Settings]
     files: Callable[[Settings, bool], Collection[Path | None]]
-    """What the unprivileged may have opened for them: for writing, or else for reading."""
+    """Lists the files that unprivileged daemons may have opened: to write if true, else to read."""
 
 
 def spawn(
     module: str, settings: Settings, *arguments: str, **descriptors: int
 ) -> subprocess.Popen[bytes]:
+    """Starts a module as a daemon. Each descriptor is passed on as `--NAME-fd`."""
     # -P: the working directory is no place to look for the code of a privileged daemon.
     command = [sys.executable, "-P", "-m", module, "-c", str(settings.path), *arguments]
     command += (f"--{purpose}-fd={number}" for purpose, number in descriptors.items())
@@ -71,6 +72,8 @@ class _Child:
 
 
 class Supervisor:
+    """Starts a group's daemons, and restarts them with a growing pause if they keep failing."""
+
     def __init__(self, group: DaemonGroup, settings: Settings) -> None:
         self._group = group
         self._settings = self._reloaded = settings
@@ -155,7 +158,7 @@ class Supervisor:
                 os.close(pipe)
 
     def _watch(self) -> bool:
-        """Waits for something to happen. False if it is time to stop."""
+        """Restarts what has died, and waits for a signal. Returns False if it is time to stop."""
         now = time.monotonic()
         for child in self._children:
             if child.process is not None and (status := child.process.poll()) is not None:

@@ -1,4 +1,4 @@
-"""Signing requests and their answers: all that travels when a host joins a domain."""
+"""Certificate signing requests and their answers, by which a host joins a domain."""
 
 from __future__ import annotations
 
@@ -22,13 +22,15 @@ MAX_FILE_BYTES = 1 << 22
 
 
 class Request(NamedTuple):
+    """A signing request: who asks for a certificate, and for which key."""
+
     role: Role
     name: str
     key: ec.EllipticCurvePublicKey
 
     @classmethod
     def read(cls, data: bytes) -> Request:
-        """Takes the name and the key alone: whatever else it asks for is never granted."""
+        """Parses PEM. It takes only the name and the key, so nothing else asked for is granted."""
         try:
             request = x509.load_pem_x509_csr(data)
             key, is_signed = request.public_key(), request.is_signature_valid
@@ -48,6 +50,7 @@ class Request(NamedTuple):
 
 
 def make_request(files: Files, role: Role, name: str) -> Request:
+    """Writes a signing request, and first a key if the host has none."""
     if not files.key.exists():
         pki.write_key(files.key, pki.new_key())
     draft = x509.CertificateSigningRequestBuilder(pki.subject(role, name))
@@ -57,6 +60,7 @@ def make_request(files: Files, role: Role, name: str) -> Request:
 
 
 def refuse_another_holder(files: Files, role: Role, name: str) -> None:
+    """Raises StartError if the host has a certificate or a request under another role or name."""
     if files.certificate.exists():
         path, found = (
             files.certificate,
@@ -71,7 +75,7 @@ def refuse_another_holder(files: Files, role: Role, name: str) -> None:
 
 
 class Answer(NamedTuple):
-    """In PEM: the certificate, the authorities to trust, and any revocation list."""
+    """What `sigmgr pki sign` prints: a certificate, the authorities, and any revocation list."""
 
     role: Role
     name: str
@@ -96,7 +100,10 @@ class Answer(NamedTuple):
         return cls(*pki.holder(certificate.subject), certificate, authorities, revoked)
 
     def install(self, files: Files, *, force: bool) -> int:
-        """Gives the number of the answer's revocations that could not be taken over."""
+        """Checks the answer and writes its files.
+
+        Returns how many revocations were not taken over.
+        """
         if (end := self.certificate.not_valid_after_utc) < datetime.now(UTC):
             raise StartError(f"by this host's clock, the certificate ended on {end:%F}; sign again")
         if self.certificate.public_key() != pki.read_key(files.key).public_key():

@@ -27,13 +27,13 @@ _BACKDATE = timedelta(hours=1)
 
 class Signed(NamedTuple):
     answer: bytes
-    """For `signing.Answer`."""
+    """This is the PEM that `csr.Answer` reads."""
     copy: Path
     end: datetime
 
 
 class Authority:
-    """A folder with authority.pem and authority.key, and revoked.pem once there is a need."""
+    """An authority's folder: authority.pem, authority.key and, after a revocation, revoked.pem."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -55,7 +55,7 @@ class Authority:
             if (folder / name).exists():
                 raise StartError(f"{folder / name} exists, and a new one would lock its users out")
         key = new_key()
-        # A name of its own, so that an old and a new authority can be trusted side by side.
+        # The name is unique, so that an old and a new authority can be trusted side by side.
         own = _name("authority", f"Flowsig authority {secrets.token_hex(6)}")
         certificate = (
             _draft(own, own, key.public_key(), AUTHORITY_DAYS)
@@ -72,7 +72,7 @@ class Authority:
             raise StartError(f"{out} cannot be the certificate's file; choose another name")
         key = new_key()
         certificate = self._certify(role, name, key.public_key(), days)
-        # Renewing is routine; writing over another party's key is a slip.
+        # A certificate may be renewed, but another party's key must not be overwritten.
         if out.exists() and (found := read_certificates(out)[0].subject) != certificate.subject:
             whose = " ".join(str(part.value) for part in found)
             raise StartError(f"{out} is the certificate of {whose}; name another file with --out")
@@ -81,7 +81,7 @@ class Authority:
             write(out.parent / "authority.pem", self.path.read_bytes(), 0o644)
 
     def sign(self, role: Role, name: str, key: ec.EllipticCurvePublicKey, days: float) -> Signed:
-        """Keeps a copy, since a host that is lost cannot hand its certificate in."""
+        """Certifies a host's key. A copy is kept, so that a lost host can still be revoked."""
         certificate = self._certify(role, name, key, days)
         label = re.sub(r"[^A-Za-z0-9_.-]", "_", name)
         copy = self.folder / f"issued/{role}-{label}-{certificate.serial_number % 2**48:012x}.pem"
@@ -126,6 +126,7 @@ class Authority:
 
 
 def read_certificates(path: Path) -> list[x509.Certificate]:
+    """Returns the certificates in a PEM file. Raises StartError."""
     try:
         return x509.load_pem_x509_certificates(path.read_bytes())
     except OSError as error:
@@ -149,6 +150,7 @@ def read_key(path: Path) -> ec.EllipticCurvePrivateKey:
 
 
 def check_name(name: str) -> None:
+    """Raises StartError unless the name fits into a certificate's common name."""
     if not 0 < len(name.encode(errors="replace")) <= 64 or re.search("[\ud800-\udfff]", name):
         raise StartError("a name in a certificate has 1 to 64 bytes of UTF-8")
 
@@ -159,6 +161,7 @@ def subject(role: Role, name: str) -> x509.Name:
 
 
 def holder(name: x509.Name) -> tuple[Role, str]:
+    """Returns the role and the name in a certificate's subject."""
     try:
         (unit,) = name.get_attributes_for_oid(NameOID.ORGANIZATIONAL_UNIT_NAME)
         (common,) = name.get_attributes_for_oid(NameOID.COMMON_NAME)
@@ -211,7 +214,7 @@ def write_key(path: Path, key: ec.EllipticCurvePrivateKey) -> None:
 
 
 def write(path: Path, data: bytes, mode: int) -> None:
-    """Replaces a file in one step: a running daemon may be reading it."""
+    """Replaces a file atomically, since a running daemon may be reading it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:

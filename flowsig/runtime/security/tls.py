@@ -18,14 +18,14 @@ from flowsig.runtime.errors import StartError
 from flowsig.runtime.settings import Settings
 
 BUSY_ALERT = bytes.fromhex("15030300020250")
-"""A fatal internal_error (RFC 8446 §6): all that a server can say before a handshake."""
+"""A fatal internal_error alert (RFC 8446 §6), the only reply possible before a handshake."""
 NOTHING_TO_READ = (BlockingIOError, ssl.SSLWantReadError)
 
 log = logging.getLogger(__name__)
 
 
 class Role(StrEnum):
-    """Stands in a certificate's subject as the organisational unit; the name is the common name."""
+    """A certificate's role, which is its organisational unit. The name is the common name."""
 
     PLATFORM = "platform"
     BROKER = "broker"
@@ -38,6 +38,8 @@ class Role(StrEnum):
 
 
 class Identity(NamedTuple):
+    """Who a verified certificate says that a peer is."""
+
     role: Role
     name: str
     serial: int = 0
@@ -49,7 +51,7 @@ class Identity(NamedTuple):
 
     @property
     def tenant(self) -> str | None:
-        """The one tenant that it may act for; None if it may act for any."""
+        """The one tenant that it may act for, or None if it may act for any."""
         return None if self.role in (Role.ADMIN, Role.BROKER) else self.name
 
 
@@ -70,7 +72,7 @@ def _seconds(when: str) -> float:
 
 
 def identify(certificate: dict[str, Any] | None) -> Identity:
-    """Takes what `getpeercert()` gives after a handshake that verified it."""
+    """Returns the identity in what `getpeercert()` gives after a verified handshake."""
     if not certificate:
         raise Untrusted("it showed no certificate")
     subject = _names(certificate["subject"])
@@ -88,7 +90,7 @@ def identify(certificate: dict[str, Any] | None) -> Identity:
 
 
 def explain(error: BaseException) -> str:
-    """A failed connection or handshake, in an operator's words."""
+    """Returns why a connection or a handshake failed, in words for an operator."""
     if isinstance(error, TimeoutError) and not error.args:  # from asyncio.timeout
         return "no answer in time"
     if isinstance(error, ssl.SSLCertVerificationError):
@@ -104,6 +106,8 @@ def explain(error: BaseException) -> str:
 
 
 class Files(NamedTuple):
+    """The paths of one party's TLS files."""
+
     authority: Path
     certificate: Path
     key: Path
@@ -115,6 +119,7 @@ class Files(NamedTuple):
 
 
 def files_of(settings: Settings, *, platform: bool) -> Files:
+    """Returns the configured paths, with defaults beside the authority's file for the rest."""
     section = settings.signald
     folder = section.authority.parent
     usual = "broker.pem" if settings.is_broker else "platform.pem" if platform else "operator.pem"
@@ -124,7 +129,7 @@ def files_of(settings: Settings, *, platform: bool) -> Files:
 
 
 def _log_keys(context: ssl.SSLContext, path: Path) -> None:
-    """For Wireshark. A daemon that has given up root may no longer be able to."""
+    """Logs session keys for Wireshark. That may fail once a daemon has given up root."""
     try:
         os.close(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600))
         context.keylog_filename = str(path)
@@ -138,7 +143,7 @@ def _log_keys(context: ssl.SSLContext, path: Path) -> None:
 class Credentials:
     """One party's certificate and key, and the authorities that it trusts.
 
-    `platform` is for those that serve: a platform, or a broker with a broker's settings.
+    `platform` is true for a party that accepts connections: a platform or a broker.
     """
 
     def __init__(self, settings: Settings, *, platform: bool) -> None:
@@ -154,7 +159,7 @@ class Credentials:
 
     @classmethod
     def of(cls, settings: Settings, *, platform: bool) -> Credentials | None:
-        """None with `security = none`."""
+        """Returns the credentials, or None with `security = none`."""
         return None if settings.signald.security == "none" else cls(settings, platform=platform)
 
     def refresh(self) -> bool:
@@ -176,7 +181,7 @@ class Credentials:
         return True
 
     def check(self, identity: Identity) -> None:
-        """For new and standing connections alike: trust can end while one is open."""
+        """Raises Untrusted if trust has ended. That can happen while a connection is open."""
         if identity.serial in self._revoked_serials:
             raise Untrusted(f"the certificate of {identity} is revoked")
         if identity.expires < time.time():
@@ -185,12 +190,16 @@ class Credentials:
             raise Untrusted(f"the authority of {identity} is not trusted")
 
     def peer(self, certificate: dict[str, Any] | None) -> Identity:
+        """Returns the identity in a peer's certificate. Raises Untrusted."""
         identity = identify(certificate)
         self.check(identity)
         return identity
 
     def expect(self, certificate: dict[str, Any] | None, role: Role, name: str = "") -> None:
-        """For a server: every platform and broker has a certificate that may serve."""
+        """Raises Untrusted unless a server has this role and, if one is given, this name.
+
+        TLS alone would accept any platform or broker of the domain.
+        """
         found = self.peer(certificate)
         if found.role is not role or name not in ("", found.name):
             raise Untrusted(f"its certificate is that of {found}, not of a {role} {name}".rstrip())
@@ -219,10 +228,10 @@ class Credentials:
         return context
 
     def validation_error(self) -> str:
-        """Why peers will refuse this platform, as a handshake with itself shows.
+        """Returns why peers will refuse these credentials, or "", by a handshake with itself.
 
-        No reason not to start: the stored services must come back whatever the date.
-        It also makes the first real handshake quick.
+        A daemon starts all the same, as stored services must come back whatever the date. This also
+        warms OpenSSL up for the first real handshake.
         """
         there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
         client = self.client_context.wrap_bio(back, there)
@@ -257,7 +266,7 @@ class Credentials:
 
 @contextlib.contextmanager
 def _in_memory(path: Path) -> Iterator[str]:
-    """`ssl` takes paths alone, and an unprivileged daemon cannot open the real one."""
+    """Yields the path of a copy, since `ssl` takes only paths and the file may be root's alone."""
     with open(linux.memfd_create("pem"), "wb") as copy:
         copy.write(privileges.read(path))
         copy.flush()
@@ -285,7 +294,7 @@ def _read_revoked(path: Path) -> set[int]:
 
 
 def for_daemon(settings: Settings) -> Credentials | None:
-    """Logs why peers will refuse them, if they will."""
+    """Returns a daemon's credentials, and logs an error if peers will refuse them."""
     credentials = Credentials.of(settings, platform=True)
     if credentials is not None and (problem := credentials.validation_error()):
         log.error("%s", problem)
@@ -293,7 +302,7 @@ def for_daemon(settings: Settings) -> Credentials | None:
 
 
 def follow_files(credentials: Credentials | None) -> None:
-    """For a daemon: takes renewed certificates on, and logs what came of it."""
+    """Reloads a daemon's certificates if their files have changed, and logs the result."""
     try:
         if credentials is not None and credentials.refresh():
             log.info("the certificates were read again. %s", credentials.validation_error())

@@ -12,6 +12,8 @@ from svcmgrd.output import json, netpaas
 
 
 class Answer(NamedTuple):
+    """A request to the broker that has been answered."""
+
     command: str
     request: api.Request
     reply: api.Reply
@@ -47,6 +49,7 @@ class Answer(NamedTuple):
 
 
 def print_json(out: Terminal, answer: Answer) -> None:
+    """Prints the reply's fields that this kind of request fills in."""
     reply = answer.reply
     keys = ["outcome", "cause", "constraint", "remarks"]
     if isinstance(answer.request, api.Propose | api.Send):
@@ -61,7 +64,7 @@ def print_json(out: Terminal, answer: Answer) -> None:
 
 
 def print_text(out: Terminal, answer: Answer) -> None:
-    """A failure's cause goes to standard error, which is the session's job."""
+    """Prints the reply. The caller prints a failure's cause, to standard error."""
     reply = answer.reply
     if reply.ok and isinstance(answer.request, api.Show):
         _overview(out, reply)
@@ -78,6 +81,7 @@ def print_text(out: Terminal, answer: Answer) -> None:
 
 
 def print_plan(out: Terminal, plan: Plan) -> None:
+    """Prints a table of the platforms and PMs that the broker has chosen."""
     rows = []
     for part in plan.parts:
         figures = [f"{part.delay:g} ms", f"{part.price:.4g}" if part.price else ""]

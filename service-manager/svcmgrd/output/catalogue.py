@@ -9,6 +9,7 @@ from flowsig.nslp.model import Interface, Pm
 
 
 def fault(pm: Pm) -> str | None:
+    """Returns why a PM cannot run, or None."""
     try:
         catalogue.check(pm)
     except catalogue.PmError as error:
@@ -20,6 +21,7 @@ CATALOGUE = Catalogue(catalogue.TYPES, fault, misread, catalogue.needs_address)
 
 
 def rules(pm: Pm) -> list[str]:
+    """Returns the rules in force in a PM, or one line that says why it cannot run."""
     cause = fault(pm)
     if cause is None:
         return catalogue.describe(pm)
@@ -27,6 +29,6 @@ def rules(pm: Pm) -> list[str]:
 
 
 def arguments(interface: Interface) -> list[tuple[str, bool]]:
-    """Each argument of its configuration string, and whether it has an effect."""
+    """Returns each argument of an interface's configuration, and whether it has an effect."""
     given = filter(None, (each.strip() for each in interface.config.split(",")))
     return [(each, each.upper() == "WIRE" and bool(interface.address)) for each in given]

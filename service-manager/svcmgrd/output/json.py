@@ -16,7 +16,7 @@ from svcmgrd.exchange import Exchange, RouteRequest
 from svcmgrd.output import catalogue
 
 VERSION = 1
-"""Of what the commands that watch services print."""
+"""The version of the objects that `print_watched` prints."""
 
 
 def print_step(out: Terminal, command: str, step: steps.Show | steps.Help) -> None:
@@ -80,21 +80,24 @@ def print_exchange(out: Terminal, exchange: Exchange) -> None:
 
 
 def print_watched(out: Terminal, command: str, /, **body: object) -> None:
+    """Prints an object with a version, for `top`, `events`, `why` and the graphs."""
     print_object(out, {"command": command, "version": VERSION, **body})
 
 
 def tally(each: counters.Tally) -> dict[str, Any]:
+    """Returns a PM's counters as an object, with the total of its drops."""
     return each._asdict() | {"dropped": each.dropped}
 
 
 def print_object(out: Terminal, body: dict[str, Any]) -> None:
+    """Prints an object on one line."""
     import json
 
     out.lines(json.dumps(body))
 
 
 def plain(value: Any) -> Any:
-    """As lists and dicts, with the fields that have their defaults too."""
+    """Converts messages to lists and dicts, including the fields that have their defaults."""
     if isinstance(value, tuple):
         return [plain(each) for each in value]
     if isinstance(value, bytes):

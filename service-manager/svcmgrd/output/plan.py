@@ -21,17 +21,19 @@ from svcmgrd.output import json
 from svcmgrd.output.broker import print_plan
 
 _BUDGET = Budget(steps=Budget().steps // 5)
-"""A plan must be quick. flowcheck and the head go on where this gives up."""
+"""A plan must be quick, so it gets a fifth of the steps that flowcheck and the head get."""
 _COLOURS = {"+": GREEN, "-": RED, "~": YELLOW, " ": ""}
 
 
 class Plan(NamedTuple):
+    """The result of `plan`, for a head's service or a broker's."""
+
     service: str
     tenant: str
     differences: Sequence[Difference]
     flow: str | None = None
     generation: int | None = None
-    """These two are None for a broker's service."""
+    """This and `flow` are None for a broker's service."""
     notes: Sequence[str] = ()
     findings: Sequence[Finding] = ()
     placement: broker.Plan | None = None
@@ -44,6 +46,7 @@ class Plan(NamedTuple):
 
 
 def of_change(change: Change, wanted: Wanted) -> Plan:
+    """Returns the plan for a change at a head, with what the checker finds about its packets."""
     request, notes, findings = change.request, change.notes, []
     if change.differences and not incompleteness(request.fpr):
         try:
@@ -73,6 +76,7 @@ def of_change(change: Change, wanted: Wanted) -> Plan:
 
 
 def print_text(out: Terminal, plan: Plan) -> None:
+    """Prints the differences, the checker's findings and a total."""
     title = f"service {plan.service} (tenant {plan.tenant}"
     title += f", flow {plan.flow})" if plan.flow else ")"
     title += f", at generation {plan.generation}" if plan.generation else ""
@@ -104,6 +108,7 @@ def print_text(out: Terminal, plan: Plan) -> None:
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
+    """Returns the plan as the object that `--json` prints."""
     return {
         "ok": not (plan.is_violated or plan.refusal),
         "refusal": plan.refusal,

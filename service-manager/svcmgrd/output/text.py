@@ -1,4 +1,4 @@
-"""What a person reads: replies, and the tables of the show commands."""
+"""Prints replies, and the tables of the show commands, for people to read."""
 
 from __future__ import annotations
 
@@ -36,7 +36,10 @@ def print_step(out: Terminal, command: str, step: steps.Show | steps.Help) -> No
 
 
 def print_exchange(out: Terminal, exchange: Exchange) -> None:
-    """A failure's cause goes to standard error, which is the session's job."""
+    """Prints a reply. The caller prints a failure's cause, to standard error.
+
+    A request needs no code here: by default its reply's `text` is printed, or else a summary.
+    """
     reply = exchange.reply
     if reply.ok and isinstance(exchange.request, uni.ListRequest):
         _services(out, reply.services)
@@ -203,4 +206,5 @@ def _service(out: Terminal, service: uni.ServiceInfo) -> None:
 
 
 def counts(counted: Mapping[str, int]) -> str:
+    """Lists the counters that are not zero, on one line."""
     return ", ".join(f"{name} {count}" for name, count in counted.items() if count)
