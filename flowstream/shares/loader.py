@@ -104,7 +104,8 @@ class ChainLoader:
                 names[hook.name] = name_for(partition.PARTS, version, code, *names.values())
         for name in names.values():
             self.tables.take(name, share.number)
-        share.program_key = (share.plan.chain, share.runs_in_xdp, *names.values())
+        # A frozenset keeps its hash, and that of a chain takes long to compute.
+        share.program_key = frozenset([(share.plan.chain, share.runs_in_xdp, *names.values())])
         share.program = self._programs.take(share.program_key, share.number, adopted)
 
     def load(self, share: InstalledShare) -> None:
@@ -116,21 +117,24 @@ class ChainLoader:
                     module.carry_over(own)
 
     def _load(self, share: InstalledShare) -> None:
-        makes_copies = layout.RESUME_RECORDS.name in compiled(share.plan.chain, Hook.TC).tables
+        code = {hook: compiled(share.plan.chain, hook) for hook in _hooks(share)}
+        makes_copies = layout.RESUME_RECORDS.name in code[Hook.TC].tables
         self._pins.need(shared.needed_by(share.plan.modules, makes_copies))
         with contextlib.ExitStack() as stack:
             maps = self._open_all(share, stack)
-            for hook in _hooks(share):
+            for hook, made in code.items():
                 if name := share.own_tables.get(hook.name):
                     parts = self.tables.opened(name, partition.PARTS)
                     maps[partition.PARTS.name] = stack.enter_context(parts)
-                self._load_parts(share, hook, maps)
+                self._load_parts(share, hook, made, maps)
         if self._xdp_nics and not share.runs_in_xdp:
             self._pins[layout.XDP_PROGRAMS].discard(u32(share.program))
 
-    def _load_parts(self, share: InstalledShare, hook: Hook, maps: dict[str, Map]) -> None:
+    def _load_parts(
+        self, share: InstalledShare, hook: Hook, made: Compiled, maps: dict[str, Map]
+    ) -> None:
         descriptors = {name: each.descriptor for name, each in maps.items()}
-        for index, code in reversed(list(enumerate(compiled(share.plan.chain, hook).parts))):
+        for index, code in reversed(list(enumerate(made.parts))):
             with self._pins.load("fs_chain", code, descriptors, hook) as program:
                 if hook.name in share.own_tables:
                     maps[partition.PARTS.name][u32(index)] = u32(program.descriptor)

@@ -84,7 +84,7 @@ class InstalledShare:
             exit=out,
             tunnel_id=self.tunnel_ids[out] or 0,
             shared_interface=self.interface_rows[out].key,
-            flags=self.flags | DispatchFlag.RUNS_IN_XDP * self.runs_in_xdp,
+            flags=int(self.flags) | DispatchFlag.RUNS_IN_XDP * self.runs_in_xdp,
             tenant=self.tenant_number,
         )
 
