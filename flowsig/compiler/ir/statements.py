@@ -8,8 +8,9 @@ be checked.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from flowsig.bpf.asm import Helper
 from flowsig.compiler.ir.types import Table
@@ -31,13 +32,10 @@ class Point(Label):
     __slots__ = ()
 
 
-class Statement:
-    """The base of all statements."""
-
-    __slots__ = ()
+class Statement(Struct, eq=False):
+    """The base of all statements. Each is equal only to itself."""
 
 
-@dataclass(slots=True, eq=False)
 class Assign(Statement):
     """Stores a value. The target keeps as many of its low bits as it holds."""
 
@@ -45,7 +43,6 @@ class Assign(Statement):
     value: Operand
 
 
-@dataclass(slots=True, eq=False)
 class FetchAdd(Statement):
     """Adds in one step that no other CPU can split."""
 
@@ -54,7 +51,6 @@ class FetchAdd(Statement):
     before: Place
 
 
-@dataclass(slots=True, eq=False)
 class Exchange(Statement):
     """Stores `new` if the target holds `expected`, in one step that no other CPU can split."""
 
@@ -64,7 +60,6 @@ class Exchange(Statement):
     before: Place
 
 
-@dataclass(slots=True, eq=False)
 class Clock(Statement):
     """Reads CLOCK_MONOTONIC, in nanoseconds."""
 
@@ -72,14 +67,12 @@ class Clock(Statement):
     coarse: bool = False
 
 
-@dataclass(slots=True, eq=False)
 class Mark(Statement):
     """Puts a label at this place in the code."""
 
     label: Label
 
 
-@dataclass(slots=True, eq=False)
 class Branch(Statement):
     """Jumps to the label if the condition holds."""
 
@@ -87,7 +80,6 @@ class Branch(Statement):
     label: Label
 
 
-@dataclass(slots=True, eq=False)
 class Repeat(Statement):
     """Adds one to the counter, and goes back while that is below the bound."""
 
@@ -96,7 +88,6 @@ class Repeat(Statement):
     label: Label
 
 
-@dataclass(slots=True, eq=False)
 class Iterate(Statement):
     """Runs what stands before its Iterated `count` times. The verifier reads that only once."""
 
@@ -110,7 +101,6 @@ class Iterate(Statement):
     """The label right after the loop, to which the body jumps to leave it."""
 
 
-@dataclass(slots=True, eq=False)
 class Iterated(Statement):
     """Ends the body of the loop that `opening` began."""
 
@@ -118,7 +108,6 @@ class Iterated(Statement):
     again: Label
 
 
-@dataclass(slots=True, eq=False)
 class Read(Statement):
     """Copies `length` bytes of the packet, or what the target holds if that is less.
 
@@ -131,7 +120,6 @@ class Read(Statement):
     short: Label
 
 
-@dataclass(slots=True, eq=False)
 class Write(Statement):
     """Copies bytes into the packet, as Read copies them out."""
 
@@ -143,7 +131,6 @@ class Write(Statement):
     """A checksum in the packet is adjusted for the change, so the sum of all its bytes stays."""
 
 
-@dataclass(slots=True, eq=False)
 class Resize(Statement):
     """Inserts zeros after the Ethernet header, or removes bytes there if `change` is negative."""
 
@@ -152,7 +139,6 @@ class Resize(Statement):
     scratch: Place
 
 
-@dataclass(slots=True, eq=False)
 class SetLength(Statement):
     """Cuts the frame's end off, or adds zeros. It fails below 14 and above MAX_FRAME_BYTES."""
 
@@ -163,7 +149,6 @@ class SetLength(Statement):
 MAX_FRAME_BYTES = 16000
 
 
-@dataclass(slots=True, eq=False)
 class AdjustChecksum(Statement):
     """Mends the transport checksum at `offset` for two or four bytes that changed (RFC 1624)."""
 
@@ -173,7 +158,6 @@ class AdjustChecksum(Statement):
     in_pseudo_header: bool
 
 
-@dataclass(slots=True, eq=False)
 class Lookup(Statement):
     """Makes `row` point at the key's row, or jumps to `missing`."""
 
@@ -183,7 +167,6 @@ class Lookup(Statement):
     missing: Label
 
 
-@dataclass(slots=True, eq=False)
 class Advance(Statement):
     """Moves a row's pointer on by some bytes. Like KernelCall, it is not for PMs."""
 
@@ -191,7 +174,6 @@ class Advance(Statement):
     offset: int
 
 
-@dataclass(slots=True, eq=False)
 class Update(Statement):
     """Writes a row, or jumps to `full`. With `only_new`, an existing key also jumps there."""
 
@@ -202,7 +184,6 @@ class Update(Statement):
     only_new: bool = False
 
 
-@dataclass(slots=True, eq=False)
 class Delete(Statement):
     """Removes the key's row, if there is one."""
 
@@ -210,7 +191,6 @@ class Delete(Statement):
     key: Place
 
 
-@dataclass(slots=True, eq=False)
 class Handover(Statement):
     """Ends this program and starts one from a table. Does nothing if there is none."""
 
@@ -218,21 +198,18 @@ class Handover(Statement):
     index: Operand
 
 
-@dataclass(slots=True, eq=False)
 class Return(Statement):
     """Ends the program with a verdict."""
 
     verdict: Operand
 
 
-@dataclass(slots=True, eq=False)
-class Pointer:
+class Pointer(Struct, eq=False):
     """An argument of a KernelCall that is passed by its address."""
 
     place: Place
 
 
-@dataclass(slots=True, eq=False)
 class KernelCall(Statement):
     helper: Helper
     arguments: tuple[Operand | Pointer | Area, ...]
@@ -240,11 +217,10 @@ class KernelCall(Statement):
 
 
 class Aside(Statement):
-    __slots__ = ()
+    """The base of the statements that only the checker reads."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Listing:
+class Listing(Struct, frozen=True, eq=False):
     """A list of things that the user wrote, such as rules or routes, of which a packet
     meets one."""
 
@@ -257,7 +233,6 @@ class Listing:
     """The patterns of the first so many entries, if the list is one where the first match wins."""
 
 
-@dataclass(slots=True, eq=False)
 class Explain(Aside):
     """Tells the checker which entry of a listing the packet has met."""
 
@@ -265,7 +240,6 @@ class Explain(Aside):
     number: Operand
 
 
-@dataclass(slots=True, eq=False)
 class FirstMatch(Aside):
     """Tells the checker that the code from here to `done` looks these words up in a rule index.
 
@@ -279,21 +253,18 @@ class FirstMatch(Aside):
     done: Label
 
 
-@dataclass(slots=True, eq=False)
 class Assume(Aside):
     """Marks the code from here to `done` as left out of proofs. A traced packet still runs it."""
 
     done: Label
 
 
-@dataclass(slots=True, eq=False)
 class Draw(Aside):
     """Stores 32 random bits."""
 
     target: Place
 
 
-@dataclass(slots=True, eq=False)
 class Fork(Aside):
     """Tells the checker that a copy of the packet goes on from this point later."""
 
