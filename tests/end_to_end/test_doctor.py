@@ -103,7 +103,7 @@ def test_a_broken_network(lab):
 
 
 def test_a_link_that_loses_large_packets(lab, monkeypatch):
-    monkeypatch.setattr(mtu, "_PATIENCE", 0.05)
+    monkeypatch.setattr(mtu, "_TIMEOUT", 0.05)
     sh(lab, "dc", "ip link set wan0 mtu 1300")
     try:
         found = lab.call("core", mtu.of_path, "10.10.2.1", "10.10.2.2")

@@ -41,6 +41,9 @@ class Phase(Enum):
     CHECKING = auto()
     """The head hashes the FPR's passwords, reads its long rules, or checks its expectations."""
 
+    # Each event looks its phase up twice, and Enum's own hash is written in Python.
+    __hash__ = object.__hash__
+
 
 class Refusal(Exception):
     """Refuses the request or the Prepare with this text. A `before` hook may raise it."""
