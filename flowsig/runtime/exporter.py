@@ -10,10 +10,8 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from http import HTTPStatus
 from typing import NamedTuple
 
-import h11
 import prometheus_client
 
 from flowsig import __version__
@@ -26,7 +24,7 @@ REQUEST_SECONDS = 5.0
 SCRAPE_SECONDS = 60.0
 SLICE_SECONDS = 0.0005
 _SAMPLES_A_SLICE = 25
-_HEADERS = (("Content-Type", "text/plain; version=0.0.4; charset=utf-8"), ("Connection", "close"))
+_HEADERS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8", "Connection": "close"}
 
 log = logging.getLogger(__name__)
 
@@ -73,15 +71,13 @@ class Exporter:
 
     async def _answer(self, http: HttpConnection) -> None:
         async with asyncio.timeout(REQUEST_SECONDS):
-            request = await http.head(h11.Request)
+            await http.read_head()
         async with asyncio.timeout(SCRAPE_SECONDS):
-            status, body = HTTPStatus.NOT_FOUND, b"The metrics are at GET /metrics\n"
-            if (request.method, request.target.partition(b"?")[0]) == (b"GET", b"/metrics"):
+            status, body = "404 Not Found", b"The metrics are at GET /metrics\n"
+            if (http.method, http.target.partition(b"?")[0]) == (b"GET", b"/metrics"):
                 async with self._scraping:
-                    status, body = HTTPStatus.OK, await self.scrape()
-            headers = [*_HEADERS, ("Content-Length", str(len(body)))]
-            response = h11.Response(status_code=status, reason=status.phrase, headers=headers)
-            http.send(response, b"" if request.method == b"HEAD" else body)
+                    status, body = "200 OK", await self.scrape()
+            http.send(f"HTTP/1.1 {status}", _HEADERS, body)
             http.writer.close()
             await http.writer.wait_closed()
 

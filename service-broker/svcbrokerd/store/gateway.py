@@ -10,7 +10,6 @@ from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
-import h11
 import msgspec
 
 from flowsig.runtime.errors import StartError
@@ -154,7 +153,7 @@ class Gateway:
     async def _connect(self, url: str) -> HttpConnection:
         while self._idle[url]:
             http = self._idle[url].pop()
-            if http.reuse():
+            if http.is_reusable:
                 return http
             http.abort()
         parts = urlsplit(url)
@@ -185,14 +184,11 @@ class Gateway:
 
 async def _post(http: HttpConnection, url: str, method: str, body: bytes) -> int:
     """Sends a request and returns the reply's status. The reply's body is still to be read."""
-    headers = [
-        ("Host", urlsplit(url).netloc),
-        ("Content-Length", str(len(body))),
-        # Without this header, a member that is cut off would let the request wait.
-        ("Grpc-Metadata-hasleader", "true"),
-    ]
-    http.send(h11.Request(method="POST", target=f"/v3/{method}", headers=headers), body)
-    return (await http.head(h11.Response)).status_code
+    # Without the second header, a member that is cut off would let the request wait.
+    headers = {"Host": urlsplit(url).netloc, "Grpc-Metadata-hasleader": "true"}
+    http.send(f"POST /v3/{method} HTTP/1.1", headers, body)
+    await http.read_head()
+    return http.status
 
 
 def _decode(status: int, content: bytes | bytearray) -> Json:
