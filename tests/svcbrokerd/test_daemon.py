@@ -81,7 +81,7 @@ def test_life_cycle_and_bad_requests(tmp_path):
 
 
 def test_a_platform_logs_that_its_broker_is_silent(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(registration, "PATIENCE", 0.02)
+    monkeypatch.setattr(registration, "TIMEOUT", 0.02)
     monkeypatch.setattr(registration, "FIRST_WAIT", 30)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         broker = f"[broker]\naddresses = 127.0.0.1\nport = {silent.getsockname()[1]}\n"
