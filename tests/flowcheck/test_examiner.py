@@ -47,7 +47,7 @@ def test_a_check_that_hangs_or_dies_fails_its_own_request_alone():
 
 
 def test_one_that_takes_too_long_cannot_tell():
-    code = "from flowsig.check import admission as a; a.MAX_SECONDS = 0.001; a.main()"
+    code = "from flowsig.check.worker import main as a; a.MAX_SECONDS = 0.001; a.main()"
     asked = msgspec.json.encode(case("udp"))
     done = subprocess.run([sys.executable, "-c", code], input=asked, capture_output=True)
     assert "cannot be proved" in _of_death(case("udp"), done.stderr, done.returncode).refusal
