@@ -1,5 +1,7 @@
 """The examples that open the manual's pages are ones that Flowsig takes."""
 
+import re
+
 import pytest
 
 from flowsig import lang
@@ -29,3 +31,9 @@ def test_the_configurations_fit_into_one_file(tmp_path):
 
 def test_the_click_configuration():
     assert len(ClickRouter(blocks("docs/elements.md", "")[0]).graph.nodes) == 5
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_that_a_guide_names_exist(page):
+    named = re.findall(r"`([\w-]+/[\w/-]*(?:\.py|/))`", (ROOT / page).read_text())
+    assert len(named) > 5 and not [each for each in named if not (ROOT / each).exists()]
