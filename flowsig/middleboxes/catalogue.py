@@ -112,6 +112,9 @@ def kind(name: str) -> type[Module]:
 @functools.lru_cache(32)
 def configure(pm: Pm) -> Module:
     """Reads a PM's configuration, and returns its module. Raises PmError. Results are cached."""
+    # A stored configuration can begin with a byte-order mark, if a Python program sent it so.
+    if pm.config.startswith("\ufeff"):
+        return configure(replace(pm, config=pm.config[1:]))
     try:
         return _in_use.get(pm) or _in_use.setdefault(pm, kind(pm.type)(pm))
     except (PatternError, PmError) as error:

@@ -81,7 +81,7 @@ def test_time_outs_echoes_and_errors():
 
 @pytest.mark.parametrize("end", ["\r\n", "\r"])
 def test_other_line_ends(end):
-    config = end.join(["# A comment.", "STATEFUL", "allow tcp", ""])
+    config = end.join(["\ufeff# A comment.", "STATEFUL", "allow tcp", ""])
     assert catalogue.describe(pm_of("Firewall", config))[2:] == ["allow tcp", "deny all"]
 
 
