@@ -109,12 +109,15 @@ def kind(name: str) -> type[Module]:
     return found
 
 
+def _unmarked(pm: Pm) -> Pm:
+    """Drops a byte-order mark, with which a Python program may have sent a configuration."""
+    return replace(pm, config=pm.config[1:]) if pm.config.startswith("\ufeff") else pm
+
+
 @functools.lru_cache(32)
 def configure(pm: Pm) -> Module:
     """Reads a PM's configuration, and returns its module. Raises PmError. Results are cached."""
-    # A stored configuration can begin with a byte-order mark, if a Python program sent it so.
-    if pm.config.startswith("\ufeff"):
-        return configure(replace(pm, config=pm.config[1:]))
+    pm = _unmarked(pm)
     try:
         return _in_use.get(pm) or _in_use.setdefault(pm, kind(pm.type)(pm))
     except (PatternError, PmError) as error:
@@ -135,7 +138,7 @@ def check(pm: Pm) -> None:
 def refusal(pm: Pm) -> str:
     """Why a request may not bring this PM, or nothing. A stored one loads all the same."""
     try:
-        module = kind(pm.type)
+        module, pm = kind(pm.type), _unmarked(pm)
         return next(itertools.chain(_repetitions(module, pm), module.refusals(pm)), "")
     except (PatternError, PmError):
         # Its platform says what is wrong with it, or bypasses it if it is not required.
@@ -152,7 +155,7 @@ def _repetitions(module: type[Module], pm: Pm) -> Iterator[str]:
 def novelty(pm: Pm) -> str:
     """What the PM does that a platform of the last release would not, or nothing."""
     try:
-        return kind(pm.type).novelty(pm)
+        return kind(pm.type).novelty(_unmarked(pm))
     except (PatternError, PmError):
         return ""
 

@@ -94,9 +94,9 @@ def validation_error(question: Question) -> str:
         case Rank(user, servers):
             if not servers:
                 return "there is no server to rank"
-            return _flaw_of((user,)) or _flaw_of(servers)
+            return _validation_error_of((user,)) or _validation_error_of(servers)
         case Discover(cycles, users):
-            return _flaw_of(users, {"cycles": cycles})
+            return _validation_error_of(users, {"cycles": cycles})
     if not question.demands:
         return "there is no demand; give at least one PREFIX=MBIT"
     if len(question.existing) > MAX_SERVERS:
@@ -107,12 +107,14 @@ def validation_error(question: Question) -> str:
     figures = {"bandwidth": question.bandwidth, "cycles": question.cycles}
     for pairs in (question.demands, question.existing):
         rates = {f"the Mbit/s of {quoted(name)}": rate for name, rate in pairs}
-        if cause := _flaw_of(tuple(name for name, _ in pairs), figures | rates):
+        if cause := _validation_error_of(tuple(name for name, _ in pairs), figures | rates):
             return cause
     return ""
 
 
-def _flaw_of(addresses: tuple[str, ...], figures: dict[str, float] | None = None) -> str:
+def _validation_error_of(
+    addresses: tuple[str, ...], figures: dict[str, float] | None = None
+) -> str:
     if len(addresses) > MAX_ADDRESSES:
         return f"{len(addresses)} addresses are too many; the limit is {MAX_ADDRESSES}"
     seen = set()

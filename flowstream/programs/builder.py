@@ -149,7 +149,7 @@ class StageBuilder(Builder):
             self.add_to_sum(total, summed, start)
             self.fold_sum(checksum, total)
 
-    def resize_front(self, change: Operand, failed: Label) -> None:
+    def adjust_head(self, change: Operand, failed: Label) -> None:
         """Adds up to 4,095 bytes after the Ethernet header, or cuts them off there."""
         with self.block():
             result = self.call(Helper.SKB_ADJUST_ROOM, CONTEXT, change, _AFTER_ETHERNET, 0)

@@ -117,5 +117,5 @@ def _replace_packet(b: StageBuilder, size: Place, failed: Label) -> None:
     cut = b.variable(U64, (b.packet.payload_at + h.TCP_HEADER.size) & ~1)
     grown = size + cut + h.ETHERNET_SIZE
     b.goto(failed, b.call(Helper.SKB_CHANGE_TAIL, CONTEXT, grown, 0) != 0)
-    b.resize_front(cut * -1, failed)
+    b.adjust_head(cut * -1, failed)
     b.emit(Write(b.state.scratch.view(_ERROR6), h.ETHERNET_SIZE, size, failed))

@@ -35,7 +35,7 @@ _SCHEMA = (
 _CHECKSUMS = (
     f"PRAGMA user_version = {FORMAT}",
     "ALTER TABLE services ADD checksum INTEGER",
-    "ALTER TABLE services ADD spare BLOB",
+    "ALTER TABLE services ADD second_copy BLOB",
     "ALTER TABLE outcomes ADD checksum INTEGER",
 )
 """These statements upgrade format 1, which is the schema above, to format 2."""
@@ -52,7 +52,7 @@ class Row(NamedTuple):
 
     record: bytes
     is_only_copy: bool
-    """No other platform could give it back, so the store keeps a spare."""
+    """No other platform could give it back, so the store keeps a second copy."""
 
 
 class Contents(NamedTuple):
@@ -64,7 +64,7 @@ class Contents(NamedTuple):
     damaged: tuple[ServiceKey, ...] = ()
     """The services whose records fail their checksums."""
     mended: tuple[Record, ...] = ()
-    """The records that were read from their spare copies."""
+    """The records that were read from their second copies."""
     doubtful: tuple[Record, ...] = ()
     """What can still be read of the damaged records. It serves only to block their traffic."""
 
@@ -199,11 +199,11 @@ class Store:
             if row is None:
                 db.execute("DELETE FROM services WHERE key = ?", (key,))
             else:
-                spare = zlib.compress(row.record, 1) if row.is_only_copy else None
+                second_copy = zlib.compress(row.record, 1) if row.is_only_copy else None
                 db.execute(
                     "INSERT INTO services VALUES (?1, ?2, ?3, ?4) "
-                    "ON CONFLICT DO UPDATE SET record = ?2, checksum = ?3, spare = ?4",
-                    (key, row.record, zlib.crc32(row.record), spare),
+                    "ON CONFLICT DO UPDATE SET record = ?2, checksum = ?3, second_copy = ?4",
+                    (key, row.record, zlib.crc32(row.record), second_copy),
                 )
 
     def close(self) -> None:
@@ -257,9 +257,11 @@ def read(db: sqlite3.Connection, path: Path, platform: str) -> Contents | None:
 
 def _read_rows(db: sqlite3.Connection, path: Path, epoch: int) -> Contents:
     db.create_function("crc32", 1, zlib.crc32)
-    is_sound, spare = ("checksum IS crc32({})", "spare") if _has_checksums(db) else ("1", "NULL")
+    is_sound, copy = (
+        ("checksum IS crc32({})", "second_copy") if _has_checksums(db) else ("1", "NULL")
+    )
     records, damaged, mended, doubtful = [], [], [], []
-    query = f"SELECT key, record, {is_sound.format('record')}, {spare} FROM services ORDER BY rowid"
+    query = f"SELECT key, record, {is_sound.format('record')}, {copy} FROM services ORDER BY rowid"
     for key, record, is_whole, packed in db.execute(query):
         if is_whole:
             records.append(codec.decode(Record, record))
@@ -268,7 +270,9 @@ def _read_rows(db: sqlite3.Connection, path: Path, epoch: int) -> Contents:
             # The compressed form has a checksum of its own.
             mended.append(codec.decode(Record, zlib.decompress(packed or b"")))
             records.append(mended[-1])
-            log.warning("%s: the record of %s is damaged; its spare is used", path, mended[-1].key)
+            log.warning(
+                "%s: the record of %s is damaged; its second copy is used", path, mended[-1].key
+            )
         except zlib.error:
             damaged.append(codec.decode(ServiceKey, key))
             log.error("%s: the record of %s is damaged, and is not used", path, damaged[-1])

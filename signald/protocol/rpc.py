@@ -25,7 +25,7 @@ class RpcClient:
     """Matches answers to questions by id, and fails those that get no answer in time."""
 
     def __init__(self, env: Environment) -> None:
-        self._world = env
+        self._env = env
         self._open: dict[int, _Call] = {}
 
     def ask(
@@ -37,10 +37,10 @@ class RpcClient:
         done: Callable[[Answer | str], None],
     ) -> None:
         """Sends a question under a new id. `done` gets the answer, or the cause why none came."""
-        number = self._world.random_bits(62)
-        timer = self._world.call_later(wait, lambda: self._end(number, "did not answer in time"))
+        number = self._env.random_bits(62)
+        timer = self._env.call_later(wait, lambda: self._end(number, "did not answer in time"))
         self._open[number] = _Call(platform, kind, done, timer)
-        self._world.send(platform, replace(question, id=number))
+        self._env.send(platform, replace(question, id=number))
 
     def take(self, sender: Platform, answer: Inspection | Notified | Recollection) -> None:
         """Ends a call, if the answer is of the right kind and from the platform that was asked."""

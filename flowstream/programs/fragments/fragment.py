@@ -30,7 +30,7 @@ _WORK = Layout(
     at=U64,
     total=U64,
     header=Array(U8, 60),
-    front=Array(U8, 96),
+    headers=Array(U8, 96),
     block=Array(U64, 64),
 )
 _CHECKSUM_OFFSETS = {TCP: h.TCP_HEADER.offset("checksum"), UDP: 6}
@@ -89,7 +89,7 @@ def _send_copies(b: StageBuilder, work: Place, failed: Label) -> None:
             b.emit(Write(work.header, _IP_AT, work.header_size, failed))
             b.goto(failed, b.call(Helper.CLONE_REDIRECT, CONTEXT, device.ifindex, TO_INGRESS) != 0)
             b.goto(sent, work.size == work.left)
-            b.resize_front(work.size * -1, failed)
+            b.adjust_head(work.size * -1, failed)
             b.fill(work, left=work.left - work.size, at=work.size // 8 + work.at)
         b.goto(failed)
 
@@ -120,8 +120,8 @@ def _finish_checksum(b: StageBuilder, work: Place, failed: Label) -> None:
             b.set(after, 0xFFFF)
         b.write(after, field_at, failed)
         # The kernel forgets that it was to finish it, once the header has been cut off.
-        front = work.front.type_.size
-        b.emit(Read(work.front, _IP_AT, front, failed))
-        b.resize_front(-front, failed)
-        b.resize_front(front, failed)
-        b.write(work.front, _IP_AT, failed)
+        headers = work.headers.type_.size
+        b.emit(Read(work.headers, _IP_AT, headers, failed))
+        b.adjust_head(-headers, failed)
+        b.adjust_head(headers, failed)
+        b.write(work.headers, _IP_AT, failed)

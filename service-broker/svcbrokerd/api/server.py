@@ -28,6 +28,8 @@ Answerer = Callable[[api.Request, tls.Identity | None], Awaitable[api.Reply]]
 
 
 class Server:
+    """Accepts connections to the broker's API, and answers each one's requests in turn."""
+
     def __init__(self, credentials: tls.Credentials | None, answer: Answerer) -> None:
         self._credentials, self._answer = credentials, answer
         self._tasks: set[asyncio.Future[api.Reply]] = set()
