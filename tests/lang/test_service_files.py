@@ -19,7 +19,11 @@ from flowsig.fpr.standby import switched
 from flowsig.lang import CommandError, Interpreter
 from flowsig.lang.export import export_file, export_service
 from flowsig.lang.offline import history
-from flowsig.lang.service_file import document, keys, reading, reference, shapes
+from flowsig.lang.service_file import document
+from flowsig.lang.service_file import keys
+from flowsig.lang.service_file import reading
+from tests.lang import service_file_reference
+from flowsig.lang.service_file import shapes
 from flowsig.nslp import broker_api, uni
 from flowsig.nslp.model import ActionKind, Connection, Direction, Interface, Pm, ServiceKey
 from svcmgrd.output.catalogue import CATALOGUE
@@ -30,7 +34,7 @@ OFFICE = (EXAMPLES / "three-platforms.toml").read_text()
 SHOP = (EXAMPLES / "web-shop.toml").read_text()
 BROKER = (EXAMPLES / "broker.toml").read_text()
 MANUAL = (ROOT / "docs/service-files.md").read_text()
-SCHEMA = jsonschema.Draft7Validator(json.loads(reference.json_schema()))
+SCHEMA = jsonschema.Draft7Validator(json.loads(service_file_reference.json_schema()))
 COMMAND_FILES = [each for each in sorted(EXAMPLES.rglob("*.svc")) if "delete" not in each.name]
 
 
@@ -298,10 +302,10 @@ def test_every_value_knows_its_line():
 
 
 def test_the_manual_and_the_schema_are_current_and_its_files_are_valid():
-    hint = "regenerate it with `python -m flowsig.lang.service_file.reference [schema]`"
-    assert MANUAL.endswith(reference.markdown() + "\n"), hint
+    hint = "regenerate it with `python -m tests.lang.service_file_reference [schema]`"
+    assert MANUAL.endswith(service_file_reference.markdown() + "\n"), hint
     schema = (ROOT / "docs/service-file.schema.json").read_text()
-    assert schema == reference.json_schema() + "\n", hint
+    assert schema == service_file_reference.json_schema() + "\n", hint
     jsonschema.Draft7Validator.check_schema(json.loads(schema))
     office, expect, broker, long = re.findall(r"(?s)```toml\n(.*?)```", MANUAL)
     assert office in OFFICE and broker in BROKER

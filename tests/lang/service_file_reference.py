@@ -1,6 +1,6 @@
 """The keys of docs/service-files.md, and its JSON Schema.
 
-`python -m flowsig.lang.service_file.reference` prints the one, and with `schema` the other.
+`python -m tests.lang.service_file_reference` prints the one, and with `schema` the other.
 """
 
 from __future__ import annotations
