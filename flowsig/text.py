@@ -1,7 +1,5 @@
 """Decodes users' files, spots common typing mistakes, and quotes input in error messages."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from itertools import islice

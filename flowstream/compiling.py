@@ -4,8 +4,6 @@ A Prepare that may be deferred is answered with `compiling` until its code is in
 changes nothing until it is sent again, so a sender that gives up leaves nothing behind.
 """
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Hashable

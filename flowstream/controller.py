@@ -1,7 +1,5 @@
 """Answers the Platform API, and checks each new share against the host and its configuration."""
 
-from __future__ import annotations
-
 import errno
 import logging
 from collections.abc import Collection

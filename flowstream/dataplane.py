@@ -1,7 +1,5 @@
 """Everything that Flowsig has in the kernel, from its start to its flush."""
 
-from __future__ import annotations
-
 import contextlib
 import secrets
 import time

@@ -1,8 +1,6 @@
 #!/usr/bin/env python3
 """The platform plugin for flowstream: one JSON request on standard input, one reply on output."""
 
-from __future__ import annotations
-
 import argparse
 import socket
 import sys

@@ -5,8 +5,6 @@ as after a boot. LOADED is for the others, on a device that has no dispatcher ye
 made again, or a new macvlan. It spares all other devices, so it does no harm if it is behind.
 """
 
-from __future__ import annotations
-
 import logging
 import time
 from collections import defaultdict

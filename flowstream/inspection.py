@@ -1,7 +1,5 @@
 """Reads a running share's counters, captures and handlers for the operator, and writes handlers."""
 
-from __future__ import annotations
-
 from flowsig.nslp import platform_api as api
 from flowsig.pipeline.errors import Refusal
 from flowsig.pm import handlers

@@ -1,7 +1,5 @@
 """The flowstream daemon: the Platform API on a local socket."""
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import contextlib

@@ -1,7 +1,5 @@
 """flowstream's metrics: the counters of shares and PMs, read from the kernel at each scrape."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import islice
 

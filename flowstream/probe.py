@@ -3,8 +3,6 @@
 The trials are made in namespaces that end with this process, so they leave nothing behind.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import json

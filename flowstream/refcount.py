@@ -1,7 +1,5 @@
 """Counts the shares that use one kernel object, so that the last of them removes it."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 

@@ -1,7 +1,5 @@
 """The signald daemon: builds the protocol, its adapters and the Service-UNI, and runs them."""
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import contextlib

@@ -1,7 +1,5 @@
 """The glue to the platform: carries Platform API requests to flowstream or to a plugin."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable

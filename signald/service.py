@@ -56,8 +56,6 @@ After each event, the reconciler may start one request to bring the platform clo
 Its answer comes back as an event too. So a phase changes nowhere but here, and nothing does I/O.
 """
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The calls of bpf(2) that a traffic generator needs: test runs that send, and BPF links."""
 
-from __future__ import annotations
-
 import struct
 from ctypes import addressof
 

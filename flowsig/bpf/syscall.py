@@ -1,7 +1,5 @@
 """The bpf(2) system call, and the pins and file system that maps and programs have in common."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import os

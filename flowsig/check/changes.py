@@ -1,7 +1,5 @@
 """What a request changes. A new refusal applies only to that, so stored services go on."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 from ipaddress import ip_address
 

@@ -1,7 +1,5 @@
 """Follows all packets of a template through the boxes, to all their ends."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field

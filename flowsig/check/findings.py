@@ -1,7 +1,5 @@
 """What a check is asked, and what it answers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Which of a platform's other services may take a packet. There may be thousands that cannot."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from flowsig.check.model.from_fpr import Service

@@ -1,7 +1,5 @@
 """Findings and traces, as lines for people and as JSON. Whoever prints the lines escapes them."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Puts the questions of `flowcheck`, `svcmgrd` and the daemons to a network or to routes."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Sequence
 
 from flowsig.check import changes

@@ -1,7 +1,5 @@
 """What happens to one packet, hop by hop."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple

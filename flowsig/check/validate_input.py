@@ -1,7 +1,5 @@
 """Whether what a user typed is a check, a field or a packet. It loads no more than it must."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from flowsig.text import quoted, suggestion

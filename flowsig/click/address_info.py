@@ -1,7 +1,5 @@
 """Reads addresses and ports that may be names from AddressInfo and PortInfo."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from ipaddress import IPv4Network, IPv6Network

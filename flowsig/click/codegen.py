@@ -1,7 +1,5 @@
 """Writes a configuration's code, in an order in which only its loops jump backwards."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial

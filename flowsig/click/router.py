@@ -1,7 +1,5 @@
 """Makes a configuration's elements, connects them and configures them."""
 
-from __future__ import annotations
-
 import importlib
 from collections import defaultdict
 from collections.abc import Mapping

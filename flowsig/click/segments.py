@@ -3,8 +3,6 @@
 Such a packet has to be cut first. All others stay whole, which is much faster.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from flowsig.click.context import ElementContext

@@ -1,7 +1,5 @@
 """Compares a wanted service with what runs, and gives the request that closes the gap."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NamedTuple
 

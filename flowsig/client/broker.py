@@ -1,7 +1,5 @@
 """Asks a domain's brokers, for programs that wait for each reply."""
 
-from __future__ import annotations
-
 import socket
 import ssl
 import time

@@ -1,7 +1,5 @@
 """Reads a PM's capture piece by piece."""
 
-from __future__ import annotations
-
 import struct
 
 from msgspec.structs import replace

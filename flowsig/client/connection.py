@@ -1,7 +1,5 @@
 """A connection to one platform's Service-UNI, for programs that wait for each reply."""
 
-from __future__ import annotations
-
 import select
 import socket
 import ssl

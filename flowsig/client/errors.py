@@ -1,7 +1,5 @@
 """The exceptions that a failed request raises."""
 
-from __future__ import annotations
-
 from typing import TypeVar
 
 from flowsig.nslp import broker_api, uni

@@ -1,7 +1,5 @@
 """Finds running services by their id. An empty tenant or flow matches any."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from msgspec.structs import replace

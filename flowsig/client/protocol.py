@@ -1,7 +1,5 @@
 """The client's side of the Service-UNI, with no I/O. The blocking and asyncio clients share it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """The part of `Client` that its helpers use, so that they need not import it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Protocol
 

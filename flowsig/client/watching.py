@@ -1,7 +1,5 @@
 """Watches running services: their rates, their events, and how often a rule has matched."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The interpreter: runs IR on bytes, with no privileges. It is the oracle for the eBPF back end."""
 
-from __future__ import annotations
-
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence

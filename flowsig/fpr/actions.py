@@ -4,8 +4,6 @@ Its command, its key in a service file, its validation and its description follo
 What it does to packets is in `flowsig.pipeline`.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple

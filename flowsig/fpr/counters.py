@@ -1,7 +1,5 @@
 """Reads a share's counters: what each PM passed, and what was dropped for which cause."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 

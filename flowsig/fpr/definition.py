@@ -1,7 +1,5 @@
 """A service as it is wanted: what `lang` reads from a file, and `client` puts in force."""
 
-from __future__ import annotations
-
 from msgspec import Struct
 
 from flowsig.nslp.broker import Intent

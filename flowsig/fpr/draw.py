@@ -1,7 +1,5 @@
 """Draws an FPR, as text and as SVG. Whoever prints the text escapes it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from html import escape

@@ -1,7 +1,5 @@
 """Cuts one platform's share out of a generation."""
 
-from __future__ import annotations
-
 from flowsig.fpr import traffic
 from flowsig.fpr.actions import ACTIONS
 from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Generation, Pm

@@ -1,7 +1,5 @@
 """The route as it is once a standby has taken a platform's place."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from flowsig.fpr.errors import InvalidFpr

@@ -1,7 +1,5 @@
 """Which traffic reaches each external interface, once filters, redirects and PMs have acted."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address, summarize_address_range
 from typing import NamedTuple, Protocol

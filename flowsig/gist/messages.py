@@ -1,7 +1,5 @@
 """GIST's six messages and their codec (RFC 5971, §5.1, A.1 and A.2)."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """What each upper-case word in a command's usage stands for, and how it is read."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable

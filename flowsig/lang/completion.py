@@ -1,7 +1,5 @@
 """Tab completion: works out which words may come next on a line."""
 
-from __future__ import annotations
-
 import glob
 import os
 

@@ -1,7 +1,5 @@
 """Loads and writes services for Python programs. See docs/python.md."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from flowsig.fpr.definition import Definition

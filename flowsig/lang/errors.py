@@ -1,7 +1,5 @@
 """The error for bad input, with its place in a file."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 

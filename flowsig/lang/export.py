@@ -1,7 +1,5 @@
 """Turns running services and command files into service files."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 

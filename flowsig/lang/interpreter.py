@@ -1,7 +1,5 @@
 """Runs commands against the data model, and returns what they leave to be done."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Finds the routes and requests in a command file or a service file, without sending them."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import NamedTuple
 

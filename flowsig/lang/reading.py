@@ -1,7 +1,5 @@
 """Reads the files that commands name, and tells their kinds apart."""
 
-from __future__ import annotations
-
 import re
 import sys
 from collections.abc import Iterable

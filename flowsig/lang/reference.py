@@ -1,7 +1,5 @@
 """Writes `help`. `python -m flowsig.lang.reference` prints the reference in docs/commands.md."""
 
-from __future__ import annotations
-
 import textwrap
 
 from flowsig.lang.syntax import Command

@@ -3,8 +3,6 @@
 A step holds its own copy of what it needs, so later commands do not change it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from msgspec import Struct

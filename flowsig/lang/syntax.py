@@ -1,7 +1,5 @@
 """Parses a command's usage line, which is its grammar, and the lines that users type."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The table of commands. Parsing, help, completion and docs/commands.md all follow from it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 

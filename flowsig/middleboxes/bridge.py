@@ -1,7 +1,5 @@
 """A learning bridge (IEEE 802.1D) among all the PM's ports, with no spanning tree."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Mapping
 

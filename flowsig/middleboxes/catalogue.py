@@ -4,8 +4,6 @@ A type's code is imported when it is first needed, since that takes longer than 
 the head and the broker must know of every type stands here, in `TYPES`.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

@@ -1,7 +1,5 @@
 """Click: a user's own configuration."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 

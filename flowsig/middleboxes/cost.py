@@ -1,7 +1,5 @@
 """What it costs to compile PMs: which are sure to be quick, and a budget for the others."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Collection, Iterable

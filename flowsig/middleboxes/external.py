@@ -1,7 +1,5 @@
 """An appliance behind a pair of NICs."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 

@@ -1,7 +1,5 @@
 """Passes or drops by rules, and by the connections that they let in. See docs/pms/firewall.md."""
 
-from __future__ import annotations
-
 import copy
 import re
 import struct

@@ -1,7 +1,5 @@
 """Keeps a row for each flow, both directions together, in a table of bounded size."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from flowsig.compiler.ir.types import U64, Array, Layout

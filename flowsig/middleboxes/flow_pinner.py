@@ -1,7 +1,5 @@
 """Spreads flows over ports by a hash that is the same for both directions."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from flowsig.compiler.ir.types import U64

@@ -1,7 +1,5 @@
 """Looks for regular expressions in payloads, across the segments of a stream."""
 
-from __future__ import annotations
-
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping

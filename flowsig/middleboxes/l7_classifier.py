@@ -1,7 +1,5 @@
 """Names each flow's application protocol, counts by it, and may send it to an output."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 

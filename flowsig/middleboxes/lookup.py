@@ -1,7 +1,5 @@
 """A user's own look-up: fields of the user's choice make a key, and a table gives the output."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Passes all, and copies what matches to its capture."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from flowsig import pattern

@@ -1,7 +1,5 @@
 """Ordered rules that allow, deny, police or mark what they match."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from functools import cached_property

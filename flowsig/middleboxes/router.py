@@ -1,7 +1,5 @@
 """Router: sends each packet to the egress port of the longest prefix of its destination."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """Shaper: limits a rate by holding packets back, and can delay them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from flowsig.compiler.ir.statements import Label

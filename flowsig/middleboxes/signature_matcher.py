@@ -1,7 +1,5 @@
 """Allows or drops flows by their two ends and their application protocol."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from ipaddress import IPv4Network, IPv6Network

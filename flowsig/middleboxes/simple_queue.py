@@ -1,7 +1,5 @@
 """Says how many packets the shaper behind it may hold. With no shaper a queue is always empty."""
 
-from __future__ import annotations
-
 import re
 
 from flowsig.nslp.model import Pm

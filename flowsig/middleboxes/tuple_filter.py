@@ -1,7 +1,5 @@
 """mSwitch's 3-tuple filter: each (address, protocol, port) belongs to one output."""
 
-from __future__ import annotations
-
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.values import Place
 from flowsig.nslp.model import Pm

@@ -1,7 +1,5 @@
 """The two smallest PMs: Wire passes every frame, and EtherMirror swaps its Ethernet addresses."""
 
-from __future__ import annotations
-
 from flowsig.compiler.ir.types import BE16, Array, Layout
 from flowsig.nslp.model import Pm
 from flowsig.pm import arguments as a

@@ -1,7 +1,5 @@
 """A broker's API for its own domain: one JSON object a line, a reply for each. docs/broker.md."""
 
-from __future__ import annotations
-
 import ipaddress
 from typing import Literal
 

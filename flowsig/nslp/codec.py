@@ -1,7 +1,5 @@
 """Type-length-value objects, driven by the `Tag`s on a class's fields. See docs/protocol.md."""
 
-from __future__ import annotations
-
 import hashlib
 import struct
 import types

@@ -1,7 +1,5 @@
 """Whole NSLP messages: the common header, the message types, and cutting a stream into them."""
 
-from __future__ import annotations
-
 import struct
 
 from flowsig.nslp import codec, nni, uni

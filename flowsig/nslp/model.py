@@ -1,7 +1,5 @@
 """The flow-processing route (FPR): what an operator asks the platforms to do."""
 
-from __future__ import annotations
-
 from enum import StrEnum
 from typing import Annotated, Self
 

@@ -3,8 +3,6 @@
 Users and servers are addresses or prefixes. The units are those of broker.py.
 """
 
-from __future__ import annotations
-
 import ipaddress
 from typing import Literal
 

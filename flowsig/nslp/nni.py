@@ -1,7 +1,5 @@
 """The Internal-NNI: what platforms say to each other. Any of it may be lost, late or repeated."""
 
-from __future__ import annotations
-
 from enum import StrEnum
 from typing import Annotated
 

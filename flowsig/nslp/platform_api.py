@@ -3,8 +3,6 @@
 One JSON object a request and one a reply. Every request may be repeated without harm.
 """
 
-from __future__ import annotations
-
 from typing import Literal
 
 import msgspec

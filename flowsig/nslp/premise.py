@@ -1,7 +1,5 @@
 """What a request takes for granted of a host, and only that host can tell."""
 
-from __future__ import annotations
-
 from enum import StrEnum
 from typing import Annotated
 

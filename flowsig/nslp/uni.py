@@ -1,7 +1,5 @@
 """The Service-UNI: what an operator asks of a platform, and the reply."""
 
-from __future__ import annotations
-
 from enum import StrEnum
 from typing import Annotated, ClassVar
 

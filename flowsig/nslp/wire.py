@@ -1,7 +1,5 @@
 """What a class declares to travel in an NSLP message; `codec` does the rest."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import msgspec

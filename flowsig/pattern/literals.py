@@ -1,7 +1,5 @@
 """Numbers, ranges and addresses, as patterns spell them."""
 
-from __future__ import annotations
-
 import re
 from _socket import AF_INET, AF_INET6, inet_pton  # `socket` takes ten times as long to load
 

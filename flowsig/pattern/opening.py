@@ -1,7 +1,5 @@
 """What a rule says of the packet that opened a connection, going by a later packet of it."""
 
-from __future__ import annotations
-
 from flowsig.pattern.names import TCP
 from flowsig.pattern.tree import (
     And,

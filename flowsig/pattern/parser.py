@@ -7,8 +7,6 @@ factor      = ("not" | "!") factor | "(" pattern ")" | "true" | "false" | test
 test        = {qualifier} ["[" offset "]"] ["&" mask] [operator] [value]
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from functools import lru_cache, wraps

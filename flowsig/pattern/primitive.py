@@ -1,7 +1,5 @@
 """One test of a pattern, such as `src tcp port > 1023`: from its parts to its meaning."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from msgspec import Struct

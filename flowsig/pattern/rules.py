@@ -1,7 +1,5 @@
 """A Firewall's configuration: a list of rules."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

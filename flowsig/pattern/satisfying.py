@@ -1,7 +1,5 @@
 """Whether any packet can match a pattern. In doubt the answer is yes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from flowsig.pattern.tree import And, Bytes, Compare, Const, Field, Not, Operator, Or, Pattern

@@ -1,7 +1,5 @@
 """Keeps a service's traffic within bounds: a tenant's anti-spoofing set, and a border's guard."""
 
-from __future__ import annotations
-
 import hashlib
 import struct
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Where a packet goes next: along a connection, by a reroute, or back where several meet."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from flowsig.compiler.ir.builder import Builder

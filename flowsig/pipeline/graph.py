@@ -3,8 +3,6 @@
 A chain holds no number of any one service, so that equal chains can share a program.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple

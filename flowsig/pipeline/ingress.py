@@ -1,8 +1,6 @@
 """What each interface of a share takes, and what it claims, given the addresses that the host
 has."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Sequence
 from ipaddress import ip_address, ip_network
 from typing import NamedTuple

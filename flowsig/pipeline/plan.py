@@ -1,7 +1,5 @@
 """What an FPRO asks of the data plane, worked out without a look at the host."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address

@@ -1,7 +1,5 @@
 """action-redirect: rewrites a destination, or a reply's source."""
 
-from __future__ import annotations
-
 import struct
 from typing import Protocol
 

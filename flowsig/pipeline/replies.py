@@ -3,8 +3,6 @@
 Else it would take that service's traffic, and lead it round that service's PMs.
 """
 
-from __future__ import annotations
-
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.types import U8, U16, Layout
 from flowsig.compiler.ir.values import Operand, Place

@@ -1,7 +1,5 @@
 """The duties of a router, which a routed service has too: what not to forward, TTL and MSS."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from flowsig.compiler import headers as h

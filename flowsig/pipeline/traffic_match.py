@@ -1,7 +1,5 @@
 """The traffic that an interface takes, as boxes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import lru_cache

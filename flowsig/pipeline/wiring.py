@@ -1,7 +1,5 @@
 """Builds a share's chain from an FPRO's PMs and connections."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Any

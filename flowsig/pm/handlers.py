@@ -1,7 +1,5 @@
 """Finds a PM's handlers by name, with those that every PM has."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from flowsig.pm.module import Handler, Module, PmError, Tables

@@ -1,7 +1,5 @@
 """Outputs are a PM's egress ports, numbered from 0 in the order of `pm-add`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from flowsig.compiler.ir.values import Place

@@ -1,7 +1,5 @@
 """Rates and delays. eBPF keeps no packet: a clock says when it may go, and the context holds it."""
 
-from __future__ import annotations
-
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import FetchAdd, Point
 from flowsig.compiler.ir.types import U64, Layout

@@ -1,7 +1,5 @@
 """A configuration of settings and rules: how it is read and edited, and its rules are counted."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar

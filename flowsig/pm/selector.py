@@ -1,7 +1,5 @@
 """What the PMs have in common whose rules each give one key an output."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 

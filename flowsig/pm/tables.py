@@ -1,7 +1,5 @@
 """A PM's tables as user space sees them, in the kernel or in the interpreter."""
 
-from __future__ import annotations
-
 import struct
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Runs tenants' slow work, such as compiling, in threads outside a daemon's event loop."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections import deque

@@ -1,7 +1,5 @@
 """What all commands share: --help, --version and exit statuses. It imports little, for speed."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import gc

@@ -1,7 +1,5 @@
 """Answers Prometheus's scrapes in a daemon's own loop, in slices, so that set-ups do not wait."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

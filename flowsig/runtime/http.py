@@ -4,8 +4,6 @@ httptools (llhttp) parses it. A complete framework would add a third of a second
 daemon that loads it, and a parser in Python would double what a request to etcd costs the broker.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 

@@ -1,7 +1,5 @@
 """Reads and edits INI files. A section's class declares its keys, their types and defaults."""
 
-from __future__ import annotations
-
 import configparser
 import ipaddress
 import re

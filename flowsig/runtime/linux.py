@@ -1,7 +1,5 @@
 """Wraps system calls that a Python built for old systems, such as conda-forge's, does not have."""
 
-from __future__ import annotations
-
 import os
 import signal
 

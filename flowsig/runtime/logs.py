@@ -1,7 +1,5 @@
 """Daemon logs: one record a line, whatever the names in it hold."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import logging

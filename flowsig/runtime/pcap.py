@@ -1,7 +1,5 @@
 """Reads and writes pcap files."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator
 from typing import BinaryIO

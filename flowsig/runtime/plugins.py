@@ -1,7 +1,5 @@
 """Runs a plugin: an executable that takes a line of JSON and answers with one."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

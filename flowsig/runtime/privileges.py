@@ -3,8 +3,6 @@
 So a key can stay readable by root alone and still be renewed while the daemon runs.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import pwd

@@ -1,7 +1,5 @@
 """The server side of daemons' connections: listening sockets, limits and the TLS handshake."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

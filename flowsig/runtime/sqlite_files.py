@@ -1,7 +1,5 @@
 """Keeps a store that is replaced or damaged under another name."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time

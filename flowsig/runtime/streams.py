@@ -1,7 +1,5 @@
 """Opens a daemon's connections to other daemons. `server.py` is the side that accepts them."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator

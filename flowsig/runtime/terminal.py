@@ -1,7 +1,5 @@
 """Writes to a terminal or a pipe. Whatever a name or a reply holds, it comes out as text."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import os

@@ -1,7 +1,5 @@
 """ZeroMQ sockets on an asyncio loop, with a callback rather than a future for each message."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import os

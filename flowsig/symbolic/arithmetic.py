@@ -1,7 +1,5 @@
 """The IR's operators on terms. What has no simple form becomes an Atom, so nothing is ruled out."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 
 from flowsig.compiler.interpreter import OPERATORS

@@ -1,7 +1,5 @@
 """Sets of packets, as binary decision diagrams over their bits."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Sequence
 from random import Random

@@ -1,7 +1,5 @@
 """Follows Internet checksums modulo 65535, where neither byte order nor carries matter."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 from flowsig.symbolic.terms import Bits, Number, Sum, Term, Terms, bounds, ones

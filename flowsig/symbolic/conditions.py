@@ -4,8 +4,6 @@ Where that cannot be worked out, the answer depends on a new variable, so both o
 followed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable
 from itertools import pairwise
 

@@ -1,7 +1,5 @@
 """The context in which a PM writes code for analysis, which only reports how a packet ends."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from enum import Enum, auto

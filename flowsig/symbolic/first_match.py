@@ -1,7 +1,5 @@
 """Evaluates a long list of rules from its tuple-space index, without following the hashes."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 

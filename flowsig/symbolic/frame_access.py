@@ -1,7 +1,5 @@
 """The statements that read and change the frame."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Runs loops. A short loop is unrolled, and one round of a long loop stands for all its rounds."""
 
-from __future__ import annotations
-
 from flowsig.compiler.ir import statements as s
 from flowsig.compiler.ir.values import Place
 from flowsig.symbolic.bdd import Undecided

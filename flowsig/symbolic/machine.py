@@ -1,7 +1,5 @@
 """The entry point of symbolic execution: runs code on a set of packets, and reads the results."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from flowsig.compiler.ir.statements import Point

@@ -1,7 +1,5 @@
 """Models memory whose bytes are terms: a program's variables, and the frame."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The paths of a run. They part at a condition, and are merged again where they meet."""
 
-from __future__ import annotations
-
 import heapq
 from functools import partial
 

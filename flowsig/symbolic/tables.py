@@ -6,8 +6,6 @@ array that all flows share, and that the code writes to, may hold anything. So m
 whose writes therefore need no record.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property, partial

@@ -4,8 +4,6 @@ That is how a field is known to be unchanged after it was cut into bytes, put in
 table, and taken out again.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeAlias

@@ -1,7 +1,5 @@
 """What all runs of one analysis share: the terms made so far, and the budget of steps."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 from flowsig.symbolic.bdd import Bdd, Truth, Undecided

@@ -1,7 +1,5 @@
 """Puts a dispatcher on a device's ingress: by tcx (Linux 6.6), or else as a tc filter."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import socket

@@ -4,8 +4,6 @@ To list these routes, the kernel walks the main table too, which may hold a mill
 listed once, and then follow the kernel's events.
 """
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterable
 from ipaddress import ip_address

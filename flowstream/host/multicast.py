@@ -3,8 +3,6 @@
 Each is an `autojoin` address, so the membership outlives the daemon, and switches hear of it.
 """
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterable
 from ipaddress import IPv6Network

@@ -1,7 +1,5 @@
 """Just enough rtnetlink(7). pyroute2 takes longer over one request than a whole set-up may."""
 
-from __future__ import annotations
-
 import errno
 import os
 import socket

@@ -1,7 +1,5 @@
 """Links, addresses and routes, read once and again only when the kernel tells of a change."""
 
-from __future__ import annotations
-
 import contextlib
 import socket
 import struct

@@ -3,8 +3,6 @@
 It is the one place where the kernel can match traffic exactly on a NIC that does not exist yet.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -5,8 +5,6 @@ enough. The kernel holds such a rule by the NIC's name: it needs no daemon, and 
 a NIC is made, or made again, where a hook would always come late.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from socket import AF_INET, AF_INET6
 

@@ -1,7 +1,5 @@
 """The one VXLAN device. It collects metadata, so the programs choose each packet's tunnel."""
 
-from __future__ import annotations
-
 import errno
 import socket
 

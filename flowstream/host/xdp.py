@@ -1,7 +1,5 @@
 """Puts the XDP dispatcher into a NIC's driver, and takes it out."""
 
-from __future__ import annotations
-
 import contextlib
 import socket
 

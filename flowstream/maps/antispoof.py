@@ -3,8 +3,6 @@
 Shares with the same prefixes use the same set.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from flowsig.bpf.maps import Map

@@ -1,7 +1,5 @@
 """Caches the rows of a hash map in an array, because the kernel inlines only array look-ups."""
 
-from __future__ import annotations
-
 from flowsig.bpf.maps import Map
 from flowstream.host.netlink import number, u32
 

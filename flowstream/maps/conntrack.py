@@ -1,7 +1,5 @@
 """The maps of connection tracking. They are large, so each is made when a PM first needs it."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 

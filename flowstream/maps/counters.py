@@ -3,8 +3,6 @@
 A slot is the number of a service or a PM on this platform.
 """
 
-from __future__ import annotations
-
 import struct
 import time
 from collections.abc import Iterable, Sequence

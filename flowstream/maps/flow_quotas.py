@@ -4,8 +4,6 @@ A flow has no time-out, so in the end each tenant fills its quota. The quotas th
 tenants come, and together always leave enough for one more.
 """
 
-from __future__ import annotations
-
 from collections.abc import Set
 
 from flowstream.host.netlink import u32

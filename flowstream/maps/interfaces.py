@@ -4,8 +4,6 @@ Besides each share's own rows there are shared ones, which serve all shares that
 way and so stay in the CPU's cache. See `layout.DISPATCH`.
 """
 
-from __future__ import annotations
-
 import hashlib
 import struct
 from functools import lru_cache

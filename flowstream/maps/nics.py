@@ -4,8 +4,6 @@ Shares know a NIC by a number of Flowsig's own, so one that is deleted and made 
 rows, however many services use it.
 """
 
-from __future__ import annotations
-
 import errno
 import logging
 import struct

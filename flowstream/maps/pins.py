@@ -1,7 +1,5 @@
 """The pinned maps, and the shared programs that use them."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import re

@@ -3,8 +3,6 @@
 So an update or a restart finds a table again without a record of it, and no descriptor stays open.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 from collections.abc import Iterator

@@ -3,8 +3,6 @@
 The programs need none of this to go on: a tenant's new rows push its old ones out.
 """
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Container

@@ -1,7 +1,5 @@
 """Cuts filters into tuple-space entries, each of which one exact look-up under a mask finds."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass

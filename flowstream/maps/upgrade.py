@@ -1,7 +1,5 @@
 """Which tables pass from one layout of the pins to another, be it newer or older."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from pathlib import Path

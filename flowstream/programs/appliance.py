@@ -1,7 +1,5 @@
 """Takes what comes out of an appliance back into its chain, and notes the probes that come out."""
 
-from __future__ import annotations
-
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.types import BE64, U64
 from flowsig.compiler.ir.values import ARRIVAL_IFINDEX

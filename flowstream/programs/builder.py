@@ -1,7 +1,5 @@
 """The IR builder that all of flowstream's programs use: per-CPU state, counters and tail calls."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """Copies a frame into the ring of the PM in the state's `pm`, and goes back to the chain."""
 
-from __future__ import annotations
-
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import FetchAdd, Label, Read
 from flowsig.compiler.ir.types import U8

@@ -5,8 +5,6 @@ decides, and leaves even the counting to the shared programs. Its PMs stand in t
 forward traffic and then again in reverse, since a jump back costs a tail call.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Runs after the chain: counts, checks the source, routes (TTL, MTU, MSS), and sends."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from flowsig.bpf.asm import Helper

@@ -4,8 +4,6 @@ The error is "too big" for the MTU in the state's `mtu`, or "time exceeded" if t
 rewrite addresses it goes back through them, as if it had come in by the packet's egress.
 """
 
-from __future__ import annotations
-
 from flowsig.bpf.asm import Helper
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.builder import Builder

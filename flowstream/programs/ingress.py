@@ -1,7 +1,5 @@
 """The dispatchers: they read a packet's headers and find the share that takes it."""
 
-from __future__ import annotations
-
 from flowsig.bpf.asm import Helper
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label, Pointer

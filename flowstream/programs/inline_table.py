@@ -1,7 +1,5 @@
 """Decides which of a PM's tables need a map of their own."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 from flowsig.compiler.ir.types import Table, TableKind

@@ -1,7 +1,5 @@
 """Every table and record that programs share with each other and with user space."""
 
-from __future__ import annotations
-
 from enum import IntEnum, IntFlag
 from ipaddress import IPv4Address, IPv6Address
 

@@ -1,7 +1,5 @@
 """Answers ARP (RFC 826) and neighbour solicitations (RFC 4861) for claimed addresses."""
 
-from __future__ import annotations
-
 from flowsig.bpf.asm import Helper
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.builder import Builder

@@ -4,8 +4,6 @@ Those for an interface's next hop are kept until the kernel's next tick, 10 ms a
 follow the host's neighbours and routes with no help from user space.
 """
 
-from __future__ import annotations
-
 from flowsig.bpf.asm import Helper
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.statements import Label, Pointer

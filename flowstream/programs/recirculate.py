@@ -5,8 +5,6 @@ in its mark, to the ingress of the tunnel device. A frame for the worker carries
 tags, which survive segmentation. The worker sends the whole record back, ahead of the frame.
 """
 
-from __future__ import annotations
-
 from flowsig.bpf.asm import Helper
 from flowsig.compiler import headers as h
 from flowsig.compiler.ebpf import resize

@@ -3,8 +3,6 @@
 The state's `pm` is the interface whose redirect it is, and `rewriting` says what to rewrite.
 """
 
-from __future__ import annotations
-
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label
 from flowsig.compiler.ir.values import Operand, Place

@@ -5,8 +5,6 @@ its first fragment is overwritten with them. That copy comes to the tunnel devic
 fragment's number, which is even, in its mark. The fragments of one datagram form a list.
 """
 
-from __future__ import annotations
-
 from flowsig.bpf.asm import Helper
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import MAX_FRAME_BYTES, FetchAdd, Label, Read, Write

@@ -1,7 +1,5 @@
 """Records the flows of egresses whose reply matches are contested; see `pipeline.replies`."""
 
-from __future__ import annotations
-
 from flowsig.compiler.ir.statements import FetchAdd, Label
 from flowsig.compiler.ir.types import U32
 from flowsig.compiler.ir.values import Condition, Place

@@ -1,7 +1,5 @@
 """Sends a packet out of an interface."""
 
-from __future__ import annotations
-
 from flowsig.bpf.asm import Helper
 from flowsig.compiler.ir.statements import Label, Pointer
 from flowsig.compiler.ir.types import U64

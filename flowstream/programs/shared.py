@@ -1,7 +1,5 @@
 """The programs that all services share, by their places in the program array."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 
 from flowsig.compiler.ir.builder import Builder

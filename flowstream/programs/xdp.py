@@ -5,8 +5,6 @@ resume record (see `recirculate`), whose number stands in for its Ethernet sourc
 and driver lets XDP pass metadata on.
 """
 
-from __future__ import annotations
-
 from flowsig.bpf.asm import Helper
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.builder import Builder

@@ -3,8 +3,6 @@
 The verdict is in the PM's table, so it stands while the daemon is down.
 """
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import socket

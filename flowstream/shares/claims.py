@@ -3,8 +3,6 @@
 A claim does not say whether an action or a PM made it, so both are treated alike.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Hashable
 from ipaddress import ip_network
 

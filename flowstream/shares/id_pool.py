@@ -1,7 +1,5 @@
 """Numbers for things that several shares may use, held until the last of them lets go."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 from flowsig.pipeline.errors import Refusal

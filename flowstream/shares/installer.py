@@ -1,7 +1,5 @@
 """Installs shares in the kernel, switches between them, and takes them out again."""
 
-from __future__ import annotations
-
 import itertools
 import struct
 from collections.abc import Iterator

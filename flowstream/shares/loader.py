@@ -1,7 +1,5 @@
 """Compiles and loads each share's program, with its PMs' tables. Equal chains share a program."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """Tests what a request takes for granted of this host."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from ipaddress import ip_network
 from pathlib import Path

@@ -4,8 +4,6 @@ A document is written before its share touches the kernel, and deleted after. So
 daemon dies, installing every document again makes the kernel's state whole.
 """
 
-from __future__ import annotations
-
 import msgspec
 
 from flowsig.bpf.maps import Map

@@ -1,7 +1,5 @@
 """A share as this platform holds it, and `draft_of`, which works out what it needs."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Runs the worker process and its TAP device, from the first PM that needs them."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import logging

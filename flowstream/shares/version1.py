@@ -1,7 +1,5 @@
 """Carries connections over from version 1 of the pins, in which each PM had an array of its own."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator

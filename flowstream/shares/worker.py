@@ -5,8 +5,6 @@ starts it with a socket for orders, the TAP device and the table of resume recor
 flowstream.
 """
 
-from __future__ import annotations
-
 import contextlib
 import heapq
 import itertools

@@ -4,8 +4,6 @@ A zone is named by its service and PM, so updates and restarts find it again. Pa
 to fill it or to evict from it. This module only frees memory, and reports a full zone.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import itertools

@@ -1,7 +1,5 @@
 """The svcbrokerd daemon: puts its parts together."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import resource

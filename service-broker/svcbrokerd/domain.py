@@ -1,7 +1,5 @@
 """A domain's part of a service: what is asked for, what there is, and how it would be done."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from typing import Annotated, Literal, NamedTuple
 

@@ -1,7 +1,5 @@
 """`svcbrokerd`: the command line."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The broker's metrics. They come from its memory: a scrape does not load the store."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from flowsig.runtime import metrics

@@ -1,7 +1,5 @@
 """The mark that a broker leaves on its services, from which it can take them back."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterable
 

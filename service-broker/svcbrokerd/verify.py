@@ -1,7 +1,5 @@
 """Checks a plan against its intent's expectations, before anything is booked."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from flowsig.check.worker.pool import Case, CheckPool, Ruling, without_answer

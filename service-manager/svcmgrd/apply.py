@@ -1,7 +1,5 @@
 """`plan`, `apply` and `export`."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from flowsig.client import Client, applying, finding

@@ -1,7 +1,5 @@
 """`fpr-check` and `fpr-trace`. They ask no platform."""
 
-from __future__ import annotations
-
 from flowsig.check import report, run
 from flowsig.check.findings import Check, Verdict, verdict_of
 from flowsig.check.model.from_fpr import Service, network_of

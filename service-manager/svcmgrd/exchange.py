@@ -1,7 +1,5 @@
 """A request with its reply, and the sentence that sums them up."""
 
-from __future__ import annotations
-
 from msgspec import Struct
 
 from flowsig.lang.steps import Target

@@ -1,7 +1,5 @@
 """svcmgrd's command line."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

@@ -1,7 +1,5 @@
 """`top`, `events` and the graphs; `why` is passed on to its own module."""
 
-from __future__ import annotations
-
 import contextlib
 import shutil
 import sys

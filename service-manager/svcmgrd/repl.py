@@ -1,7 +1,5 @@
 """The prompt: line editing, history and completion."""
 
-from __future__ import annotations
-
 import os
 import readline
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Carries out the steps that commands return."""
 
-from __future__ import annotations
-
 import sys
 from enum import IntEnum
 

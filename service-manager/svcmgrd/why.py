@@ -1,7 +1,5 @@
 """`why`: the trace of a packet through the FPR in force, beside what the platforms have counted."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial

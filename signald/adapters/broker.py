@@ -1,7 +1,5 @@
 """Tells every broker what this platform offers and runs, and lets the routing helper ask them."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

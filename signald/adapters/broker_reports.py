@@ -1,7 +1,5 @@
 """Reports to brokers what this platform has of their services. Only changes are sent."""
 
-from __future__ import annotations
-
 from itertools import islice
 
 from flowsig.nslp.broker import News, Report

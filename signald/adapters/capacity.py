@@ -1,7 +1,5 @@
 """What this platform offers to brokers: its NICs, its capacity and its load."""
 
-from __future__ import annotations
-
 import ipaddress
 import os
 import re

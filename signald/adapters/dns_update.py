@@ -1,7 +1,5 @@
 """Dynamic DNS updates (RFC 2136), signed with TSIG (RFC 8945)."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Joins the protocol to the real world: the clock, transportd, the platform and the disk."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import random

@@ -1,7 +1,5 @@
 """Loads a user's subclass that the configuration names."""
 
-from __future__ import annotations
-
 import importlib
 import runpy
 from pathlib import Path

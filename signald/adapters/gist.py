@@ -1,7 +1,5 @@
 """signald's end of GIST's service API: NSLP messages to and from transportd."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from collections.abc import Callable

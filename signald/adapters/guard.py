@@ -3,8 +3,6 @@
 `flowstream --protect` runs this module early in the boot, before signald is there to be asked.
 """
 
-from __future__ import annotations
-
 import sqlite3
 import sys
 import tempfile

@@ -1,7 +1,5 @@
 """signald's metrics."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from flowsig.nslp.uni import EventKind, State

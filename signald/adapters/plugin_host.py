@@ -1,7 +1,5 @@
 """Runs the platform plugin in flowstream's place, with the privileges that signald gives up."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import sys

@@ -1,7 +1,5 @@
 """The notify plugin and the routing helper: what they are sent, and what they answer."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable
 from pathlib import Path

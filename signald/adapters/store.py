@@ -1,7 +1,5 @@
 """The SQLite file with a platform's records. docs/operations.md gives its format."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os

@@ -1,7 +1,5 @@
 """Writes to the store on a thread of its own, many changes to one transaction."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import queue

@@ -1,7 +1,5 @@
 """The parts of a platform that a participant's transitions use."""
 
-from __future__ import annotations
-
 from msgspec import Struct
 
 from flowsig.nslp.model import Platform

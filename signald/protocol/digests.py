@@ -4,8 +4,6 @@ A digest is also the heartbeat. Where two differ, each side repeats what it know
 in that bucket. docs/protocol.md has the format.
 """
 
-from __future__ import annotations
-
 import hashlib
 import struct
 

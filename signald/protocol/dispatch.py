@@ -1,7 +1,5 @@
 """Checks each message from another platform, and hands it to the part that deals with it."""
 
-from __future__ import annotations
-
 import logging
 
 from msgspec import Struct

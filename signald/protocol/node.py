@@ -1,7 +1,5 @@
 """Builds one platform's signalling from its parts, and runs them after each event."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterable
 from functools import partial

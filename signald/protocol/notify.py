@@ -1,7 +1,5 @@
 """Carries a Notify along a route, runs each platform's plugin, and collects the answers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from msgspec import Struct

@@ -1,7 +1,5 @@
 """The participant's side of two-phase commit: vote, follow the head's decision, and report."""
 
-from __future__ import annotations
-
 from flowsig.nslp import codec
 from flowsig.nslp.model import Generation, Platform
 from flowsig.nslp.nni import Decision, Holding, Objection, Prepare, Report, Vote

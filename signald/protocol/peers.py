@@ -1,7 +1,5 @@
 """The other platforms that this one deals with, and whether they can be reached."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 

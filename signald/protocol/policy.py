@@ -1,7 +1,5 @@
 """What this platform lets a service do: its limits, and what its configuration gives a tenant."""
 
-from __future__ import annotations
-
 import contextlib
 import ipaddress
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The first phase, which is the same at the head and after it: prepare here, and ask the next."""
 
-from __future__ import annotations
-
 from flowsig.nslp.model import Generation
 from flowsig.nslp.nni import Objection, Prepare, Vote
 from flowsig.nslp.premise import Premise

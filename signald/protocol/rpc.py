@@ -1,7 +1,5 @@
 """Requests to other platforms that get one answer each, outside two-phase commit."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 

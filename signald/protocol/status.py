@@ -1,7 +1,5 @@
 """Says what state a service is in, and inspects its shares on the platforms that carry them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

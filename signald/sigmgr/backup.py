@@ -1,7 +1,5 @@
 """`sigmgr backup`, `restore`, `recover` and `forget`."""
 
-from __future__ import annotations
-
 import contextlib
 import ipaddress
 import os

@@ -1,7 +1,5 @@
 """`sigmgr init` and `sigmgr pki`: their options, and the authority's side."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import shlex

@@ -1,7 +1,5 @@
 """A host's side of joining a domain: `sigmgr init`, `pki request` and `pki accept`."""
 
-from __future__ import annotations
-
 import ipaddress
 import shlex
 import socket

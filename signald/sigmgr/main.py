@@ -1,7 +1,5 @@
 """The command line of `sigmgr`. Most commands import their modules late, so that it starts fast."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Callable
 from pathlib import Path

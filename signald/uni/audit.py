@@ -1,7 +1,5 @@
 """Limits each caller's rate of requests, and records them in the audit log, events and metrics."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os

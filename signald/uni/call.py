@@ -1,7 +1,5 @@
 """One request that is being served, with its caller and the way to reply."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

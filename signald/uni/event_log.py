@@ -1,7 +1,5 @@
 """What has happened lately, for `svcmgrd events`. It is kept in memory, and bounded."""
 
-from __future__ import annotations
-
 import heapq
 from collections import Counter, deque
 from itertools import takewhile

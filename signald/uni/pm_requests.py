@@ -1,7 +1,5 @@
 """Requests to one PM of a running service: its handlers and its capture."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from msgspec.structs import replace

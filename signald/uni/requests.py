@@ -1,7 +1,5 @@
 """The Service-UNI's requests: who may ask what, and where each goes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from msgspec.structs import replace

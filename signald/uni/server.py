@@ -1,7 +1,5 @@
 """The Service-UNI's connections: who is calling, and how much they may ask."""
 
-from __future__ import annotations
-
 import asyncio
 import socket
 from pathlib import Path

@@ -19,14 +19,11 @@ from flowsig.fpr.standby import switched
 from flowsig.lang import CommandError, Interpreter
 from flowsig.lang.export import export_file, export_service
 from flowsig.lang.offline import history
-from flowsig.lang.service_file import document
-from flowsig.lang.service_file import keys
-from flowsig.lang.service_file import reading
-from tests.lang import service_file_reference
-from flowsig.lang.service_file import shapes
+from flowsig.lang.service_file import document, keys, reading, shapes
 from flowsig.nslp import broker_api, uni
 from flowsig.nslp.model import ActionKind, Connection, Direction, Interface, Pm, ServiceKey
 from svcmgrd.output.catalogue import CATALOGUE
+from tests.lang import service_file_reference
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"

@@ -1,7 +1,5 @@
 """What `clickc graph` and `clickc elements` print."""
 
-from __future__ import annotations
-
 from flowsig.click.router import ClickRouter, classes
 
 

@@ -1,7 +1,5 @@
 """Runs a configuration by itself, with a port for each device that it names."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice

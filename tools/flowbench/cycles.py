@@ -1,7 +1,5 @@
 """Measures what a PM costs for each packet, by repeated test runs in the kernel."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from typing import Any

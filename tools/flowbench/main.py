@@ -1,7 +1,5 @@
 """The flowbench command."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import math

@@ -1,7 +1,5 @@
 """Finds the loss-free rate for one packet size and number of flows, and latency around it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 

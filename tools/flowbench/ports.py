@@ -1,7 +1,5 @@
 """The tester's interfaces, each perhaps in a network namespace of its own."""
 
-from __future__ import annotations
-
 import ctypes
 import fcntl
 import os

@@ -1,7 +1,5 @@
 """The eBPF programs that make a trial's packets, and that count and time them."""
 
-from __future__ import annotations
-
 import struct
 from typing import cast
 

@@ -1,7 +1,5 @@
 """A run's results, as tables and as plots."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Iterable, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Sends a trial's packets out of one port, and counts and times those that come in by the other."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import secrets

@@ -1,7 +1,5 @@
 """The packets of a trial: UDP over IPv4, in so many flows."""
 
-from __future__ import annotations
-
 import struct
 from ipaddress import IPv4Address, IPv4Network
 from typing import NamedTuple

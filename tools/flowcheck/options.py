@@ -1,7 +1,5 @@
 """flowcheck's command line. It imports little, so that --help is quick."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What flowcheck prints, and the pcap files that it writes."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Sequence

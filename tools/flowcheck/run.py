@@ -1,7 +1,5 @@
 """Runs the checks and traces that the options ask for, and prints them."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Reads the files, and decides which services are checked together, and in which versions."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence

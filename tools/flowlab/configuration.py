@@ -1,7 +1,5 @@
 """Writes each node's configuration files and certificates."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Works out the nodes of a topology and their configuration, without changing the machine."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Namespaces, mounts and the processes in them."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import re

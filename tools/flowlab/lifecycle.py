@@ -1,7 +1,5 @@
 """Builds, reboots and removes labs."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Builds a planned network: each NIC is a veth whose other end is a port of the lab's switch."""
 
-from __future__ import annotations
-
 import subprocess
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Works out nodes, segments, addresses and routes from FPRs, without changing the machine."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress

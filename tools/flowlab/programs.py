@@ -1,7 +1,5 @@
 """Runs programs on nodes: the daemons, and whatever the user asks for."""
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

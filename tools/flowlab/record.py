@@ -1,7 +1,5 @@
 """The stored description of a lab. It is written before anything is built, so all can be undone."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 

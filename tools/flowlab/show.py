@@ -1,7 +1,5 @@
 """What `flowlab show` and `flowlab list` print."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

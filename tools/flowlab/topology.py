@@ -1,7 +1,5 @@
 """Reads a topology file: providers, their platforms and links, and who peers with whom."""
 
-from __future__ import annotations
-
 import re
 import tomllib
 from collections.abc import Iterable, Iterator

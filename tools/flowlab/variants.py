@@ -1,7 +1,5 @@
 """The routes that an FPR can turn into once its head has it, which the lab must carry too."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import combinations

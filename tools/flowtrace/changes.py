@@ -1,7 +1,5 @@
 """Compares replies with their probes, and bounds the place of each change."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """Finds the boxes that no quote shows: NATs that restore the quotes, and proxies."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """Reverse look-ups that cannot hold a trace up for long."""
 
-from __future__ import annotations
-
 import contextlib
 import socket
 import threading

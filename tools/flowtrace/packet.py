@@ -1,7 +1,5 @@
 """The fields of an IP packet, which may be cut short anywhere behind its IP header."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator, Mapping
 from ipaddress import ip_address

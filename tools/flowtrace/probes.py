@@ -1,7 +1,5 @@
 """Turns the parts of a probe into header fields and options. The names are tracebox's."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field

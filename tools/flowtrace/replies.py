@@ -1,7 +1,5 @@
 """Reads what comes back, and finds the probe that it answers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

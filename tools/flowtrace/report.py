@@ -1,7 +1,5 @@
 """A trace as text, hop by hop as it is made, or as JSON."""
 
-from __future__ import annotations
-
 import json
 import shutil
 import sys

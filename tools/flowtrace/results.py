@@ -1,7 +1,5 @@
 """The results of a trace, which scripts may use."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, Literal
 

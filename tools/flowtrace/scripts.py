@@ -1,7 +1,5 @@
 """Runs the user's Python."""
 
-from __future__ import annotations
-
 import sys
 import traceback
 from pathlib import Path

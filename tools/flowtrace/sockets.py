@@ -1,7 +1,5 @@
 """The kernel's side: addresses, ports and raw sockets."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import secrets

@@ -1,7 +1,5 @@
 """Sends one flow's probes with rising TTL, and gives the hops in order."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Splits a probe such as `IP / tcp{dst=21} / mss(9000)` into its parts. Nothing is evaluated."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """What scripts and the command use to probe one destination."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 

@@ -1,7 +1,5 @@
 """The network of Click configurations that stand in a row, from the clients to the servers."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """How a packet's path can end. The trace of one packet and the search over all share this."""
 
-from __future__ import annotations
-
 from enum import StrEnum
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """A platform's interfaces and actions as modules. They call the code of `flowsig.pipeline`."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Makes frames: from the values of their fields, and as a host's answer to another."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from flowsig.check.packets.fields import Headers, fields_in, headers_of, values_of

@@ -1,7 +1,5 @@
 """The header fields that users name, and where a frame has them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address

@@ -1,7 +1,5 @@
 """Which packets match patterns, by the code that matches them in a PM."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 from flowsig.compiler.ir.statements import Listing

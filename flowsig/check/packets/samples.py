@@ -1,7 +1,5 @@
 """Finds a plain packet that matches a pattern."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 

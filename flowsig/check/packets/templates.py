@@ -1,7 +1,5 @@
 """The packets that are checked: a few forms of headers, in which every field is left open."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Packets as one line of text, such as `tcp 198.18.0.2:40000 > 198.19.0.2:80 syn ttl 5`."""
 
-from __future__ import annotations
-
 import re
 from collections import deque
 from ipaddress import ip_address

@@ -1,7 +1,5 @@
 """Picks real packets out of a set, the plainest first."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from random import Random
 

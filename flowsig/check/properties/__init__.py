@@ -3,8 +3,6 @@
 Start with `check` below, which calls them. `reach` is the simplest.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 

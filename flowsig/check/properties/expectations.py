@@ -1,7 +1,5 @@
 """Whether what the operator has stated holds."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 from itertools import product

@@ -1,7 +1,5 @@
 """Whether TCP connections can be made: SYN, SYN-ACK and ACK, each as its receiver must see it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Whether one tenant's service can see, or be passed off as, another's traffic."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Says in a line which packets a set holds, by the values that their main fields have."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from ipaddress import IPv4Address, IPv6Address, summarize_address_range
 from itertools import islice

@@ -1,7 +1,5 @@
 """What gets from an ingress to where, whether anything loops, and which fields stay as they are."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from functools import partial
 

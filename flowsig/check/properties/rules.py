@@ -1,7 +1,5 @@
 """Rules that no packet can match."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from flowsig import pattern

@@ -1,7 +1,5 @@
 """What an update changes for packets."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 

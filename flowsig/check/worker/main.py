@@ -1,7 +1,5 @@
 """The process that checks routes for a daemon. It answers each line's Case with a Ruling."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import os

@@ -1,7 +1,5 @@
 """Has a daemon's checks done in other processes, so that none can stall or exhaust the daemon."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

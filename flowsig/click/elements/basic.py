@@ -1,7 +1,5 @@
 """Elements that copy, mark, cut and drop packets without reading a header."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from flowsig.click import segments

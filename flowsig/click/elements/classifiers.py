@@ -1,7 +1,5 @@
 """Elements that choose an output by a packet's bytes or headers."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from functools import cached_property

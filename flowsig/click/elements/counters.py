@@ -1,7 +1,5 @@
 """Elements that count packets, or sort them by their rate."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from flowsig.click.context import ElementContext

@@ -1,7 +1,5 @@
 """The elements by which packets come into a configuration and leave it."""
 
-from __future__ import annotations
-
 from flowsig.click.context import BARE_IP, FRAME, ElementContext
 from flowsig.click.element import Element
 from flowsig.compiler import headers as h

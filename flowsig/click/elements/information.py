@@ -1,7 +1,5 @@
 """Elements that only declare something, and that no packet passes."""
 
-from __future__ import annotations
-
 from flowsig.click.address_info import attempt
 from flowsig.click.element import Element
 from flowsig.pm import arguments as a

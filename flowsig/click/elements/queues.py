@@ -5,8 +5,6 @@ packet's `due` annotation. The last one before the element that would pull holds
 that time.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from flowsig.click.context import ElementContext

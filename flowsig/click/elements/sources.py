@@ -1,7 +1,5 @@
 """Elements that make packets. A platform has nothing to drive them: `clickc run` does."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import count
 

@@ -1,7 +1,5 @@
 """Elements that choose an output without reading a header."""
 
-from __future__ import annotations
-
 from flowsig.click import segments
 from flowsig.click.context import ANNO_FIELDS, ElementContext
 from flowsig.click.element import ROW, Element, annotation, size

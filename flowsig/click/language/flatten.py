@@ -1,7 +1,5 @@
 """Expands compound elements and variables, and leaves built-in elements and their connections."""
 
-from __future__ import annotations
-
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple

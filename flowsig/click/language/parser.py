@@ -8,8 +8,6 @@ class     = NAME | "{" body {"||" body} ["||" "..."] "}"
 body      = [parameter {"," parameter} "|"] {statement}
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 from dataclasses import dataclass

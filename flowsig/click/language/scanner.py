@@ -1,7 +1,5 @@
 """Cuts a configuration into tokens, and keeps their places for error messages."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

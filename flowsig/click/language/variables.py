@@ -1,7 +1,5 @@
 """Puts the values of `$name`, `${name}`, `${name-default}` and `${name[index]}` into arguments."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """The kernel's calls that change a frame's length, made to work on every frame."""
 
-from __future__ import annotations
-
 from flowsig.bpf.asm import Helper
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir import statements as s

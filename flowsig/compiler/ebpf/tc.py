@@ -1,7 +1,5 @@
 """Generates eBPF instructions for the tc hook from IR statements."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The eBPF back end for XDP, where a frame is bare bytes: no offloads, no tag held apart."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from flowsig.bpf.asm import R1, R2, R3, R4, Alu, Code, Helper

@@ -1,7 +1,5 @@
 """Writes IR with Python's `with` blocks, and allocates the stack for variables."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 

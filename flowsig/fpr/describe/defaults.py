@@ -1,8 +1,6 @@
 """The names and connections that a service file leaves out. They never depend on a position on
 the route, so a change in one place renames nothing in another."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """What differs between two descriptions, in the words of the service file."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple

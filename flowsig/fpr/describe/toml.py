@@ -1,7 +1,5 @@
 """Values as TOML spells them on one line."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

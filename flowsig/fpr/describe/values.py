@@ -4,8 +4,6 @@ Two routes with the same description differ only in labels that have no effect: 
 ports, connections and actions.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any

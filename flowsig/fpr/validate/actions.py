@@ -1,7 +1,5 @@
 """Whether actions fit their interfaces, and tunnels their other ends."""
 
-from __future__ import annotations
-
 from flowsig.fpr import traffic
 from flowsig.fpr.actions import ACTIONS
 from flowsig.fpr.errors import InvalidFpr

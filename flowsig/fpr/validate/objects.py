@@ -1,7 +1,5 @@
 """Checks of one object by itself. The command language makes them as each is defined."""
 
-from __future__ import annotations
-
 import re
 from _socket import AF_INET, AF_INET6, inet_ntop, inet_pton  # `socket` is slow to load
 from collections.abc import Iterable

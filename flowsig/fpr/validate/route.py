@@ -1,7 +1,5 @@
 """Checks of a whole FPRO and of the route."""
 
-from __future__ import annotations
-
 from ipaddress import ip_network
 
 from msgspec.structs import replace

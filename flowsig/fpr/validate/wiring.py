@@ -1,7 +1,5 @@
 """Whether a platform's connections lead every packet from an ingress to an egress."""
 
-from __future__ import annotations
-
 from flowsig.fpr.errors import InvalidFpr
 from flowsig.fpr.validate.objects import all_interfaces
 from flowsig.nslp.model import (

@@ -1,7 +1,5 @@
 """Commands that say what must hold of a route, and that work out what it does to packets."""
 
-from __future__ import annotations
-
 import re
 
 from msgspec.structs import replace

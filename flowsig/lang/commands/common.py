@@ -1,7 +1,5 @@
 """Helpers that several commands share."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Commands for the Service Broker: say what is needed, and it finds the route."""
 
-from __future__ import annotations
-
 import ipaddress
 import re
 from pathlib import Path

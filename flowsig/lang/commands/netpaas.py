@@ -1,7 +1,5 @@
 """Commands for a CDN: which of its servers a user should get, and where to put more."""
 
-from __future__ import annotations
-
 import re
 from typing import Any, get_args
 

@@ -1,7 +1,5 @@
 """Commands for the parts of a platform: interfaces, PMs and connections."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 

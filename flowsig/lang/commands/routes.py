@@ -1,7 +1,5 @@
 """Commands for platforms, actions and the routes made of them."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from flowsig.fpr.actions import ACTIONS, ActionType, with_fields

@@ -1,7 +1,5 @@
 """Commands for one PM of a running service."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

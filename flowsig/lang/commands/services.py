@@ -1,7 +1,5 @@
 """Commands that build requests and send them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from msgspec.structs import replace

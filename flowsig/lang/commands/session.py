@@ -1,7 +1,5 @@
 """Commands about the session itself."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from flowsig.lang.datamodel import DataModel

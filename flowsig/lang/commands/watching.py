@@ -1,7 +1,5 @@
 """Commands that show what running services do."""
 
-from __future__ import annotations
-
 from flowsig import pattern
 from flowsig.lang.arguments import ARGUMENTS
 from flowsig.lang.commands import checks

@@ -1,7 +1,5 @@
 """Commands for service files. The reader loads only when one of them is used."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

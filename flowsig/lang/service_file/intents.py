@@ -1,7 +1,5 @@
 """Turns a service file with end points and a chain into a request to the broker."""
 
-from __future__ import annotations
-
 from flowsig.lang.commands import intents
 from flowsig.lang.datamodel import DataModel
 from flowsig.lang.service_file import keys, values

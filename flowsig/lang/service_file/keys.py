@@ -1,7 +1,5 @@
 """Every key of a service file, declared once."""
 
-from __future__ import annotations
-
 from flowsig.fpr.actions import ACTIONS, FileKey
 from flowsig.fpr.describe.defaults import PLATFORM_DEFAULTS, PM_DEFAULTS
 from flowsig.lang.service_file.shapes import Either, Key, Many, Named, Table

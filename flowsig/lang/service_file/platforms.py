@@ -1,7 +1,5 @@
 """Turns one platform of a service file into an FPRO without its tunnels."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any

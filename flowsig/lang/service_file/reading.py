@@ -1,7 +1,5 @@
 """Turns a service file's text into the request that it stands for."""
 
-from __future__ import annotations
-
 from flowsig.lang.datamodel import Catalogue, DataModel
 from flowsig.lang.errors import CommandError
 from flowsig.lang.reading import describes_providers

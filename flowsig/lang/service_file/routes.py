@@ -1,7 +1,5 @@
 """Turns a service file that names its platforms into the request that sets it up."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 from typing import Any
 

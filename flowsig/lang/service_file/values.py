@@ -1,7 +1,5 @@
 """Values that routes and intents have in common, read as the commands read them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Formats a service as readable TOML, with one line for each thing that fits on one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from flowsig.fpr.describe.toml import as_key, escaped, inline

@@ -4,8 +4,6 @@ Its own request goes out with each answer to one of the peer's, and again whenev
 runs out (RFC 1661, 4.6). A session has time for ten of them, which is the RFC's Max-Configure.
 """
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable, Iterator
 

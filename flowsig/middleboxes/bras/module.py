@@ -1,7 +1,5 @@
 """Ends subscribers' PPPoE sessions. Their data stays in the kernel; the rest is the slow path's."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from ipaddress import IPv4Address

@@ -1,7 +1,5 @@
 """Subscribers' passwords, which platforms hold only as salted hashes (PBKDF2, RFC 8018)."""
 
-from __future__ import annotations
-
 import hashlib
 import hmac
 import re

@@ -1,7 +1,5 @@
 """A BRAS's settings, and its sessions as they stand in its tables."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass

@@ -1,7 +1,5 @@
 """What a BRAS says on its network side: ARP for its subscribers, and that a packet is too big."""
 
-from __future__ import annotations
-
 import struct
 
 from flowsig.checksum import checksum

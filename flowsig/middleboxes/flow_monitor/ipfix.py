@@ -1,7 +1,5 @@
 """IPFIX messages (RFC 7011) of flow records, with IANA's information elements."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator, Sequence
 from enum import IntEnum

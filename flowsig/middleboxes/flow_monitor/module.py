@@ -1,7 +1,5 @@
 """Counts each direction of each flow, and exports the counts as IPFIX."""
 
-from __future__ import annotations
-
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping

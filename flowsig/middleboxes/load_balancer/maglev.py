@@ -1,7 +1,5 @@
 """Maglev's consistent hashing: back ends take turns at the slots, each in an order of its own."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Mapping
 

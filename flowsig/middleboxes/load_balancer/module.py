@@ -1,7 +1,5 @@
 """Stands for a virtual address, and sends each of its flows to one back end."""
 
-from __future__ import annotations
-
 import re
 from array import array
 from collections import Counter

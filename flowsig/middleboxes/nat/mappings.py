@@ -3,8 +3,6 @@
 The slots are also the hash table in which an inside end is found, so one entry serves both ways.
 """
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterator, Sequence
 from ipaddress import IPv4Address, IPv4Network

@@ -1,7 +1,5 @@
 """A carrier-grade NAT for IPv4 (RFC 4787, 5382, 5508 and 6888). See docs/pms/nat.md."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from ipaddress import IPv4Address, IPv4Network, collapse_addresses
 

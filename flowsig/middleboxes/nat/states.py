@@ -4,8 +4,6 @@ A mapping serves any number of peers, so it has no window to hold segments to. A
 only shortens its time-out, and what the inside sends afterwards takes that back.
 """
 
-from __future__ import annotations
-
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label

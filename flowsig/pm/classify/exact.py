@@ -1,7 +1,5 @@
 """Finds the entry for a key of several words. A few entries are code, and more are a table."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

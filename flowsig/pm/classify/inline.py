@@ -1,7 +1,5 @@
 """Turns a pattern into a condition on a packet's flow."""
 
-from __future__ import annotations
-
 from flowsig.compiler import headers
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Read

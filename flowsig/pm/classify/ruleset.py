@@ -1,7 +1,5 @@
 """Finds the first of a list of patterns that a packet matches: inline, or in a RuleIndex."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import repeat
 

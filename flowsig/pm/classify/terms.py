@@ -4,8 +4,6 @@ A packet is a row of 64-bit words. The first ones are its key: addresses, family
 ports. Each other field that some rule reads gets a word after them.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from flowsig.pattern import And, Bytes, Compare, Const, Field, Not, Operator, Or, Pattern

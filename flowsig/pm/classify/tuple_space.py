@@ -5,8 +5,6 @@ only bits that they all have. A packet costs one hash for each group, and a comp
 terms in that bucket.
 """
 
-from __future__ import annotations
-
 import struct
 from array import array
 from collections import Counter, defaultdict

@@ -8,8 +8,6 @@ A tenant's zones may grow while they hold less than the platform has left. So on
 half of the table, and there is always room for another.
 """
 
-from __future__ import annotations
-
 from enum import IntEnum
 
 from flowsig.compiler.ir.builder import Builder

@@ -4,8 +4,6 @@ A PM's own table forgets the flow that has been idle longest, whatever that flow
 gives up only connections that are not assured, so the row can be made again from there.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """A flow's key, in the kernel and in text; and what tables of flows have in common."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable, Iterable
 from ipaddress import IPv4Address, IPv6Address

@@ -1,7 +1,5 @@
 """A table of one-way flows that keep their slots until they end, for a meter to export."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -4,8 +4,6 @@ An entry takes the first free slot on a walk that its hash decides, so a packet 
 cache line. Nothing is ever deleted or swept. A NAT needs this form, as its slots are its ports.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from math import gcd
 

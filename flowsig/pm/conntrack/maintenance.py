@@ -1,7 +1,5 @@
 """The program by which user space frees and adds connections, under the packets' own locks."""
 
-from __future__ import annotations
-
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label
 from flowsig.compiler.ir.types import U32, U64, Layout, Table, TableKind

@@ -1,7 +1,5 @@
 """Connections in a form that depends on no host's clock, hash key or table layout."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterable, Iterator
 from ipaddress import ip_address

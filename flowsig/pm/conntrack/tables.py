@@ -1,7 +1,5 @@
 """The tables of connection tracking. A change of a layout needs a new VERSION and a migration."""
 
-from __future__ import annotations
-
 from enum import IntEnum
 
 from flowsig.compiler.ir.types import U8, U16, U32, U64, Array, Layout, Table, TableKind

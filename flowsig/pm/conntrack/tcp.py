@@ -5,8 +5,6 @@ server's side is never a reply, so there is no simultaneous open; SACK blocks ar
 checksums are left to the receiver.
 """
 
-from __future__ import annotations
-
 from enum import IntEnum
 
 from flowsig.compiler import headers as h

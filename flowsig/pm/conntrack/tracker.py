@@ -1,7 +1,5 @@
 """What a PM calls to find, follow and open its connections."""
 
-from __future__ import annotations
-
 from typing import Protocol
 
 from flowsig.compiler import headers as h

@@ -1,7 +1,5 @@
 """How many connections a host tracks, and the rows that a zone needs before its first packet."""
 
-from __future__ import annotations
-
 import os
 
 from flowsig.compiler.ir.types import index_key

@@ -6,8 +6,6 @@ Each side is believed about itself only: a connection starts where the SYN is an
 data may reach as far as the receiver's window.
 """
 
-from __future__ import annotations
-
 from enum import IntEnum
 from functools import partial
 

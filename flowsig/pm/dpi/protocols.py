@@ -1,7 +1,5 @@
 """Tells a flow's application protocol by the first bytes of either direction."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

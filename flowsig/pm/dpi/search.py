@@ -1,7 +1,5 @@
 """Searches each packet as a part of its stream, without holding any packet back."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,5 @@
 """Where a packet's payload lies, in the frame and in its stream."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """The sizes of the segments that a joined (GSO) packet stands for. Any other packet is one."""
 
-from __future__ import annotations
-
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.types import U64
 from flowsig.compiler.ir.values import PACKET_LENGTH, SEGMENT_SIZE, Operand, Place, Value

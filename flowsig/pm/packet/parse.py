@@ -1,7 +1,5 @@
 """Reads a frame's headers, once, into the record by which every element judges it."""
 
-from __future__ import annotations
-
 from enum import IntEnum
 
 from flowsig.compiler import headers as h

@@ -1,7 +1,5 @@
 """Rewrites one end of a packet's flow, with every checksum that covers it (RFC 1624, RFC 5508)."""
 
-from __future__ import annotations
-
 from typing import Literal, Protocol
 
 from flowsig.compiler import headers as h

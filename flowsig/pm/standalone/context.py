@@ -1,7 +1,5 @@
 """The context of a PM that runs alone, on frames that are handed to it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from enum import IntEnum
 

@@ -1,7 +1,5 @@
 """Runs one PM on frames, in the kernel or in the interpreter. Nothing is sent anywhere."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import heapq

@@ -1,7 +1,5 @@
 """Starts and stops a supervisor with its daemons, and says whether they run."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import logging

@@ -1,7 +1,5 @@
 """Records which processes run: the supervisor's lock and the daemons' process ids."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import json

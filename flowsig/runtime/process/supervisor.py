@@ -1,7 +1,5 @@
 """Runs the daemons as its children, and starts again any that dies."""
 
-from __future__ import annotations
-
 import logging
 import os
 import select

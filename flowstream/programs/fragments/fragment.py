@@ -5,8 +5,6 @@ copy that goes to the ingress of the tunnel device, with its interface in place 
 addresses, and `send_piece` sends it on from there.
 """
 
-from __future__ import annotations
-
 from flowsig.bpf.asm import Helper
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.builder import Builder

@@ -3,8 +3,6 @@
 A fragment that comes before its first waits for it; see `reordering`.
 """
 
-from __future__ import annotations
-
 from flowsig.bpf.asm import Helper
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.statements import FetchAdd, Label

@@ -1,7 +1,5 @@
 """The requests of operators and platforms: who may ask what, and where each goes."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from collections import Counter, defaultdict

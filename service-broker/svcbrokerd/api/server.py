@@ -1,7 +1,5 @@
 """The connections of operators and platforms: who is calling, and one request after another."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import socket

@@ -1,7 +1,5 @@
 """Builds the reply to `broker-show`."""
 
-from __future__ import annotations
-
 from flowsig.nslp import broker_api as api
 from flowsig.nslp.broker import Plan
 from flowsig.nslp.uni import Outcome

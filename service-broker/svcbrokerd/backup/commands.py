@@ -1,7 +1,5 @@
 """`svcbrokerd backup` and `restore`, for either store."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Iterator, Mapping

@@ -5,8 +5,6 @@ store lacks, the broker takes back from the platforms. Records are edited as pla
 they keep the format that they have.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

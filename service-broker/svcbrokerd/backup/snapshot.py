@@ -1,7 +1,5 @@
 """The file of a backup: a line with its format, a line of JSON for each key, and a checksum."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import tempfile

@@ -4,8 +4,6 @@ A booking's id is unique to one attempt at one service. Each call may be repeate
 One that is not confirmed before its lease ends is released, also after a restart.
 """
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Awaitable, Callable

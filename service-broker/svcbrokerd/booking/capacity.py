@@ -1,7 +1,5 @@
 """The capacity that is booked, and the platforms that are drained."""
 
-from __future__ import annotations
-
 import asyncio
 import random
 import time

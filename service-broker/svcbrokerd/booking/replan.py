@@ -1,7 +1,5 @@
 """Plans a running service anew, and disturbs as little of it as it can."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Collection
 

@@ -1,7 +1,5 @@
 """The steps that keep one booking, the ledger and the head in agreement."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import re

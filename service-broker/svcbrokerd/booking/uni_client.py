@@ -1,7 +1,5 @@
 """Sends requests to the Service-UNIs of the domain's platforms, many at a time."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from flowsig.client.async_connection import AsyncConnection

@@ -1,7 +1,5 @@
 """The Server Location Optimizer: from a forecast of demand to the platforms that get servers."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 

@@ -1,7 +1,5 @@
 """The two questions that the map answers by itself: ranking and discovery."""
 
-from __future__ import annotations
-
 import math
 
 from flowsig.nslp.netpaas import Answer, Discover, Rank, Site

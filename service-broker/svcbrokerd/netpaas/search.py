@@ -1,7 +1,5 @@
 """Capacitated facility location with demand that can be split: greedy, then local search."""
 
-from __future__ import annotations
-
 import heapq
 import math
 import time

@@ -1,7 +1,5 @@
 """Where the daemon hands in questions. Long work stays off its loop, which hears the platforms."""
 
-from __future__ import annotations
-
 import asyncio
 
 from flowsig.nslp.netpaas import Answer, Discover, Question, Rank

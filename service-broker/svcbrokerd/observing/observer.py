@@ -1,7 +1,5 @@
 """Follows the store, the platforms and the peers, and judges only the records that they affect."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time

@@ -1,7 +1,5 @@
 """The domain's platforms, as this broker hears them. Each tells every broker, twice a second."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import ipaddress

@@ -1,7 +1,5 @@
 """What platforms and peers say that they run. It is kept in memory: they say it again."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import dataclass, field
 

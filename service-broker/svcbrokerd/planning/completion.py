@@ -1,7 +1,5 @@
 """Completes an FPR that names its platforms and PMs, but not all that lies between them."""
 
-from __future__ import annotations
-
 import msgspec
 
 from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro

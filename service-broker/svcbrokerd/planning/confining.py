@@ -1,7 +1,5 @@
 """What it takes to confine a service to some prefixes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from ipaddress import ip_network
 

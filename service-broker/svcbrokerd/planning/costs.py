@@ -1,7 +1,5 @@
 """What packets cost a platform, as `flowbench cycles` and bench/middleboxes.py measured it."""
 
-from __future__ import annotations
-
 from flowsig.middleboxes import catalogue
 from flowsig.nslp.broker import WantedPm
 

@@ -1,7 +1,5 @@
 """A domain as a graph, with what is still free in it."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Holds a running service against what the platforms offer now."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 
 from flowsig import pattern

@@ -1,7 +1,5 @@
 """Writes a solution out as an FPR: interfaces, PMs, connections and tunnels."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 
 from msgspec.structs import replace

@@ -5,8 +5,6 @@ first few labels (paths that reach it): one in a large domain, and enough in a s
 exact.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Callable
 from dataclasses import replace

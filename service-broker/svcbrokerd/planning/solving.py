@@ -1,7 +1,5 @@
 """From a segment to its solution, with the reasons; or to the constraint that no plan meets."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from ipaddress import ip_network

@@ -4,8 +4,6 @@ Start with `Providers` below. As the source it runs `discovery`, collects `bids`
 `two_phase`. `hosting` is the other side, which holds parts for peers.
 """
 
-from __future__ import annotations
-
 import asyncio
 import logging
 

@@ -1,7 +1,5 @@
 """Whose addresses are whose: the longest prefix decides, and of equal ones ours does."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from ipaddress import (
     IPv4Address,

@@ -5,8 +5,6 @@
 3. Each gives the old revision up. One that does not hear of this in time goes back to it.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from bisect import bisect_left

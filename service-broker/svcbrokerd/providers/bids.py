@@ -1,7 +1,5 @@
 """Collects the providers' bids for one request."""
 
-from __future__ import annotations
-
 import asyncio
 import secrets
 from collections import defaultdict

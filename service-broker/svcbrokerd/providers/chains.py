@@ -1,7 +1,5 @@
 """Cuts a chain into sub-chains."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from msgspec.structs import replace

@@ -1,7 +1,5 @@
 """Finds the paths to a destination, as lists of providers."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import deque
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """DistNSE: the providers of every path bid for sub-chains, and the cheapest embedding wins."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Sequence
 from itertools import combinations_with_replacement

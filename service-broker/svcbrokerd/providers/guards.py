@@ -1,7 +1,5 @@
 """What a peer may ask for. The texts of these refusals go to our own log alone."""
 
-from __future__ import annotations
-
 from ipaddress import collapse_addresses, ip_address, ip_network
 
 from msgspec.structs import replace

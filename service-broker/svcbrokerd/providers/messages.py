@@ -3,8 +3,6 @@
 No field here can hold a platform's name, an inner address, a load or the text of a refusal.
 """
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import msgspec

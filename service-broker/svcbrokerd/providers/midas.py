@@ -1,7 +1,5 @@
 """MIDAS: of the providers on the traffic's path that can run the chain, the least utilised does."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import hashlib

@@ -11,8 +11,6 @@ MPyC's runtime is not used: it is one to a process with fixed parties, and it st
 when a party sends something wrong.
 """
 
-from __future__ import annotations
-
 import asyncio
 import hashlib
 import importlib

@@ -1,7 +1,5 @@
 """What a provider asks for a sub-chain, and whether it takes it at all."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Sequence
 

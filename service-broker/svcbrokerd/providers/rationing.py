@@ -3,8 +3,6 @@
 An asker that makes its own input up halves the range with each comparison, so seven give it all.
 """
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections import defaultdict

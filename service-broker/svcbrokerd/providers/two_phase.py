@@ -1,7 +1,5 @@
 """Sets a service up in all of its providers, or in none. The source's broker leads."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

@@ -1,7 +1,5 @@
 """Tells each peer how the parts that are held for it fare, and hears the same of ours."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

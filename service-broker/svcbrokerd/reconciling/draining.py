@@ -1,7 +1,5 @@
 """Moves services off a platform that is drained, while the operator waits."""
 
-from __future__ import annotations
-
 import asyncio
 
 from svcbrokerd.booking.bookings import Bookings

@@ -1,7 +1,5 @@
 """What a broker does unasked: it stays alive, takes work over, and lets the reconciler run."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time

@@ -1,7 +1,5 @@
 """Meets the needs that the observer finds, and tries again when that may be of use."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time

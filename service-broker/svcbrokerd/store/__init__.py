@@ -4,8 +4,6 @@ Start with `Store` below, which `sqlite` and `etcd` implement. `records` has wha
 `locks` lets one broker at a time work on a record.
 """
 
-from __future__ import annotations
-
 from collections.abc import AsyncGenerator, Mapping
 from typing import NamedTuple, Protocol
 

@@ -1,7 +1,5 @@
 """Keeps etcd's history short. Left alone, etcd keeps every old value until its quota is full."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

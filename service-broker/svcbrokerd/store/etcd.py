@@ -1,7 +1,5 @@
 """The store of several brokers: an etcd cluster."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

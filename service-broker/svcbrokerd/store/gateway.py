@@ -1,7 +1,5 @@
 """The members of an etcd cluster, through the JSON gateway of its v3 API."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import socket

@@ -4,8 +4,6 @@ A claim under `work/KEY` names the broker at work. Every write is conditional on
 that was taken for dead can change nothing. A claim stays behind while there is more to do.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import time

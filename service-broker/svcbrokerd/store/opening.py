@@ -1,7 +1,5 @@
 """Opens the store that the configuration names."""
 
-from __future__ import annotations
-
 from flowsig.runtime.settings import Settings
 from svcbrokerd.store import Store
 from svcbrokerd.store.sqlite import SqliteStore

@@ -1,7 +1,5 @@
 """What the store holds, as JSON. A change to a field's meaning is a new `store.FORMAT`."""
 
-from __future__ import annotations
-
 import hashlib
 from typing import TypeVar
 from urllib.parse import quote, unquote

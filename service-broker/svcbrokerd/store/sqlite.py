@@ -1,7 +1,5 @@
 """The store of a domain with one broker."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import fcntl

@@ -1,7 +1,5 @@
 """A broker's replies, as text and as JSON."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from flowsig.nslp import broker_api as api

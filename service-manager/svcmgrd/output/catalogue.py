@@ -1,7 +1,5 @@
 """What the catalogue knows of PMs and interfaces, for the commands and for both kinds of output."""
 
-from __future__ import annotations
-
 from flowsig.check.validate_input import misread
 from flowsig.lang.datamodel import Catalogue
 from flowsig.middleboxes import catalogue

@@ -1,7 +1,5 @@
 """`--json`: one object on one line for each reply or show command. Every key is always there."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import msgspec

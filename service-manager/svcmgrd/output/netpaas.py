@@ -1,7 +1,5 @@
 """NetPaaS's answers, as text."""
 
-from __future__ import annotations
-
 from flowsig.nslp.netpaas import Answer, Site
 from flowsig.runtime.terminal import Terminal
 

@@ -1,7 +1,5 @@
 """What `plan` prints: the differences, and what they mean for packets."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple

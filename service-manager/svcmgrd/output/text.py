@@ -1,7 +1,5 @@
 """Prints replies, and the tables of the show commands, for people to read."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from flowsig.fpr import counters

@@ -1,7 +1,5 @@
 """A map of bounded size, for tombstones and for the outcomes of past requests."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from typing import Generic, TypeVar
 

@@ -3,8 +3,6 @@
 A `done` callback is never called before the call that took it has returned.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 

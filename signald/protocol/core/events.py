@@ -1,7 +1,5 @@
 """The events that act on a service. The table in `signald.service` says what each does."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from msgspec import Struct

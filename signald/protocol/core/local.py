@@ -1,7 +1,5 @@
 """This platform as the protocol sees it: its name and addresses, its epoch and its stamps."""
 
-from __future__ import annotations
-
 import ipaddress
 from collections.abc import Callable
 

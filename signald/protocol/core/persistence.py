@@ -3,8 +3,6 @@
 The head's decision is not written here: `head.coordinator` writes that, and waits for it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from signald.protocol.core.environment import Environment

@@ -1,7 +1,5 @@
 """What a platform keeps in memory for one service, grouped by the part that owns it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from typing import Any

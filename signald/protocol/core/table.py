@@ -1,7 +1,5 @@
 """The services that this platform knows, and the queue of their events."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable
 

@@ -1,7 +1,5 @@
 """Gives each service one timer, which is set for the earliest of its deadlines and retries."""
 
-from __future__ import annotations
-
 from signald.protocol.core.environment import Environment
 from signald.protocol.core.events import Repair, Tick
 from signald.protocol.core.state import NEVER, Phase, Service

@@ -1,7 +1,5 @@
 """The second phase at the head: tells each platform the decision until it has confirmed it."""
 
-from __future__ import annotations
-
 from flowsig.nslp.model import Platform
 from flowsig.nslp.nni import Abort, Decision, Report
 from signald.protocol.core.environment import Environment

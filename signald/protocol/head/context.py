@@ -1,7 +1,5 @@
 """The parts of a platform that the head's transitions use."""
 
-from __future__ import annotations
-
 from msgspec import field
 
 from signald.protocol.context import Context

@@ -6,8 +6,6 @@ public functions are actions and triggers of `signald.service`; an action return
 None to stay.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,5 @@
 """Finds the expectations that must hold across services whose traffic overlaps."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from msgspec.structs import replace

@@ -1,7 +1,5 @@
 """Moves the services that this platform heads off a dead platform, onto their standbys."""
 
-from __future__ import annotations
-
 import logging
 from functools import partial
 

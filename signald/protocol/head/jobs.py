@@ -1,7 +1,5 @@
 """Queues the requests that change a service, and remembers how they ended."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from flowsig.nslp.model import Fpr, Owner

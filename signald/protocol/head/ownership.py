@@ -1,7 +1,5 @@
 """Keeps track of the broker that owns a service, and of changes that others make to it."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from flowsig.nslp.model import Fpr, Generation, Owner

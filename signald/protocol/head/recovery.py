@@ -1,7 +1,5 @@
 """Rebuilds a head's lost records from the other platforms, and forgets platforms that are gone."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from functools import partial
 

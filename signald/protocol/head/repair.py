@@ -1,7 +1,5 @@
 """Repairs a service whose copies on the platforms differ, by setting it up again."""
 
-from __future__ import annotations
-
 import logging
 
 from flowsig.nslp import codec

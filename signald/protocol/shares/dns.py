@@ -1,7 +1,5 @@
 """Keeps DNS in step with the attract-dns actions of the services that run here."""
 
-from __future__ import annotations
-
 from flowsig.nslp.model import ActionKind, ServiceKey
 from flowsig.nslp.nni import DnsName
 from signald.protocol.core.environment import Environment

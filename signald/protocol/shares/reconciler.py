@@ -1,7 +1,5 @@
 """Keeps the platform in step with the records: loads, activates and removes shares."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from functools import cache, partial

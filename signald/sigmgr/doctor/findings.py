@@ -1,7 +1,5 @@
 """What a check is given, and what it finds."""
 
-from __future__ import annotations
-
 from enum import StrEnum
 from typing import NamedTuple
 

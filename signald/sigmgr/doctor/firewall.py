@@ -4,8 +4,6 @@ A packet sent from here would come in by `lo`, and so prove nothing. The rules a
 and where a match is beyond this reader, both of its outcomes are followed.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import shlex

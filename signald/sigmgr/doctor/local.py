@@ -1,7 +1,5 @@
 """The checks that need no other host: kernel, privileges, ports, certificates and clock."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import os

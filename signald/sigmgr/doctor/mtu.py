@@ -1,7 +1,5 @@
 """Measures the largest packet that gets to a peer and back, with ICMP echoes."""
 
-from __future__ import annotations
-
 import errno
 import os
 import select

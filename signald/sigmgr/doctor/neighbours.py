@@ -1,7 +1,5 @@
 """Tries the platforms and brokers that this one has to reach. It keeps no state at either end."""
 
-from __future__ import annotations
-
 import contextlib
 import socket
 import sqlite3

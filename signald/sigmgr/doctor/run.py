@@ -1,7 +1,5 @@
 """Runs the checks, and prints what they find."""
 
-from __future__ import annotations
-
 import json
 import subprocess
 import sys

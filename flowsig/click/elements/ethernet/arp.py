@@ -1,7 +1,5 @@
 """The elements that check, ask and answer ARP."""
 
-from __future__ import annotations
-
 from flowsig.click.context import ETHERNET, MAC, ElementContext, constant, equal, store
 from flowsig.click.element import size
 from flowsig.click.elements.ethernet.neighbours import Querier, Responder

@@ -1,7 +1,5 @@
 """The elements that add, change and remove Ethernet headers and VLAN tags."""
 
-from __future__ import annotations
-
 from flowsig.click import segments
 from flowsig.click.context import ETHERNET, MAC, ElementContext, constant, equal, store
 from flowsig.click.element import Element, size

@@ -1,7 +1,5 @@
 """The elements that ask and answer IPv6 neighbour discovery."""
 
-from __future__ import annotations
-
 from ipaddress import ip_address
 
 from flowsig.click.context import ETHERNET, MAC, ElementContext, constant, folded

@@ -1,7 +1,5 @@
 """What ARP and IPv6 neighbour discovery have in common."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from ipaddress import ip_address
 

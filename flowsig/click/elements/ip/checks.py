@@ -1,7 +1,5 @@
 """Elements that check headers, and set checksums."""
 
-from __future__ import annotations
-
 from flowsig.click.context import ElementContext, folded, header_length
 from flowsig.click.element import Element, size
 from flowsig.click.elements.ip import checksums as sums

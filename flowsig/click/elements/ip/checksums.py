@@ -1,7 +1,5 @@
 """Sets and adjusts transport checksums, which the sender may have left for a NIC to finish."""
 
-from __future__ import annotations
-
 from flowsig.click.context import ElementContext, folded, header_length
 from flowsig.click.elements.ip import options
 from flowsig.compiler import headers as h

@@ -1,7 +1,5 @@
 """Elements that put a packet into a new IPv4 or IPv6 packet."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from flowsig.click.context import ElementContext, constant

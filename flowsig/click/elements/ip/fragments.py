@@ -1,7 +1,5 @@
 """IPFragmenter, which sends a packet's first piece and has a copy of the packet become the rest."""
 
-from __future__ import annotations
-
 from flowsig.click.context import MAX_DOUBLINGS, ElementContext, header_length
 from flowsig.click.element import Element
 from flowsig.click.elements.ip import options

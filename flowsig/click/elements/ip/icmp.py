@@ -1,7 +1,5 @@
 """Elements that make ICMP messages."""
 
-from __future__ import annotations
-
 from flowsig.click.context import ElementContext, folded, header_length, mend
 from flowsig.click.element import Element, named
 from flowsig.click.elements.ip import checksums, options

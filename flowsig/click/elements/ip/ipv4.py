@@ -1,7 +1,5 @@
 """Elements that read or change an IPv4 header."""
 
-from __future__ import annotations
-
 from flowsig.click import segments
 from flowsig.click.context import ElementContext, header_length
 from flowsig.click.element import Element, Rewrite, annotation, named, only, size

@@ -1,7 +1,5 @@
 """Elements that read or change an IPv6 header."""
 
-from __future__ import annotations
-
 from flowsig.click.context import ElementContext, constant, equal, folded, store
 from flowsig.click.element import Element, byte, size
 from flowsig.click.elements.ip import checksums, icmp

@@ -1,7 +1,5 @@
 """Walks through the options of an IPv4 header."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """The elements that look up a route by the destination annotation."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import cached_property
 from ipaddress import ip_address

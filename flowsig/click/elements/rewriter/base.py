@@ -1,7 +1,5 @@
 """What all rewriters share: their inputs' specifications, and a packet's path through them."""
 
-from __future__ import annotations
-
 import zlib
 from ipaddress import IPv4Address
 

@@ -1,7 +1,5 @@
 """The rewriters: address translation for flows, addresses, echoes and ICMP errors."""
 
-from __future__ import annotations
-
 from flowsig.click.context import ElementContext, folded, header_length, mend
 from flowsig.click.element import Element, annotation
 from flowsig.click.elements.ip import checksums, icmp

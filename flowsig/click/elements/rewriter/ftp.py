@@ -1,7 +1,5 @@
 """FTPPortMapper, the helper that lets active FTP through a rewriter."""
 
-from __future__ import annotations
-
 from flowsig.click.context import ElementContext, equal
 from flowsig.click.element import Element
 from flowsig.click.elements.ip import checksums

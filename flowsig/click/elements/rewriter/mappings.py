@@ -4,8 +4,6 @@ A flow has two rows, one for each direction, and one of a fixed number of slots.
 a free slot, or that of the flow which would expire first, but never of one that is guaranteed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """The patterns by which a rewriter changes a new flow."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from flowsig.click.address_info import attempt

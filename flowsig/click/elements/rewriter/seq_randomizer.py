@@ -1,7 +1,5 @@
 """Randomises TCP sequence numbers, as some firewalls do for hosts whose own can be guessed."""
 
-from __future__ import annotations
-
 from flowsig.click.context import ElementContext
 from flowsig.click.element import Element
 from flowsig.click.elements.rewriter import tcp_seq

@@ -1,7 +1,5 @@
 """Shifts TCP's sequence numbers in a connection whose segments were made longer or shorter."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from flowsig.click.context import ElementContext, header_length

@@ -1,7 +1,5 @@
 """Makes one DFA of many expressions: Glushkov's positions, then subsets of them as integers."""
 
-from __future__ import annotations
-
 import functools
 from array import array
 from collections.abc import Iterator

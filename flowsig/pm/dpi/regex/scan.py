@@ -1,7 +1,5 @@
 """Runs a DFA over a packet's bytes, however many there are."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from flowsig.compiler.ir.statements import Label, Read
