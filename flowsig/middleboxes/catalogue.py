@@ -133,6 +133,7 @@ def check(pm: Pm) -> None:
     configure(pm)
 
 
+@functools.lru_cache(32)
 def refusal(pm: Pm) -> str:
     """Why a request may not bring this PM, or nothing. A stored one loads all the same."""
     try:
@@ -150,6 +151,7 @@ def _repetitions(module: type[Module], pm: Pm) -> Iterator[str]:
                 yield f"{name} is given more than once, and only one can count"
 
 
+@functools.lru_cache(32)
 def novelty(pm: Pm) -> str:
     """What the PM does that a platform of the last release would not, or nothing."""
     try:

@@ -17,7 +17,6 @@ from tests.svcbrokerd.internet import BLOCKED, LONG, NEAR, intent, internet
 QUOTA = 3
 COSTLY = 1_000_000
 """Cycles a packet: at 10 Mbit/s, a sixteenth of a platform."""
-HERE_AND_THERE = pytest.mark.parametrize("destination", [NEAR, SERVER], ids=["inside", "across"])
 
 
 @pytest.fixture(scope="module")
@@ -189,7 +188,10 @@ def test_a_set_up_that_comes_after_its_deletion_is_refused(lab):
     assert (reply.outcome, reply.cause) == ("refused", uni.RELEASED)
 
 
-@pytest.mark.parametrize("border", ["c2", "a3"], ids=["peer's", "own"])
+@pytest.mark.parametrize(
+    "border",
+    [pytest.param("c2", id="peer's"), pytest.param("a3", id="own", marks=pytest.mark.long)],
+)
 def test_a_service_goes_round_a_dead_border(lab, border):
     send(lab, wanted := intent(1, SERVER))
     assert lab.route("s1") == ["a1", "a3", "gamma"]
