@@ -21,6 +21,8 @@ from svcbrokerd.store.records import BOOKINGS, LEDGER, SERVICES, Booking, Ledger
 
 MAX_REVIEW = 0.05
 """Judging pauses after this many seconds, since the broker hears nobody meanwhile."""
+CALM_SECONDS, MAX_DEFERRAL = 0.15, 1.0
+"""A move writes its record several times. So judging waits for a calm store, but not for long."""
 MAX_LAG = 60.0
 """Seconds for which the time of a record's change is remembered."""
 LONG_AGO = float("-inf")
@@ -70,7 +72,8 @@ class Observer:
         self._facts_of: tuple[int, Ledger | None] = -1, None
         self._judged_by: tuple[object, ...] = ()
         self._drained = frozenset[str]()
-        self._connections = 0
+        self._connections = self._changes_seen = 0
+        self._written_at = self._reviewed_at = LONG_AGO
 
     def start(self) -> asyncio.Task[None]:
         self._is_loading = True
@@ -88,7 +91,7 @@ class Observer:
                 if key == LEDGER or key.startswith((BOOKINGS, SERVICES)):
                     self._unread[key] = entry
                     if not change.is_whole:
-                        self._changed_at[key] = now
+                        self._changed_at[key] = self._written_at = now
                         self._changed_at.move_to_end(key)
                 elif key.startswith((locks.PREFIX, BROKERS)):
                     keys = self.brokers if key.startswith(BROKERS) else self.claims
@@ -192,14 +195,17 @@ class Observer:
             found = conditions.of_booking(self.facts, booking_id, booking, changed_at)
         return self._explained(key, found)
 
-    def of_service(self, key: str, service: Service, booking: Booking | None) -> Condition:
-        own, changed_at = Condition(), self._age_of(key, service, self.services.get(key))
+    def of_service(
+        self, key: str, service: Service, booking: Booking | None, own: Condition | None = None
+    ) -> Condition:
+        """Judges a service. `own` is its booking's condition, if that has just been worked out."""
+        changed_at = self._age_of(key, service, self.services.get(key))
         if attempt := service.attempt:
-            own = self.of_booking(attempt, booking)
+            own = own or self.of_booking(attempt, booking)
             booked_at = self._age_of(BOOKINGS + attempt, booking, self.bookings.get(attempt))
             changed_at = max(changed_at, booked_at)
         return self._explained(
-            key, conditions.of_service(self.facts, service, booking, own, changed_at)
+            key, conditions.of_service(self.facts, service, booking, own or Condition(), changed_at)
         )
 
     def _explained(self, key: str, condition: Condition) -> Condition:
@@ -217,19 +223,25 @@ class Observer:
 
     def review(self) -> list[str]:
         """Judges what has changed since the last call. Returns the keys whose need is another."""
-        if self._is_loading:
+        now, registry = time.monotonic(), self._registry
+        is_busy = now < self._written_at + CALM_SECONDS and now < self._reviewed_at + MAX_DEFERRAL
+        is_urgent = not self.is_ready or self._changes_seen != registry.changes
+        if self._is_loading or (is_busy and not is_urgent):
             return []
         self._read()
         self._mark()
+        self._changes_seen = registry.changes
         changed, deadline = [], time.monotonic() + MAX_REVIEW
+        judged: dict[str, Condition] = {}
         while self._dirty and time.monotonic() < deadline:
             key, _ = self._dirty.popitem()
             try:
-                if self._judge(key):
+                if self._judge(key, judged):
                     changed.append(key)
             except Exception:
                 log.exception("cannot judge %s", key)
         self._is_behind &= bool(self._dirty)
+        self._reviewed_at = LONG_AGO if self._dirty else now
         return changed
 
     def _read(self) -> None:
@@ -290,18 +302,20 @@ class Observer:
         while self._changed_at and next(iter(self._changed_at.values())) < now - MAX_LAG:
             self._changed_at.popitem(last=False)
 
-    def _judge(self, key: str) -> bool:
+    def _judge(self, key: str, judged: dict[str, Condition]) -> bool:
+        """Returns whether the need is another. `judged` has this review's bookings so far."""
         found, is_passing = Condition(), False
         if key.startswith(BOOKINGS):
             booking_id = key.removeprefix(BOOKINGS)
             booking = self.bookings.get(booking_id)
-            found = self.of_booking(booking_id, booking)
+            found = judged[booking_id] = self.of_booking(booking_id, booking)
             self.on_booking(booking_id, booking, found)
             is_passing = booking is not None and booking.coming is not None
             if service_key := self._by_attempt.get(booking_id):
                 self._dirty[service_key] = None
         elif service := self.services.get(key):
-            found = self.of_service(key, service, self.bookings.get(service.attempt))
+            booking = self.bookings.get(service.attempt)
+            found = self.of_service(key, service, booking, judged.get(service.attempt))
         if found.is_provisional:
             self._later.setdefault(key, time.monotonic() + HEARTBEAT)
             is_passing |= found.need is None
