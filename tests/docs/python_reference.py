@@ -1,7 +1,9 @@
 """Writes the reference in docs/python.md from the code."""
 
+import ast
 import inspect
 import re
+import textwrap
 from pathlib import Path
 
 from flowsig import check, lang
@@ -25,7 +27,8 @@ def row(name, function):
         if each.name != "self"
     ]
     call = f"{name}{inspect.Signature(parameters)}".replace("tenant='', flow=''", "tenant, flow")
-    result = signature.return_annotation.replace("watching.", "")
+    (definition,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    result = ast.unparse(definition.returns).replace("watching.", "")
     summary = " ".join(inspect.getdoc(function).split("\n\n")[0].split()).removesuffix(".")
     return f"| `{call}` | `{result}` | {summary} |\n"
 
