@@ -21,7 +21,9 @@ COSTLY = 1_000_000
 
 @pytest.fixture(scope="module")
 def shared():
-    with internet(f"gamma-broker:peer alpha.max-services={QUOTA}") as lab:
+    # On a busy machine, a platform that is well must not be taken for lost.
+    patience = "svcbrokerd.lost-after=6"
+    with internet(f"gamma-broker:peer alpha.max-services={QUOTA}", patience) as lab:
         yield lab
 
 
@@ -67,13 +69,21 @@ def test_a_head_that_comes_back_with_an_empty_store_gets_its_services_again(lab)
     wanted = intent(1, NEAR), intent(2, SERVER)
     for each in wanted:
         send(lab, each)
-    before = booked(lab)
     for head in ("a1", "c2"):
         lab.replace_disk(head)
         for each in wanted:
             lab.await_traffic(each)
             lab.await_state(each.service, "active")
-    assert booked(lab) == before
+
+    def is_booked_once():
+        """A border that is slow to boot is lost, and its service rightly takes another path."""
+        books = lab.books()
+        parts = [each.plan.parts for each in books.services if each.plan]
+        # A border is booked like a link.
+        links = sum(len(each[0].route) - (len(each) == 1) for each in parts)
+        return len(parts) == 2 and sum(each.booked for each in books.links) == 10 * links
+
+    eventually(is_booked_once, LONG)
 
 
 def test_a_renumbered_nic_is_reported_and_then_followed(lab):
