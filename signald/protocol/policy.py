@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from msgspec.structs import replace
 
 from flowsig import pattern
+from flowsig.fpr.actions import MAX_TUNNEL_ID
 from flowsig.fpr.share import share_of, tunnel_count
 from flowsig.fpr.validate import InvalidFpr, validate_at
 from flowsig.fpr.validate.objects import MAX_NAME_LENGTH as MAX_PLATFORM_NAME_LENGTH
@@ -68,7 +69,7 @@ def validation_error(generation: Generation, me: str) -> str:
     if cause := oversize(fpr):
         return cause
     ids = generation.tunnel_ids
-    if len(ids) != tunnel_count(fpr) or not all(0 < each < 1 << 24 for each in ids):
+    if len(ids) != tunnel_count(fpr) or not all(0 < each <= MAX_TUNNEL_ID for each in ids):
         return "the tunnel ids do not fit the route"
     try:
         validate_at(fpr, position, catalogue.is_plain)

@@ -1,18 +1,25 @@
 """What it takes to confine a service to some prefixes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from ipaddress import ip_network
+from ipaddress import IPv4Network, IPv6Network, ip_network
 
 from flowsig.middleboxes import catalogue
 from flowsig.nslp.broker import WantedPm
 from flowsig.nslp.model import Direction
 from svcbrokerd.domain import Infeasible, Segment, View
 
+Network = IPv4Network | IPv6Network
+
+
+def covers(outer: Network, inner: Network) -> bool:
+    """Whether one prefix holds all of another. Prefixes of different families never do."""
+    return outer.prefixlen <= inner.prefixlen and inner.network_address in outer
+
 
 def is_within(prefix: str, others: Iterable[str]) -> bool:
     """Whether a prefix lies inside one of the others."""
     inner = ip_network(prefix)
-    return any(inner[0] in each and inner[-1] in each for each in map(ip_network, others))
+    return any(covers(each, inner) for each in map(ip_network, others))
 
 
 def claimed_sources(chain: Sequence[WantedPm]) -> Iterator[str]:

@@ -1,25 +1,13 @@
 """Whose addresses are whose: the longest prefix decides, and of equal ones ours does."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from ipaddress import (
-    IPv4Address,
-    IPv4Network,
-    IPv6Address,
-    IPv6Network,
-    ip_network,
-    summarize_address_range,
-)
+from ipaddress import IPv4Address, IPv6Address, ip_network, summarize_address_range
 
 from flowsig import pattern
 from flowsig.fpr import traffic
 from flowsig.nslp.broker import Registration
 from flowsig.runtime.settings import PeerSection
-
-Network = IPv4Network | IPv6Network
-
-
-def covers(outer: Network, inner: Network) -> bool:
-    return outer.prefixlen <= inner.prefixlen and inner.network_address in outer
+from svcbrokerd.planning.confining import Network, covers
 
 
 def longest_covering(prefixes: Iterable[str], wanted: Network) -> int | None:

@@ -13,8 +13,9 @@ from flowsig.runtime.settings import PeerSection
 from svcbrokerd import planning
 from svcbrokerd.domain import Border, Infeasible, Segment, View
 from svcbrokerd.planning import confining
+from svcbrokerd.planning.confining import Network
 from svcbrokerd.providers import addresses
-from svcbrokerd.providers.addresses import Network, PeerSources
+from svcbrokerd.providers.addresses import PeerSources
 
 MAX_ALTERNATIVES = 256
 MAX_PREFIXES = 1024
