@@ -11,6 +11,7 @@ from flowsig.nslp.model import Direction, Fpro, ServiceKey
 from flowsig.nslp.premise import Premise
 
 VERSION = 1
+SECRET_SIZE = 8
 MIXED_ORIGIN = "/"
 """Stands for an origin that is no single NIC. No NIC can have this name."""
 
@@ -24,6 +25,8 @@ class Tunnel(msgspec.Struct, frozen=True):
     id: int
     is_border: bool = False
     """It leads out of the domain. Generations share its id, so it opens and shuts like an entry."""
+    secret: bytes = b""
+    """SECRET_SIZE bytes that every packet of the tunnel must carry. Without them it is open."""
 
 
 class Claim(msgspec.Struct, frozen=True):
