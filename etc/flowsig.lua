@@ -190,6 +190,7 @@ local OBJECTS = {
         [1] = { "generation", "Generation" },
         [2] = { "timeout_ms", "number" },
         [3] = { "premises", "Premise" },
+        [4] = { "direct", "flag" },
     },
     Vote = {
         [1] = { "key", "ServiceKey" },
@@ -199,7 +200,8 @@ local OBJECTS = {
         [5] = { "cause", "text" },
         [6] = { "floor", "number" },
         [7] = { "remarks", "Remark" },
-        [8] = { "knows_premises", "flag" },
+        [8] = { "is_current", "flag" },
+        [9] = { "outdated", "text" },
     },
     Abort = {
         [1] = { "key", "ServiceKey" },

@@ -5,10 +5,10 @@ Theory of operation
 
 A service runs on a route of platforms, and is changed on all of them or on none. The protocol is
 two-phase commit. The route's first platform, its head, is the coordinator; the others are
-participants. Each version of a service is a generation. The head sends a new one down the route in
-a Prepare. Every platform loads its share of it beside the old one, and a Vote comes back. If nobody
-objects, the head writes its decision to disk. That write is the commit point. Only then does the
-head let traffic into the new generation, and send a Decision to each participant. If anybody
+participants. Each version of a service is a generation. The head sends a new one to all of them at
+once, in a Prepare. Each loads its share of it beside the old one, and sends its Vote back. If
+nobody objects, the head writes its decision to disk. That write is the commit point. Only then does
+the head let traffic into the new generation, and send a Decision to each participant. If anybody
 objects or stays silent, the head sends Abort instead, and the old generation goes on untouched.
 
 Four numbers keep this right when messages are lost, late or repeated, and when platforms crash.
@@ -203,7 +203,7 @@ def _transit(machine: ServiceMachine, context: HeadContext, service: Service, ev
     if cause and isinstance(event, Asked):
         coordinator.refuse(context, service, cause)
     elif cause and isinstance(event, Heard) and kind is Prepare:
-        vote = participant.refusal(context.me, event.message.generation, cause)
+        vote = prepare.against(event.message.generation, context.me.name, cause)
         context.env.send(event.sender, vote)
     else:
         phase = transition.action(context, service, event) or previous

@@ -10,12 +10,14 @@ from flowsig.nslp.wire import Object, Tag
 
 
 class Prepare(Object, frozen=True):
-    """Travels down the route. Answered by a Vote."""
+    """Asks a platform to load its share of a generation. Answered by a Vote."""
 
     generation: Annotated[Generation, Tag(1)]
     timeout_ms: Annotated[int, Tag(2)]
     """How long the sender waits for the vote."""
     premises: Annotated[tuple[Premise, ...], Tag(3, optional=True)] = ()
+    direct: Annotated[bool, Tag(4, optional=True)] = False
+    """The head asks each platform itself. Without it, the receiver must ask the next one."""
 
     @property
     def key(self) -> ServiceKey:
@@ -33,7 +35,7 @@ class Objection(StrEnum):
 
 
 class Vote(Object, frozen=True):
-    """Travels up the route, and speaks for the sender and all after it."""
+    """Speaks for the sender, and for all that it has asked in turn."""
 
     key: Annotated[ServiceKey, Tag(1)]
     stamp: Annotated[int, Tag(2)]
@@ -43,8 +45,10 @@ class Vote(Object, frozen=True):
     floor: Annotated[int, Tag(6)] = 0
     """With `stale`: the stamp that a new generation must exceed."""
     remarks: Annotated[tuple[Remark, ...], Tag(7)] = ()
-    knows_premises: Annotated[bool, Tag(8, optional=True)] = False
-    """The sender has tested its own premises, and has passed the others on."""
+    is_current: Annotated[bool, Tag(8, optional=True)] = False
+    """The sender is later than 2b4f961: it tests premises, and takes a direct Prepare."""
+    outdated: Annotated[str, Tag(9, optional=True)] = ""
+    """With a yes: the first of the platforms that it speaks for that is not current."""
 
 
 class Abort(Object, frozen=True):

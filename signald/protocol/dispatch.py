@@ -7,7 +7,7 @@ from msgspec import Struct
 from flowsig.nslp import nni
 from flowsig.nslp.model import Platform
 from flowsig.nslp.wire import Object
-from signald.protocol import participant
+from signald.protocol import prepare
 from signald.protocol.core.environment import Environment
 from signald.protocol.core.events import Heard
 from signald.protocol.core.local import MAX_STAMP
@@ -69,19 +69,19 @@ class Dispatcher(Struct):
                 log.debug("%s may not send this %s", sender.name, type(message).__name__)
 
     def _receive_generation(self, sender: Platform, message: nni.Prepare | nni.Offer) -> None:
-        """A Prepare must come from the platform before this one, and an Offer from a neighbour."""
+        """Takes a Prepare from the head or the platform before, and an Offer from a neighbour."""
         generation = message.generation
         fpr, is_prepare = generation.fpr, isinstance(message, nni.Prepare)
         cause = validation_error(generation, self.me.name)
         if not cause:
             mine, theirs = fpr.position(self.me.name), fpr.position(sender.name)
-            if not mine or theirs not in (mine - 1, mine - 1 if is_prepare else mine + 1):
-                cause = f"{sender.name} is not the platform before this one on the route"
+            if not mine or theirs not in (mine - 1, 0 if is_prepare else mine + 1):
+                cause = f"{sender.name} is neither the head nor the platform before this one"
         if not cause:
             service = self.table.service(generation.key, fpr.fpros[0].platform)
             self.table.post(service, Heard(sender, message))
         elif is_prepare:
-            self.env.send(sender, participant.refusal(self.me, generation, cause))
+            self.env.send(sender, prepare.against(generation, self.me.name, cause))
 
     def _is_sound(self, message: nni.Decision | nni.Abort) -> bool:
         if isinstance(message, nni.Abort):

@@ -1,7 +1,7 @@
 """The participant's side of two-phase commit: vote, follow the head's decision, and report."""
 
 from flowsig.nslp import codec
-from flowsig.nslp.model import Generation, Platform
+from flowsig.nslp.model import Generation
 from flowsig.nslp.nni import Decision, Holding, Objection, Prepare, Report, Vote
 from signald.protocol import prepare
 from signald.protocol.context import Context
@@ -10,46 +10,45 @@ from signald.protocol.core.state import Phase, Service
 
 
 def take_prepare(ctx: Context, service: Service, event: Heard) -> Phase | None:
-    """Starts to load a generation and passes the Prepare on, unless it is stale or not allowed."""
+    """Starts to load a generation, unless it is stale or not allowed."""
     message: Prepare = event.message
-    generation = message.generation
-    stamp = generation.stamp
-    if service.attempt is not None and service.attempt.generation.stamp == stamp:
-        return None
-    if stamp <= service.floor:
-        cause = "it has seen a later request from this head; is the head's clock right?"
-        vote = Vote(service.key, stamp, Objection.STALE, ctx.me.name, cause, service.floor)
-        ctx.env.send(event.sender, vote)
-        return None
-    position = generation.fpr.position(ctx.me.name)
-    assert position is not None
-    if cause := ctx.policy.objection(generation, position):
-        ctx.env.send(event.sender, refusal(ctx.me, generation, cause))
-        return None
-    was_held = service.record.generation(stamp) is not None
-    service.floor = stamp - 1
-    prepare.start(ctx, service, generation, position, message.timeout_ms / 1000, message.premises)
-    assert service.attempt is not None
-    service.attempt.was_held = was_held
-    service.hold(generation)
+    generation, attempt = message.generation, service.attempt
+    if attempt is None or attempt.generation.stamp != generation.stamp:
+        if refusal := _refusal(ctx, service, generation):
+            ctx.env.send(event.sender, refusal)
+            return None
+        wait = message.timeout_ms / 1000
+        attempt = prepare.start(ctx, service, generation, wait, message.premises)
+        attempt.was_held = service.record.generation(generation.stamp) is not None
+        service.floor = generation.stamp - 1
+        service.hold(generation)
+    if event.sender not in attempt.askers:
+        attempt.askers.append(event.sender)
+    if not (message.direct or attempt.asked):
+        prepare.relay(ctx, attempt)
     return Phase.VOTING
 
 
-def refusal(me: Platform, generation: Generation, cause: str) -> Vote:
-    """Returns the vote with which this platform refuses a Prepare."""
-    return Vote(generation.key, generation.stamp, Objection.REFUSED, me.name, cause)
+def _refusal(ctx: Context, service: Service, generation: Generation) -> Vote | None:
+    me = ctx.me.name
+    if generation.stamp <= service.floor:
+        cause = "it has seen a later request from this head; is the head's clock right?"
+        return prepare.against(generation, me, cause, Objection.STALE, service.floor)
+    position = generation.fpr.position(me)
+    assert position is not None
+    cause = ctx.policy.objection(generation, position)
+    return prepare.against(generation, me, cause) if cause else None
 
 
 def vote(ctx: Context, service: Service, event: Event) -> Phase | None:
-    """Sends the vote upstream once it is known. After a no, the generation is dropped at once."""
+    """Sends the vote once it is known. After a no, the generation is dropped at once."""
     result = prepare.tally(ctx, service, event)
     if result is None:
         return None
     attempt, service.attempt = service.attempt, None
     assert attempt is not None
-    upstream = attempt.neighbour(-1)
-    assert upstream is not None
-    ctx.env.send(upstream, result)
+    for asker in attempt.askers:
+        ctx.env.send(asker, result)
     if result.objection is not Objection.NONE and not attempt.was_held:
         _release(service, result.stamp)
     return Phase.FOLLOWING

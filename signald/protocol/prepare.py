@@ -1,12 +1,18 @@
-"""The first phase, which is the same at the head and after it: prepare here, and ask the next."""
+"""The first phase, which is the same at the head and after it: prepare here, and ask others.
 
-from flowsig.nslp.model import Generation
+The head asks all platforms at once, and each answers for itself. A Prepare that is not `direct`
+also makes its receiver ask the next platform, and answer for both. That is all that 2b4f961 knows.
+"""
+
+from collections.abc import Iterable
+
+from flowsig.nslp.model import Generation, Platform
 from flowsig.nslp.nni import Objection, Prepare, Vote
 from flowsig.nslp.premise import Premise
 from flowsig.nslp.uni import Remark
 from signald.protocol.context import Context
 from signald.protocol.core.events import Event, Heard, Lost, Tallied
-from signald.protocol.core.state import NEVER, Attempt, Service
+from signald.protocol.core.state import Attempt, Service
 
 MAX_WAIT = 30.0
 RESEND_AFTER = 1.0
@@ -16,49 +22,74 @@ def start(
     ctx: Context,
     service: Service,
     generation: Generation,
-    position: int,
     wait: float,
     premises: tuple[Premise, ...],
-) -> None:
-    """Starts an attempt. The Prepare goes on at once, so that all platforms load in parallel."""
-    deadline = ctx.env.now() + min(wait, MAX_WAIT)
-    service.attempt = Attempt(generation, position, deadline, premises)
+) -> Attempt:
+    """Starts an attempt, which has the reconciler load this platform's share."""
+    service.attempt = Attempt(generation, ctx.env.now() + min(wait, MAX_WAIT), premises)
     service.share.notes = ()
-    _pass_on(ctx, service.attempt)
+    return service.attempt
 
 
-def _pass_on(ctx: Context, attempt: Attempt) -> None:
-    following = attempt.neighbour(1)
-    if following is None:
-        return
-    now = ctx.env.now()
-    left = attempt.deadline - now
-    # Each platform gives up sooner than the one before it, so the blame falls on the right one.
-    margin = left / (2 * (len(attempt.generation.fpr.fpros) - attempt.position))
-    timeout_ms = max(1, int((left - margin) * 1000))
-    ctx.env.send(following, Prepare(attempt.generation, timeout_ms, attempt.premises))
+def ask(ctx: Context, attempt: Attempt, platforms: Iterable[Platform], *, direct: bool) -> None:
+    """Sends these platforms the Prepare. The attempt then needs a yes from each."""
+    attempt.asked, attempt.is_direct = {each.name: each for each in platforms}, direct
+    if attempt.asked:
+        _send(ctx, attempt)
+
+
+def relay(ctx: Context, attempt: Attempt) -> None:
+    """Asks the next platform to answer for the rest of the route."""
+    fpr = attempt.generation.fpr
+    following = (fpr.position(ctx.me.name) or 0) + 1
+    ask(ctx, attempt, fpr.platforms[following : following + 1], direct=False)
+
+
+def _send(ctx: Context, attempt: Attempt) -> None:
+    now, generation = ctx.env.now(), attempt.generation
+    # Each platform gives up sooner than the one that asks it, so the blame falls on the right one.
+    left = (attempt.deadline - now) * (1 - 0.5 / len(generation.fpr.fpros))
+    message = Prepare(generation, max(1, int(left * 1000)), attempt.premises, attempt.is_direct)
+    for name, platform in attempt.asked.items():
+        if name not in attempt.votes:
+            ctx.env.send(platform, message)
     attempt.resend_at = now + RESEND_AFTER * 2**attempt.sends
     attempt.sends += 1
 
 
+def against(
+    generation: Generation,
+    platform: str,
+    cause: str,
+    objection: Objection = Objection.REFUSED,
+    floor: int = 0,
+) -> Vote:
+    """Returns a vote against a generation, which blames this platform."""
+    key, stamp = generation.key, generation.stamp
+    return Vote(key, stamp, objection, platform, cause, floor, is_current=True)
+
+
 def tally(ctx: Context, service: Service, event: Event) -> Vote | None:
-    """Takes an event into the count. Returns the vote of this and all later platforms, if known."""
+    """Takes an event into the count. Returns the vote of this platform and all that it asked."""
     if isinstance(event, Tallied):
         return event.vote
     attempt = service.attempt
     assert attempt is not None
-    stamp, following = attempt.generation.stamp, attempt.neighbour(1)
-    if following is not None and attempt.vote is None:
-        if isinstance(event, Heard):
-            if event.sender.name == following.name and event.message.stamp == stamp:
-                attempt.vote, attempt.resend_at = event.message, NEVER
-        elif isinstance(event, Lost) and event.platform == following:
-            cause = f"cannot be reached at {following.address} port {following.port}: {event.cause}"
-            return Vote(service.key, stamp, Objection.SILENT, following.name, cause)
-    vote = _verdict(ctx, service)
-    if vote is None and ctx.env.now() >= attempt.resend_at:
-        _pass_on(ctx, attempt)
-    return vote
+    if isinstance(event, Heard):
+        vote: Vote = event.message
+        if attempt.awaits(event.sender.name) and vote.stamp == attempt.generation.stamp:
+            if vote.objection is not Objection.NONE:
+                return _own_objection(ctx, service) or vote
+            attempt.votes[event.sender.name] = vote
+    elif isinstance(event, Lost):
+        lost = event.platform
+        if attempt.awaits(lost.name) and attempt.asked[lost.name] == lost:
+            cause = f"cannot be reached at {lost.address} port {lost.port}: {event.cause}"
+            return against(attempt.generation, lost.name, cause, Objection.SILENT)
+    verdict = _verdict(ctx, service)
+    if verdict is None and ctx.env.now() >= attempt.resend_at:
+        _send(ctx, attempt)
+    return verdict
 
 
 def tallied(ctx: Context, service: Service) -> Tallied | None:
@@ -68,40 +99,52 @@ def tallied(ctx: Context, service: Service) -> Tallied | None:
 
 
 def _verdict(ctx: Context, service: Service) -> Vote | None:
-    """Returns the vote if it is known.
-
-    Any objection ends the wait. A yes needs both the share loaded here and the next platform's yes.
-    """
+    """Returns the vote if it is known. A yes needs the share loaded here, and a yes from all."""
     attempt = service.attempt
     assert attempt is not None
-    stamp, following = attempt.generation.stamp, attempt.neighbour(1)
-    waiting_for = following if attempt.vote is None else None
-    if ctx.reconciler.platform_error or stamp in service.share.refusals:
-        cause, code = service.share.refusals.get(stamp) or (ctx.reconciler.platform_error, "")
-        objection = Objection.TUNNEL_ID_TAKEN if code == "tunnel-id-taken" else Objection.REFUSED
-        return Vote(service.key, stamp, objection, ctx.me.name, cause)
-    if attempt.vote is not None and attempt.vote.objection is not Objection.NONE:
-        return attempt.vote
-    if following and (untested := _untested(attempt)):
-        cause = f"upgrade it first: its release cannot do or test this ({untested.matter})"
-        return Vote(service.key, stamp, Objection.REFUSED, following.name, cause)
-    if waiting_for is None and service.share.loaded.get(stamp):
-        remarks = tuple(Remark(ctx.me.name, note) for note in service.share.notes)
-        remarks += attempt.vote.remarks if attempt.vote else ()
-        return Vote(service.key, stamp, remarks=remarks, knows_premises=True)
+    if objection := _own_objection(ctx, service):
+        return objection
+    generation, all_agree = attempt.generation, len(attempt.votes) == len(attempt.asked)
+    if all_agree and service.share.loaded.get(generation.stamp):
+        return _consent(ctx, service, attempt)
     if ctx.env.now() < attempt.deadline:
         return None
-    if waiting_for is not None:
-        return Vote(
-            service.key, stamp, Objection.SILENT, waiting_for.name, "did not answer in time"
-        )
-    cause = "its platform controller did not answer in time"
-    return Vote(service.key, stamp, Objection.SILENT, ctx.me.name, cause)
+    if all_agree:
+        cause = "its platform controller did not answer in time"
+        return against(generation, ctx.me.name, cause, Objection.SILENT)
+    silent = next(filter(attempt.awaits, attempt.asked))
+    return against(generation, silent, "did not answer in time", Objection.SILENT)
 
 
-def _untested(attempt: Attempt) -> Premise | None:
-    """Returns a premise that the next platform has ignored, because its release is too old."""
-    if attempt.vote is None or attempt.vote.knows_premises:
+def _own_objection(ctx: Context, service: Service) -> Vote | None:
+    assert service.attempt is not None
+    generation = service.attempt.generation
+    cause, code = service.share.refusals.get(generation.stamp, (ctx.reconciler.platform_error, ""))
+    if not cause:
         return None
-    later = {each.name for each in attempt.generation.fpr.platforms[attempt.position + 1 :]}
-    return next((each for each in attempt.premises if each.platform in later), None)
+    objection = Objection.TUNNEL_ID_TAKEN if code == "tunnel-id-taken" else Objection.REFUSED
+    return against(generation, ctx.me.name, cause, objection)
+
+
+def _consent(ctx: Context, service: Service, attempt: Attempt) -> Vote:
+    """Joins the votes into one yes, unless a platform is too old to have tested its premises."""
+    generation = attempt.generation
+    remarks = [Remark(ctx.me.name, note) for note in service.share.notes]
+    outdated = ""
+    for name in attempt.asked:
+        vote = attempt.votes[name]
+        remarks += vote.remarks
+        outdated = outdated or (vote.outdated if vote.is_current else name)
+    if outdated and (untested := _untested(attempt, outdated)):
+        cause = f"upgrade it first: its release cannot do or test this ({untested.matter})"
+        return against(generation, outdated, cause)
+    # A platform that was asked both directly and by the one before it has spoken twice.
+    unique = tuple(dict.fromkeys(remarks))
+    return Vote(service.key, generation.stamp, remarks=unique, is_current=True, outdated=outdated)
+
+
+def _untested(attempt: Attempt, outdated: str) -> Premise | None:
+    """Returns a premise that an outdated platform has ignored, or has failed to pass on."""
+    fpr = attempt.generation.fpr
+    affected = {each.name for each in fpr.platforms[fpr.position(outdated) :]}
+    return next((each for each in attempt.premises if each.platform in affected), None)

@@ -7,6 +7,8 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
+
 from tests.end_to_end.probes import arrives_intact, listen, setting, svcmgrd
 from tests.lab import CLIENT, SERVER, Lab, from_checkout
 
@@ -127,7 +129,18 @@ def read(lab, pm, handler):
     return svcmgrd(lab, "pm-read", "office", pm, handler)[0]["text"]
 
 
-def test_nothing_is_lost(checkout, tmp_path):
+def change_rules(lab, port):
+    """Updates the portal, whichever releases its platforms have."""
+    wall = f'wall = {{ on = "dc", type = "Firewall", rules = "deny udp port {port}, allow all" }}'
+    lab.exec("operator", "svcmgrd", "apply", "-", input=PORTAL + wall)
+    (portal,) = svcmgrd(lab, "service-show", "portal")[0]["services"]
+    assert f"udp port {port}" in str(portal["fpr"])
+
+
+@pytest.mark.parametrize(
+    "order", [("core", "edge", "dc"), pytest.param(("edge", "dc", "core"), marks=pytest.mark.long)]
+)
+def test_nothing_is_lost(checkout, tmp_path, order):
     released = from_checkout(checkout)
     for name, text in (("office", OFFICE), ("portal", PORTAL)):
         (tmp_path / f"{name}.toml").write_text(text)
@@ -137,7 +150,7 @@ def test_nothing_is_lost(checkout, tmp_path):
             lab.exec("operator", *released, "svcmgrd", "apply", tmp_path / f"{name}.toml")
         standing = []
         with Echoes(lab) as echoes:
-            for name in ("core", "edge", "dc"):
+            for step, name in enumerate(order):
                 standing += connections(lab)
                 lab.exec(name, *released, "sigmgr", "backup", lab.folder(name) / "before.db")
                 pins = Path(setting(lab, name, "flowstream", "pin-dir"))
@@ -145,11 +158,13 @@ def test_nothing_is_lost(checkout, tmp_path):
                 lab.exec(name, "sigmgr", "restart")
                 assert not (pins / "v1").exists()
                 await_active(lab)
+                change_rules(lab, 100 + step)
                 assert all(talks(*each) for each in connections(lab))
                 if name == "edge":
                     text = OFFICE + 'late = { on = "dc", type = "Firewall", rules = "allow tcp" }'
                     done = lab.exec("operator", "svcmgrd", "apply", "-", input=text, check=False)
-                    assert "failed at dc" in done.stderr and "upgrade it first" in done.stderr
+                    assert f"failed at {'dc' if step else 'core'}" in done.stderr
+                    assert "upgrade it first" in done.stderr
             assert all(talks(*each) for each in standing)
         assert sorted(echoes.returned) == list(range(echoes.sent)) and len(echoes.peers) == 1
         (office,) = svcmgrd(lab, "service-show", "office")[0]["services"]

@@ -68,6 +68,9 @@ class Schedule(Domain):
         self.mischief = random.choice((0, 0.05, 0.25))
         self.crashes_are_reboots = random.random() < 0.3
         self.kernels_are_whole = not self.crashes_are_reboots
+        if random.random() < 0.25:
+            for name in random.sample("bcd", random.randint(1, 2)):
+                self[name].is_outdated = True
         moments = [random.uniform(0, STORM_SECONDS) for _ in range(4)]
 
         def moment():

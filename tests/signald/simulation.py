@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from flowsig.gist import api as gist
-from flowsig.nslp import messages
+from flowsig.nslp import messages, nni
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Platform
 from signald.protocol.node import SignallingNode
@@ -84,6 +84,8 @@ class Host:
         self.node, self.life, self.steps, self.crash_at = None, 0, 0, None
         self.disk_is_full, self.controller = False, 1
         self.clock_offset = 0
+        self.is_outdated = False
+        """It prepares and votes as 2b4f961 does."""
         self.notified = []
         self._platform_free = self._disk_free = 0.0
 
@@ -129,9 +131,19 @@ class Host:
         if self.node is not None:
             sender = Platform(event.peer.name, event.peer.address, event.peer.port)
             if isinstance(event, gist.RecvMessage):
-                self._soon(0, self.node.dispatcher.receive, sender, messages.decode(event.data))
+                self._soon(0, self._receive, sender, messages.decode(event.data))
             elif not event.up:
                 self._soon(0, self.node.dispatcher.lose, sender, event.cause)
+
+    def _receive(self, sender, message):
+        if self.is_outdated and isinstance(message, nni.Prepare):
+            generation, position = message.generation, message.generation.fpr.position
+            message = nni.Prepare(generation, message.timeout_ms)
+            if position(sender.name) != position(self.name) - 1:
+                refusal = nni.Objection.REFUSED, self.name, "not the platform before this one"
+                self.send(sender, nni.Vote(generation.key, generation.stamp, *refusal))
+                return
+        self.node.dispatcher.receive(sender, message)
 
     def _to_gist(self, peer, data):
         self.gist.node.send(self.now(), peer, data)
@@ -158,6 +170,8 @@ class Host:
 
     def send(self, to, message):
         self._step()
+        if self.is_outdated and isinstance(message, nni.Vote):
+            message = replace(message, is_current=False, outdated="")
         self.domain.sent.append((self.name, to.name, message))
         assert len(self.domain.sent) < MAX_MESSAGES, "it never settles: its messages multiply"
         peer, data = gist.Peer(to.name, to.address, to.port), messages.encode(message)

@@ -53,12 +53,24 @@ def test_a_first_set_up_is_answered_after_one_round_trip(domain):
     assert KEY in domain["c"].kernel.active
     assert domain["a"].disk.records[KEY].live
     first_four = [(sender, to, type(message)) for sender, to, message in domain.sent[:4]]
-    assert first_four == [
-        ("a", "b", nni.Prepare),
-        ("b", "c", nni.Prepare),
-        ("c", "b", nni.Vote),
-        ("b", "a", nni.Vote),
-    ]
+    assert first_four[:2] == [("a", "b", nni.Prepare), ("a", "c", nni.Prepare)]
+    assert set(first_four[2:]) == {("b", "a", nni.Vote), ("c", "a", nni.Vote)}
+
+
+@pytest.mark.parametrize("outdated", ["b", "c", "d", "bc", "bd", "cd", "bcd"])
+def test_a_route_with_the_last_release_is_changed_without_a_wait(domain, outdated):
+    for name in outdated:
+        domain[name].is_outdated = True
+    for rule in ("udp port 9", "udp port 10"):
+        assert domain.ask("a", setup(domain, "abcd", rule, timeout_ms=500)).ok
+        domain.run(1)
+        assert holders(domain) == "abcd"
+    reply = domain.ask("a", setup(domain, "abcd", REFUSED_RULE + "d"))
+    assert (reply.platform, reply.cause) == ("d", "not here")
+    reply = domain.ask("a", setup(domain, "abcd", "allow tcp"))
+    assert reply.platform == outdated[0] and "upgrade it first" in reply.cause
+    domain.run(1)
+    assert holders(domain) == "abcd"
 
 
 def test_the_same_request_again_changes_nothing(domain):
@@ -349,7 +361,7 @@ def test_hooks_see_transitions_and_may_refuse():
     domain = Domain(options=lambda: {"machine": Choosy()})
     assert domain.ask("a", setup(domain, service="head")).cause == "not this one"
     reply = domain.ask("a", setup(domain, service="broken"))
-    assert (reply.platform, "KeyError('oops')" in reply.cause) == ("b", True)
+    assert reply.platform in ("b", "c") and "KeyError('oops')" in reply.cause
     assert domain.ask("a", setup(domain, "a")).ok
     assert phases == [Phase.PREPARING, Phase.WRITING, Phase.ANNOUNCING, Phase.IDLE]
 

@@ -58,7 +58,7 @@ class Checked(Event):
 
 
 class Tallied(Event):
-    """The vote of this platform and of all after it is known."""
+    """The vote of this platform and of all that it asked is known."""
 
     vote: Vote
 

@@ -25,7 +25,7 @@ class Phase(Enum):
     ROUTING = auto()
     """The routing helper completes the FPR."""
     PREPARING = auto()
-    """The head waits for its own share and for the vote."""
+    """The head waits for its own share and for the votes."""
     UNDOING = auto()
     """The head has aborted, and waits until the others hold nothing."""
     WRITING = auto()
@@ -35,7 +35,7 @@ class Phase(Enum):
     FOLLOWING = auto()
     """A platform after the head has no vote to give."""
     VOTING = auto()
-    """A platform after the head waits for its own share and for the next platform's vote."""
+    """A platform after the head waits for its own share, and for any platform that it asked."""
     CHECKING = auto()
     """The head hashes the FPR's passwords, reads its long rules, or checks its expectations."""
 
@@ -59,6 +59,8 @@ class Job(Struct):
     reply: Reply | None = None
     """The reply that is due once the decision is in force."""
     tries: int = 0
+    is_relayed: bool = False
+    """The route has a platform that takes a Prepare only from the one before it."""
     asked: bytes = b""
     remarks: tuple[Remark, ...] = ()
     fpr: Fpr | None = None
@@ -73,20 +75,25 @@ class Attempt(Struct):
     """A generation that is being prepared and voted on."""
 
     generation: Generation
-    position: int
     deadline: float
     premises: tuple[Premise, ...] = ()
+    askers: list[Platform] = field(default_factory=list)
+    """The platforms that wait for this one's vote."""
+    asked: dict[str, Platform] = field(default_factory=dict)
+    """The platforms whose votes this one needs, by name."""
+    is_direct: bool = False
+    """Each of those answers for itself alone."""
+    votes: dict[str, Vote] = field(default_factory=dict)
+    """Their votes in favour."""
     resend_at: float = NEVER
     sends: int = 0
-    vote: Vote | None = None
-    """The next platform's vote, or the objection that ended the attempt."""
+    objection: Vote | None = None
+    """At the head: the vote that ended the attempt."""
     was_held: bool = False
     """This platform may have voted yes on it before, and so must keep it until it is told."""
 
-    def neighbour(self, step: int) -> Platform | None:
-        """Returns the next platform on the route for 1, and the previous one for -1."""
-        fpros, index = self.generation.fpr.fpros, self.position + step
-        return fpros[index].platform if 0 <= index < len(fpros) else None
+    def awaits(self, name: str) -> bool:
+        return name in self.asked and name not in self.votes
 
 
 class TimerState(Struct):

@@ -264,7 +264,11 @@ def _attempt(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
     if cause := head.policy.objection(generation, 0):
         return refuse(head, service, cause)
     wait = 0.9 * (job.deadline - head.env.now())
-    prepare.start(head, service, generation, 0, wait, job.premises)
+    attempt = prepare.start(head, service, generation, wait, job.premises)
+    if job.is_relayed:
+        prepare.relay(head, attempt)
+    else:
+        prepare.ask(head, attempt, participants([generation]), direct=True)
     return Phase.PREPARING
 
 
@@ -325,8 +329,7 @@ def take_written(head: HeadContext, service: Service, event: events.Written) -> 
     if event.cause:
         if service.attempt is None:
             return refuse(head, service, event.cause)
-        stamp = service.attempt.generation.stamp
-        vote = Vote(service.key, stamp, Objection.REFUSED, head.me.name, event.cause)
+        vote = prepare.against(service.attempt.generation, head.me.name, event.cause)
         return _undo(head, service, vote)
     job, is_first = service.job, not service.record.live
     service.record = service.disk.saved = draft
@@ -364,11 +367,11 @@ def _undo(head: HeadContext, service: Service, vote: Vote) -> Phase:
     """Aborts the attempt on all platforms."""
     attempt, job = service.attempt, service.job
     assert attempt is not None
-    attempt.vote, attempt.deadline, attempt.resend_at = vote, NEVER, NEVER
+    attempt.objection, attempt.deadline, attempt.resend_at = vote, NEVER, NEVER
     others = attempt.generation.fpr.platforms[1:]
     for platform in others:
         head.env.send(platform, Abort(service.key, vote.stamp))
-    # The platform that objected holds nothing, or cannot say so. Those after it may hold a share.
+    # The platform that objected holds nothing, or cannot say so. The others may hold a share.
     reachable = {each.name for each in others if not head.peers.is_down(each)}
     job.awaited = reachable - {vote.platform}
     _linger(head, service)
@@ -376,10 +379,14 @@ def _undo(head: HeadContext, service: Service, vote: Vote) -> Phase:
 
 
 def finish_undoing(head: HeadContext, service: Service, event: events.Settled) -> Phase:
-    """Tries again if another stamp or other tunnel ids may help, and otherwise refuses."""
+    """Tries again if another stamp, other tunnel ids or a relay may help, or else refuses."""
     attempt, job = service.attempt, service.job
-    assert attempt is not None and attempt.vote is not None
-    service.attempt, service.at_head.job_deadline, vote = None, NEVER, attempt.vote
+    assert attempt is not None and attempt.objection is not None
+    service.attempt, service.at_head.job_deadline, vote = None, NEVER, attempt.objection
+    if vote.objection is Objection.REFUSED and not (vote.is_current or job.is_relayed):
+        # 2b4f961 refuses a Prepare that does not come from the platform before it.
+        job.is_relayed = True
+        return _attempt(head, service, attempt.generation.fpr)
     if vote.objection in (Objection.STALE, Objection.TUNNEL_ID_TAKEN) and job.tries < MAX_TRIES:
         head.local.pass_stamp(vote.floor)
         return _attempt(head, service, attempt.generation.fpr)
