@@ -67,6 +67,7 @@ local MESSAGES = {
     [10] = "ReadRequest",
     [11] = "WriteRequest",
     [12] = "EventsRequest",
+    [13] = "KeysRequest",
     [64] = "Prepare",
     [65] = "Vote",
     [66] = "Abort",
@@ -96,6 +97,7 @@ local OBJECTS = {
         [11] = { "text", "text" },
         [12] = { "position", "number" },
         [13] = { "events", "Event" },
+        [14] = { "keys", "KeyInfo" },
     },
     SetupRequest = {
         [1] = { "id", "text" },
@@ -186,6 +188,12 @@ local OBJECTS = {
         [3] = { "service", "text" },
         [8] = { "since", "number" },
     },
+    KeysRequest = {
+        [1] = { "id", "text" },
+        [2] = { "timeout_ms", "number" },
+        [7] = { "renews", "flag" },
+        [8] = { "border", "text" },
+    },
     Prepare = {
         [1] = { "generation", "Generation" },
         [2] = { "timeout_ms", "number" },
@@ -231,6 +239,7 @@ local OBJECTS = {
         [2] = { "buckets", "bytes" },
         [3] = { "trouble", "text" },
         [4] = { "contents", "bytes" },
+        [8] = { "abilities", "Abilities" },
     },
     Offer = {
         [1] = { "generation", "Generation" },
@@ -257,6 +266,7 @@ local OBJECTS = {
         [5] = { "since", "number" },
         [6] = { "handler", "text" },
         [7] = { "value", "text" },
+        [8] = { "addresses", "text" },
     },
     Inspection = {
         [1] = { "id", "number" },
@@ -266,6 +276,8 @@ local OBJECTS = {
         [5] = { "pcap", "bytes" },
         [6] = { "position", "number" },
         [7] = { "text", "text" },
+        [8] = { "abilities", "Abilities" },
+        [9] = { "keys", "PublicKey" },
     },
     Recall = {
         [1] = { "id", "number" },
@@ -291,6 +303,7 @@ local OBJECTS = {
         [8] = { "shares", "ShareInfo" },
         [9] = { "proved", "number" },
         [10] = { "owner", "Owner" },
+        [11] = { "tunnels", "TunnelInfo" },
     },
     Event = {
         [1] = { "time", "number" },
@@ -303,12 +316,21 @@ local OBJECTS = {
         [8] = { "text", "text" },
         [9] = { "by", "text" },
     },
+    KeyInfo = {
+        [1] = { "address", "text" },
+        [2] = { "key", "text" },
+        [3] = { "port", "number" },
+        [4] = { "is_for_borders", "flag" },
+        [5] = { "is_retired", "flag" },
+        [6] = { "tunnels", "number" },
+    },
     Fpr = {
         [1] = { "name", "text" },
         [2] = { "fpros", "Fpro" },
         [3] = { "standbys", "Standby" },
         [4] = { "expectations", "Expected" },
         [5] = { "confined_to", "text" },
+        [6] = { "encrypt", "flag" },
     },
     Owner = {
         [1] = { "booking", "text" },
@@ -331,6 +353,8 @@ local OBJECTS = {
         [7] = { "by_admin", "flag" },
         [8] = { "proved", "number" },
         [9] = { "owner", "Owner" },
+        [10] = { "secrets", "bytes" },
+        [11] = { "keys", "PublicKey" },
     },
     Premise = {
         [1] = { "platform", "text" },
@@ -350,9 +374,20 @@ local OBJECTS = {
         [2] = { "epoch", "number" },
         [3] = { "digest", "bytes" },
     },
+    Abilities = {
+        [1] = { "seals", "flag" },
+        [2] = { "encrypts", "flag" },
+        [3] = { "keys", "text" },
+    },
     Counter = {
         [1] = { "name", "text" },
         [2] = { "value", "number" },
+    },
+    PublicKey = {
+        [1] = { "platform", "text" },
+        [2] = { "address", "text" },
+        [3] = { "key", "text" },
+        [4] = { "port", "number" },
     },
     Record = {
         [1] = { "key", "ServiceKey" },
@@ -374,6 +409,13 @@ local OBJECTS = {
         [3] = { "cause", "text" },
         [4] = { "hook", "text" },
         [5] = { "counters", "Counter" },
+    },
+    TunnelInfo = {
+        [1] = { "platform", "text" },
+        [2] = { "interface", "text" },
+        [3] = { "peer", "text" },
+        [4] = { "protection", "text" },
+        [5] = { "detail", "text" },
     },
     Fpro = {
         [1] = { "platform", "Platform" },
@@ -433,6 +475,12 @@ local OBJECTS = {
         [9] = { "hostname", "text" },
         [10] = { "ttl", "number" },
         [11] = { "tunnel_id", "number" },
+        [12] = { "encrypt", "flag" },
+        [13] = { "secret", "text" },
+        [14] = { "is_open", "flag" },
+        [15] = { "own_key", "text" },
+        [16] = { "peer_key", "text" },
+        [17] = { "peer_port", "number" },
     },
 }
 -- End of the tables.

@@ -2,8 +2,10 @@
 
 import errno
 import logging
+import time
 from collections.abc import Collection
 from ipaddress import ip_network
+from pathlib import Path
 
 import msgspec
 
@@ -28,6 +30,8 @@ from flowstream.programs import layout
 from flowstream.shares import premises
 from flowstream.shares.claims import ClaimPool
 from flowstream.shares.share import InstalledShare
+from flowstream.wireguard import device as wireguard_device
+from flowstream.wireguard.keys import Keyring
 
 _CANNOT_CAPTURE = "cannot capture: the platform's memory for captures is full"
 
@@ -47,6 +51,7 @@ class Controller:
         settings: FlowstreamSection,
         signald: SignaldSection | None = None,
         user: str = DEFAULT_USER,
+        key_file: Path | None = None,
     ) -> None:
         self._settings, self._user = settings, user
         signald = signald or SignaldSection()
@@ -56,6 +61,8 @@ class Controller:
         self._folder = PinFolder(settings.pin_dir)
         self.network = Network(settings.tunnel_port)
         self._guard = guard.Guard(self.network, settings.protect)
+        self._keyring = Keyring(key_file, settings)
+        self._handshake_deadlines: dict[int, float] = {}
         self._plane: DataPlane | None = self._start()
 
     @property
@@ -66,7 +73,7 @@ class Controller:
     def _start(self) -> DataPlane:
         settings = self._settings
         protect(self.network, settings.protect)
-        plane = DataPlane(settings, self._folder, self.network, self._user)
+        plane = DataPlane(settings, self._folder, self.network, self._user, self._keyring)
         antispoof.guard_ports(plane.pins[layout.GUARDED], settings.tunnel_port, self._control_ports)
         return plane
 
@@ -97,6 +104,7 @@ class Controller:
     def follow_host(self) -> None:
         """Brings the maps up to date with the host's links, addresses and rules."""
         if self.network.catch_up() and self._plane is not None:
+            self._plane.shares.carriers.follow_host()
             self._plane.nics.follow_host()
             self._guard.note_change()
             if self._settings.protect:
@@ -131,8 +139,8 @@ class Controller:
         if self._plane is None:
             # After a flush, only a new share brings anything back into the kernel.
             if isinstance(request, api.List | api.Health | api.Remove | api.Guard):
-                return Reply(True, instance="flushed")
-            if not isinstance(request, api.Prepare):
+                return Reply(True, instance="flushed", seals=True, encrypts=True)
+            if not isinstance(request, api.Prepare | api.Keys):
                 raise _absent(request.key, request.stamp)
             self._plane = self._start()
         plane = self._plane
@@ -144,7 +152,9 @@ class Controller:
             case api.List():
                 return Reply(True, instance=plane.instance, shares=_held(plane))
             case api.Health():
-                return Reply(True, instance=plane.instance, faults=self._faults(plane), guards=True)
+                return self._health(plane)
+            case api.Keys():
+                return Reply(True, keys=plane.shares.carriers.answer(request))
             case api.Guard():
                 self._guard.await_only(request.awaited, plane)
                 return Reply(True)
@@ -157,10 +167,13 @@ class Controller:
             case api.Activate():
                 plane.shares.activate(share)
             case api.Remove():
+                self._handshake_deadlines.pop(share.number, None)
                 plane.shares.remove(share)
             case api.Inspect():
                 hook = inspection.hook(plane, share)
-                return Reply(True, hook=hook, counters=inspection.counters_of(plane, share))
+                counted = inspection.counters_of(plane, share)
+                wireguard = plane.shares.carriers.implementation(share.number)
+                return Reply(True, hook=hook, counters=counted, text=wireguard)
             case api.Capture():
                 return inspection.capture(plane, share, request)
             case api.ReadHandler() | api.WriteHandler():
@@ -177,23 +190,51 @@ class Controller:
                 premises.check(each, share, self.network, self._settings.protect)
             if not wanted.by_admin and wanted.prefixes is not None:
                 self._check_memory(share)
-            plane.shares.install(share, wanted, request.activate)
+            plane.shares.install(share, wanted, request.activate and not request.handshake_seconds)
+            if request.handshake_seconds:
+                self._handshake_deadlines[share.number] = (
+                    time.monotonic() + request.handshake_seconds
+                )
         else:
             held = plane.shares.documents.read(share.number).share
             if msgspec.structs.replace(held, record=wanted.record) != wanted:
                 raise Refusal(f"another share of {wanted.key} has the stamp {wanted.stamp}")
-            if request.activate:
-                plane.shares.activate(share)
+        if cause := self._awaited_handshake(plane, share):
+            return Reply(False, cause=cause, code="compiling")
+        if request.activate:
+            plane.shares.activate(share)
         causes = inspection.hindrances_to_xdp(plane, share)
         notes = (f"it runs in tc, not in XDP: {each}" for each in causes)
         return Reply(True, notes=(*share.notes, *notes))
+
+    def _awaited_handshake(self, plane: DataPlane, share: InstalledShare) -> str:
+        """Says which handshake a new share waits for, and refuses it once its time is up."""
+        deadline = self._handshake_deadlines.pop(share.number, None)
+        if deadline is None or not (cause := plane.shares.carriers.awaited(share.number)):
+            return ""
+        if time.monotonic() > deadline:
+            plane.shares.remove(share)
+            raise Refusal(f"{cause}; `sigmgr doctor` looks for what blocks it")
+        self._handshake_deadlines[share.number] = deadline
+        return cause
+
+    def _health(self, plane: DataPlane) -> Reply:
+        return Reply(
+            True,
+            instance=plane.instance,
+            faults=self._faults(plane),
+            guards=True,
+            seals=True,
+            encrypts=True,
+            keys=plane.shares.carriers.answer(api.Keys()),
+        )
 
     def _check_host(self, plane: DataPlane, share: InstalledShare) -> None:
         for interface, endpoint in zip(share.plan.interfaces, share.endpoints, strict=True):
             status = self.network.status(endpoint)
             cause = status.missing and "; ".join(filter(None, (status.missing, status.outage)))
             nic = interface.nic
-            if nic == tunnel_device.DEVICE:
+            if nic == tunnel_device.DEVICE or wireguard_device.is_ours(self.network.links.get(nic)):
                 cause = f"{nic} is Flowsig's own device"
             elif interface.comeback is not None:
                 if nic not in self._settings.appliance_nics:
@@ -234,6 +275,8 @@ class Controller:
         for endpoint, shares in plane.shares.by_endpoint.items():
             if cause := self._fault(plane, endpoint):
                 causes = dict.fromkeys(shares, cause) | causes
+        if silent := plane.shares.carriers.faults():
+            causes = {e: silent[e.number] for e in plane.shares if e.number in silent} | causes
         if failed := counters.failed_captures(plane.pins):
             for share in plane.shares:
                 for module, slot in zip(share.plan.modules, share.pm_slots, strict=True):

@@ -26,6 +26,9 @@ from flowstream.shares.installer import Shares
 from flowstream.shares.loader import ChainLoader
 from flowstream.shares.slow_path import SlowPath
 from flowstream.shares.zones import Zones
+from flowstream.wireguard import device as wireguard_device
+from flowstream.wireguard.carriers import Carriers
+from flowstream.wireguard.keys import Keyring
 
 _GRACE_SECONDS = 0.1
 
@@ -34,10 +37,15 @@ class DataPlane:
     """Adopts what is pinned, upgrades it if it is of another layout, or else starts afresh."""
 
     def __init__(
-        self, settings: FlowstreamSection, folder: PinFolder, network: Network, user: str
+        self,
+        settings: FlowstreamSection,
+        folder: PinFolder,
+        network: Network,
+        user: str,
+        keyring: Keyring,
     ) -> None:
         self.instance = secrets.token_hex(8)
-        self._user = user
+        self._user, self._keyring = user, keyring
         self.slow_path: SlowPath
         self.pins = Pins(folder, bool(settings.xdp_nics), settings.connections)
         qdiscs, use_tcx = self.pins[layout.QDISCS], settings.hook != "tc"
@@ -93,8 +101,11 @@ class DataPlane:
         self.slow_path = SlowPath(network, self.pins, hooks, chains, self._user)
         had_no_state = partial(version1.without_state, folder)
         zones = Zones(self.pins.conntrack, settings.tenant_memory, had_no_state)
+        carriers = Carriers(network, self._keyring)
         try:
-            self.shares = Shares(network, self.pins, self.nics, chains, self.slow_path, zones)
+            self.shares = Shares(
+                network, self.pins, self.nics, chains, self.slow_path, zones, carriers
+            )
         except (Refusal, ValueError) as error:
             raise StartError(
                 f"cannot adopt the services that are pinned in {folder.path}: {error}; "
@@ -117,11 +128,12 @@ class _NoHooks(Hooks):
 
 
 def flush(folder: PinFolder, network: Network) -> None:
-    """Removes the hooks, the tunnel device and the pins, even those that cannot be adopted."""
+    """Removes the hooks, the tunnels' devices and the pins, even those that cannot be adopted."""
     network.read()
     qdiscs, nics = folder.open(layout.QDISCS), folder.open(layout.NICS)
     try:
         tunnel_device.remove(network)
+        wireguard_device.remove_all(network)
         hooks = Hooks(network.netlink, qdiscs, use_tcx=True)
         for link in network.links.values():
             hooks.detach(link)

@@ -29,9 +29,8 @@ _MAX_PAUSE = 0.1
 
 async def serve(this: daemon.Daemon) -> None:
     try:
-        controller = Controller(
-            this.settings.flowstream, this.settings.signald, this.settings.sigmgr.user
-        )
+        own = this.settings
+        controller = Controller(own.flowstream, own.signald, own.sigmgr.user, own.key_file)
     except PermissionError as error:
         raise StartError(f"flowstream needs root: {error}") from None
     except VerifierError as error:

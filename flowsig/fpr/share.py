@@ -1,9 +1,11 @@
 """Cuts one platform's share out of a generation."""
 
-from flowsig.fpr import traffic
+from collections.abc import Iterator
+
+from flowsig.fpr import protection, traffic
 from flowsig.fpr.actions import ACTIONS
-from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Generation, Pm
-from flowsig.nslp.platform_api import MIXED_ORIGIN, Claim, Share, Tunnel
+from flowsig.nslp.model import Action, ActionKind, Direction, Fpr, Fpro, Generation, Pm
+from flowsig.nslp.platform_api import MIXED_ORIGIN, Claim, Encryption, Share, Tunnel
 
 
 def tunnel_count(fpr: Fpr, before: int | None = None) -> int:
@@ -48,6 +50,43 @@ def _claims(fpros: tuple[Fpro, ...], rewriters: traffic.Rewriters) -> tuple[Clai
     )
 
 
+def _tunnels(generation: Generation, position: int) -> Iterator[Tunnel]:
+    fpr, fpro = generation.fpr, generation.fpr.fpros[position]
+
+    def tunnel(index: int, downstream: Action, own: str, far: Fpro, theirs: str) -> Tunnel:
+        peer, encryption = far.interface(theirs).address, None
+        if protection.is_encrypted(fpr, downstream):
+            own_key = _key(generation, fpro, fpro.interface(own).address)[0]
+            encryption = Encryption(own_key, *_key(generation, far, peer))
+        secret = generation.secrets[index] if generation.secrets else b""
+        return Tunnel(own, peer, generation.tunnel_ids[index], False, secret, encryption)
+
+    first_own = tunnel_count(fpr, position)
+    if position:
+        previous = fpr.fpros[position - 1]
+        arriving = previous.actions_of(ActionKind.TUN_DOWNSTREAM)
+        for index, each in enumerate(arriving, first_own - len(arriving)):
+            yield tunnel(index, each, each.other_interface, previous, each.interface)
+    for index, each in enumerate(fpro.actions_of(ActionKind.TUN_DOWNSTREAM), first_own):
+        yield tunnel(index, each, each.interface, fpr.fpros[position + 1], each.other_interface)
+    yield from map(_border, fpro.actions_of(ActionKind.TUN_BORDER))
+
+
+def _key(generation: Generation, fpro: Fpro, address: str) -> tuple[str, int]:
+    """Returns a key and its port. A draft has none, and no platform loads a tunnel without."""
+    end = fpro.platform.name, address
+    return next(
+        ((e.key, e.port) for e in generation.keys if (e.platform, e.address) == end), ("", 0)
+    )
+
+
+def _border(action: Action) -> Tunnel:
+    # A route that was shown has only fingerprints. It may be checked, but no platform accepts it.
+    secret = bytes.fromhex(action.secret.removeprefix(protection.HIDDEN))
+    keys = Encryption(action.own_key, action.peer_key, action.peer_port) if action.own_key else None
+    return Tunnel(action.interface, action.address, action.tunnel_id, True, secret, keys)
+
+
 def share_of(
     generation: Generation,
     position: int,
@@ -65,26 +104,13 @@ def share_of(
     if is_wire and not head.actions_of(ActionKind.FILTER):
         # It takes every frame, whatever its PMs make of the addresses.
         rewriters = _no_rewriters
-    first_own = tunnel_count(generation.fpr, position)
-    tunnels = []
-    if position:
-        previous = fpros[position - 1]
-        arriving = previous.actions_of(ActionKind.TUN_DOWNSTREAM)
-        for index, action in enumerate(arriving, first_own - len(arriving)):
-            peer = previous.interface(action.interface).address
-            tunnels.append(Tunnel(action.other_interface, peer, generation.tunnel_ids[index]))
-    for index, action in enumerate(fpro.actions_of(ActionKind.TUN_DOWNSTREAM), first_own):
-        peer = fpros[position + 1].interface(action.other_interface).address
-        tunnels.append(Tunnel(action.interface, peer, generation.tunnel_ids[index]))
-    for action in fpro.actions_of(ActionKind.TUN_BORDER):
-        tunnels.append(Tunnel(action.interface, action.address, action.tunnel_id, is_border=True))
     return Share(
         key=generation.key,
         stamp=generation.stamp,
         fpro=fpro,
         is_head=position == 0,
         is_tail=position == len(fpros) - 1,
-        tunnels=tuple(tunnels),
+        tunnels=tuple(_tunnels(generation, position)),
         admitted=_admitted(fpros, position, rewriters, is_plain),
         claims=() if is_wire else _claims(fpros, rewriters),
         wire=is_wire,

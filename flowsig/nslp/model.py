@@ -91,6 +91,17 @@ class Action(Object, frozen=True):
     """Attract-DNS: seconds."""
     tunnel_id: Annotated[int, Tag(11)] = 0
     """Border: the tunnel id, the same in every generation."""
+    encrypt: Annotated[bool, Tag(12)] = False
+    """Tun-downstream: the tunnel goes through WireGuard."""
+    secret: Annotated[str, Tag(13)] = ""
+    """Border: 16 hexadecimal digits that both domains know. Replies have a fingerprint instead."""
+    is_open: Annotated[bool, Tag(14, optional=True)] = False
+    """Border: it is meant to have no secret."""
+    own_key: Annotated[str, Tag(15)] = ""
+    peer_key: Annotated[str, Tag(16)] = ""
+    """Border: with the public keys of both ends, in base64, it goes through WireGuard."""
+    peer_port: Annotated[int, Tag(17)] = 0
+    """Border: the UDP port of `peer_key`."""
 
 
 class Platform(Object, frozen=True, dict=True):
@@ -171,6 +182,8 @@ class Fpr(Object, frozen=True):
     expectations: Annotated[tuple[Expected, ...], Tag(4)] = ()
     confined_to: Annotated[tuple[str, ...], Tag(5, optional=True)] = ()
     """For brokers: platforms treat its packets as those of a tenant with these prefixes."""
+    encrypt: Annotated[bool, Tag(6)] = False
+    """All its tunnels go through WireGuard."""
 
     @property
     def platforms(self) -> tuple[Platform, ...]:
@@ -212,6 +225,16 @@ class Owner(Object, frozen=True):
     """Someone else has changed the service since."""
 
 
+class PublicKey(Object, frozen=True):
+    """The WireGuard key with which a platform's tunnels end at one of its addresses."""
+
+    platform: Annotated[str, Tag(1)]
+    address: Annotated[str, Tag(2)]
+    key: Annotated[str, Tag(3)]
+    """In base64, as `wg` writes it."""
+    port: Annotated[int, Tag(4)]
+
+
 class Generation(Object, frozen=True, dict=True):
     """One version of a service. The head makes it whole; every platform holds the same."""
 
@@ -230,3 +253,7 @@ class Generation(Object, frozen=True, dict=True):
     proved: Annotated[tuple[int, ...], Tag(8, optional=True)] = ()
     """The places, from 0, of the FPR's expectations that the head has proved."""
     owner: Annotated[Owner | None, Tag(9, optional=True)] = None
+    secrets: Annotated[tuple[bytes, ...], Tag(10, optional=True)] = ()
+    """Eight random bytes for each tunnel id. There are none if a platform cannot seal tunnels."""
+    keys: Annotated[tuple[PublicKey, ...], Tag(11)] = ()
+    """Those of both ends of each encrypted tunnel, borders apart."""

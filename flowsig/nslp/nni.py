@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Annotated
 
-from flowsig.nslp.model import Generation, Platform, ServiceKey
+from flowsig.nslp.model import Generation, Platform, PublicKey, ServiceKey
 from flowsig.nslp.premise import Premise
 from flowsig.nslp.uni import Counter, Remark
 from flowsig.nslp.wire import Object, Tag
@@ -100,6 +100,15 @@ class Report(Object, frozen=True):
     fault: Annotated[str, Tag(8)] = ""
 
 
+class Abilities(Object, frozen=True):
+    """How a platform can protect tunnels. The first release sends none, and can do neither."""
+
+    seals: Annotated[bool, Tag(1)] = False
+    encrypts: Annotated[bool, Tag(2)] = False
+    keys: Annotated[tuple[str, ...], Tag(3)] = ()
+    """Its current public keys. A generation that has another is due for renewal."""
+
+
 class Digest(Object, frozen=True):
     """Sums up the services that two platforms have in common. Also the sign of life."""
 
@@ -110,6 +119,7 @@ class Digest(Object, frozen=True):
     """What ails the platform as a whole."""
     contents: Annotated[bytes, Tag(4, optional=True)] = b""
     """Like `buckets`, of the live generations' digests. If it is absent, none are compared."""
+    abilities: Annotated[Abilities | None, Tag(8, optional=True)] = None
 
 
 class Offer(Object, frozen=True):
@@ -154,6 +164,8 @@ class Inspect(Object, frozen=True):
     handler: Annotated[str, Tag(6)] = ""
     value: Annotated[str | None, Tag(7)] = None
     """To be written to the handler, which acts on the PM's state."""
+    addresses: Annotated[tuple[str, ...], Tag(8, optional=True)] = ()
+    """With the stamp 0, which no share has: asks for the current public key of each."""
 
 
 class Inspection(Object, frozen=True):
@@ -166,6 +178,9 @@ class Inspection(Object, frozen=True):
     pcap: Annotated[bytes, Tag(5)] = b""
     position: Annotated[int, Tag(6)] = 0
     text: Annotated[str, Tag(7)] = ""
+    """What a handler gave. With counters: which WireGuard the share uses, if any."""
+    abilities: Annotated[Abilities | None, Tag(8, optional=True)] = None
+    keys: Annotated[tuple[PublicKey, ...], Tag(9, optional=True)] = ()
 
 
 class DnsName(Object, frozen=True):

@@ -9,11 +9,20 @@ import msgspec
 
 from flowsig.nslp.model import Direction, Fpro, ServiceKey
 from flowsig.nslp.premise import Premise
+from flowsig.nslp.uni import KeyInfo
 
 VERSION = 1
 SECRET_SIZE = 8
 MIXED_ORIGIN = "/"
 """Stands for an origin that is no single NIC. No NIC can have this name."""
+
+
+class Encryption(msgspec.Struct, frozen=True):
+    """The public WireGuard keys of a tunnel's two ends, in base64."""
+
+    own_key: str
+    peer_key: str
+    peer_port: int
 
 
 class Tunnel(msgspec.Struct, frozen=True):
@@ -27,6 +36,8 @@ class Tunnel(msgspec.Struct, frozen=True):
     """It leads out of the domain. Generations share its id, so it opens and shuts like an entry."""
     secret: bytes = b""
     """SECRET_SIZE bytes that every packet of the tunnel must carry. Without them it is open."""
+    encryption: Encryption | None = None
+    """With this, no packet of the tunnel may leave or be taken in the clear."""
 
 
 class Claim(msgspec.Struct, frozen=True):
@@ -85,6 +96,9 @@ class Prepare(Request, frozen=True, tag="prepare"):
     """Refuse if one of these is false. A share that is loaded again has none."""
     may_defer: bool = False
     """The answer may be the code `compiling`, upon which the request is sent again."""
+    handshake_seconds: float = 0.0
+    """Answer `compiling` until each encrypted tunnel but a border has had a handshake, and activate
+    the share only then. Refuse it after this long. With 0, do not wait."""
 
 
 class Activate(Request, frozen=True, tag="activate"):
@@ -106,11 +120,14 @@ class List(Request, frozen=True, tag="list"):
 
 
 class Health(Request, frozen=True, tag="health"):
-    """Answered with `instance` and `faults`. Asked twice a second, so it must be cheap."""
+    """Answered with `instance`, `faults`, the platform's abilities and its `keys`.
+
+    It is asked twice a second, so it must be cheap.
+    """
 
 
 class Inspect(Request, frozen=True, tag="inspect"):
-    """Answered with `hook` and `counters`."""
+    """Answered with `hook` and `counters`, and in `text` the WireGuard that the share uses."""
 
     key: ServiceKey
     stamp: int
@@ -167,6 +184,18 @@ class Guard(Request, frozen=True, tag="guard"):
     awaited: tuple[Awaited, ...] = ()
 
 
+class Keys(Request, frozen=True, tag="keys"):
+    """Answered with `keys`. It goes only to a platform whose health report says that it `encrypts`.
+
+    With `addresses`, the answer is the current key of each, made if need be. Else it is all keys.
+    """
+
+    addresses: tuple[str, ...] = ()
+    for_borders: bool = False
+    renews: bool = False
+    """First retire the current keys of that kind: those of `addresses`, or else all."""
+
+
 class Flush(Request, frozen=True, tag="flush"):
     """Remove all that Flowsig put into the kernel."""
 
@@ -182,6 +211,7 @@ AnyRequest = (
     | ReadHandler
     | WriteHandler
     | Guard
+    | Keys
     | Flush
 )
 
@@ -219,6 +249,11 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     shares: tuple[Held, ...] = ()
     faults: tuple[Fault, ...] = ()
     guards: bool = False
+    seals: bool = False
+    """It heeds a tunnel's `secret`."""
+    encrypts: bool = False
+    """It heeds a tunnel's `encryption`."""
+    keys: tuple[KeyInfo, ...] = ()
     hook: str = ""
     counters: dict[str, int] = {}
     """By `PM.counter`; the share's own have no dot."""

@@ -159,6 +159,18 @@ class ForgetRequest(Request, frozen=True, kw_only=True):
     """With `as_head`: only those of the services with this flow."""
 
 
+class KeysRequest(Request, frozen=True, kw_only=True):
+    """Lists a platform's public WireGuard keys, after any change. For administrators."""
+
+    is_for_admins = True
+
+    renews: Annotated[bool, Tag(7)] = False
+    """Retire the keys of the tunnels within the domain. Their heads move them to new ones."""
+    border: Annotated[str, Tag(8)] = ""
+    """List only the key for borders at this address, and make it if there is none. With `renews`,
+    retire that one instead, and make another."""
+
+
 class State(StrEnum):
     """How a service or a share is doing."""
 
@@ -187,6 +199,41 @@ class ShareInfo(Object, frozen=True):
     counters: Annotated[tuple[Counter, ...], Tag(5)] = ()
 
 
+class Protection(StrEnum):
+    """What a tunnel withstands."""
+
+    OPEN = "open"
+    SEALED = "sealed"
+    """Packets without its secret are dropped."""
+    ENCRYPTED = "encrypted"
+    """It is sealed, and goes through WireGuard."""
+
+
+class TunnelInfo(Object, frozen=True):
+    """How one tunnel of a service is protected."""
+
+    platform: Annotated[str, Tag(1)]
+    interface: Annotated[str, Tag(2)]
+    peer: Annotated[str, Tag(3)]
+    """The next platform, or the address of a border's other end."""
+    protection: Annotated[Protection, Tag(4)]
+    detail: Annotated[str, Tag(5)] = ""
+    """Why it is open, or which WireGuard each end uses."""
+
+
+class KeyInfo(Object, frozen=True):
+    """One of a platform's WireGuard keys."""
+
+    address: Annotated[str, Tag(1)]
+    key: Annotated[str, Tag(2)]
+    """The public key, in base64."""
+    port: Annotated[int, Tag(3)]
+    is_for_borders: Annotated[bool, Tag(4)] = False
+    is_retired: Annotated[bool, Tag(5)] = False
+    """It goes once no tunnel uses it."""
+    tunnels: Annotated[int, Tag(6)] = 0
+
+
 class ServiceInfo(Object, frozen=True):
     """What a platform says of one service."""
 
@@ -205,6 +252,8 @@ class ServiceInfo(Object, frozen=True):
     """The places, from 0, of the expectations of `fpr` that the head has proved."""
     owner: Annotated[Owner | None, Tag(10, optional=True)] = None
     """In the reply to a ShowRequest with `owned_flow` only."""
+    tunnels: Annotated[tuple[TunnelInfo, ...], Tag(11, optional=True)] = ()
+    """With `shares`."""
 
 
 class Remark(Object, frozen=True):
@@ -281,6 +330,7 @@ class Reply(Object, frozen=True):
     position: Annotated[int, Tag(12)] = 0
     """Where the capture, or the list of events, ends now."""
     events: Annotated[tuple[Event, ...], Tag(13)] = ()
+    keys: Annotated[tuple[KeyInfo, ...], Tag(14)] = ()
 
     @property
     def ok(self) -> bool:
@@ -300,5 +350,6 @@ TYPES: dict[int, type[Object]] = {
     10: ReadRequest,
     11: WriteRequest,
     12: EventsRequest,
+    13: KeysRequest,
 }
 """The messages by their number in the header. Numbers from 64 on are the Internal-NNI's."""

@@ -89,6 +89,8 @@ class FlowstreamSection(_Section, frozen=True):
     protect: Annotated[tuple[str, ...], _protected_nics] = ()
     claim_addresses: Prefixes = ()
     claim_ports: Annotated[tuple[tuple[int, int], ...], _port_ranges] = ()
+    wireguard_ports: Annotated[tuple[tuple[int, int], ...], _port_ranges] = ((21820, 21851),)
+    key_lifetime: float = 7 * 86_400.0
 
 
 class SigmgrSection(_Section, frozen=True):
@@ -241,6 +243,7 @@ class PeerSection(_Section, frozen=True, kw_only=True):
     max_bandwidth: float = 10_000.0
     max_cycles: Annotated[float, _cycles] = 1e10
     max_comparisons: int = 4
+    encrypt: bool = True
     request_rate: int = 1000
 
 
@@ -297,6 +300,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
     def broker_socket(self) -> Path:
         """Where signald passes the routing helper's questions on to a broker."""
         return self.sigmgr.run_dir / "broker.sock"
+
+    @property
+    def key_file(self) -> Path:
+        """Where flowstream keeps the host's WireGuard keys."""
+        return self.sigmgr.state_dir / "wireguard.json"
 
     @property
     def audit_log(self) -> Path:

@@ -68,6 +68,14 @@ class Link:
     """LRO was found or switched off. A change of offloads is an event, which makes a new Link."""
 
 
+class Carrier(NamedTuple):
+    """The WireGuard device that carries an encrypted tunnel, and the tunnel's addresses in it."""
+
+    device: str
+    address: IpAddress
+    peer: IpAddress
+
+
 @dataclass(frozen=True)
 class Endpoint:
     """The NIC and address that an interface needs of the host, and the far end of its tunnel."""
@@ -75,10 +83,11 @@ class Endpoint:
     nic: str
     address: IpAddress
     peer: IpAddress | None
+    carrier: Carrier | None = None
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.nic, self.address, self.peer))
+        return hash((self.nic, self.address, self.peer, self.carrier))
 
     def __hash__(self) -> int:
         # That of an address is slow, and a set-up asks for it many times.

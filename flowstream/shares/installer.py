@@ -28,6 +28,7 @@ from flowstream.shares.saved import Document, Documents
 from flowstream.shares.share import InstalledShare, draft_of
 from flowstream.shares.slow_path import SlowPath
 from flowstream.shares.zones import Zones
+from flowstream.wireguard.carriers import Carriers
 
 _TUNNEL_IDS = range(1 << 24)
 _Outer = TypeVar("_Outer")
@@ -45,8 +46,9 @@ class Shares:
         chains: ChainLoader,
         slow_path: SlowPath,
         zones: Zones,
+        carriers: Carriers,
     ) -> None:
-        self.zones = zones
+        self.zones, self.carriers = zones, carriers
         self._network, self._pins, self._nics = network, pins, nics
         self.chains, self._slow_path = chains, slow_path
         self.appliances = Appliances(pins, nics, chains)
@@ -68,6 +70,7 @@ class Shares:
         self._numbers = itertools.count(max((number for number, _ in found), default=0) + 1)
         self._openings = itertools.count(max((opened for _, opened in found), default=0) + 1)
         self._adopt(found)
+        carriers.finish_adopting()
 
     def __iter__(self) -> Iterator[InstalledShare]:
         return (each for stamps in self.by_key.values() for each in stamps.values())
@@ -153,6 +156,7 @@ class Shares:
             self._interfaces.release(share.interface_rows[position], holder)
             self._nics.release(endpoint.nic, holder)
             _drop(self.by_endpoint, endpoint, share)
+        self.carriers.release(holder)
         pins[layout.PMS].discard(u32(holder))
         for row_key, _ in share.redirect_rows():
             pins[layout.REDIRECTS].discard(row_key)
@@ -226,6 +230,7 @@ class Shares:
         )
         share.service_slot, share.pm_slots = service_slot, tuple(pm_slots)
         share.tenant_number = self._tenants.take(share.key.tenant, holder)
+        self.carriers.take(holder, share.key, share.encrypted, is_new=not adopted)
         for claim in share.claims:
             if not adopted:
                 self._claims.check(claim, share.key)

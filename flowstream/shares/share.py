@@ -14,17 +14,18 @@ from flowsig.pipeline.antispoof import AntispoofSet, antispoof_set_at
 from flowsig.pipeline.errors import Refusal
 from flowsig.pipeline.ingress import Claim, IngressMatches, IsWhole
 from flowsig.pipeline.plan import Plan, plan_of
-from flowstream.host.network import Endpoint, IpAddress
+from flowstream.host.network import Carrier, Endpoint, IpAddress
 from flowstream.maps import interfaces
 from flowstream.maps.classifier import Entry
 from flowstream.maps.tuples import Match, match_of
 from flowstream.programs import layout
 from flowstream.programs.layout import DispatchFlag
+from flowstream.wireguard.carriers import EncryptedTunnel, encrypted
 
 
 @dataclass(slots=True, eq=False)
 class InstalledShare:
-    """One share. `draft_of` sets the fields up to `origin`, and the installer the rest."""
+    """One share. `draft_of` sets the fields up to `encrypted`, and the installer the rest."""
 
     key: ServiceKey
     stamp: int
@@ -45,6 +46,7 @@ class InstalledShare:
     antispoof_sets: tuple[AntispoofSet, ...]
     notes: tuple[str, ...]
     origin: replies.Origin
+    encrypted: tuple[EncryptedTunnel, ...]
     program: int = 0
     program_key: Hashable = None
     own_tables: dict[str, str] = field(default_factory=dict)
@@ -104,11 +106,14 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
     ends = [tunnels[each.name] if each.is_tunnel else None for each in plan.interfaces]
     ingress = IngressMatches(share, plan, is_whole)
     whole = [each.address for each in ingress.claims if each.ports is None]
+    pairs = zip(plan.interfaces, ends, strict=True)
+    carried = [encrypted(end, str(each.address)) if end else None for each, end in pairs]
+    carriers = [each.carrier if each else None for each in carried]
     endpoints = tuple(
-        _endpoint(interface.nic, interface.address, end.peer if end else None)
+        _endpoint(interface.nic, interface.address, end.peer if end else None, carrier)
         if not (interface.claims_address and interface.address in whole)
         else Endpoint(interface.nic, type(interface.address)(0), None)
-        for interface, end in zip(plan.interfaces, ends, strict=True)
+        for interface, end, carrier in zip(plan.interfaces, ends, carriers, strict=True)
     )
     sets = [antispoof_set_at(share, plan, each, ingress.claims) for each in plan.interfaces]
     interface_rows = tuple(
@@ -139,6 +144,7 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
         tuple(dict.fromkeys(filter(None, sets))),
         (*plan.notes, *ingress.notes),
         replies.origin_of(share, plan),
+        tuple(filter(None, carried)),
     )
 
 
@@ -153,8 +159,8 @@ def _flags(*are_set: bool) -> DispatchFlag:
 
 
 @lru_cache(1024)
-def _endpoint(nic: str, address: IpAddress, peer: str | None) -> Endpoint:
+def _endpoint(nic: str, address: IpAddress, peer: str | None, carrier: Carrier | None) -> Endpoint:
     far_end = None if peer is None else ip_address(peer)
     if far_end is not None and far_end.version != address.version:
         raise Refusal(f"a tunnel cannot lead from {address} to {peer}")
-    return Endpoint(nic, address, far_end)
+    return Endpoint(nic, address, far_end, carrier)
