@@ -2,14 +2,12 @@
 """The platform plugin for flowstream: one JSON request on standard input, one reply on output."""
 
 import argparse
-import socket
+import contextlib
 import sys
 from pathlib import Path
 
-import zmq
-
 from flowsig.nslp import platform_api as api
-from flowsig.runtime import cli, settings
+from flowsig.runtime import cli, ipc, settings
 from flowsig.runtime.errors import StartError
 
 TIMEOUT_SECONDS = 30
@@ -20,20 +18,14 @@ exit status: 0 if flowstream answered, even with a refusal"""
 
 
 def ask(path: Path, request: bytes, timeout: float = TIMEOUT_SECONDS) -> bytes:
-    # ZeroMQ would wait in silence for a daemon that is not there.
-    with socket.socket(socket.AF_UNIX) as probe:
-        try:
-            probe.connect(str(path))
-        except OSError as error:
-            raise StartError(f"cannot reach flowstream at {path}: {error.strerror}") from None
-    with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
-        dealer.linger = 0
-        dealer.connect(f"ipc://{path}")
-        dealer.send(request)
-        if not dealer.poll(int(timeout * 1000)):
-            raise StartError(f"flowstream at {path} did not answer in {timeout:g} s")
-        reply: bytes = dealer.recv()
-        return reply
+    try:
+        with contextlib.closing(ipc.BlockingClient(path)) as client:
+            client.send(request, timeout)
+            return client.receive(timeout)
+    except TimeoutError:
+        raise StartError(f"flowstream at {path} did not answer in {timeout:g} s") from None
+    except OSError as error:
+        raise StartError(f"cannot reach flowstream at {path}: {error.strerror}") from None
 
 
 def parser() -> argparse.ArgumentParser:

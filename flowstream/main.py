@@ -8,12 +8,11 @@ import sys
 from functools import partial
 
 import msgspec
-import zmq
 
 from flowsig.bpf.programs import VerifierError
 from flowsig.middleboxes import catalogue
 from flowsig.nslp import platform_api as api
-from flowsig.runtime import cli, settings, zmqio
+from flowsig.runtime import cli, ipc, settings
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.process import daemon
 from flowstream import guard, metrics
@@ -41,18 +40,19 @@ async def serve(this: daemon.Daemon) -> None:
         if traits.is_plain:
             catalogue.kind(name)
 
-    def answer(frames: list[bytes]) -> None:
-        router.send(*frames[:-1], compiler.answer(frames[-1]))
-        controller.follow_shares()
+    def answer(link: ipc.Link, message: bytes) -> None:
+        link.send(compiler.answer(message))
         asked.set()
 
     def follow_host() -> None:
         controller.follow_host()
         controller.follow_shares()
 
-    async def probe() -> None:
+    async def follow_requests() -> None:
+        """Does what no reply need wait for, once for all requests that came together."""
         while True:
             asked.clear()
+            controller.follow_shares()
             pause = controller.probe()
             # With no appliance to probe, only a request can bring one.
             await (asked.wait() if pause is None else asyncio.sleep(min(pause, _MAX_PAUSE)))
@@ -63,13 +63,11 @@ async def serve(this: daemon.Daemon) -> None:
     path, loop = this.settings.platform_socket, asyncio.get_running_loop()
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(controller.close)
-        router = zmqio.Socket(zmq.ROUTER, answer)
-        cleanup.callback(router.close)
-        router.bind_private(path, this.settings.sigmgr.user)
+        cleanup.callback(ipc.Server(path, this.settings.sigmgr.user, answer).close)
         cleanup.callback(path.unlink, missing_ok=True)
         loop.add_reader(controller.network.fileno(), follow_host)
         cleanup.callback(loop.remove_reader, controller.network.fileno())
-        cleanup.callback(asyncio.ensure_future(probe()).cancel)
+        cleanup.callback(asyncio.ensure_future(follow_requests()).cancel)
         await this.run_until_stopped()
 
 

@@ -1,14 +1,12 @@
 """The glue to the platform: carries Platform API requests to flowstream or to a plugin."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Callable
 
 import msgspec
-import zmq
 
 from flowsig.nslp import platform_api as api
-from flowsig.runtime import zmqio
+from flowsig.runtime import ipc
 from flowsig.runtime.settings import Settings
 
 __all__ = ["Done", "Resourced"]
@@ -30,15 +28,13 @@ class Resourced:
         self._loop = asyncio.get_running_loop()
         # A plugin's host has the same limit, and should be the one to say that it is reached.
         self._timeout = settings.signald.plugin_timeout + has_plugin
-        self._waiting: OrderedDict[int, Done] = OrderedDict()
+        self._waiting: dict[int, Done] = {}
         self._last_id = 0
         self.has_refused = False
         """Whether the controller has ever refused a request. Only signald itself reads this."""
         self._heard_at = 0.0
-        self._socket = zmqio.Socket(zmq.DEALER, self._receive)
-        self._socket.connect_private(
-            settings.plugin_socket if has_plugin else settings.platform_socket
-        )
+        path = settings.plugin_socket if has_plugin else settings.platform_socket
+        self._socket = ipc.Client(path, self._receive, self._lose)
         self._watch()
 
     def ask(self, request: api.AnyRequest, done: Done) -> None:
@@ -55,18 +51,12 @@ class Resourced:
         self._last_id += 1
         self._waiting[self._last_id] = done
         if not self._socket.send(api.encode(msgspec.structs.replace(request, id=self._last_id))):
-            self._fail_all(f"{self._name} is not running")
+            self._lose()
 
-    def _receive(self, frames: list[bytes]) -> None:
+    def _receive(self, message: bytes) -> None:
         self._heard_at = self._loop.time()
-        reply = api.decode_reply(frames[-1])
+        reply = api.decode_reply(message)
         self.has_refused = self.has_refused or not reply.ok
-        if reply.id not in self._waiting:
-            return
-        # Replies come in order, so older requests were lost when the controller restarted.
-        for older in range(next(iter(self._waiting)), reply.id):
-            if done := self._waiting.pop(older, None):
-                done(api.Reply(False, cause=f"{self._name} was restarted"))
         if done := self._waiting.pop(reply.id, None):
             done(reply)
 
@@ -76,11 +66,11 @@ class Resourced:
         silence = self._loop.time() - self._heard_at
         if self._waiting and silence > self._timeout:
             self._fail_all(f"{self._name} did not answer within {self._timeout:g} s")
-        elif self._waiting and silence > _WATCH_INTERVAL:
-            # A second request shows at once whether it is slow, dead or restarted.
-            self._send(api.Health(), lambda _: None)
+
+    def _lose(self) -> None:
+        self._fail_all(f"{self._name} is not running")
 
     def _fail_all(self, cause: str) -> None:
-        waiting, self._waiting = self._waiting, OrderedDict()
+        waiting, self._waiting = self._waiting, {}
         for done in waiting.values():
             self._loop.call_soon(done, api.Reply(False, cause=cause))

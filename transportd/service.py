@@ -6,10 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from time import monotonic
 
-import zmq
-
 from flowsig.gist import api
-from flowsig.runtime import metrics, zmqio
+from flowsig.runtime import ipc, metrics
 from flowsig.runtime.security import tls
 from flowsig.runtime.settings import Settings
 from transportd.network import Network
@@ -26,17 +24,16 @@ log = logging.getLogger(__name__)
 
 
 class GistService:
-    """Passes messages between signald's ZeroMQ socket and the network."""
+    """Passes messages between signald's local socket and the network."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         endpoint = Endpoint(settings.signald.sigmgr_api_addr, settings.signald.sigmgr_api_port)
         credentials = tls.for_daemon(settings)
         self._network = Network(settings.platform_id, endpoint, credentials, self._deliver)
-        self._socket = zmqio.Socket(zmq.ROUTER, self._received)
-        self._authenticator = zmqio.secure_server(self._socket, settings.sigmgr.run_dir)
+        self._token = ipc.token_for(settings.transport_socket)
         self._registered = api.encode(api.Registered(secrets.token_hex(8)))
-        self._signald = b""
+        self._signald: ipc.Link | None = None
         self._gone = False
         self._early: list[bytes] = []
         """Messages that arrived after this daemon started and before signald first registered."""
@@ -45,13 +42,14 @@ class GistService:
         self._heard_at = self._checked_at = monotonic()
 
     async def start(self) -> None:
-        self._socket.bind(f"tcp://127.0.0.1:{self._settings.change_nslp.change_nslp_api_port}")
+        # The ports come first: if another transportd has them, its socket must not be replaced.
         await self._network.listen()
+        settings = self._settings
+        self._server = ipc.Server(settings.transport_socket, settings.sigmgr.user, self._received)
 
     def close(self) -> None:
         self._network.close()
-        self._socket.close()
-        self._authenticator.close()
+        self._server.close()
 
     def check(self) -> None:
         """Checks the certificates, and that signald is still there. Call it twice a second."""
@@ -61,23 +59,29 @@ class GistService:
             self._heard_at = now  # it is this daemon that was held up
         self._checked_at = now
         if now - self._heard_at > SILENCE_TIME and not self._gone:
-            present = self._signald and self._socket.send(self._signald, self._registered)
+            present = self._signald and self._signald.is_open
             self._lose_signald("its signald does not answer" if present else _NOT_RUNNING)
 
-    def _received(self, frames: list[bytes]) -> None:
+    def _received(self, link: ipc.Link, frame: bytes) -> None:
+        if link is not self._signald:
+            if secrets.compare_digest(frame, self._token):
+                self._find_signald(link)
+            else:
+                link.close()
+            return
         try:
-            message = api.decode(frames[-1])
+            message = api.decode(frame)
         except api.ApiError as error:
             log.warning("from signald: %s", error)
             return
         self._heard_at, self._unanswered = monotonic(), 0
-        if self._gone or frames[0] != self._signald:
-            self._find_signald(frames[0])
+        if self._gone:
+            self._find_signald(link)
         if isinstance(message, api.SendMessage):
             self._network.send(message.peer, message.data)
             self._count("sent", message.data)
         elif isinstance(message, api.Register):
-            self._socket.send(self._signald, self._registered)
+            link.send(self._registered)
         else:
             log.warning("from signald: %s is not a request", type(message).__name__)
 
@@ -88,7 +92,7 @@ class GistService:
             self._lose_signald("its signald does not keep up")
         if not self._signald:
             self._early.append(frame)
-        elif not self._socket.send(self._signald, frame):
+        elif not self._signald.send(frame):
             self._lose_signald(_NOT_RUNNING)
         if isinstance(message, api.RecvMessage):
             self._count("received", message.data)
@@ -107,12 +111,12 @@ class GistService:
             yield metrics.PAYLOADS.of(self._payloads[direction], me, direction)
             yield metrics.PAYLOAD_BYTES.of(self._bytes[direction], me, direction)
 
-    def _find_signald(self, identity: bytes) -> None:
+    def _find_signald(self, link: ipc.Link) -> None:
         log.info("signald is here")
-        self._signald, self._gone = identity, False
+        self._signald, self._gone = link, False
         self._network.resume()
         for frame in self._early:
-            self._socket.send(identity, frame)
+            link.send(frame)
         self._early.clear()
 
     def _lose_signald(self, cause: str) -> None:

@@ -1,7 +1,7 @@
 """GIST's service API (after RFC 5971, appendix B), as signald and transportd speak it.
 
-transportd binds a CURVE ROUTER on loopback; signald is a DEALER. A message is one frame: a
-version byte, then a msgpack array that starts with the message's name.
+signald connects to transportd's local socket. A message is one frame: a version byte, then a
+msgpack array that starts with the message's name.
 """
 
 from typing import Annotated

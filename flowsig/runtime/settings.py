@@ -22,6 +22,7 @@ class _Section(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
 class NslpSection(_Section, frozen=True):
     platform_id: str = ""
     change_nslp_api_port: Port = 50000
+    """Has no effect: transportd serves signald on `transport_socket`."""
 
 
 class SignaldSection(_Section, frozen=True):
@@ -285,6 +286,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
     def platform_socket(self) -> Path:
         """Where flowstream serves the Platform API."""
         return self.flowstream.socket or self.sigmgr.run_dir / "flowstream.sock"
+
+    @property
+    def transport_socket(self) -> Path:
+        """Where transportd serves GIST's API to signald."""
+        return self.sigmgr.run_dir / "transportd.sock"
 
     @property
     def admin_socket(self) -> Path:

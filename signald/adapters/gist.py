@@ -4,14 +4,12 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-import zmq
-
 from flowsig.gist import api
 from flowsig.nslp import messages
 from flowsig.nslp.codec import DecodeError
 from flowsig.nslp.model import Platform
 from flowsig.nslp.wire import Object
-from flowsig.runtime import zmqio
+from flowsig.runtime import ipc
 from flowsig.runtime.settings import Settings
 
 MAX_BATCH = 1 << 16
@@ -35,21 +33,16 @@ class GistClient:
         self._not_running = f"transportd is not running on {settings.platform_id}"
         self._batches: dict[Platform, bytearray] = {}
         self.registered = asyncio.Event()
-        self._socket = zmqio.Socket(zmq.DEALER, self._take)
-        zmqio.secure_client(self._socket, settings.sigmgr.run_dir)
-        self._socket.connect(f"tcp://127.0.0.1:{settings.change_nslp.change_nslp_api_port}")
+        path = settings.transport_socket
+        self._socket = ipc.Client(path, self._take, greeting=ipc.token_for(path))
         self._register()
 
     def send(self, to: Platform, message: Object) -> None:
-        """Sends a message at once. More for that peer in this turn of the loop go as one batch."""
+        """Queues a message. All for one peer in this turn of the loop go as one payload."""
         data = messages.encode(message)
-        batch = self._batches.get(to)
-        if batch is None:
-            if not self._batches:
-                self._loop.call_soon(self._send_batches)
-            self._batches[to] = bytearray()
-            self._send(to, data)
-            return
+        if not self._batches:
+            self._loop.call_soon(self._send_batches)
+        batch = self._batches.setdefault(to, bytearray())
         if len(batch) + len(data) > MAX_BATCH:
             self._send(to, bytes(batch))
             batch.clear()
@@ -59,6 +52,7 @@ class GistClient:
         batches, self._batches = self._batches, {}
         for to, batch in batches.items():
             self._send(to, bytes(batch))
+        self._socket.flush()
 
     def _send(self, to: Platform, data: bytes) -> None:
         peer = api.Peer(to.name, to.address, to.port)
@@ -74,8 +68,8 @@ class GistClient:
         delay = REGISTER_INTERVAL if is_up else REGISTER_INTERVAL_WHILE_DOWN
         self._timer = self._loop.call_later(delay, self._register)
 
-    def _take(self, frames: list[bytes]) -> None:
-        message = api.decode(frames[-1])
+    def _take(self, frame: bytes) -> None:
+        message = api.decode(frame)
         if isinstance(message, api.RecvMessage):
             self._take_payload(_platform(message.peer), message.data)
         elif isinstance(message, api.NetworkNotification):

@@ -6,10 +6,9 @@ import sys
 import time
 
 import msgspec
-import zmq
 
 from flowsig.nslp import platform_api as api
-from flowsig.runtime import zmqio
+from flowsig.runtime import ipc
 from flowsig.runtime.plugins import Plugin, PluginError
 from flowsig.runtime.process import daemon
 from flowsig.runtime.settings import Settings
@@ -51,23 +50,22 @@ class PlatformPlugin:
 
 async def serve(process: daemon.Daemon) -> None:
     settings = process.settings
-    queue: asyncio.Queue[tuple[bytes, api.AnyRequest]] = asyncio.Queue()
+    queue: asyncio.Queue[tuple[ipc.Link, api.AnyRequest]] = asyncio.Queue()
 
-    def take(frames: list[bytes]) -> None:
-        queue.put_nowait((frames[0], api.decode_request(frames[-1])))
+    def take(link: ipc.Link, message: bytes) -> None:
+        queue.put_nowait((link, api.decode_request(message)))
 
     async def work() -> None:
         """Serves one request at a time, so that a plugin needs no locks."""
         while True:
-            peer, request = await queue.get()
+            link, request = await queue.get()
             reply = await plugin.ask(request)
-            router.send(peer, api.encode(msgspec.structs.replace(reply, id=request.id)))
+            link.send(api.encode(msgspec.structs.replace(reply, id=request.id)))
 
     with (
         contextlib.closing(PlatformPlugin(settings)) as plugin,
-        contextlib.closing(zmqio.Socket(zmq.ROUTER, take)) as router,
+        contextlib.closing(ipc.Server(settings.plugin_socket, settings.sigmgr.user, take)),
     ):
-        router.bind_private(settings.plugin_socket, settings.sigmgr.user)
         async with asyncio.TaskGroup() as group:
             worker = group.create_task(work())
             await process.run_until_stopped()

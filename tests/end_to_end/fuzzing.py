@@ -12,7 +12,6 @@ import time
 from collections import Counter
 from random import Random
 
-import zmq
 from msgspec.structs import replace
 
 from flowsig.gist import api, events
@@ -22,7 +21,7 @@ from flowsig.gist.config import Config
 from flowsig.gist.node import GistNode
 from flowsig.nslp import messages, nni, uni
 from flowsig.nslp.model import Generation, ServiceKey, Standby
-from flowsig.runtime import settings, zmqio
+from flowsig.runtime import ipc, settings
 from flowsig.runtime.security import tls
 from tests.end_to_end.domain import (
     LONG,
@@ -35,6 +34,7 @@ from tests.end_to_end.domain import (
     tenant_options,
 )
 from tests.end_to_end.mutation import changed, garbled
+from tests.end_to_end.probes import eventually
 from tests.gist.test_messages import LITERALS
 
 TENANT = "fuzzer"
@@ -71,8 +71,8 @@ class Fuzzer:
         self._transportd = lab.popen(SENDER.name, "transportd")
         own = settings.for_platform(lab.folder(SENDER.name) / "sigmgr.conf")
         self._platform_tls = tls.Credentials(own, platform=True).client_context
-        self._zmq = zmq.Context()
-        self._dealer = lab.call(SENDER.name, self._attach, own)
+        self._link = eventually(lambda: self._attach(own))
+        self._link.send(ipc.token_for(own.transport_socket))
         tenant = settings.for_operator(lab.tenant_folder(TENANT) / "svcmgrd.conf")
         plain = lab.socket("operator", timeout=LONG)
         plain.connect((PLATFORMS["edge"].address, UNI_PORT))
@@ -84,17 +84,13 @@ class Fuzzer:
         return self
 
     def _attach(self, own):
-        """ZeroMQ's threads start here, and so live on the sender's network."""
-        dealer = self._zmq.socket(zmq.DEALER)
-        run_dir = own.sigmgr.run_dir
-        dealer.curve_publickey, dealer.curve_secretkey = zmqio.curve_keys(run_dir, "signald")
-        dealer.curve_serverkey = zmqio.curve_keys(run_dir, "transportd")[0]
-        dealer.connect(f"tcp://127.0.0.1:{own.change_nslp.change_nslp_api_port}")
-        return dealer
+        """Connects in signald's place, once transportd listens."""
+        with contextlib.suppress(OSError):
+            return ipc.BlockingClient(own.transport_socket)
 
     def __exit__(self, *_):
         self._uni.close()
-        self._zmq.destroy(linger=0)
+        self._link.close()
         self._transportd.terminate()
         self._transportd.wait()
 
@@ -165,15 +161,18 @@ class Fuzzer:
 
     def _exchange(self, peer, payloads):
         for payload in payloads:
-            self._dealer.send(api.encode(api.SendMessage(peer, payload)))
+            self._link.send(api.encode(api.SendMessage(peer, payload)))
         number = self._random.getrandbits(60)
         harmless = nni.Recall(number, _LAST_KEY)
         question = api.encode(api.SendMessage(peer, messages.encode(harmless)))
         for _ in range(2 * LONG):
-            self._dealer.send(question)
+            self._link.send(question)
             again_at = time.monotonic() + 0.5
-            while time.monotonic() < again_at and self._dealer.poll(500):
-                heard = api.decode(self._dealer.recv())
+            while time.monotonic() < again_at:
+                try:
+                    heard = api.decode(self._link.receive(0.5))
+                except TimeoutError:
+                    break
                 if isinstance(heard, api.RecvMessage):
                     whole = messages.Stream(messages.MAX_REPLY_BYTES).feed(heard.data)
                     for answer in map(messages.decode, whole):

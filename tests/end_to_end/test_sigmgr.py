@@ -84,7 +84,6 @@ def test_daemons_that_outlive_their_supervisor_are_replaced(lab):
     [
         (PLATFORMS["edge"].address, 50001, socket.SOCK_STREAM),
         (PLATFORMS["edge"].address, 50002, socket.SOCK_DGRAM),
-        ("127.0.0.1", 50000, socket.SOCK_STREAM),
     ],
 )
 def test_a_port_in_use(lab, address, port, kind):

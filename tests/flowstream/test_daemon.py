@@ -8,10 +8,10 @@ import subprocess
 import sys
 
 import pytest
-import zmq
 
 from flowsig.fpr.share import share_of
 from flowsig.nslp import platform_api as api
+from flowsig.runtime import ipc
 from tests.flowstream.rig import Rig
 
 
@@ -84,13 +84,11 @@ def test_requests_are_answered_in_order_whatever_they_hold(platform):
         (api.encode(api.Capture(key, stamp, "none", id=5)), 5, "no PM 'none' runs here"),
         (api.encode(api.Activate(key, stamp, id=6)), 6, ""),
     ]
-    with platform.running(), zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
-        dealer.rcvtimeo = 10_000
-        dealer.connect(f"ipc://{platform.socket}")
+    with platform.running(), contextlib.closing(ipc.BlockingClient(platform.socket)) as client:
         for request, _, _ in exchanges:
-            dealer.send(request)
+            client.send(request)
         for _, number, cause in exchanges:
-            reply = api.decode_reply(dealer.recv())
+            reply = api.decode_reply(client.receive(10))
             assert (reply.id, reply.ok, cause in reply.cause) == (number, not cause, True)
         assert rig.echoes(7)
         assert platform.popen("main", "--flush").wait(20) == 0

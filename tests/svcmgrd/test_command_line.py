@@ -152,4 +152,4 @@ def test_a_set_up_loads_no_heavy_library(svcmgrd, example):
     svcmgrd.env["PYTHONPROFILEIMPORTTIME"] = "1"
     loaded = {line.split("|")[-1].strip() for line in svcmgrd.run_file(example).stderr.splitlines()}
     assert "flowsig.client" in loaded
-    assert not loaded & {"asyncio", "cryptography", "pyroute2", "readline", "rich", "zmq"}
+    assert not loaded & {"asyncio", "cryptography", "pyroute2", "readline", "rich"}

@@ -7,10 +7,9 @@ import sys
 import time
 
 import pytest
-import zmq
 
 from flowsig.gist import api
-from flowsig.runtime import zmqio
+from flowsig.runtime import ipc
 from flowsig.runtime.security import pki
 from flowsig.runtime.security.tls import Role
 
@@ -20,7 +19,6 @@ _ports = itertools.count(20000)
 class Platform:
     def __init__(self, folder, authority, name, address="127.0.0.1", shows=None, security="tls"):
         self.folder = folder
-        self.api_port = next(_ports)
         reached_at = {"::": "::1", "0.0.0.0": "127.0.0.1"}.get(address, address)
         self.peer = api.Peer(name, reached_at, next(_ports))
         self.process = self.socket = None
@@ -29,7 +27,7 @@ class Platform:
         authority.issue(*(shows or (Role.PLATFORM, name)), self.certificate)
         self.config = folder / "sigmgr.conf"
         self.config.write_text(
-            f"[change-nslp]\nplatform-id = {name}\nchange-nslp-api-port = {self.api_port}\n"
+            f"[change-nslp]\nplatform-id = {name}\n"
             f"[signald]\nsigmgr-api-addr = {address}\nsigmgr-api-port = {self.peer.port}\n"
             f"authority = {folder}/authority.pem\nsecurity = {security}\n"
             f"[transportd]\nlog = {folder}/log\n[sigmgr]\nrun-dir = {folder}\n"
@@ -44,14 +42,9 @@ class Platform:
         with open(reader) as pipe:
             return pipe.read()
 
-    def attach(self, keys=None):
-        self.socket = zmq.Context.instance().socket(zmq.DEALER)
-        self.socket.linger = 0
-        self.socket.reconnect_ivl = 10
-        keys = keys or zmqio.curve_keys(self.folder, "signald")
-        self.socket.curve_publickey, self.socket.curve_secretkey = keys
-        self.socket.curve_serverkey = zmqio.curve_keys(self.folder, "transportd")[0]
-        self.socket.connect(f"tcp://127.0.0.1:{self.api_port}")
+    def attach(self, token=None):
+        self.socket = ipc.BlockingClient(path := self.folder / "transportd.sock")
+        self.socket.send(token or ipc.token_for(path))
 
     def register(self):
         self.inbox = [each for each in self.inbox if not isinstance(each, api.Registered)]
@@ -70,9 +63,9 @@ class Platform:
                     return self.inbox.pop(index)
             if time.monotonic() > end:
                 return None
-            if self.socket.poll(100):
-                self.inbox.append(api.decode(self.socket.recv()))
-            else:
+            try:
+                self.inbox.append(api.decode(self.socket.receive(0.1)))
+            except TimeoutError:
                 self.socket.send(api.encode(api.Register()))
 
     def received(self, timeout=6.0):

@@ -7,7 +7,6 @@ import subprocess
 import time
 
 import pytest
-import zmq
 
 from flowsig.gist import api
 from flowsig.gist.messages import MAGIC
@@ -203,12 +202,13 @@ def test_rubbish_and_idle_connections_leave_it_serving(platform):
         each.close()
 
 
-def test_only_signalds_key_is_admitted(platform):
+def test_only_signalds_token_is_admitted(platform):
     a = platform("a", start=False)
     a.start()
-    a.attach(zmq.curve_keypair())
-    a.socket.send(api.encode(api.Register()))
-    assert not a.socket.poll(400)
+    a.attach(bytes(32))
+    with pytest.raises(ConnectionError):
+        a.register()
+    assert {each.stat().st_mode & 0o777 for each in a.folder.glob("transportd.[st]o*")} == {0o600}
 
 
 def test_a_taken_port_is_named(platform):

@@ -12,7 +12,7 @@ from flowsig.runtime.errors import StartError
 from flowsig.runtime.security import pki
 from flowsig.runtime.security.tls import Role
 
-_DEFAULT_UNI_PORT, _DEFAULT_API_PORT = 50001, 50000
+_DEFAULT_UNI_PORT = 50001
 _SETTING = re.compile(r"(?:([^=]+):)?([^=:\[\]]+)\.([\w-]+)\s*=(.*)")
 
 Sections = dict[str, dict[str, object]]
@@ -94,9 +94,6 @@ def platform_sections(lab: Lab, name: str, targets: Sequence[tuple[str, int]]) -
     node = lab.nodes[name]
     asked = [port for address, port in targets if address == node.address]
     uni_port = next(port for port in (*asked, _DEFAULT_UNI_PORT, 50003) if port != node.port)
-    api_port = next(
-        port for port in (_DEFAULT_API_PORT, 50004, 50005) if port not in (node.port, uni_port)
-    )
     control = node.nics[CONTROL_NIC].addresses if CONTROL_NIC in node.nics else []
     both_versions = len({":" in address for address in control}) > 1
     quote = "'" if '"' in name else '"'
@@ -110,7 +107,7 @@ def platform_sections(lab: Lab, name: str, targets: Sequence[tuple[str, int]]) -
     if node.wire_nics:
         sections["flowstream"]["wire-nics"] = " ".join(node.wire_nics)
     sections["flowstream"] |= {key: " ".join(words) for key, words in node.flowstream_keys.items()}
-    own: dict[str, object] = {"platform-id": quote + name + quote, "change-nslp-api-port": api_port}
+    own: dict[str, object] = {"platform-id": quote + name + quote}
     return {"change-nslp": own, **sections}
 
 

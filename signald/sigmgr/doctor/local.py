@@ -95,13 +95,11 @@ class Listener(NamedTuple):
 def listeners(settings: Settings) -> list[Listener]:
     own, metrics = settings.signald, settings.metrics
     nni = own.sigmgr_api_addr, own.sigmgr_api_port
-    local = "127.0.0.1", settings.change_nslp.change_nslp_api_port
     measured = ("signald", "transportd", *["flowstream"] * settings.starts_flowstream)
     return [
         Listener("signald", "service-api-port", "tcp", own.service_api_addr, own.service_api_port),
         Listener("transportd", "sigmgr-api-port", "tcp", *nni),
         Listener("transportd", "sigmgr-api-port", "udp", *nni),
-        Listener("transportd", "change-nslp-api-port", "tcp", *local),
         *(
             Listener(each, f"{each}-port", "tcp", metrics.address, getattr(metrics, f"{each}_port"))
             for each in measured
