@@ -106,6 +106,7 @@ class Controller:
         if self.network.catch_up() and self._plane is not None:
             self._plane.shares.carriers.follow_host()
             self._plane.nics.follow_host()
+            self._plane.shares.follow_routes()
             self._guard.note_change()
             if self._settings.protect:
                 protect(self.network, self._settings.protect)

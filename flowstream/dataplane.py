@@ -13,7 +13,7 @@ from flowsig.compiler.ebpf import tc
 from flowsig.pipeline.errors import Refusal
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.settings import FlowstreamSection
-from flowstream.host import tunnel_device
+from flowstream.host import segmenter, tunnel_device
 from flowstream.host.hooks import Hooks
 from flowstream.host.network import PROMISCUOUS, Link, Network
 from flowstream.maps import counters, upgrade
@@ -95,7 +95,7 @@ class DataPlane:
         on_switch: Callable[[], None] = lambda: None,
     ) -> None:
         self.hooks = hooks
-        self.nics = Nics(network, self.pins, hooks, settings.tunnel_port, settings.xdp_nics)
+        self.nics = Nics(network, self.pins, hooks, settings)
         on_switch()
         chains = ChainLoader(self.pins, PmTables(folder.own_tables), settings.xdp_nics)
         self.slow_path = SlowPath(network, self.pins, hooks, chains, self._user)
@@ -134,6 +134,7 @@ def flush(folder: PinFolder, network: Network) -> None:
     try:
         tunnel_device.remove(network)
         wireguard_device.remove_all(network)
+        segmenter.remove(network)
         hooks = Hooks(network.netlink, qdiscs, use_tcx=True)
         for link in network.links.values():
             hooks.detach(link)

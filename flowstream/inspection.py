@@ -19,13 +19,14 @@ def hook(plane: DataPlane, share: InstalledShare) -> str:
 
 def hindrances_to_xdp(plane: DataPlane, share: InstalledShare) -> list[str]:
     """Lists what in the host keeps a share out of XDP, although its chain could run there."""
-    causes = (
-        plane.nics.hindrance_to_xdp(
-            interface.nic, asks_routes=not (share.is_wire or interface.next_hops)
-        )
-        for interface in share.plan.interfaces
-        if share.runs_in_xdp
-    )
+    causes = []
+    for interface, endpoint in zip(share.plan.interfaces, share.endpoints, strict=True):
+        if share.runs_in_xdp:
+            asks_routes = interface.is_tunnel or not (share.is_wire or interface.next_hops)
+            causes.append(plane.nics.xdp.hindrance(interface.nic, asks_routes))
+        if share.runs_in_xdp and endpoint.peer is not None:
+            causes.append(plane.nics.need_of_device(endpoint))
+            causes.append(plane.nics.xdp.without_ip6 * (endpoint.peer.version == 6))
     return list(dict.fromkeys(filter(None, causes)))
 
 

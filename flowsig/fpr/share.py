@@ -7,6 +7,8 @@ from flowsig.fpr.actions import ACTIONS
 from flowsig.nslp.model import Action, ActionKind, Direction, Fpr, Fpro, Generation, Pm
 from flowsig.nslp.platform_api import MIXED_ORIGIN, Claim, Encryption, Share, Tunnel
 
+_GET_WHOLE_FRAMES = ("Click", "External")
+
 
 def tunnel_count(fpr: Fpr, before: int | None = None) -> int:
     """How many tunnels the route has, or how many start ahead of a position."""
@@ -39,6 +41,13 @@ def _origin(earlier: tuple[Fpro, ...], rewriters: traffic.Rewriters) -> str:
     if is_mixed or any(rewriters(pm) for fpro in earlier for pm in fpro.pms):
         return MIXED_ORIGIN
     return nics.pop()
+
+
+def _reads_addresses(fpro: Fpro) -> bool:
+    """Whether it may read Ethernet addresses. A wrong yes costs only a few bytes a packet."""
+    texts = (*(pm.config for pm in fpro.pms), *(action.pattern for action in fpro.actions))
+    gets_frames = any(pm.type in _GET_WHOLE_FRAMES for pm in fpro.pms)
+    return gets_frames or any("ether" in text.lower() for text in texts)
 
 
 def _claims(fpros: tuple[Fpro, ...], rewriters: traffic.Rewriters) -> tuple[Claim, ...]:
@@ -104,16 +113,19 @@ def share_of(
     if is_wire and not head.actions_of(ActionKind.FILTER):
         # It takes every frame, whatever its PMs make of the addresses.
         rewriters = _no_rewriters
+    tunnels = tuple(_tunnels(generation, position))
+    is_sealed = any(each.secret for each in tunnels)
     return Share(
         key=generation.key,
         stamp=generation.stamp,
         fpro=fpro,
         is_head=position == 0,
         is_tail=position == len(fpros) - 1,
-        tunnels=tuple(_tunnels(generation, position)),
+        tunnels=tunnels,
         admitted=_admitted(fpros, position, rewriters, is_plain),
         claims=() if is_wire else _claims(fpros, rewriters),
         wire=is_wire,
+        keeps_addresses=is_sealed and (is_wire or any(map(_reads_addresses, fpros))),
         is_nameless=any(each.actions_of(ActionKind.TUN_BORDER) for each in (head, fpros[-1])),
         by_admin=generation.by_admin,
         prefixes=generation.fpr.confined_to or None,

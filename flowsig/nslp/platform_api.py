@@ -74,6 +74,8 @@ class Share(msgspec.Struct, frozen=True):
     origin: str = ""
     """After the head: the head's NIC by which all of `admitted` came in, as it is. MIXED_ORIGIN if
     it came by several or from another domain, or if an earlier platform rewrites or reroutes."""
+    keeps_addresses: bool = False
+    """Something on the route may read Ethernet addresses, so a seal must not take their place."""
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, tag_field="op"):

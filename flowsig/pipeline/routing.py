@@ -9,13 +9,19 @@ from flowsig.compiler.ir.types import BE16, BE32, U8, U64, Array, Layout
 from flowsig.compiler.ir.values import Condition, Operand, Place, Value
 from flowsig.pattern.names import ICMP, ICMP6, TCP
 
-TUNNEL_OVERHEAD = {4: 50, 6: 70}
-"""The bytes of the outer IP, UDP, VXLAN and inner Ethernet headers, by the outer family."""
+SEAL_TAGS = 4
+"""How many VLAN tags carry a tunnel's secret where the Ethernet addresses cannot."""
 
+_TUNNEL_OVERHEAD = {4: 50, 6: 70}
 _OPTION = Layout(kind=U8, length=U8)
 _END_OF_OPTIONS, _NO_OPERATION, _MSS = 0, 1, 2
 _MAX_OPTION_BYTES = 40
 _ECHO_REPLIES = (0, 129)
+
+
+def tunnel_overhead(family: int, has_tags: bool = False) -> int:
+    """Returns the bytes of the outer IP, UDP and VXLAN headers, the inner Ethernet's and a seal."""
+    return _TUNNEL_OVERHEAD[family] + has_tags * SEAL_TAGS * h.VLAN_TAG_SIZE
 
 
 def is_never_forwarded(packet: Place) -> Condition:

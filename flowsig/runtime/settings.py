@@ -80,6 +80,7 @@ class FlowstreamSection(_Section, frozen=True):
     socket: Path | None = None
     pin_dir: Path = Path("/sys/fs/bpf/flowsig")
     tunnel_port: Port = msgspec.field(default=4789, name="vxlan-port")
+    encapsulation: Literal["program", "device"] = "program"
     wire_nics: tuple[str, ...] = ()
     appliance_nics: tuple[str, ...] = ()
     xdp_nics: tuple[str, ...] = ()

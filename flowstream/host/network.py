@@ -1,6 +1,7 @@
 """Links, addresses and routes, read once and again only when the kernel tells of a change."""
 
 import contextlib
+import select
 import socket
 import struct
 import time
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 from flowsig.pipeline.plan import IpAddress as IpAddress
 from flowsig.text import quoted, suggestion
+from flowstream.host import ipsec
 from flowstream.host import netlink as nl
 from flowstream.host.local_routes import LOCAL_TABLE, LocalRoutes
 
@@ -85,6 +87,10 @@ class Endpoint:
     peer: IpAddress | None
     carrier: Carrier | None = None
 
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return (self.nic, self.carrier.device) if self.carrier else (self.nic,)
+
     @cached_property
     def _hash(self) -> int:
         return hash((self.nic, self.address, self.peer, self.carrier))
@@ -103,6 +109,8 @@ class EndpointStatus(NamedTuple):
     missing: str = ""
     outage: str = ""
     route_mtu: int = 0
+    needs_stack: str = ""
+    """Why its tunnel's packets must all pass the host's IP stack, if they must."""
 
 
 class Network:
@@ -115,6 +123,10 @@ class Network:
         # Of the other routes it matters only that some changed, so few events need to fit.
         self._route_events = nl.Netlink(_ROUTE_GROUPS)
         self._route_events.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 0)
+        self._ipsec = ipsec.Policies()
+        self._readable = select.epoll()
+        for each in filter(None, (self._events, self._ipsec.events)):
+            self._readable.register(each.socket, select.EPOLLIN)
         self.netlink = nl.Netlink()
         self._local_routes = LocalRoutes(self.netlink)
         self.links: dict[str, Link] = {}
@@ -127,18 +139,22 @@ class Network:
         self.ruled_in: set[str] = set()
         self.ruled_out: set[str] = set()
         """The devices that IPv4's routing rules name with `iif`, and with `oif`."""
+        self.ruled_in6: set[str] = set()
+        self.ruled_out6: set[str] = set()
         self.read()
 
     def fileno(self) -> int:
         """Returns a descriptor that is readable when `catch_up` has something to do."""
-        return self._events.socket.fileno()
+        return self._readable.fileno()
 
     def catch_up(self) -> bool:
-        """Reads the pending events, and returns whether links, addresses or rules have changed."""
+        """Reads the pending events, and returns whether more than routes has changed."""
         if self._route_events.events() != []:
             self._statuses.clear()
+        if not self._readable.poll(0):
+            return False
         events = self._events.events()
-        if events == []:
+        if not self._ipsec.catch_up() and events == []:
             return False
         if events is None:
             self._local_routes.read()
@@ -190,18 +206,27 @@ class Network:
         link.flags = link.flags & ~flag | flag * wanted
 
     def close(self) -> None:
+        self._readable.close()
+        self._ipsec.close()
         self._events.close()
         self._route_events.close()
         self.netlink.close()
 
     def _read_rules(self) -> None:
-        self.ruled_in, self.ruled_out = set(), set()
+        self.ruled_in, self.ruled_out = self._ruled_devices(AF_INET)
+        self.ruled_in6, self.ruled_out6 = self._ruled_devices(AF_INET6)
+
+    def _ruled_devices(self, family: int) -> tuple[set[str], set[str]]:
+        rules = []
         # A kernel may be built without rules.
         with contextlib.suppress(OSError):
-            for message in self.netlink.dump(nl.GET_RULE, nl.RULE.pack(AF_INET, 0, 0, 0, 0, 0, 0)):
-                found = nl.attributes(message, nl.RULE.size)
-                self.ruled_in.add(nl.text(found.get(_RULE_IIFNAME, b"")))
-                self.ruled_out.add(nl.text(found.get(_RULE_OIFNAME, b"")))
+            messages = self.netlink.dump(nl.GET_RULE, nl.RULE.pack(family, 0, 0, 0, 0, 0, 0))
+            rules = [nl.attributes(each, nl.RULE.size) for each in messages]
+        names_in, names_out = (
+            {nl.text(rule[kind]) for rule in rules if kind in rule}
+            for kind in (_RULE_IIFNAME, _RULE_OIFNAME)
+        )
+        return names_in, names_out
 
     def _examine(self, endpoint: Endpoint) -> EndpointStatus:
         nic, address, peer = endpoint.nic, endpoint.address, endpoint.peer
@@ -221,7 +246,22 @@ class Network:
             return EndpointStatus(f"the address {address} is not on {nic}: {hint}", outage)
         if peer is None:
             return EndpointStatus(outage=outage)
-        return self._route(link, address, peer)._replace(outage=outage)
+        status = self._route(link, address, peer)
+        needs_stack = status.missing or self._need_of_stack(link, address, peer)
+        return status._replace(outage=outage, needs_stack=needs_stack)
+
+    def _need_of_stack(self, link: Link, address: IpAddress, peer: IpAddress) -> str:
+        if self._ipsec.cover(address, peer):
+            return f"an IPsec policy covers the tunnel to {peer}"
+        if not link.is_ethernet:
+            return f"{link.name} is not an Ethernet device"
+        rules = (self.ruled_in, self.ruled_out)
+        ruled_in, ruled_out = rules if peer.version == 4 else (self.ruled_in6, self.ruled_out6)
+        if "lo" in ruled_in or link.name in ruled_out:
+            return (
+                f"a routing rule with `iif lo` or `oif {link.name}` may choose the tunnel's route"
+            )
+        return ""
 
     def _route(self, link: Link, source: IpAddress, peer: IpAddress) -> EndpointStatus:
         bits = peer.max_prefixlen

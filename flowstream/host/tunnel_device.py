@@ -22,6 +22,7 @@ DEVICE = "flowsig0"
 _NO_ARP = 0x80
 _LEARNING, _COLLECT_METADATA = 7, 25
 _AF_SPEC, _ADDRESS_GENERATION, _NONE = 26, 8, b"\1"
+_INET_CONF = _FORWARDING = 1
 _MTU = 65000
 
 
@@ -82,6 +83,14 @@ def keep_without_address(network: Network, link: Link) -> None:
     except OSError as error:
         if error.errno != errno.EAFNOSUPPORT:
             raise
+
+
+def let_forward(network: Network, link: Link) -> None:
+    """Turns IPv4 forwarding on for the device, so that programs may look routes up as from it."""
+    setting = nl.attribute(_INET_CONF, nl.attribute(_FORWARDING, nl.u32(1)))
+    header, family = nl.LINK.pack(0, 0, link.index, 0, 0), nl.attribute(socket.AF_INET, setting)
+    network.netlink.ask(nl.NEW_LINK, header, nl.attribute(_AF_SPEC, family))
+    link.forwards = (4, *link.forwards)
 
 
 def _keep_gro_on() -> None:

@@ -1,7 +1,6 @@
 """Puts the XDP dispatcher into a NIC's driver, and takes it out."""
 
 import contextlib
-import socket
 
 from flowsig.bpf import programs
 from flowsig.bpf.programs import Program
@@ -12,7 +11,6 @@ from flowstream.host.network import IFLA_XDP, Link
 DISPATCHER = "flowsig_xdp"
 
 _FD, _FLAGS, _IN_DRIVER, _NONE = 1, 3, 1 << 2, 2**32 - 1
-_AF_SPEC, _INET_CONF, _FORWARDING = 26, 1, 1
 _GENERIC, _CONTROL, _GET_FAMILY, _FAMILY_ID, _FAMILY_NAME = 16, 16, 3, 1, 2
 _GET_DEVICE, _IFINDEX, _FEATURES = 1, 1, 3
 _REDIRECTS, _SENDS = 2, 4
@@ -69,14 +67,6 @@ def detach(netlink: nl.Netlink, link: Link) -> None:
     if link.xdp_program and _is_ours(link):
         _set(netlink, link, _NONE)
         link.xdp_program = 0
-
-
-def let_forward(netlink: nl.Netlink, link: Link) -> None:
-    """Turns forwarding on for the tunnel device, so that XDP may look up routes as from there."""
-    setting = nl.attribute(_INET_CONF, nl.attribute(_FORWARDING, nl.u32(1)))
-    header = nl.LINK.pack(0, 0, link.index, 0, 0)
-    netlink.ask(nl.NEW_LINK, header, nl.attribute(_AF_SPEC, nl.attribute(socket.AF_INET, setting)))
-    link.forwards = (4, *link.forwards)
 
 
 def _is_ours(link: Link) -> bool:

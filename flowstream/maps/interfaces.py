@@ -10,19 +10,21 @@ from functools import lru_cache
 from socket import AF_INET, AF_INET6
 from typing import NamedTuple
 
-from flowstream.host.netlink import u32
+from flowsig.pipeline.routing import tunnel_overhead
+from flowstream.host.netlink import number
 from flowstream.host.network import Endpoint, IpAddress
 from flowstream.maps.array_cache import CachedMap
 from flowstream.programs import layout
+from flowstream.programs.layout import Encapsulation
 from flowstream.refcount import RefCounter
 
 _OUTER_TTL = 64
-_TUNNEL_AT = layout.INTERFACE.offset("tunnel")
-_ID_AT = _TUNNEL_AT + layout.TUNNEL_KEY.offset("id")
+_ID_AT = layout.INTERFACE.offset("tunnel") + layout.TUNNEL_KEY.offset("id")
+_SECRET_AT = layout.INTERFACE.offset("secret")
 
 
 class InterfaceRow(NamedTuple):
-    """All that an interface's row depends on, except its tunnel id and the state of the host."""
+    """All that an interface's row depends on, but its tunnel's id and secret, and the host."""
 
     endpoint: Endpoint
     address: bytes
@@ -31,6 +33,8 @@ class InterfaceRow(NamedTuple):
     next_hops: tuple[IpAddress, ...]
     antispoof_set: int
     is_appliance: bool
+    keeps_addresses: bool
+    """It has a sealed tunnel, whose secret goes into tags."""
 
     @property
     def key(self) -> bytes:
@@ -40,11 +44,22 @@ class InterfaceRow(NamedTuple):
 @lru_cache(1024)
 def _key(wanted: InterfaceRow) -> bytes:
     """Hashes it to a key that outlasts restarts. The last bit sets it apart from a share's own."""
-    endpoint, address, is_egress, is_wire, next_hops, antispoof_set, is_appliance = wanted
+    endpoint, address, is_egress, is_wire, next_hops, antispoof_set, is_appliance, keeps = wanted
     ends = (endpoint.nic, endpoint.address, endpoint.peer or "-", address.hex(), *next_hops)
-    text = f"{is_egress:d}{is_wire:d}{is_appliance:d} {antispoof_set} {' '.join(map(str, ends))}"
+    kind = f"{is_egress:d}{is_wire:d}{is_appliance:d}" + "k" * keeps
+    text = " ".join(map(str, (kind, antispoof_set, *ends, *(endpoint.carrier or ()))))
     digest = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
     return digest[:7] + bytes([digest[7] | 0x80])
+
+
+class Path(NamedTuple):
+    """What an interface's row depends on in the host. `nic` and `carrier` are rows of NICS."""
+
+    nic: int
+    route_mtu: int
+    encapsulation: Encapsulation
+    port: int
+    carrier: int
 
 
 class SharedInterfaces:
@@ -54,9 +69,9 @@ class SharedInterfaces:
         self._table, self._refs = table, RefCounter()
         self._rows: dict[bytes, bytes] = {}
 
-    def write(self, wanted: InterfaceRow, holder: int, nic: int, route_mtu: int) -> bytes:
+    def write(self, wanted: InterfaceRow, holder: int, path: Path) -> bytes:
         """Writes the shared row if it has changed, and returns it."""
-        key, row = wanted.key, _row(wanted, nic, route_mtu)
+        key, row = wanted.key, _row(wanted, path)
         self._refs.take(key, holder)
         if self._rows.get(key) != row:
             self._table[key] = self._rows[key] = row
@@ -69,23 +84,27 @@ class SharedInterfaces:
 
 
 @lru_cache(1024)
-def _row(wanted: InterfaceRow, nic: int, route_mtu: int) -> bytes:
+def _row(wanted: InterfaceRow, path: Path) -> bytes:
     endpoint = wanted.endpoint
+    ends = endpoint.carrier or endpoint
+    family = ends.peer.version if ends.peer else 0
     # The kernel sends IPv4 to a next hop of either family, but IPv6 only to one of its own.
     hops = {hop.version: _next_hop(hop) for hop in wanted.next_hops}
     return layout.INTERFACE.pack(
         address=wanted.address,
         family=endpoint.address.version,
         is_egress=wanted.is_egress,
-        is_tunnel=endpoint.peer is not None,
         is_wire=wanted.is_wire,
         is_appliance=wanted.is_appliance,
-        nic=nic,
-        route_mtu=route_mtu,
+        outer_family=family,
+        keeps_addresses=wanted.keeps_addresses,
+        overhead=family and tunnel_overhead(family, wanted.keeps_addresses),
+        path=number(wanted.key),
         antispoof_set=wanted.antispoof_set,
-        tunnel=_tunnel_key(endpoint.address, endpoint.peer) if endpoint.peer else b"",
+        tunnel=_tunnel_key(ends.address, ends.peer) if ends.peer else b"",
         next_hop4=hops.get(4) or hops.get(6, b""),
         next_hop6=hops.get(6, b""),
+        **path._asdict(),
     )
 
 
@@ -101,13 +120,16 @@ def _next_hop(address: IpAddress) -> bytes:
     return layout.NEXT_HOP.pack(family=family, address=address.packed)
 
 
-def with_tunnel_id(row: bytes, number: int) -> bytes:
-    """Returns the row with that tunnel id filled in."""
-    return row[:_ID_AT] + u32(number) + row[_ID_AT + 4 :]
+def with_tunnel(row: bytes, tunnel_id: int, secret: int) -> bytes:
+    """Returns a shared row with what is the share's own filled in."""
+    own = bytearray(row)
+    struct.pack_into("I", own, _ID_AT, tunnel_id)
+    struct.pack_into("Q", own, _SECRET_AT, secret)
+    return bytes(own)
 
 
-def tunnel_row(row: bytes, dispatch: bytes, family: int) -> bytes:
+def tunnel_row(row: bytes, dispatch: bytes) -> bytes:
     """Makes the row of TUNNELS for the packets that come in by this interface's tunnel."""
-    key = row[_TUNNEL_AT : _TUNNEL_AT + layout.TUNNEL_KEY.size]
-    is_ip6 = layout.TUNNEL_IS_IP6 * (family == 6)
-    return layout.TUNNEL.pack(dispatch=dispatch, is_ip6=is_ip6, key=key)
+    fields = layout.INTERFACE.unpack(row)
+    same = {each: fields[each] for each in ("secret", "carrier", "outer_family", "encapsulation")}
+    return layout.TUNNEL.pack(dispatch=dispatch, key=fields["tunnel"], **same)

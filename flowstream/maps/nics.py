@@ -7,20 +7,34 @@ rows, however many services use it.
 import errno
 import logging
 import struct
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from flowsig.bpf.maps import Map
+from flowsig.bpf.programs import Program
 from flowsig.compiler.ir.types import Table
 from flowsig.pipeline.errors import Refusal
-from flowstream.host import ethtool, multicast, tunnel_device, xdp
+from flowsig.runtime.settings import FlowstreamSection
+from flowstream.host import ethtool, multicast, segmenter, tunnel_device
 from flowstream.host.hooks import Hooks
 from flowstream.host.netlink import number, text, u32
-from flowstream.host.network import PROMISCUOUS, SHARING_KINDS, UP, IpAddress, Link, Network
+from flowstream.host.network import (
+    PROMISCUOUS,
+    SHARING_KINDS,
+    UP,
+    Endpoint,
+    IpAddress,
+    Link,
+    Network,
+)
+from flowstream.host.xdp_nics import XdpNics
 from flowstream.maps.array_cache import CachedMap
+from flowstream.maps.interfaces import Path
 from flowstream.maps.pins import Pins
 from flowstream.programs import layout
-from flowstream.programs.layout import Listening, XdpEgress
+from flowstream.programs.layout import Encapsulation, Listening
+from flowstream.programs.tunnels import receiving, sending
+from flowstream.wireguard import device as wireguard
 
 _WITHOUT_HARDWARE = ("veth", "tun")
 """These kinds pass on unfinished checksums and GSO packets, which an appliance cannot use."""
@@ -28,6 +42,7 @@ _USES = {
     Listening.ROUTED: "carries routed services or tunnels",
     Listening.WIRE: "is a WIRE",
     Listening.APPLIANCE: "leads to an appliance",
+    Listening.CARRIER: "is Flowsig's own WireGuard device",
 }
 
 log = logging.getLogger(__name__)
@@ -43,6 +58,8 @@ class Nic:
     users: set[int] = field(default_factory=set)
     listeners: set[int] = field(default_factory=set)
     """The users that take traffic from it that is in no tunnel."""
+    tunnels: set[int] = field(default_factory=set)
+    """The users whose tunnels come in by it."""
     made_promiscuous: bool = False
     fault: str = ""
     listener_key: bytes = b""
@@ -57,22 +74,14 @@ class Nics:
     """Numbers the NICs in use, attaches the dispatchers, and follows the host's changes."""
 
     def __init__(
-        self,
-        network: Network,
-        pins: Pins,
-        hooks: Hooks,
-        tunnel_port: int,
-        xdp_nics: Collection[str],
+        self, network: Network, pins: Pins, hooks: Hooks, settings: FlowstreamSection
     ) -> None:
         self._network, self._pins, self._hooks = network, pins, hooks
-        self._tunnel_port = tunnel_port
+        self._tunnel_port, self._encapsulation = settings.tunnel_port, settings.encapsulation
         self._listeners = CachedMap(pins[layout.LISTENERS], pins[layout.LISTENER_CACHE])
         self.by_name = {nic.name: nic for nic in pinned_nics(pins[layout.NICS])}
         self.tunnel_fault = ""
-        self.without_xdp = dict.fromkeys(xdp_nics, "")
-        """For each of the xdp-nics, the reason why it has no XDP, or "" if it has."""
-        self._mute: set[str] = set()
-        """The xdp-nics whose drivers cannot send what XDP redirects to them."""
+        self.xdp = XdpNics(network, hooks, settings.xdp_nics, pins.xdp_dispatcher)
         self._warnings: dict[int, str] = {}
         """The warning, or "", of each device that has this process's dispatcher, by ifindex."""
         self._upper_keys: set[bytes] = set()
@@ -82,10 +91,11 @@ class Nics:
         self._rows = {each: dict(pins[each].items()) for each in (layout.LOCALS, layout.VLANS)}
         self._pinned_claims = dict(pins[layout.CLAIMS].items())
         for link in network.links.values():
-            if link.name != tunnel_device.DEVICE and hooks.replace(link, pins.nic_dispatcher):
+            is_own = link.name in (tunnel_device.DEVICE, segmenter.EXIT) or wireguard.is_ours(link)
+            if not is_own and hooks.replace(link, pins.nic_dispatcher):
                 self._warnings[link.index] = ""
                 # At once, since the two dispatchers of one layout hand packets to each other.
-                self._follow_xdp(link)
+                self.xdp.follow(link)
         self.follow_drivers()
 
     def take(self, name: str, user: int, listens: bool, listening: Listening) -> Nic:
@@ -105,11 +115,38 @@ class Nics:
             nic.listeners.add(user)
         return nic
 
+    def take_for_tunnel(self, endpoint: Endpoint, user: int) -> None:
+        """Has the device by which a tunnel's packets come look for them. Its NIC is taken first."""
+        if endpoint.carrier is None:
+            self.by_name[endpoint.nic].tunnels.add(user)
+        else:
+            self.take(endpoint.carrier.device, user, False, Listening.CARRIER)
+
+    def path(self, endpoint: Endpoint) -> Path:
+        """Says how packets leave by an endpoint whose devices have been taken."""
+        status, carrier = self._network.status(endpoint), 0
+        encapsulation = Encapsulation.PROGRAM
+        if endpoint.peer is None:
+            encapsulation = Encapsulation.NONE
+        elif endpoint.carrier is not None:
+            encapsulation = Encapsulation.CARRIER
+            carrier = self.by_name[endpoint.carrier.device].number
+        elif self.need_of_device(endpoint):
+            encapsulation = Encapsulation.DEVICE
+        nic = self.by_name[endpoint.nic].number
+        return Path(nic, status.route_mtu, encapsulation, self._tunnel_port, carrier)
+
+    def need_of_device(self, endpoint: Endpoint) -> str:
+        """Returns why all packets of a tunnel in the clear pass the kernel's device, or ""."""
+        if self._encapsulation == "device":
+            return "encapsulation in [flowstream] is device"
+        return self._network.status(endpoint).needs_stack
+
     def release(self, name: str, user: int) -> None:
         if nic := self.by_name.get(name):
-            was_last = len(nic.listeners) == 1 or len(nic.users) <= 1
-            nic.users.discard(user)
-            nic.listeners.discard(user)
+            was_last = 1 in (len(nic.listeners), len(nic.tunnels)) or len(nic.users) <= 1
+            for users in (nic.users, nic.listeners, nic.tunnels):
+                users.discard(user)
             if was_last:
                 self._write(nic)
 
@@ -156,7 +193,7 @@ class Nics:
 
     def write_if_new(self, nic: Nic) -> str:
         """Writes the NIC's rows if it has its first user or listener. Returns a warning, or ""."""
-        if len(nic.users) == 1 or len(nic.listeners) == 1 or nic.fault:
+        if 1 in (len(nic.users), len(nic.listeners), len(nic.tunnels)) or nic.fault:
             self._write(nic)
         return self._warnings.get(number(nic.listener_key), "")
 
@@ -167,7 +204,8 @@ class Nics:
 
     def _write_nic(self, nic: Nic) -> None:
         link = self._network.links.get(nic.name)
-        key = u32(link.index) if link and nic.listeners else b""
+        listens = link is not None and (nic.listeners or (nic.tunnels and link.is_ethernet))
+        key = u32(link.index) if link and listens else b""
         if nic.listener_key and nic.listener_key != key:
             self._listeners.discard(nic.listener_key)
         nic.listener_key = key
@@ -179,7 +217,9 @@ class Nics:
         self._pins[layout.NICS][u32(nic.number)] = self._row(nic, link)
         if not nic.users:
             del self.by_name[nic.name]
-        if link is not None:
+        if link is not None and nic.users and nic.listening == Listening.CARRIER:
+            self._hook_carrier(link)
+        elif link is not None:
             multicast.listen_for(self._network.netlink, link, nic.whole_addresses())
         if link is None or not key:
             return
@@ -188,7 +228,25 @@ class Nics:
         if nic.listening == Listening.APPLIANCE and link.kind in _WITHOUT_HARDWARE:
             ethtool.switch(link.name, ethtool.TX_CHECKSUMS, False)
         self._listen(link, nic, self._fallback(link))
-        self._stop_lro(link)
+        if nic.listeners:
+            self._stop_lro(link)
+
+    def _hook_carrier(self, link: Link) -> None:
+        if link.index not in self._warnings:
+            # What GRO joins would go on as a tunnel's packet, once the program has unpacked it.
+            if not receiving.works_in_tc():
+                ethtool.switch(link.name, ethtool.GRO, False)
+            self._attach(link, self._pins.dispatcher(receiving.from_carrier))
+        entry, exit_ = segmenter.make(self._network)
+        if exit_.index not in self._warnings:
+            self._attach(exit_, self._pins.dispatcher(sending.from_segmenter))
+        for end in (each for each in (entry, exit_) if not each.flags & UP):
+            self._network.set_flag(end, UP, True)
+        self._pins[layout.DEVICES][u32(layout.SEGMENTER)] = u32(entry.index)
+
+    def _attach(self, link: Link, program: Program) -> None:
+        if link.index not in self._warnings:
+            self._warnings[link.index] = self._hooks.attach(link, program)
 
     def _stop_lro(self, link: Link) -> None:
         """Turns LRO off, as the kernel does only for a NIC from which the host itself forwards."""
@@ -210,12 +268,12 @@ class Nics:
             self._pins.need([layout.Stage.FROM_LOWER_NIC])
         self._listeners[u32(link.index)] = layout.LISTENER.pack(
             nic=nic.number,
-            listening=nic.listening,
-            has_xdp=self.has_xdp(link.name),
+            listening=nic.listening if nic.listeners else Listening.TUNNELS,
+            has_xdp=self.xdp.has_xdp(link.name),
+            tunnel_port=self._tunnel_port * bool(nic.tunnels),
             lower=number(fallback.listener_key) if fallback else 0,
         )
-        if link.index not in self._warnings:
-            self._warnings[link.index] = self._hooks.attach(link, self._pins.nic_dispatcher)
+        self._attach(link, self._pins.nic_dispatcher)
 
     def _fallback(self, link: Link) -> Nic | None:
         return next(iter(self._fallbacks(link)), None)
@@ -233,7 +291,8 @@ class Nics:
             elif upper.kind == "ipvlan" and lowers and lowers[0] is link:
                 related.append(upper)
         nics = filter(None, (self.by_name.get(each.name) for each in related))
-        return [each for each in nics if each.listener_key and each.listening == Listening.ROUTED]
+        listening = (each for each in nics if each.listener_key and each.listeners)
+        return [each for each in listening if each.listening == Listening.ROUTED]
 
     def _write_uppers(self) -> None:
         earlier, self._upper_keys = self._upper_keys, set()
@@ -268,7 +327,7 @@ class Nics:
         self._warnings = {index: each for index, each in self._warnings.items() if index in indexes}
         self._write_locals()
         for link in links:
-            self._follow_xdp(link)
+            self.xdp.follow(link)
         self.follow_drivers()
         tags = (struct.pack("II", *each.vlan) for each in links if each.vlan)
         self._set_rows(layout.VLANS, dict.fromkeys(tags, b"\1"))
@@ -285,59 +344,19 @@ class Nics:
             self._listeners.discard(key)
         self.mend_tunnel_device()
 
-    def has_xdp(self, name: str) -> bool:
-        return self.without_xdp.get(name) == ""
-
-    def hindrance_to_xdp(self, name: str, asks_routes: bool) -> str:
-        """Returns why tc does the work of one of the xdp-nics, or ""."""
-        link = self._network.links.get(name)
-        if link is None or self.without_xdp[name]:
-            return self.without_xdp[name]
-        if name in self._mute:
-            advice = ": switch GRO on at its other end" * (link.kind == "veth")
-            return f"{name} cannot send what XDP redirects to it{advice}"
-        if asks_routes and 4 not in link.forwards and self._has_rules_for(name):
-            return f"XDP can follow the routing rules for {name} only if that NIC forwards"
-        return ""
-
     def follow_drivers(self) -> None:
-        """Asks the drivers again what they can do in XDP, since no event tells of a change."""
-        links = filter(None, map(self._network.links.get, self.without_xdp))
-        mute = {each.name for each in links if not xdp.can_send(each)}
-        changed, self._mute = mute ^ self._mute, mute
-        for nic in filter(None, map(self.by_name.get, changed)):
+        for nic in filter(None, map(self.by_name.get, self.xdp.follow_drivers())):
             if nic.users:
                 self._write_nic(nic)
-
-    def _has_rules_for(self, name: str) -> bool:
-        """Whether a look-up as if from the tunnel device may meet other rules than tc's does."""
-        network = self._network
-        return name in network.ruled_out or bool(network.ruled_in & {"lo", tunnel_device.DEVICE})
-
-    def _xdp_egress(self, link: Link) -> XdpEgress:
-        if not self.has_xdp(link.name) or link.name in self._mute:
-            return XdpEgress.NEVER
-        if 4 in link.forwards or self._has_rules_for(link.name):
-            return XdpEgress.BY_OWN_ROUTES
-        return XdpEgress.BY_ANY_ROUTE
-
-    def _follow_xdp(self, link: Link) -> None:
-        if link.name not in self.without_xdp:
-            self._hooks.put_xdp(link, None)
-            return
-        cause = self._hooks.put_xdp(link, self._pins.xdp_dispatcher)
-        if cause and cause != self.without_xdp[link.name]:
-            log.warning("%s; tc does its work", cause)
-        self.without_xdp[link.name] = cause
 
     def mend_tunnel_device(self) -> None:
         try:
             link = tunnel_device.make(self._network, self._tunnel_port)
-            if link.index not in self._warnings:
-                self._warnings[link.index] = self._hooks.attach(link, self._pins.tunnel_dispatcher)
+            self._attach(link, self._pins.tunnel_dispatcher)
             # Switching ip_forward off takes this away.
-            if self.without_xdp and 4 not in link.forwards:
-                xdp.let_forward(self._network.netlink, link)
+            if 4 not in link.forwards:
+                tunnel_device.let_forward(self._network, link)
+            self.xdp.open_ip6_routes(link)
             if not link.flags & UP:
                 self._network.set_flag(link, UP, True)
             fault, ifindex = "", link.index
@@ -345,7 +364,8 @@ class Nics:
             fault, ifindex = str(error), 0
         except OSError as error:
             fault, ifindex = f"cannot bring up {tunnel_device.DEVICE}: {error.strerror}", 0
-        self._pins[layout.NICS][u32(layout.TUNNEL_DEVICE)] = layout.NIC.pack(ifindex=ifindex)
+        row = layout.NIC.pack(ifindex=ifindex, has_xdp=not self.xdp.without_ip6)
+        self._pins[layout.NICS][u32(layout.TUNNEL_DEVICE)] = row
         if fault and fault != self.tunnel_fault:
             log.warning("there can be no tunnels: %s", fault)
         self.tunnel_fault = fault
@@ -373,7 +393,7 @@ class Nics:
             name=nic.name.encode(),
             mac=link.mac,
             answers_neighbours=bool(nic.whole_addresses()),
-            has_xdp=self._xdp_egress(link),
+            has_xdp=self.xdp.egress(link),
         )
 
 

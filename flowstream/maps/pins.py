@@ -4,7 +4,7 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from flowsig.bpf import syscall
@@ -12,6 +12,7 @@ from flowsig.bpf.asm import Code
 from flowsig.bpf.maps import Map
 from flowsig.bpf.programs import Hook, Program
 from flowsig.compiler.ebpf import tc, xdp
+from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.types import Table
 from flowsig.runtime.errors import StartError
 from flowstream.host.hooks import DISPATCHER
@@ -98,10 +99,9 @@ class Pins:
         self._descriptors = {name: each.descriptor for name, each in self._maps.items()}
         self._stages: set[layout.Stage] = set()
         self.need(AT_START)
-        self.nic_dispatcher, self.tunnel_dispatcher = (
-            self.load(DISPATCHER, tc.generate(write().statements))
-            for write in (ingress.from_nic, ingress.from_tunnel)
-        )
+        self._dispatchers: dict[Callable[[], Builder], Program] = {}
+        self.nic_dispatcher = self.dispatcher(ingress.from_nic)
+        self.tunnel_dispatcher = self.dispatcher(ingress.from_tunnel_device)
         self.xdp_dispatcher = self._start_xdp() if uses_xdp else None
 
     def _start_xdp(self) -> Program:
@@ -115,6 +115,12 @@ class Pins:
     def __getitem__(self, table: Table) -> Map:
         return self._maps[table.name]
 
+    def dispatcher(self, write: Callable[[], Builder]) -> Program:
+        """Returns a program for a device's ingress, which is loaded when it is first asked for."""
+        if write not in self._dispatchers:
+            self._dispatchers[write] = self.load(DISPATCHER, tc.generate(write().statements))
+        return self._dispatchers[write]
+
     def need(self, stages: Iterable[layout.Stage]) -> None:
         """Loads those of the shared programs that this process has not loaded yet."""
         for stage in set(stages) - self._stages:
@@ -124,8 +130,8 @@ class Pins:
             self._stages.add(stage)
 
     def close(self) -> None:
-        self.nic_dispatcher.close()
-        self.tunnel_dispatcher.close()
+        for program in self._dispatchers.values():
+            program.close()
         if self.xdp_dispatcher is not None:
             self.xdp_dispatcher.close()
         self.conntrack.close()

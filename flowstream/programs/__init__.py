@@ -1,8 +1,8 @@
 """The programs that run in the kernel, written in the IR. Start with `layout`, then `ingress`.
 
-    NIC ----> ingress.from_nic ---+                   +--> egress --> send --> NIC or tunnel
+    NIC ----> ingress.from_nic ---+                   +--> egress --> send --> NIC or tunnels
                                   +--> a chain (PMs) -+      |
-    tunnel -> ingress.from_tunnel +       |  ^               +--> icmp_error
+    tunnels > ingress.from_tunnel +       |  ^               +--> icmp_error
                                           v  |               +--> fragments.fragment (IPv4)
                                   capture, redirect,         +--> recirculate (the worker)
                                   recirculate (copies)       +--> an appliance, and from there

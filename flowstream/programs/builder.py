@@ -21,8 +21,9 @@ _AFTER_ETHERNET = 1
 class StageBuilder(Builder):
     """A Builder whose code starts by looking up this CPU's `state`."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_xdp: bool = False) -> None:
         super().__init__()
+        self.in_xdp = in_xdp
         self.inline: tuple[Table, int] | None = None
         """The inline table of the PM that is being written, if any, and that PM's position."""
         self.dropped = Label()

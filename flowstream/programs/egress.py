@@ -15,8 +15,9 @@ from flowsig.pm.packet.parse import MAX_VLAN_TAGS
 from flowstream.programs import layout, next_hop
 from flowstream.programs.builder import NOT_TAKEN, StageBuilder
 from flowstream.programs.fragments import tracking
-from flowstream.programs.layout import MAX_PMS, PMS_A_WORD, DispatchFlag, Exit, Stage
+from flowstream.programs.layout import MAX_PMS, PMS_A_WORD, DispatchFlag, Encapsulation, Exit, Stage
 from flowstream.programs.send import count_passage, find_interface, send
+from flowstream.programs.tunnels import sending
 
 _IP_AT = h.ETHERNET_SIZE
 
@@ -34,35 +35,34 @@ def program() -> Builder:
         with b.when(interface.is_wire == 0):
             b.goto(failed, b.packet.flow.family == 0)
             _untag(b, failed)
-            _find_mtu(b, interface, nic)
+            sending.find_mtu(b, b.state.mtu, interface, nic)
             checks = partial(_expire, b), partial(_check_size, b, interface)
             routing.route(b, b.packet.flow, _IP_AT, *checks, failed)
-            with b.when(interface.is_tunnel != 0):
+            with b.when(interface.encapsulation != Encapsulation.NONE):
                 routing.clamp_mss(b, b.packet, b.state.mtu, b.state.scratch)
         count_passage(b, interface)
-        _send_to_known_hop(b, interface, nic)
-        _send_like_xdp(b, interface, nic)
+        with b.when((interface.encapsulation == Encapsulation.NONE) & (interface.is_wire == 0)):
+            _send_to_known_hop(b, interface, nic)
+            _send_like_xdp(b, interface, nic)
         send(b, interface, nic, failed)
     return b.end()
 
 
 def _send_to_known_hop(b: StageBuilder, interface: Place, nic: Place) -> None:
-    has_hop = (interface.next_hop4.family == next_hop.AF_INET) & (b.packet.flow.family == 4)
-    with b.when(has_hop & (interface.is_tunnel == 0) & (interface.is_wire == 0)) as unknown:
+    with b.when((interface.next_hop4.family != 0) & (b.packet.flow.family == 4)) as unknown:
         # A NIC's sum of the packet leaves the Ethernet header out.
-        b.write(next_hop.of_interface(b, interface, nic, unknown), 0, unknown, balanced=True)
+        b.write(next_hop.of_interface(b, interface, 4, nic, unknown), 0, unknown, balanced=True)
         b.finish(b.call(Helper.REDIRECT, nic.ifindex, 0))
 
 
 def _send_like_xdp(b: StageBuilder, interface: Place, nic: Place) -> None:
     """Picks the gateway as XDP does. On a multipath route, tc's own choice would split a flow."""
-    with b.when(nic.has_xdp == layout.XdpEgress.BY_ANY_ROUTE) as as_usual:
-        b.goto(
-            as_usual,
-            b.lacks(DispatchFlag.RUNS_IN_XDP) | (interface.is_wire != 0),
-        )
-        b.goto(as_usual, (b.packet.flow.family != 4) | (interface.next_hop4.family != 0))
-        hop = next_hop.gateway(b, b.read(h.IP4, _IP_AT, as_usual), nic, as_usual)
+    with b.when(b.has(DispatchFlag.RUNS_IN_XDP) & (nic.has_xdp != 0)) as as_usual:
+        is_ip4 = b.packet.flow.family == 4
+        b.goto(as_usual, is_ip4 & (nic.has_xdp != layout.XdpEgress.BY_ANY_ROUTE))
+        b.goto(as_usual, is_ip4 & (interface.next_hop4.family != 0))
+        b.goto(as_usual, ~is_ip4 & (interface.next_hop6.family != 0))
+        hop = next_hop.gateway(b, nic, as_usual)
         b.finish(b.call(Helper.REDIRECT_NEIGH, nic.ifindex, Pointer(hop), hop.type_.size, 0))
 
 
@@ -104,17 +104,6 @@ def _untag(b: StageBuilder, failed: Label) -> None:
             b.set(place, place + _IP_AT - packet.network_at)
 
 
-def _find_mtu(b: StageBuilder, interface: Place, nic: Place) -> None:
-    mtu = b.state.mtu
-    b.set(mtu, nic.mtu)
-    with b.when(interface.is_tunnel != 0):
-        with b.when(interface.route_mtu != 0):
-            b.limit(mtu, interface.route_mtu)
-        for family, overhead in routing.TUNNEL_OVERHEAD.items():
-            with b.when(interface.family == family):
-                b.set(mtu, mtu - overhead)
-
-
 def _expire(b: StageBuilder) -> None:
     b.set(b.state.mtu, 0)
     _refuse(b, "ttl-expired")
@@ -127,7 +116,7 @@ def _check_size(b: StageBuilder, interface: Place, ip4: Place | None) -> None:
         with b.when(SEGMENT_SIZE != 0):
             b.limit(size, packet.payload_at + SEGMENT_SIZE - _IP_AT)
         b.goto(passes, size <= mtu)
-        with b.when((interface.is_tunnel != 0) & (interface.family == 4)):
+        with b.when(interface.outer_family == 4):
             # The kernel sends it in outer fragments (over IPv6 it would not). TCP alone is told
             # instead: it resends in smaller segments at no loss, where a datagram would be gone.
             b.goto(passes, (packet.protocol != TCP) | (packet.flow.is_fragment != 0))

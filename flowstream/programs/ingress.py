@@ -1,12 +1,10 @@
 """The dispatchers: they read a packet's headers and find the share that takes it."""
 
-from flowsig.bpf.asm import Helper
 from flowsig.compiler.ir.builder import Builder
-from flowsig.compiler.ir.statements import Label, Pointer
+from flowsig.compiler.ir.statements import Label
 from flowsig.compiler.ir.types import BE16, U8, U32, U64
 from flowsig.compiler.ir.values import (
     ARRIVAL_IFINDEX,
-    CONTEXT,
     HAS_OUTER_TAG,
     LINK_CLASS,
     MARK,
@@ -14,7 +12,6 @@ from flowsig.compiler.ir.values import (
     Condition,
     Place,
     Value,
-    any_of,
     words,
 )
 from flowsig.pipeline import routing
@@ -24,6 +21,7 @@ from flowstream.programs import layout, recirculate, replies
 from flowstream.programs.builder import NOT_TAKEN, StageBuilder
 from flowstream.programs.fragments import fragment, tracking
 from flowstream.programs.layout import Listening
+from flowstream.programs.tunnels import device, receiving
 
 _SENT_TO_THIS_NIC = 0
 _TUNNEL_IDS = 1 << 24
@@ -47,7 +45,12 @@ def from_nic() -> Builder:
             b.set(MARK, b.read(U32, recirculate.SOURCE_AT + BE16.size, fresh))
             b.tail_call(layout.Stage.FROM_COPY)
             b.goto(b.dropped)
-        _offer(b, listener)
+        if receiving.works_in_tc():
+            is_plain = (LINK_CLASS == _SENT_TO_THIS_NIC) & (HAS_OUTER_TAG == 0)
+            with b.when((listener.tunnel_port != 0) & is_plain) as other:
+                receiving.from_nic(b, listener.tunnel_port, other)
+        with b.when(listener.listening != Listening.TUNNELS):
+            _offer(b, listener)
         with b.when(listener.lower != 0):
             b.tail_call(layout.Stage.FROM_LOWER_NIC)
             b.goto(b.dropped)
@@ -98,34 +101,31 @@ def _answer_neighbours(b: StageBuilder, listener: Place, not_taken: Label) -> No
         b.tail_call(layout.Stage.NEIGHBOUR)
 
 
-def from_tunnel() -> Builder:
-    """Writes the tunnel device's dispatcher, which finds the share by the tunnel id."""
+def from_tunnel_device() -> Builder:
+    """Writes the tunnel device's dispatcher."""
     b = StageBuilder()
-    arrival = b.variable()
-    with b.block():
-        key, is_ip6 = b.record(layout.TUNNEL_KEY), b.variable(U64, 0)
-        arguments = (CONTEXT, Pointer(key), layout.TUNNEL_KEY.size)
-        with b.failing_as("unknown-tunnel") as unknown:
-            with b.when(b.call(Helper.SKB_GET_TUNNEL_KEY, *arguments, 0) != 0):
-                b.set(is_ip6, layout.TUNNEL_IS_IP6)
-                # Only a copy that Flowsig made itself comes here through no tunnel.
-                with b.when(b.call(Helper.SKB_GET_TUNNEL_KEY, *arguments, is_ip6) != 0):
-                    with b.when(MARK & 1 != 0):
-                        b.tail_call(layout.Stage.FROM_COPY)
-                        b.goto(unknown)
-                    with b.when(MARK != 0):
-                        b.tail_call(layout.Stage.RESEND)
-                        b.goto(unknown)
-                    fragment.send_piece(b, unknown)
-            tunnel = b.lookup(layout.TUNNELS, key.id, unknown)
-            b.set(b.state.dispatch, tunnel.dispatch)
-            ends = ((key.remote, tunnel.key.remote), (key.local, tunnel.key.local))
-            differs = any_of(seen[word] != named[word] for seen, named in ends for word in range(4))
-            with b.when(differs | (tunnel.is_ip6 != is_ip6)):
-                b.drop_as("wrong-peer")
-        b.set(arrival, key.id + _TUNNEL_IDS)
+    with b.block() as not_tunnelled:
+        device.receive(b, not_tunnelled)
+        b.tail_call(layout.Stage.FROM_TUNNEL)
+        b.goto(b.dropped)
+    # Only a copy that Flowsig made itself comes here through no tunnel.
+    with b.failing_as("unknown-tunnel") as unknown:
+        with b.when(MARK & 1 != 0):
+            b.tail_call(layout.Stage.FROM_COPY)
+            b.goto(unknown)
+        with b.when(MARK != 0):
+            b.tail_call(layout.Stage.RESEND)
+            b.goto(unknown)
+        fragment.send_piece(b, unknown)
+    return b.end()
+
+
+def from_tunnel() -> Builder:
+    """Starts the chain of a frame that has been taken out of the tunnel that the state names."""
+    b = StageBuilder()
     packets.parse_quickly(b, b.packet, b.state.scratch_packet)
-    tracking.place(b, arrival)
+    receiving.pass_congestion_on(b)
+    tracking.place(b, b.state.tunnel_id + _TUNNEL_IDS)
     enter(b, b.state.dispatch.interface, came_by_nic=False)
     return b.end()
 

@@ -29,6 +29,8 @@ TUNNEL_DEVICE = 0
 """The tunnel device's row in NICS."""
 WORKER_DEVICE = 0
 """The row of the worker's TAP device in DEVICES."""
+SEGMENTER = 1
+"""The row in DEVICES of the veth that cuts joined packets; see `host.segmenter`."""
 
 
 class Stage(IntEnum):
@@ -42,11 +44,12 @@ class Stage(IntEnum):
     NEIGHBOUR = 6
     KEEP_FRAGMENT = 7
     RESEND = 8
-    PARSE = 9
-    FROM_COPY = 10
-    TO_WORKER = 11
-    FROM_APPLIANCE = 12
-    FROM_LOWER_NIC = 13
+    FROM_TUNNEL = 9
+    PARSE = 10
+    FROM_COPY = 11
+    TO_WORKER = 12
+    FROM_APPLIANCE = 13
+    FROM_LOWER_NIC = 14
 
 
 class Exit(IntEnum):
@@ -93,6 +96,22 @@ class Listening(IntEnum):
     ROUTED = 0
     WIRE = 1
     APPLIANCE = 2
+    TUNNELS = 3
+    """It takes only tunnels' packets, as it also does for ROUTED."""
+    CARRIER = 4
+    """It is a WireGuard device of Flowsig's own, and has a dispatcher for that."""
+
+
+class Encapsulation(IntEnum):
+    """What adds and removes a tunnel's outer headers."""
+
+    NONE = 0
+    """The interface has no tunnel."""
+    PROGRAM = 1
+    """The program does where it can, and leaves the other packets to the kernel's device."""
+    DEVICE = 2
+    CARRIER = 3
+    """The program does, and the packets go through a WireGuard device."""
 
 
 class XdpEgress(IntEnum):
@@ -117,7 +136,14 @@ class Rewriting(IntEnum):
 FIRST_CHAIN = 32
 
 PLATFORM_SLOT = 0
-PLATFORM_COUNTERS = ("unknown-tunnel", "wrong-peer", "unreadable", "unserved")
+PLATFORM_COUNTERS = (
+    "unknown-tunnel",
+    "wrong-peer",
+    "unreadable",
+    "unserved",
+    "wrong-secret",
+    "congested",
+)
 SERVICE_COUNTERS = (
     "forwarded",
     "returned",
@@ -144,6 +170,7 @@ DISPATCH = Layout(
     shared_interface=INTERFACE_KEY,
     flags=U32,
     tenant=U32,
+    secret=U64,
 )
 """A dispatch record: what a dispatcher finds for a packet that a share takes.
 
@@ -153,7 +180,8 @@ row of TENANTS.
 
 The other fields spare most packets a look-up of rows that only their share uses, and that are
 therefore seldom in the cache. `pms` is the start of the share's row of PMS. `exit` is the usual
-egress, and `shared_interface` the key of a row that equals that egress's but for its `tunnel_id`.
+egress, and `shared_interface` the key of a row that equals that egress's but for its `tunnel_id`
+and `secret`.
 """
 
 MASK = Layout(
@@ -196,8 +224,9 @@ TUNNEL_KEY = Layout(
     local=TUNNEL_ADDRESS,
 )
 """struct bpf_tunnel_key. An IPv4 address is a native number in the first word."""
-TUNNEL_IS_IP6 = 1
-TUNNEL = Layout(dispatch=DISPATCH, is_ip6=U32, key=TUNNEL_KEY)
+TUNNEL = Layout(
+    dispatch=DISPATCH, secret=U64, key=TUNNEL_KEY, carrier=U16, outer_family=U8, encapsulation=U8
+)
 
 NEXT_HOP = Layout(family=U32, address=Array(U8, 16))
 """struct bpf_redir_neigh. Family 0 leaves the choice to the routes."""
@@ -206,17 +235,28 @@ INTERFACE = Layout(
     address=Array(U8, 16),
     family=U8,
     is_egress=U8,
-    is_tunnel=U8,
     is_wire=U8,
     is_appliance=U8,
+    encapsulation=U8,
+    outer_family=U8,
+    keeps_addresses=U8,
+    overhead=U8,
     nic=U32,
     route_mtu=U32,
     antispoof_set=U64,
+    path=U64,
+    secret=U64,
+    port=U16,
+    carrier=U16,
     tunnel=TUNNEL_KEY,
     next_hop4=NEXT_HOP,
     next_hop6=NEXT_HOP,
 )
-"""How a packet leaves by an interface. `nic` is a row of NICS."""
+"""How a packet leaves by an interface. `nic` and `carrier` are rows of NICS.
+
+`path` is the key of its next hop in HOPS. A tunnel adds `overhead` bytes to an IP packet, and is
+open if its `secret` is 0.
+"""
 
 NIC = Layout(
     address6=Array(U8, 16),
@@ -229,7 +269,10 @@ NIC = Layout(
     answers_neighbours=U8,
     has_xdp=U8,
 )
-"""A NIC's addresses are the source of ICMP errors in a family in which an interface has none."""
+"""A NIC's addresses are the source of ICMP errors in a family in which an interface has none.
+
+The tunnel device's `has_xdp` says whether XDP can look IPv6 routes up.
+"""
 
 DATAGRAM_KEY = Layout(
     source=ADDRESS,
@@ -308,6 +351,9 @@ STATE_ROW = Layout(
     counter=U32,
     mtu=U32,
     tunnel_id=U32,
+    secret=U64,
+    outer_id=U32,
+    is_congested=U32,
     rewriting=U32,
     rewritten=U32,
     budget=U32,
@@ -331,6 +377,7 @@ STATE_ROW = Layout(
 Exit.NONE, and `pm` and `counter` say where to count it.
 
 `rewritten` is the side that a redirect has changed, or 0, and `before` is what stood there.
+`tunnel_id` and `secret` are of the tunnel by which the packet comes, or is to leave.
 `scratch` is for what is too large for the stack.
 """
 
@@ -347,9 +394,9 @@ PROGRAMS = Table("fs_programs", TableKind.PROGRAMS, U32, U32, 2**15)
 XDP_PROGRAMS = Table("fs_xdp_programs", TableKind.PROGRAMS, U32, U32, PROGRAMS.capacity)
 """It replaces PROGRAMS in XDP, and has no entry for a chain that cannot run there."""
 NICS = Table("fs_nics", TableKind.ARRAY, U32, NIC, MAX_NICS)
-LISTENER = Layout(nic=U32, listening=U16, has_xdp=U16, lower=U64)
+LISTENER = Layout(nic=U32, listening=U8, has_xdp=U8, tunnel_port=U16, lower=U64)
 LISTENERS = Table("fs_listeners", TableKind.HASH, U32, LISTENER, 2**16)
-"""The NICs on which some share takes traffic that is in no tunnel, by ifindex.
+"""The NICs on which some share takes traffic, by ifindex. `tunnel_port` is 0 without tunnels.
 
 A macvlan or ipvlan device has the row of the NIC below it. If it has shares of its own, `lower` is
 the ifindex of that NIC, whose shares get what these leave. For an ipvlan's own shares it is the
@@ -413,9 +460,9 @@ INTERFACES = Table("fs_interfaces", TableKind.HASH, INTERFACE_KEY, INTERFACE, 2*
 _CACHED_INTERFACE = Layout(key=U64, value=INTERFACE)
 INTERFACE_CACHE = Table("fs_iface_cache", TableKind.ARRAY, U32, _CACHED_INTERFACE, 2**10)
 """The array cache of the shared rows of INTERFACES."""
-MACS = Array(U8, 12)
-HOP = Layout(tick=U64, address=U32, ifindex=U32, macs=MACS)
-HOPS = Table("fs_hops", TableKind.PER_CPU_ARRAY, U32, HOP, 2**6)
+MACS = Array(U32, 3)
+HOP = Layout(tick=U64, path=U64, ifindex=U32, macs=MACS)
+HOPS = Table("fs_hops", TableKind.PER_CPU_ARRAY, U32, HOP, 2**10)
 """A cache of the next hops' Ethernet addresses; see `next_hop`. The odd rows are XDP's."""
 PMS = Table("fs_pms", TableKind.HASH, U32, Array(U32, MAX_PMS), 2**16)
 """The slots of each share's PMs. Only a share with more than INLINE_PMS has a row."""
@@ -437,7 +484,7 @@ CAPTURES = Table("fs_captures", TableKind.HASH, U32, U64, 2**16)
 CHUNKS = Table("fs_chunks", TableKind.HASH, CHUNK_KEY, CHUNK, 2**16)
 RESUME_RECORDS = Table("fs_resumes", TableKind.HASH, U32, RESUME_RECORD, 2**17)
 """The resume records, by number. Whoever gets the packet removes its record."""
-DEVICES = Table("fs_devices", TableKind.ARRAY, U32, U32, 1)
+DEVICES = Table("fs_devices", TableKind.ARRAY, U32, U32, 4)
 """The ifindex of each device of Flowsig's own that is no NIC, or 0."""
 APPLIANCE = Layout(dispatch=DISPATCH, start=U32)
 APPLIANCES = Table("fs_appliances", TableKind.HASH, U32, APPLIANCE, MAX_NICS)

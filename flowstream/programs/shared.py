@@ -27,6 +27,7 @@ STAGES: dict[Stage, Callable[[], Builder]] = {
     Stage.NEIGHBOUR: neighbour.program,
     Stage.KEEP_FRAGMENT: reordering.keep,
     Stage.RESEND: reordering.resend,
+    Stage.FROM_TUNNEL: ingress.from_tunnel,
     Stage.PARSE: recirculate.parse,
     Stage.FROM_COPY: recirculate.from_copy,
     Stage.TO_WORKER: recirculate.to_worker,

@@ -17,16 +17,19 @@ from flowsig.pm.packet import parse as packets
 from flowsig.pm.packet.parse import Unknown
 from flowstream.programs import egress, ingress, layout, next_hop, recirculate
 from flowstream.programs.builder import NOT_TAKEN, StageBuilder
-from flowstream.programs.layout import Exit, Listening
+from flowstream.programs.layout import DispatchFlag, Encapsulation, Exit, Listening
 from flowstream.programs.send import count_passage, find_interface
+from flowstream.programs.tunnels import frames, receiving, sending
 
 _SECOND = 10**9
+_IP_AT = h.ETHERNET_SIZE
 
 
 def dispatcher() -> Builder:
     """Writes XDP's counterpart of `ingress.from_nic`."""
-    b = StageBuilder()
+    b = StageBuilder(in_xdp=True)
     packet, flow, dispatch = b.packet, b.packet.flow, b.state.dispatch
+    unpacked = receiving.Unpacked(b.variable(U64, 0), b.record(frames.ADDRESSES))
     with b.block() as passes:
         listener = ingress.find_listener(b, passes)
         b.goto(passes, listener.listening == Listening.APPLIANCE)
@@ -35,36 +38,41 @@ def dispatcher() -> Builder:
         own = b.variable(U64, 0)
         b.set(own.view(layout.MAC), b.lookup(layout.NICS, arrival, passes).mac)
         is_for_this_nic = b.read(BE64, 0, passes) >> 16 == own.view(BE64) >> 16
-        b.goto(passes, (listener.listening == Listening.ROUTED) & ~is_for_this_nic)
+        with b.when(listener.listening != Listening.WIRE):
+            b.goto(passes, ~is_for_this_nic)
+            with b.when(listener.tunnel_port != 0) as other:
+                receiving.in_xdp(b, listener.tunnel_port, unpacked, other, passes)
+            b.goto(passes, (listener.listening == Listening.TUNNELS) & (unpacked.size == 0))
         packets.parse_quickly(b, packet, b.state.scratch_packet)
         b.goto(passes, (packet.unknown != Unknown.NOTHING) | (flow.is_fragment != 0))
-        b.goto(passes, packet.network_at != h.ETHERNET_SIZE)
-        b.goto(passes, (listener.listening == Listening.ROUTED) & (flow.family != 4))
-        ingress.find_transit(b, listener, arrival, is_for_this_nic, passes)
-        ingress.classify(b, arrival)
-        b.goto(passes, dispatch.share == 0)
-        b.fill(b.state, start=dispatch.interface, budget=0)
+        b.goto(passes, packet.network_at != _IP_AT)
+        with b.block() as placed:
+            with b.when(unpacked.size != 0):
+                receiving.pass_congestion_on(b)
+                b.goto(placed)
+            ingress.find_transit(b, listener, arrival, is_for_this_nic, passes)
+            ingress.classify(b, arrival)
+            b.goto(passes, dispatch.share == 0)
+        # Unless the host tells its IPv6 routes, each such packet would be handed over at the end.
+        with b.when((flow.family == 6) & b.lacks(DispatchFlag.IS_WIRE)):
+            b.goto(passes, b.lookup(layout.NICS, layout.TUNNEL_DEVICE, passes).has_xdp == 0)
+        b.fill(b.state, start=dispatch.interface, rewritten=0, budget=recirculate.BUDGET)
         b.clear(b.state.passed)
         b.tail_call(dispatch.program)
+    receiving.repack(b, unpacked)
     b.finish(NOT_TAKEN)
     return b.end()
 
 
 def program() -> Builder:
     """Writes XDP's counterpart of `egress.program`."""
-    b = StageBuilder()
+    b = StageBuilder(in_xdp=True)
     egress.count_for_pms(b)
     with b.when(b.state.exit == Exit.NONE):
         egress.drop_for_pm(b)
-    with b.block() as hard:
-        interface, nic = find_interface(b, b.state.exit, hard)
-        b.goto(hard, (nic.has_xdp == 0) | (nic.mtu + h.ETHERNET_SIZE < PACKET_LENGTH))
-        confine(b, b.packet, interface, b.drop_as)
-        with b.when(interface.is_wire == 0):
-            _route(b, interface, nic, hard)
-        count_passage(b, interface)
-        b.finish(b.call(Helper.REDIRECT, nic.ifindex, 0))
     with b.failing_as("unsent") as failed:
+        with b.block() as hard:
+            _leave(b, hard, failed)
         b.set(b.state.resume.source, b.read(layout.MAC, recirculate.SOURCE_AT, failed))
         number = recirculate.save(b, b.state.exit + recirculate.LEAVING, 0, failed)
         b.write(b.variable(BE16, recirculate.SIGN), recirculate.SOURCE_AT, failed)
@@ -73,15 +81,53 @@ def program() -> Builder:
     return b.end()
 
 
-def _route(b: StageBuilder, interface: Place, nic: Place, hard: Label) -> None:
-    ip, now = b.read(h.IP4, h.ETHERNET_SIZE, hard), b.now(coarse=True)
-    b.goto(hard, (ip.ttl <= 1) | (interface.next_hop4.family > next_hop.AF_INET))
+def _leave(b: StageBuilder, hard: Label, failed: Label) -> None:
+    """Sends the packet out. It is unchanged at `hard`, where tc is to take over."""
+    packet, mtu = b.packet, b.state.mtu
+    interface, nic = find_interface(b, b.state.exit, hard)
+    is_tunnel = interface.encapsulation == Encapsulation.PROGRAM
+    b.goto(
+        hard, (nic.has_xdp == 0) | ((interface.encapsulation != Encapsulation.NONE) & ~is_tunnel)
+    )
+    sending.find_mtu(b, mtu, interface, nic)
+    b.goto(hard, mtu + _IP_AT < PACKET_LENGTH)
+    confine(b, packet, interface, b.drop_as)
+    macs = b.variable(layout.MACS)
+    with b.when((interface.is_wire == 0) | is_tunnel):
+        _find_macs(b, macs, interface, nic, hard)
+    with b.when(interface.is_wire == 0):
+        _lower_ttl(b, hard, failed)
+    count_passage(b, interface)
+    with b.block() as addressed:
+        with b.when(is_tunnel):
+            with b.when(interface.is_wire == 0):
+                routing.clamp_mss(b, packet, mtu, b.state.scratch)
+            sending.in_xdp(b, interface, macs, failed)
+            b.goto(addressed)
+        with b.when(interface.is_wire == 0):
+            b.write(macs, 0, failed)
+    b.finish(b.call(Helper.REDIRECT, nic.ifindex, 0))
+
+
+def _find_macs(b: StageBuilder, macs: Place, interface: Place, nic: Place, hard: Label) -> None:
+    family, now = b.packet.flow.family, b.now(coarse=True)
     # The kernel checks a neighbour again only if it sends to it itself now and then.
     with b.when(now > b.state.used_neighbour_at + _SECOND):
         b.set(b.state.used_neighbour_at, now)
         b.goto(hard)
-    with b.when(interface.next_hop4.family != 0):
-        b.write(next_hop.of_interface(b, interface, nic, hard, in_xdp=True), 0, hard)
-    with b.when(interface.next_hop4.family == 0):
-        b.write(next_hop.by_route(b, ip, nic, hard), 0, hard)
-    routing.lower_ttl(b, ip, h.ETHERNET_SIZE, b.dropped)
+    with b.block() as found:
+        with b.when(interface.encapsulation != Encapsulation.NONE):
+            b.set(macs, next_hop.of_peer(b, interface, nic, hard))
+            b.goto(found)
+        b.goto(hard, family == 0)
+        for each, hop in ((4, interface.next_hop4), (6, interface.next_hop6)):
+            with b.when((family == each) & (hop.family != 0)):
+                b.set(macs, next_hop.of_interface(b, interface, each, nic, hard))
+                b.goto(found)
+        next_hop.by_route(b, macs, nic, hard)
+
+
+def _lower_ttl(b: StageBuilder, hard: Label, failed: Label) -> None:
+    packet = b.packet
+    b.goto(hard, (packet.flow.family == 0) | (packet.network_at != _IP_AT))
+    routing.route(b, packet.flow, _IP_AT, lambda: b.goto(hard), lambda _: None, failed)

@@ -65,7 +65,7 @@ class Shares:
         cached = CachedMap(pins[layout.INTERFACES], pins[layout.INTERFACE_CACHE])
         self._interfaces = interfaces.SharedInterfaces(cached)
         self._antispoof = AntispoofSets(pins[layout.ANTISPOOF])
-        self._route_mtus: dict[Endpoint, int] = {}
+        self._paths: dict[Endpoint, interfaces.Path] = {}
         found = self.documents.recover()
         self._numbers = itertools.count(max((number for number, _ in found), default=0) + 1)
         self._openings = itertools.count(max((opened for _, opened in found), default=0) + 1)
@@ -108,7 +108,8 @@ class Shares:
             self._write(draft)
             for name in {claim.nic for claim in (*draft.claims, *draft.hairpins)}:
                 self._nics.follow_claims(name)
-            nics = [self._nics.by_name[name] for name in {each.nic for each in draft.endpoints}]
+            names = {name for each in draft.endpoints for name in each.devices}
+            nics = [self._nics.by_name[name] for name in names]
             warnings = (self._nics.write_if_new(nic) for nic in nics)
             draft.notes += tuple(filter(None, warnings))
             self._classifier.commit()
@@ -154,8 +155,11 @@ class Shares:
                     pins[layout.TUNNELS].discard(u32(number))
             pins[layout.INTERFACES].discard(share.interface_key(position))
             self._interfaces.release(share.interface_rows[position], holder)
-            self._nics.release(endpoint.nic, holder)
+            for device in endpoint.devices:
+                self._nics.release(device, holder)
             _drop(self.by_endpoint, endpoint, share)
+            if endpoint not in self.by_endpoint:
+                self._paths.pop(endpoint, None)
         self.carriers.release(holder)
         pins[layout.PMS].discard(u32(holder))
         for row_key, _ in share.redirect_rows():
@@ -184,18 +188,18 @@ class Shares:
         self.documents.delete(holder)
 
     def sweep(self) -> None:
+        self._classifier.stop_learning()
         self._sweeper.sweep(self._slots)
         self._classifier.sweep()
         self.zones.sweep()
 
     def follow_routes(self) -> None:
-        """Gives tunnels the MTU that their routes have now."""
-        self._classifier.stop_learning()
+        """Gives tunnels the MTU and the encapsulation that their routes call for now."""
         self._network.forget_old_statuses()
-        earlier = self._route_mtus
-        self._route_mtus = {each: self._network.status(each).route_mtu for each in self.by_endpoint}
-        for endpoint, mtu in self._route_mtus.items():
-            if mtu != earlier.get(endpoint):
+        earlier = self._paths
+        self._paths = {each: self._nics.path(each) for each in self.by_endpoint}
+        for endpoint, path in self._paths.items():
+            if path != earlier.get(endpoint):
                 for share in self.by_endpoint[endpoint]:
                     self._write_interfaces(share)
 
@@ -244,6 +248,8 @@ class Shares:
                 listening = Listening.WIRE if listens and share.is_wire else Listening.ROUTED
                 listening = Listening.APPLIANCE if interface.comeback else listening
                 nic = self._nics.take(interface.nic, holder, listens, listening)
+                if number is not None:
+                    self._nics.take_for_tunnel(share.endpoints[position], holder)
                 for is_claimed, match in share.matches[position].items():
                     place = nic.number + layout.CLAIMED * is_claimed
                     dispatch, is_return = share.dispatch(position), interface.is_egress
@@ -289,12 +295,12 @@ class Shares:
         tunnels = {}
         for position, wanted in enumerate(share.interface_rows):
             endpoint = wanted.endpoint
-            mtu = self._route_mtus.setdefault(endpoint, self._network.status(endpoint).route_mtu)
-            nic = self._nics.by_name[endpoint.nic].number
-            row = self._interfaces.write(wanted, share.number, nic, mtu)
+            if endpoint not in self._paths:
+                self._paths[endpoint] = self._nics.path(endpoint)
+            row = self._interfaces.write(wanted, share.number, self._paths[endpoint])
             if (number := share.tunnel_ids[position]) is not None:
-                row, family = interfaces.with_tunnel_id(row, number), endpoint.address.version
-                tunnels[number] = interfaces.tunnel_row(row, share.dispatch(position), family)
+                row = interfaces.with_tunnel(row, number, share.secrets[position])
+                tunnels[number] = interfaces.tunnel_row(row, share.dispatch(position))
             self._pins[layout.INTERFACES][share.interface_key(position)] = row
         for number, row in tunnels.items():
             if share.is_active or number not in share.borders:

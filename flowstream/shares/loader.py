@@ -141,8 +141,10 @@ class ChainLoader:
 
     def _hindrance_to_xdp(self, share: InstalledShare) -> str:
         plan = share.plan
-        if any(interface.is_tunnel or interface.redirects for interface in plan.interfaces):
-            return "it has a tunnel or a redirect here"
+        if any(endpoint.carrier for endpoint in share.endpoints):
+            return "it has an encrypted tunnel here"
+        if any(interface.redirects for interface in plan.interfaces):
+            return "it has a redirect here"
         for module in plan.modules:
             if module.captures or module.changes_frames or module.uses_worker or module.appliance:
                 return f"PM {quoted(module.pm.name)} needs tc"

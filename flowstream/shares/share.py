@@ -8,7 +8,7 @@ from ipaddress import ip_address
 from itertools import compress
 
 from flowsig.nslp.model import ServiceKey
-from flowsig.nslp.platform_api import Share
+from flowsig.nslp.platform_api import SECRET_SIZE, Share, Tunnel
 from flowsig.pipeline import redirect, replies
 from flowsig.pipeline.antispoof import AntispoofSet, antispoof_set_at
 from flowsig.pipeline.errors import Refusal
@@ -35,8 +35,9 @@ class InstalledShare:
     endpoints: tuple[Endpoint, ...]
     interface_rows: tuple[interfaces.InterfaceRow, ...]
     tunnel_ids: tuple[int | None, ...]
+    secrets: tuple[int, ...]
     matches: tuple[dict[bool, Match], ...]
-    """Like the three fields above, it has an item for each interface. The key of a match says
+    """Like the four fields above, it has an item for each interface. The key of a match says
     whether it is for claimed addresses."""
     borders: frozenset[int]
     """The ids of its tunnels to other domains."""
@@ -86,6 +87,7 @@ class InstalledShare:
             shared_interface=self.interface_rows[out].key,
             flags=int(self.flags) | DispatchFlag.RUNS_IN_XDP * self.runs_in_xdp,
             tenant=self.tenant_number,
+            secret=self.secrets[out],
         )
 
     def redirect_rows(self) -> Iterator[tuple[bytes, bytes]]:
@@ -116,6 +118,7 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
         for interface, end, carrier in zip(plan.interfaces, ends, carriers, strict=True)
     )
     sets = [antispoof_set_at(share, plan, each, ingress.claims) for each in plan.interfaces]
+    secrets = tuple(_secret(end) if end else 0 for end in ends)
     interface_rows = tuple(
         interfaces.InterfaceRow(
             endpoint,
@@ -125,8 +128,11 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
             interface.next_hops,
             antispoof_set.number if antispoof_set else 0,
             interface.comeback is not None,
+            bool(secret) and share.keeps_addresses,
         )
-        for interface, endpoint, antispoof_set in zip(plan.interfaces, endpoints, sets, strict=True)
+        for interface, endpoint, antispoof_set, secret in zip(
+            plan.interfaces, endpoints, sets, secrets, strict=True
+        )
     )
     return InstalledShare(
         share.key,
@@ -137,6 +143,7 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
         endpoints,
         interface_rows,
         tuple(end.id if end else None for end in ends),
+        secrets,
         tuple({kind: match_of(each) for kind, each in at.items()} for at in ingress.matches),
         frozenset(each.id for each in share.tunnels if each.is_border),
         tuple(ingress.claims),
@@ -146,6 +153,14 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
         replies.origin_of(share, plan),
         tuple(filter(None, carried)),
     )
+
+
+def _secret(tunnel: Tunnel) -> int:
+    """Returns the secret as the programs have it, where 0 stands for none."""
+    secret = int.from_bytes(tunnel.secret)
+    if tunnel.secret and (len(tunnel.secret) != SECRET_SIZE or not secret):
+        raise Refusal(f"a tunnel's secret must have {SECRET_SIZE} bytes, and not only zeros")
+    return secret
 
 
 def _renumbers(plan: Plan) -> bool:

@@ -7,6 +7,7 @@ its left end (eth1) has the host number 1 and its right end (eth0) has 2.
 import contextlib
 import io
 import itertools
+import os
 import socket
 import struct
 import subprocess
@@ -252,7 +253,15 @@ class Rig:
         stamp = next(_numbers)
         ids = tuple(4 * stamp + index for index in range(len(fpros) - 1))
         key = ServiceKey("a", tenant, service, "f")
-        return Generation(key, 1, stamp, 1, Fpr("route", tuple(fpros)), ids)
+        return Generation(
+            key,
+            1,
+            stamp,
+            1,
+            Fpr("route", tuple(fpros)),
+            ids,
+            secrets=tuple(os.urandom(8) for _ in ids),
+        )
 
     def set_up(self, *pms, **options):
         return self.activate(self.prepare(self.design(*pms, **options)))

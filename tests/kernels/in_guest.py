@@ -76,7 +76,7 @@ def test_lro_goes_off_and_stays_off(rig, making):
 def test_xdp_is_used_only_where_the_driver_redirects(rig):
     assert "prog/xdp" in rig.head.run("ip link show virtio_net")
     assert "prog/xdp" not in rig.head.run("ip link show e1000")
-    cause = rig.head.controller.plane.nics.without_xdp["e1000"]
+    cause = rig.head.controller.plane.nics.xdp.without_xdp["e1000"]
     assert cause == "the driver of e1000 is not known to redirect frames in XDP"
 
 
@@ -114,7 +114,10 @@ def test_tcp_crosses_a_tunnel_under_ipsec(rig, underlay):
     def route_mtus():
         for node in rig.platforms:
             node.do(api.Health())
-        return [any(node.controller.plane.shares._route_mtus.values()) for node in rig.platforms]
+        return [
+            any(each.route_mtu for each in node.controller.plane.shares._paths.values())
+            for node in rig.platforms
+        ]
 
     def is_of_underlay(frame):
         return (IPv6 if underlay == 6 else IP) in frame

@@ -31,6 +31,7 @@ from flowsig.pipeline.errors import Refusal
 from flowsig.pipeline.graph import INTERFACE, ChainPort, Step
 from flowsig.pipeline.ingress import Claim, IngressMatches, addressed_to
 from flowsig.pipeline.plan import IpAddress, ShareInterface, plan_of
+from flowsig.pipeline.routing import tunnel_overhead
 from flowsig.pipeline.traffic_match import TrafficMatch
 from flowsig.pm.module import Module, PmError
 from flowsig.symbolic.context import WORK, Passage
@@ -157,7 +158,8 @@ def _note_addresses(service: Service, hosts: Mapping[str, _Host]) -> None:
 def _parts(service: Service, hosts: Mapping[str, _Host]) -> Iterator[_Part]:
     fpr = service.fpr
     key = ServiceKey(fpr.platforms[0].name, service.tenant, service.name, "")
-    generation = Generation(key, 1, 1, 1, fpr, (1,) * tunnel_count(fpr))
+    count = tunnel_count(fpr)
+    generation = Generation(key, 1, 1, 1, fpr, (1,) * count, secrets=(b"a secret",) * count)
     rewriters = cache(catalogue.rewriter)
     for position, fpro in enumerate(fpr.fpros):
         try:
@@ -256,7 +258,7 @@ class _Part:
                 )
             ),
             dict(self.plan.chain.guards).get(at),
-            interface.address.version * interface.is_tunnel,
+            tunnel_overhead(interface.address.version, share.keeps_addresses) * interface.is_tunnel,
             antispoof.antispoof_set_at(share, self.plan, interface, self._intake.claims),
             frozenset(guarded),
         )

@@ -126,7 +126,8 @@ class Duties(NamedTuple):
     """The NIC's matches, or None at a tunnel."""
     claimed: tuple[Box, ...]
     guard: Pattern | None
-    tunnel_family: int
+    tunnel_overhead: int
+    """It is 0 where there is no tunnel."""
     antispoof_set: AntispoofSet | None
     guarded: frozenset[bytes]
 
@@ -190,8 +191,8 @@ class Interface(_Plumbing):
                 with b.when(flow.network_at == at):
                     b.set(flow.ttl, flow.ttl - 1)
                     b.emit(Read(flow.network, at, h.IP4.size, failed))
-                if duties.tunnel_family:
-                    mtu = b.variable(U64, MTU - routing.TUNNEL_OVERHEAD[duties.tunnel_family])
+                if duties.tunnel_overhead:
+                    mtu = b.variable(U64, MTU - duties.tunnel_overhead)
                     routing.clamp_mss(b, packet, mtu, ctx.scratch)
                 b.goto(sent)
             ctx.drop("unsent")

@@ -14,7 +14,14 @@ _IFINDEX = 12
 _ALWAYS_ZERO = {each.offset_ for each in (v.HAS_OUTER_TAG, v.OUTER_TAG, v.SEGMENT_SIZE)}
 _DROP, _PASS = 1, 2
 _VERDICTS = {tc.DROPPED: _DROP, tc.NOT_TAKEN: _PASS}
-_HELPERS = (Helper.GET_PRANDOM_U32, Helper.REDIRECT, Helper.FIB_LOOKUP, Helper.JIFFIES64)
+_HELPERS = (
+    Helper.GET_PRANDOM_U32,
+    Helper.REDIRECT,
+    Helper.FIB_LOOKUP,
+    Helper.JIFFIES64,
+    Helper.XDP_ADJUST_HEAD,
+    Helper.XDP_ADJUST_TAIL,
+)
 _NEEDS_TC = "a PM copies packets, or gives them to the host"
 
 

@@ -53,7 +53,11 @@ def program() -> Builder:
 def send_piece(b: StageBuilder, failed: Label) -> None:
     note, ip = b.read(_NOTE, 0, failed), b.read(h.IP4, _IP_AT, failed)
     b.fill(b.state.dispatch, share=note.share, exit=layout.Exit.NONE)
-    b.set(b.packet.flow.family, 4)
+    # A tunnel hashes the flow, and all pieces are to take one path.
+    flow = b.packet.flow
+    b.fill(flow, family=4, protocol=0)
+    b.fill(flow.source, high=0, low=ip.source)
+    b.fill(flow.destination, high=0, low=ip.destination)
     b.goto(failed, b.call(Helper.SKB_CHANGE_TAIL, CONTEXT, ip.length + _IP_AT, 0) != 0)
     send(b, *find_interface(b, note.interface, failed), failed)
 
