@@ -210,6 +210,14 @@ class Rig:
         for node, nic in ((left, "eth1"), (right, "eth0")):
             wait_until(lambda node=node, nic=nic: "state UP" in node.run(f"ip link show {nic}"))
 
+    def prepare_for_xdp(self):
+        """Makes every veth's other end behave like a cable to a real NIC."""
+        for node in self.nodes:
+            for nic in ("eth0",) * (node is not self.client) + ("eth1",) * (
+                node is not self.server
+            ):
+                node.run(f"ethtool -K {nic} tx off txvlan off gro on")
+
     def client_address(self, family=4):
         return address(0, 1, family)
 

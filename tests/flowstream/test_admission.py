@@ -2,6 +2,7 @@
 
 import socket
 
+import msgspec
 import pytest
 from scapy.layers.inet import ICMP, IP, TCP, UDP, IPOption_NOP, fragment
 from scapy.layers.inet6 import IPv6, IPv6ExtHdrDestOpt, IPv6ExtHdrFragment, fragment6
@@ -141,7 +142,7 @@ def test_what_no_service_takes_is_the_hosts_to_forward(family):
 
 def test_a_tunnel_id_counts_only_from_its_peer():
     with Rig(2) as rig:
-        generation = rig.set_up()
+        generation = rig.activate(rig.prepare(msgspec.structs.replace(rig.design(), secrets=())))
         (tunnel_id,) = generation.tunnel_ids
         rig.head.run("ip address add 10.1.0.77/24 dev eth1")
         server = rig.server.tap("eth0")

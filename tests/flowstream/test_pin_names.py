@@ -100,7 +100,9 @@ def test_the_platform_inherits_the_tables_that_the_release_pinned():
 def test_the_keys_of_shared_rows_stay_the_same_within_a_layout():
     """These are of layout 2. An upgrade from another layout fills their tables anew."""
     local, peer, hop = map(ip_address, ("192.0.2.1", "192.0.2.2", "2001:db8::1"))
-    row = InterfaceRow(Endpoint("eth0", local, peer), local.packed, True, False, (hop,), 7, False)
+    row = InterfaceRow(
+        Endpoint("eth0", local, peer), local.packed, True, False, (hop,), 7, False, False
+    )
     assert row.key.hex() == "facdb40f47f0c0f3"
     found = antispoof._set_of(("198.51.100.0/24",), ((local, Span(2000, 2999)),))
     assert found.number == 0xCE1DAC55E94064E3

@@ -23,8 +23,7 @@ NAT = ("nat", "NAT", "10.1.0.77")
 @pytest.fixture(scope="module")
 def standing():
     with Rig(1, start=False) as rig:
-        for node, nic in ((rig.client, "eth1"), (rig.server, "eth0")):
-            node.run(f"ethtool -K {nic} tx off txvlan off gro on")
+        rig.prepare_for_xdp()
         yield rig
 
 
