@@ -84,7 +84,7 @@ class Node:
         self.namespace = f"rig{rig.number}-{name}"
         self.pin_dir = Path("/run") / self.namespace
         self.controller = None
-        self.settings = {}
+        self.settings, self.key_file = {}, None
 
     def inside(self):
         return kernel.inside(self.namespace)
@@ -107,7 +107,8 @@ class Node:
     def start(self, **settings):
         self.settings |= settings
         with self.inside():
-            self.controller = Controller(FlowstreamSection(pin_dir=self.pin_dir, **self.settings))
+            settings = FlowstreamSection(pin_dir=self.pin_dir, **self.settings)
+            self.controller = Controller(settings, key_file=self.key_file)
 
     def stop(self):
         with self.inside():

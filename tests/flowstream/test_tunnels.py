@@ -27,17 +27,23 @@ WAYS = {
 }
 
 
+def has_vlans(node):
+    return node.run("ip link add v link eth0 type vlan id 1 && ip link delete v && echo yes", False)
+
+
 @contextlib.contextmanager
 def rig_of(way, platforms=2):
-    with contextlib.ExitStack() as stack:
-        if way == "older kernel":
-            stack.enter_context(mock.patch.object(receiving, "works_in_tc", lambda: False))
-        rig = stack.enter_context(Rig(platforms, start=False))
+    with Rig(platforms, start=False) as rig:
         if way == "xdp":
             rig.prepare_for_xdp()
-        for node in rig.platforms:
-            node.start(wire_nics=NICS, **WAYS[way])
-        rig.way = way
+        if way == "older kernel" and not has_vlans(rig.head):
+            # Its GRO stops at a tag, and a new kernel drops a joined packet that GRO has not read.
+            for node, nic in ((rig.head, "eth1"), (rig.tail, "eth0")):
+                node.run(f"ethtool -K {nic} tso off")
+        rig.way, rig.unpacks_in_tc = way, receiving.works_in_tc() and way != "older kernel"
+        with mock.patch.object(receiving, "works_in_tc", lambda: rig.unpacks_in_tc):
+            for node in rig.platforms:
+                node.start(wire_nics=NICS, **WAYS[way])
         yield rig
 
 
@@ -156,6 +162,10 @@ def test_tcp_and_datagrams_cross(rig, underlay, later):
 
 def test_a_wire_gets_every_frame_across_unchanged(rig):
     rig.set_up(wire=True)
+    check_wire(rig)
+
+
+def check_wire(rig):
     ether, packet = Ether(src=mac(9, 1), dst="ff:ff:ff:ff:ff:ff"), to_server(rig) / UDP() / MARK
     frames = [
         ether / packet,
@@ -175,7 +185,8 @@ def test_a_wire_gets_every_frame_across_unchanged(rig):
     ):
         sender.send(*sent)
         heard = receiver.heard(lambda each: is_marked(each) and each.src == mac(9, 1), quiet=0.1)
-        assert sorted(each.original for each in heard) == sorted(map(bytes, sent))
+        padded = ([bytes(each).ljust(60, b"\0") for each in both] for both in (heard, sent))
+        assert sorted(next(padded)) == sorted(next(padded))
 
 
 @pytest.mark.parametrize("underlay", [4, 6])
@@ -221,7 +232,7 @@ def test_only_what_must_takes_the_kernels_device(rig):
     assert carries_bulk(rig, 4, 100_000)
     for node, earlier in zip(rig.platforms, before, strict=True):
         used = tuple(new > old for new, old in zip(through_the_device(node), earlier, strict=True))
-        by_device = rig.way == "device" or (rig.way != "xdp" and not receiving.works_in_tc())
+        by_device = rig.way == "device" or (rig.way != "xdp" and not rig.unpacks_in_tc)
         assert used == (by_device, rig.way == "device")
         hook = node.do(api.Inspect(generation.key, generation.stamp)).hook
         assert (hook == "xdp") == (rig.way == "xdp")

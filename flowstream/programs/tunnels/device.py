@@ -8,14 +8,7 @@ from flowsig.bpf.asm import Helper
 from flowsig.compiler.ebpf import resize
 from flowsig.compiler.ir.statements import Label, Pointer
 from flowsig.compiler.ir.types import U64
-from flowsig.compiler.ir.values import (
-    CONTEXT,
-    HAS_OUTER_TAG,
-    OUTER_TAG,
-    SEGMENT_SIZE,
-    Place,
-    any_of,
-)
+from flowsig.compiler.ir.values import CONTEXT, HAS_OUTER_TAG, OUTER_TAG, Place, any_of
 from flowsig.pipeline.routing import SEAL_TAGS
 from flowstream.programs import layout
 from flowstream.programs.builder import StageBuilder
@@ -85,15 +78,3 @@ def _unseal(b: StageBuilder, secret: Place, forged: Label) -> None:
             b.set(found, found << 16 | OUTER_TAG)
             b.goto(forged, b.call(Helper.SKB_VLAN_POP, CONTEXT) != 0)
         b.goto(forged, found != secret)
-        _mend_transport_offset(b)
-
-
-def _mend_transport_offset(b: StageBuilder) -> None:
-    """Only GRO finds a joined packet's TCP header, and without VLAN support it stops at a tag.
-
-    Newer kernels would drop the packet then. They set the offset again when bytes are removed.
-    """
-    with b.when(SEGMENT_SIZE != 0) as done:
-        for change in (frames.TAG.size, -frames.TAG.size):
-            arguments = (change, frames.AFTER_ETHERNET, frames.KEEP_SEGMENT_SIZE)
-            b.goto(done, b.call(Helper.SKB_ADJUST_ROOM, CONTEXT, *arguments) != 0)

@@ -70,7 +70,6 @@ def from_nic(b: StageBuilder, port: Place, not_taken: Label) -> None:
     tunnel = _find(b, arrival, port, not_taken)
     b.goto(not_taken, tunnel.encapsulation != Encapsulation.PROGRAM)
     _check_seal(b, arrival, tunnel)
-    b.goto(not_taken, ~arrival.type.among(*frames.ETHERTYPES.values()))
     _remove_headers(b, arrival, tunnel, not_taken)
 
 
