@@ -21,10 +21,11 @@ from flowsig.runtime.settings import FlowstreamSection, SignaldSection
 from flowsig.text import quoted
 from flowstream import guard, inspection
 from flowstream.dataplane import DataPlane, flush
-from flowstream.host import multicast, protection, tunnel_device
+from flowstream.host import multicast, protection
 from flowstream.host.network import Endpoint, Network
 from flowstream.host.nftables import NftError
 from flowstream.maps import antispoof, counters
+from flowstream.maps.nics import OWN_DEVICES
 from flowstream.maps.pins import PinFolder
 from flowstream.programs import layout
 from flowstream.shares import premises
@@ -235,7 +236,7 @@ class Controller:
             status = self.network.status(endpoint)
             cause = status.missing and "; ".join(filter(None, (status.missing, status.outage)))
             nic = interface.nic
-            if nic == tunnel_device.DEVICE or wireguard_device.is_ours(self.network.links.get(nic)):
+            if nic in OWN_DEVICES or wireguard_device.is_ours(self.network.links.get(nic)):
                 cause = f"{nic} is Flowsig's own device"
             elif interface.comeback is not None:
                 if nic not in self._settings.appliance_nics:

@@ -13,7 +13,7 @@ from flowsig.compiler.ebpf import tc
 from flowsig.pipeline.errors import Refusal
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.settings import FlowstreamSection
-from flowstream.host import segmenter, tunnel_device
+from flowstream.host import queue_device, segmenter, tunnel_device
 from flowstream.host.hooks import Hooks
 from flowstream.host.network import PROMISCUOUS, Link, Network
 from flowstream.maps import counters, upgrade
@@ -128,13 +128,14 @@ class _NoHooks(Hooks):
 
 
 def flush(folder: PinFolder, network: Network) -> None:
-    """Removes the hooks, the tunnels' devices and the pins, even those that cannot be adopted."""
+    """Removes the hooks, Flowsig's devices and the pins, even those that cannot be adopted."""
     network.read()
     qdiscs, nics = folder.open(layout.QDISCS), folder.open(layout.NICS)
     try:
         tunnel_device.remove(network)
         wireguard_device.remove_all(network)
         segmenter.remove(network)
+        queue_device.remove(network)
         hooks = Hooks(network.netlink, qdiscs, use_tcx=True)
         for link in network.links.values():
             hooks.detach(link)

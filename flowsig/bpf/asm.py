@@ -85,6 +85,7 @@ class Helper(IntEnum):
     LOOP = 181
     XDP_LOAD_BYTES = 189
     XDP_STORE_BYTES = 190
+    SKB_SET_TSTAMP = 192
 
 
 def fits_immediate(value: int) -> bool:

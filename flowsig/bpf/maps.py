@@ -121,10 +121,13 @@ class Map:
             attributes = struct.pack("16x2QII16x", *map(addressof, kept), count, self.descriptor)
             bpf(Command.MAP_UPDATE_BATCH, buffer(attributes))
 
-    def discard(self, key: bytes) -> None:
+    def discard(self, key: bytes) -> bool:
+        """Deletes the key's row, and returns whether there was one."""
         self._set_key(key)
         with contextlib.suppress(FileNotFoundError):
             bpf(Command.MAP_DELETE_ELEM, self._with_key)
+            return True
+        return False
 
     def __bool__(self) -> bool:
         return self._next_key(None) is not None

@@ -13,7 +13,7 @@ from flowsig.compiler.ir.statements import Listing
 from flowsig.compiler.ir.types import U32, U64, Array, Table, TableKind
 from flowsig.pattern import Pattern, Span
 from flowsig.pm import arguments as a
-from flowsig.pm.module import Handler, PmError, Rows, Tables
+from flowsig.pm.module import Handler, PmError, Rate, Rows, Tables
 from flowsig.text import quoted, suggestion
 
 ROW = Array(U64, 4)
@@ -72,7 +72,9 @@ class Element(ElementBase):
 
     pulls = False
     """In Click it pulls packets from a queue, so the shapers behind that queue end here."""
-    reads_time = reads_cast = uses_worker = needs_wire = gives_to_host = False
+    reads_time = reads_cast = delays = needs_wire = gives_to_host = False
+    queues: tuple[Rate, ...] = ()
+    """Its part of `Module.rates`. Like `delays`, it is known once the code has been written."""
     tables: tuple[Table, ...] = ()
     persistent_tables: tuple[Table, ...] = ()
     rewrites: tuple[Rewrite, ...] = ()

@@ -8,12 +8,13 @@ import contextlib
 import functools
 import importlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
+from flowsig.middleboxes.simple_queue import SimpleQueue
 from flowsig.nslp.broker import WantedPm
 from flowsig.nslp.model import Pm
 from flowsig.pattern import PatternError
@@ -158,6 +159,19 @@ def novelty(pm: Pm) -> str:
         return kind(pm.type).novelty(_unmarked(pm))
     except (PatternError, PmError):
         return ""
+
+
+def longest_hold(pms: Collection[Pm]) -> float:
+    """For how many seconds one platform's PMs may hold a packet, all together."""
+    seconds, queue = 0.0, 0
+    for pm in sorted(pms, key=lambda pm: pm.type != "SimpleQueue"):
+        # One that cannot be read was bypassed.
+        with contextlib.suppress(PatternError, PmError):
+            if pm.type == "SimpleQueue":
+                queue = max(queue, SimpleQueue(_unmarked(pm)).capacity)
+            elif not is_plain(pm):
+                seconds += kind(pm.type).longest_hold(_unmarked(pm), queue)
+    return seconds
 
 
 def losses(pm: Pm, heir: Pm | None) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Click: a user's own configuration."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -15,9 +16,11 @@ from flowsig.compiler.ir.statements import Point
 from flowsig.compiler.ir.types import Table
 from flowsig.nslp.model import Direction, Pm
 from flowsig.pattern import Box
-from flowsig.pm.module import Context, Handler, Module, PmError, Rows
+from flowsig.pm.module import MAX_DRAIN_SECONDS, Context, Handler, Module, PmError, Rows
 from flowsig.pm.standalone.context import StandaloneContext
 from flowsig.text import quoted
+
+_SHAPERS = re.compile("Shaper|(Rated|Delay|Link)Unqueue")
 
 
 class Click(Module):
@@ -33,7 +36,7 @@ class Click(Module):
         "unresolved",
         "too-big",
     )
-    changes_frames = forks = True
+    changes_frames = forks = can_do_without_worker = True
 
     def __init__(self, pm: Pm, router: ClickRouter | None = None) -> None:
         super().__init__(pm)
@@ -48,7 +51,6 @@ class Click(Module):
             table for each in elements for table in each.persistent_tables
         )
         self.captures = any(isinstance(each, ToHostSniffers) for each in elements)
-        self.uses_worker = any(each.uses_worker for each in elements)
         self.needs_wire = any(each.needs_wire for each in elements)
         self._readers: dict[int, Device] = {}
         self._exits: dict[str, int] = {}
@@ -64,8 +66,13 @@ class Click(Module):
             StandaloneContext(self)
         except BudgetError as error:
             raise PmError(str(error)) from None
-        self.can_do_without_worker = not self.uses_worker
-        self.uses_worker |= any(each.cuts_packets for each in elements)
+        self.uses_worker = any(each.cuts_packets for each in elements)
+        self.delays = any(each.delays for each in elements)
+        self.rates = tuple(rate for each in elements for rate in each.queues)
+
+    @classmethod
+    def longest_hold(cls, pm: Pm, queue_ahead: int) -> float:
+        return MAX_DRAIN_SECONDS if _SHAPERS.search(pm.config) else 0
 
     def describe(self) -> list[str]:
         lines = [

@@ -8,13 +8,14 @@ from flowsig.compiler.ir.values import PACKET_LENGTH
 from flowsig.nslp.model import Pm
 from flowsig.pm import arguments as a
 from flowsig.pm import pacing
-from flowsig.pm.module import Arrival, Context, Handler, Keywords, Module, PmError, Tables
+from flowsig.pm.module import NO_RATE, Arrival, Context, Handler, Keywords, Module, PmError, Tables
 from flowsig.pm.packet import gso
 
 _LINES = Table("lines", TableKind.ARRAY, U32, pacing.LINE, 2)
 _DEFAULT_CAPACITY = 1000
 _DEFAULT_BURST = a.SECOND // 50
 _MAX_DELAY = 60 * a.SECOND
+_JUMBO_FRAME, _JOINED_PACKET, _JOINED_SEGMENTS = 9018, 2**16, 64
 
 
 class Shaper(Module):
@@ -41,7 +42,23 @@ class Shaper(Module):
             raise PmError("DELAY and BURST are at most 60 s")
         if self._delay and self._capacity == 0:
             raise PmError("with CAPACITY 0 no packet can wait for its DELAY")
-        self.uses_worker = self._capacity != 0
+        if self._capacity != 0:
+            if self._rate and not self._delay:
+                self.rates = pacing.rates_for(self._rate, self._burst) * _LINES.capacity
+            self.delays = not self.rates
+
+    @classmethod
+    def longest_hold(cls, pm: Pm, queue_ahead: int) -> float:
+        shaper = cls(pm)
+        capacity, seconds = shaper._capacity_behind(queue_ahead), shaper._delay / a.SECOND
+        if capacity and shaper._rate:
+            seconds += (capacity * _JUMBO_FRAME + _JOINED_PACKET) / shaper._rate
+        elif capacity and shaper._packets:
+            seconds += (capacity + _JOINED_SEGMENTS) / shaper._packets
+        return seconds
+
+    def _capacity_behind(self, queue_ahead: int) -> int:
+        return (queue_ahead or _DEFAULT_CAPACITY) if self._capacity is None else self._capacity
 
     def describe(self) -> list[str]:
         directions = "each way" if self._direction == "both" else f"{self._direction} only"
@@ -68,10 +85,9 @@ class Shaper(Module):
             ctx.leave(arrival.onward[0])
 
     def _shape(self, ctx: Context, arrival: Arrival) -> None:
-        b, resumed, full = ctx.b, ctx.b.point(), Label()
-        capacity = self._capacity
-        if capacity is None:
-            capacity = ctx.queue_ahead or _DEFAULT_CAPACITY
+        b, resumed, primed, full = ctx.b, ctx.b.point(), ctx.b.point(), Label()
+        capacity = self._capacity_behind(ctx.queue_ahead)
+        rate = int(arrival.is_return) if self.rates else NO_RATE
         with b.block():
             line, now = b.lookup(_LINES, int(arrival.is_return), full), ctx.now()
             pacing.forget_lost(b, line, now)
@@ -85,15 +101,18 @@ class Shaper(Module):
                 pacing.take_turn(b, line, due, cost, self._burst)
             if capacity:
                 b.set(due, due + self._delay)
-                pacing.wait(ctx, line, due, now, resumed)
+                pacing.wait(ctx, line, due, now, resumed, rate)
+            if self.rates and ctx.has_qdiscs:
+                pacing.prime(ctx, line, now, primed, rate, self._burst)
             ctx.leave(arrival.onward[0])
             b.mark(full)
             ctx.drop("queue-full")
         if capacity:
             b.enter(resumed)
             ctx.count("held")
+            b.enter(primed)
             with b.block() as done:
-                pacing.release(b, b.lookup(_LINES, int(arrival.is_return), done))
+                pacing.release(ctx, b.lookup(_LINES, int(arrival.is_return), done))
 
 
 def _lengths(tables: Tables) -> str:

@@ -20,6 +20,9 @@ MAX_COUNTERS = 8
 CAPTURE_COUNTERS = ("passed", "copied", "missed")
 ANNOTATION_BYTES = 128
 SCRATCH_BYTES = 2048
+NO_RATE = 2**31 - 1
+MAX_DRAIN_SECONDS = 120
+"""The longest that an old generation stays after an update, for the packets that its PMs hold."""
 
 
 class PmError(ValueError):
@@ -34,6 +37,14 @@ class Arrival(NamedTuple):
     onward: tuple[int, ...]
     """The ports that are connected to it through the PM, in the order of the PM's ports."""
     point: Point
+
+
+class Rate(NamedTuple):
+    """A queue that lets so many bytes of frames leave in a second."""
+
+    bytes_a_second: int
+    burst: int
+    """How many nanoseconds ahead of the rate a packet may be without waiting."""
 
 
 class Context(Protocol):
@@ -59,6 +70,8 @@ class Context(Protocol):
     """The ways in which packets enter the PM here. One that needs a wire gets both directions."""
     queue_ahead: int
     """The capacity of a SimpleQueue that leads straight to this PM, or 0."""
+    has_qdiscs: bool
+    """Whether a packet that is held for a `rate` waits in a qdisc, which has a clock of its own."""
 
     @property
     def annotations(self) -> Place:
@@ -92,10 +105,11 @@ class Context(Protocol):
         """Makes a copy of the frame, which goes on from `point` later, with `packet`
         parsed anew."""
 
-    def hold(self, point: Point, until: Operand) -> None:
+    def hold(self, point: Point, until: Operand, rate: int = NO_RATE) -> None:
         """Holds the packet until a time, and then goes on from `point`.
 
-        Equal times keep their order.
+        Equal times keep their order. If the time follows from one of `Module.rates` alone, `rate`
+        is that one's position. The time 0 has a GSO packet cut into segments, by the worker.
         """
 
     def punt(self, port: int) -> None:
@@ -200,7 +214,11 @@ class Module:
     needs_wire = False
     """Whether it works on whole frames, so that a routed service refuses it."""
     uses_worker = False
-    """Whether it calls `Context.hold` or `Context.punt`, or has a periodic task."""
+    """Whether it calls `Context.punt`, has packets cut, or has a periodic task."""
+    rates: tuple[Rate, ...] = ()
+    """The queues for which it calls `Context.hold`."""
+    delays = False
+    """Whether it calls `Context.hold` with a time that follows from none of its `rates`."""
     can_do_without_worker = False
     """Whether it needs the worker only to cut GSO packets, and so loads where none can start."""
     appliance: tuple[str, ...] = ()
@@ -231,6 +249,15 @@ class Module:
         most.
         """
         return self.pm.config, tuple((each.nic, each.direction) for each in self.pm.ports)
+
+    @classmethod
+    def longest_hold(cls, pm: Pm, queue_ahead: int) -> float:
+        """For how many seconds it may hold a packet. Like `refusals`, it compiles nothing."""
+        return 0
+
+    @property
+    def holds(self) -> bool:
+        return self.delays or bool(self.rates)
 
     @property
     def rewrites(self) -> bool:

@@ -5,7 +5,7 @@ from flowsig.compiler.ir.statements import FetchAdd, Point
 from flowsig.compiler.ir.types import U64, Layout
 from flowsig.compiler.ir.values import Operand, Place
 from flowsig.pm.arguments import SECOND
-from flowsig.pm.module import Context
+from flowsig.pm.module import NO_RATE, Context, Rate
 from flowsig.pm.packet import gso
 
 LINE = Layout(free=U64, waiting=U64, last=U64)
@@ -35,19 +35,41 @@ def forget_lost(b: Builder, line: Place, now: Place) -> None:
         b.set(line.waiting, 0)
 
 
-def wait(ctx: Context, line: Place, due: Place, now: Place, resumed: Point) -> None:
+def rates_for(bytes_a_second: int, burst: int) -> tuple[Rate, ...]:
+    """Returns the Rate, unless it is too slow for HTB, which charges a packet 60 s at most."""
+    return (Rate(bytes_a_second, burst),) * (bytes_a_second * 60 > 2**16)
+
+
+def wait(
+    ctx: Context, line: Place, due: Place, now: Place, resumed: Point, rate: int = NO_RATE
+) -> None:
     """Holds a packet that is early or would overtake. The code at `resumed` must call `release`."""
+    forget_lost(ctx.b, line, now)
+    with ctx.b.when((due > now) | (line.waiting != 0)):
+        _hold(ctx, line, due, resumed, rate)
+
+
+def prime(ctx: Context, line: Place, now: Place, resumed: Point, rate: int, burst: int) -> None:
+    """Sends the packet that uses the burst up through the rate's qdisc, though it need not wait.
+
+    The qdisc has not seen the packets that passed by, and would let the next one go at once.
+    """
+    with ctx.b.when(line.free > now + burst):
+        _hold(ctx, line, now, resumed, rate)
+
+
+def _hold(ctx: Context, line: Place, due: Place, resumed: Point, rate: int) -> None:
     b = ctx.b
-    forget_lost(b, line, now)
-    with b.when((due > now) | (line.waiting != 0)):
-        at_least(b, due, line.last)
-        b.set(line.last, due)
-        # Each segment of a joined packet comes back by itself.
-        b.add(line.waiting, gso.count(b, ctx.packet))
-        ctx.hold(resumed, due)
+    at_least(b, due, line.last)
+    b.set(line.last, due)
+    # The segments of a joined packet may come back one by one.
+    b.add(line.waiting, gso.count(b, ctx.packet))
+    ctx.hold(resumed, due, rate)
 
 
-def release(b: Builder, line: Place) -> None:
+def release(ctx: Context, line: Place) -> None:
     """Counts a held packet as no longer waiting."""
-    with b.when(line.waiting != 0):
-        b.add(line.waiting, -1)
+    b = ctx.b
+    count = b.variable(U64, gso.count(b, ctx.packet))
+    b.limit(count, line.waiting)
+    b.add(line.waiting, count * -1)

@@ -12,7 +12,7 @@ from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label, Point
 from flowsig.compiler.ir.types import U64, Array, Layout
 from flowsig.compiler.ir.values import Operand, Place, Row
-from flowsig.pm.module import ANNOTATION_BYTES, SCRATCH_BYTES, Arrival, Module
+from flowsig.pm.module import ANNOTATION_BYTES, NO_RATE, SCRATCH_BYTES, Arrival, Module
 from flowsig.pm.packet import parse as packets
 
 WORK = Place(
@@ -98,6 +98,8 @@ def parser() -> Code:
 
 
 class _CheckedContext:
+    has_qdiscs = False
+
     def __init__(self, passages: Sequence[Passage], queue_ahead: int) -> None:
         self.b = Builder(explains=True)
         self.packet, self.scratch_packet = WORK.packet, WORK.scratch_packet
@@ -132,7 +134,7 @@ class _CheckedContext:
     def copy(self, point: Point) -> None:
         self.b.emit(s.Fork(point, parses=True))
 
-    def hold(self, point: Point, until: Operand) -> None:
+    def hold(self, point: Point, until: Operand, rate: int = NO_RATE) -> None:
         self.copy(point)
         self._end(Ending(Exit.FORKED))
 

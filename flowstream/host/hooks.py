@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import socket
-import struct
 from typing import NamedTuple
 
 from flowsig.bpf import programs
@@ -17,8 +16,6 @@ from flowstream.host.network import Link
 DISPATCHER = "flowsig"
 """The name of the programs and of the tc filters, by which a restart finds them again."""
 
-_TC = struct.Struct("B3xiIII")
-"""tcmsg: family, ifindex, handle, parent, and the priority with the protocol."""
 _CLSACT, _CLSACT_HANDLE, _INGRESS, _EGRESS = 0xFFFFFFF1, 0xFFFF0000, 0xFFFFFFF2, 0xFFFFFFF3
 _KIND, _OPTIONS = 1, 2
 _BPF_FD, _BPF_NAME, _BPF_FLAGS, _DIRECT_ACTION = 6, 7, 8, 1
@@ -104,14 +101,14 @@ class Hooks:
             return None
 
     def _qdisc(self, kind: int, link: Link, flags: int) -> None:
-        header = _TC.pack(0, link.index, _CLSACT_HANDLE, _CLSACT, 0)
+        header = nl.TC.pack(0, link.index, _CLSACT_HANDLE, _CLSACT, 0)
         self._netlink.ask(kind, header, nl.attribute(_KIND, b"clsact\0"), flags=flags)
 
     def _filters(self, link: Link, parent: int = _INGRESS) -> list[_Filter]:
         filters = []
-        for message in self._netlink.dump(nl.GET_FILTER, _TC.pack(0, link.index, 0, parent, 0)):
-            *_, handle, _, info = _TC.unpack_from(message)
-            found = nl.attributes(message, _TC.size)
+        for message in self._netlink.dump(nl.GET_FILTER, nl.TC.pack(0, link.index, 0, parent, 0)):
+            *_, handle, _, info = nl.TC.unpack_from(message)
+            found = nl.attributes(message, nl.TC.size)
             joinable = nl.text(found[_KIND]) == "bpf" and info & 0xFFFF == _ALL_PROTOCOLS
             name = nl.text(nl.attributes(found.get(_OPTIONS, b"")).get(_BPF_NAME, b""))
             ours = joinable and (handle, name) == (_HANDLE, DISPATCHER)
@@ -129,5 +126,5 @@ class Hooks:
 
 
 def _filter_header(link: Link, priority: int) -> bytes:
-    header = _TC.pack(0, link.index, _HANDLE, _INGRESS, priority << 16 | _ALL_PROTOCOLS)
+    header = nl.TC.pack(0, link.index, _HANDLE, _INGRESS, priority << 16 | _ALL_PROTOCOLS)
     return header + nl.attribute(_KIND, b"bpf\0")

@@ -12,6 +12,7 @@ DEL_ADDRESS, GET_ADDRESS = 21, 22
 NEW_ROUTE, DEL_ROUTE, GET_ROUTE = 24, 25, 26
 NEW_RULE, DEL_RULE, GET_RULE = 32, 33, 34
 NEW_QDISC, DEL_QDISC = 36, 37
+NEW_CLASS, DEL_CLASS = 40, 41
 NEW_FILTER, DEL_FILTER, GET_FILTER = 44, 45, 46
 
 REPLACE, EXCLUSIVE, CREATE = 0x100, 0x200, 0x400
@@ -19,6 +20,8 @@ LINK = struct.Struct("BxHiII")
 """ifinfomsg: family, type, index, flags, the flags to change."""
 ROUTE = struct.Struct("8BI")
 """rtmsg: family, two prefix lengths, TOS, table, protocol, scope, type and flags."""
+TC = struct.Struct("B3xiIII")
+"""tcmsg: family, ifindex, handle, parent, and a filter's priority with its protocol."""
 RULE = struct.Struct("5B2xBI")
 """fib_rule_hdr: family, two prefix lengths, TOS, table, action and flags."""
 

@@ -15,7 +15,7 @@ from flowsig.bpf.programs import Program
 from flowsig.compiler.ir.types import Table
 from flowsig.pipeline.errors import Refusal
 from flowsig.runtime.settings import FlowstreamSection
-from flowstream.host import ethtool, multicast, segmenter, tunnel_device
+from flowstream.host import ethtool, multicast, queue_device, segmenter, tunnel_device
 from flowstream.host.hooks import Hooks
 from flowstream.host.netlink import number, text, u32
 from flowstream.host.network import (
@@ -35,6 +35,9 @@ from flowstream.programs import layout
 from flowstream.programs.layout import Encapsulation, Listening
 from flowstream.programs.tunnels import receiving, sending
 from flowstream.wireguard import device as wireguard
+
+OWN_DEVICES = (tunnel_device.DEVICE, segmenter.EXIT, *queue_device.ENDS.values())
+"""These have other programs than the NICs' dispatcher."""
 
 _WITHOUT_HARDWARE = ("veth", "tun")
 """These kinds pass on unfinished checksums and GSO packets, which an appliance cannot use."""
@@ -91,7 +94,7 @@ class Nics:
         self._rows = {each: dict(pins[each].items()) for each in (layout.LOCALS, layout.VLANS)}
         self._pinned_claims = dict(pins[layout.CLAIMS].items())
         for link in network.links.values():
-            is_own = link.name in (tunnel_device.DEVICE, segmenter.EXIT) or wireguard.is_ours(link)
+            is_own = link.name in OWN_DEVICES or wireguard.is_ours(link)
             if not is_own and hooks.replace(link, pins.nic_dispatcher):
                 self._warnings[link.index] = ""
                 # At once, since the two dispatchers of one layout hand packets to each other.

@@ -19,7 +19,7 @@ from flowsig.nslp.model import Direction
 from flowsig.pipeline import antispoof
 from flowsig.pipeline.branches import Branches
 from flowsig.pipeline.graph import INTERFACE, Chain, ChainPort, start_after
-from flowsig.pm.module import Arrival, Module
+from flowsig.pm.module import NO_RATE, Arrival, Module
 from flowstream.programs import layout, recirculate
 from flowstream.programs.builder import StageBuilder
 from flowstream.programs.inline_table import inline_table_of, own_tables
@@ -144,6 +144,8 @@ class _Writer:
 class _Context:
     """The `pm.module.Context` of one PM in a chain."""
 
+    has_qdiscs = True
+
     def __init__(self, writer: _Writer, position: int, directions: tuple[bool, ...]) -> None:
         self._writer, self._stage, self._position = writer, writer.b, position
         self._step = step = writer.chain.steps[position]
@@ -193,9 +195,9 @@ class _Context:
     def copy(self, point: Point) -> None:
         recirculate.copy(self._stage, self._writer.number(point))
 
-    def hold(self, point: Point, until: Operand) -> None:
-        start = self._writer.number(point)
-        self._writer.decide(until=until, exit=Exit.HOLD, pm=self._position, start=start)
+    def hold(self, point: Point, until: Operand, rate: int = NO_RATE) -> None:
+        self.b.fill(self._stage.state, until=until, counter=rate, start=self._writer.number(point))
+        self._writer.decide(exit=Exit.HOLD, pm=self._position)
 
     def punt(self, port: int) -> None:
         self._writer.decide(exit=Exit.PUNT, pm=self._position, start=port)

@@ -87,7 +87,7 @@ def _leave_by_no_interface(b: StageBuilder) -> None:
     with b.when(state.exit == Exit.NONE):
         drop_for_pm(b)
     with b.when(state.exit != Exit.HOST):
-        b.tail_call(Stage.TO_WORKER)
+        b.tail_call(Stage.HOLD)
         b.drop_as("unsent")
     with b.when(b.has(DispatchFlag.MAY_REACH_HOST) & (state.came_by_nic != 0)):
         b.finish(NOT_TAKEN)

@@ -31,6 +31,10 @@ WORKER_DEVICE = 0
 """The row of the worker's TAP device in DEVICES."""
 SEGMENTER = 1
 """The row in DEVICES of the veth that cuts joined packets; see `host.segmenter`."""
+HTB_DEVICE, FQ_DEVICE = 2, 3
+"""The rows in DEVICES of the devices that have those qdiscs."""
+HELD_BYTES_A_PM, HELD_BYTES_A_TENANT = 64 << 20, 256 << 20
+"""The most that may wait in the qdiscs, and again in the worker."""
 
 
 class Stage(IntEnum):
@@ -47,7 +51,7 @@ class Stage(IntEnum):
     FROM_TUNNEL = 9
     PARSE = 10
     FROM_COPY = 11
-    TO_WORKER = 12
+    HOLD = 12
     FROM_APPLIANCE = 13
     FROM_LOWER_NIC = 14
 
@@ -374,7 +378,8 @@ STATE_ROW = Layout(
 
 `start` says where the chain begins: at an interface, or after a tail call. The chain sets a bit in
 `passed` for each PM that passed the packet, and puts the egress into `exit`. For a drop, `exit` is
-Exit.NONE, and `pm` and `counter` say where to count it.
+Exit.NONE, and `pm` and `counter` say where to count it. For Exit.HOLD, `counter` is the position of
+one of the PM's `rates`, if the packet waits for that.
 
 `rewritten` is the side that a redirect has changed, or 0, and `before` is what stood there.
 `tunnel_id` and `secret` are of the tunnel by which the packet comes, or is to leave.
@@ -484,6 +489,16 @@ CAPTURES = Table("fs_captures", TableKind.HASH, U32, U64, 2**16)
 CHUNKS = Table("fs_chunks", TableKind.HASH, CHUNK_KEY, CHUNK, 2**16)
 RESUME_RECORDS = Table("fs_resumes", TableKind.HASH, U32, RESUME_RECORD, 2**17)
 """The resume records, by number. Whoever gets the packet removes its record."""
+QUEUED_RECORD = Layout(resume=RESUME_RECORD, size=U32, segments=U32)
+QUEUED = Table("fs_queued", TableKind.HASH, U32, QUEUED_RECORD, 2**19)
+"""The packets that wait in a qdisc, by their marks; see `queueing`."""
+HELD_BYTES = Table("fs_held_bytes", TableKind.ARRAY, U32, U64, 2 * MAX_SLOTS)
+"""The sizes in QUEUED, summed for each tenant and then for each PM. Row 0 numbers the packets."""
+LOST_BYTES = Table("fs_lost_bytes", TableKind.ARRAY, U32, U64, HELD_BYTES.capacity)
+"""The part of HELD_BYTES that is of lost packets. User space cannot subtract it atomically."""
+CLASS_KEY = Layout(slot=U32, rate=U32)
+CLASSES = Table("fs_classes", TableKind.HASH, CLASS_KEY, U32, 2**16)
+"""The id of the HTB class for each of a PM's `rates`."""
 DEVICES = Table("fs_devices", TableKind.ARRAY, U32, U32, 4)
 """The ifindex of each device of Flowsig's own that is no NIC, or 0."""
 APPLIANCE = Layout(dispatch=DISPATCH, start=U32)

@@ -3,6 +3,7 @@
 What the chain knows of such a packet waits in a resume record. A copy carries the record's number
 in its mark, to the ingress of the tunnel device. A frame for the worker carries it in two VLAN
 tags, which survive segmentation. The worker sends the whole record back, ahead of the frame.
+Those that wait in a qdisc are in `queueing`.
 """
 
 from flowsig.bpf.asm import Helper
@@ -36,7 +37,7 @@ SOURCE_AT, SIGN = 6, 0xF7F5
 number of its resume record."""
 GIVEN_UP = LEAVING - 1
 """The `start` of a packet that the worker cannot hold. It comes back only to be counted."""
-_COST_OF_HOLDING = 16
+COST_OF_HOLDING = 16
 _SECOND = 10**9
 _IN_A_CHAIN = 1 << 31
 
@@ -69,34 +70,37 @@ def save(b: StageBuilder, start: Operand, budget: Operand, failed: Label) -> Pla
         # Odd, and so never the 0 of a packet without a mark.
         number = state.dispatch.tenant << 16 | count & 0xFFFF | 1
         b.fill(resume, number=number, since=b.now(coarse=True))
-    b.fill(resume, dispatch=state.dispatch, start=start, budget=budget)
-    b.fill(resume, annotations=state.annotations, origin=state.origin)
-    with b.when(b.packet.fragment_offset != 0):
-        b.set(resume.flow, b.packet.flow)
+    describe(b, start, budget)
     b.insert(layout.RESUME_RECORDS, resume.number, resume, failed)
     return resume.number
 
 
-def to_worker() -> Builder:
-    b = StageBuilder()
+def describe(b: StageBuilder, start: Operand, budget: Operand) -> None:
+    """Notes in the state's resume record what the chain knows of the packet."""
     state, resume = b.state, b.state.resume
-    with b.failing_as("unsent") as failed:
-        b.goto(failed, state.budget < _COST_OF_HOLDING)
-        device = b.lookup(layout.DEVICES, layout.WORKER_DEVICE, failed)
-        b.goto(failed, device == 0)
-        _join_queue(b, failed)
-        b.fill(resume, until=state.until, pm=state.pm, slot=b.slot_of_pm(state.pm), is_punted=0)
-        with b.when(state.exit == Exit.PUNT):
-            b.set(resume.is_punted, 1)
-        number = save(b, state.start, state.budget - _COST_OF_HOLDING, failed)
-        tag = resize.on_the_wire(h.ETHERTYPES_VLAN[0])
-        with b.block() as untagged:
-            for half in (number & 0xFFFF, number >> 16):
-                b.goto(untagged, b.call(Helper.SKB_VLAN_PUSH, CONTEXT, tag, half) != 0)
-            b.finish(b.call(Helper.REDIRECT, device, 0))
-        b.delete(layout.RESUME_RECORDS, number)
-        b.goto(failed)
-    return b.end()
+    b.fill(resume, dispatch=state.dispatch, start=start, budget=budget)
+    b.fill(resume, annotations=state.annotations, origin=state.origin)
+    with b.when(b.packet.fragment_offset != 0):
+        b.set(resume.flow, b.packet.flow)
+
+
+def to_worker(b: StageBuilder, failed: Label) -> None:
+    """Sends a held or punted frame to the worker."""
+    state, resume = b.state, b.state.resume
+    device = b.lookup(layout.DEVICES, layout.WORKER_DEVICE, failed)
+    b.goto(failed, device == 0)
+    _join_queue(b, failed)
+    b.fill(resume, until=state.until, pm=state.pm, slot=b.slot_of_pm(state.pm), is_punted=0)
+    with b.when(state.exit == Exit.PUNT):
+        b.set(resume.is_punted, 1)
+    number = save(b, state.start, state.budget - COST_OF_HOLDING, failed)
+    tag = resize.on_the_wire(h.ETHERTYPES_VLAN[0])
+    with b.block() as untagged:
+        for half in (number & 0xFFFF, number >> 16):
+            b.goto(untagged, b.call(Helper.SKB_VLAN_PUSH, CONTEXT, tag, half) != 0)
+        b.finish(b.call(Helper.REDIRECT, device, 0))
+    b.delete(layout.RESUME_RECORDS, number)
+    b.goto(failed)
 
 
 def _join_queue(b: StageBuilder, full: Label) -> None:
@@ -125,7 +129,7 @@ def from_worker() -> Builder:
         b.goto(failed, resume.start == GIVEN_UP)
         b.resize(-size - h.ETHERNET_SIZE, failed)
         b.write(ethernet, 0, failed, balanced=True)
-    _resume(b, resume)
+    resume_from(b, resume)
     return b.end()
 
 
@@ -137,11 +141,11 @@ def from_copy() -> Builder:
     b.set(MARK, 0)
     with b.when(resume.start >= LEAVING):
         b.write(resume.source, SOURCE_AT, b.dropped, balanced=True)
-    _resume(b, resume)
+    resume_from(b, resume)
     return b.end()
 
 
-def _resume(b: StageBuilder, resume: Place) -> None:
+def resume_from(b: StageBuilder, resume: Place) -> None:
     """Restores the state from the record, which stays in the scratch area, and goes on."""
     state, dispatch = b.state, resume.dispatch
     b.fill(state, dispatch=dispatch, start=resume.start, budget=resume.budget)

@@ -11,6 +11,7 @@ from flowstream.programs import (
     icmp_error,
     ingress,
     neighbour,
+    queueing,
     recirculate,
     redirect,
     reordering,
@@ -30,7 +31,7 @@ STAGES: dict[Stage, Callable[[], Builder]] = {
     Stage.FROM_TUNNEL: ingress.from_tunnel,
     Stage.PARSE: recirculate.parse,
     Stage.FROM_COPY: recirculate.from_copy,
-    Stage.TO_WORKER: recirculate.to_worker,
+    Stage.HOLD: queueing.hold,
     Stage.FROM_APPLIANCE: appliance.program,
     Stage.FROM_LOWER_NIC: ingress.from_lower_nic,
 }
@@ -44,8 +45,8 @@ def needed_by(modules: Iterable[Module], makes_copies: bool) -> set[Stage]:
     for module in modules:
         if module.changes_frames or module.rewrites:
             needed.add(Stage.PARSE)
-        if module.uses_worker:
-            needed |= {Stage.TO_WORKER, Stage.PARSE}
+        if module.uses_worker or module.holds:
+            needed |= {Stage.HOLD, Stage.PARSE}
         if module.appliance:
             needed.add(Stage.FROM_APPLIANCE)
     return needed

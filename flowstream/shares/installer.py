@@ -190,6 +190,7 @@ class Shares:
     def sweep(self) -> None:
         self._classifier.stop_learning()
         self._sweeper.sweep(self._slots)
+        self._slow_path.queues.sweep(self._slots)
         self._classifier.sweep()
         self.zones.sweep()
 

@@ -146,7 +146,8 @@ class ChainLoader:
         if any(interface.redirects for interface in plan.interfaces):
             return "it has a redirect here"
         for module in plan.modules:
-            if module.captures or module.changes_frames or module.uses_worker or module.appliance:
+            leaves = module.uses_worker or module.holds or module.appliance
+            if module.captures or module.changes_frames or leaves:
                 return f"PM {quoted(module.pm.name)} needs tc"
         if others := {interface.nic for interface in plan.interfaces} - self._xdp_nics:
             return f"{min(others)} is not among xdp-nics"

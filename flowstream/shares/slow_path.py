@@ -23,6 +23,7 @@ from flowstream.host.network import UP, Network
 from flowstream.maps.pins import Pins
 from flowstream.programs import layout, recirculate
 from flowstream.shares.loader import ChainLoader
+from flowstream.shares.queues import Queues
 from flowstream.shares.share import InstalledShare
 from flowstream.shares.worker import MAX_MESSAGE_BYTES, MAX_TABLES, Order
 
@@ -39,13 +40,17 @@ log = logging.getLogger(__name__)
 
 
 class SlowPath:
-    """Starts the worker, tells it of the PMs that use it, and starts it again if it dies."""
+    """Starts the worker, tells it of the PMs that use it, and starts it again if it dies.
+
+    A PM that only holds packets uses it where the kernel's `queues` cannot serve.
+    """
 
     def __init__(
         self, network: Network, pins: Pins, hooks: Hooks, chains: ChainLoader, user: str
     ) -> None:
         self._network, self._pins, self._hooks, self._chains = network, pins, hooks, chains
         self._user = user
+        self.queues = Queues(network, pins, hooks)
         self._users: dict[int, dict[InstalledShare, int]] = {}
         """For each PM's slot, the shares that have that PM, each with its position."""
         self._device: int | None = None
@@ -53,8 +58,10 @@ class SlowPath:
         self._started_at = 0.0
 
     def take(self, share: InstalledShare) -> None:
+        self.queues.take(share)
         for position, module in enumerate(share.plan.modules):
-            if module.uses_worker:
+            holds_here = not self.queues.serves(module)
+            if module.uses_worker or holds_here:
                 slot = share.pm_slots[position]
                 self._users.setdefault(slot, {})[share] = position
                 if self._worker is not None:
@@ -64,10 +71,11 @@ class SlowPath:
                     self._start()
                 except Refusal:
                     # `faults` then names the cause, and tries again.
-                    if not module.can_do_without_worker:
+                    if holds_here or not module.can_do_without_worker:
                         raise
 
     def release(self, share: InstalledShare) -> None:
+        self.queues.release(share)
         for slot in share.pm_slots if self._users else ():
             users = self._users.get(slot, {})
             if users.pop(share, None) is not None and not users:
@@ -76,6 +84,7 @@ class SlowPath:
 
     def faults(self) -> dict[InstalledShare, str]:
         """Logs the worker's warnings, and restarts it. Returns the shares that are without it."""
+        self.queues.mend()
         if self._worker is not None:
             process, channel = self._worker
             while select.select([channel], [], [], 0)[0] and (said := self._listen(channel)):

@@ -1,8 +1,8 @@
 """The worker: a process without privileges, which does for PMs what eBPF cannot.
 
-It holds packets until they are due, answers punted frames, and runs periodic tasks. flowstream
-starts it with a socket for orders, the TAP device and the table of resume records, and it ends with
-flowstream.
+It answers punted frames, runs periodic tasks, and holds the packets for which the kernel has no
+qdisc. flowstream starts it with a socket for orders, the TAP device and the table of resume
+records, and it ends with flowstream.
 """
 
 import contextlib
@@ -31,15 +31,18 @@ from flowsig.pipeline.graph import start_after
 from flowsig.pm.module import Module
 from flowsig.pm.tables import KernelTables
 from flowsig.runtime import privileges
-from flowstream.programs.layout import DEQUEUED, RESUME_RECORD, RESUME_RECORDS
+from flowstream.programs.layout import (
+    DEQUEUED,
+    HELD_BYTES_A_PM,
+    HELD_BYTES_A_TENANT,
+    RESUME_RECORD,
+    RESUME_RECORDS,
+)
 from flowstream.programs.recirculate import GIVEN_UP
 
 MAX_MESSAGE_BYTES = 4096
 MAX_TABLES = 250
 """A message can carry at most 253 descriptors."""
-MAX_HELD_BYTES = 64 << 20
-"""The most that one PM may have held."""
-MAX_HELD_BYTES_A_TENANT = 4 * MAX_HELD_BYTES
 
 _SECOND = 10**9
 _READ_AT_ONCE = 64
@@ -161,8 +164,8 @@ class _Worker:
         if resume["is_punted"]:
             self._answer(resume, frame)
         elif (
-            self._bytes_of_pm[slot] < MAX_HELD_BYTES
-            and self._bytes_of_tenant[tenant] < MAX_HELD_BYTES_A_TENANT
+            self._bytes_of_pm[slot] < HELD_BYTES_A_PM
+            and self._bytes_of_tenant[tenant] < HELD_BYTES_A_TENANT
         ):
             message = _ENVELOPE + row + frame
             self._bytes_of_pm[slot] += len(message)

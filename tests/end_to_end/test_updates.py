@@ -1,11 +1,14 @@
 """A service changes under traffic, and no packet notices."""
 
+import socket
+
 import pytest
 from msgspec.structs import replace
 
 from tests.end_to_end.domain import GUARD, PLATFORMS, Domain, deletion, route, setup
 from tests.end_to_end.probes import kernel_entries
 from tests.end_to_end.steady import Steady
+from tests.lab import SERVER
 
 WALL = ("Firewall", GUARD)
 VERSIONS = {
@@ -85,3 +88,29 @@ def test_the_steady_traffic_tells_what_goes_wrong(lab):
         assert way.last_missing == way.sent - 1
     with pytest.raises(AssertionError):
         traffic.assert_flawless()
+
+
+def test_a_shapers_queue_outlasts_an_update_and_a_stop_of_the_daemons(lab):
+    def shaped(rate):
+        return setup(0, route(pms={"core": [("Shaper", f"{rate}, BURST 0, CAPACITY 60")]}))
+
+    def send(count):
+        for _ in range(count):
+            client.send(bytes(1000))
+
+    def receives(count):
+        return [len(server.recv(2000)) for _ in range(count)] == [1000] * count
+
+    lab.do(shaped("40kBps"))
+    lab.await_traffic([0])
+    server, client = (lab.socket(each, kind=socket.SOCK_DGRAM) for each in ("server", "client"))
+    server.bind((SERVER, 0))
+    server.settimeout(10)
+    client.connect(server.getsockname())
+    send(50)
+    lab.do(shaped("400kBps"))
+    assert receives(50)
+    send(25)
+    lab.kill("core")
+    send(25)
+    assert receives(50)

@@ -64,9 +64,12 @@ SERVICE_TABLES = (
     layout.FAILED,
     layout.APPLIANCES,
     layout.REPLY_ENTRIES,
+    layout.QUEUED,
+    layout.CLASSES,
 )
 _TRACKED = (conntrack.CONNECTIONS, conntrack.SLOTS, conntrack.ZONES, conntrack.FULL)
 _SOL_PACKET, _AUXDATA, _IGNORE_OUTGOING, _HAS_TAG = 263, 8, 23, 0x10
+_SNDBUFFORCE = 32
 _numbers = itertools.count(1)
 
 
@@ -150,6 +153,8 @@ class Tap:
         self.socket = node.socket(socket.AF_PACKET, socket.SOCK_RAW)
         self.socket.setsockopt(_SOL_PACKET, _IGNORE_OUTGOING, 1)
         self.socket.setsockopt(_SOL_PACKET, _AUXDATA, 1)
+        # A frame that waits in a platform's qdisc still counts against its sender's buffer.
+        self.socket.setsockopt(socket.SOL_SOCKET, _SNDBUFFORCE, 2**29)
         self.socket.bind((nic, 3))
 
     def send(self, *frames):

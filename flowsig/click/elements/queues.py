@@ -21,7 +21,7 @@ _MAX_DELAY = 3600 * a.SECOND
 
 
 class _Pacer(Element):
-    uses_worker = True
+    delays = True
     keeps = 0
     """How many packets Click's element keeps, beside those in the queue."""
 
@@ -35,8 +35,11 @@ class _Pacer(Element):
         self.put_off(ctx, line, due)
         b.set(ctx.annotations.due, due)
         if self._is_last:
-            pacing.wait(ctx.pm, line, due, now, ctx.step(self._resume))
+            self.wait(ctx, line, due, now)
         self.go_on(ctx)
+
+    def wait(self, ctx: ElementContext, line: Place, due: Place, now: Place) -> None:
+        pacing.wait(ctx.pm, line, due, now, ctx.step(self._resume))
 
     def put_off(self, ctx: ElementContext, line: Place, due: Place) -> None:
         raise NotImplementedError
@@ -45,7 +48,7 @@ class _Pacer(Element):
         ctx.send(0)
 
     def _resume(self, ctx: ElementContext) -> None:
-        pacing.release(ctx.b, ctx.state(pacing.LINE))
+        pacing.release(ctx.pm, ctx.state(pacing.LINE))
         self.go_on(ctx)
 
 
@@ -143,8 +146,29 @@ class Shaper(_Pacer, Rated):
 
     keywords = ""
 
+    def link(self) -> None:
+        super().link()
+        self._burst = self.burst if self.pulls else 0
+        pacers = (each for each in self.router.elements.values() if isinstance(each, _Pacer))
+        follows_another = any(self in _pacers(each) for each in pacers if not each.pulls)
+        if self.in_bytes and self._is_last and not (follows_another or self.leads_to_host):
+            self.queues = pacing.rates_for(self.rate, self._burst)
+            self.delays = not self.queues
+
     def put_off(self, ctx: ElementContext, line: Place, due: Place) -> None:
-        pacing.take_turn(ctx.b, line, due, self.cost(ctx), self.burst if self.pulls else 0)
+        pacing.take_turn(ctx.b, line, due, self.cost(ctx), self._burst)
+
+    def wait(self, ctx: ElementContext, line: Place, due: Place, now: Place) -> None:
+        if ctx.start != 0:
+            # A qdisc would count the bytes that Click has stripped.
+            self.queues, self.delays = (), True
+        if not (self.queues and ctx.pm.has_qdiscs):
+            super().wait(ctx, line, due, now)
+            return
+        earlier = (each for each in self.router.elements.values() if each.index < self.index)
+        rate, resumed = sum(len(each.queues) for each in earlier), ctx.step(self._resume)
+        pacing.wait(ctx.pm, line, due, now, resumed, rate)
+        pacing.prime(ctx.pm, line, now, resumed, rate, self._burst)
 
 
 class BandwidthShaper(Shaper):

@@ -12,6 +12,7 @@ from flowsig.compiler.ir.values import (
     PACKET_LENGTH,
     SEGMENT_SIZE,
     Operand,
+    Place,
 )
 
 _AFTER_ETHERNET, _KEEP_SEGMENT_SIZE = 1, 1
@@ -33,6 +34,18 @@ def retype(b: Builder) -> None:
         b.emit(s.KernelCall(Helper.SKB_VLAN_PUSH, arguments, None))
     for _ in range(2):
         b.emit(s.KernelCall(Helper.SKB_VLAN_POP, (CONTEXT,), None))
+
+
+def pass_as_ip(b: Builder, ethertype: Place, stand_in: Place, failed: Label) -> None:
+    """Makes the kernel take any frame for IP. The two places are BE16 variables to work in."""
+    is_ip = Label()
+    b.goto(is_ip, KNOWN_ETHERTYPE.among(*map(on_the_wire, (h.ETHERTYPE_IP4, h.ETHERTYPE_IP6))))
+    b.emit(s.Read(ethertype, h.ETHERTYPE_AT, 2, failed))
+    b.set(stand_in, h.ETHERTYPE_IP4)
+    b.write(stand_in, h.ETHERTYPE_AT, failed)
+    retype(b)
+    b.write(ethertype, h.ETHERTYPE_AT, failed)
+    b.mark(is_ip)
 
 
 def in_tc(statement: s.Resize | s.SetLength) -> list[Statement]:
@@ -63,14 +76,7 @@ def _resize(b: Builder, resize: s.Resize) -> None:
     is_short = length < h.ETHERNET_SIZE + h.IP6.size
     with b.when(is_short):
         call(Helper.SKB_CHANGE_TAIL, PACKET_LENGTH + h.IP6.size, 0)
-    is_ip = Label()
-    b.goto(is_ip, KNOWN_ETHERTYPE.among(*map(on_the_wire, (h.ETHERTYPE_IP4, h.ETHERTYPE_IP6))))
-    b.emit(s.Read(ethertype, h.ETHERTYPE_AT, 2, failed))
-    b.set(stand_in, h.ETHERTYPE_IP4)
-    b.write(stand_in, h.ETHERTYPE_AT, failed)
-    retype(b)
-    b.write(ethertype, h.ETHERTYPE_AT, failed)
-    b.mark(is_ip)
+    pass_as_ip(b, ethertype, stand_in, failed)
     left = resize.change
     while step := max(-_MAX_AT_ONCE, min(left, _MAX_AT_ONCE)):
         call(Helper.SKB_ADJUST_ROOM, step, _AFTER_ETHERNET, _KEEP_SEGMENT_SIZE)

@@ -169,6 +169,7 @@ HAS_OUTER_TAG = Place(CONTEXT, 20, U32)
 OUTER_TAG = Place(CONTEXT, 24, U32)
 OUTER_TAG_TYPE = Place(CONTEXT, 28, U32)
 """That tag's ethertype, in the byte order of the wire."""
+PRIORITY = Place(CONTEXT, 32, U32)
 ARRIVAL_IFINDEX = Place(CONTEXT, 40, U32)
 SEGMENT_SIZE = Place(CONTEXT, 176, U32)
 """Not 0 if the packet stands for several (GSO): the payload that each of them will have."""

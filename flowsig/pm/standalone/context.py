@@ -12,6 +12,7 @@ from flowsig.nslp.model import Direction
 from flowsig.pm.module import (
     ANNOTATION_BYTES,
     MAX_COUNTERS,
+    NO_RATE,
     SCRATCH_BYTES,
     Arrival,
     Module,
@@ -83,6 +84,7 @@ class StandaloneContext:
     """Every ingress port leads to every egress port. A port's number is that of its arrival."""
 
     queue_ahead = 0
+    has_qdiscs = False
 
     def __init__(self, module: Module) -> None:
         self.b = b = Builder()
@@ -145,7 +147,7 @@ class StandaloneContext:
     def copy(self, point: Point) -> None:
         self._keep(self._number(point))
 
-    def hold(self, point: Point, until: Operand) -> None:
+    def hold(self, point: Point, until: Operand, rate: int = NO_RATE) -> None:
         self.b.set(self._run.until, until)
         self._end(Fate.HELD, self._number(point))
 

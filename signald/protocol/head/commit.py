@@ -1,7 +1,9 @@
 """The second phase at the head: tells each platform the decision until it has confirmed it."""
 
+from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import Platform
-from flowsig.nslp.nni import Abort, Decision, Report
+from flowsig.nslp.nni import Abort, Decision, Record, Report
+from flowsig.pm.module import MAX_DRAIN_SECONDS
 from signald.protocol.core.environment import Environment
 from signald.protocol.core.events import Drained, Heard
 from signald.protocol.core.state import Phase, Service
@@ -9,6 +11,8 @@ from signald.protocol.head import repair
 from signald.protocol.head.context import HeadContext
 
 DRAIN_SECONDS = 0.25
+_MAX_DRAINING = 16
+"""With more old generations than this, the head no longer waits for their shapers."""
 BEHIND = "knows a later decision than the head's store; run `sigmgr recover` on the head"
 
 
@@ -105,7 +109,16 @@ def _start_draining(head: HeadContext, service: Service) -> None:
     record = service.record
     is_draining = any(stamp == record.decided for _, stamp in service.at_head.drains)
     if record.keep_from < record.decided and not is_draining:
-        service.at_head.drains.append((head.env.now() + DRAIN_SECONDS, record.decided))
+        service.at_head.drains.append((head.env.now() + _drain_seconds(record), record.decided))
+
+
+def _drain_seconds(record: Record) -> float:
+    """Returns how long a packet may be under way in the old generations, also in their shapers."""
+    old = [each.fpr for each in record.generations if each.stamp < record.decided]
+    if len(old) > _MAX_DRAINING:
+        return DRAIN_SECONDS
+    holds = (sum(catalogue.longest_hold(fpro.pms) for fpro in fpr.fpros) for fpr in old)
+    return min(DRAIN_SECONDS + max(holds, default=0), MAX_DRAIN_SECONDS)
 
 
 def drained(head: HeadContext, service: Service) -> Drained | None:

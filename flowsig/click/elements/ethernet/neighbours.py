@@ -62,7 +62,7 @@ class Querier(Element, abstract=True):
     ports = "2/1-2"
     positional = "IP ETH"
     counted = ("queries", "responses", "drops")
-    uses_worker = needs_wire = True
+    delays = needs_wire = True
     ethertype = h.ETHERTYPE_IP4
 
     def configure(self, args: a.Arguments) -> None:
