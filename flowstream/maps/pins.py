@@ -24,6 +24,7 @@ from flowstream.programs import ingress, layout
 from flowstream.programs import xdp as xdp_programs
 from flowstream.programs.shared import AT_START, STAGES
 
+MAX_KEPT_PROGRAMS = 32
 _MOUNT_SOURCE = "flowsig-pins"
 
 
@@ -98,6 +99,8 @@ class Pins:
         self._maps = {table.name: folder.open(table) for table in layout.ALL}
         self._descriptors = {name: each.descriptor for name, each in self._maps.items()}
         self._stages: set[layout.Stage] = set()
+        self._kept: dict[tuple[Code, Hook], Program] = {}
+        """The programs that `load_kept` was last asked for, the latest at the end."""
         self.need(AT_START)
         self._dispatchers: dict[Callable[[], Builder], Program] = {}
         self.nic_dispatcher = self.dispatcher(ingress.from_nic)
@@ -130,7 +133,7 @@ class Pins:
             self._stages.add(stage)
 
     def close(self) -> None:
-        for program in self._dispatchers.values():
+        for program in (*self._dispatchers.values(), *self._kept.values()):
             program.close()
         if self.xdp_dispatcher is not None:
             self.xdp_dispatcher.close()
@@ -146,3 +149,15 @@ class Pins:
         if kind is Hook.XDP:
             descriptors[layout.PROGRAMS.name] = descriptors[layout.XDP_PROGRAMS.name]
         return Program.load(name, code.link(descriptors), code.callbacks, kind)
+
+    def load_kept(self, name: str, code: Code, kind: Hook) -> Program:
+        """Like `load`, for code that uses only the shared maps. The caller must not close it.
+
+        The verifier takes longer than all else in a set-up. So the latest programs stay loaded,
+        used or not, until this process ends.
+        """
+        program = self._kept.pop((code, kind), None) or self.load(name, code, kind=kind)
+        self._kept[code, kind] = program
+        if len(self._kept) > MAX_KEPT_PROGRAMS:
+            self._kept.pop(next(iter(self._kept))).close()
+        return program

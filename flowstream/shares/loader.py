@@ -131,6 +131,10 @@ class ChainLoader:
     def _load_parts(
         self, share: InstalledShare, hook: Hook, made: Compiled, maps: dict[str, Map]
     ) -> None:
+        if not maps:
+            program = self._pins.load_kept("fs_chain", made.parts[0], hook)
+            self._pins[_PROGRAMS[hook]][u32(share.program)] = u32(program.descriptor)
+            return
         descriptors = {name: each.descriptor for name, each in maps.items()}
         for index, code in reversed(list(enumerate(made.parts))):
             with self._pins.load("fs_chain", code, descriptors, hook) as program:

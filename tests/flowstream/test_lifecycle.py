@@ -16,6 +16,7 @@ from flowsig.fpr.share import share_of
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Action, ActionKind, Direction, Interface
 from flowsig.runtime.errors import StartError
+from flowstream.maps import pins
 from tests.flowstream.rig import Rig, in_a_row, wait_until, wall, with_fpro, with_interface
 
 MIRROR = ("mirror", "Mirror", "udp port 7")
@@ -23,7 +24,7 @@ HOOKS = pytest.mark.parametrize("hook", ["auto", "tc"])
 
 
 def chain_programs(node):
-    """The ids of those in its program array, as bpftool sees them."""
+    """The ids of those that it has loaded, as bpftool sees them."""
     loaded = json.loads(node.run("bpftool -j prog show"))
     state = json.loads(node.run(f"bpftool -j map show pinned {node.pin_dir}/v2/fs_state"))["id"]
     return [p["id"] for p in loaded if p.get("name") == "fs_chain" and state in p["map_ids"]]
@@ -190,13 +191,26 @@ def test_updates_lose_no_packet_and_unchanged_pms_keep_their_state(three):
     assert [each.active for each in three.head.do(api.List()).shares] == [True]
 
 
-def test_equal_chains_share_a_program_that_goes_with_the_last(one):
-    services = [one.set_up([wall("tcp")], only=f"udp dst port {n}", service=f"{n}") for n in (7, 8)]
-    wait_until(lambda: len(chain_programs(one.head)) == 1)
-    one.remove(services[0])
-    assert one.echoes(8)
-    one.remove(services[1])
-    wait_until(lambda: chain_programs(one.head) == [])
+def test_equal_chains_share_a_program_and_a_few_unused_ones_are_kept(monkeypatch):
+    monkeypatch.setattr(pins, "MAX_KEPT_PROGRAMS", 2)
+    with Rig(1) as rig:
+        pms = [wall("tcp")]
+        services = [rig.set_up(pms, only=f"udp dst port {n}", service=f"{n}") for n in (7, 8)]
+        (program,) = chain_programs(rig.head)
+        rig.remove(services[0])
+        assert rig.echoes(8)
+        rig.remove(services[1])
+        assert rig.blocks(8)
+        rig.set_up(pms, only="udp dst port 7")
+        assert rig.echoes(7) and chain_programs(rig.head) == [program]
+        for port in range(4):
+            rig.remove(rig.set_up([wall(f"tcp port {port}")], only="tcp", service="brief"))
+        # The one in use is no longer among those that are kept, and must stay all the same.
+        wait_until(lambda: len(chain_programs(rig.head)) == 3)
+        assert rig.echoes(7)
+        rig.head.stop()
+        wait_until(lambda: chain_programs(rig.head) == [program])
+        rig.head.start()
 
 
 @HOOKS
