@@ -6,6 +6,8 @@ All else is the daemon's own: the Inter-AS NNI, planning, bookings and the SQLit
 from __future__ import annotations
 
 import asyncio
+import base64
+import hashlib
 import itertools
 import socket
 from contextlib import AsyncExitStack
@@ -82,6 +84,9 @@ class StandIns:
         """An async function, which may give a cause to refuse with."""
 
     async def send(self, head, request):
+        if isinstance(request, uni.KeysRequest):
+            key = base64.b64encode(hashlib.sha256(request.border.encode()).digest()).decode()
+            return uni.Reply("", uni.Outcome.DONE, keys=(uni.KeyInfo(request.border, key, 21820),))
         if isinstance(request, uni.DeleteRequest):
             self.running.pop(request.flow, None)
         elif self.before_setup and (cause := await self.before_setup()):

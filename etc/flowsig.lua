@@ -210,6 +210,7 @@ local OBJECTS = {
         [7] = { "remarks", "Remark" },
         [8] = { "is_current", "flag" },
         [9] = { "outdated", "text" },
+        [12] = { "cannot_seal", "text" },
     },
     Abort = {
         [1] = { "key", "ServiceKey" },

@@ -128,6 +128,7 @@ TRANSITIONS: dict[Phase, dict[type, Transition]] = {
         events.Hashed: Transition(coordinator.take_hashed, (PREPARING, IDLE)),
         events.Reviewed: Transition(coordinator.take_review, (PREPARING, IDLE)),
         events.Checked: Transition(coordinator.take_ruling, (PREPARING, IDLE)),
+        events.Keyed: Transition(coordinator.take_keys, (PREPARING, IDLE)),
     },
     PREPARING: {
         **_AT_HEAD,

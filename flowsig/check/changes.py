@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from ipaddress import ip_address
 
 from flowsig import pattern
-from flowsig.fpr import traffic
+from flowsig.fpr import protection, traffic
 from flowsig.fpr.actions import INNER_TUNNELS
 from flowsig.fpr.standby import switched
 from flowsig.middleboxes import catalogue
@@ -17,7 +17,10 @@ _TAKING = (ActionKind.FILTER, ActionKind.ATTRACT_DNS)
 
 
 def refusal(fpr: Fpr, current: Fpr | None) -> str:
-    """Says why a PM or a pattern that this FPR adds or changes is refused. A moved PM never is."""
+    """Says why a PM, pattern or border that this FPR adds or changes is refused.
+
+    A moved PM never is.
+    """
     judged = {(pm.type, pm.config) for pm in all_pms(current)} if current else set()
     for pm in all_pms(fpr):
         if (pm.type, pm.config) not in judged and (cause := catalogue.refusal(pm)):
@@ -27,7 +30,7 @@ def refusal(fpr: Fpr, current: Fpr | None) -> str:
     for place, text in _patterns(fpr):
         if text not in known and (cause := pitfall(text)):
             return f"{place} {quoted(text)}: {cause}"
-    return ""
+    return protection.unstated_border(fpr, current)
 
 
 def losses(fpr: Fpr, current: Fpr | None) -> Iterator[str]:

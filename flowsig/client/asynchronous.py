@@ -84,6 +84,8 @@ class AsyncClient:
     counters = _awaited(Client.counters)
     rates = _awaited(Client.rates)
     graph = _awaited(Client.graph)
+    keys = _awaited(Client.keys)
+    border_key = _awaited(Client.border_key)
     broker_status = _awaited(Client.broker_status)
     drain = _awaited(Client.drain)
     undrain = _awaited(Client.undrain)

@@ -218,6 +218,14 @@ class Client:
         assert fpr
         return as_svg(fpr) if svg else "\n".join(as_text(fpr))
 
+    def keys(self, *, renew: bool = False) -> tuple[uni.KeyInfo, ...]:
+        """Lists the platform's public WireGuard keys. `renew` retires all but those of borders."""
+        return checked(self.send(uni.KeysRequest(renews=renew))).keys
+
+    def border_key(self, address: str, *, renew: bool = False) -> uni.KeyInfo:
+        """Returns the platform's key for borders at this address. `renew` makes a new one."""
+        return checked(self.send(uni.KeysRequest(border=address, renews=renew))).keys[0]
+
     def broker_status(self) -> broker_api.Reply:
         """Returns the broker's `platforms`, `links` and `services`."""
         return checked(self.ask(broker_api.Show()))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from flowsig import pattern
+from flowsig.fpr import protection
 from flowsig.fpr.errors import InvalidFpr
 from flowsig.nslp.model import DEFAULT_DNS_TTL, Action, ActionKind, Direction
 from flowsig.text import address_and_port, quoted
@@ -27,7 +28,7 @@ class Part(NamedTuple):
     field: str
     """The field of `Action` that it sets."""
     about: str
-    default: int | None = None
+    default: int | str | None = None
     """Without a default, the key is required."""
 
 
@@ -87,6 +88,11 @@ def _check_reroute(action: Action) -> None:
 def _check_dns(action: Action) -> None:
     _require(_HOSTNAME.fullmatch(action.hostname), f"{quoted(action.hostname)} is not a host name")
     _require(0 <= action.ttl <= MAX_TTL, f"the TTL must be 0 to {MAX_TTL}")
+
+
+def _check_border(action: Action) -> None:
+    _require(0 < action.tunnel_id <= MAX_TUNNEL_ID, f"the tunnel id must be 1 to {MAX_TUNNEL_ID}")
+    protection.check_border(action)
 
 
 # A service file's actions come into the FPR in this order, so a new one goes at the end.
@@ -185,22 +191,39 @@ ACTIONS = {
         not_in_wire="a wire has no address",
     ),
     ActionKind.TUN_BORDER: ActionType(
-        {"EXTERNAL-INTERFACE": "interface", "PEER-ADDRESS": "address", "TUNNEL-ID": "tunnel_id"},
+        {
+            "EXTERNAL-INTERFACE": "interface",
+            "PEER-ADDRESS": "address",
+            "TUNNEL-ID": "tunnel_id",
+            "[SECRET]": "secret",
+            "[OWN-KEY": "own_key",
+            "PEER-KEY": "peer_key",
+            "PEER-PORT]": "peer_port",
+        },
         "Begin or end the route in a tunnel to another domain",
         lambda action: f"with {action.address}, id {action.tunnel_id}",
-        "The other domain's service names this interface's address, and the same id.",
+        "The other domain's service names this interface's address, and the same id and secret. "
+        "SECRET is 16 random hexadecimal digits, or the word open; a new border needs either. "
+        "With the public keys of both ends, which border-key shows, the tunnel is encrypted.",
         key=FileKey(
             "border",
             "Begin or end the route in a tunnel to another domain.",
             parts={
                 "peer": Part("address", "The address of the tunnel's other end."),
                 "id": Part("tunnel_id", "The tunnel's id, which the other domain names too."),
+                "secret": Part(
+                    "secret",
+                    "16 random hexadecimal digits that the other domain has too, or `open`. "
+                    "A new border needs it.",
+                    "",
+                ),
+                "own-key": Part("own_key", "To encrypt: what `border-key` shows here.", ""),
+                "peer-key": Part("peer_key", "To encrypt: what `border-key` shows there.", ""),
+                "peer-port": Part("peer_port", "To encrypt: the port of `peer-key`.", 0),
             },
             repeats=False,
         ),
-        check=lambda action: _require(
-            0 < action.tunnel_id <= MAX_TUNNEL_ID, f"the tunnel id must be 1 to {MAX_TUNNEL_ID}"
-        ),
+        check=_check_border,
         has_address=True,
         is_tunnel=True,
         hides_origin=True,
@@ -222,6 +245,9 @@ def with_fields(action: Action, values: Mapping[str, object]) -> Action:
     fields = {**ACTIONS[action.kind].defaults, **values}
     if isinstance(destination := fields.pop("destination", None), tuple):
         fields["address"], fields["port"] = destination
+    if isinstance(secret := fields.get("secret"), str):
+        is_open = secret.lower() == protection.OPEN
+        fields |= {"secret": "" if is_open else secret.lower(), "is_open": is_open}
     return replace(action, **fields)
 
 
@@ -231,10 +257,13 @@ def as_written(action: Action, key: FileKey) -> object:
     def value(field: str) -> object:
         if field == "destination":
             return address_and_port(action.address, action.port)
+        if field == "secret":
+            return protection.OPEN if action.is_open else protection.fingerprint(action.secret)
         found = getattr(action, field)
         return found.strip() if field == "pattern" else found
 
     others = (part for part in key.parts.values() if part.field != key.short)
     if key.short and all(value(part.field) == part.default for part in others):
         return value(key.short)
-    return {name: value(part.field) for name, part in key.parts.items()}
+    values = {name: value(part.field) for name, part in key.parts.items()}
+    return {name: each for name, each in values.items() if each != key.parts[name].default}

@@ -2,13 +2,14 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from flowsig.fpr.errors import InvalidFpr
 from flowsig.nslp.model import Action, ActionKind, Fpr, Fpro
+from flowsig.nslp.uni import Protection, TunnelInfo
 from flowsig.text import quoted
 
 OPEN = "open"
@@ -46,7 +47,7 @@ def check_border(action: Action) -> None:
     if not (all(keys) and 0 < action.peer_port < 65536 and secret):
         raise InvalidFpr("an encrypted border needs a secret, both ends' keys and the peer's port")
     if not all(map(is_public_key, keys)) or action.own_key == action.peer_key:
-        raise InvalidFpr("it needs two different public keys, as `key-make` prints them")
+        raise InvalidFpr("it needs two different public keys, as `border-key` prints them")
 
 
 def borders(fpr: Fpr) -> Iterator[tuple[Fpro, Action]]:
@@ -59,7 +60,7 @@ def borders(fpr: Fpr) -> Iterator[tuple[Fpro, Action]]:
 def check_encryption(fpr: Fpr) -> None:
     """Raises InvalidFpr if a route that is to be encrypted has a border in the clear."""
     for _, border in borders(fpr):
-        if (fpr.encrypt or border.encrypt) and not border.own_key:
+        if fpr.encrypt and not border.own_key:
             raise InvalidFpr(f"encrypt needs the keys of the border {quoted(border.name)}")
 
 
@@ -77,6 +78,33 @@ def encrypted_ends(fpr: Fpr) -> list[End]:
                 ends.append(End(near.platform.name, near.interface(action.interface).address))
                 ends.append(End(far.platform.name, far.interface(action.other_interface).address))
     return list(dict.fromkeys(ends))
+
+
+def described(fpr: Fpr, why_open: str, wireguards: Mapping[str, str]) -> Iterator[TunnelInfo]:
+    """Says how each tunnel is protected. Without `why_open`, those within the route are sealed.
+
+    `wireguards` has the WireGuard that each platform uses, as far as that is known.
+    """
+
+    def encrypted(*ends: Fpro) -> tuple[Protection, str]:
+        known = {e.platform.name: used for e in ends if (used := wireguards.get(e.platform.name))}
+        if len(known) == len(ends) and len(kinds := set(known.values())) == 1:
+            return Protection.ENCRYPTED, kinds.pop()
+        return Protection.ENCRYPTED, ", ".join(f"{used} on {name}" for name, used in known.items())
+
+    for position, fpro in enumerate(fpr.fpros):
+        for action in fpro.actions:
+            if action.kind is ActionKind.TUN_DOWNSTREAM:
+                far = fpr.fpros[position + 1]
+                peer, cause = far.platform.name, why_open
+                state = encrypted(fpro, far) if is_encrypted(fpr, action) else None
+            elif action.kind is ActionKind.TUN_BORDER:
+                peer, cause = action.address, "" if action.secret else "the border has no secret"
+                state = encrypted(fpro) if action.own_key else None
+            else:
+                continue
+            state = state or (Protection.OPEN if cause else Protection.SEALED, cause)
+            yield TunnelInfo(fpro.platform.name, action.interface, peer, *state)
 
 
 def unstated_border(fpr: Fpr, current: Fpr | None) -> str:
@@ -123,10 +151,11 @@ def revealed(fpr: Fpr, source: Fpr | None) -> Fpr:
     return _with_secrets(fpr, lambda border: known.get(border.secret, border.secret))
 
 
-def still_hidden(fpr: Fpr) -> str:
-    """Says why a route cannot run that has a fingerprint in place of a secret."""
+def unknown_secret(fpr: Fpr, current: Fpr | None) -> str:
+    """Says why a route is refused that has the fingerprint of a secret that `current` lacks."""
+    known = {fingerprint(each.secret) for _, each in borders(current)} if current else ()
     for _, border in borders(fpr):
-        if border.secret.startswith(HIDDEN):
+        if border.secret.startswith(HIDDEN) and border.secret not in known:
             return (
                 f"the border {quoted(border.name)} has only the fingerprint of a secret, "
                 "and the running service has no such secret; write the secret itself"
@@ -140,18 +169,29 @@ def _with_secrets(fpr: Fpr, secret_of: Callable[[Action], str]) -> Fpr:
     return _with_actions(fpr, lambda e: replace(e, secret=secret_of(e)) if e.secret else e)
 
 
+def encrypted_at(fpr: Fpr, egresses: Collection[str]) -> Fpr:
+    """Returns the route with the tunnels from these egresses marked for encryption."""
+
+    def marked(action: Action) -> Action:
+        is_meant = action.kind is ActionKind.TUN_DOWNSTREAM and action.interface in egresses
+        return replace(action, encrypt=True) if is_meant else action
+
+    return _with_actions(fpr, marked) if egresses else fpr
+
+
+def check_encrypted_at(fpr: Fpr, egress: str) -> None:
+    """Raises InvalidFpr unless what leaves by this egress is encrypted."""
+    actions = (e for fpro in fpr.fpros for e in fpro.actions if e.interface == egress)
+    if not any(each.encrypt or each.own_key for each in actions):
+        raise InvalidFpr(f"to encrypt, {quoted(egress)} needs a tunnel, or a border with keys")
+
+
 def protected_like(completed: Fpr, asked: Fpr) -> Fpr:
     """Gives a route that a helper has completed all the protection that was asked for."""
-    wanted = {action.name: action for fpro in asked.fpros for action in fpro.actions}
-    egresses = {each.interface for each in wanted.values() if each.encrypt}
-
-    def restored(action: Action) -> Action:
-        if action.kind is ActionKind.TUN_BORDER:
-            return wanted.get(action.name, action)
-        is_marked = action.kind is ActionKind.TUN_DOWNSTREAM and action.interface in egresses
-        return replace(action, encrypt=True) if is_marked else action
-
-    return replace(_with_actions(completed, restored), encrypt=completed.encrypt or asked.encrypt)
+    stated = {border.name: border for _, border in borders(asked)}
+    fpr = _with_actions(completed, lambda action: stated.get(action.name, action))
+    egresses = {e.interface for fpro in asked.fpros for e in fpro.actions if e.encrypt}
+    return replace(encrypted_at(fpr, egresses), encrypt=completed.encrypt or asked.encrypt)
 
 
 def _with_actions(fpr: Fpr, change: Callable[[Action], Action]) -> Fpr:

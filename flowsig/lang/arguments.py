@@ -185,6 +185,8 @@ ARGUMENTS = {
     "NEXT-HOP": Argument(_address),
     "PEER-ADDRESS": Argument(_address),
     "TUNNEL-ID": _number("a tunnel id", 1, MAX_TUNNEL_ID),
+    **dict.fromkeys(("SECRET", "OWN-KEY", "PEER-KEY"), Argument(_as_typed)),
+    "PEER-PORT": _number("a port", 1, 65535),
     "ADDRESS[:PORT]": Argument(_destination),
     "PORT": _number("a port", 1, 65535),
     "PORT-NUMBER": _number("a port number", 0, MAX_PORT_NUMBER),

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from flowsig.fpr import protection
 from flowsig.fpr.validate import InvalidFpr, validate
 from flowsig.lang.errors import CommandError, Place
 from flowsig.lang.reading import check_size
@@ -73,6 +74,9 @@ class FprEntry(Struct, frozen=True):
     """Pairs of platform and standby."""
     expectations: Mapping[Expected, Place | None] = {}
     drops_expectations: bool = False
+    encrypt: bool = False
+    encrypted: tuple[str, ...] = ()
+    """The egresses whose tunnels are encrypted, even without `encrypt`."""
 
     @property
     def members(self) -> tuple[str, ...]:
@@ -218,7 +222,9 @@ class DataModel:
             return self.fpro(platform, [action for at, action in entry.actions if at == platform])
 
         standbys = (Standby(platform, fpro(standby)) for platform, standby in entry.standbys)
-        return Fpr(name, tuple(map(fpro, entry.platforms)), tuple(standbys), (*entry.expectations,))
+        fpros, expectations = tuple(map(fpro, entry.platforms)), tuple(entry.expectations)
+        fpr = Fpr(name, fpros, tuple(standbys), expectations, encrypt=entry.encrypt)
+        return protection.encrypted_at(fpr, entry.encrypted)
 
     def origins(self, name: str) -> Origins:
         """Returns where each part of an FPR was defined, for the checker's reports."""
@@ -245,6 +251,8 @@ class DataModel:
                 self._check_peer_is_defined(action)
         try:
             validate(fpr)
+            for egress in self.fprs[name].encrypted:
+                protection.check_encrypted_at(fpr, egress)
         except InvalidFpr as error:
             raise CommandError(f"FPR {quoted(name)}: {error}") from None
         return fpr

@@ -63,6 +63,8 @@ class Intent(Struct, frozen=True, omit_defaults=True):
     """What must hold of the service. None keeps the expectations in force."""
     confined_to: tuple[str, ...] = ()
     """The tenant's prefixes, once the tenant itself has sent it. Only the broker sets them."""
+    encrypt: bool = False
+    """All its tunnels go through WireGuard, in every domain."""
 
     def following(self, current: Intent | None) -> Intent:
         """Returns what is asked for, given that `current` is in force."""

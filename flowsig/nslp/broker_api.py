@@ -15,6 +15,8 @@ from flowsig.nslp.uni import Outcome
 from flowsig.text import quoted
 
 VERSION = 1
+ENCRYPTING_VERSION = 2
+"""That of a request whose intent has `encrypt`, so that a broker which would ignore it refuses."""
 HEARTBEAT = 0.5
 """Seconds between a platform's registrations."""
 MAX_NAME_LENGTH = 128
@@ -146,13 +148,15 @@ class _Versioned(Struct):
 
 def encode(message: Request | Reply) -> bytes:
     """Returns a message as one line of JSON."""
+    if isinstance(message, Send | Propose) and message.intent.encrypt:
+        message = msgspec.structs.replace(message, version=ENCRYPTING_VERSION)
     return msgspec.json.encode(message) + b"\n"
 
 
 def _decode(line: bytes, kind: object) -> object:
     try:
         version = msgspec.json.decode(line, type=_Versioned).version
-        if version == VERSION:
+        if version in (VERSION, ENCRYPTING_VERSION):
             return msgspec.json.decode(line, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise DecodeError(f"not a message of the broker's API: {error}") from None

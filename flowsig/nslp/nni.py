@@ -49,6 +49,8 @@ class Vote(Object, frozen=True):
     """The sender is later than 2b4f961: it tests premises, and takes a direct Prepare."""
     outdated: Annotated[str, Tag(9, optional=True)] = ""
     """With a yes: the first of the platforms that it speaks for that is not current."""
+    cannot_seal: Annotated[str, Tag(12, optional=True)] = ""
+    """With a yes: the first of those platforms that would ignore the tunnels' secrets."""
 
 
 class Abort(Object, frozen=True):

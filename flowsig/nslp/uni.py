@@ -13,7 +13,9 @@ MAX_ID_LENGTH = 128
 CAPTURE_END = 2**62
 """A position that no capture reaches."""
 RELEASED = "its broker has deleted this service"
-"""The cause of a refusal that brokers act on, so its wording is part of the protocol."""
+CANNOT_ENCRYPT = "its platform plugin does not say that it can encrypt"
+NO_BORDER_KEY = "this host does not have the border's key"
+"""The causes that brokers act on, so their wording is part of the protocol."""
 
 
 class Request(Object, frozen=True, kw_only=True):

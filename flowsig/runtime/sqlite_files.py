@@ -1,4 +1,4 @@
-"""Keeps a store that is replaced or damaged under another name."""
+"""The files of an SQLite store: who may read them, and where a replaced or damaged one goes."""
 
 import contextlib
 import os
@@ -18,3 +18,14 @@ def put_aside(path: Path, why: str) -> Path:
         with contextlib.suppress(FileNotFoundError):
             os.rename(f"{path}{ending}", f"{aside}{ending}")
     return aside
+
+
+def keep_private(path: Path) -> None:
+    """Creates a database if need be, and lets only its owner read it and its journal files.
+
+    Stores hold the tunnels' secrets. SQLite gives new journal files the database's mode.
+    """
+    os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+    for ending in ("", "-wal", "-shm"):
+        with contextlib.suppress(FileNotFoundError):
+            os.chmod(f"{path}{ending}", 0o600)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from flowsig.fpr.protection import is_public_key
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import ServiceKey
-from flowsig.nslp.uni import KeyInfo
+from flowsig.nslp.uni import NO_BORDER_KEY, KeyInfo
 from flowsig.pipeline.errors import Refusal
 from flowstream.host.network import UP, Carrier, Network
 from flowstream.wireguard import device
@@ -82,6 +82,7 @@ class _Peer:
 @dataclass(slots=True)
 class _Device:
     key: str
+    is_for_borders: bool
     peers: dict[str, _Peer] = field(default_factory=dict)
     index: int = 0
     error: str = ""
@@ -117,7 +118,9 @@ class Carriers:
         for tunnel in tunnels:
             if is_new:
                 self._check(service, tunnel)
-            own = self._devices.setdefault(tunnel.own_key, _Device(tunnel.own_key))
+            own = self._devices.setdefault(
+                tunnel.own_key, _Device(tunnel.own_key, tunnel.is_border)
+            )
             peer = own.peers.setdefault(tunnel.peer_key, _Peer())
             peer.users[holder] = service, tunnel.remote
             # Thousands of adopted shares must not each try a device that has just failed.
@@ -215,7 +218,7 @@ class Carriers:
     def _check(self, service: ServiceKey, tunnel: EncryptedTunnel) -> None:
         key, own = self._keyring.get(tunnel.own_key), self._devices.get(tunnel.own_key)
         if key is None and own is None:
-            raise Refusal(_unknown(tunnel.own_key))
+            raise Refusal(_unknown(tunnel.own_key, tunnel.is_border))
         if key and (key.address, key.is_for_borders) != (tunnel.address, tunnel.is_border):
             kind = "borders" if key.is_for_borders else "tunnels within the domain"
             raise Refusal(f"the WireGuard key {key.public} is for {kind} at {key.address}")
@@ -251,7 +254,7 @@ class Carriers:
         link = network.links.get(own.name)
         if link is None:
             if key is None:
-                raise Refusal(_unknown(own.key))
+                raise Refusal(_unknown(own.key, own.is_for_borders))
             link = device.make(network, own.name, key.port)
         if not device.is_ours(link):
             raise Refusal(f"Flowsig needs the device name {own.name}, which another device has")
@@ -291,5 +294,5 @@ class Carriers:
                 peer.retry_at = (time.monotonic() + peer.pause * random.uniform(1, 2)) * is_early
 
 
-def _unknown(key: str) -> str:
-    return f"this host does not have the WireGuard key {key}"
+def _unknown(key: str, is_for_borders: bool) -> str:
+    return f"{NO_BORDER_KEY if is_for_borders else 'this host does not have the key'} {key}"

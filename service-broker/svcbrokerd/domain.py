@@ -46,13 +46,25 @@ class Segment(Struct, frozen=True, omit_defaults=True):
     """Only where the segment is the whole service."""
     confined_to: tuple[str, ...] = ()
     """The prefixes that a packet's source must lie in when it leaves. Without any, no limit."""
+    encrypt: bool = False
+    """The tunnels within the domain go through WireGuard, and so do its borders."""
 
 
-class Border(Struct, frozen=True):
+KeyText = Annotated[str, Meta(pattern=r"\A([A-Za-z0-9+/]{43}=)?\Z")]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+
+
+class Border(Struct, frozen=True, omit_defaults=True):
     """The other provider's end of a tunnel between two domains."""
 
     address: str
     tunnel_id: int
+    secret: Annotated[str, Meta(pattern=r"\A([0-9a-f]{16})?\Z")] = ""
+    """Without one the border is open."""
+    own_key: KeyText = ""
+    peer_key: KeyText = ""
+    peer_port: Port = 0
+    """With the public keys of both ends, and the port of the other's, it is encrypted."""
 
 
 class Usage(Struct, frozen=True):

@@ -192,16 +192,23 @@ class Intents:
     async def _attempt(self, job: LockedService, intent: Intent, tries: int = 3) -> None:
         providers = await self.proposals.across(intent)
         attempt = ("" if providers else INSIDE) + secrets.token_hex(16)
+        is_stored = job.record.intent == intent and not job.record.has_agreed_borders
         await job.save(doomed=(*job.record.doomed, attempt))
         try:
             if providers is not None:
-                plan = await providers.set_up(intent, attempt)
+                plan = await providers.set_up(intent, attempt, is_stored)
             else:
                 segment, names = planning.segment_of(intent), (intent.tenant, intent.service)
                 purpose = ownership.purpose_of(intent, segment)
                 layout = await self._bookings.set_up(attempt, names, segment, purpose)
                 plan = ownership.plan_of(layout)
-            await job.save(intent=intent, attempt=attempt, plan=plan, doomed=job.others(attempt))
+            await job.save(
+                intent=intent,
+                attempt=attempt,
+                plan=plan,
+                doomed=job.others(attempt),
+                has_agreed_borders=providers is not None and not is_stored,
+            )
         except (Infeasible, StoreRefused) as error:
             await self._undo(job)
             # A border's id is drawn at random, and only its platforms know which are in use.

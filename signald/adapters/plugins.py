@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from flowsig.fpr import protection
 from flowsig.nslp import codec
 from flowsig.nslp.model import Fpr, Generation, ServiceKey
 from flowsig.nslp.nni import Notify
@@ -45,7 +46,7 @@ class Plugins:
         if self._notify is None:
             self._soon(done, "received", "")
             return
-        request = self._request("notify", notify.key, generation.fpr) | {
+        request = self._request("notify", notify.key, protection.hidden(generation.fpr)) | {
             "generation": generation.number,
             "origin": notify.origin,
             "direction": "upstream" if notify.upstream else "downstream",

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import secrets
 import shutil
 import sqlite3
@@ -18,7 +17,7 @@ from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.nni import Record
 from flowsig.nslp.uni import Reply
 from flowsig.runtime.errors import StartError
-from flowsig.runtime.sqlite_files import put_aside
+from flowsig.runtime.sqlite_files import keep_private, put_aside
 
 FORMAT = 2
 APPLICATION_ID = 0x466C5367
@@ -113,7 +112,7 @@ class Store:
 
     def _open(self) -> Contents:
         # SQLite would open it for reading, and tell only at the first write.
-        os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o644))
+        keep_private(self.path)
         self._db = db = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
         found = read(db, self.path, self._platform)
         db.execute("PRAGMA journal_mode = WAL")

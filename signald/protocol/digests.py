@@ -9,7 +9,7 @@ import struct
 
 from flowsig.nslp import codec
 from flowsig.nslp.model import Platform, ServiceKey
-from flowsig.nslp.nni import Digest, Offer
+from flowsig.nslp.nni import Abilities, Digest, Offer
 from signald.protocol.core.environment import Environment
 from signald.protocol.core.events import Repair
 from signald.protocol.core.state import Service
@@ -94,7 +94,8 @@ class Digests:
 
     def _send_digest(self, peer: Peer) -> None:
         sums, contents = (_SUMS.pack(*e) if any(e) else b"" for e in (peer.sums, peer.contents))
-        digest = Digest(self._instance, sums, self._status.platform_error, contents)
+        error, abilities = self._status.platform_error, self._status.abilities_of(self._me)
+        digest = Digest(self._instance, sums, error, contents, abilities)
         self._env.send(peer.platform, digest)
 
     def take(self, sender: Platform, digest: Digest) -> None:
@@ -107,9 +108,13 @@ class Digests:
             peer.needed_at = peer.heard_at
         has_restarted = peer.instance != digest.instance
         if has_restarted:
-            peer.instance = digest.instance
+            peer.instance, peer.abilities = digest.instance, None
             peer.differences.clear()
             self._send_digest(peer)
+        if peer.abilities is None:
+            peer.abilities_since = peer.heard_at
+        # Without trouble, only the first release tells none.
+        peer.abilities = digest.abilities or (peer.abilities if digest.trouble else Abilities())
         theirs = _SUMS.unpack(digest.buckets) if digest.buckets else (0,) * BUCKETS
         # A release that sends no contents is not thought to differ in them.
         contents = _SUMS.unpack(digest.contents) if digest.contents else peer.contents

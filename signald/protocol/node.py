@@ -22,6 +22,7 @@ from signald.protocol.head import failover
 from signald.protocol.head.context import HeadContext
 from signald.protocol.head.jobs import Jobs
 from signald.protocol.head.recovery import Recovery
+from signald.protocol.head.refresh import Refresher
 from signald.protocol.notify import Notifier
 from signald.protocol.peers import Peers
 from signald.protocol.policy import Policy
@@ -86,6 +87,7 @@ class SignallingNode:
             self.jobs.keep_outcome(tenant, reply)
         self.reconciler.watch()
         self._digests.send_periodically()
+        Refresher(self._context).run_periodically()
 
     def _handle(self, service: Service, event: Event) -> None:
         self.machine.step(self._context, service, event)

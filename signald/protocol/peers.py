@@ -6,6 +6,7 @@ from collections.abc import Callable
 from msgspec import Struct, field
 
 from flowsig.nslp.model import Platform, ServiceKey
+from flowsig.nslp.nni import Abilities
 from signald.protocol.core.environment import Environment
 from signald.protocol.core.events import Lost, Repair
 from signald.protocol.core.table import ServiceTable
@@ -43,6 +44,9 @@ class Peer(Struct):
     """A number that changes whenever the peer's signald starts."""
     platform_error: str = ""
     """What the peer says is wrong with its controller or its disk."""
+    abilities: Abilities | None = None
+    """None until this instance of the peer has told them."""
+    abilities_since: float = 0.0
 
     def toggle(self, bucket: int, entry: int, content: int) -> None:
         """Adds an entry to a bucket's sums, or takes it out again."""

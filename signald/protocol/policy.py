@@ -8,13 +8,14 @@ from fnmatch import fnmatchcase
 from msgspec.structs import replace
 
 from flowsig import pattern
+from flowsig.fpr import protection
 from flowsig.fpr.actions import MAX_TUNNEL_ID
 from flowsig.fpr.share import share_of, tunnel_count
 from flowsig.fpr.validate import InvalidFpr, validate_at
 from flowsig.fpr.validate.objects import MAX_NAME_LENGTH as MAX_PLATFORM_NAME_LENGTH
 from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Generation, ServiceKey
-from flowsig.nslp.platform_api import Share
+from flowsig.nslp.platform_api import SECRET_SIZE, Share
 from flowsig.runtime.settings import Settings, TenantSection
 from signald.protocol.core.local import MAX_STAMP
 
@@ -71,6 +72,13 @@ def validation_error(generation: Generation, me: str) -> str:
     ids = generation.tunnel_ids
     if len(ids) != tunnel_count(fpr) or not all(0 < each <= MAX_TUNNEL_ID for each in ids):
         return "the tunnel ids do not fit the route"
+    secrets = generation.secrets
+    if len(secrets) not in (0, len(ids)) or any(len(each) != SECRET_SIZE for each in secrets):
+        return "the tunnels' secrets do not fit the route"
+    if any(each.platform not in {e.name for e in fpr.platforms} for each in generation.keys):
+        return "the tunnels' keys do not fit the route"
+    if cause := protection.unknown_secret(fpr, None):
+        return cause
     try:
         validate_at(fpr, position, catalogue.is_plain)
     except InvalidFpr as error:

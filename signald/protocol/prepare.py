@@ -130,17 +130,25 @@ def _consent(ctx: Context, service: Service, attempt: Attempt) -> Vote:
     """Joins the votes into one yes, unless a platform is too old to have tested its premises."""
     generation = attempt.generation
     remarks = [Remark(ctx.me.name, note) for note in service.share.notes]
-    outdated = ""
+    outdated, cannot_seal = "", "" if ctx.reconciler.can.seals else ctx.me.name
     for name in attempt.asked:
         vote = attempt.votes[name]
         remarks += vote.remarks
         outdated = outdated or (vote.outdated if vote.is_current else name)
+        cannot_seal = cannot_seal or (vote.cannot_seal if vote.is_current else name)
     if outdated and (untested := _untested(attempt, outdated)):
         cause = f"upgrade it first: its release cannot do or test this ({untested.matter})"
         return against(generation, outdated, cause)
     # A platform that was asked both directly and by the one before it has spoken twice.
     unique = tuple(dict.fromkeys(remarks))
-    return Vote(service.key, generation.stamp, remarks=unique, is_current=True, outdated=outdated)
+    return Vote(
+        service.key,
+        generation.stamp,
+        remarks=unique,
+        is_current=True,
+        outdated=outdated,
+        cannot_seal=cannot_seal,
+    )
 
 
 def _untested(attempt: Attempt, outdated: str) -> Premise | None:

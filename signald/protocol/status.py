@@ -6,11 +6,12 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
+from flowsig.fpr import protection
 from flowsig.middleboxes.bras import passwords
 from flowsig.nslp import platform_api as api
-from flowsig.nslp.model import Generation, Platform
-from flowsig.nslp.nni import Inspect, Inspection, Record
-from flowsig.nslp.uni import Counter, ServiceInfo, ShareInfo, State
+from flowsig.nslp.model import Fpr, Generation, Platform, PublicKey
+from flowsig.nslp.nni import Abilities, Inspect, Inspection, Record
+from flowsig.nslp.uni import CANNOT_ENCRYPT, Counter, ServiceInfo, ShareInfo, State
 from signald.protocol.core.environment import Environment
 from signald.protocol.core.persistence import Persistence
 from signald.protocol.core.state import Service
@@ -21,6 +22,16 @@ from signald.protocol.shares.reconciler import Reconciler
 MAX_SHOW = 2.0
 DIFFERS = "its copy of the service differs from the head's; apply the service again from its file"
 UNVERIFIED = "its record comes from a backup; run `sigmgr recover`"
+
+
+def cannot_seal(platform: str) -> str:
+    """Tells the operator what to do about a platform that keeps tunnels open."""
+    return f"{platform} cannot seal them; upgrade it, or its platform plugin"
+
+
+def shown_route(fpr: Fpr) -> Fpr:
+    """Returns a route as replies have it: without passwords and secrets."""
+    return protection.hidden(passwords.hidden(fpr))
 
 
 class Status(Struct):
@@ -37,6 +48,30 @@ class Status(Struct):
     def platform_error(self) -> str:
         """What is wrong with this platform as a whole: its controller, or else its disk."""
         return self._reconciler.platform_error or self._persistence.error
+
+    def abilities_of(self, name: str) -> Abilities | None:
+        """Returns how a platform can protect tunnels, or None if it has not told."""
+        if name == self._me.name:
+            return self._reconciler.abilities
+        peer = self._peers.known.get(name)
+        return peer.abilities if peer else None
+
+    def unable_to_seal(self, fpr: Fpr) -> str:
+        """Names the first platform of a route that is known to be unable to seal, or returns ""."""
+        for fpro in fpr.fpros:
+            abilities = self.abilities_of(fpro.platform.name)
+            if abilities is not None and not abilities.seals:
+                return fpro.platform.name
+        return ""
+
+    def _why_open(self, service: Service, generation: Generation) -> str:
+        if generation.secrets:
+            return ""
+        if name := self.unable_to_seal(generation.fpr):
+            return cannot_seal(name)
+        if error := service.at_head.refresh_error:
+            return f"it could not be sealed: {error}"
+        return "its head seals it once the whole route can be"
 
     def degraded_cause(self, service: Service) -> str:
         """Returns why a committed service is degraded, as far as this platform can see, or ""."""
@@ -80,6 +115,7 @@ class Status(Struct):
             return
         asked = generation.fpr.platforms if record.key.head == self._me.name else (self._me,)
         shares: dict[str, ShareInfo] = {}
+        wireguards: dict[str, str] = {}
 
         def take(name: str, result: Inspection | str) -> None:
             found = Inspection(0, result) if isinstance(result, str) else result
@@ -87,10 +123,14 @@ class Status(Struct):
             healthy = State.ACTIVE if record.current else State.PREPARED
             state = State.DEGRADED if cause else healthy
             shares[name] = ShareInfo(name, state, cause, found.hook, found.counters)
+            wireguards[name] = found.text
             if len(shares) == len(asked):
                 ordered = tuple(shares[each.name] for each in asked)
-                fpr = passwords.hidden(generation.fpr)
-                whole = replace(info, fpr=fpr, shares=ordered, proved=generation.proved)
+                fpr, why_open = shown_route(generation.fpr), self._why_open(service, generation)
+                tunnels = tuple(protection.described(fpr, why_open, wireguards))
+                whole = replace(
+                    info, fpr=fpr, shares=ordered, proved=generation.proved, tunnels=tunnels
+                )
                 if not info.cause and (causes := [each.cause for each in ordered if each.cause]):
                     whole = replace(whole, state=State.DEGRADED, cause="; ".join(causes))
                 done(whole)
@@ -114,6 +154,9 @@ class Status(Struct):
 
     def answer(self, question: Inspect, done: Callable[[Inspection], None]) -> None:
         """Answers a question about a share on this platform, by asking the controller."""
+        if not question.stamp:
+            self._tell_keys(question, done)
+            return
 
         def answered(reply: api.Reply) -> None:
             counters = tuple(Counter(name, value % 2**63) for name, value in reply.counters.items())
@@ -122,6 +165,21 @@ class Status(Struct):
             done(Inspection(question.id, cause, reply.hook, counters, *output))
 
         self._env.ask_platform(_platform_request(question), answered)
+
+    def _tell_keys(self, question: Inspect, done: Callable[[Inspection], None]) -> None:
+        """Answers with this platform's abilities, and with its current key for each address."""
+        can = self._reconciler.can
+
+        def answered(reply: api.Reply) -> None:
+            cause = "" if reply.ok else reply.cause or "refused, with no cause"
+            keys = (PublicKey(self._me.name, e.address, e.key, e.port % 2**16) for e in reply.keys)
+            done(Inspection(question.id, cause, abilities=can, keys=tuple(keys)))
+
+        if question.addresses and can.encrypts:
+            self._env.ask_platform(api.Keys(question.addresses), answered)
+        else:
+            cause = self._reconciler.platform_error or CANNOT_ENCRYPT * bool(question.addresses)
+            self._env.call_later(0, partial(answered, api.Reply(not cause, cause=cause)))
 
 
 def _shown_generation(record: Record) -> Generation | None:

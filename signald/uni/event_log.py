@@ -8,6 +8,7 @@ from typing import NamedTuple
 from flowsig.nslp import uni
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.uni import Event, EventKind, Outcome, Reply
+from signald.protocol.head.jobs import REFRESH
 from signald.protocol.node import SignallingNode
 
 MAX_KEPT = 1000
@@ -82,6 +83,10 @@ class EventLog:
             self._add(EventKind.REFUSED, None, key, reply.cause, reply.platform, by=what)
             return
         kind = EventKind.FAILOVER if what == "failover" else EventKind.UPDATED
+        if what == REFRESH:
+            text = "its tunnels' secrets and keys were brought up to date"
+            self._add(kind, key.tenant, key, text, generation=reply.generation)
+            return
         route = " > ".join(each.name for each in request.fpr.platforms)
         self._add(kind, key.tenant, key, f"it runs on {route}", generation=reply.generation)
 

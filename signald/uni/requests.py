@@ -12,7 +12,8 @@ from flowsig.nslp.uni import Reply, ServiceInfo
 from signald.protocol.core.state import Refusal
 from signald.protocol.node import SignallingNode
 from signald.protocol.policy import misnamed
-from signald.uni import pm_requests
+from signald.protocol.status import shown_route
+from signald.uni import key_requests, pm_requests
 from signald.uni.call import Call
 
 MAX_NOTIFY_LENGTH = 65_536
@@ -90,7 +91,7 @@ def _list(call: Call) -> None:
     for service in call.visible():
         if info := call.node.status.summary(service):
             current = service.record.current if call.request.with_routes else None
-            listed.append(replace(info, fpr=passwords.hidden(current.fpr)) if current else info)
+            listed.append(replace(info, fpr=shown_route(current.fpr)) if current else info)
     call.done(services=(*listed, *call.node.recovery.missed(call.tenant)))
 
 
@@ -122,7 +123,10 @@ def _show(call: Call) -> None:
 
 
 def _show_owned(call: Call) -> None:
-    """Shows a broker the FPR and the owner of its service, without asking other platforms."""
+    """Shows a broker the FPR and the owner of its service, without asking other platforms.
+
+    The broker has drawn its borders' secrets, and needs them back after a loss of its store.
+    """
     if call.tenant is not None:
         raise Refusal("only an administrator may do that")
     shown = []
@@ -155,4 +159,5 @@ _HANDLERS: dict[type[uni.Request], Callable[[Call], None]] = {
     uni.WriteRequest: pm_requests.write,
     uni.RecoverRequest: _recover,
     uni.ForgetRequest: _forget,
+    uni.KeysRequest: key_requests.keys,
 }

@@ -45,6 +45,7 @@ class Kernel:
     def __init__(self, name):
         self.name = name
         self.shares, self.active, self.faults = {}, {}, ()
+        self.seals = True
 
     def apply(self, request, instance):
         match request:
@@ -69,7 +70,7 @@ class Kernel:
                     for stamp, share in shares.items()
                 )
                 return api.Reply(True, instance=instance, shares=held)
-        return api.Reply(True, instance=instance, faults=self.faults)
+        return api.Reply(True, instance=instance, faults=self.faults, seals=self.seals)
 
 
 class Host:

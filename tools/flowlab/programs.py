@@ -34,7 +34,9 @@ def _environment(lab: Lab, node: LabNode, script: Path) -> dict[str, str]:
         if (folder / SUPERVISOR).exists():
             path = f"{folder}:{path}"
             break
-    return os.environ | {
+    # The lab's processes are no part of the systemd unit, if any, that runs flowlab.
+    inherited = {name: value for name, value in os.environ.items() if name != "INVOCATION_ID"}
+    return inherited | {
         "PATH": path,
         "SIGMGR_CONF": str(lab.folder(node) / "sigmgr.conf"),
         "SVCMGRD_CONF": str(lab.folder(node) / "svcmgrd.conf"),

@@ -38,6 +38,7 @@ _CONSTRAINTS = {
     "objective": "objective",
     "method": "method",
     "keeps": "keeps",
+    "encrypt": "encrypt",
 }
 
 
@@ -68,6 +69,7 @@ def of_route(fpr: Fpr) -> Values:
     head = fpr.fpros[0].platform.name
     described = {
         "filter": _lift_filter(platforms[head]["in"]),
+        "encrypt": fpr.encrypt,
         "platform": {name: _shortened(table) for name, table in platforms.items()},
         "pm": {name: _pm(pm, homes[name] * (len(fpr.fpros) > 1)) for name, pm in pms.items()},
         "expect": _expectations(fpr.expectations),
@@ -203,6 +205,7 @@ def _interface(interface: Interface, usual_name: str, actions: Sequence[Action])
             table[key.name] = _one_or_all([as_written(e, key) for e in own if e.kind is kind])
     tunnels = (each for each in own if each.kind is ActionKind.TUN_DOWNSTREAM)
     table["tunnel"] = _one_or_all([each.other_interface for each in tunnels])
+    table["encrypt"] = any(each.encrypt for each in own)
     return _present(table)
 
 

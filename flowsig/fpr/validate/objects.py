@@ -10,6 +10,7 @@ from flowsig.fpr.actions import ACTIONS
 from flowsig.fpr.errors import InvalidFpr
 from flowsig.nslp.model import (
     Action,
+    ActionKind,
     Fpro,
     Interface,
     Platform,
@@ -111,6 +112,8 @@ def check_action(action: Action) -> None:
     declared = ACTIONS[action.kind]
     try:
         declared.check(action)
+        if action.encrypt and action.kind is not ActionKind.TUN_DOWNSTREAM:
+            raise InvalidFpr(f"only a {ActionKind.TUN_DOWNSTREAM} action can have encrypt")
     except (InvalidFpr, pattern.PatternError) as error:
         raise InvalidFpr(f"action {quoted(action.name)}: {error}") from None
     if declared.has_address:

@@ -4,7 +4,7 @@ from ipaddress import ip_network
 
 from msgspec.structs import replace
 
-from flowsig.fpr import standby, traffic
+from flowsig.fpr import protection, standby, traffic
 from flowsig.fpr.errors import InvalidFpr
 from flowsig.fpr.validate.actions import check_actions, check_link
 from flowsig.fpr.validate.objects import (
@@ -50,6 +50,7 @@ def validate(fpr: Fpr) -> None:
         _validate_standbys(fpr)
     if fpr.expectations:
         _validate_expectations(fpr)
+    protection.check_encryption(fpr)
     _validate_confinement(fpr)
 
 

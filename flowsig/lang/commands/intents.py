@@ -57,6 +57,7 @@ KEYS = {
     "objective": ("objective", one_of(*get_args(Objective)).read),
     "method": ("method", one_of(*get_args(Method)).read),
     "keeps": ("keeps", _traits),
+    "encrypt": ("encrypt", lambda model, word: one_of("true", "false").read(model, word) == "true"),
 }
 _PM_KEYS = {"near": ("near", _nearness), "cycles": ("cycles", whole_number)}
 
@@ -171,8 +172,8 @@ def expect(model: DataModel, name: str, demand: str, text: str = "") -> None:
     "bandwidth is in Mbit/s (10). delay is the most, one way, in ms (none). packet-size is the "
     "mean, in bytes (1000). objective is balance or delay. method chooses providers: auto, midas "
     "or distnse. keeps lists what no middlebox on the way may change: addresses,ports,options,"
-    "payload, or none. PM.near is source, destination or none. PM.cycles is "
-    "that PM's cost for a packet.",
+    "payload, or none. encrypt is true or false (false). PM.near is source, destination or none. "
+    "PM.cycles is that PM's cost for a packet.",
 )
 def constrain(model: DataModel, name: str, *pairs: str) -> None:
     intent = model.intents[name]

@@ -153,6 +153,22 @@ def remove_actions(model: DataModel, name: str, *names: str) -> None:
     model.fprs[name] = replace(entry, actions=kept)
 
 
+@routes(
+    "fpr-encrypt FPR [EGRESS...]",
+    "Put a route's tunnels into WireGuard",
+    "With egresses, only the tunnels that begin there.",
+)
+def encrypt(model: DataModel, name: str, *egresses: str) -> None:
+    entry = model.fprs[name]
+    marked = tuple(dict.fromkeys((*entry.encrypted, *egresses)))
+    model.fprs[name] = replace(entry, encrypt=entry.encrypt or not egresses, encrypted=marked)
+
+
+@routes("fpr-remove-encryption FPR", "Undo fpr-encrypt; the tunnels stay sealed")
+def remove_encryption(model: DataModel, name: str) -> None:
+    model.fprs[name] = replace(model.fprs[name], encrypt=False, encrypted=())
+
+
 @routes("fpr-show [FPR...]", "Show routes")
 def show_fprs(model: DataModel, *names: str) -> ShowFprs:
     return ShowFprs(tuple(map(model.fpr, names or model.fprs)))

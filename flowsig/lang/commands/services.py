@@ -94,22 +94,22 @@ _declare(Kind.SDREQ, "", "Delete a service", "Deleting a service that does not e
 _declare(Kind.NOTIFY, "[TEXT]", "Pass a message to each platform of a service", "")
 
 services = Group("Running services")
-_WHOM = "Without an address it asks where the last request went, else the configured platform."
+WHOM = "Without an address it asks where the last request went, else the configured platform."
 
 
-def _target(model: DataModel, address: str, port: int) -> Target | None:
+def target_of(model: DataModel, address: str, port: int) -> Target | None:
     return (address, port) if address else model.last_target
 
 
-@services("service-list [ADDRESS PORT]", "List the services that a platform has a part in", _WHOM)
+@services("service-list [ADDRESS PORT]", "List the services that a platform has a part in", WHOM)
 def list_services(model: DataModel, address: str = "", port: int = 0) -> Send:
-    return Send(uni.ListRequest(), _target(model, address, port))
+    return Send(uni.ListRequest(), target_of(model, address, port))
 
 
 @services(
     "service-show SERVICE-ID [ADDRESS PORT]",
     "Show a service's route, state and counters",
-    f"Counters at zero appear in JSON only. {_WHOM}",
+    f"Counters at zero appear in JSON only. {WHOM}",
 )
 def show_service(model: DataModel, service: str, address: str = "", port: int = 0) -> Send:
-    return Send(uni.ShowRequest(service=service), _target(model, address, port))
+    return Send(uni.ShowRequest(service=service), target_of(model, address, port))

@@ -25,7 +25,7 @@ def wanted(model: DataModel, file: TomlValue) -> Wanted:
     for node in file.each("filter"):
         with node.locating_errors() as text:
             intents.narrow(model, _NAME, text.strip())
-    _constrain(model, file, "", [key for key in keys.BROKER_KEYS if key in intents.KEYS])
+    _constrain(model, file, "", [key for key in keys.FILE.keys if key in intents.KEYS])
     intents.expect(model, _NAME, "none")
     for table in file.each("expect"):
         for demand in table.value:

@@ -49,6 +49,7 @@ EGRESS = Table(
             "The name of the next platform's ingress that a tunnel leads to, or false. If no "
             "egress of a platform has this key, a tunnel joins its first to the next one's first.",
         ),
+        "encrypt": Key(bool, "Put its tunnel into WireGuard."),
     },
     {**INGRESS.aliases, "forward": "next-hop", "gateway": "next-hop", "via": "next-hop"},
 )
@@ -131,6 +132,7 @@ FILE = Table(
             str, "Whose it is. A tenant gives the name in its certificate.", default=TENANT
         ),
         "filter": Key(str, "Only traffic that matches enters the head."),
+        "encrypt": Key(bool, "Put all its tunnels into WireGuard.", default=False),
         "pm": Key(Named(PM), "The PMs by name, in the order in which traffic passes them."),
         "expect": Key(EXPECT, "What must hold. The head refuses a change that violates it."),
         "timeout": Key(float, "Seconds to wait for a reply: 10, or 30 with a broker."),

@@ -3,6 +3,9 @@
 from itertools import pairwise
 from typing import Any
 
+from msgspec.structs import replace
+
+from flowsig.fpr import protection
 from flowsig.fpr.describe import defaults
 from flowsig.fpr.validate import InvalidFpr, validate, validate_fpro
 from flowsig.fpr.validate.objects import check_pm
@@ -77,12 +80,25 @@ class _RouteReader:
         self._model.interfaces.update({e.name: e for fpro in fpros for e in fpro.interfaces})
         expected = values.expectations(self._model, self._file)
         self.origins |= {("expectation", str(each)): place for each, place in expected.items()}
-        fpr = Fpr(name, fpros, tuple(standbys), tuple(expected))
+        fpr = self._encrypted(Fpr(name, fpros, tuple(standbys), tuple(expected)))
         try:
             validate(fpr)
         except InvalidFpr as error:
             raise CommandError(str(error), self._last_named(str(error))) from None
         return fpr
+
+    def _encrypted(self, fpr: Fpr) -> Fpr:
+        is_whole = self._file.get("encrypt")
+        tables = (each for platform in self._platforms.values() for each in platform.tables.items())
+        stated = {at.name: e.value["encrypt"] for at, e in tables if "encrypt" in e.value}
+        fpr = protection.encrypted_at(fpr, {name for name, node in stated.items() if node.value})
+        for name, node in stated.items():
+            with node.locating_errors():
+                if node.value:
+                    protection.check_encrypted_at(fpr, name)
+                elif is_whole:
+                    raise node.error("the whole service is encrypted; say so at each out instead")
+        return replace(fpr, encrypt=is_whole)
 
     def _last_named(self, cause: str) -> Place:
         """Returns the place of the last thing that an error names: the likeliest mistake."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
+from flowsig.nslp.uni import NO_BORDER_KEY
 from svcbrokerd import ownership
 from svcbrokerd.domain import NOTHING, Infeasible, PartState
 from svcbrokerd.observing.registry import Registry
@@ -51,7 +52,7 @@ class Condition(NamedTuple):
     has_wrong_ends: bool = False
     """Its head or its tail no longer offers the end point or the border."""
     is_cut: bool = False
-    """A border is lost, or no route within the domain is left."""
+    """A border or its key is lost, or no route within the domain is left."""
     is_provisional: bool = False
     """The reports may be older than the record, so it is to be judged again soon."""
 
@@ -67,6 +68,7 @@ class Condition(NamedTuple):
         if self.need in (Need.DRAIN, Need.UNDO):
             return self._replace(remark=_joined(self.remark, why))
         is_cut = self.is_cut or (self.must_move and is_unschedulable(failure))
+        is_cut = is_cut or NO_BORDER_KEY in why
         return self._replace(cause=_joined(self.cause, why), is_cut=is_cut)
 
 
@@ -130,6 +132,7 @@ def of_booking(facts: Facts, booking_id: str, booking: Booking, changed_at: floa
     return found._replace(
         cause=found.cause or _joined(*silent),
         remark=_joined(found.remark, *remarks),
+        is_cut=NO_BORDER_KEY in at_head.cause,
         is_provisional=at_head.is_provisional,
     )
 

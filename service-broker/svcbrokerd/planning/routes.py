@@ -36,7 +36,11 @@ def fpr_of(
     fpros[0] = _with_actions(fpros[0], *filters, *_border(ingress, entry))
     fpros[-1] = _with_actions(fpros[-1], *_border(egress, exit))
     return Fpr(
-        name, tuple(fpros), expectations=segment.expectations, confined_to=segment.confined_to
+        name,
+        tuple(fpros),
+        expectations=segment.expectations,
+        confined_to=segment.confined_to,
+        encrypt=segment.encrypt,
     )
 
 
@@ -98,7 +102,17 @@ def _border(interface: Interface, far_end: Border | None) -> list[Action]:
     if far_end is None:
         return []
     action = Action(f"border-{interface.name}", ActionKind.TUN_BORDER, interface.name)
-    return [replace(action, address=far_end.address, tunnel_id=far_end.tunnel_id)]
+    return [
+        replace(
+            action,
+            address=far_end.address,
+            tunnel_id=far_end.tunnel_id,
+            secret=far_end.secret,
+            own_key=far_end.own_key,
+            peer_key=far_end.peer_key,
+            peer_port=far_end.peer_port,
+        )
+    ]
 
 
 def _with_actions(fpro: Fpro, *actions: Action) -> Fpro:

@@ -46,6 +46,7 @@ def segment_of(intent: Intent) -> Segment:
         keeps=intent.keeps,
         expectations=intent.expectations or (),
         confined_to=intent.confined_to,
+        encrypt=intent.encrypt,
     )
 
 

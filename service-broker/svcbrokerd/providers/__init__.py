@@ -85,16 +85,19 @@ class Providers:
         parts = replace(own.part, price=embedding[0].bid.price), *others
         return Plan(parts, (*reasons, *own.reasons))
 
-    async def set_up(self, intent: Intent, attempt: str) -> Plan:
+    async def set_up(self, intent: Intent, attempt: str, is_stored: bool = False) -> Plan:
         """Sets an intent up in all providers or none.
 
-        After Infeasible, `remove` clears what is left.
+        After Infeasible, `remove` clears what is left. `is_stored` marks a service that an earlier
+        release has set up, and that may cross a border which cannot be encrypted.
         """
         tries = TRIES
         while True:
             whole, embedding, reasons = await self._choose(intent)
             try:
-                parts, own = await self._coordinator.set_up(intent, attempt, whole, embedding)
+                parts, own = await self._coordinator.set_up(
+                    intent, attempt, whole, embedding, is_stored
+                )
             except Outbid:
                 if not (tries := tries - 1):
                     raise

@@ -170,6 +170,9 @@ class Amender:
         booking = await domain.get(attempt)
         if booking is None:
             raise Infeasible("lease", "the service has no booking")
+        if intent.encrypt and not (booking.exit and booking.exit.own_key):
+            cause = "its border is not encrypted, and a change keeps it"
+            raise Infeasible("encryption", f"{cause}; delete the service and send it again")
         own = await domain.plan_update(booking, first)
         price = await self._host.price(domain.provider, first, own, attempt)
         requests = (

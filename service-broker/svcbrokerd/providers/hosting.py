@@ -19,7 +19,7 @@ from svcbrokerd import planning
 from svcbrokerd.booking.bookings import Bookings
 from svcbrokerd.domain import Infeasible, Segment, Solution, Undecided
 from svcbrokerd.observing import conditions
-from svcbrokerd.providers import chains, guards, policy
+from svcbrokerd.providers import borders, chains, guards, policy
 from svcbrokerd.providers import messages as m
 from svcbrokerd.providers.addresses import PeerSources
 from svcbrokerd.providers.links import Links
@@ -195,12 +195,25 @@ class PartHost:
                 price = await self.price(peer, segment, solution, booking)
                 if price > request.price * (1 + 1e-9):
                     raise Infeasible("price", f"it costs {price:g} now, not {request.price:g}")
+                entry_terms, exit_terms = [
+                    await borders.terms_of(
+                        self._domain, solution, self._peers.get(end.provider), at_exit=is_exit
+                    )
+                    if end.provider
+                    else None
+                    for end, is_exit in ((segment.entry, False), (segment.exit, True))
+                ]
             except Infeasible:
                 await self._let_go(booking)
                 raise
         exit = solution.exit_address if segment.exit.provider else ""
         return m.Reserved(
-            m.Bid(price, solution.part.delay), solution.entry_address, exit, confines=True
+            m.Bid(price, solution.part.delay),
+            solution.entry_address,
+            exit,
+            confines=True,
+            entry_terms=entry_terms,
+            exit_terms=exit_terms,
         )
 
     async def price(self, asker: str, segment: Segment, solution: Solution, booking: str) -> float:
@@ -219,6 +232,11 @@ class PartHost:
             for neighbour, border in ((holding.entry, request.entry), (holding.exit, request.exit)):
                 if border is not None:
                     guards.allow_border(view, self._peers.get(neighbour), border)
+                    if not border.own_key and self._peers.get(neighbour, self._peers[peer]).encrypt:
+                        # Only the source knows whether this moves a service of an earlier release.
+                        log.warning(
+                            "the border to %s of part %s is not encrypted", neighbour, booking
+                        )
             await self._domain.build(booking, request.entry, request.exit)
 
     async def confirm(self, peer: str, request: m.Confirm) -> None:

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import re
 import socket
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine
@@ -32,6 +33,8 @@ MAX_STRANGERS = 512
 MAX_LINKS = 32
 MAX_REQUESTS = 256
 """These two are for each peer, at a time."""
+
+_SECRET = re.compile('("secret":")[0-9a-f]*')
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +139,7 @@ class _Link(asyncio.Protocol):
         if len(data) > messages.MAX_MESSAGE_BYTES:
             raise Infeasible("message", f"a message to {self.peer.name} would be too large")
         if self._links.is_traced:
-            log.info("to %s: %s", self.peer.name, data.decode())
+            log.info("to %s: %s", self.peer.name, _SECRET.sub(r"\1hidden", data.decode()))
         self._transport.write(len(data).to_bytes(4) + data)
         if self._transport.get_write_buffer_size() > 4 * messages.MAX_MESSAGE_BYTES:
             self.close("it does not read")

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from flowsig.nslp.broker_api import MAX_CHAIN_LENGTH, MAX_FIGURE
-from svcbrokerd.domain import Border, PartState, Revision, Segment
+from svcbrokerd.domain import Border, KeyText, PartState, Port, Revision, Segment
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 4 << 20
@@ -84,6 +84,17 @@ class Reserve(_Body, frozen=True):
     """The most that it may cost."""
 
 
+class Terms(Struct, frozen=True):
+    """What a provider wants and can do at one of its borders."""
+
+    insists: bool
+    """Its configuration wants the border to be encrypted."""
+    seals: bool = False
+    key: KeyText = ""
+    port: Port = 0
+    """Its public key there, if it can encrypt, and that key's UDP port."""
+
+
 class Reserved(_Body, frozen=True):
     bid: Bid
     entry: Address
@@ -91,6 +102,9 @@ class Reserved(_Body, frozen=True):
     """The addresses of its two borders. One is empty at an end point."""
     confines: bool = False
     """It heeds the segment's `confined_to`. An earlier release does not say so."""
+    entry_terms: Terms | None = None
+    exit_terms: Terms | None = None
+    """The first release gives none. It would also ignore the segment's `encrypt`."""
 
 
 class Build(_Body, frozen=True):

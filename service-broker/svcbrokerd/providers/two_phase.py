@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import secrets
 import time
 from collections.abc import Awaitable, Iterable
 from typing import Any
@@ -11,13 +10,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from flowsig.fpr.actions import MAX_TUNNEL_ID
 from flowsig.nslp.broker import Intent, Part
 from flowsig.runtime.settings import Settings
 from svcbrokerd import ownership
 from svcbrokerd.booking.bookings import Bookings
 from svcbrokerd.domain import Border, Infeasible, Segment, Solution, Undecided
-from svcbrokerd.providers import chains, guards
+from svcbrokerd.providers import borders, chains, guards
 from svcbrokerd.providers import messages as m
 from svcbrokerd.providers.bids import Embedding, delay_of
 from svcbrokerd.providers.hosting import PartHost
@@ -78,9 +76,9 @@ class Coordinator:
         self._strays: dict[tuple[str, str], float] = {}
 
     async def set_up(
-        self, intent: Intent, attempt: str, whole: Segment, embedding: Embedding
+        self, intent: Intent, attempt: str, whole: Segment, embedding: Embedding, is_stored: bool
     ) -> tuple[list[Part], Solution]:
-        """Returns the parts, and the solution of our own."""
+        """Returns the parts, and the solution of our own. `borders.agree` explains `is_stored`."""
         peers = [each.hop.provider for each in embedding[1:]]
         segments, booking = segments_of(whole, embedding), records.part_id(attempt)
         await self._peer_store.put(ASKED + attempt, msgspec.json.encode(peers))
@@ -107,7 +105,11 @@ class Coordinator:
             others = map(part_of, peers, segments[1:], (each.bid for each in reserved))
             parts = [replace(own.part, price=price), *others]
             purpose = ownership.purpose_of(intent, segments[0], parts)
-            await self._build(attempt, peers, own, reserved, purpose)
+            agreed = [
+                borders.agree(*sides, must_encrypt=whole.encrypt, is_stored=is_stored)
+                for sides in await self._sides(peers, own, reserved)
+            ]
+            await self._build(attempt, peers, agreed, purpose)
             await self._confirm(attempt, peers)
         except Infeasible as error:
             is_clear = False
@@ -127,17 +129,23 @@ class Coordinator:
         own = await domain.reserve(attempt, intent.tenant, segment, self._lease, intent.service)
         return own, await self._host.price(domain.provider, segment, own, attempt)
 
+    async def _sides(
+        self, peers: list[str], own: Solution, reserved: list[m.Reserved]
+    ) -> list[tuple[borders.Side, borders.Side]]:
+        """Returns the two sides of each border along the path."""
+        terms = await borders.terms_of(self._domain, own, self._peers[peers[0]], at_exit=True)
+        exits = [borders.Side(self._domain.provider, own.exit_address, terms)]
+        entries = []
+        for peer, each in zip(peers, reserved, strict=True):
+            entries.append(borders.Side(peer, each.entry, each.entry_terms))
+            exits.append(borders.Side(peer, each.exit, each.exit_terms))
+        return list(zip(exits[:-1], entries, strict=True))
+
     async def _build(
-        self,
-        attempt: str,
-        peers: list[str],
-        own: Solution,
-        reserved: list[m.Reserved],
-        purpose: Purpose,
+        self, attempt: str, peers: list[str], agreed: list[tuple[Border, Border]], purpose: Purpose
     ) -> None:
-        ids = [1 + secrets.randbelow(MAX_TUNNEL_ID) for _ in peers]
-        behind = map(Border, [own.exit_address, *(each.exit for each in reserved)], ids)
-        first, *ahead = map(Border, (each.entry for each in reserved), ids)
+        first, *ahead = (near for near, _ in agreed)
+        behind = (far for _, far in agreed)
         guards.allow_border(await self._domain.view(), self._peers[peers[0]], first)
         await together(
             self._links.call(

@@ -100,6 +100,8 @@ class Service(Struct, frozen=True, omit_defaults=True):
     """Attempts to undo. Each stands here from before it begins until it is acknowledged."""
     revision: str = ""
     """Across providers, the revision that every part should have."""
+    has_agreed_borders: bool = False
+    """Its borders were made on the terms of both sides, so a new path must meet those too."""
 
     @property
     def peers(self) -> list[str]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from flowsig.runtime.errors import StartError
+from flowsig.runtime.sqlite_files import keep_private
 from svcbrokerd.store import ABSENT, Change, Entry, StoreError, StoreRefused
 
 FILE_NAME = "broker.db"
@@ -59,6 +60,7 @@ class SqliteStore:
         self._lock = os.open(folder, os.O_RDONLY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            keep_private(path)
             self._db = db = sqlite3.connect(
                 path, timeout=1, isolation_level=None, check_same_thread=False
             )

@@ -4,11 +4,11 @@ from typing import Any
 
 import msgspec
 
-from flowsig.fpr import counters
+from flowsig.fpr import counters, protection
 from flowsig.lang import steps
 from flowsig.lang.reference import help_text
 from flowsig.nslp import uni
-from flowsig.nslp.model import Interface, Pm
+from flowsig.nslp.model import Action, Interface, Pm
 from flowsig.runtime.terminal import Terminal
 from svcmgrd.exchange import Exchange, RouteRequest
 from svcmgrd.output import catalogue
@@ -69,6 +69,8 @@ def print_exchange(out: Terminal, exchange: Exchange) -> None:
                 "pending": reply.pending,
                 "follow_up": exchange.follow_up,
             }
+    elif isinstance(request, uni.KeysRequest):
+        body["keys"] = plain(reply.keys)
     elif not isinstance(request, uni.ListRequest | uni.ShowRequest):
         # A request needs no code here: by default, it and its reply are printed whole.
         body |= {"request": plain(request), "reply": plain(reply)}
@@ -107,6 +109,8 @@ def plain(value: Any) -> Any:
     match value:
         case Pm():
             fields["rules"] = catalogue.rules(value)
+        case Action():
+            fields["secret"] = protection.fingerprint(value.secret)
         case Interface():
             fields["no_effect"] = [text for text, acts in catalogue.arguments(value) if not acts]
         case uni.ShareInfo():

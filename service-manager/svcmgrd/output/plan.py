@@ -9,6 +9,7 @@ from flowsig.check.findings import Budget, Check, Finding, Verdict, verdict_of
 from flowsig.check.model.from_fpr import Service, network_of
 from flowsig.check.model.network import BuildError
 from flowsig.client.applying import Change
+from flowsig.fpr import protection
 from flowsig.fpr.describe.diff import Difference
 from flowsig.fpr.validate import incompleteness
 from flowsig.lang.steps import Wanted
@@ -70,7 +71,8 @@ def of_change(change: Change, wanted: Wanted) -> Plan:
     notes = [*notes, *changes.losses(request.fpr, change.running)] if change.differences else notes
     named = request.service, request.tenant
     plan = Plan(*named, change.differences, request.flow, change.generation, notes, findings)
-    return plan._replace(refusal=changes.refusal(request.fpr, change.running))
+    routes = request.fpr, change.running
+    return plan._replace(refusal=protection.unknown_secret(*routes) or changes.refusal(*routes))
 
 
 def print_text(out: Terminal, plan: Plan) -> None:

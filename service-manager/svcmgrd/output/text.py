@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from flowsig.fpr import counters
+from flowsig.fpr import counters, protection
 from flowsig.fpr.actions import effect
 from flowsig.fpr.validate import InvalidFpr, incompleteness, validate
 from flowsig.lang import steps
@@ -12,6 +12,8 @@ from flowsig.nslp.model import Direction, Expected, Fpr, Fpro, Interface, Pm
 from flowsig.runtime.terminal import BOLD, GREEN, Terminal
 from svcmgrd.exchange import Exchange
 from svcmgrd.output import catalogue
+
+_TOO_OLD = "the platform that was asked cannot seal tunnels; upgrade it"
 
 
 def print_step(out: Terminal, command: str, step: steps.Show | steps.Help) -> None:
@@ -44,6 +46,8 @@ def print_exchange(out: Terminal, exchange: Exchange) -> None:
     elif reply.ok and isinstance(exchange.request, uni.ShowRequest):
         for service in reply.services:
             _service(out, service)
+    elif reply.ok and isinstance(exchange.request, uni.KeysRequest):
+        _keys(out, reply.keys)
     elif reply.ok and reply.text and not isinstance(exchange.request, uni.WriteRequest):
         out.lines(*reply.text.removesuffix("\n").split("\n"))
     elif reply.ok and not isinstance(exchange.request, uni.ReadRequest):
@@ -137,6 +141,9 @@ def _route(out: Terminal, fpr: Fpr, proved: Sequence[int] | None = None) -> None
     if actions:
         out.lines("")
         out.table(("ACTION", "PLATFORM", "KIND", "INTERFACE", "EFFECT"), actions)
+    marked = [e.interface for fpro in fpr.fpros for e in fpro.actions if e.encrypt]
+    if proved is None and (fpr.encrypt or marked):
+        out.lines("", f"Encrypted: {'all tunnels' if fpr.encrypt else ', '.join(marked)}")
     if fpr.expectations:
         out.lines("", "Expected")
     for at, each in enumerate(fpr.expectations):
@@ -183,6 +190,8 @@ def _service(out: Terminal, service: uni.ServiceInfo) -> None:
     if service.fpr:
         out.lines("")
         _route(out, service.fpr, service.proved)
+        # Only a platform of the first release says nothing of them, and it seals none.
+        _tunnels(out, service.tunnels or [*protection.described(service.fpr, _TOO_OLD, {})])
     rows = [
         (
             each.platform,
@@ -201,6 +210,31 @@ def _service(out: Terminal, service: uni.ServiceInfo) -> None:
         own = (each for each in share.counters if counters.is_of_platform(each.name))
         if ownerless := counts({each.name: each.value for each in own}):
             out.lines(f"{share.platform} dropped, before any service had them: {ownerless}")
+
+
+def _tunnels(out: Terminal, tunnels: Sequence[uni.TunnelInfo]) -> None:
+    if tunnels:
+        rows = [(e.platform, e.interface, e.peer, e.protection, e.detail) for e in tunnels]
+        out.lines("")
+        out.table(("TUNNEL AT", "INTERFACE", "PEER", "PROTECTION", "DETAIL"), rows)
+
+
+def _keys(out: Terminal, keys: Sequence[uni.KeyInfo]) -> None:
+    if not keys:
+        out.lines("No keys.")
+        return
+    rows = [
+        (
+            each.address,
+            each.key,
+            each.port,
+            "borders" if each.is_for_borders else "domain",
+            "retired" if each.is_retired else "current",
+            each.tunnels,
+        )
+        for each in keys
+    ]
+    out.table(("ADDRESS", "PUBLIC KEY", "PORT", "FOR", "STATE", "TUNNELS"), rows)
 
 
 def counts(counted: Mapping[str, int]) -> str:

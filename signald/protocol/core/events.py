@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from flowsig.check.worker.pool import Ruling
 from flowsig.nslp import platform_api as api
-from flowsig.nslp.model import Fpr, Platform
+from flowsig.nslp.model import Fpr, Platform, PublicKey
 from flowsig.nslp.nni import DnsName, Record, Vote
 from flowsig.nslp.premise import Premise
 from signald.protocol.core.state import Job
@@ -55,6 +55,15 @@ class Checked(Event):
 
     fpr: Fpr
     ruling: Ruling
+
+
+class Keyed(Event):
+    """The platforms have told their public keys, unless there is a cause, and one to blame."""
+
+    fpr: Fpr
+    keys: tuple[PublicKey, ...]
+    cause: str = ""
+    platform: str = ""
 
 
 class Tallied(Event):

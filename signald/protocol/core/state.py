@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct, field, structs
 
-from flowsig.nslp.model import Fpr, Generation, Platform, ServiceKey
+from flowsig.nslp.model import Fpr, Generation, Platform, PublicKey, ServiceKey
 from flowsig.nslp.nni import DnsName, Record, Report, Vote
 from flowsig.nslp.premise import Premise
 from flowsig.nslp.uni import DeleteRequest, Remark, Reply, SetupRequest
@@ -37,7 +37,7 @@ class Phase(Enum):
     VOTING = auto()
     """A platform after the head waits for its own share, and for any platform that it asked."""
     CHECKING = auto()
-    """The head hashes the FPR's passwords, reads its long rules, or checks its expectations."""
+    """The head hashes passwords, reads long rules, checks expectations, or asks for keys."""
 
     # Each event looks its phase up twice, and Enum's own hash is written in Python.
     __hash__ = object.__hash__
@@ -56,6 +56,12 @@ class Job(Struct):
     respond: Callable[[Reply], None]
     is_own: bool = False
     """The head itself asks, as in a failover. Such a route was checked when it was first set up."""
+    is_refresh: bool = False
+    """It is to change only the tunnels' secrets and keys."""
+    keys: tuple[PublicKey, ...] | None = None
+    """The platforms' current keys, once they have been asked."""
+    cannot_seal: str = ""
+    """The platform for whose sake the tunnels stay open."""
     reply: Reply | None = None
     """The reply that is due once the decision is in force."""
     tries: int = 0
@@ -156,6 +162,10 @@ class HeadState(Struct):
     """Whether each platform that has reported has the head's copy of the live generation."""
     repair_at: float = 0.0
     """The earliest time at which a damaged copy may be replaced again."""
+    refresh_at: float = 0.0
+    refresh_pause: float = 0.0
+    refresh_error: str = ""
+    """When the tunnels' secrets and keys may be refreshed again, and why that has failed."""
 
 
 class ParticipantState(Struct):

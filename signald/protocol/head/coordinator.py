@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from flowsig.check import changes
 from flowsig.check.worker.pool import Case, Nesting
+from flowsig.fpr import protection
 from flowsig.fpr.share import share_of, tunnel_count
 from flowsig.fpr.validate import InvalidFpr, incompleteness, validate
 from flowsig.middleboxes import cost
@@ -25,7 +26,7 @@ from flowsig.nslp.uni import DeleteRequest, Outcome, Remark, Reply, SetupRequest
 from signald.protocol import prepare
 from signald.protocol.core import events
 from signald.protocol.core.state import NEVER, Phase, Service, participants
-from signald.protocol.head import commit, expectations, ownership
+from signald.protocol.head import commit, expectations, ownership, tunnels
 from signald.protocol.head.context import HeadContext
 from signald.protocol.policy import oversize
 
@@ -68,10 +69,10 @@ def begin(head: HeadContext, service: Service, event: events.Asked) -> Phase | N
 
 
 def _asked_for(service: Service) -> Fpr:
-    """Returns the request's FPR, with the expectations that it takes over from the running one."""
+    """Returns the request's FPR, with the expectations and secrets that it takes over."""
     request = service.job.request
     assert isinstance(request, SetupRequest)
-    return request.following(service.running)
+    return protection.revealed(request.following(service.running), service.running)
 
 
 def _begin_setup(head: HeadContext, service: Service) -> Phase | None:
@@ -89,7 +90,7 @@ def _begin_setup(head: HeadContext, service: Service) -> Phase | None:
     service.at_head.job_deadline = job.deadline
     head.env.complete_route(
         service.key,
-        fpr,
+        protection.hidden(fpr),
         missing,
         lambda result: head.table.post(service, events.Routed(job, result)),
     )
@@ -102,8 +103,9 @@ def take_route(head: HeadContext, service: Service, event: events.Routed) -> Pha
         return None
     if isinstance(event.result, str):
         return refuse(head, service, event.result)
-    # The helper has no say in what is expected.
-    fpr = replace(event.result, expectations=_asked_for(service).expectations)
+    # The helper has no say in what is expected, and can take no protection away.
+    asked = _asked_for(service)
+    fpr = replace(protection.protected_like(event.result, asked), expectations=asked.expectations)
     if cause := _validation_error(head, fpr) or incompleteness(fpr):
         return refuse(head, service, f"the routing helper's FPR will not do: {cause}")
     return _hash_passwords(head, service, fpr)
@@ -127,7 +129,7 @@ def _validation_error(head: HeadContext, fpr: Fpr) -> str:
     first = fpr.fpros[0].platform
     if first.name != head.me.name:
         return f"the route's head is {first.name}, but this platform's id is {head.me.name}"
-    return head.local.address_error(first)
+    return head.local.address_error(first) or protection.unknown_secret(fpr, None)
 
 
 def _hash_passwords(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
@@ -150,6 +152,7 @@ def take_hashed(head: HeadContext, service: Service, event: events.Hashed) -> Ph
     current = _trusted_generation(head, service)
     job, running = service.job, service.record.current
     is_alike = current is not None and replace(current.fpr, name=fpr.name) == fpr
+    is_alike = is_alike and not job.is_refresh
     if current and is_alike and current.owner == ownership.owner_after(service, fpr):
         return _unchanged(head, service)
     if job.is_own:
@@ -225,6 +228,14 @@ def take_ruling(head: HeadContext, service: Service, event: events.Checked) -> P
     return _attempt(head, service, event.fpr)
 
 
+def take_keys(head: HeadContext, service: Service, event: events.Keyed) -> Phase:
+    """Prepares the request with the platforms' keys, unless one has failed to give them."""
+    if event.cause:
+        return refuse(head, service, event.cause, event.platform)
+    service.job.keys = event.keys
+    return _attempt(head, service, event.fpr)
+
+
 def _trusted_generation(head: HeadContext, service: Service) -> Generation | None:
     """Returns the live generation if a request for the same FPR may be answered "unchanged".
 
@@ -246,13 +257,24 @@ def _unchanged(head: HeadContext, service: Service) -> Phase:
 
 def _attempt(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
     """Makes a new generation, and starts the first phase with it."""
-    job = service.job
+    job, current = service.job, service.record.current
+    if job.keys is None and tunnels.needs_survey(fpr):
+        service.at_head.job_deadline = NEVER
+        tunnels.survey(head, service, fpr, partial(head.table.post, service))
+        return Phase.CHECKING
+    secrets, keys = tunnels.secrets_for(head, service, fpr), job.keys or ()
+    if (
+        job.is_refresh
+        and current
+        and (bool(current.secrets), current.keys) == (bool(secrets), keys)
+    ):
+        return _unchanged(head, service)
     job.tries += 1
     # Heads draw tunnel ids without asking each other; a platform that has one already objects.
     tunnel_ids = tuple(head.env.random_bits(24) or 1 for _ in range(tunnel_count(fpr)))
     generation = Generation(
         service.key,
-        service.record.number + 1,
+        service.record.number + (not job.is_refresh),
         head.local.new_stamp(),
         head.local.epoch,
         fpr,
@@ -260,6 +282,8 @@ def _attempt(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
         job.by_admin,
         job.proved,
         ownership.owner_after(service, fpr),
+        secrets,
+        keys,
     )
     if cause := head.policy.objection(generation, 0):
         return refuse(head, service, cause)
@@ -281,11 +305,15 @@ def count_votes(head: HeadContext, service: Service, event: events.Event) -> Pha
         return _undo(head, service, vote)
     assert service.attempt is not None
     job, generation = service.job, service.attempt.generation
+    if generation.secrets and vote.cannot_seal:
+        job.cannot_seal = vote.cannot_seal
+        return _undo(head, service, vote)
+    warnings = ownership.remarks(generation) + tunnels.remarks(service, generation.fpr)
     job.reply = Reply(
         job.request.id,
         Outcome.DONE,
         generation=generation.number,
-        remarks=job.remarks + vote.remarks + ownership.remarks(generation),
+        remarks=job.remarks + vote.remarks + warnings,
         replaced=service.record.number if service.record.live else 0,
     )
     return _write(head, service, generation)
@@ -379,13 +407,16 @@ def _undo(head: HeadContext, service: Service, vote: Vote) -> Phase:
 
 
 def finish_undoing(head: HeadContext, service: Service, event: events.Settled) -> Phase:
-    """Tries again if another stamp, other tunnel ids or a relay may help, or else refuses."""
+    """Tries again if another stamp, other tunnel ids, a relay or open tunnels may help."""
     attempt, job = service.attempt, service.job
     assert attempt is not None and attempt.objection is not None
     service.attempt, service.at_head.job_deadline, vote = None, NEVER, attempt.objection
+    if vote.objection is Objection.NONE:
+        # All would have run it, but one cannot seal.
+        return _attempt(head, service, attempt.generation.fpr)
     if vote.objection is Objection.REFUSED and not (vote.is_current or job.is_relayed):
         # 2b4f961 refuses a Prepare that does not come from the platform before it.
-        job.is_relayed = True
+        job.is_relayed, job.cannot_seal = True, job.cannot_seal or vote.platform
         return _attempt(head, service, attempt.generation.fpr)
     if vote.objection in (Objection.STALE, Objection.TUNNEL_ID_TAKEN) and job.tries < MAX_TRIES:
         head.local.pass_stamp(vote.floor)

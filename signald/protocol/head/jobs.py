@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from flowsig.nslp.model import Fpr, Owner
-from flowsig.nslp.uni import Reply, SetupRequest
+from flowsig.nslp.uni import Outcome, Reply, SetupRequest
 from signald.protocol.core.bounded import BoundedMap
 from signald.protocol.core.environment import Environment
 from signald.protocol.core.events import Queued
@@ -12,6 +12,8 @@ from signald.protocol.core.state import Job, Service
 from signald.protocol.core.table import ServiceTable
 
 OWN_TIMEOUT = 5.0
+REFRESH = "rekeying"
+"""Why the head sets a service up whose tunnels need new secrets or keys."""
 
 
 class Jobs:
@@ -55,8 +57,12 @@ class Jobs:
         )
 
         def ended(reply: Reply) -> None:
-            self.on_own_request(why, request, reply)
+            if reply.outcome is not Outcome.UNCHANGED:
+                self.on_own_request(why, request, reply)
             done(reply)
 
         deadline = self._env.now() + OWN_TIMEOUT
-        self.queue(service, Job(request, by_admin, deadline, ended, is_own=True))
+        job = Job(request, by_admin, deadline, ended, is_own=True)
+        if why == REFRESH:
+            job.is_refresh, job.asked = True, record.asked
+        self.queue(service, job)

@@ -4,11 +4,15 @@ import logging
 from collections.abc import Callable
 from functools import cache, partial
 
+from msgspec.structs import replace
+
 from flowsig.fpr.share import share_of
 from flowsig.middleboxes import catalogue, cost
 from flowsig.nslp import codec
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Generation, ServiceKey
+from flowsig.nslp.nni import Abilities
+from flowsig.nslp.uni import CANNOT_ENCRYPT
 from signald.protocol.core import events
 from signald.protocol.core.environment import Environment
 from signald.protocol.core.local import LocalPlatform
@@ -22,6 +26,8 @@ HEALTH_INTERVAL = 0.5
 HEALTH_INTERVAL_WHILE_DOWN = 0.05
 _POLL_FRACTION = 0.15
 """A controller that is compiling is asked again after this fraction of the time taken so far."""
+_HANDSHAKE_FRACTION = 0.7
+"""The part of a vote's time that WireGuard's handshakes may take. A refusal needs the rest."""
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +53,12 @@ class Reconciler:
         self._unhealthy: list[ServiceKey] = []
         self.platform_error = "its platform controller has not answered yet"
         """Why nothing can be asked of the controller, or ""."""
+        self.abilities: Abilities | None = None
+        """What the controller has last said that it can do."""
+
+    @property
+    def can(self) -> Abilities:
+        return self.abilities or Abilities()
 
     def converge(self, service: Service) -> None:
         """Starts the next request that the service needs, if any.
@@ -118,7 +130,16 @@ class Reconciler:
             premises = attempt.premises if attempt and is_first else ()
             own = tuple(each for each in premises if each.platform == me)
             may_defer = not cost.is_quick(share.fpro.pms)
-            self._ask(service, api.Prepare(self._policy.confine(share), activate, own, may_defer))
+            request = api.Prepare(self._policy.confine(share), activate, own, may_defer)
+            if attempt and is_first and generation.keys:
+                seconds = _HANDSHAKE_FRACTION * (attempt.deadline - self._env.now())
+                request = replace(request, handshake_seconds=max(seconds, 0.001))
+            if cause := self._unprotected(share):
+                refusal = events.ControllerAnswered(request, api.Reply(False, cause=cause))
+                service.share.asking = True
+                self._env.call_later(0, partial(self._table.post, service, refusal))
+            else:
+                self._ask(service, request)
 
         position = generation.fpr.position(self._me)
         assert position is not None
@@ -130,6 +151,15 @@ class Reconciler:
         else:
             service.share.asking = True
             self._env.compute(service.key.tenant, work, partial(self._resume, service, ask))
+
+    def _unprotected(self, share: api.Share) -> str:
+        """Says why a share is withheld from a controller that would ignore its protection."""
+        for tunnel in share.tunnels:
+            if tunnel.encryption and not self.can.encrypts:
+                return CANNOT_ENCRYPT
+            if tunnel.is_border and tunnel.secret and not self.can.seals:
+                return "its platform plugin does not say that it can seal a border"
+        return ""
 
     def _resume(self, service: Service, ask: Callable[[api.Share], None], share: api.Share) -> None:
         """Goes on with a Prepare that has had to wait, if it is still wanted."""
@@ -158,6 +188,9 @@ class Reconciler:
         self._env.ask_platform(api.Health(), self._take_health)
 
     def _take_health(self, reply: api.Reply) -> None:
+        if reply.ok:
+            keys = (each.key for each in reply.keys if not (each.is_retired or each.is_for_borders))
+            self.abilities = Abilities(reply.seals, reply.encrypts, tuple(keys))
         if reply.ok and reply.instance != self._instance:
             self._env.ask_platform(api.List(), self._take_list)
             return

@@ -1,0 +1,90 @@
+"""Gives a running service a new generation when its tunnels' protection is out of date.
+
+That seals a service once its whole route can be sealed, and moves it off retired keys. The route
+stays as it is, and so does the generation's number, which operators and brokers rely on.
+"""
+
+import logging
+from functools import partial
+
+from flowsig.nslp.model import Generation
+from flowsig.nslp.uni import Outcome, Reply
+from signald.protocol.core.state import Service
+from signald.protocol.head import commit
+from signald.protocol.head.context import HeadContext
+from signald.protocol.head.jobs import REFRESH
+
+INTERVAL = 0.5
+FULL_SCAN_INTERVAL = 15.0
+SETTLING_SECONDS = 1.0
+"""A peer that has just appeared gets this long to tell of a decision that the head has lost."""
+MAX_AT_ONCE = 8
+FIRST_RETRY, MAX_RETRY = 2.0, 300.0
+
+log = logging.getLogger(__name__)
+
+
+class Refresher:
+    """Looks for services that are behind, whenever a platform's abilities or keys change."""
+
+    def __init__(self, head: HeadContext) -> None:
+        self._head = head
+        self._seen: object = None
+        self._scan_at = 0.0
+        self._behind: dict[Service, None] = {}
+        self._queue: list[Service] = []
+        self._running = 0
+
+    def run_periodically(self) -> None:
+        head, now = self._head, self._head.env.now()
+        head.env.call_later(INTERVAL, self.run_periodically)
+        seen = head.reconciler.abilities, [each.abilities for each in head.peers.known.values()]
+        if seen != self._seen or now >= self._scan_at:
+            self._seen, self._scan_at = seen, now + FULL_SCAN_INTERVAL
+            self._behind = dict.fromkeys(head.table.services.values())
+        self._behind = dict.fromkeys(filter(self._is_behind, self._behind))
+        self._queue = list(self._behind)
+        self._start_more()
+
+    def _is_behind(self, service: Service) -> bool:
+        current, status = service.record.current, self._head.status
+        if current is None or not current.tunnel_ids or service.key.head != self._head.me.name:
+            return False
+        abilities = {each.name: status.abilities_of(each.name) for each in current.fpr.platforms}
+        known = {name: each for name, each in abilities.items() if each is not None}
+        if len(known) < len(abilities):
+            return False
+        is_retired = any(each.key not in known[each.platform].keys for each in current.keys)
+        return is_retired or all(each.seals for each in known.values()) != bool(current.secrets)
+
+    def _is_ready(self, service: Service, current: Generation) -> bool:
+        """Whether the head's record can be trusted, and the whole route would answer."""
+        head, at_head, now = self._head, service.at_head, self._head.env.now()
+        if at_head.jobs or service.record.unverified or now < at_head.refresh_at:
+            return False
+        if commit.BEHIND in at_head.faults.values() or not all(at_head.agreement.values()):
+            return False
+        peers = [head.peers.peer(each) for each in current.fpr.platforms[1:]]
+        is_calm = (not (e.down or e.platform_error) for e in peers)
+        is_settled = (now >= each.abilities_since + SETTLING_SECONDS for each in peers)
+        return not head.status.platform_error and all(is_calm) and all(is_settled)
+
+    def _start_more(self) -> None:
+        while self._queue and self._running < MAX_AT_ONCE:
+            service = self._queue.pop()
+            current = service.record.current
+            if current and self._is_behind(service) and self._is_ready(service, current):
+                self._running += 1
+                ended = partial(self._ended, service)
+                self._head.jobs.set_up(service, current.fpr, current.by_admin, REFRESH, ended)
+
+    def _ended(self, service: Service, reply: Reply) -> None:
+        at_head = service.at_head
+        at_head.refresh_error = "" if reply.ok else f"{reply.platform}: {reply.cause}"
+        if at_head.refresh_error:
+            log.warning("%s keeps its secrets and keys: %s", service.key, at_head.refresh_error)
+        pause = 0 if reply.outcome is Outcome.DONE else 2 * at_head.refresh_pause
+        at_head.refresh_pause = min(max(pause, FIRST_RETRY), MAX_RETRY)
+        at_head.refresh_at = self._head.env.now() + at_head.refresh_pause
+        self._running -= 1
+        self._head.env.call_later(0, self._start_more)
