@@ -173,6 +173,8 @@ class Host:
         self._step()
         if self.is_outdated and isinstance(message, nni.Vote):
             message = replace(message, is_current=False, outdated="")
+        if self.is_outdated and isinstance(message, nni.Digest):
+            message = replace(message, abilities=None)
         self.domain.sent.append((self.name, to.name, message))
         assert len(self.domain.sent) < MAX_MESSAGES, "it never settles: its messages multiply"
         peer, data = gist.Peer(to.name, to.address, to.port), messages.encode(message)
