@@ -86,7 +86,7 @@ class StandIns:
     async def send(self, head, request):
         if isinstance(request, uni.KeysRequest):
             key = base64.b64encode(hashlib.sha256(request.border.encode()).digest()).decode()
-            return uni.Reply("", uni.Outcome.DONE, keys=(uni.KeyInfo(request.border, key, 21820),))
+            return uni.Reply("", uni.Outcome.DONE, keys=(uni.KeyInfo(request.border, key, 4800),))
         if isinstance(request, uni.DeleteRequest):
             self.running.pop(request.flow, None)
         elif self.before_setup and (cause := await self.before_setup()):

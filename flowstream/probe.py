@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import json
 import os
+import shutil
 import socket
 import tempfile
 from collections.abc import Iterator
@@ -26,6 +27,8 @@ from flowstream.host.network import Network
 from flowstream.host.nftables import NftError
 from flowstream.maps.pins import PinFolder, Pins
 from flowstream.programs import layout
+from flowstream.wireguard import device as wireguard_device
+from flowstream.wireguard.keys import Keyring
 
 _NEW_NETWORK_AND_MOUNTS = 0x40000000 | 0x20000
 _ALL_PRIVATE = 0x4000 | 0x40000
@@ -62,9 +65,24 @@ def _trials(section: FlowstreamSection, forwards: bool) -> Iterator[str]:
         guard.guard_stored([Awaited("lo", ("udp port 7",), is_return=False)])
 
 
+def _wireguard(own: settings.Settings, *, is_isolated: bool) -> dict[str, object]:
+    """Says which WireGuard the host would use or what it lacks, and where its keys listen."""
+    keyring, kind = Keyring(own.key_file, own.flowstream), ""
+    if is_isolated:
+        with contextlib.suppress(OSError, Refusal), contextlib.closing(Network()) as network:
+            kind = "wireguard" if wireguard_device.make_in_kernel(network, "probe") else "tun"
+    needed = {"wg": "wireguard-tools"} | ({"wireguard-go": "wireguard-go"} if kind == "tun" else {})
+    return {
+        "implementation": wireguard_device.IMPLEMENTATIONS.get(kind, ""),
+        "missing": [package for program, package in needed.items() if not shutil.which(program)],
+        "addresses": sorted({each.address for each in keyring}),
+        "ports": keyring.ports,
+    }
+
+
 def main() -> None:
-    section = settings.for_platform(daemon.parser("probe").parse_args().config).flowstream
-    obstacle = ""
+    own = settings.for_platform(daemon.parser("probe").parse_args().config)
+    section, obstacle = own.flowstream, ""
     with contextlib.closing(Network()) as network:
         nics = {
             name: {"addresses": [str(each) for each in link.addresses], "flags": link.flags}
@@ -82,7 +100,8 @@ def main() -> None:
             tried[feature] = ""
     except (OSError, ValueError, Refusal, StartError, NftError) as error:
         tried[feature] = getattr(error, "strerror", None) or str(error)
-    print(json.dumps({"nics": nics, "tunnel": obstacle, "kernel": tried}))
+    wireguard = _wireguard(own, is_isolated=not tried["namespaces"])
+    print(json.dumps({"nics": nics, "tunnel": obstacle, "kernel": tried, "wireguard": wireguard}))
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ class FlowstreamSection(_Section, frozen=True):
     protect: Annotated[tuple[str, ...], _protected_nics] = ()
     claim_addresses: Prefixes = ()
     claim_ports: Annotated[tuple[tuple[int, int], ...], _port_ranges] = ()
-    wireguard_ports: Annotated[tuple[tuple[int, int], ...], _port_ranges] = ((21820, 21851),)
+    wireguard_ports: Annotated[tuple[tuple[int, int], ...], _port_ranges] = ((4800, 4831),)
     key_lifetime: float = 7 * 86_400.0
 
 

@@ -113,6 +113,16 @@ def make(network: Network, name: str, port: int) -> Link:
                 f"UDP port {port}, for WireGuard, is taken (see `ss -ulpn sport = :{port}`)"
             )
         time.sleep(0.005)
+    if not make_in_kernel(network, name):
+        _start_wireguard_go(name)
+    network.read()
+    if name not in network.links:
+        raise Refusal(f"wireguard-go has not made the device {name}")
+    return network.links[name]
+
+
+def make_in_kernel(network: Network, name: str) -> bool:
+    """Makes a device of the kernel's WireGuard, or returns False if the kernel has none."""
     try:
         network.netlink.ask(
             nl.NEW_LINK,
@@ -124,11 +134,8 @@ def make(network: Network, name: str, port: int) -> Link:
     except OSError as error:
         if error.errno != errno.EOPNOTSUPP:
             raise Refusal(f"cannot make the WireGuard device {name}: {error.strerror}") from None
-        _start_wireguard_go(name)
-    network.read()
-    if name not in network.links:
-        raise Refusal(f"wireguard-go has not made the device {name}")
-    return network.links[name]
+        return False
+    return True
 
 
 def _start_wireguard_go(name: str) -> None:

@@ -52,9 +52,9 @@ class Keyring:
         self._path, self._lifetime = path, settings.key_lifetime
         ports = (n for low, high in settings.wireguard_ports for n in range(low, high + 1))
         # A service that claimed a key's port would take WireGuard's packets.
-        self._ports = [n for n in ports if not any(a <= n <= b for a, b in settings.claim_ports)]
+        self.ports = [n for n in ports if not any(a <= n <= b for a, b in settings.claim_ports)]
         self._unused_since: dict[str, float] = {}
-        self._error = ""
+        self._error, self._is_damaged = "", False
         self._keys = {each.public: each for each in self._read()}
 
     def __iter__(self) -> Iterator[Key]:
@@ -106,8 +106,8 @@ class Keyring:
             for each in sorted(self, key=lambda each: (not self.is_retired(each), each.made))
             if each.public not in in_use and (each.is_retired or not each.is_for_borders)
         )
-        for port in (*(each for each in self._ports if each not in taken), *spare):
-            if port in self._ports and device.is_free(port):
+        for port in (*(each for each in self.ports if each not in taken), *spare):
+            if port in self.ports and device.is_free(port):
                 return port
         raise Refusal(
             "a new WireGuard key needs one of wireguard-ports in [flowstream] that is free, "
@@ -129,10 +129,8 @@ class Keyring:
         except OSError as error:
             self._error = f"cannot read {path}: {error.strerror}"
         except (msgspec.DecodeError, UnicodeError):
-            aside = aside_name(path, "damaged")
-            with contextlib.suppress(OSError):
-                path.rename(aside)
-            log.error("%s is damaged and is kept as %s; new keys are made", path, aside.name)
+            self._is_damaged = True
+            log.error("%s is damaged; it will be put aside, and new keys are made", path)
             return []
         log.error("%s", self._error)
         return []
@@ -149,7 +147,10 @@ class Keyring:
                 file.write(msgspec.json.encode(_File(FORMAT, keys)))
                 file.flush()
                 os.fsync(file.fileno())
+            if self._is_damaged and path.exists():
+                path.rename(aside_name(path, "damaged"))
             draft.replace(path)
+            self._is_damaged = False
             folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
             try:
                 os.fsync(folder)

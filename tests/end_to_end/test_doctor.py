@@ -20,7 +20,17 @@ from tests.lab import Lab
 
 EXAMPLE = Path(__file__).parents[2] / "examples/three-platforms.toml"
 EDGE, CORE, DC = "192.0.2.11", "192.0.2.12", "192.0.2.13"
-CHECKS = {"kernel", "privileges", "ports", "certificates", "clock", "neighbours", "mtu", "firewall"}
+CHECKS = {
+    "kernel",
+    "privileges",
+    "ports",
+    "certificates",
+    "clock",
+    "neighbours",
+    "mtu",
+    "firewall",
+    "wireguard",
+}
 # A seccomp filter under which bpf(2) is missing, as on a kernel that was built without it.
 WITHOUT_BPF = """
 import ctypes, os, struct, sys

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.end_to_end.probes import arrives_intact, listen, setting, svcmgrd
+from tests.end_to_end.probes import arrives_intact, eventually, listen, setting, svcmgrd
 from tests.lab import CLIENT, SERVER, Lab, from_checkout
 
 PLATFORMS = ("edge", "core", "dc")
@@ -140,6 +140,10 @@ def change_rules(lab, port):
 @pytest.mark.parametrize(
     "order", [("core", "edge", "dc"), pytest.param(("edge", "dc", "core"), marks=pytest.mark.long)]
 )
+def tunnels(lab, service="office"):
+    return svcmgrd(lab, "service-show", service)[0]["services"][0]["tunnels"]
+
+
 def test_nothing_is_lost(checkout, tmp_path, order):
     released = from_checkout(checkout)
     for name, text in (("office", OFFICE), ("portal", PORTAL)):
@@ -165,6 +169,15 @@ def test_nothing_is_lost(checkout, tmp_path, order):
                     done = lab.exec("operator", "svcmgrd", "apply", "-", input=text, check=False)
                     assert f"failed at {'dc' if step else 'core'}" in done.stderr
                     assert "upgrade it first" in done.stderr
+                    text = f"encrypt = true\n{OFFICE}"
+                    done = lab.exec("operator", "svcmgrd", "apply", "-", input=text, check=False)
+                    assert "failed at dc" in done.stderr and "cannot encrypt" in done.stderr
+                    eventually(lambda: "dc cannot seal" in tunnels(lab)[0]["detail"])
+                    assert [each["protection"] for each in tunnels(lab)] == ["open"] * 2
+            for service in ("office", "portal"):
+                eventually(
+                    lambda: {e["protection"] for e in tunnels(lab, service)} == {"sealed"}, 30
+                )  # noqa: B023
             assert all(talks(*each) for each in standing)
         assert sorted(echoes.returned) == list(range(echoes.sent)) and len(echoes.peers) == 1
         (office,) = svcmgrd(lab, "service-show", "office")[0]["services"]

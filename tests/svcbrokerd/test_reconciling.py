@@ -11,6 +11,7 @@ from flowsig.nslp import uni
 from flowsig.nslp.broker import WantedPm
 from tests.end_to_end.probes import eventually
 from tests.end_to_end.steady import Steady
+from tests.end_to_end.tunnels import underlay
 from tests.lab import SERVER
 from tests.svcbrokerd.internet import BLOCKED, LONG, NEAR, intent, internet
 
@@ -244,7 +245,8 @@ def test_a_change_across_providers_is_whole_and_loses_no_packet(lab):
     (wall,) = first.chain
     more = replace(wall, config=f"{wall.config} or udp dst port 70")
     watch = WantedPm("watch", "IDS", near="destination")
-    with Steady(lab, client=first.source, tcp_port=80) as traffic:
+    # The border is encrypted, and wireguard-go has room for few packets while it waits for a CPU.
+    with Steady(lab, client=first.source, tcp_port=80, rate=500) as traffic:
         for chain in ((more, watch), (replace(wall, near="destination"),), (wall, watch)):
             assert lab.do(api.Send(replace(first, chain=chain))).outcome == "done"
         swapped = replace(watch, near="source"), replace(wall, near="destination")
@@ -276,3 +278,19 @@ def test_services_that_cannot_be_moved_are_left_alone(lab):
     eventually(is_quiet, LONG)
     lab.do(api.Undrain("a3"))
     eventually(lambda: not lab.shares("a2"), LONG)
+
+
+def test_a_border_is_encrypted_and_is_made_anew_when_its_key_is_lost(lab):
+    def border():
+        (service,) = lab.at("a1", uni.ShowRequest(service="s1")).services
+        return service.tunnels[-1].protection, service.fpr.fpros[-1].actions[-1].own_key
+
+    send(lab, wanted := intent(1, SERVER))
+    (protection, key), (*_, tail, _) = border(), lab.route("s1")
+    capture = underlay.Capture(lab, *(("router3", nic) for nic in lab.nodes["router3"]["nics"]))
+    assert protection == "encrypted" and lab.passes(wanted)
+    assert underlay.wireguard_ports(capture.frames())
+    lab.replace_disk(tail)
+    lab.await_traffic(wanted)
+    lab.await_state("s1", "active")
+    assert border()[0] == "encrypted" and border()[1] != key

@@ -157,6 +157,14 @@ def test_nothing_is_lost_and_all_is_reconciled(checkout, tmp_path, brokers, orde
                 lab.upgrade(name)
                 if name in PROVIDERS:
                     lab.await_books(before)
+                if name == "alpha" and order is ORDER:
+                    another = api.Send(replace(FAR, service="new", source="198.18.0.77/32"))
+                    reply = lab._ask("alpha-broker", BrokerClient, another)
+                    assert "alpha cannot encrypt the border" in reply.cause
+                    assert (
+                        "until a1 is upgraded"
+                        in (lab.folder("alpha-broker") / "log/svcbrokerd.log").read_text()
+                    )
             eventually(lambda: not lab.remarks(), LONG)
             lab.await_books(before)
             for intent in (NEAR, FAR):
@@ -165,6 +173,8 @@ def test_nothing_is_lost_and_all_is_reconciled(checkout, tmp_path, brokers, orde
             assert undoes_a_hand_edit(lab, "a1", "first") and undoes_a_hand_edit(lab, "c1", "last")
             for intent in (NEAR, FAR):
                 assert lab.at_broker(api.Send(replace(intent, bandwidth=20))).outcome == "done"
+            (shown,) = lab.at_platform("a1", uni.ShowRequest(service="far")).services
+            assert [each.protection for each in shown.tunnels] == ["sealed", "open"]
         far.assert_flawless()
         near.assert_flawless()
         assert undoes_a_hand_edit(lab, "a1", "wall")

@@ -13,6 +13,8 @@ from svcbrokerd.booking.steps import words_of
 from svcbrokerd.domain import Border, Infeasible, Solution
 from svcbrokerd.providers.messages import Terms
 
+_UNKNOWN_REQUEST = "does not know message type"
+
 log = logging.getLogger(__name__)
 
 
@@ -29,20 +31,26 @@ async def terms_of(
     domain: Bookings, solution: Solution, neighbour: PeerSection | None, *, at_exit: bool
 ) -> Terms:
     """Says what a part can do at one of its borders, with the key of the platform there."""
-    route, registry = solution.part.route, domain.registry
+    route, registry = [each.platform for each in solution.part.route], domain.registry
     insists = neighbour is None or neighbour.encrypt
-    if outdated := [each.platform for each in route if each.platform in registry.outdated]:
-        log.warning("%s must be upgraded to protect a border", outdated[0])
-        return Terms(insists)
-    name = route[-1 if at_exit else 0].platform
-    if name not in registry.known:
-        raise Infeasible("path", f"{name} has gone since the plan was made")
-    address = solution.exit_address if at_exit else solution.entry_address
-    reply = await domain.heads.send(registry.known[name], uni.KeysRequest(border=address))
+
+    async def ask(name: str, border: str = "") -> uni.Reply:
+        if name not in registry.known:
+            raise Infeasible("path", f"{name} has gone since the plan was made")
+        reply = await domain.heads.send(registry.known[name], uni.KeysRequest(border=border))
+        if not (reply.ok or reply.platform):
+            raise Infeasible("platform", f"{name}: {reply.cause}")
+        return reply
+
+    # Every platform of the route must be able to read a border that has a secret.
+    for name in filter(registry.outdated.__contains__, route):
+        if _UNKNOWN_REQUEST in (await ask(name)).cause:
+            log.warning("a border cannot be protected until %s is upgraded", name)
+            return Terms(insists)
+    end = (route[-1], solution.exit_address) if at_exit else (route[0], solution.entry_address)
+    reply = await ask(*end)
     if reply.keys:
         return Terms(insists, True, reply.keys[0].key, reply.keys[0].port)
-    if not reply.platform:
-        raise Infeasible("platform", f"{name}: {reply.cause}")
     log.warning("a border cannot be encrypted: %s", words_of(reply))
     return Terms(insists, seals=reply.cause != uni.CANNOT_ENCRYPT)
 

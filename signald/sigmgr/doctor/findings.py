@@ -27,6 +27,17 @@ class Nic(msgspec.Struct):
     flags: int
 
 
+class WireGuard(msgspec.Struct):
+    implementation: str
+    """Empty if that could not be tried."""
+    missing: list[str]
+    """The packages that it needs and the host lacks."""
+    addresses: list[str]
+    """Those that have a key."""
+    ports: list[int]
+    """The UDP ports that keys may have."""
+
+
 class Probed(msgspec.Struct):
     """What `flowstream.probe` prints."""
 
@@ -35,6 +46,7 @@ class Probed(msgspec.Struct):
     """What keeps the tunnel device from being made, if anything."""
     kernel: dict[str, str]
     """The features that were tried, each with why it failed, if it did."""
+    wireguard: WireGuard
 
 
 class HostFacts(NamedTuple):

@@ -18,7 +18,7 @@ from flowsig.runtime.security import tls
 from flowsig.runtime.security.tls import Role
 from flowsig.runtime.settings import Settings
 from signald.sigmgr import backup
-from signald.sigmgr.doctor import firewall, local, mtu, neighbours
+from signald.sigmgr.doctor import firewall, local, mtu, neighbours, wireguard
 from signald.sigmgr.doctor.findings import Finding, HostFacts, Probed, Status
 from signald.sigmgr.doctor.firewall import Packet
 from signald.sigmgr.doctor.neighbours import Known
@@ -83,8 +83,8 @@ def _arrivals(host: HostFacts, known: Known) -> Iterator[Packet]:
             yield from packets("udp", host.settings.flowstream.tunnel_port, address, peer)
 
 
-def _firewall(host: HostFacts, known: Known) -> Iterator[Finding]:
-    listings, packets = firewall.read_rules(), list(_arrivals(host, known))
+def _firewall(host: HostFacts, known: Known, listings: dict[str, str]) -> Iterator[Finding]:
+    packets = list(_arrivals(host, known))
     if not listings:
         text, remedy = "its rules cannot be read", "install nftables, and run this as root"
         yield Finding("firewall", Status.UNKNOWN, text, remedy)
@@ -109,7 +109,9 @@ def examine(settings: Settings, hints: list[str]) -> Iterator[Finding]:
         yield Finding("neighbours", Status.UNKNOWN, str(error), "as root, see signald's log")
     known.platforms.update(each for each in named if each.name != settings.platform_id)
     yield from _others(settings, known)
-    yield from _firewall(host, known)
+    listings = firewall.read_rules()
+    yield from _firewall(host, known, listings)
+    yield wireguard.check(host, listings)
 
 
 def run(settings: Settings, hints: list[str], *, as_json: bool) -> int:

@@ -5,6 +5,7 @@ import importlib
 import re
 import socket
 from ipaddress import ip_address
+from itertools import permutations
 from pathlib import Path
 
 from tests.end_to_end.probes import EXAMPLES
@@ -35,7 +36,9 @@ def test_the_demo_shows_no_provider_the_inside_of_another(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     demo = importlib.import_module("demo_providers")
     assert len(demo.REQUEST) <= 5
-    with demo.lab("svcbrokerd.inter-as-trace=true"):
+    # In the clear, the borders show all that the other provider can see.
+    clear = (f"{a}-broker:peer {b}.encrypt=no" for a, b in permutations(demo.PLATFORMS, 2))
+    with demo.lab("svcbrokerd.inter-as-trace=true", *clear):
         nodes = demo.nodes()
         between = ("exchange", "router1", "router2", "router3")
         taps = {name: tap(nodes[name]["namespace"]) for name in between}
@@ -47,6 +50,7 @@ def test_the_demo_shows_no_provider_the_inside_of_another(monkeypatch):
     messages = [body for _, body in traced(log)]
     kinds = "locate reach ask bids compare shares reserve reserved build confirm release done"
     assert {each["op"] for each in messages} >= set(kinds.split())
+    assert {each["entry"]["secret"] for each in messages if each["op"] == "build"} == {"hidden"}
     platforms = [name for each in demo.PLATFORMS.values() for name in each]
     figures = [demo.CAPACITY, *demo.LOADS.values()]
     for own in demo.PLATFORMS.values():
