@@ -137,13 +137,18 @@ def change_rules(lab, port):
     assert f"udp port {port}" in str(portal["fpr"])
 
 
-@pytest.mark.parametrize(
-    "order", [("core", "edge", "dc"), pytest.param(("edge", "dc", "core"), marks=pytest.mark.long)]
-)
 def tunnels(lab, service="office"):
     return svcmgrd(lab, "service-show", service)[0]["services"][0]["tunnels"]
 
 
+def are_sealed(lab):
+    found = (each for service in ("office", "portal") for each in tunnels(lab, service))
+    return [each["protection"] for each in found] == ["sealed"] * 4
+
+
+@pytest.mark.parametrize(
+    "order", [("core", "edge", "dc"), pytest.param(("edge", "dc", "core"), marks=pytest.mark.long)]
+)
 def test_nothing_is_lost(checkout, tmp_path, order):
     released = from_checkout(checkout)
     for name, text in (("office", OFFICE), ("portal", PORTAL)):
@@ -171,13 +176,11 @@ def test_nothing_is_lost(checkout, tmp_path, order):
                     assert "upgrade it first" in done.stderr
                     text = f"encrypt = true\n{OFFICE}"
                     done = lab.exec("operator", "svcmgrd", "apply", "-", input=text, check=False)
-                    assert "failed at dc" in done.stderr and "cannot encrypt" in done.stderr
-                    eventually(lambda: "dc cannot seal" in tunnels(lab)[0]["detail"])
+                    assert "upgrade it first: its release cannot encrypt" in done.stderr
+                    old = "dc" if step else "core"
+                    eventually(lambda old=old: f"{old} cannot seal" in tunnels(lab)[0]["detail"])
                     assert [each["protection"] for each in tunnels(lab)] == ["open"] * 2
-            for service in ("office", "portal"):
-                eventually(
-                    lambda: {e["protection"] for e in tunnels(lab, service)} == {"sealed"}, 30
-                )  # noqa: B023
+            eventually(lambda: are_sealed(lab), 30)
             assert all(talks(*each) for each in standing)
         assert sorted(echoes.returned) == list(range(echoes.sent)) and len(echoes.peers) == 1
         (office,) = svcmgrd(lab, "service-show", "office")[0]["services"]
