@@ -92,7 +92,7 @@ def runs_in(pid: int, namespace: str) -> bool:
 def end_processes(namespaces: Iterable[str]) -> None:
     """Kills all processes in the namespaces. It repeats that, as one may restart another."""
     targets = {_identity(NAMESPACES / each) for each in namespaces} - {None}
-    for _ in range(_KILL_ROUNDS):
+    for attempt in range(_KILL_ROUNDS):
         others = (int(each) for each in os.listdir("/proc") if each.isdigit())
         pids = [
             pid
@@ -102,20 +102,22 @@ def end_processes(namespaces: Iterable[str]) -> None:
         if not pids:
             return
         for start in range(0, len(pids), 256):
-            _kill(pids[start : start + 256], targets)
+            _kill(pids[start : start + 256], targets, is_first=not attempt)
     raise LabError(f"these processes do not end: {' '.join(map(str, pids))}")
 
 
-def _kill(pids: list[int], targets: set[tuple[int, int] | None]) -> None:
+def _kill(pids: list[int], targets: set[tuple[int, int] | None], *, is_first: bool) -> None:
     handles = []
     for pid in pids:
-        with suppress(ProcessLookupError):
+        with suppress(ProcessLookupError, FileNotFoundError):
             handle = linux.pidfd_open(pid)
             if _identity(f"/proc/{pid}/ns/net") not in targets:  # the number is another's by now
                 os.close(handle)
                 continue
             handles.append(handle)
-            linux.pidfd_send_signal(handle, signal.SIGKILL)
+            # wireguard-go has a socket outside the lab's folders, and gets the chance to remove it.
+            is_asked = is_first and Path(f"/proc/{pid}/comm").read_bytes() == b"wireguard-go\n"
+            linux.pidfd_send_signal(handle, signal.SIGTERM if is_asked else signal.SIGKILL)
     for handle in handles:
         exited = select.poll()
         exited.register(handle, select.POLLIN)
