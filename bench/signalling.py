@@ -11,6 +11,7 @@ from bench import common, scale, setup_time, throughput
 PARTS = {
     "setup": setup_time.measure,
     "throughput": throughput.measure,
+    "packets": throughput.packets,
     "scale": scale.many_services,
     "route": scale.long_route,
     "start": scale.start_of_svcmgrd,

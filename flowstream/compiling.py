@@ -75,8 +75,7 @@ class Compiler:
     def _compile(self, share: api.Share) -> Plan:
         plan = plan_of(share.fpro, () if share.is_head else share.admitted, share.wire)
         loader.compiled(plan.chain, Hook.TC)
-        needs_tc = any(each.changes_frames or each.captures for each in plan.modules)
-        if not needs_tc and all(interface.nic in self._xdp_nics for interface in plan.interfaces):
+        if all(interface.nic in self._xdp_nics for interface in plan.interfaces):
             with contextlib.suppress(xdp.Unsupported, BudgetError):
                 loader.compiled(plan.chain, Hook.XDP)
         return plan

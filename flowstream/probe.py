@@ -21,7 +21,7 @@ from flowsig.runtime.errors import StartError
 from flowsig.runtime.process import daemon
 from flowsig.runtime.settings import FlowstreamSection
 from flowstream import guard
-from flowstream.host import protection, tunnel_device
+from flowstream.host import protection, tunnel_device, xdp
 from flowstream.host.hooks import Hooks
 from flowstream.host.network import Network
 from flowstream.host.nftables import NftError
@@ -85,7 +85,11 @@ def main() -> None:
     section, obstacle = own.flowstream, ""
     with contextlib.closing(Network()) as network:
         nics = {
-            name: {"addresses": [str(each) for each in link.addresses], "flags": link.flags}
+            name: {
+                "addresses": [str(each) for each in link.addresses],
+                "flags": link.flags,
+                "without_xdp": xdp.obstacle(link),
+            }
             for name, link in network.links.items()
         }
         forwards = guard.host_forwards(network)

@@ -158,6 +158,16 @@ class ElementContext:
             with self.b.when(gso.IS_JOINED & condition):
                 self.pm.hold(self.program.current, 0)
 
+    def leave_xdp(self) -> None:
+        """Has tc run this piece of code again. Call it before the element changes anything."""
+        self.pm.leave_xdp(self.program.current)
+
+    def lengthen(self, end: Operand) -> None:
+        """Adds zeros to a frame that ends before `end`. The element must have changed nothing."""
+        with self.b.when(end > PACKET_LENGTH):
+            self.leave_xdp()
+            self.b.set_length(end, self.malformed)
+
     @property
     def network(self) -> int:
         if self.view.network is None:
@@ -274,8 +284,7 @@ class ElementContext:
     def strip(self, count: int) -> None:
         self.view = self.view._replace(start=self.start + count)
         if self.start > h.ETHERNET_SIZE:
-            with self.b.when(self.start > PACKET_LENGTH):
-                self.b.set_length(self.start, self.malformed)
+            self.lengthen(self.start)
 
     def unstrip(self, count: int) -> None:
         if count > self.start:
@@ -316,6 +325,8 @@ class ElementContext:
 
     def replace(self, length: int) -> None:
         """Makes it a new frame without annotations, whose bytes are all yet to be written."""
+        with self.b.when(length > PACKET_LENGTH):
+            self.leave_xdp()
         self.b.set_length(length, self.malformed)
         self.b.clear(self.annotations.user)
         self.b.set(self.annotations.is_to_group, 0)

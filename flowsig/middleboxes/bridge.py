@@ -70,6 +70,7 @@ class Bridge(Module):
             others = {port: point for port, point in exits.items() if port != arrival.port}
             with b.block() as unknown:
                 self._switch(ctx, arrival.port, others, unknown)
+            ctx.leave_xdp(arrival.point)
             ctx.count("flooded")
             *copied, last = others.values()
             for point in copied:

@@ -101,9 +101,17 @@ class Context(Protocol):
     def to_host(self) -> None:
         """Gives the frame to the host's own stack, as if it had come in like this."""
 
+    def leave_xdp(self, point: Point) -> None:
+        """In XDP, hands the packet to tc, where it goes on from `point`. Elsewhere it does nothing.
+
+        Call it before the frame is lengthened at its end, for which XDP may have no room.
+        """
+
     def copy(self, point: Point) -> None:
-        """Makes a copy of the frame, which goes on from `point` later, with `packet`
-        parsed anew."""
+        """Makes a copy of the frame, which goes on from `point` later, with `packet` parsed anew.
+
+        XDP cannot, so the whole chain runs in tc unless `leave_xdp` comes before.
+        """
 
     def hold(self, point: Point, until: Operand, rate: int = NO_RATE) -> None:
         """Holds the packet until a time, and then goes on from `point`.

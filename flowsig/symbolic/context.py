@@ -144,6 +144,9 @@ class _CheckedContext:
     def divert(self, port: int) -> None:
         self._end(Ending(Exit.DIVERTED, port))
 
+    def leave_xdp(self, point: Point) -> None:
+        pass
+
     def capture(self) -> None:
         self.b.enter(Point())
 

@@ -25,18 +25,28 @@ def attach(netlink: nl.Netlink, link: Link, program: Program) -> str:
     """Attaches the program in the driver. Returns the cause of a failure, or ""."""
     if link.xdp_program == program.number:
         return ""
-    if link.xdp_program and not _is_ours(link):
-        return f"{link.name} has another XDP program"
+    if cause := obstacle(link):
+        return cause
     try:
+        _set(netlink, link, program.descriptor)
+    except OSError as error:
+        return f"the driver of {link.name} refuses XDP: {error.strerror}"
+    link.xdp_program = program.number
+    return ""
+
+
+def obstacle(link: Link) -> str:
+    """Returns why the NIC cannot have the dispatcher, as far as that shows without a trial."""
+    try:
+        if link.xdp_program and not _is_ours(link):
+            return f"{link.name} has another XDP program"
         if not _features(link) & _REDIRECTS:
             return f"the driver of {link.name} is not known to redirect frames in XDP"
         # A veth's tag is hidden by its other end, whatever this one says.
         if link.kind != "veth" and ethtool.strips_tags(link.name):
             return f"{link.name} hides VLAN tags from XDP: `ethtool -K {link.name} rxvlan off`"
-        _set(netlink, link, program.descriptor)
     except OSError as error:
-        return f"the driver of {link.name} refuses XDP: {error.strerror}"
-    link.xdp_program = program.number
+        return f"the driver of {link.name} cannot be asked about XDP: {error.strerror}"
     return ""
 
 

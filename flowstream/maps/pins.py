@@ -109,9 +109,10 @@ class Pins:
 
     def _start_xdp(self) -> Program:
         self.need((layout.Stage.FROM_COPY, layout.Stage.PARSE))
-        code = xdp.generate(xdp_programs.program().statements)
-        with self.load("fs_egress", code, kind=Hook.XDP) as program:
-            self[layout.XDP_PROGRAMS][u32(layout.Stage.EGRESS)] = u32(program.descriptor)
+        for stage, write in xdp_programs.STAGES.items():
+            code = xdp.generate(write().statements)
+            with self.load(f"fs_{stage.name.lower()}", code, kind=Hook.XDP) as program:
+                self[layout.XDP_PROGRAMS][u32(stage)] = u32(program.descriptor)
         code = xdp.generate(xdp_programs.dispatcher().statements)
         return self.load(XDP_DISPATCHER, code, kind=Hook.XDP)
 

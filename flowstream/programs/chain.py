@@ -14,7 +14,7 @@ from flowsig.compiler.ebpf.partition import Whole
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label, Point, Statement
 from flowsig.compiler.ir.types import Table
-from flowsig.compiler.ir.values import MARK, Condition, Operand, Place
+from flowsig.compiler.ir.values import Condition, Operand, Place
 from flowsig.nslp.model import Direction
 from flowsig.pipeline import antispoof
 from flowsig.pipeline.branches import Branches
@@ -33,14 +33,17 @@ def alias(position: int, table: Table) -> str:
     return f"{position}.{table.name}"
 
 
-def program(chain: Chain) -> Whole:
-    """Writes the chain's IR, in a form that `partition` can cut into several programs."""
-    return _Writer(chain).write()
+def program(chain: Chain, in_xdp: bool = False) -> Whole:
+    """Writes the chain's IR, in a form that `partition` can cut into several programs.
+
+    Its points have the same numbers for both hooks, so that tc can go on where XDP has stopped.
+    """
+    return _Writer(chain, in_xdp).write()
 
 
 class _Writer:
-    def __init__(self, chain: Chain) -> None:
-        self.b = StageBuilder()
+    def __init__(self, chain: Chain, in_xdp: bool) -> None:
+        self.b = StageBuilder(in_xdp)
         self.chain = chain
         self.numbers: dict[Point, int] = {}
         self.entries: defaultdict[ChainPort, Point] = defaultdict(Point)
@@ -188,9 +191,12 @@ class _Context:
         self.b.go(self._writer.exits[ChainPort(self._position, port)])
 
     def to_host(self) -> None:
-        # Keeps the chain out of XDP, which has no mark: there, the host's turn comes after tc's.
-        self.b.set(MARK, MARK)
         self._writer.decide(exit=Exit.HOST)
+
+    def leave_xdp(self, point: Point) -> None:
+        start = self._writer.number(point)
+        if self._stage.in_xdp:
+            self._writer.decide(exit=Exit.TC, start=start, parsing=Parsing.RESUMED)
 
     def copy(self, point: Point) -> None:
         recirculate.copy(self._stage, self._writer.number(point))

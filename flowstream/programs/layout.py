@@ -59,6 +59,8 @@ class Stage(IntEnum):
 class Exit(IntEnum):
     """The ways out of a chain other than by an interface. NONE drops the packet."""
 
+    TC = 2**31 - 5
+    """XDP hands the packet over, and its chain goes on in tc."""
     HOST = 2**31 - 4
     HOLD = 2**31 - 3
     PUNT = 2**31 - 2
@@ -321,6 +323,10 @@ DOCUMENT_KEY = Layout(share=U32, page=U32)
 DOCUMENT_PAGE = Layout(opened=U64, size=U32, data=Array(U8, 948))
 
 ANNOTATIONS = Array(U64, ANNOTATION_BYTES // 8)
+HANDOVER = Layout(
+    exit=U32, counter=U32, rewritten=U32, came_by_nic=U16, parsing=U16, before=redirect.ENDPOINT
+)
+"""The further fields of STATE_ROW that a packet takes from XDP to tc."""
 RESUME_RECORD = Layout(
     number=U32,
     start=U32,
@@ -335,6 +341,7 @@ RESUME_RECORD = Layout(
     dispatch=DISPATCH,
     annotations=ANNOTATIONS,
     flow=FLOW,
+    handover=HANDOVER,
     source=MAC,
 )
 """What a packet needs to resume its chain later; see `recirculate` and `xdp`.

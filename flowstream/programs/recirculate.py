@@ -31,7 +31,7 @@ from flowstream.programs.layout import Exit, Parsing, Stage
 BUDGET = 1024
 """What a packet and all its copies may spend on coming back, so that a loop in a PM ends."""
 LEAVING = 1 << 30
-"""A packet that has already passed its chain resumes at this `start` plus its exit."""
+"""It is added to the `start` of a packet that XDP hands to tc."""
 SOURCE_AT, SIGN = 6, 0xF7F5
 """XDP hands a frame to tc with this source address: SIGN, which has the group bit, and then the
 number of its resume record."""
@@ -82,6 +82,25 @@ def describe(b: StageBuilder, start: Operand, budget: Operand) -> None:
     b.fill(resume, annotations=state.annotations, origin=state.origin)
     with b.when(b.packet.fragment_offset != 0):
         b.set(resume.flow, b.packet.flow)
+
+
+def hand_over(b: StageBuilder, failed: Label) -> None:
+    """Marks a frame in XDP, so that tc carries out its `exit`, or goes on with its chain."""
+    state, resume = b.state, b.state.resume
+    b.fill(resume, source=b.read(layout.MAC, SOURCE_AT, failed), pm=state.pm, until=state.until)
+    b.fill(resume.handover, **{name: getattr(state, name) for name in layout.HANDOVER.fields})
+    number = save(b, state.start + LEAVING, state.budget, failed)
+    b.write(b.variable(BE16, SIGN), SOURCE_AT, failed)
+    b.write(number, SOURCE_AT + BE16.size, failed)
+
+
+def _take_over(b: StageBuilder, resume: Place) -> None:
+    state, handover = b.state, resume.handover
+    b.fill(state, start=state.start - LEAVING, pm=resume.pm, until=resume.until)
+    b.fill(state, **{name: getattr(handover, name) for name in layout.HANDOVER.fields})
+    with b.when(state.exit != Exit.TC):
+        b.tail_call(Stage.EGRESS)
+        b.drop_as("unsent")
 
 
 def to_worker(b: StageBuilder, failed: Label) -> None:
@@ -168,10 +187,12 @@ def parse() -> Builder:
         with b.when(ethertype.view(U16) != KNOWN_ETHERTYPE):
             resize.retype(b)
     packets.parse(b, packet, state.scratch_packet)
+    resume = state.scratch.view(layout.RESUME_RECORD)
+    with b.when(state.start >= LEAVING):
+        _take_over(b, resume)
     with b.block() as done:
         with b.when(state.parsing == Parsing.RESUMED):
             b.goto(done, packet.fragment_offset == 0)
-            resume = state.scratch.view(layout.RESUME_RECORD)
             b.fill(packet, flow=resume.flow, unknown=Unknown.NOTHING)
             b.goto(done)
         arrival = b.variable(U32, state.dispatch.share * layout.MAX_PMS + state.pm | _IN_A_CHAIN)
@@ -180,9 +201,6 @@ def parse() -> Builder:
             # If it has to wait, it comes back here and not to its NIC.
             b.set(state.came_by_nic, 0)
             tracking.stop_unreadable(b)
-    with b.when(state.start >= LEAVING):
-        b.set(state.exit, state.start - LEAVING)
-        b.tail_call(Stage.EGRESS)
     b.tail_call(state.dispatch.program)
     b.drop_as("unsent")
     return b.end()

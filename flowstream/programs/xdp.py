@@ -1,28 +1,32 @@
 """The programs for XDP. They do what is common, and leave every other packet to tc.
 
-Before its chain, such a packet just goes on, and tc starts afresh. After it, the packet gets a
+Before its chain, such a packet just goes on, and tc starts afresh. Later, the packet gets a
 resume record (see `recirculate`), whose number stands in for its Ethernet source: not every kernel
 and driver lets XDP pass metadata on.
 """
+
+from collections.abc import Callable
 
 from flowsig.bpf.asm import Helper
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label
 from flowsig.compiler.ir.types import BE16, BE64, U64
-from flowsig.compiler.ir.values import PACKET_LENGTH, Place
+from flowsig.compiler.ir.values import CONTEXT, PACKET_LENGTH, Place
 from flowsig.pipeline import routing
 from flowsig.pipeline.antispoof import confine
 from flowsig.pm.packet import parse as packets
 from flowsig.pm.packet.parse import Unknown
-from flowstream.programs import egress, ingress, layout, next_hop, recirculate
+from flowstream.programs import capture, egress, ingress, layout, next_hop, recirculate, redirect
 from flowstream.programs.builder import NOT_TAKEN, StageBuilder
-from flowstream.programs.layout import DispatchFlag, Encapsulation, Exit, Listening
+from flowstream.programs.fragments import tracking
+from flowstream.programs.layout import DispatchFlag, Encapsulation, Exit, Listening, Parsing, Stage
 from flowstream.programs.send import count_passage, find_interface
 from flowstream.programs.tunnels import frames, receiving, sending
 
 _SECOND = 10**9
 _IP_AT = h.ETHERNET_SIZE
+_MOST_ADDED = frames.INNER_AT[6] + frames.TAGS.size
 
 
 def dispatcher() -> Builder:
@@ -57,6 +61,11 @@ def dispatcher() -> Builder:
         with b.when((flow.family == 6) & b.lacks(DispatchFlag.IS_WIRE)):
             b.goto(passes, b.lookup(layout.NICS, layout.TUNNEL_DEVICE, passes).has_xdp == 0)
         b.fill(b.state, start=dispatch.interface, rewritten=0, budget=recirculate.BUDGET)
+        b.fill(b.state, came_by_nic=1, parsing=0)
+        with b.when(unpacked.size != 0):
+            b.set(b.state.came_by_nic, 0)
+        with b.when(b.has(DispatchFlag.RENUMBERS)):
+            tracking.note_origin(b)
         b.clear(b.state.passed)
         b.tail_call(dispatch.program)
     receiving.repack(b, unpacked)
@@ -64,21 +73,38 @@ def dispatcher() -> Builder:
     return b.end()
 
 
-def program() -> Builder:
-    """Writes XDP's counterpart of `egress.program`."""
+def _egress() -> Builder:
     b = StageBuilder(in_xdp=True)
     egress.count_for_pms(b)
     with b.when(b.state.exit == Exit.NONE):
         egress.drop_for_pm(b)
     with b.failing_as("unsent") as failed:
-        with b.block() as hard:
+        with b.when(b.state.exit < min(Exit)) as hard:
             _leave(b, hard, failed)
-        b.set(b.state.resume.source, b.read(layout.MAC, recirculate.SOURCE_AT, failed))
-        number = recirculate.save(b, b.state.exit + recirculate.LEAVING, 0, failed)
-        b.write(b.variable(BE16, recirculate.SIGN), recirculate.SOURCE_AT, failed)
-        b.write(number, recirculate.SOURCE_AT + BE16.size, failed)
+        recirculate.hand_over(b, failed)
     b.finish(NOT_TAKEN)
     return b.end()
+
+
+def _parse() -> Builder:
+    """Reads a frame that a PM has changed. If it has become a fragment, tc has to track it."""
+    b = StageBuilder(in_xdp=True)
+    packets.parse_quickly(b, b.packet, b.state.scratch_packet)
+    with b.when((b.packet.unknown == Unknown.NOTHING) & (b.packet.flow.is_fragment == 0)):
+        b.tail_call(b.state.dispatch.program)
+    b.set(b.state.exit, Exit.TC)
+    b.tail_call(Stage.EGRESS)
+    b.drop_as("unsent")
+    return b.end()
+
+
+STAGES: dict[Stage, Callable[[], Builder]] = {
+    Stage.EGRESS: _egress,
+    Stage.CAPTURE: capture.program,
+    Stage.REDIRECT: redirect.program,
+    Stage.PARSE: _parse,
+}
+"""XDP's counterpart of `shared.STAGES`."""
 
 
 def _leave(b: StageBuilder, hard: Label, failed: Label) -> None:
@@ -91,6 +117,10 @@ def _leave(b: StageBuilder, hard: Label, failed: Label) -> None:
     )
     sending.find_mtu(b, mtu, interface, nic)
     b.goto(hard, mtu + _IP_AT < PACKET_LENGTH)
+    # A PM's headers may have used up the room for the tunnel's.
+    with b.when(is_tunnel & (b.state.parsing == Parsing.CHANGED)):
+        b.goto(hard, b.call(Helper.XDP_ADJUST_HEAD, CONTEXT, -_MOST_ADDED) != 0)
+        b.goto(failed, b.call(Helper.XDP_ADJUST_HEAD, CONTEXT, _MOST_ADDED) != 0)
     confine(b, packet, interface, b.drop_as)
     macs = b.variable(layout.MACS)
     with b.when((interface.is_wire == 0) | is_tunnel):

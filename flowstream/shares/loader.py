@@ -39,7 +39,10 @@ class Compiled(NamedTuple):
 @functools.lru_cache(128)
 def compiled(wanted: Chain, hook: Hook) -> Compiled:
     """Compiles a chain for that hook, in as many parts as it needs. The result is cached."""
-    codes = tuple(each.code for each in partition.cut(chain.program(wanted), _GENERATORS[hook]))
+    whole = chain.program(wanted, in_xdp=hook is Hook.XDP)
+    if hook is Hook.XDP:
+        xdp.check_headroom(whole.body)
+    codes = tuple(each.code for each in partition.cut(whole, _GENERATORS[hook]))
     return Compiled(codes, frozenset(name for code in codes for _, name in code.maps))
 
 
@@ -147,11 +150,8 @@ class ChainLoader:
         plan = share.plan
         if any(endpoint.carrier for endpoint in share.endpoints):
             return "it has an encrypted tunnel here"
-        if any(interface.redirects for interface in plan.interfaces):
-            return "it has a redirect here"
         for module in plan.modules:
-            leaves = module.uses_worker or module.holds or module.appliance
-            if module.captures or module.changes_frames or leaves:
+            if module.rates or module.appliance:
                 return f"PM {quoted(module.pm.name)} needs tc"
         if others := {interface.nic for interface in plan.interfaces} - self._xdp_nics:
             return f"{min(others)} is not among xdp-nics"

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shlex
 import socket
 import subprocess
@@ -30,6 +31,7 @@ CHECKS = {
     "mtu",
     "firewall",
     "wireguard",
+    "xdp",
 }
 # A seccomp filter under which bpf(2) is missing, as on a kernel that was built without it.
 WITHOUT_BPF = """
@@ -72,6 +74,7 @@ def test_a_sound_platform_is_left_as_it_was(lab):
     assert {line.split()[1] for line in said.splitlines() if line[:2] == "ok"} >= CHECKS - {"clock"}
     assert f"platform edge at {EDGE} answers, with a good certificate" in said
     assert "the way to 10.10.2.2 carries 1500 bytes" in said
+    assert re.search("xdp +it would work on .*wan0.*, if named in xdp-nics", said)
 
 
 def test_a_host_that_is_not_fit_to_start(lab, tmp_path):

@@ -386,6 +386,14 @@ def with_fpro(generation, position, **changes):
     return msgspec.structs.replace(generation, fpr=generation.fpr.with_fpro(position, fpro))
 
 
+def with_devices(generation):
+    """Gives the ports of its PMs the names that the Click configurations use."""
+    replace, pms = msgspec.structs.replace, generation.fpr.fpros[0].pms
+    ports = [(replace(pm.ports[0], nic="in"), replace(pm.ports[1], nic="out")) for pm in pms]
+    named = (replace(pm, ports=each) for pm, each in zip(pms, ports, strict=True))
+    return with_fpro(generation, 0, pms=tuple(named))
+
+
 def wall(config, name="wall"):
     return (name, "Firewall", config)
 

@@ -17,8 +17,10 @@ from flowsig.lang import survey
 from flowsig.middleboxes import catalogue
 from flowsig.nslp import platform_api as api
 from flowsig.pm.conntrack import maintenance
+from flowstream.programs import queueing
 from flowstream.programs.shared import STAGES
-from tests.flowstream.rig import Rig, with_fpro
+from flowstream.programs.tunnels import receiving, sending
+from tests.flowstream.rig import Rig, with_devices
 from tests.kernels import guest
 from tests.kernels.recording import recorded
 
@@ -58,14 +60,6 @@ CHAINS = (
 )
 
 
-def _with_devices(generation):
-    """Gives the ports of its PMs the names that the Click configurations use."""
-    replace, pms = msgspec.structs.replace, generation.fpr.fpros[0].pms
-    ports = [(replace(pm.ports[0], nic="in"), replace(pm.ports[1], nic="out")) for pm in pms]
-    named = (replace(pm, ports=each) for pm, each in zip(pms, ports, strict=True))
-    return with_fpro(generation, 0, pms=tuple(named))
-
-
 def _generations(rig):
     """Each with its title."""
     kinds = set()
@@ -77,8 +71,8 @@ def _generations(rig):
     for chain in CHAINS:
         pms = [(f"pm{at}", *each) for at, each in enumerate(chain)]
         kinds |= {kind for kind, _ in chain}
-        yield "+".join(kind for kind, _ in chain), _with_devices(rig.design(pms))
-    yield "gateway", _with_devices(rig.design([("gateway", *GATEWAY)], wire=True))
+        yield "+".join(kind for kind, _ in chain), with_devices(rig.design(pms))
+    yield "gateway", with_devices(rig.design([("gateway", *GATEWAY)], wire=True))
     assert kinds == set(catalogue.TYPES)
 
 
@@ -101,6 +95,8 @@ def programs():
             claim_ports=((1024, 4000), (5000, 50000), (50003, 65535)),
         )
         head.controller.plane.pins.need(STAGES)
+        for write in (receiving.from_carrier, sending.from_segmenter, queueing.dequeued):
+            head.controller.plane.pins.dispatcher(write)
         head.controller.plane.shares.zones._run(maintenance.sweeping(0, 0, 1, 0))
         titles |= dict.fromkeys(loaded, "shared")
         for rules in (LONG_LIST[1], f"{WALL[1]}, allow tcp and syn and ip ttl > 9"):

@@ -88,7 +88,7 @@ def plug(lab: Lab, nodes: Sequence[LabNode]) -> None:
                     kernel.set_sysctls({f"ipv6/conf/{name}/disable_ipv6": 1})
             for name in (name for name, nic in node.nics.items() if not nic.addresses):
                 kernel.set_sysctls({f"ipv6/conf/{name}/disable_ipv6": 1})
-            kernel.ip(_setup_commands(node))
+            kernel.ip(setup_commands(node))
 
 
 def prepare_for_xdp(lab: Lab, node: LabNode, names: Collection[str]) -> None:
@@ -103,7 +103,8 @@ def prepare_for_xdp(lab: Lab, node: LabNode, names: Collection[str]) -> None:
                 raise LabError(f"xdp-nics needs ethtool: {error}") from None
 
 
-def _setup_commands(node: LabNode) -> Iterator[str]:
+def setup_commands(node: LabNode) -> Iterator[str]:
+    """Yields the lines for `ip` that give a node its addresses and routes."""
     yield "link set dev lo up"
     for name, nic in node.nics.items():
         for address in nic.addresses:

@@ -236,13 +236,10 @@ class Pad(Element):
         self.length = args.get("LENGTH", a.integer(0, 15000), 0)
 
     def act(self, ctx: ElementContext) -> None:
-        b = ctx.b
         if self.length:
             ctx.cut(ctx.shortest < self.length)
         wanted = self.length + ctx.start if self.length else ctx.ip().length + ctx.network
-        end = b.variable(U64, wanted)
-        with b.when(end > PACKET_LENGTH):
-            b.set_length(end, ctx.malformed)
+        ctx.lengthen(ctx.b.variable(U64, wanted))
 
 
 class StoreData(Element):

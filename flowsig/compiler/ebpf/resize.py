@@ -5,7 +5,7 @@ from flowsig.compiler import headers as h
 from flowsig.compiler.ir import statements as s
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label, Statement
-from flowsig.compiler.ir.types import BE16
+from flowsig.compiler.ir.types import BE16, U8, U64, Array
 from flowsig.compiler.ir.values import (
     CONTEXT,
     KNOWN_ETHERTYPE,
@@ -83,3 +83,23 @@ def _resize(b: Builder, resize: s.Resize) -> None:
         left -= step
     with b.when(is_short):
         call(Helper.SKB_CHANGE_TAIL, length, 0)
+
+
+def in_xdp(statement: s.Resize | s.SetLength) -> list[Statement]:
+    """A frame grows only into the room that its driver has left, which may be none at its end."""
+    b, failed = Builder(), statement.failed
+    if isinstance(statement, s.SetLength):
+        length = statement.length
+        b.goto(failed, (length < h.ETHERNET_SIZE) | (length > s.MAX_FRAME_BYTES))
+        b.emit(s.KernelCall(Helper.XDP_ADJUST_TAIL, (CONTEXT, length - PACKET_LENGTH), length))
+        b.goto(failed, length != 0)
+        return b.statements
+    head, result = statement.scratch.view(Array(U8, h.ETHERNET_SIZE)), statement.scratch[2]
+    b.emit(s.Read(head, 0, h.ETHERNET_SIZE, failed))
+    b.emit(s.KernelCall(Helper.XDP_ADJUST_HEAD, (CONTEXT, -statement.change), result))
+    b.goto(failed, result != 0)
+    b.write(head, 0, failed)
+    for at in range(0, statement.change, U64.size):
+        zeros = result.view(Array(U8, min(U64.size, statement.change - at)))
+        b.write(zeros, h.ETHERNET_SIZE + at, failed)
+    return b.statements

@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 
 from flowsig.bpf.asm import R1, R2, R3, R4, Alu, Code, Helper
-from flowsig.compiler.ebpf import tc
+from flowsig.compiler.ebpf import resize, tc
+from flowsig.compiler.ebpf.partition import LABEL_FIELDS
 from flowsig.compiler.ir import statements as s
 from flowsig.compiler.ir import values as v
-from flowsig.compiler.ir.statements import Label, Statement
+from flowsig.compiler.ir.statements import Label, Point, Statement
 from flowsig.compiler.ir.types import Int
 from flowsig.compiler.ir.values import Operand, Place
 
@@ -22,7 +23,9 @@ _HELPERS = (
     Helper.XDP_ADJUST_HEAD,
     Helper.XDP_ADJUST_TAIL,
 )
-_NEEDS_TC = "a PM copies packets, or gives them to the host"
+_NEEDS_TC = "a PM copies packets"
+_HEADROOM = 152
+"""The room ahead of a frame: the 192 bytes that some drivers leave, less the kernel's 40."""
 
 
 class Unsupported(ValueError):
@@ -34,9 +37,33 @@ def generate(statements: Iterable[Statement]) -> Code:
     return _Generator().generate(statements)
 
 
+def check_headroom(statements: Iterable[Statement]) -> None:
+    """Raises Unsupported unless a frame has room for all the headers that the code may add."""
+    added = sum(max(each.change, 0) for each in statements if isinstance(each, s.Resize))
+    if added > _HEADROOM:
+        raise Unsupported(f"its PMs may add {added} bytes of headers, and XDP has {_HEADROOM}")
+
+
 class _Generator(tc.Generator):
     data, data_end = 0, 4
     load_bytes, store_bytes = Helper.XDP_LOAD_BYTES, Helper.XDP_STORE_BYTES
+
+    def generate(self, statements: Iterable[Statement]) -> Code:
+        """Code that no packet reaches, since it has been handed to tc before, may need tc."""
+        is_reached, targets = True, set()
+        for each in statements:
+            if isinstance(each, s.Mark):
+                is_reached |= isinstance(each.label, Point) or each.label in targets
+            is_reached |= isinstance(each, s.Iterated)
+            try:
+                self.statement(each)
+            except Unsupported:
+                if is_reached:
+                    raise
+            if is_reached and type(each) in LABEL_FIELDS:
+                targets.add(getattr(each, LABEL_FIELDS[type(each)]))
+            is_reached &= not (isinstance(each, s.Branch) and each.condition is v.ALWAYS)
+        return self.asm.assemble()
 
     def statement(self, statement: Statement) -> None:
         match statement:
@@ -48,7 +75,9 @@ class _Generator(tc.Generator):
                 self._adjust_checksum(statement)
                 return
             case s.Resize() | s.SetLength():
-                raise Unsupported("a PM changes the length of frames")
+                for each in resize.in_xdp(statement):
+                    self.statement(each)
+                return
             case s.KernelCall(helper) if helper not in _HELPERS:
                 raise Unsupported(_NEEDS_TC)
             case s.Assign(target) if target.root_ is v.CONTEXT:

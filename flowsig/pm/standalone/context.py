@@ -157,6 +157,9 @@ class StandaloneContext:
     def divert(self, port: int) -> None:
         raise PmError("an appliance can be reached only on a platform")
 
+    def leave_xdp(self, point: Point) -> None:
+        pass
+
     def capture(self) -> None:
         self._keep(CAPTURE)
         self.count("copied")

@@ -25,6 +25,8 @@ class Finding(NamedTuple):
 class Nic(msgspec.Struct):
     addresses: list[str]
     flags: int
+    without_xdp: str
+    """Why it cannot have XDP, or ""."""
 
 
 class WireGuard(msgspec.Struct):

@@ -161,6 +161,20 @@ def _port_problems(host: HostFacts) -> Iterator[tuple[Status, str, str]]:
             yield Status.FAILED, f"{address} is not on {name}", f"correct [nic {name}]"
 
 
+def xdp(host: HostFacts) -> Iterator[Finding]:
+    """Says which of the xdp-nics cannot have XDP, and which other NICs could."""
+    listed = host.settings.flowstream.xdp_nics
+    nics = {name: nic for name, nic in host.probed.nics.items() if not name.startswith("flowsig")}
+    for name in listed:
+        if name in nics and (cause := nics[name].without_xdp):
+            yield Finding("xdp", Status.WARNING, cause, "mend that, or take it out of xdp-nics")
+    able = [name for name, nic in nics.items() if not nic.without_xdp]
+    used, unused = ([each for each in able if (each in listed) == kind] for kind in (True, False))
+    parts = [f"it is on for {', '.join(used)}"] * bool(used)
+    parts += [f"it would work on {', '.join(unused)}, if named in xdp-nics"] * bool(unused)
+    yield Finding("xdp", Status.OK, "; ".join(parts) or "no NIC can have it, so all runs in tc")
+
+
 def ports(host: HostFacts) -> Iterator[Finding]:
     problems = dict.fromkeys(_port_problems(host))
     yield from (Finding("ports", *each) for each in problems)

@@ -112,6 +112,7 @@ def examine(settings: Settings, hints: list[str]) -> Iterator[Finding]:
     listings = firewall.read_rules()
     yield from _firewall(host, known, listings)
     yield wireguard.check(host, listings)
+    yield from local.xdp(host)
 
 
 def run(settings: Settings, hints: list[str], *, as_json: bool) -> int:

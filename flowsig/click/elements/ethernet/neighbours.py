@@ -118,6 +118,7 @@ class Querier(Element, abstract=True):
             is_known = (entry.is_known != 0) & (entry.heard + self._timeout > now)
             is_stale = ~is_known | (entry.heard + self._poll <= now)
             with b.when(is_stale & (entry.next_query <= now) & (waited == 0)):
+                ctx.leave_xdp()
                 b.fill(entry, next_query=now + _QUERY_GAP, waiting=0)
                 ctx.count(queries=1)
                 ctx.pm.copy(ctx.step(self.query))

@@ -50,6 +50,7 @@ class IPFragmenter(Element):
 
     def _first(self, ctx: ElementContext) -> None:
         """Sends the packet's first piece. A copy is left to become the rest."""
+        ctx.leave_xdp()
         b, ip = ctx.b, ctx.ip()
         ctx.count(fragments=1)
         b.go(ctx.malformed, ip.length + ctx.network > PACKET_LENGTH)

@@ -79,6 +79,7 @@ class ICMPError(Element):
 
     def push(self, ctx: ElementContext, port: int) -> None:
         ctx.cut()
+        ctx.leave_xdp()
         b, ip, order = ctx.b, ctx.ip(), _order(ctx)
         ctx.send(-1, ip.destination.among(*self.bad) | ip.source.among(*self.bad))
         b.fill(order, source=self.source, mtu=self.mtu, fixes=int(self.fixes), element=self.index)

@@ -63,6 +63,7 @@ class FTPPortMapper(Element):
         b.go(passes, (text.size <= len(_COMMAND)) | (text.size > _MAX_COMMAND_BYTES))
         b.emit(Read(text.old, text.payload_at, text.size, passes))
         b.go(passes, ~equal(text.old, _COMMAND, _ANY_CASE))
+        ctx.leave_xdp()
         b.clear(text.numbers)
         b.fill(text, commas=0, made=len(_COMMAND), end=0)
         with (
