@@ -27,10 +27,10 @@ from flowstream.host.network import (
     Link,
     Network,
 )
-from flowstream.host.xdp_nics import XdpNics
 from flowstream.maps.array_cache import CachedMap
 from flowstream.maps.interfaces import Path
 from flowstream.maps.pins import Pins
+from flowstream.maps.xdp_nics import XdpNics
 from flowstream.programs import layout
 from flowstream.programs.layout import Encapsulation, Listening
 from flowstream.programs.tunnels import receiving, sending
