@@ -268,6 +268,7 @@ local OBJECTS = {
         [6] = { "handler", "text" },
         [7] = { "value", "text" },
         [8] = { "addresses", "text" },
+        [9] = { "outlets", "Outlet" },
     },
     Inspection = {
         [1] = { "id", "number" },
@@ -279,6 +280,7 @@ local OBJECTS = {
         [7] = { "text", "text" },
         [8] = { "abilities", "Abilities" },
         [9] = { "keys", "PublicKey" },
+        [10] = { "mtus", "number" },
     },
     Recall = {
         [1] = { "id", "number" },
@@ -379,6 +381,11 @@ local OBJECTS = {
         [1] = { "seals", "flag" },
         [2] = { "encrypts", "flag" },
         [3] = { "keys", "text" },
+    },
+    Outlet = {
+        [1] = { "nic", "text" },
+        [2] = { "address", "text" },
+        [3] = { "peer", "text" },
     },
     Counter = {
         [1] = { "name", "text" },

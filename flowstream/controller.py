@@ -4,7 +4,7 @@ import errno
 import logging
 import time
 from collections.abc import Collection
-from ipaddress import ip_network
+from ipaddress import ip_address, ip_network
 from pathlib import Path
 
 import msgspec
@@ -12,7 +12,7 @@ import msgspec
 from flowsig.bpf.maps import possible_cpus
 from flowsig.compiler.ir.types import Table
 from flowsig.nslp import platform_api as api
-from flowsig.nslp.model import ServiceKey
+from flowsig.nslp.model import Outlet, ServiceKey
 from flowsig.nslp.platform_api import Reply
 from flowsig.pipeline.errors import Refusal
 from flowsig.runtime.errors import StartError
@@ -138,6 +138,9 @@ class Controller:
             remove_all(self._folder, self.network)
             self._guard = guard.Guard(self.network, self._settings.protect)
             return Reply(True)
+        if isinstance(request, api.Measure):
+            self.network.forget_old_statuses()
+            return Reply(True, mtus=tuple(map(self._mtu, request.outlets)))
         if self._plane is None:
             # After a flush, only a new share brings anything back into the kernel.
             if isinstance(request, api.List | api.Health | api.Remove | api.Guard):
@@ -181,6 +184,13 @@ class Controller:
             case api.ReadHandler() | api.WriteHandler():
                 return inspection.use_handler(plane, share, request)
         return Reply(True)
+
+    def _mtu(self, outlet: Outlet) -> int:
+        link = self.network.links.get(outlet.nic)
+        if link is None or not outlet.peer:
+            return link.mtu if link else 0
+        ends = Endpoint(outlet.nic, ip_address(outlet.address), ip_address(outlet.peer))
+        return min(link.mtu, self.network.status(ends).route_mtu or link.mtu)
 
     def _prepare(self, plane: DataPlane, request: api.Prepare) -> Reply:
         wanted = request.share

@@ -143,6 +143,12 @@ class Lab:
         port = self.nodes[node]["nics"][nic]["switch_port"]
         _call(self._switch, kernel.ip, [f"link set dev {port} {'up' if up else 'down'}"])
 
+    def set_mtu(self, node, nic, mtu):
+        """Of the NIC and of its port on the switch."""
+        port = self.nodes[node]["nics"][nic]["switch_port"]
+        _call(self._switch, kernel.ip, [f"link set dev {port} mtu {mtu}"])
+        self.call(node, kernel.ip, [f"link set dev {nic} mtu {mtu}"])
+
     def delete_nic(self, node, nic):
         self.call(node, kernel.ip, [f"link delete dev {nic}"])
 

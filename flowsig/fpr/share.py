@@ -50,6 +50,17 @@ def _reads_addresses(fpro: Fpro) -> bool:
     return gets_frames or any("ether" in text.lower() for text in texts)
 
 
+def is_wire(fpr: Fpr) -> bool:
+    """Whether the route is a bump in the wire."""
+    interfaces = fpr.fpros[0].interfaces
+    return any(each.is_wire for each in interfaces if each.direction is Direction.INGRESS)
+
+
+def keeps_addresses(fpr: Fpr) -> bool:
+    """Whether Ethernet addresses must cross its tunnels, so that a seal goes into VLAN tags."""
+    return is_wire(fpr) or any(map(_reads_addresses, fpr.fpros))
+
+
 def _claims(fpros: tuple[Fpro, ...], rewriters: traffic.Rewriters) -> tuple[Claim, ...]:
     found = filter(None, (rewriters(pm) for fpro in fpros for pm in fpro.pms))
     claims = dict.fromkeys(claim for each in found for claim in each.claims)
@@ -109,8 +120,8 @@ def share_of(
     """
     fpros = generation.fpr.fpros
     head, fpro = fpros[0], fpros[position]
-    is_wire = any(each.is_wire for each in head.interfaces if each.direction is Direction.INGRESS)
-    if is_wire and not head.actions_of(ActionKind.FILTER):
+    wire = is_wire(generation.fpr)
+    if wire and not head.actions_of(ActionKind.FILTER):
         # It takes every frame, whatever its PMs make of the addresses.
         rewriters = _no_rewriters
     tunnels = tuple(_tunnels(generation, position))
@@ -123,9 +134,9 @@ def share_of(
         is_tail=position == len(fpros) - 1,
         tunnels=tunnels,
         admitted=_admitted(fpros, position, rewriters, is_plain),
-        claims=() if is_wire else _claims(fpros, rewriters),
-        wire=is_wire,
-        keeps_addresses=is_sealed and (is_wire or any(map(_reads_addresses, fpros))),
+        claims=() if wire else _claims(fpros, rewriters),
+        wire=wire,
+        keeps_addresses=is_sealed and keeps_addresses(generation.fpr),
         is_nameless=any(each.actions_of(ActionKind.TUN_BORDER) for each in (head, fpros[-1])),
         by_admin=generation.by_admin,
         prefixes=generation.fpr.confined_to or None,

@@ -235,6 +235,14 @@ class PublicKey(Object, frozen=True):
     port: Annotated[int, Tag(4)]
 
 
+class Outlet(Object, frozen=True):
+    """A NIC whose MTU is asked for. With a `peer`, it is that of the path to the peer."""
+
+    nic: Annotated[str, Tag(1)]
+    address: Annotated[str, Tag(2)]
+    peer: Annotated[str, Tag(3)] = ""
+
+
 class Generation(Object, frozen=True, dict=True):
     """One version of a service. The head makes it whole; every platform holds the same."""
 

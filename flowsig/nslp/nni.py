@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Annotated
 
-from flowsig.nslp.model import Generation, Platform, PublicKey, ServiceKey
+from flowsig.nslp.model import Generation, Outlet, Platform, PublicKey, ServiceKey
 from flowsig.nslp.premise import Premise
 from flowsig.nslp.uni import Counter, Remark
 from flowsig.nslp.wire import Object, Tag
@@ -168,6 +168,8 @@ class Inspect(Object, frozen=True):
     """To be written to the handler, which acts on the PM's state."""
     addresses: Annotated[tuple[str, ...], Tag(8, optional=True)] = ()
     """With the stamp 0, which no share has: asks for the current public key of each."""
+    outlets: Annotated[tuple[Outlet, ...], Tag(9, optional=True)] = ()
+    """With the stamp 0: asks for the MTU of each."""
 
 
 class Inspection(Object, frozen=True):
@@ -183,6 +185,8 @@ class Inspection(Object, frozen=True):
     """What a handler gave. With counters: which WireGuard the share uses, if any."""
     abilities: Annotated[Abilities | None, Tag(8, optional=True)] = None
     keys: Annotated[tuple[PublicKey, ...], Tag(9, optional=True)] = ()
+    mtus: Annotated[tuple[int, ...], Tag(10, optional=True)] = ()
+    """In the order of the outlets, and 0 for one that is unknown."""
 
 
 class DnsName(Object, frozen=True):

@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from flowsig.nslp.model import Direction, Fpro, ServiceKey
+from flowsig.nslp.model import Direction, Fpro, Outlet, ServiceKey
 from flowsig.nslp.premise import Premise
 from flowsig.nslp.uni import KeyInfo
 
@@ -198,6 +198,12 @@ class Keys(Request, frozen=True, tag="keys"):
     """First retire the current keys of that kind: those of `addresses`, or else all."""
 
 
+class Measure(Request, frozen=True, tag="measure"):
+    """Answered with `mtus`. It goes only to a platform whose health report says that it `seals`."""
+
+    outlets: tuple[Outlet, ...]
+
+
 class Flush(Request, frozen=True, tag="flush"):
     """Remove all that Flowsig put into the kernel."""
 
@@ -214,6 +220,7 @@ AnyRequest = (
     | WriteHandler
     | Guard
     | Keys
+    | Measure
     | Flush
 )
 
@@ -256,6 +263,8 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     encrypts: bool = False
     """It heeds a tunnel's `encryption`."""
     keys: tuple[KeyInfo, ...] = ()
+    mtus: tuple[int, ...] = ()
+    """In the order of the outlets, and 0 for one that is unknown."""
     hook: str = ""
     counters: dict[str, int] = {}
     """By `PM.counter`; the share's own have no dot."""

@@ -120,6 +120,9 @@ def _check_size(b: StageBuilder, interface: Place, ip4: Place | None) -> None:
             # The kernel sends it in outer fragments (over IPv6 it would not). TCP alone is told
             # instead: it resends in smaller segments at no loss, where a datagram would be gone.
             b.goto(passes, (packet.protocol != TCP) | (packet.flow.is_fragment != 0))
+            # A connection from before the seal has segments that leave no room for its tags.
+            room = routing.SEAL_TAGS * h.VLAN_TAG_SIZE
+            b.goto(passes, (interface.keeps_addresses != 0) & (size <= mtu + room))
             if ip4 is None:
                 b.goto(passes, mtu < h.IP6_MIN_MTU)
             else:

@@ -71,7 +71,7 @@ class Status(Struct):
             return cannot_seal(name)
         if error := service.at_head.refresh_error:
             return f"it could not be sealed: {error}"
-        return "its head seals it once the whole route can be"
+        return service.at_head.shortfall or "its head seals it once the whole route can be"
 
     def degraded_cause(self, service: Service) -> str:
         """Returns why a committed service is degraded, as far as this platform can see, or ""."""
@@ -155,7 +155,7 @@ class Status(Struct):
     def answer(self, question: Inspect, done: Callable[[Inspection], None]) -> None:
         """Answers a question about a share on this platform, by asking the controller."""
         if not question.stamp:
-            self._tell_keys(question, done)
+            self._tell_keys(question, partial(self._add_mtus, question, done))
             return
 
         def answered(reply: api.Reply) -> None:
@@ -180,6 +180,17 @@ class Status(Struct):
         else:
             cause = self._reconciler.platform_error or CANNOT_ENCRYPT * bool(question.addresses)
             self._env.call_later(0, partial(answered, api.Reply(not cause, cause=cause)))
+
+    def _add_mtus(
+        self, question: Inspect, done: Callable[[Inspection], None], answer: Inspection
+    ) -> None:
+        def answered(reply: api.Reply) -> None:
+            done(replace(answer, mtus=tuple(each % 2**32 for each in reply.mtus)))
+
+        if question.outlets and self._reconciler.can.seals and not answer.cause:
+            self._env.ask_platform(api.Measure(question.outlets), answered)
+        else:
+            done(answer)
 
 
 def _shown_generation(record: Record) -> Generation | None:

@@ -1,5 +1,6 @@
 """The units that `make install` puts in place, under a real systemd."""
 
+import json
 import re
 import shutil
 import tempfile
@@ -29,6 +30,20 @@ edge = { address = "127.0.0.1", in = "eth0 10.0.0.2", out = "eth1 10.1.0.1" }
 [pm]
 wall = { on = "edge", type = "Firewall", rules = "udp dst port 8" }
 slow = { on = "edge", type = "Shaper", config = "DELAY 5ms" }
+"""
+BORDER = """service = "far"
+[platform.edge]
+address = "127.0.0.1"
+in = "eth0 10.0.0.2"
+out.nic = "eth1"
+out.address = "10.1.0.1"
+[platform.edge.out.border]
+peer = "10.1.0.2"
+id = 7
+secret = "5f0c9a41d27be863"
+own-key = "{key}"
+peer-key = "xTIBA5rboUvnH4htodjb6e697QjLERt1NAB4mZqp8Dg="
+peer-port = 4800
 """
 JOINING = """sigmgr pki init
 sigmgr init platform edge 127.0.0.1
@@ -82,3 +97,28 @@ def test_a_shaper_works_and_its_traffic_is_held_back_from_early_in_the_boot(host
         host.run("systemctl stop sigmgr")
         assert host.run("systemctl show --value --property=Result sigmgr") == "success\n"
         assert rig.blocks(8)
+
+
+@pytest.mark.long
+def test_wireguard_outlives_the_unit_until_a_flush(host):
+    def carrier():
+        """The device with its index, and the id of its wireguard-go if the kernel needs one."""
+        links = json.loads(host.run("ip -j link"))
+        ours = [e for e in links if re.fullmatch("flowsig-[0-9a-f]{7}", e["ifname"])]
+        pids = host.run("pidof wireguard-go", check=False).split()
+        return [(each["ifname"], each["ifindex"]) for each in ours], pids
+
+    with Rig(1, start=False) as rig, host.booted(rig.head):
+        host.run(f"{JOINING} touch /run/online; systemctl start sigmgr")
+        (key,) = json.loads(host.run("svcmgrd --json border-key 10.1.0.1"))["keys"]
+        host.run(f"svcmgrd apply - <<'END'\n{BORDER.format(key=key['key'])}END")
+        ((name, _),), pids = before = carrier()
+        for verb in ("reload", "restart", "stop", "start"):
+            host.run(f"systemctl {verb} sigmgr")
+            assert carrier() == before and key["key"] in host.run(f"wg show {name}")
+        for pid in pids:
+            host.run(f"kill -9 {pid}")
+            wait_until(lambda: key["key"] in host.run(f"wg show {name}", check=False), 20)
+            assert carrier()[1] != pids
+        host.run("sigmgr stop --flush")
+        wait_until(lambda: carrier() == ([], []), 20)

@@ -58,12 +58,13 @@ class Checked(Event):
 
 
 class Keyed(Event):
-    """The platforms have told their public keys, unless there is a cause, and one to blame."""
+    """The platforms have told their keys and MTUs, unless there is a cause, and one to blame."""
 
     fpr: Fpr
     keys: tuple[PublicKey, ...]
     cause: str = ""
     platform: str = ""
+    shortfall: str = ""
 
 
 class Tallied(Event):

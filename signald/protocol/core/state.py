@@ -62,6 +62,8 @@ class Job(Struct):
     """The platforms' current keys, once they have been asked."""
     cannot_seal: str = ""
     """The platform for whose sake the tunnels stay open."""
+    shortfall: str = ""
+    """Which MTU is too low for a seal."""
     reply: Reply | None = None
     """The reply that is due once the decision is in force."""
     tries: int = 0
@@ -166,6 +168,8 @@ class HeadState(Struct):
     refresh_pause: float = 0.0
     refresh_error: str = ""
     """When the tunnels' secrets and keys may be refreshed again, and why that has failed."""
+    shortfall: str = ""
+    """Which MTU keeps the running generation's tunnels open."""
 
 
 class ParticipantState(Struct):

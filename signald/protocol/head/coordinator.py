@@ -232,7 +232,9 @@ def take_keys(head: HeadContext, service: Service, event: events.Keyed) -> Phase
     """Prepares the request with the platforms' keys, unless one has failed to give them."""
     if event.cause:
         return refuse(head, service, event.cause, event.platform)
-    service.job.keys = event.keys
+    service.job.keys, service.job.shortfall = event.keys, event.shortfall
+    if service.job.is_refresh:
+        service.at_head.shortfall = event.shortfall
     return _attempt(head, service, event.fpr)
 
 
@@ -258,7 +260,7 @@ def _unchanged(head: HeadContext, service: Service) -> Phase:
 def _attempt(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
     """Makes a new generation, and starts the first phase with it."""
     job, current = service.job, service.record.current
-    if job.keys is None and tunnels.needs_survey(fpr):
+    if job.keys is None and tunnels.needs_survey(head, fpr):
         service.at_head.job_deadline = NEVER
         tunnels.survey(head, service, fpr, partial(head.table.post, service))
         return Phase.CHECKING
@@ -363,6 +365,7 @@ def take_written(head: HeadContext, service: Service, event: events.Written) -> 
     service.record = service.disk.saved = draft
     head.persistence.error = ""
     service.attempt, service.share.health_error = None, ""
+    service.at_head.shortfall = job.shortfall
     service.timers.reset_backoff()
     service.at_head.faults.clear()
     service.at_head.agreement.clear()
