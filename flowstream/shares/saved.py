@@ -11,6 +11,9 @@ from flowsig.nslp.platform_api import Share
 from flowstream.programs.layout import DOCUMENT_KEY, DOCUMENT_PAGE
 
 _PAGE_BYTES = DOCUMENT_PAGE.fields["data"][1].size
+_PROTECTED = b"\xc1"
+"""Begins the document of a share that 2b4f961 must not adopt, as it would run it in the clear.
+MessagePack never uses this byte, so that release refuses to start."""
 
 
 class Document(msgspec.Struct, frozen=True):
@@ -60,7 +63,9 @@ class Documents:
         return _decode_record(self._bytes(number)).share.record
 
     def write(self, number: int, document: Document) -> None:
-        data = _encode(document)
+        tunnels = document.share.tunnels
+        is_protected = any(each.encryption or (each.is_border and each.secret) for each in tunnels)
+        data = _PROTECTED * is_protected + _encode(document)
         self._pages[number] = -(-len(data) // _PAGE_BYTES)
         for page in reversed(range(self._pages[number])):
             piece = data[page * _PAGE_BYTES : (page + 1) * _PAGE_BYTES]
@@ -78,7 +83,8 @@ class Documents:
 
     def _bytes(self, number: int) -> bytes:
         pages = [DOCUMENT_PAGE.unpack(self._page(number, at)) for at in range(self._pages[number])]
-        return b"".join(page["data"] for page in pages)[: pages[0]["size"]]
+        data = b"".join(page["data"] for page in pages)[: pages[0]["size"]]
+        return data.removeprefix(_PROTECTED)
 
     def _page(self, number: int, page: int) -> bytes:
         found = self._table.get(DOCUMENT_KEY.pack(share=number, page=page))
