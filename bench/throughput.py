@@ -18,7 +18,7 @@ from tests.lab import SERVER, Lab
 
 RUNS = 7
 FLOWS = 1000
-PACKETS_A_SECOND = 500_000
+PACKETS_A_SECOND = 100_000
 """About as many as the kernel carries, which sets the length of a run."""
 KERNEL = "ip and nft"
 _FIRST_INDEX = 20_000
@@ -76,7 +76,7 @@ def _with_flowsig(lab, fpr, xdp_nics=None):
 
     def hooks():
         shown = lab.call("operator", operator.client.service, "bench", tenant="bench")
-        return {each.hook for each in shown.platforms}
+        return {each.hook for each in shown.shares}
 
     assert not xdp_nics or eventually(lambda: hooks() == {"xdp"}), hooks()
 
@@ -117,7 +117,8 @@ def _packet_rate(stack, lab, nics, fpr, seconds):
     first = Port(f"{lab.nodes[head]['namespace']}/{fpr.fpros[0].interfaces[0].nic}")
     tester = stack.enter_context(Tester(sending, receiving, Hook.XDP))
     traffic = Traffic(flows=FLOWS, to_mac=first.mac, from_mac=sending.mac)
-    tester.choose(traffic, "xdp")
+    # Every kernel has this generator, and it feeds both hooks.
+    tester.choose(traffic, "tc")
 
     def run():
         trial = tester.trial(traffic, PACKETS_A_SECOND * seconds)
@@ -128,14 +129,11 @@ def _packet_rate(stack, lab, nics, fpr, seconds):
 
 def packets(options):
     fpr, runs = common.route_of(options.file), {}
-    head = fpr.fpros[0].platform.name
     with contextlib.ExitStack() as stack:
         for label in (KERNEL, f"{KERNEL}, with GRO", "Flowsig in tc", "Flowsig in XDP"):
             lab = stack.enter_context(Lab(options.file, *["--no-daemons"] * (KERNEL in label)))
             nics, is_xdp = cable(lab), "XDP" in label
-            # The generator sends from XDP, so the first link is set for that in any case.
-            first_link = {"client": nics["client"], head: [fpr.fpros[0].interfaces[0].nic]}
-            _like_nics(lab, nics if is_xdp or "GRO" in label else first_link)
+            _like_nics(lab, nics if is_xdp or "GRO" in label else {})
             if KERNEL in label:
                 Baseline(lab, fpr).set_up()
             else:
