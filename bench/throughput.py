@@ -5,6 +5,8 @@ import json
 import statistics
 import subprocess
 from collections import defaultdict
+from functools import partial
+from pathlib import Path
 
 from bench import common
 from bench.baseline import Baseline
@@ -22,13 +24,14 @@ PACKETS_A_SECOND = 100_000
 """About as many as the kernel carries, which sets the length of a run."""
 KERNEL = "ip and nft"
 _FIRST_INDEX = 20_000
+_ALGORITHMS = Path("/proc/sys/net/ipv4/tcp_available_congestion_control")
 _LIKE_A_NIC = ("tx", "off", "txvlan", "off", "gro", "on")
 
 
-def gigabits(lab, seconds):
+def gigabits(lab, seconds, algorithm="cubic"):
     server = lab.popen("server", "iperf3", "-s", "-1", stdout=subprocess.DEVNULL)
     eventually(lambda: ":5201" in lab.exec("server", "ss", "-Hltn").stdout)
-    report = lab.exec("client", "iperf3", "-J", "-c", SERVER, "-t", seconds).stdout
+    report = lab.exec("client", "iperf3", "-J", "-c", SERVER, "-t", seconds, "-C", algorithm).stdout
     server.wait()
     return json.loads(report)["end"]["sum_received"]["bits_per_second"] / 1e9
 
@@ -103,9 +106,10 @@ def measure(options):
             cable(lab)
             Baseline(lab, fpr).set_up() if label == KERNEL else _with_flowsig(lab, fpr)
             common.check_effect(lab, fpr)
-        print(f"TCP throughput (one stream, median of {RUNS} runs of {options.seconds} s)")
-        runs = {k: lambda lab=lab: gigabits(lab, options.seconds) for k, lab in labs.items()}
-        _compare(runs, "Gbit/s")
+        for algorithm in (each for each in ("cubic", "bbr") if each in _ALGORITHMS.read_text()):
+            print(f"TCP with {algorithm} (one stream, {RUNS} runs of {options.seconds} s)")
+            run = partial(gigabits, seconds=options.seconds, algorithm=algorithm)
+            _compare({label: partial(run, lab) for label, lab in labs.items()}, "Gbit/s")
 
 
 def _packet_rate(stack, lab, nics, fpr, seconds):

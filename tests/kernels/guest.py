@@ -25,7 +25,7 @@ _READ_OFTEN = (str(ROOT), sysconfig.get_path("stdlib"), "/usr/lib/x86_64-linux-g
 _COUNTED_TIME = ("-icount", "shift=0,sleep=on")
 
 
-def run(kernel, command, folder, seconds=900, counts_time=True, devices=()):
+def run(kernel, command, folder, seconds=900, counts_time=True, devices=(), options=()):
     """Gives the shell command's exit status, and all that it printed."""
     tree = Path(sys.prefix, "kernels", kernel).resolve()
     images = list(tree.glob("boot/vmlinuz-*"))
@@ -49,6 +49,7 @@ def run(kernel, command, folder, seconds=900, counts_time=True, devices=()):
         *("--script-sh", f"bash {script}", "--qemu-opts", "-cpu", "Nehalem"),
         *("-virtfs", _CACHED_ROOT),
         *_COUNTED_TIME * counts_time,
+        *options,
         *(word for each in devices for word in ("-device", each)),
     ]
     # `timeout` ends the emulator too, which is virtme's child.
