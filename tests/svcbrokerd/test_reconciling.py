@@ -1,6 +1,8 @@
 """After a set-up, the broker keeps the platforms in line with the intent, or says why it cannot."""
 
+import sqlite3
 import time
+from contextlib import closing
 
 import pytest
 from msgspec.structs import replace
@@ -157,6 +159,11 @@ def test_empty_books_are_filled_from_the_platforms(lab):
     assert {each.intent for each in lab.books().services} == set(wanted)
     assert {lab.do(api.Send(each)).outcome for each in wanted} == {"unchanged"}
     assert sorted((each.key.service, each.generation) for each in lab.shares("a1")) == generations
+
+    # Without this mark, a move would take them for services of 2b4f961, whose borders may be open.
+    with closing(sqlite3.connect(lab.folder("alpha-broker") / "state/broker.db")) as store:
+        stored = [value for (value,) in store.execute("SELECT value FROM entries")]
+    assert sum(b'"has_agreed_borders":true' in each for each in stored) == 2
 
     lab.do(api.Send(intent(21, SERVER)))
     assert lab.ask(api.Send(intent(22, SERVER))).constraint == "quota"

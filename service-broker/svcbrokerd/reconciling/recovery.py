@@ -107,5 +107,6 @@ class Recovery:
             attempt=attempt,
             plan=ownership.plan_of(layout),
             revision=layout.purpose.revision,
+            has_agreed_borders=bool(found.exit and found.exit.own_key),
             doomed=(*record.doomed, record.attempt) if is_another else record.doomed,
         )
