@@ -14,7 +14,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from bench import common
+from bench import common, delay
 from flowsig.bpf import programs, syscall
 from flowsig.nslp.model import Action, ActionKind, Direction
 from flowsig.nslp.uni import ListRequest
@@ -25,6 +25,8 @@ from tests.lab import Lab
 FEW = 10
 PACKETS = 100_000
 PORT = 7000
+BURST = 1000
+DELAY_MS = 5
 _ENABLE_STATS = 32
 
 
@@ -180,9 +182,42 @@ def chain_file(length):
     return "\n".join(lines)
 
 
+def cpu_seconds(pids):
+    files = (each for pid in pids for each in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+    return sum(int(each.read_text().split()[0]) for each in files) / 1e9
+
+
+def daemons_of(lab):
+    return [pid for node in lab.show()["nodes"].values() for pid in node.get("pids", {}).values()]
+
+
+def setup_rate(options):
+    fpr, rates, costs = common.route_of(options.file), [], []
+    with Lab(options.file) as lab:
+        lab.own("server", "198.19.0.0/16")
+        operator, pids = common.Operator(lab, fpr), daemons_of(lab)
+        operator.send(*setups(fpr, range(FEW)))
+        for first in range(FEW, 5 * BURST, BURST):
+            requests, before = setups(fpr, range(first, first + BURST)), cpu_seconds(pids)
+            rates.append(BURST / operator.send(*requests, in_flight=64))
+            time.sleep(0.3)
+            costs.append(1000 * (cpu_seconds(pids) - before) / BURST)
+            assert carries(lab, first + BURST - 1)
+    print(f"Five bursts of {BURST} set-ups, 64 in flight, each with a filter of its own")
+    for label, each, form in (("a second", rates, ".0f"), ("ms of CPU time for one", costs, ".2f")):
+        spread = f"{min(each):{form}} to {max(each):{form}}"
+        common.show(label, f"{statistics.median(each):8{form}} ({spread})")
+
+
+def round_trip(lab, near, far):
+    """The seconds that TCP takes to connect from one platform to another."""
+    with lab.socket(near.name) as probe:
+        return common.timed(probe.connect, (far.address, far.port))
+
+
 def long_route(options):
-    each_hop = {}
     print("Set-up by the route's length, with a firewall on each platform")
+    medians = {}
     for length in (3, 20):
         with tempfile.NamedTemporaryFile("w", suffix=".svc") as file:
             print(chain_file(length), file=file, flush=True)
@@ -192,10 +227,16 @@ def long_route(options):
                 operator.send(common.setup(fpr))
                 common.check_effect(lab, fpr)
                 operator.send(common.deletion(fpr))
-                samples = setup_times(operator, fpr, 0, options.rounds)
-        common.show_times(f"{length} platforms", samples)
-        each_hop[length] = statistics.median(samples) / length
-    common.show("time a platform, 20 against 3", f"{each_hop[20] / each_hop[3]:8.2f}x")
+                samples = {0: setup_times(operator, fpr, 0, options.rounds)}
+                with delay.between_platforms(lab, DELAY_MS / 1000):
+                    assert round_trip(lab, *fpr.platforms[-2:]) > 2 * DELAY_MS / 1000
+                    samples[DELAY_MS] = setup_times(operator, fpr, 0, options.rounds)
+        for delay_ms, each in samples.items():
+            common.show_times(f"{length} platforms, {delay_ms} ms apart", each)
+            medians[length, delay_ms] = statistics.median(each)
+    for delay_ms in (0, DELAY_MS):
+        ratio = medians[20, delay_ms] / medians[3, delay_ms]
+        common.show(f"20 against 3, {delay_ms} ms apart", f"{ratio:8.2f}x")
 
 
 def start_of_svcmgrd(options):

@@ -13,6 +13,7 @@ PARTS = {
     "throughput": throughput.measure,
     "packets": throughput.packets,
     "scale": scale.many_services,
+    "rate": scale.setup_rate,
     "route": scale.long_route,
     "start": scale.start_of_svcmgrd,
 }
