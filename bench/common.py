@@ -88,6 +88,9 @@ def show(label, figure):
 
 def show_times(label, samples, peers=()):
     median = statistics.median(samples)
-    p99 = statistics.quantiles(samples, n=100, method="inclusive")[98]
+    low, high, p99 = (
+        1000 * statistics.quantiles(samples, n=100, method="inclusive")[at] for at in (24, 74, 98)
+    )
+    quartiles = f"({low:.1f} to {high:.1f})"
     ratios = "".join(f"{statistics.median(peer) / median:6.1f}x" for peer in peers)
-    show(label, f"{1000 * median:8.2f} ms median {1000 * p99:8.2f} ms p99{ratios}")
+    show(label, f"{1000 * median:8.2f} ms median {quartiles:>18} {p99:8.2f} ms p99{ratios}")

@@ -15,6 +15,8 @@ from tests.lab import SERVER, Lab
 
 IDLE = 0.1
 """Seconds before each sample: the last one's clean-up is over, and the caches are cold."""
+SETTLE = 0.3
+"""Seconds that the kernel takes to remove a peer's devices, after the command has ended."""
 PROBE_PORT = 7000
 
 DIRECT = "ip and nft, started in each namespace"
@@ -39,7 +41,7 @@ class FirstPacket:
 
 
 def with_new_rules(fpr, number):
-    """No platform has seen these FPROs, so no cache of any kind helps."""
+    """No platform has seen these FPROs, so each compiles and loads its program."""
     fpros = (
         replace(fpro, pms=(replace(fpro.pms[0], config=f"tcp port {number}"), *fpro.pms[1:]))
         for fpro in fpr.fpros
@@ -87,13 +89,13 @@ def measure(options):
                 replies[label].append(common.timed(baseline.set_up))
                 packets[label].append(replies[label][-1] + plain_probe.wait())
                 deletions[label].append(common.timed(baseline.delete))
+                time.sleep(SETTLE)
             if peer is not None:
                 time.sleep(IDLE)
                 replies[OVN].append(common.timed(peer.add_rules))
                 peer.remove_rules()
             unseen = with_new_rules(fpr, 10_000 + number)
             turns = [("Flowsig", {}), *([("earlier", earlier)] if earlier else [])]
-            # The kernel is still removing the baselines' devices during the first turn.
             for name, where in turns[:: -1 if number % 2 else 1]:
                 sample(name, fpr, **where)
                 sample(f"{name}, with no pause before it", fpr, idle=0, **where)
