@@ -40,8 +40,8 @@ class Shortfall(NamedTuple):
 
 def tunnels_at_risk(fpr: Fpr) -> list[Place]:
     """Lists the ends of the tunnels that would carry tags over IPv6, and in the clear."""
-    found = [each for each in _clear_tunnels(fpr) if ":" in each.outlet.peer]
-    return found if found and keeps_addresses(fpr) else []
+    tagged = _clear_tunnels(fpr) if keeps_addresses(fpr) else ()
+    return [each for each in tagged if ":" in each.outlet.peer]
 
 
 def to_measure(fpr: Fpr) -> list[Place]:

@@ -45,9 +45,13 @@ def _origin(earlier: tuple[Fpro, ...], rewriters: traffic.Rewriters) -> str:
 
 def _reads_addresses(fpro: Fpro) -> bool:
     """Whether it may read Ethernet addresses. A wrong yes costs only a few bytes a packet."""
-    texts = (*(pm.config for pm in fpro.pms), *(action.pattern for action in fpro.actions))
-    gets_frames = any(pm.type in _GET_WHOLE_FRAMES for pm in fpro.pms)
-    return gets_frames or any("ether" in text.lower() for text in texts)
+    # Each platform asks this of every FPRO of the route, and most FPROs recur.
+    memo: dict[str, bool] = fpro.__dict__
+    if "reads_addresses" not in memo:
+        texts = (*(pm.config for pm in fpro.pms), *(action.pattern for action in fpro.actions))
+        gets_frames = any(pm.type in _GET_WHOLE_FRAMES for pm in fpro.pms)
+        memo["reads_addresses"] = gets_frames or any("ether" in text.lower() for text in texts)
+    return memo["reads_addresses"]
 
 
 def is_wire(fpr: Fpr) -> bool:

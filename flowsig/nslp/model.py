@@ -1,6 +1,7 @@
 """The flow-processing route (FPR): what an operator asks the platforms to do."""
 
 from enum import StrEnum
+from functools import cached_property
 from typing import Annotated, Self
 
 import msgspec
@@ -126,7 +127,12 @@ class Fpro(Object, frozen=True, dict=True):
         return next(each for each in self.interfaces if each.name == name)
 
     def actions_of(self, kind: ActionKind) -> tuple[Action, ...]:
-        return tuple([each for each in self.actions if each.kind is kind])
+        return self._actions_by_kind.get(kind, ())
+
+    @cached_property
+    def _actions_by_kind(self) -> dict[ActionKind, tuple[Action, ...]]:
+        kinds = {each.kind for each in self.actions}
+        return {kind: tuple([e for e in self.actions if e.kind is kind]) for kind in kinds}
 
 
 class Standby(Object, frozen=True):

@@ -1,13 +1,14 @@
 """Tests what a request takes for granted of this host."""
 
 from collections.abc import Collection
+from functools import lru_cache
 from ipaddress import ip_network
 from pathlib import Path
 
 from flowsig.nslp.premise import Premise, PremiseKind
 from flowsig.pattern import Box, Span, contains
 from flowsig.pipeline.errors import Refusal
-from flowstream.host.network import Network
+from flowstream.host.network import IpAddress, Network
 from flowstream.shares.share import InstalledShare
 
 # IPv6 goes by the switch for all devices. Linux 6.17 added one for a single device.
@@ -42,6 +43,12 @@ def _is_on(switch: str) -> bool:
         return False
 
 
+@lru_cache(1024)
+def _sent_to(address: IpAddress, bits: int) -> Box:
+    prefix = ip_network((address, bits))
+    return Box.everything(address.version)._replace(destination=Span.of(prefix))
+
+
 def _missing_traffic(share: InstalledShare, network: Network, families: list[int]) -> str:
     taken = [
         (is_claimed, box)
@@ -53,10 +60,7 @@ def _missing_traffic(share: InstalledShare, network: Network, families: list[int
     ]
     if not taken:
         return f"the service takes no IPv{families[0]}" if len(families) == 1 else ""
-    own = [
-        Box.everything(address.version)._replace(destination=Span.of(ip_network((address, bits))))
-        for address, bits in network.own_prefixes
-    ]
+    own = [_sent_to(*each) for each in network.own_prefixes]
     if any(is_claimed for is_claimed, _ in taken) or not contains(own, (box for _, box in taken)):
         return ""
     return (

@@ -32,6 +32,8 @@ class GistClient:
         self._loop = asyncio.get_running_loop()
         self._not_running = f"transportd is not running on {settings.platform_id}"
         self._batches: dict[Platform, bytearray] = {}
+        self._last_message: Object | None = None
+        self._last_data = b""
         self.registered = asyncio.Event()
         path = settings.transport_socket
         self._socket = ipc.Client(path, self._take, greeting=ipc.token_for(path))
@@ -39,7 +41,10 @@ class GistClient:
 
     def send(self, to: Platform, message: Object) -> None:
         """Queues a message. All for one peer in this turn of the loop go as one payload."""
-        data = messages.encode(message)
+        # A head sends one Prepare to each platform in turn.
+        if message is not self._last_message:
+            self._last_message, self._last_data = message, messages.encode(message)
+        data = self._last_data
         if not self._batches:
             self._loop.call_soon(self._send_batches)
         batch = self._batches.setdefault(to, bytearray())
