@@ -1,4 +1,4 @@
-"""Middleboxes with 64-byte packets on one core: Flowsig, a bare redirect, nftables and Click.
+"""Middleboxes with 64-byte packets: Flowsig, a bare redirect, C, nftables and Click.
 
 sudo .venv/bin/python -m bench.middleboxes --click PATH --json FILE
 """
@@ -9,52 +9,22 @@ import json
 import os
 import statistics
 import sys
-import time
 from collections import defaultdict
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from bench import common
-from bench.boxes import contenders, loading, verdicts
+from bench.boxes import by_hand, contenders, cores, loading, verdicts
 from bench.boxes.cases import CASES
 from bench.boxes.contenders import Running
 from bench.boxes.testbed import FOREIGN_MAC, Testbed
 from flowbench.tester import GENERATORS, Tester
 
-PARTS = ("packets", "loading", "many")
+PARTS = ("packets", "cores", "loading", "many")
 _WARM_UP = 20_000
+_TURN_SECONDS = 0.005
+"""The machine's speed drifts within a second, so only short turns see the same machine."""
 _MAX_LOSS = 0.01
-
-
-def _all_cores():
-    """Seconds in which some core was neither idle nor stolen, from an arbitrary start."""
-    lines = Path("/proc/stat").read_text().splitlines()
-    _, _, _, _, idle, waiting, _, _, stolen, *_ = lines[0].split()
-    cores = sum(line.startswith("cpu") for line in lines) - 1
-    unused = (int(idle) + int(waiting) + int(stolen)) / os.sysconf("SC_CLK_TCK")
-    return cores * time.monotonic() - unused
-
-
-def _own_threads(pid):
-    """The generator's thread, in which the kernel does all of a packet's work, and the peer's."""
-    peer = int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9 if pid else 0
-    return time.thread_time() + peer
-
-
-def _trial(ports, hook, traffic, running, options):
-    clock = partial(_own_threads, running.pid) if options.busy else _all_cores
-    traffic = traffic._replace(to_mac=running.to_mac, from_mac=ports[0].mac)
-    with Tester(*ports, GENERATORS[hook]) as tester:
-        tester.generator = options.generator
-        tester.trial(traffic, traffic.flows)
-        rate = tester.trial(traffic, _WARM_UP).rate
-        started = clock()
-        trial = tester.trial(traffic, max(int(rate * options.seconds), traffic.flows))
-        spent = clock() - started
-    if trial.loss > _MAX_LOSS:
-        print(f"  {trial.loss:.1%} were lost on {running.hook}", file=sys.stderr)
-    seconds = spent if options.busy else trial.seconds
-    return {"pps": trial.received / seconds, "ns": 1e9 * spent / trial.received, "loss": trial.loss}
 
 
 def _check(bed, case, running):
@@ -73,63 +43,102 @@ def _naming(entrant):
         raise
 
 
-def _entrants(options, plain, signalled):
-    """(case, contender, the sink's hook, testbed, what starts it, the Case)"""
-    with_flowtable, wire = contenders.has_flowtable(plain), CASES["wire"]()
-    for position, name in enumerate(options.cases):
-        # Every ratio rests on these two, so they get more turns.
-        for hook in options.hooks if position % 3 == 0 else ():
-            alone = partial(contextlib.nullcontext, Running(FOREIGN_MAC, hook))
-            yield "generator", "generator", hook, None, alone, wire
-            bare = partial(contenders.bare, plain, GENERATORS[hook])
-            yield "bare", "bare", hook, plain, bare, wire
-        case = CASES[name]()
-        for (who, hook), bed in signalled.items():
-            yield name, who, hook, bed, partial(contenders.flowsig, bed, case), case
-        for who, text, start, more in (
-            ("nftables", case.nft, contenders.nftables, [with_flowtable]),
-            ("nftables", case.nft_ingress, contenders.nftables_ingress, []),
-            ("Click", options.click and case.click, contenders.click, [options.click]),
-        ):
-            if text is not None and options.peers:
-                yield name, who, "tc", plain, partial(start, plain, case, *more), case
+def _entrants(options, name, case, bed_for):
+    """(case, contender, the sink's hook, testbed, what starts it). All can stand at once."""
+
+    def plain(*role):
+        return bed_for(role, "--no-daemons")
+
+    for hook in options.hooks:
+        alone = partial(contextlib.nullcontext, Running(FOREIGN_MAC, hook))
+        yield "generator", "generator", hook, plain("bare", hook), alone
+        bed = plain("bare", hook)
+        yield "bare", "bare", hook, bed, partial(contenders.bare, bed, GENERATORS[hook])
+        settings = ["--set=flowstream.xdp-nics=eth0 eth1"] * (hook == "xdp")
+        for who, checkout in common.releases(options).items():
+            bed = bed_for(who, *settings, checkout=checkout)
+            yield name, who, hook, bed, partial(contenders.flowsig, bed, case)
+        if case.c and by_hand.is_possible():
+            bed = plain("C", hook)
+            yield name, "C", hook, bed, partial(contenders.in_c, bed, case, GENERATORS[hook])
+    for who, text, start, more in (
+        ("nftables", case.nft, contenders.nftables, []),
+        ("nftables", case.nft_ingress, contenders.nftables_ingress, []),
+        ("Click", options.click and case.click, contenders.click, [options.click]),
+    ):
+        if text is not None and options.peers:
+            yield name, who, "tc", plain(start), partial(start, plain(start), case, *more)
+
+
+def _round(options, case, entrants, not_on_xdp):
+    """Each entrant's nanoseconds for a packet, in each turn.
+
+    The generator's core does all of a packet's work and never idles, so its time is CPU time.
+    """
+    with contextlib.ExitStack() as stack:
+        trials = {}
+        for name, who, hook, bed, start in entrants:
+            with _naming(f"{name}, {who}, {hook}"):
+                running = stack.enter_context(start())
+                if hook == "xdp" and "xdp" not in running.hook.lower():
+                    not_on_xdp[name] = running.hook
+                    continue
+                ports = bed.direct_ports() if who == "generator" else bed.ports
+                traffic = case.traffic._replace(to_mac=running.to_mac, from_mac=ports[0].mac)
+                tester = stack.enter_context(Tester(*ports, GENERATORS[hook]))
+                tester.generator = options.generator
+                tester.trial(traffic, traffic.flows)
+                rate = tester.trial(traffic, _WARM_UP).rate
+                if name != who:
+                    _check(bed, case, running)
+            count = max(int(rate * _TURN_SECONDS), traffic.flows)
+            trials[name, who, running.hook, hook] = partial(tester.trial, traffic, count)
+        turns = max(round(options.seconds / _TURN_SECONDS) * 1000 // case.traffic.flows, 3)
+        found = defaultdict(list)
+        for _ in range(turns):
+            for key, run in trials.items():
+                trial = run()
+                if trial.loss > _MAX_LOSS:
+                    print(f"  {trial.loss:.1%} were lost: {key}", file=sys.stderr)
+                found[key].append(1e9 * trial.seconds / trial.received)
+    return found
+
+
+def _figures(turns):
+    """A round's medians. Each turn is set against the generator's and the redirect's beside it."""
+
+    def over(times, base, sink):
+        (others,) = (each for key, each in turns.items() if key[0] == base and key[3] == sink)
+        return statistics.median(one - other for one, other in zip(times, others, strict=True))
+
+    for key, times in turns.items():
+        yield dict(zip(("case", "contender", "hook", "sink"), key, strict=True)) | {
+            "ns": statistics.median(times),
+            "own_ns": over(times, "generator", key[3]),
+            "over_bare_ns": over(times, "bare", key[3]),
+        }
 
 
 def packets(options):
-    samples, not_on_xdp = defaultdict(list), {}
+    rounds, not_on_xdp = [], {}
     with contextlib.ExitStack() as stack:
-        plain = stack.enter_context(Testbed("--no-daemons"))
-        settings = {"tc": [], "xdp": ["--set=flowstream.xdp-nics=eth0 eth1"]}
-        signalled = {
-            (who, hook): stack.enter_context(Testbed(*settings[hook], checkout=checkout))
-            for hook in options.hooks
-            for who, checkout in common.releases(options).items()
-        }
-        entrants = list(_entrants(options, plain, signalled))
-        with_flowtable, cores = contenders.has_flowtable(plain), os.sched_getaffinity(0)
-        # Click inherits this. The daemons are free, and are counted wherever they run.
-        os.sched_setaffinity(0, {max(cores)})
-        stack.callback(os.sched_setaffinity, 0, cores)
+
+        @cache
+        def bed_for(_role, *settings, checkout=None):
+            return stack.enter_context(Testbed(*settings, checkout=checkout))
+
+        cases = {name: CASES[name]() for name in options.cases}
+        entrants = {name: [*_entrants(options, name, cases[name], bed_for)] for name in cases}
+        with_flowtable = contenders.has_flowtable(entrants[options.cases[0]][0][3])
+        allowed = os.sched_getaffinity(0)
+        # Click inherits this. The daemons are free.
+        os.sched_setaffinity(0, {max(allowed)})
+        stack.callback(os.sched_setaffinity, 0, allowed)
         for number in range(options.rounds):
             print(f"round {number + 1} of {options.rounds}", file=sys.stderr)
-            for name, who, hook, bed, start, case in entrants:
-                with _naming(f"{name}, {who}, {hook}"), start() as running:
-                    if hook == "xdp" and "xdp" not in running.hook.lower():
-                        not_on_xdp[name] = running.hook
-                        continue
-                    ports = bed.ports if bed else plain.direct_ports()
-                    sample = _trial(ports, hook, case.traffic, running, options)
-                    if bed:
-                        with Tester(*ports, GENERATORS[hook]):
-                            _check(bed, case, running)
-                samples[name, who, running.hook, hook].append(sample)
-    rows = [
-        dict(zip(("case", "contender", "hook", "sink"), key, strict=True))
-        | {name: statistics.median(each[name] for each in found) for name in found[0]}
-        | {"ns_each_round": [round(each["ns"]) for each in found]}
-        for key, found in samples.items()
-    ]
-    return {"flowtable": with_flowtable, "not_on_xdp": not_on_xdp, "rows": verdicts.compared(rows)}
+            for name, case in cases.items():
+                rounds.append([*_figures(_round(options, case, entrants[name], not_on_xdp))])
+    return {"flowtable": with_flowtable, "not_on_xdp": not_on_xdp, "rows": verdicts.over(rounds)}
 
 
 def _options():
@@ -143,12 +152,12 @@ def _options():
     parser.add_argument("--no-peers", dest="peers", action="store_false")
     parser.add_argument("--generator", choices=GENERATORS, default="tc")
     parser.add_argument("--rounds", type=int, default=5, help="the median is shown")
-    parser.add_argument("--seconds", type=float, default=0.4, help="of one trial")
+    parser.add_argument("--seconds", type=float, default=0.2, help="for each, in one round")
     parser.add_argument("--pms", type=int, default=1000, help="on one platform")
     parser.add_argument(
         "--busy",
         action="store_true",
-        help="on a machine with other work: count only the generator's and Click's CPU time",
+        help="on a machine with other work: leave the kernel's memory out",
     )
     options = parser.parse_args()
     if options.peers and "tc" not in options.hooks:
@@ -162,6 +171,9 @@ def main():
     if "packets" in options.parts:
         results["packets"] = packets(options)
         verdicts.show_packets(results["packets"])
+    if "cores" in options.parts:
+        results["cores"] = cores.measure(options.cases, options.rounds)
+        verdicts.show_cores(results["cores"])
     if "loading" in options.parts:
         results["loading"] = [loading.load_times(n, s) for s in (False, True) for n in (10, 4000)]
         verdicts.show_loading(results["loading"])

@@ -1,10 +1,10 @@
-"""The middleboxes, each as Flowsig, nftables and Click have it, and the effect it must have."""
+"""The middleboxes, each as Flowsig, nftables, Click and C have it, and its effect."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv4Network
 
-from bench.boxes import rules
+from bench.boxes import by_hand, rules
 from bench.boxes.rules import BLOCKED_SOURCE, NO_ROUTE, PORT, Rules
 from bench.boxes.testbed import NEXT_HOP, POOL, VIRTUAL, datagram
 from flowbench.traffic import Traffic
@@ -32,6 +32,8 @@ class Case:
     routes: list = field(default_factory=list)
     click: str | None = None
     """The elements between the check of the IP header and the lowering of the TTL."""
+    c: tuple | None = None
+    """A program in c/, with its settings."""
 
 
 def _ingress(lines, sets=""):
@@ -70,6 +72,7 @@ def _firewall(count):
         nft=_forwarding(lines, sets),
         nft_ingress=_ingress(made.nft(_FORWARD)[1], sets),
         click=f"IPFilter({', '.join(made.lines())})",
+        c=by_hand.firewall(made.tuples()),
     )
 
 
@@ -96,6 +99,7 @@ def _nat():
         has_effect=_is_from_pool,
         nft=_translating("postrouting", f"oif eth1 snat to {address}"),
         click=f"IPRewriter(pattern {address} 1024-65535 - - 0 0)",
+        c=by_hand.nat(address),
     )
 
 
@@ -129,6 +133,7 @@ def _balancer():
         has_effect=lambda packet: packet.dst in BACKENDS,
         nft=_translating("prerouting", f"ip daddr {VIRTUAL} udp dport {PORT} dnat to {hashed}"),
         click=f"balancer :: IPRewriter(turns); turns :: RoundRobinIPMapper({patterns}); balancer",
+        c=by_hand.balancer(VIRTUAL, BACKENDS),
     )
 
 

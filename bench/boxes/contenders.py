@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass
 
 from bench import common
-from bench.boxes import testbed
+from bench.boxes import by_hand, testbed
 from bench.boxes.testbed import FOREIGN_MAC
 from flowsig.bpf import generating
 from flowsig.bpf.asm import R1, R2, Assembler, Helper
@@ -26,7 +26,6 @@ _CLICK_START = 60
 class Running:
     to_mac: bytes
     hook: str
-    pid: int | None = None
     read_counter: object = None
 
 
@@ -38,9 +37,20 @@ def bare(bed, hook):
     asm.call(Helper.REDIRECT)
     asm.exit()
     with Program.load("bare", asm.assemble().instructions, kind=hook) as program:
-        link = bed.call(generating.link, program, bed.call(socket.if_nametoindex, "eth0"), hook)
+        yield from _attached(bed, program, hook, FOREIGN_MAC)
+
+
+@contextlib.contextmanager
+def in_c(bed, case, hook):
+    egress, macs = bed.call(socket.if_nametoindex, "eth1"), bed.ports[1].mac + FOREIGN_MAC
+    with by_hand.loaded(case.c, hook, testbed.OWN_ADDRESS, egress, macs) as program:
+        yield from _attached(bed, program, hook, bed.mac)
+
+
+def _attached(bed, program, hook, to_mac):
+    link = bed.call(generating.link, program, bed.call(socket.if_nametoindex, "eth0"), hook)
     try:
-        yield Running(FOREIGN_MAC, "xdp" if hook is Hook.XDP else "tcx")
+        yield Running(to_mac, "xdp" if hook is Hook.XDP else "tcx")
     finally:
         os.close(link)
 
@@ -61,7 +71,7 @@ def flowsig(bed, case):
     bed.operator.send(common.setup(fpr))
     try:
         (share,) = ask(ShowRequest(service="bench")).services[0].shares
-        yield Running(FOREIGN_MAC if case.is_wire else bed.mac, share.hook, None, read_counter)
+        yield Running(FOREIGN_MAC if case.is_wire else bed.mac, share.hook, read_counter)
     finally:
         bed.operator.send(common.deletion(fpr))
 
@@ -90,8 +100,8 @@ def has_flowtable(bed):
 
 
 @contextlib.contextmanager
-def nftables(bed, case, with_flowtable):
-    text = case.nft
+def nftables(bed, case):
+    text, with_flowtable = case.nft, has_flowtable(bed)
     for word, meaning in (
         ("FLOWTABLE", _FLOWTABLE),
         ("OFFLOADING", _OFFLOADING),
@@ -139,6 +149,6 @@ def click(bed, case, path):
                         process.kill()
                         raise SystemExit(f"Click did not start: {process.stderr.read()[:1000]}")
                     time.sleep(0.02)
-                yield Running(FOREIGN_MAC, "packet socket", process.pid)
+                yield Running(FOREIGN_MAC, "packet socket")
             finally:
                 process.kill()

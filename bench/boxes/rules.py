@@ -1,6 +1,7 @@
-"""The same firewall and the same routes, as Flowsig, nftables and Click write them."""
+"""The same firewall and the same routes, as Flowsig, nftables, Click and C have them."""
 
 import random
+import socket
 from ipaddress import IPv4Network
 
 PORT = 9
@@ -42,6 +43,17 @@ class Rules:
             *(f"deny src host {a}" for a in self.hosts),
             f"allow dst udp port {PORT}",
         ]  # fmt: skip
+
+    def tuples(self):
+        """Source, destination, protocol or 0, lowest and highest port, and whether it allows."""
+        every, net, number = IPv4Network("0.0.0.0/0"), IPv4Network, socket.getprotobyname
+        return [
+            *((a, z, number("udp"), low, low + 9, False) for a, z, low in self.ranges),
+            *((every, net(a), number(name), port, port, False) for a, name, port in self.servers),
+            *((a, every, number(name), port, port, False) for a, name, port in self.nets),
+            *((net(a), every, 0, 0, 0xFFFF, False) for a in self.hosts),
+            (every, every, number("udp"), PORT, PORT, True),
+        ]
 
     def config(self, is_stateful):
         return "\n".join([f"STATEFUL {is_stateful}", *self.lines()])

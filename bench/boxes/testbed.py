@@ -20,11 +20,11 @@ from tests.flowlab import chains
 from tests.lab import Lab
 
 PLATFORM = "box"
-NEXT_HOP = "10.10.1.2"
+OWN_ADDRESS, NEXT_HOP = "10.10.0.1", "10.10.1.2"
 FOREIGN_MAC = bytes.fromhex("020000000099")
 POOL, VIRTUAL = "203.0.113.0/27", "198.20.0.1"
 
-_FILE = chains.hop(PLATFORM, "192.0.2.1", "eth0 10.10.0.1", "eth1 10.10.1.1")
+_FILE = chains.hop(PLATFORM, "192.0.2.1", f"eth0 {OWN_ADDRESS}", "eth1 10.10.1.1")
 _FILE += chains.route("bench", PLATFORM)
 _ALL_FRAMES = 3
 

@@ -1,69 +1,87 @@
 """Sets the figures against each other and against the goals, and prints them."""
 
+import statistics
+from collections import defaultdict
+
 from bench import common
 
 _LOAD_GOALS_MS = {10: 3, 4000: 8}
+_NAMES = ("case", "contender", "hook", "sink")
+_TIME_GOALS = {"C": 1.1, "nftables": 1 / 2, "Click": 1 / 3}
+_CORES_GOAL = 1.8
 
 
-def compared(rows):
-    """Each row gains its CPU time less the generator's, and its ratios."""
+def _compare(rows):
+    """Each row of one case's round gains its ratios."""
 
     def find(**wanted):
         return [row for row in rows if wanted.items() <= row.items()]
 
     for row in rows:
-        (alone,), (bare,) = (find(case=each, sink=row["sink"]) for each in ("generator", "bare"))
-        row["own_ns"] = row["ns"] - alone["ns"]
-        row["over_bare_ns"] = row["ns"] - bare["ns"]
-        row["of_bare_rate"] = row["pps"] / bare["pps"]
+        row["of_bare_rate"] = 1 - row["over_bare_ns"] / row["ns"]
     for row in find(contender="Flowsig"):
-        for peer in ("nftables", "Click"):
-            if found := find(case=row["case"], contender=peer):
+        for peer in _TIME_GOALS:
+            if found := find(contender=peer, sink=row["sink"] if peer == "C" else "tc"):
                 row[f"of_{peer}_time"] = row["own_ns"] / min(each["own_ns"] for each in found)
-        for earlier in find(case=row["case"], contender="earlier", sink=row["sink"]):
-            row["of_earlier_rate"] = row["pps"] / earlier["pps"]
-        if row["case"] == "nat-million":
-            for few in find(case="nat", contender="Flowsig", sink=row["sink"]):
-                row["of_rate_with_1000"] = row["pps"] / few["pps"]
-    return rows
+        for earlier in find(contender="earlier", sink=row["sink"]):
+            row["of_earlier_rate"] = earlier["ns"] / row["ns"]
 
 
-def _judged(row, name, goal, is_floor):
-    if name not in row:
+def over(rounds):
+    """One row for each contender. A figure is the list of what the rounds gave."""
+    merged = defaultdict(lambda: defaultdict(list))
+    for rows in rounds:
+        _compare(rows)
+        for row in rows:
+            figures = merged[tuple(row.pop(name) for name in _NAMES)]
+            for name, figure in row.items():
+                figures[name].append(figure)
+    return [dict(zip(_NAMES, key, strict=True)) | figures for key, figures in merged.items()]
+
+
+def _spread(figures, form):
+    return f"{statistics.median(figures):{form}} ({min(figures):{form}}..{max(figures):{form}})"
+
+
+def _judged(figures, goal, is_floor):
+    if not figures:
         return ""
-    if row["contender"] != "Flowsig":
-        return f"{row[name]:.0%}       "
-    is_met = row[name] >= goal if is_floor else row[name] <= goal
-    return f"{row[name]:.0%} {'met   ' if is_met else 'missed'}"
+    median = statistics.median(figures)
+    is_met = median >= goal if is_floor else median <= goal
+    return f"{_spread(figures, '.2f')} {'met   ' if is_met else 'missed'}"
 
 
 def show_packets(results):
-    line = "  {:<14} {:<9} {:<13} {:>6} {:>6} {:>6} {:>9} {:>12} {:>13} {:>12}".format
-    print("64-byte packets on one core. Own: CPU time less the generator's and the sink's")
-    ratios = ("bare's rate", "nftables' ns", "Click's ns")
-    print(line("", "", "hook", "Mpps", "ns", "own ns", "over bare", *ratios))
-    for row in results["rows"]:
-        least = 0.5 if row["case"] == "chain-of-nine" else 0.85
+    line = "  {:<13} {:<9} {:<8} {:>5} {:>17} {:>9} {:>11} {:>24} {:>24} {:>24}".format
+    print("64-byte packets on one core: median (range of the rounds)")
+    print("  Own: CPU time less the generator's and the sink's")
+    ratios = ("bare's rate", *(f"of the ns of {peer}" for peer in _TIME_GOALS))
+    print(line("", "", "hook", "Mpps", "own ns", "over bare", *ratios))
+    for row in sorted(results["rows"], key=lambda row: row["case"] != row["contender"]):
         cells = (
             *(row[name] for name in ("case", "contender", "hook")),
-            f"{row['pps'] / 1e6:.3f}",
-            *(f"{row[name]:.0f}" for name in ("ns", "own_ns", "over_bare_ns")),
-            _judged(row, "of_bare_rate", least, is_floor=True),
-            _judged(row, "of_nftables_time", 1 / 2, is_floor=False),
-            _judged(row, "of_Click_time", 1 / 3, is_floor=False),
+            f"{1e3 / statistics.median(row['ns']):.3f}",
+            _spread(row["own_ns"], ".0f"),
+            f"{statistics.median(row['over_bare_ns']):.0f}",
+            f"{statistics.median(row['of_bare_rate']):.0%}",
+            *(_judged(row.get(f"of_{who}_time"), goal, False) for who, goal in _TIME_GOALS.items()),
         )
         print(line(*cells).rstrip())
     for row in results["rows"]:
-        if verdict := _judged(row, "of_rate_with_1000", 0.5, is_floor=True):
-            common.show(f"NAT's rate, 1,000,000 flows to 1,000, {row['hook']}", verdict)
-    for row in results["rows"]:
-        if ratio := row.get("of_earlier_rate"):
-            common.show(f"{row['case']}, {row['hook']}: of the earlier rate", f"{ratio:.0%}")
+        if ratios := row.get("of_earlier_rate"):
+            label = f"{row['case']}, {row['hook']}: of the earlier rate"
+            common.show(label, _spread(ratios, ".2f"))
     print("  Where nftables has two rows, Flowsig is set against the faster.")
     if results["not_on_xdp"]:
         print(f"  These did not run on XDP: {', '.join(results['not_on_xdp'])}.")
     if not results["flowtable"]:
         print("  This kernel has no flowtable.")
+
+
+def show_cores(results):
+    print("The packets that two cores carry in tc, against one: median (range of the rounds)")
+    for name, ratios in results.items():
+        common.show(name, _judged(ratios, _CORES_GOAL, is_floor=True))
 
 
 def show_loading(results):
