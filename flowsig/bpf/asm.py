@@ -6,6 +6,7 @@ import struct
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import accumulate, chain
 
 R0, R1, R2, R3, R4, R5, R6, R7, R8, R9, FP = range(11)
 STACK_BYTES = 512
@@ -20,7 +21,11 @@ _FROM_REGISTER = 0x08
 _MEMORY, _ATOMIC = 0x60, 0xC0
 _CALL, _EXIT, _TO_BIG_ENDIAN = 0x80, 0x90, 0xD8
 _FETCH, _COMPARE_EXCHANGE = 0x01, 0xF1
-_PSEUDO_MAP_FD, _PSEUDO_FUNCTION = 1, 4
+_PSEUDO_MAP_FD, _PSEUDO_MAP_VALUE, _PSEUDO_FUNCTION = 1, 2, 4
+_GOTO = (_JMP, 0, 0, 0)
+_SECTION_BITS = 24
+
+_Instruction = tuple[int, int, int, int]
 
 
 class BudgetError(ValueError):
@@ -52,6 +57,10 @@ class Jump(IntEnum):
     NE = 0x50
     LT = 0xA0
     LE = 0xB0
+
+
+_OPPOSITE: dict[int, int] = {Jump.EQ: Jump.NE, Jump.GT: Jump.LE, Jump.GE: Jump.LT}
+_OPPOSITE |= {other: one for one, other in _OPPOSITE.items()}
 
 
 class Helper(IntEnum):
@@ -116,10 +125,17 @@ class Code:
 
 
 class Assembler:
-    """Collects the instructions of one function. `assemble` resolves its labels."""
+    """Collects the instructions of one function. `assemble` resolves its labels.
+
+    Code that seldom runs goes into a later section, so that the usual path is short and straight.
+    Until `assemble`, a position has its section's number in its high bits.
+    """
 
     def __init__(self) -> None:
-        self._code: list[tuple[int, int, int, int]] = []
+        self._code: list[_Instruction] = []
+        self._sections, self._depth, self._count = [self._code], 0, 0
+        self._marked: dict[int, list[Hashable]] = {}
+        self._targets: dict[int, Hashable] = {}
         self._labels: dict[Hashable, int] = {}
         self._jumps: dict[Hashable, list[int]] = {}
         self._maps: list[tuple[int, str]] = []
@@ -146,22 +162,23 @@ class Assembler:
         else:
             self._emit(_ALU32 | Alu.MOV, target, immediate=low)
 
-    def map(self, target: int, name: str) -> None:
+    def map(self, target: int, name: str, is_row: bool = False) -> None:
+        """Loads a map's address, or with `is_row` that of an array's only row."""
         if self._reachable:
-            self._maps.append((len(self._code), name))
-        self._emit(_LD | _SIZE[8], target, _PSEUDO_MAP_FD)
+            self._maps.append((self._here(), name))
+        self._emit(_LD | _SIZE[8], target, _PSEUDO_MAP_VALUE if is_row else _PSEUDO_MAP_FD)
         self._emit(0)
 
     def callback(self, target: int, function: Assembler) -> None:
         """Loads the address of another function."""
         if self._reachable:
-            self._callbacks.append((len(self._code), function))
+            self._callbacks.append((self._here(), function))
         self._emit(_LD | _SIZE[8], target, _PSEUDO_FUNCTION)
         self._emit(0)
 
     def repeats(self, label: Hashable, rounds: int) -> None:
         """Records that the verifier walks the code since the label `rounds` times."""
-        self._repeated += (len(self._code) + self._repeated - self._steps_at[label]) * (rounds - 1)
+        self._repeated += (self._count + self._repeated - self._steps_at[label]) * (rounds - 1)
 
     def to_big_endian(self, target: int, size: int) -> None:
         self._emit(_ALU32 | _TO_BIG_ENDIAN, target, immediate=8 * size)
@@ -203,17 +220,65 @@ class Assembler:
         self._emit(_JMP | test, left, immediate=value)
 
     def label(self, label: Hashable) -> None:
-        self._labels[label] = len(self._code)
-        self._steps_at[label] = len(self._code) + self._repeated
-        self._reachable |= label in self._jumps
+        if self._jumps.get(label):
+            self._reachable = True
+            if self._code and self._code[-1] == _GOTO:
+                self._spare_goto(label)
+        here = self._labels[label] = self._here()
+        self._marked.setdefault(here, []).append(label)
+        self._steps_at[label] = self._count + self._repeated
+
+    def _spare_goto(self, label: Hashable) -> None:
+        """Removes the last instruction if it leads to this label, or a branch only skips it."""
+        last = self._here() - 1
+        target = self._targets[last]
+        if target != label:
+            is_entered = any(map(self._jumps.get, self._marked.get(last, ())))
+            if is_entered or self._targets.get(last - 1) != label or self._code[-2] == _GOTO:
+                return
+            opcode, registers, _, immediate = self._code[-2]
+            self._code[-2] = (opcode & 0x0F | _OPPOSITE[opcode & 0xF0], registers, 0, immediate)
+            self._jumps[label].remove(last - 1)
+            self._jumps[target].append(last - 1)
+            self._targets[last - 1] = target
+        self._jumps[target].remove(last)
+        del self._code[-1], self._targets[last]
+        self._count -= 1
+        moved = self._marked.pop(last + 1, [])
+        self._labels.update(dict.fromkeys(moved, last))
+        self._marked.setdefault(last, []).extend(moved)
+
+    def begin_seldom(self) -> None:
+        """What follows, up to `end_seldom`, is put behind the code around it."""
+        self._switch(self._depth + 1)
+
+    def end_seldom(self) -> None:
+        self._switch(self._depth - 1)
+
+    def _switch(self, depth: int) -> None:
+        onward = object()
+        self.goto(onward)
+        if depth == len(self._sections):
+            self._sections.append([])
+        self._depth, self._code = depth, self._sections[depth]
+        self.label(onward)
+
+    def _here(self) -> int:
+        return self._depth << _SECTION_BITS | len(self._code)
 
     def assemble(self) -> Code:
         """Appends the callbacks and resolves the jumps. Raises BudgetError past a kernel limit."""
-        code, maps = self._code, list(self._maps)
+        code = list(chain.from_iterable(self._sections))
+        firsts = list(accumulate(map(len, self._sections), initial=0))
+
+        def placed(position: int) -> int:
+            return firsts[position >> _SECTION_BITS] + (position & (1 << _SECTION_BITS) - 1)
+
+        maps = [(placed(position), name) for position, name in self._maps]
         starts: list[int] = []
         end, steps, functions = len(code), len(code) + self._repeated, []
-        for position, function in self._callbacks:
-            made = function.assemble()
+        for unplaced, function in self._callbacks:
+            position, made = placed(unplaced), function.assemble()
             code[position] = (*code[position][:3], end - position - 1)
             maps += ((end + at, name) for at, name in made.maps)
             starts += (end + at for at in (0, *made.callbacks))
@@ -225,8 +290,9 @@ class Assembler:
         for label, positions in self._jumps.items():
             if label not in self._labels:
                 raise TypeError("a jump leads to a label that is not marked in its function")
-            for position in positions:
-                distance = self._labels[label] - position - 1
+            target = placed(self._labels[label])
+            for position in map(placed, positions):
+                distance = target - position - 1
                 if abs(distance) > MAX_JUMP:
                     raise BudgetError(f"the program jumps over more than {MAX_JUMP} instructions")
                 opcode, registers, _, immediate = code[position]
@@ -237,10 +303,12 @@ class Assembler:
 
     def _refer(self, label: Hashable) -> None:
         if self._reachable:
-            self._jumps.setdefault(label, []).append(len(self._code))
+            self._jumps.setdefault(label, []).append(self._here())
+            self._targets[self._here()] = label
 
     def _emit(
         self, opcode: int, target: int = 0, source: int = 0, offset: int = 0, immediate: int = 0
     ) -> None:
         if self._reachable:
             self._code.append((opcode, source << 4 | target, offset, immediate))
+            self._count += 1

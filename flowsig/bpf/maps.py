@@ -29,6 +29,7 @@ class MapType(IntEnum):
     PERCPU_ARRAY = 6
     LRU_HASH = 9
     LPM_TRIE = 11
+    ARRAY_OF_MAPS = 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,8 @@ class MapSpec:
     key_size: int
     value_size: int
     capacity: int
+    inner: MapSpec | None = None
+    """What an ARRAY_OF_MAPS holds."""
 
 
 @functools.cache
@@ -61,6 +64,7 @@ class Map:
         self.is_per_cpu = spec.type in (MapType.PERCPU_ARRAY, MapType.PERCPU_HASH)
         if self.is_per_cpu:
             self.value_size = -(-spec.value_size // 8) * 8 * possible_cpus()
+        self._inner: dict[int, Map] = {}
         self._key = buffer(spec.key_size)
         self._value = buffer(self.value_size)
         self._with_key = struct.pack("IQ", descriptor, addressof(self._key))
@@ -71,10 +75,13 @@ class Map:
         grows = spec.type in (MapType.HASH, MapType.PERCPU_HASH, MapType.LPM_TRIE)
         flags = _NO_PREALLOC if grows else 0
         sizes = (spec.key_size, spec.value_size, spec.capacity)
-        attributes = struct.pack(
-            "5I8x16s", spec.type, *sizes, flags, syscall.object_name(spec.name)
-        )
-        return cls(spec, bpf(Command.MAP_CREATE, attributes))
+        with contextlib.ExitStack() as stack:
+            model = 0
+            if spec.inner:
+                model = stack.enter_context(contextlib.closing(cls.create(spec.inner))).descriptor
+            name = syscall.object_name(spec.name)
+            attributes = struct.pack("6I4x16s", spec.type, *sizes, flags, model, name)
+            return cls(spec, bpf(Command.MAP_CREATE, attributes))
 
     @classmethod
     def pinned(cls, spec: MapSpec, path: Path) -> Map:
@@ -90,6 +97,22 @@ class Map:
             os.close(descriptor)
             raise ValueError(f"{path} is not the map that was expected there")
         return cls(spec, descriptor)
+
+    def inner(self, index: int) -> Map:
+        """Returns the map at that place of an ARRAY_OF_MAPS, which is made if there is none.
+
+        It stays open until this one is closed.
+        """
+        assert self.spec.inner
+        if index not in self._inner:
+            key = struct.pack("I", index)
+            if (number := self.get(key)) is None:
+                found = Map.create(self.spec.inner)
+                self[key] = struct.pack("I", found.descriptor)
+            else:
+                found = Map(self.spec.inner, bpf(Command.MAP_GET_FD_BY_ID, number))
+            self._inner[index] = found
+        return self._inner[index]
 
     def get(self, key: bytes) -> bytes | None:
         self._set_key(key)
@@ -162,6 +185,8 @@ class Map:
         return found
 
     def close(self) -> None:
+        for each in self._inner.values():
+            each.close()
         os.close(self.descriptor)
 
     def _set_key(self, key: bytes) -> None:

@@ -200,7 +200,7 @@ class Firewall(Module):
         entry = tracker.find(unknown)
         if not is_return:
             b.goto(unknown, tracker.is_reopened(entry))
-        with b.when(tracker.is_stale(entry) & ~is_passive(ctx.packet)):
+        with b.rarely(tracker.is_stale(entry) & ~is_passive(ctx.packet)):
             with b.when(self._standing[is_return].first_match(ctx, is_return).outcome != 1):
                 b.set(entry.expires, 0)
                 b.goto(unknown)

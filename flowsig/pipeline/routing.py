@@ -48,7 +48,7 @@ def ports_for_claims(b: Builder, packet: Place, is_claimed: Condition) -> Place:
     """
     flow = packet.flow
     ports = b.variable(h.PORTS, flow.transport.view(h.PORTS))
-    with b.when(is_claimed & flow.protocol.among(ICMP, ICMP6)):
+    with b.rarely(is_claimed & flow.protocol.among(ICMP, ICMP6)):
         icmp = flow.transport.view(h.ICMP_HEADER)
         b.set(ports.destination, 0)
         with b.when(icmp.type.among(*_ECHO_REPLIES) | (packet.is_icmp_error != 0)):
@@ -72,14 +72,14 @@ def route(
     with b.block() as routed:
         with b.when(flow.family == 4):
             ip = b.read(h.IP4, ip_at, failed)
-            with b.when(ip.ttl <= 1):
+            with b.rarely(ip.ttl <= 1):
                 expire()
             check_size(ip)
             lower_ttl(b, ip, ip_at, failed)
             b.goto(routed)
         at = ip_at + h.IP6.offset("hop_limit")
         hop_limit = b.read(U8, at, failed)
-        with b.when(hop_limit <= 1):
+        with b.rarely(hop_limit <= 1):
             expire()
         check_size(None)
         b.set(hop_limit, hop_limit - 1)
@@ -99,7 +99,7 @@ def clamp_mss(b: Builder, packet: Place, mtu: Value, scratch: Place) -> None:
     """Writes the code that lowers a SYN's MSS option to fit the MTU."""
     flow = packet.flow
     is_syn = flow.transport.view(h.TCP_HEADER).flags & h.TCP_SYN != 0
-    with b.when((packet.protocol == TCP) & is_syn) as done:
+    with b.rarely((packet.protocol == TCP) & is_syn) as done:
         b.goto(done, (packet.fragment_offset != 0) | (packet.is_authenticated != 0))
         most = b.variable(U64, mtu - h.TCP_HEADER.size - flow.network_size)
         # Kept in a row, where the verifier does not follow each value that it could have.

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from flowsig.bpf.maps import Map
+from flowsig.compiler.ir.types import PAGE_ROWS
 from flowstream.host.netlink import number, u32
 from flowstream.maps.pins import Pins
 from flowstream.programs import layout
@@ -20,7 +21,8 @@ _COUNTER_WORDS = struct.Struct(f"{layout.COUNTER_ROW.size // 8}Q")
 
 def counter_row(pins: Pins, slot: int) -> list[int]:
     """Returns the words of the slot's COUNTER_ROW, summed over all CPUs."""
-    rows = (_counter_table(pins, slot).get(u32(slot)), pins[layout.CARRIED].get(u32(slot)))
+    table, key = _counter_place(pins, slot)
+    rows = (table.get(key), pins[layout.CARRIED].get(u32(slot)))
     return _summed(b"".join(filter(None, rows)))
 
 
@@ -30,25 +32,20 @@ def counters(pins: Pins, slot: int, names: Sequence[str]) -> dict[str, int]:
 
 
 def start_counters(pins: Pins, slot: int) -> None:
-    """Adds the slot's row, if it lies beyond the array and has none yet."""
-    if slot >= layout.COUNTERS.capacity:
-        pins[layout.MORE_COUNTERS].start(u32(slot))
+    """Adds the page that has the slot's row, unless it is there."""
+    _counter_place(pins, slot)
 
 
 def set_counters(pins: Pins, slot: int, row: bytes) -> None:
     """Overwrites the slot's row, so that its sum over all CPUs is `row`."""
-    table = _counter_table(pins, slot)
-    table[u32(slot)] = row.ljust(table.value_size, b"\0")
+    table, key = _counter_place(pins, slot)
+    table[key] = row.ljust(table.value_size, b"\0")
     pins[layout.CARRIED].discard(u32(slot))
 
 
 def end_counters(pins: Pins, slot: int) -> None:
     """Clears the slot's counters for its next user."""
-    if slot < layout.COUNTERS.capacity:
-        set_counters(pins, slot, b"")
-    else:
-        pins[layout.MORE_COUNTERS].discard(u32(slot))
-        pins[layout.CARRIED].discard(u32(slot))
+    set_counters(pins, slot, b"")
 
 
 def add_to_counter(pins: Pins, slot: int, name: str, count: int) -> None:
@@ -65,8 +62,9 @@ def carry_counters(pins: Pins, earlier: Map, slots: Iterable[int]) -> None:
             pins[layout.CARRIED][u32(slot)] = _COUNTER_WORDS.pack(*words)
 
 
-def _counter_table(pins: Pins, slot: int) -> Map:
-    return pins[layout.COUNTERS if slot < layout.COUNTERS.capacity else layout.MORE_COUNTERS]
+def _counter_place(pins: Pins, slot: int) -> tuple[Map, bytes]:
+    page, row = divmod(slot, PAGE_ROWS)
+    return pins[layout.MORE_COUNTERS].inner(page) if page else pins[layout.COUNTERS], u32(row)
 
 
 def _summed(rows: bytes) -> list[int]:

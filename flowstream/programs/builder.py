@@ -8,7 +8,7 @@ from flowsig.compiler.ebpf.tc import DROPPED as DROPPED
 from flowsig.compiler.ebpf.tc import NOT_TAKEN as NOT_TAKEN
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Advance, FetchAdd, Handover, Label, Lookup, Pointer
-from flowsig.compiler.ir.types import U8, U32, U64, Array, Int, Table
+from flowsig.compiler.ir.types import PAGE_KEY, PAGE_ROWS, U8, U32, U64, Array, Int, Table
 from flowsig.compiler.ir.values import CONTEXT, Condition, Operand, Place, Row, Value
 from flowstream.programs import layout
 
@@ -56,7 +56,7 @@ class StageBuilder(Builder):
         if not coarse:
             return super().now()
         clock, tick = self.state.clock, self.tick()
-        with self.when(clock.tick != tick):
+        with self.rarely(clock.tick != tick):
             self.fill(clock, time=super().now(coarse=True), tick=tick)
         self.set(tick, clock.time)
         return tick
@@ -72,16 +72,21 @@ class StageBuilder(Builder):
         assert isinstance(found.root_, Row)
         with self.block() as done:
             self.goto(done)
-            self.mark(far)
-            key = self._key(layout.MORE_COUNTERS, slot)
-            self.emit(Lookup(layout.MORE_COUNTERS, key, found.root_, missing))
+            with self.seldom():
+                self.mark(far)
+                key = self.variable(PAGE_KEY)
+                self.set(key.row, slot)
+                self.fill(
+                    key, page=key.row >> PAGE_ROWS.bit_length() - 1, row=key.row & PAGE_ROWS - 1
+                )
+                self.emit(Lookup(layout.MORE_COUNTERS, key, found.root_, missing))
         return found
 
     def slot_of_pm(self, position: Value) -> Place:
         """Looks up the slot of the share's PM at that position."""
         dispatch = self.state.dispatch
         slot = self.variable(U64, dispatch.pms[position])
-        with self.when(position >= layout.INLINE_PMS):
+        with self.rarely(position >= layout.INLINE_PMS):
             self.set(slot, self.lookup(layout.PMS, dispatch.share, self.dropped)[position])
         return slot
 
@@ -102,10 +107,10 @@ class StageBuilder(Builder):
         row = cached.root_
         assert isinstance(row, Row)
         with self.block() as found:
-            with self.when(cached.key == key.view(Int(key.type_.size))):
-                self.emit(Advance(row, cached.value.offset_))
+            with self.rarely(cached.key != key.view(Int(key.type_.size))):
+                self.emit(Lookup(table, self._key(table, key), row, missing))
                 self.goto(found)
-            self.emit(Lookup(table, self._key(table, key), row, missing))
+            self.emit(Advance(row, cached.value.offset_))
         return Place(row, 0, table.value)
 
     def slot_at(self, position: int, missing: Label) -> Place:
@@ -118,6 +123,11 @@ class StageBuilder(Builder):
         self.count(self.state.dispatch.service, layout.SERVICE_COUNTERS.index(name))
 
     def drop_as(self, name: str) -> None:
+        with self.seldom():
+            self._count_drop(name)
+            self.finish(DROPPED)
+
+    def _count_drop(self, name: str) -> None:
         if name in layout.PLATFORM_COUNTERS:
             self.count(layout.PLATFORM_SLOT, layout.PLATFORM_COUNTERS.index(name))
         elif name in layout.RARE_COUNTERS:
@@ -126,7 +136,6 @@ class StageBuilder(Builder):
                 self.emit(FetchAdd(row[layout.RARE_COUNTERS.index(name)], 1, self.variable()))
         else:
             self.count_for_service(name)
-        self.finish(DROPPED)
 
     def add_to_sum(self, total: Place, summed: Place, start: int = 0) -> None:
         """The Internet sum of `summed`, from `start` to its end."""
@@ -161,5 +170,6 @@ class StageBuilder(Builder):
         with self.block() as passed:
             yield failed
             self.goto(passed)
-            self.mark(failed)
-            self.drop_as(name)
+            with self.seldom():
+                self.mark(failed)
+                self.drop_as(name)

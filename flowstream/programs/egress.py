@@ -25,12 +25,12 @@ _IP_AT = h.ETHERNET_SIZE
 def program() -> Builder:
     b = StageBuilder()
     count_for_pms(b)
-    with b.when(b.state.exit >= min(Exit)):
+    with b.rarely(b.state.exit >= min(Exit)):
         _leave_by_no_interface(b)
     with b.failing_as("unsent") as failed:
         interface, nic = find_interface(b, b.state.exit, failed)
         confine(b, b.packet, interface, b.drop_as)
-        with b.when((b.packet.flow.is_fragment != 0) & b.has(DispatchFlag.RENUMBERS)):
+        with b.rarely((b.packet.flow.is_fragment != 0) & b.has(DispatchFlag.RENUMBERS)):
             tracking.renumber(b, b.state.origin, failed)
         with b.when(interface.is_wire == 0):
             b.goto(failed, b.packet.flow.family == 0)
@@ -96,10 +96,10 @@ def _leave_by_no_interface(b: StageBuilder) -> None:
 
 def _untag(b: StageBuilder, failed: Label) -> None:
     packet = b.packet
-    with b.block() as bare, b.loop(MAX_VLAN_TAGS + 1):
+    with b.rarely(HAS_OUTER_TAG != 0) as bare, b.loop(MAX_VLAN_TAGS + 1):
         b.goto(bare, HAS_OUTER_TAG == 0)
         b.goto(failed, b.call(Helper.SKB_VLAN_POP, CONTEXT) != 0)
-    with b.when(packet.network_at != _IP_AT):
+    with b.rarely(packet.network_at != _IP_AT):
         for place in (packet.transport_at, packet.payload_at, packet.network_at):
             b.set(place, place + _IP_AT - packet.network_at)
 
@@ -113,25 +113,32 @@ def _check_size(b: StageBuilder, interface: Place, ip4: Place | None) -> None:
     packet, mtu = b.packet, b.state.mtu
     with b.block() as passes:
         size = b.variable(U64, packet.length)
-        with b.when(SEGMENT_SIZE != 0):
+        with b.rarely(SEGMENT_SIZE != 0):
             b.limit(size, packet.payload_at + SEGMENT_SIZE - _IP_AT)
-        b.goto(passes, size <= mtu)
-        with b.when(interface.outer_family == 4):
-            # The kernel sends it in outer fragments (over IPv6 it would not). TCP alone is told
-            # instead: it resends in smaller segments at no loss, where a datagram would be gone.
-            b.goto(passes, (packet.protocol != TCP) | (packet.flow.is_fragment != 0))
-            # A connection from before the seal has segments that leave no room for its tags.
-            room = routing.SEAL_TAGS * h.VLAN_TAG_SIZE
-            b.goto(passes, (interface.keeps_addresses != 0) & (size <= mtu + room))
-            if ip4 is None:
-                b.goto(passes, mtu < h.IP6_MIN_MTU)
-            else:
-                b.goto(passes, ip4.fragment & h.DONT_FRAGMENT == 0)
-        if ip4 is not None:
-            # A program cannot fragment a joined packet. Its sender is told, DF or not.
-            with b.when((ip4.fragment & h.DONT_FRAGMENT == 0) & (SEGMENT_SIZE == 0)):
-                b.tail_call(Stage.FRAGMENT)
-        _refuse(b, "too-big")
+        with b.rarely(size > mtu):
+            _refuse_size(b, interface, ip4, size, passes)
+
+
+def _refuse_size(
+    b: StageBuilder, interface: Place, ip4: Place | None, size: Place, passes: Label
+) -> None:
+    packet, mtu = b.packet, b.state.mtu
+    with b.when(interface.outer_family == 4):
+        # The kernel sends it in outer fragments (over IPv6 it would not). TCP alone is told
+        # instead: it resends in smaller segments at no loss, where a datagram would be gone.
+        b.goto(passes, (packet.protocol != TCP) | (packet.flow.is_fragment != 0))
+        # A connection from before the seal has segments that leave no room for its tags.
+        room = routing.SEAL_TAGS * h.VLAN_TAG_SIZE
+        b.goto(passes, (interface.keeps_addresses != 0) & (size <= mtu + room))
+        if ip4 is None:
+            b.goto(passes, mtu < h.IP6_MIN_MTU)
+        else:
+            b.goto(passes, ip4.fragment & h.DONT_FRAGMENT == 0)
+    if ip4 is not None:
+        # A program cannot fragment a joined packet. Its sender is told, DF or not.
+        with b.when((ip4.fragment & h.DONT_FRAGMENT == 0) & (SEGMENT_SIZE == 0)):
+            b.tail_call(Stage.FRAGMENT)
+    _refuse(b, "too-big")
 
 
 def _refuse(b: StageBuilder, counter: str) -> None:

@@ -2,7 +2,7 @@
 
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label
-from flowsig.compiler.ir.types import BE16, U8, U32, U64
+from flowsig.compiler.ir.types import BE16, BE32, U8, U32, U64
 from flowsig.compiler.ir.values import (
     ARRIVAL_IFINDEX,
     HAS_OUTER_TAG,
@@ -12,7 +12,6 @@ from flowsig.compiler.ir.values import (
     Condition,
     Place,
     Value,
-    words,
 )
 from flowsig.pipeline import routing
 from flowsig.pm.packet import parse as packets
@@ -37,10 +36,10 @@ def from_nic() -> Builder:
     b = StageBuilder()
     with b.block() as not_taken:
         listener = find_listener(b, not_taken)
-        with b.when(listener.listening == Listening.APPLIANCE):
+        with b.rarely(listener.listening == Listening.APPLIANCE):
             b.tail_call(layout.Stage.FROM_APPLIANCE)
             b.goto(b.dropped)
-        with b.when(listener.has_xdp != 0) as fresh:
+        with b.rarely(listener.has_xdp != 0) as fresh:
             b.goto(fresh, b.read(BE16, recirculate.SOURCE_AT, fresh) != recirculate.SIGN)
             b.set(MARK, b.read(U32, recirculate.SOURCE_AT + BE16.size, fresh))
             b.tail_call(layout.Stage.FROM_COPY)
@@ -51,7 +50,7 @@ def from_nic() -> Builder:
                 receiving.from_nic(b, listener.tunnel_port, other)
         with b.when(listener.listening != Listening.TUNNELS):
             _offer(b, listener)
-        with b.when(listener.lower != 0):
+        with b.rarely(listener.lower != 0):
             b.tail_call(layout.Stage.FROM_LOWER_NIC)
             b.goto(b.dropped)
         _answer_neighbours(b, listener, not_taken)
@@ -80,7 +79,7 @@ def _offer(b: StageBuilder, listener: Place) -> None:
         with b.when(packet.unknown == Unknown.ADDRESSES):
             b.drop_as("unreadable")
         with b.block() as placed:
-            with b.when(packet.flow.is_fragment != 0):
+            with b.rarely(packet.flow.is_fragment != 0):
                 tracking.identify(b, arrival)
                 tracking.follow_first(b, placed)
             # It may be the host's own, and the host will forward none of these.
@@ -88,7 +87,7 @@ def _offer(b: StageBuilder, listener: Place) -> None:
             b.goto(passes, (arrival >= layout.CLAIMED) & is_damaged)
             classify(b, arrival)
             tracking.remember_first(b)
-        with b.when(dispatch.share == 0):
+        with b.rarely(dispatch.share == 0):
             b.goto(passes, arrival < layout.CLAIMED)
             # The host does not have the address, and would forward the packet past all services.
             b.goto(passes, _local_kind(b, passes) != layout.CLAIMED_LOCAL)
@@ -106,6 +105,7 @@ def from_tunnel_device() -> Builder:
     b = StageBuilder()
     with b.block() as not_tunnelled:
         device.receive(b, not_tunnelled)
+        receiving.note_unpacked_by_device(b)
         b.tail_call(layout.Stage.FROM_TUNNEL)
         b.goto(b.dropped)
     # Only a copy that Flowsig made itself comes here through no tunnel.
@@ -123,6 +123,7 @@ def from_tunnel_device() -> Builder:
 def from_tunnel() -> Builder:
     """Starts the chain of a frame that has been taken out of the tunnel that the state names."""
     b = StageBuilder()
+    receiving.restore_head(b)
     packets.parse_quickly(b, b.packet, b.state.scratch_packet)
     receiving.pass_congestion_on(b)
     tracking.place(b, b.state.tunnel_id + _TUNNEL_IDS)
@@ -134,7 +135,7 @@ def _read_transit(b: StageBuilder, listener: Place, arrival: Place, not_taken: L
     packet = b.packet
     with b.when(listener.listening == Listening.ROUTED):
         b.goto(not_taken, LINK_CLASS != _SENT_TO_THIS_NIC)
-        with b.when(HAS_OUTER_TAG != 0) as no_device:
+        with b.rarely(HAS_OUTER_TAG != 0) as no_device:
             tag = OUTER_TAG & tracking.VLAN_ID
             key = b.record(layout.VLANS.key, ifindex=ARRIVAL_IFINDEX, id=tag)
             b.lookup(layout.VLANS, key, no_device)
@@ -162,9 +163,10 @@ def find_transit(
                 b.set(stamp, stamp + b.lookup(layout.EDITION, 0, not_taken))
             is_same = (seen.address == flow.destination.low) & (seen.nic == arrival)
             b.goto(claimed, (flow.family == 4) & is_same & (seen.stamp == stamp))
-            _find_claim(b, arrival, foreign, not_taken)
-            with b.when(flow.family == 4):
-                b.fill(seen, stamp=stamp, nic=arrival, address=flow.destination.low)
+            with b.seldom():
+                _find_claim(b, arrival, foreign, not_taken)
+                with b.when(flow.family == 4):
+                    b.fill(seen, stamp=stamp, nic=arrival, address=flow.destination.low)
         b.set(arrival, arrival + layout.CLAIMED)
 
 
@@ -208,54 +210,65 @@ def classify(b: StageBuilder, nic: Place) -> None:
         edition = b.variable(U64)
         with b.block():
             b.set(edition, b.lookup(layout.EDITION, 0, done))
-        key = b.variable(layout.ENTRY_KEY)
-        b.fill(key, nic=nic, family=flow.family)
+        rest = ((nic << 4 | flow.family) << 4 | packet.unknown) << 8 | flow.protocol
+        halves = (flow.source.high, flow.source.low, flow.destination.high, flow.destination.low)
+        seen = (*halves, b.variable(U64, rest << 32 | ports.view(BE32)))
 
         def try_mask(index: Value, missed: Label) -> None:
-            mask = key.mask
+            # Packets come in runs, and most filters ignore the fields that differ between them.
+            mask = b.variable(layout.MASK)
             b.set(mask.view(U64), row.masks[index].view(U64))
             b.goto(missed, mask.kind == 0)
-            with b.when(packet.unknown != Unknown.NOTHING):
-                b.fill(mask, kind=packet.unknown + 1, source_port=16, destination_port=16)
-                with b.when(packet.unknown == Unknown.PROTOCOL):
-                    b.set(mask.protocol, 8 * U8.size)
-            for side in ("source", "destination"):
-                address, port = getattr(flow, side), getattr(ports, side)
-                b.fill(
-                    getattr(key, side),
-                    high=_without_low(address.high, getattr(mask, f"{side}_high")),
-                    low=_without_low(address.low, getattr(mask, f"{side}_low")),
-                )
-                b.set(getattr(key, f"{side}_port"), port >> getattr(mask, f"{side}_port"))
-            b.set(key.protocol, flow.protocol >> mask.protocol)
-            entry = _entry(b, key, edition, nic * 4 + index, missed)
-            with b.when(entry.rank < state.rank):
-                b.fill(state, rank=entry.rank, dispatch=entry.dispatch)
+            memo = b.lookup(layout.MEMOS, nic * 4 + index & layout.MEMOS.capacity - 1, missed)
+            differences = (memo.edition ^ edition) | (memo.mask ^ mask.view(U64))
+            for at, word in enumerate(seen):
+                differences |= (memo.words[at] ^ word) & memo.heeded[at]
+            with b.rarely(differences != 0) as known:
+                b.fill(memo, edition=edition, mask=mask.view(U64))
+                with b.rarely(packet.unknown != Unknown.NOTHING):
+                    b.fill(mask, kind=packet.unknown + 1, source_port=16, destination_port=16)
+                    with b.when(packet.unknown == Unknown.PROTOCOL):
+                        b.set(mask.protocol, 8 * U8.size)
+                _note_words(b, memo, seen, mask)
+                b.set(memo.entry.rank, layout.NO_RANK)
+                b.set(memo.entry, b.lookup(layout.ENTRIES, _key(b, nic, ports, mask), known))
+            with b.when(memo.entry.rank < state.rank):
+                b.fill(state, rank=memo.entry.rank, dispatch=memo.entry.dispatch)
 
         with b.loop(_FEW_MASKS) as index, b.block() as missed:
             b.goto(done, row.count <= index)
             try_mask(index, missed)
         # A round of this loop costs a call, but the verifier reads it only once.
         others = b.iterate(row.count - _FEW_MASKS, layout.MAX_MASKS - _FEW_MASKS)
-        with others as (index, _), b.block() as missed:
+        with b.seldom(), others as (index, _), b.block() as missed:
             try_mask(index + _FEW_MASKS, missed)
     replies.take_reply(b, nic)
 
 
-def _entry(b: StageBuilder, key: Place, edition: Place, turn: Value, missed: Label) -> Place:
-    """Looks the key up, unless it is the one that this CPU last looked up under that mask.
+def _note_words(b: StageBuilder, memo: Place, seen: tuple[Place, ...], mask: Place) -> None:
+    ones = b.variable(U64, 2**64 - 1)
+    for at, word in enumerate(seen):
+        b.set(memo.words[at], word)
+    halves = (mask.source_high, mask.source_low, mask.destination_high, mask.destination_low)
+    for at, bits in enumerate(halves):
+        b.set(memo.heeded[at], ones << (bits >> 1) << ((bits + 1) >> 1))
+    of_ports = (ones << mask.source_port & 0xFFFF) << 16 | (ones << mask.destination_port & 0xFFFF)
+    b.set(memo.heeded[len(halves)], ones << mask.protocol << 32 | of_ports)
 
-    Packets come in runs, and most filters ignore the fields that differ between them.
-    """
-    memo = b.lookup(layout.MEMOS, turn & layout.MEMOS.capacity - 1, missed)
-    differences: Value = memo.edition ^ edition
-    for word, at in words(key.type_.size, key):
-        differences |= memo.key.view(word, at) ^ key.view(word, at)
-    with b.when(differences != 0) as known:
-        b.fill(memo, edition=edition, key=key)
-        b.set(memo.entry.rank, layout.NO_RANK)
-        b.set(memo.entry, b.lookup(layout.ENTRIES, key, known))
-    return memo.entry
+
+def _key(b: StageBuilder, nic: Place, ports: Place, mask: Place) -> Place:
+    flow, key = b.packet.flow, b.variable(layout.ENTRY_KEY)
+    b.set(key.mask.view(U64), mask.view(U64))
+    for side in ("source", "destination"):
+        address, port = getattr(flow, side), getattr(ports, side)
+        b.fill(
+            getattr(key, side),
+            high=_without_low(address.high, getattr(mask, f"{side}_high")),
+            low=_without_low(address.low, getattr(mask, f"{side}_low")),
+        )
+        b.set(getattr(key, f"{side}_port"), port >> getattr(mask, f"{side}_port"))
+    b.fill(key, nic=nic, family=flow.family, protocol=flow.protocol >> mask.protocol)
+    return key
 
 
 def enter(b: StageBuilder, start: Value, came_by_nic: bool, origin: Place | None = None) -> None:

@@ -3,7 +3,19 @@
 from enum import IntEnum, IntFlag
 from ipaddress import IPv4Address, IPv6Address
 
-from flowsig.compiler.ir.types import BE64, U8, U16, U32, U64, Array, Layout, Table, TableKind
+from flowsig.compiler.ir.types import (
+    BE64,
+    PAGE_KEY,
+    PAGE_ROWS,
+    U8,
+    U16,
+    U32,
+    U64,
+    Array,
+    Layout,
+    Table,
+    TableKind,
+)
 from flowsig.pipeline import antispoof, redirect, replies
 from flowsig.pipeline.graph import MAX_PMS as MAX_PMS
 from flowsig.pm.module import ANNOTATION_BYTES, MAX_COUNTERS, SCRATCH_BYTES
@@ -397,9 +409,9 @@ STATE = Table("fs_state", TableKind.PER_CPU_ARRAY, U32, STATE_ROW, 1)
 _COUNTS, _INLINE = Array(U64, MAX_COUNTERS), Array(U64, 8)
 COUNTER_ROW = Layout(counters=_COUNTS, inline=_INLINE).stored_as(inline="tally")
 """A slot's counters. `inline` holds the PM's only table if that fits; see `inline_table`."""
-COUNTERS = Table("fs_counters", TableKind.PER_CPU_ARRAY, U32, COUNTER_ROW, 2**12)
+COUNTERS = Table("fs_counters", TableKind.PER_CPU_ARRAY, U32, COUNTER_ROW, PAGE_ROWS)
 """The counters by slot. Higher slots are in MORE_COUNTERS, which takes memory only as it fills."""
-MORE_COUNTERS = Table("fs_more_counts", TableKind.PER_CPU_HASH, U32, COUNTER_ROW, MAX_SLOTS)
+MORE_COUNTERS = Table("fs_count_pages", TableKind.PER_CPU_PAGES, PAGE_KEY, COUNTER_ROW, MAX_SLOTS)
 CARRIED = Table("fs_carried", TableKind.HASH, U32, COUNTER_ROW, MAX_SLOTS)
 """The counts that user space adds to a slot. It could not write to the others without a loss."""
 PROGRAMS = Table("fs_programs", TableKind.PROGRAMS, U32, U32, 2**15)
@@ -444,9 +456,14 @@ ENTRIES = Table("fs_entries", TableKind.HASH, ENTRY_KEY, ENTRY, 2**18)
 """The tuple space of all shares' matches."""
 EDITION = Table("fs_edition", TableKind.ARRAY, U32, U64, 1)
 """A number that grows with each change of ENTRIES, and so invalidates the caches."""
-MEMO = Layout(edition=U64, key=ENTRY_KEY, entry=ENTRY)
+FLOW_WORDS = Array(U64, 5)
+"""The halves of both addresses, and a word with all else that an ENTRY_KEY is made from."""
+MEMO = Layout(edition=U64, mask=U64, words=FLOW_WORDS, heeded=FLOW_WORDS, entry=ENTRY)
 MEMOS = Table("fs_memos", TableKind.PER_CPU_ARRAY, U32, MEMO, 2**6)
-"""The last look-up in ENTRIES for each NIC and mask. Its rank is NO_RANK if it found nothing."""
+"""The last look-up in ENTRIES for each NIC and mask. Its rank is NO_RANK if it found nothing.
+
+It holds for each packet whose `words` are the same in the `heeded` bits.
+"""
 NO_RANK = 2**64 - 1
 EGRESS_KEY = Layout(nic=U32, service=U32, interface=U32)
 REPLY_ENTRY = Layout(owner=U64, tenant=U64, entry=ENTRY)

@@ -111,7 +111,7 @@ def _cached(
     hop = b.lookup(layout.HOPS, key * 2 + int(b.in_xdp) & layout.HOPS.capacity - 1, unknown)
     tick = b.tick()
     is_known = (hop.path == key) & (hop.ifindex == nic.ifindex)
-    with b.when((hop.tick != tick) | ~is_known if b.in_xdp else hop.tick != tick):
+    with b.rarely((hop.tick != tick) | ~is_known if b.in_xdp else hop.tick != tick):
         b.fill(hop, tick=tick, ifindex=0)
         route = b.record(_ROUTE)
         ask(route)

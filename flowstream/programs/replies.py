@@ -12,39 +12,48 @@ from flowstream.programs.builder import StageBuilder
 
 def note_flow(b: StageBuilder, nic: Place) -> None:
     """Records the flow of a packet that leaves by an egress on that NIC, if it is contested."""
-    state = b.state
     with b.block() as done:
         quota = b.variable(U32, b.lookup(layout.CONTESTED, nic, done))
-        b.goto(done, quota == 0)
-        sender = b.record(layout.SENDER)
-        b.fill(sender.egress, nic=nic, service=state.dispatch.service, interface=state.exit)
-        row = b.lookup(layout.REPLY_ENTRIES, sender.egress, done)
-        b.set(sender.owner, row.owner)
-        place = b.record(layout.FLOW_TURN_KEY, tenant=row.tenant)
-        key = flow_key(b, b.packet.flow, nic, is_return=False)
-        with b.block() as new:
-            known = b.lookup(layout.SENT_FLOWS, key, new)
-            b.goto(new, (known.owner != sender.owner) | (known.egress.interface != state.exit))
-            b.goto(new, known.egress.service != state.dispatch.service)
-            b.set(sender.turn, known.turn)
-            b.goto(done, _is_recent(b, sender, place, quota, done))
-        _take_turn(b, key, sender, place, quota, done)
+        with b.rarely(quota != 0):
+            _note_flow(b, nic, quota, done)
+
+
+def _note_flow(b: StageBuilder, nic: Place, quota: Place, done: Label) -> None:
+    state = b.state
+    sender = b.record(layout.SENDER)
+    b.fill(sender.egress, nic=nic, service=state.dispatch.service, interface=state.exit)
+    row = b.lookup(layout.REPLY_ENTRIES, sender.egress, done)
+    b.set(sender.owner, row.owner)
+    place = b.record(layout.FLOW_TURN_KEY, tenant=row.tenant)
+    key = flow_key(b, b.packet.flow, nic, is_return=False)
+    with b.block() as new:
+        known = b.lookup(layout.SENT_FLOWS, key, new)
+        b.goto(new, (known.owner != sender.owner) | (known.egress.interface != state.exit))
+        b.goto(new, known.egress.service != state.dispatch.service)
+        b.set(sender.turn, known.turn)
+        b.goto(done, _is_recent(b, sender, place, quota, done))
+    _take_turn(b, key, sender, place, quota, done)
 
 
 def take_reply(b: StageBuilder, nic: Place) -> None:
     """Gives a reply to the service that sent its flow out, if that outranks the match found."""
-    state, packet = b.state, b.packet
     with b.block() as done:
         quota = b.variable(U32, b.lookup(layout.CONTESTED, nic, done))
-        b.goto(done, (quota == 0) | (packet.unknown != Unknown.NOTHING) | is_request(packet))
-        key = flow_key(b, packet.flow, nic, is_return=True)
-        sender = b.variable(layout.SENDER, b.lookup(layout.SENT_FLOWS, key, done))
-        row = b.lookup(layout.REPLY_ENTRIES, sender.egress, done)
-        b.goto(done, (row.owner != sender.owner) | (row.entry.rank >= state.rank))
-        b.fill(state, rank=row.entry.rank, dispatch=row.entry.dispatch)
-        place = b.record(layout.FLOW_TURN_KEY, tenant=row.tenant)
-        b.goto(done, _is_recent(b, sender, place, quota, done))
-        _take_turn(b, key, sender, place, quota, done)
+        with b.rarely(quota != 0):
+            _take_reply(b, nic, quota, done)
+
+
+def _take_reply(b: StageBuilder, nic: Place, quota: Place, done: Label) -> None:
+    state, packet = b.state, b.packet
+    b.goto(done, (packet.unknown != Unknown.NOTHING) | is_request(packet))
+    key = flow_key(b, packet.flow, nic, is_return=True)
+    sender = b.variable(layout.SENDER, b.lookup(layout.SENT_FLOWS, key, done))
+    row = b.lookup(layout.REPLY_ENTRIES, sender.egress, done)
+    b.goto(done, (row.owner != sender.owner) | (row.entry.rank >= state.rank))
+    b.fill(state, rank=row.entry.rank, dispatch=row.entry.dispatch)
+    place = b.record(layout.FLOW_TURN_KEY, tenant=row.tenant)
+    b.goto(done, _is_recent(b, sender, place, quota, done))
+    _take_turn(b, key, sender, place, quota, done)
 
 
 def _is_recent(

@@ -76,7 +76,7 @@ def dispatcher() -> Builder:
 def _egress() -> Builder:
     b = StageBuilder(in_xdp=True)
     egress.count_for_pms(b)
-    with b.when(b.state.exit == Exit.NONE):
+    with b.rarely(b.state.exit == Exit.NONE):
         egress.drop_for_pm(b)
     with b.failing_as("unsent") as failed:
         with b.when(b.state.exit < min(Exit)) as hard:
@@ -118,7 +118,7 @@ def _leave(b: StageBuilder, hard: Label, failed: Label) -> None:
     sending.find_mtu(b, mtu, interface, nic)
     b.goto(hard, mtu + _IP_AT < PACKET_LENGTH)
     # A PM's headers may have used up the room for the tunnel's.
-    with b.when(is_tunnel & (b.state.parsing == Parsing.CHANGED)):
+    with b.rarely(is_tunnel & (b.state.parsing == Parsing.CHANGED)):
         b.goto(hard, b.call(Helper.XDP_ADJUST_HEAD, CONTEXT, -_MOST_ADDED) != 0)
         b.goto(failed, b.call(Helper.XDP_ADJUST_HEAD, CONTEXT, _MOST_ADDED) != 0)
     confine(b, packet, interface, b.drop_as)
@@ -142,7 +142,7 @@ def _leave(b: StageBuilder, hard: Label, failed: Label) -> None:
 def _find_macs(b: StageBuilder, macs: Place, interface: Place, nic: Place, hard: Label) -> None:
     family, now = b.packet.flow.family, b.now(coarse=True)
     # The kernel checks a neighbour again only if it sends to it itself now and then.
-    with b.when(now > b.state.used_neighbour_at + _SECOND):
+    with b.rarely(now > b.state.used_neighbour_at + _SECOND):
         b.set(b.state.used_neighbour_at, now)
         b.goto(hard)
     with b.block() as found:

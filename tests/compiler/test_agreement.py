@@ -85,6 +85,38 @@ def test_generated_arithmetic_and_branches():
                 run(bytes(14) + b"".join(each.to_bytes(8, "little") for each in words))
 
 
+def any_blocks(b, chance, data, trail, exits, depth=4):
+    """Nested blocks, some of them seldom run, that leave a trail and jump out of each other."""
+    for _ in range(chance.randrange(4)):
+        test = getattr(operator, chance.choice(("eq", "ne", "lt", "le", "gt", "ge")))
+        condition, roll = test(data[chance.randrange(8)], 1), chance.randrange(7)
+        if roll < 2:
+            b.set(trail, trail * 31 + chance.randrange(1, 31))
+        elif roll < 4:
+            b.goto(chance.choice(exits), *[condition][: roll - 2])
+        elif depth:
+            opened = (b.when(condition), b.rarely(condition), b.loop(2))[roll - 4]
+            with b.block() as end, opened:
+                any_blocks(b, chance, data, trail, [*exits, end], depth - 1)
+
+
+def test_code_that_is_moved_aside_runs_as_it_was_written():
+    chance, trails = random.Random(3), set()
+    for _ in range(300):
+        b, short = Builder(), Label()
+        data, trail = b.read(Array(U8, 8), 14, short), b.variable(U32, 0)
+        for _ in range(3):
+            with b.block() as end:
+                any_blocks(b, chance, data, trail, [end])
+        b.write(trail, 14, short, balanced=True)
+        b.mark(short)
+        b.finish(0)
+        with both_engines(b) as run:
+            for _ in range(8):
+                trails.add(run(bytes(14) + bytes(chance.choices(range(3), k=46)))[1][14:18])
+    assert len(trails) > 200
+
+
 def test_state_lasts_from_packet_to_packet():
     """Counts the packets of each first byte, forgets the byte at 3, and has room for two."""
     seen = Table("seen", TableKind.HASH, U8, U64, 2)

@@ -54,7 +54,6 @@ SERVICE_TABLES = (
     layout.DATAGRAM_TURNS,
     layout.EARLY_PIECES,
     layout.EARLY_TURNS,
-    layout.MORE_COUNTERS,
     layout.CARRIED,
     layout.DOCUMENTS,
     layout.CLAIMS,

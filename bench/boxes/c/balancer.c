@@ -12,7 +12,7 @@ struct choice {
 	__u32 backend;
 };
 
-static const __u32 backends[] = { BACKENDS };
+const volatile __u32 backends[] = { BACKENDS };
 TABLE(flows, HASH, struct flow, struct choice, 1 << 17);
 
 static __always_inline bool handle(context *ctx, struct headers *h)

@@ -1,6 +1,7 @@
 """Generates eBPF instructions for the tc hook from IR statements."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from flowsig.bpf.asm import (
@@ -26,9 +27,10 @@ from flowsig.bpf.asm import (
 )
 from flowsig.bpf.maps import MapSpec, MapType
 from flowsig.compiler.ebpf import resize
+from flowsig.compiler.ebpf.operators import ALU, JUMP_IF_FALSE_AND_IF_TRUE
 from flowsig.compiler.ir import statements as s
 from flowsig.compiler.ir.statements import Label, Pointer, Statement
-from flowsig.compiler.ir.types import U8, U64, Array, Int, Table, TableKind
+from flowsig.compiler.ir.types import PAGE_ROWS, U8, U64, Array, Int, Table, TableKind
 from flowsig.compiler.ir.values import (
     CONTEXT,
     STACK,
@@ -56,26 +58,6 @@ _MAX_INLINE, _FARTHEST_INLINE = 40, 4096
 _RECOMPUTE_CSUM = 1
 _PSEUDO_HEADER = 1 << 4
 
-_ALU = {
-    "+": Alu.ADD,
-    "-": Alu.SUB,
-    "*": Alu.MUL,
-    "/": Alu.DIV,
-    "%": Alu.MOD,
-    "&": Alu.AND,
-    "|": Alu.OR,
-    "^": Alu.XOR,
-    "<<": Alu.LSH,
-    ">>": Alu.RSH,
-}
-_JUMP_IF_FALSE_AND_IF_TRUE = {
-    "==": (Jump.NE, Jump.EQ),
-    "!=": (Jump.EQ, Jump.NE),
-    "<": (Jump.GE, Jump.LT),
-    "<=": (Jump.GT, Jump.LE),
-    ">": (Jump.LE, Jump.GT),
-    ">=": (Jump.LT, Jump.GE),
-}
 _MAP_TYPES = {
     TableKind.HASH: MapType.HASH,
     TableKind.LRU_HASH: MapType.LRU_HASH,
@@ -89,6 +71,9 @@ _MAP_TYPES = {
 
 def map_spec(table: Table) -> MapSpec:
     """Returns what the kernel needs to create the BPF map for a table."""
+    if table.kind is TableKind.PER_CPU_PAGES:
+        page = MapSpec(table.name, MapType.PERCPU_ARRAY, 4, table.value.size, PAGE_ROWS)
+        return MapSpec(table.name, MapType.ARRAY_OF_MAPS, 4, 4, table.capacity // PAGE_ROWS, page)
     sizes = (table.key.size, table.value.size, table.capacity)
     return MapSpec(table.name, _MAP_TYPES[table.kind], *sizes)
 
@@ -135,16 +120,18 @@ class Generator:
     def statement(self, statement: Statement) -> None:
         asm = self.asm
         match statement:
-            case s.Mark():
-                asm.label(statement.label)
+            case s.Mark(label):
+                if isinstance(label, s.Seldom):
+                    asm.begin_seldom()
+                elif isinstance(label, s.Usual):
+                    asm.end_seldom()
+                asm.label(label)
             case s.Branch():
                 self._branch(statement.condition, True, statement.label)
             case s.Assign():
                 self._assign(statement.target, statement.value)
-            case s.Lookup(table, key, row, missing):
-                self._table_call(Helper.MAP_LOOKUP_ELEM, table, key)
-                asm.jump_immediate(Jump.EQ, R0, 0, missing)
-                self._keep_row(row, R0)
+            case s.Lookup():
+                self._look_up(statement)
             case s.Advance(row, offset):
                 register = self._row(row, R0)
                 asm.alu_immediate(Alu.ADD, register, offset)
@@ -165,24 +152,19 @@ class Generator:
                 self._table_call(Helper.MAP_DELETE_ELEM, table, key)
             case s.Read(place, offset, length, short):
                 self._note_write(place)
-                done = self._copy_in_place(statement)
-                self._packet_arguments(place, offset, length, short)
-                asm.call(self.load_bytes)
-                asm.jump_immediate(Jump.NE, R0, 0, short)
-                asm.label(done)
+                with self._unless_in_place(statement):
+                    self._packet_arguments(place, offset, length, short)
+                    asm.call(self.load_bytes)
+                    asm.jump_immediate(Jump.NE, R0, 0, short)
             case s.Write(place, offset, length, short, balanced):
-                done = self._copy_in_place(statement) if balanced else Label()
-                self._packet_arguments(place, offset, length, short)
-                # Some NICs give the sum of all bytes, which must stay right.
-                asm.constant(R5, 0 if balanced else _RECOMPUTE_CSUM)
-                asm.call(self.store_bytes)
-                asm.jump_immediate(Jump.NE, R0, 0, short)
-                asm.label(done)
-            case s.AdjustChecksum(offset, old, new, in_pseudo_header):
-                raw = Int(old.type_.size)
-                flags = raw.size | _PSEUDO_HEADER * in_pseudo_header
-                self._arguments(R1, CONTEXT, offset, old.view(raw), new.view(raw), flags)
-                asm.call(Helper.L4_CSUM_REPLACE)
+                with self._unless_in_place(statement) if balanced else nullcontext():
+                    self._packet_arguments(place, offset, length, short)
+                    # Some NICs give the sum of all bytes, which must stay right.
+                    asm.constant(R5, 0 if balanced else _RECOMPUTE_CSUM)
+                    asm.call(self.store_bytes)
+                    asm.jump_immediate(Jump.NE, R0, 0, short)
+            case s.AdjustChecksum():
+                self._adjust_checksum(statement)
             case s.Repeat(counter, bound, label):
                 self._assign(counter, counter + 1)
                 asm.jump_immediate(Jump.LT, R1, bound, label)
@@ -214,6 +196,53 @@ class Generator:
                     self._store(result, R0, R1)
             case _:
                 raise TypeError(f"{statement!r} has no eBPF")
+
+    def _look_up(self, lookup: s.Lookup) -> None:
+        asm, table, key = self.asm, lookup.table, lookup.key
+        if lookup.is_first and table.kind is TableKind.ARRAY and table.capacity == 1:
+            asm.map(R0, table.name, is_row=True)
+        elif table.kind is TableKind.PER_CPU_PAGES:
+            self._table_call(Helper.MAP_LOOKUP_ELEM, table, key.page)
+            asm.jump_immediate(Jump.EQ, R0, 0, lookup.missing)
+            asm.alu(Alu.MOV, R1, R0)
+            self._arguments(R2, Pointer(key.row))
+            asm.call(Helper.MAP_LOOKUP_ELEM)
+            asm.jump_immediate(Jump.EQ, R0, 0, lookup.missing)
+        else:
+            self._table_call(Helper.MAP_LOOKUP_ELEM, table, key)
+            asm.jump_immediate(Jump.EQ, R0, 0, lookup.missing)
+        self._keep_row(lookup.row, R0)
+
+    def _adjust_checksum(self, change: s.AdjustChecksum) -> None:
+        by_kernel, done, raw = Label(), Label(), Int(change.old.type_.size)
+        if change.is_finished is not None:
+            self._branch(change.is_finished, False, by_kernel)
+            self._adjust_in_place(change, by_kernel)
+            self.asm.goto(done)
+            self.asm.label(by_kernel)
+        flags = raw.size | _PSEUDO_HEADER * change.in_pseudo_header
+        old, new = change.old.view(raw), change.new.view(raw)
+        self._arguments(R1, CONTEXT, change.offset, old, new, flags)
+        self.asm.call(Helper.L4_CSUM_REPLACE)
+        self.asm.label(done)
+
+    def _adjust_in_place(self, change: s.AdjustChecksum, absent: Label) -> None:
+        """Updates a checksum incrementally (RFC 1624), in the machine's byte order."""
+        asm, raw = self.asm, Int(change.old.type_.size)
+        self._point_at(change.offset, 2, absent)
+        # The 0xFFFF keeps the sum from being zero, as it never is in the kernel's own.
+        added = (change.old.view(raw) ^ 256**raw.size - 1) + change.new.view(raw) + 0xFFFF
+        self._value(added, R2)
+        asm.load(2, R3, R1, 0)
+        asm.alu_immediate(Alu.XOR, R3, 0xFFFF)
+        asm.alu(Alu.ADD, R2, R3)
+        for _ in range(3):
+            asm.alu(Alu.MOV, R4, R2)
+            asm.alu_immediate(Alu.RSH, R4, 16)
+            asm.alu_immediate(Alu.AND, R2, 0xFFFF)
+            asm.alu(Alu.ADD, R2, R4)
+        asm.alu_immediate(Alu.XOR, R2, 0xFFFF)
+        asm.store(2, R1, 0, R2)
 
     def _open_callback(self, opening: s.Iterate) -> None:
         callback = Assembler()
@@ -295,15 +324,17 @@ class Generator:
         self._arguments(R2, Pointer(key), *more)
         self.asm.call(helper)
 
-    def _copy_in_place(self, copy: s.Read | s.Write) -> Label:
+    @contextmanager
+    def _unless_in_place(self, copy: s.Read | s.Write) -> Iterator[None]:
         """Copies bytes directly if they lie in the packet's linear part, as headers do.
 
-        That saves a helper call. Returns the label to which the code jumps after such a copy.
+        That saves a helper call. The block's code is for the other packets.
         """
         asm, elsewhere, done, length = self.asm, Label(), Label(), copy.length
         place = copy.target if isinstance(copy, s.Read) else copy.source
         if not (isinstance(length, int) and 0 < length <= min(place.type_.size, _MAX_INLINE)):
-            return done
+            yield
+            return
         place = place.view(Array(U8, length))
         self._point_at(copy.offset, length, elsewhere)
         for word, at in words(place.type_.size, place):
@@ -314,8 +345,11 @@ class Generator:
                 self._value(place.view(word, at), R2)
                 asm.store(word.size, R1, at, R2)
         asm.goto(done)
+        asm.begin_seldom()
         asm.label(elsewhere)
-        return done
+        yield
+        asm.end_seldom()
+        asm.label(done)
 
     def _point_at(self, offset: Operand, size: int, elsewhere: Label) -> None:
         """R1 gets the address of these bytes of the packet."""
@@ -405,7 +439,7 @@ class Generator:
                 asm.to_big_endian(register, kind.size)
         elif isinstance(value, Arithmetic):
             self._value(value.left, register)
-            operation, right = _ALU[value.operator], value.right
+            operation, right = ALU[value.operator], value.right
             if (
                 operation is Alu.MUL
                 and isinstance(right, int)
@@ -426,7 +460,7 @@ class Generator:
         """Jumps if the condition comes out as `wanted`."""
         asm = self.asm
         if isinstance(condition, Comparison):
-            test, right = _JUMP_IF_FALSE_AND_IF_TRUE[condition.operator][wanted], condition.right
+            test, right = JUMP_IF_FALSE_AND_IF_TRUE[condition.operator][wanted], condition.right
             self._value(condition.left, R1)
             if isinstance(right, int) and fits_immediate(right):
                 asm.jump_immediate(test, R1, right, label)

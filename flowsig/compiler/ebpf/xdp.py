@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable
 
-from flowsig.bpf.asm import R1, R2, R3, R4, Alu, Code, Helper
+from flowsig.bpf.asm import Alu, Code, Helper
 from flowsig.compiler.ebpf import resize, tc
 from flowsig.compiler.ebpf.partition import LABEL_FIELDS
 from flowsig.compiler.ir import statements as s
 from flowsig.compiler.ir import values as v
 from flowsig.compiler.ir.statements import Label, Point, Statement
-from flowsig.compiler.ir.types import Int
 from flowsig.compiler.ir.values import Operand, Place
 
 _IFINDEX = 12
@@ -72,7 +71,9 @@ class _Generator(tc.Generator):
             case s.Write(source, offset, length, short):
                 statement = s.Write(source, offset, length, short, balanced=True)
             case s.AdjustChecksum():
-                self._adjust_checksum(statement)
+                absent = Label()
+                self._adjust_in_place(statement, absent)
+                self.asm.label(absent)
                 return
             case s.Resize() | s.SetLength():
                 for each in resize.in_xdp(statement):
@@ -100,22 +101,3 @@ class _Generator(tc.Generator):
             asm.constant(register, 0)
         else:
             raise Unsupported(_NEEDS_TC)
-
-    def _adjust_checksum(self, change: s.AdjustChecksum) -> None:
-        """Updates a checksum incrementally (RFC 1624), in the machine's byte order."""
-        asm, absent, raw = self.asm, Label(), Int(change.old.type_.size)
-        self._point_at(change.offset, 2, absent)
-        # The 0xFFFF keeps the sum from being zero, as it never is in the kernel's own.
-        added = (change.old.view(raw) ^ 256**raw.size - 1) + change.new.view(raw) + 0xFFFF
-        self._value(added, R2)
-        asm.load(2, R3, R1, 0)
-        asm.alu_immediate(Alu.XOR, R3, 0xFFFF)
-        asm.alu(Alu.ADD, R2, R3)
-        for _ in range(3):
-            asm.alu(Alu.MOV, R4, R2)
-            asm.alu_immediate(Alu.RSH, R4, 16)
-            asm.alu_immediate(Alu.AND, R2, 0xFFFF)
-            asm.alu(Alu.ADD, R2, R4)
-        asm.alu_immediate(Alu.XOR, R2, 0xFFFF)
-        asm.store(2, R1, 0, R2)
-        asm.label(absent)

@@ -40,6 +40,8 @@ class Builder:
         """The table to use in place of each one that the code names, where PMs share a program."""
         self.used_at: dict[Label, int] = {}
         """For the checker: how many bytes of variables are in use at each label."""
+        self.is_seldom = False
+        """Whether the code that is being written is for few packets."""
         self._stack_used = 0
         self._rows: tuple[Row, ...] = ()
         self._depth = 0
@@ -86,7 +88,7 @@ class Builder:
             self.set(other, kept)
 
     def limit(self, target: Place, most: Operand) -> None:
-        with self.when(target > most):
+        with self.rarely(target > most):
             self.set(target, most)
 
     def now(self, coarse: bool = False) -> Place:
@@ -133,6 +135,23 @@ class Builder:
     def when(self, condition: Condition) -> Iterator[Label]:
         with self.block() as end:
             self.goto(end, ~condition)
+            yield end
+
+    @contextmanager
+    def seldom(self) -> Iterator[None]:
+        """Marks code that few packets run, so that it is kept out of the others' way."""
+        if not self.explains:
+            self.mark(s.Seldom())
+        before, self.is_seldom = self.is_seldom, True
+        yield
+        self.is_seldom = before
+        if not self.explains:
+            self.mark(s.Usual())
+
+    @contextmanager
+    def rarely(self, condition: Condition) -> Iterator[Label]:
+        """Like `when`, for a condition that holds for few packets."""
+        with self.when(condition) as end, self.seldom():
             yield end
 
     @contextmanager
@@ -243,7 +262,8 @@ class Builder:
         row = Row(len(self._rows), self.variable().offset_)
         self._rows += (row,)
         with self.block():
-            self.emit(s.Lookup(table, self._key(table, key), row, missing))
+            is_first = isinstance(key, int) and key == 0
+            self.emit(s.Lookup(table, self._key(table, key), row, missing, is_first))
         return Place(row, 0, table.value)
 
     def insert(self, table: Table, key: Operand, value: Place, refused: Label) -> None:

@@ -32,6 +32,18 @@ class Point(Label):
     __slots__ = ()
 
 
+class Seldom(Label):
+    """A label from which, up to its Usual, few packets come. Only the code's order follows it."""
+
+    __slots__ = ()
+
+
+class Usual(Label):
+    """The label that ends what the last open Seldom began."""
+
+    __slots__ = ()
+
+
 class Statement(Struct, eq=False):
     """The base of all statements. Each is equal only to itself."""
 
@@ -156,6 +168,8 @@ class AdjustChecksum(Statement):
     old: Place
     new: Place
     in_pseudo_header: bool
+    is_finished: Condition | None = None
+    """If this holds, no NIC has yet to complete the checksum, so tc need not ask the kernel."""
 
 
 class Lookup(Statement):
@@ -165,6 +179,8 @@ class Lookup(Statement):
     key: Place
     row: Row
     missing: Label
+    is_first: bool = False
+    """The key is known to be 0."""
 
 
 class Advance(Statement):

@@ -106,7 +106,13 @@ class TableKind(Enum):
     ARRAY = "ARRAY"
     PER_CPU_ARRAY = "PER_CPU_ARRAY"
     PER_CPU_HASH = "PER_CPU_EXACT"
+    PER_CPU_PAGES = "PER_CPU_PAGES"
+    """An array that user space adds PAGE_ROWS to at a time. Its key is a PAGE_KEY. Not for PMs."""
     PROGRAMS = "PROGRAMS"
+
+
+PAGE_ROWS = 2**12
+PAGE_KEY = Layout(page=U32, row=U32)
 
 
 @dataclass(frozen=True, slots=True)

@@ -290,7 +290,7 @@ class LoadBalancer(Module):
         near: Side = "destination" if is_return else "source"
         address = new.server.low if self._family == 4 else new.server
         rewrite(ctx, far, address, new.server_port, failed, self._family)
-        with ctx.b.when(new.client_port != key.client_port):
+        with ctx.b.rarely(new.client_port != key.client_port):
             rewrite(ctx, near, None, new.client_port, failed, self._family)
 
     def _serve(self, ctx: Context, tracker: Tracker, translated: Label, untouched: Label) -> None:
@@ -303,7 +303,7 @@ class LoadBalancer(Module):
             ctx.scratch.view(_WORK).translation,
             flow_key.is_at(key.server, self._address),
         )
-        with b.when(~is_served):
+        with b.rarely(~is_served):
             self._look_up(ctx, _KNOWN, key, key.protocol, untouched)
         if self._port:
             is_other = (key.server_port != self._port) | ~key.protocol.among(UDP, TCP)
@@ -313,12 +313,20 @@ class LoadBalancer(Module):
             entry = tracker.find(unknown)
             b.goto(unknown, tracker.is_reopened(entry))
             b.set(new, entry.data.view(TRANSLATION))
-            with b.when(tracker.is_stale(entry) | tcp.is_syn(packet)) as stays:
+            with b.rarely(tracker.is_stale(entry) | tcp.is_syn(packet)) as stays:
                 b.goto(stays, ~is_served | is_passive(packet))
                 self._leave_former_back_end(ctx, tracker, unknown)
                 b.set(entry.edition, tracker.setting.edition)
             tracker.follow(entry)
             b.goto(translated)
+        with b.seldom():
+            self._start_flow(ctx, tracker, is_served, translated)
+
+    def _start_flow(
+        self, ctx: Context, tracker: Tracker, is_served: Condition, translated: Label
+    ) -> None:
+        b, packet, key = ctx.b, ctx.packet, tracker.key
+        new = ctx.scratch.view(_WORK).translation
         set_translation(b, new, key)
         with b.when(is_served):
             self._choose(ctx, key, new)

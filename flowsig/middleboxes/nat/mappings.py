@@ -4,7 +4,7 @@ The slots are also the hash table in which an inside end is found, so one entry 
 """
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ipaddress import IPv4Address, IPv4Network
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from flowsig.middleboxes.nat import states
 from flowsig.pattern import Span
 from flowsig.pattern.names import ICMP, TCP, UDP
 from flowsig.pm.arguments import SECOND
-from flowsig.pm.conntrack.hash_table import WALK, Slots
+from flowsig.pm.conntrack.hash_table import WALK, Slots, is_entry
 from flowsig.pm.conntrack.tracker import note_full
 from flowsig.pm.module import Context, Tables
 
@@ -86,10 +86,10 @@ class Mappings:
         port: Place,
         now: Place,
         may_open: Condition,
+        follow: Callable[[Place], None],
         unmapped: Label,
-    ) -> tuple[Place, Place, Value]:
-        """Returns the mapping for an outbound packet's source, with its outside
-        address and port."""
+    ) -> tuple[Place, Value]:
+        """Has an outbound packet `follow` its mapping, and returns the outside address and port."""
         b, work, inside = ctx.b, ctx.scratch.view(_WORK), ctx.packet.flow.source.low
         walk = work.walk
         # Paired pooling: the address follows from the subscriber alone (RFC 6888, REQ-2).
@@ -100,18 +100,26 @@ class Mappings:
         def holds(slot: Place) -> Condition:
             return slot.view(U64) & _INSIDE_END == work.end
 
-        with b.block() as found:
-            self._slots.find(ctx, walk, [kind << 48 | work.end], holds, found, unmapped)
-            b.goto(unmapped, ~may_open)
-            self._open(ctx, work, kind, unmapped)
+        # Most mappings are in their first slot, and are spared a second look-up.
+        with b.block() as followed:
+            with b.block() as elsewhere:
+                home = self._slots.at_home(ctx, walk, [kind << 48 | work.end], elsewhere, unmapped)
+                b.goto(elsewhere, ~is_entry(home, walk, holds))
+                follow(home)
+                b.goto(followed)
+            with b.seldom():
+                with b.block() as found:
+                    self._slots.find_elsewhere(b, walk, holds, found)
+                    b.goto(unmapped, ~may_open)
+                    self._open(ctx, work, kind, unmapped)
+                follow(self._slots.slot(b, walk.first + walk.at, unmapped))
         address, before = b.variable(), 0
         with b.block() as known:
             for each in self._pool:
                 b.set(address, number + int(each[0]) - before)
                 before += each.num_addresses
                 b.goto(known, number < before)
-        slot = self._slots.slot(b, walk.first + walk.at, unmapped)
-        return slot, address, walk.at + self._first_port
+        return address, walk.at + self._first_port
 
     def standing(self, tables: Tables) -> Iterator[Standing]:
         now, names = tables.now() // SECOND, list(PROTOCOLS)

@@ -139,11 +139,14 @@ class NAT(Module):
             port, now = port_of(b, flow, "source"), _clock(ctx)
             resets = (flow.protocol == TCP) & (tcp.header(packet).flags & h.TCP_RST != 0)
             opens_none = is_passive(packet) | resets
-            mapping, address, outer_port = self._mappings.outward(
-                ctx, kind, port, now, ~opens_none, unmapped
+
+            def follow(mapping: Place) -> None:
+                with b.when(~is_passive(packet)):
+                    states.follow_outward(b, packet, mapping, now, self._timeouts)
+
+            address, outer_port = self._mappings.outward(
+                ctx, kind, port, now, ~opens_none, follow, unmapped
             )
-            with b.when(~is_passive(packet)):
-                states.follow_outward(b, packet, mapping, now, self._timeouts)
             rewrite(ctx, "source", address, outer_port, untranslatable, any_sender=True)
             b.goto(translated)
             _drops(ctx, untranslatable, unmapped)

@@ -38,7 +38,7 @@ def follow_outward(b: Builder, packet: Place, mapping: Place, now: Place, limits
         with b.when(flow.protocol == TCP):
             _follow_tcp_outward(b, packet, mapping)
             b.goto(followed)
-        with b.when(state & RESTRICTED != 0):
+        with b.rarely(state & RESTRICTED != 0):
             b.set(mapping.peer, _peer(b, flow, "destination"))
         _assure(b, state, flow.protocol == UDP)
     _renew(b, flow, mapping, now, limits)
@@ -75,7 +75,7 @@ def follow_inward(b: Builder, packet: Place, mapping: Place, now: Place, limits:
 
 def _follow_tcp_outward(b: Builder, packet: Place, mapping: Place) -> None:
     state, peer = mapping.state, _peer(b, packet.flow, "destination")
-    with b.when(mapping.peer != peer) as taken_over:
+    with b.rarely(mapping.peer != peer) as taken_over:
         with b.when((mapping.peer == 0) | _is_closed(state)):
             b.fill(mapping, peer=peer, state=state & RESTRICTED | TENTATIVE)
             b.goto(taken_over)
@@ -120,7 +120,7 @@ def _renew(b: Builder, flow: Place, mapping: Place, now: Place, limits: Timeouts
                 b.set(span, limits.tcp_transitory)
         # One more, as a part of this second has passed. An idle write would move the row between
         # the CPUs' caches.
-        with b.when(mapping.expires != now + span + 1):
+        with b.rarely(mapping.expires != now + span + 1):
             b.set(mapping.expires, now + span + 1)
 
 

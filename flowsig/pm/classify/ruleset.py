@@ -20,6 +20,7 @@ from flowsig.pm.packet.parse import ALWAYS_KEPT
 FOUND = Layout(outcome=U32, rule=U32)
 
 _MAX_INLINE_RULES, _MAX_INLINE_TESTS = 12, 96
+_FEW_STEPS = 8
 _MAX_WRITTEN_TWICE = 6
 """Up to this many comparisons are written once for each direction, which is shorter than a key."""
 # In a row, where the verifier does not follow each value that these could have.
@@ -96,7 +97,7 @@ class RuleSet:
         if self._is_symmetric():
             return
         b, is_due = ctx.b, tcp.is_syn(ctx.packet) & (found.outcome != denying)
-        with b.when(is_due if is_return is None else is_return & is_due):
+        with b.rarely(is_due if is_return is None else is_return & is_due):
             own = self.first_match(ctx)
             with b.when(own.outcome == denying):
                 b.set(found, own)
@@ -193,13 +194,22 @@ class _Search:
             b.set(state.best, t.WORD)
             index, terms = (b.lookup(table, 0, done) for table in self._index.tables[:2])
             b.fill(state, best=index.unmatched, group=0, term=0)
+
+            def step(stop: Label) -> None:
+                with b.block() as passed:
+                    with b.when(state.term == 0):
+                        b.goto(stop, state.group >= index.count)
+                        self._next_group(b, state, index, stop)
+                        b.goto(passed, state.term == 0)
+                    self._next_term(b, state, terms, passed)
+
+            # A round of the long loop costs a call, and most searches end within a few.
+            if not (b.is_seldom or b.explains or self._index.graph.tests):
+                with b.loop(_FEW_STEPS):
+                    step(done)
             steps = MAX_GROUPS * self._index.capacity
-            with b.iterate(steps, steps) as (_, stop), b.block() as passed:
-                with b.when(state.term == 0):
-                    b.goto(stop, state.group >= index.count)
-                    self._next_group(b, state, index, stop)
-                    b.goto(passed, state.term == 0)
-                self._next_term(b, state, terms, passed)
+            with b.iterate(steps, steps) as (_, stop):
+                step(stop)
 
     def _next_group(self, b: Builder, state: Place, index: Place, stop: Label) -> None:
         group = index.groups[state.group]

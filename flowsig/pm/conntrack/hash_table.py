@@ -34,6 +34,11 @@ class Sparse(Table):
         return Table(self.name, TableKind.ARRAY, self.key, self.value, self.capacity)
 
 
+def is_entry(slot: Place, walk: Place, holds: Callable[[Place], Condition]) -> Condition:
+    """Tests for a slot that holds the key and has not ended."""
+    return holds(slot) & (slot.expires > walk.now)
+
+
 class Slots:
     """An open-addressing hash table of `count` slots, in parts of `size` that are probed apart.
 
@@ -64,6 +69,17 @@ class Slots:
         table = self._dense if b.explains else self._table
         return b.lookup(table, index >> _ROW_BITS, missing)[index]
 
+    def at_home(
+        self, ctx: Context, walk: Place, key: Sequence[Value], unused: Label, failed: Label
+    ) -> Place:
+        """Starts a walk, and returns the first slot that the key's entry could be in."""
+        b = ctx.b
+        self._find_home(ctx, walk, key, failed)
+        b.fill(walk, steps=0, is_found=0)
+        home = self.slot(b, walk.first + walk.home, unused)
+        b.set(walk.steps, home.reach)
+        return home
+
     def find(
         self,
         ctx: Context,
@@ -73,19 +89,19 @@ class Slots:
         found: Label,
         failed: Label,
     ) -> None:
-        """Jumps to `found` with `walk.at` at the key's entry, and falls through if
-        there is none."""
+        """Jumps to `found` with `walk.at` at the key's entry, or falls through if it has none."""
         b = ctx.b
-        self._find_home(ctx, walk, key, failed)
-        b.fill(walk, steps=0, is_found=0)
         with b.block() as unused:
-            home = self.slot(b, walk.first + walk.home, unused)
-            b.goto(found, holds(home) & (home.expires > walk.now))
-            b.set(walk.steps, home.reach)
+            b.goto(found, is_entry(self.at_home(ctx, walk, key, unused, failed), walk, holds))
+        self.find_elsewhere(b, walk, holds, found)
+
+    def find_elsewhere(
+        self, b: Builder, walk: Place, holds: Callable[[Place], Condition], found: Label
+    ) -> None:
+        """The rest of `find`, after `at_home`."""
         with b.iterate(walk.steps, self._most) as (_, stop), b.block() as unused:
             self._advance(b, walk)
-            slot = self.slot(b, walk.first + walk.at, unused)
-            with b.when(holds(slot) & (slot.expires > walk.now)):
+            with b.when(is_entry(self.slot(b, walk.first + walk.at, unused), walk, holds)):
                 b.set(walk.is_found, 1)
                 b.goto(stop)
         b.goto(found, walk.is_found != 0)
@@ -147,7 +163,7 @@ class Slots:
         b = ctx.b
         with b.block():
             secret = b.lookup(self._secret, 0, failed)
-            with b.when(secret == 0):
+            with b.rarely(secret == 0):
                 b.exchange(secret, 0, b.variable(U64, ctx.random() << 32 | ctx.random() | 1))
             mixed = b.variable(U64, secret)
             for word in key:

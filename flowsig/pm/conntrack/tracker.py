@@ -87,7 +87,7 @@ class Tracker:
         b.fill(key, zone=self.setting.zone, protocol=flow.protocol, family=flow.family)
         ports = flow.transport.view(h.PORTS)
         b.fill(key, client_port=getattr(ports, client), server_port=getattr(ports, server))
-        with b.when(~flow.protocol.among(TCP, UDP) & ~has_ports(flow)):
+        with b.rarely(~flow.protocol.among(TCP, UDP) & ~has_ports(flow)):
             b.fill(key, client_port=0, server_port=0)
             with b.when(is_echo(flow)):
                 identifier = flow.transport.view(h.ICMP_HEADER).rest >> 16

@@ -104,10 +104,13 @@ def parse(b: Builder, packet: Place, scratch_packet: Place) -> None:
 def parse_quickly(b: Builder, packet: Place, scratch_packet: Place) -> None:
     """Like `parse`, with more code: it has a fast path for untagged, whole IPv4 TCP and UDP."""
     with b.block() as done:
-        with b.block() as unusual:
+        unusual = Label()
+        with b.block():
             _plain(b, packet, unusual)
-            b.goto(done)
-        parse(b, packet, scratch_packet)
+        b.goto(done)
+        with b.seldom():
+            b.mark(unusual)
+            parse(b, packet, scratch_packet)
 
 
 def _plain(b: Builder, packet: Place, unusual: Label) -> None:

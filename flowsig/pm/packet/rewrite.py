@@ -25,7 +25,7 @@ class Surroundings(Protocol):
 
 def has_ports(flow: Place) -> Condition:
     """Tests whether the flow's protocol has ports."""
-    return flow.protocol.among(*sorted(WITH_PORTS))
+    return flow.protocol.among(TCP, UDP, *sorted(set(WITH_PORTS) - {TCP, UDP}))
 
 
 def is_echo(flow: Place) -> Condition:
@@ -37,7 +37,7 @@ def is_echo(flow: Place) -> Condition:
 def port_of(b: Builder, flow: Place, side: Side) -> Place:
     """Returns the port of one end of the flow, or an echo's identifier, or 0."""
     port = b.variable(U64, getattr(flow.transport.view(h.PORTS), side))
-    with b.when(~has_ports(flow)):
+    with b.rarely(~has_ports(flow)):
         b.set(port, flow.transport.view(BE16, _ECHO_ID_AT))
         with b.when(~is_echo(flow)):
             b.set(port, 0)
@@ -62,7 +62,7 @@ def rewrite(
     with b.block() as done:
         change = _Change(b, packet, side, family, failed)
         change.note(address, port)
-        with b.when(packet.is_icmp_error != 0) as quotes_nothing:
+        with b.rarely(packet.is_icmp_error != 0) as quotes_nothing:
             b.goto(quotes_nothing, packet.flow.network_at == packet.network_at)
             change.quote()
             if side == "source" and not any_sender:
@@ -156,15 +156,19 @@ class _Change:
                     b.emit(AdjustChecksum(checksum_at, self.old_port, self.new_port, False))
                 b.goto(done)
             is_udp = packet.protocol.among(UDP, UDPLITE)
-            with b.when(is_udp) as summed:
-                b.goto(summed, b.read(U16, checksum_at, self.failed) != 0)
+            before = b.read(U16, checksum_at, self.failed)
+            with b.rarely((before == 0) & is_udp):
                 with b.when(self._moves_port()):
                     b.write(self.new_port, port_at, self.failed)
                 b.goto(done)
             self.pseudo_header(checksum_at)
             with b.when(self._moves_port()):
                 b.write(self.new_port, port_at, self.failed, balanced=True)
-                b.emit(AdjustChecksum(checksum_at, self.old_port, self.new_port, False))
+                # A sum that a NIC is to complete has just grown by the change. Others shrink.
+                after = b.read(U16, checksum_at, self.failed)
+                rest = _difference(self.old, self.new) + before + (after ^ 0xFFFF)
+                ports = self.old_port, self.new_port
+                b.emit(AdjustChecksum(checksum_at, *ports, False, rest % 0xFFFF != 0))
             b.goto(done, ~is_udp)
             # Zero would say that there is no checksum (RFC 768).
             b.goto(done, b.read(U16, checksum_at, self.failed) != 0)

@@ -46,7 +46,7 @@ def identify(b: StageBuilder, arrival: Operand, origin: Operand = 0) -> None:
 
 def place(b: StageBuilder, arrival: Operand, origin: Operand = 0) -> None:
     """Tracks the packet if it is a fragment. Its dispatch record must be known already."""
-    with b.when(b.packet.flow.is_fragment != 0) as placed:
+    with b.rarely(b.packet.flow.is_fragment != 0) as placed:
         identify(b, arrival, origin)
         follow_first(b, placed)
         remember_first(b)
@@ -76,7 +76,7 @@ def follow_first(b: StageBuilder, followed: Label) -> None:
 def remember_first(b: StageBuilder) -> None:
     """Records a first fragment, even if no share takes it: the later ones must pass by too."""
     packet, dispatch = b.packet, b.state.dispatch
-    with b.when((packet.flow.is_fragment != 0) & (packet.unknown == Unknown.NOTHING)) as done:
+    with b.rarely((packet.flow.is_fragment != 0) & (packet.unknown == Unknown.NOTHING)) as done:
         with b.when(dispatch.share == 0):
             b.fill(dispatch, tenant=0, service=layout.PLATFORM_SLOT)
         with b.when(dispatch.share != 0):
@@ -131,7 +131,7 @@ def release(b: StageBuilder, number: Place) -> None:
 
 def stop_unreadable(b: StageBuilder) -> None:
     """Keeps an early fragment for later, and drops any other packet whose flow is unknown."""
-    with b.when(b.packet.unknown != Unknown.NOTHING):
+    with b.rarely(b.packet.unknown != Unknown.NOTHING):
         with b.when(b.packet.fragment_offset != 0):
             b.tail_call(layout.Stage.KEEP_FRAGMENT)
             b.drop_as(EARLY_FRAGMENTS)

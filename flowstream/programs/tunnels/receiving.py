@@ -200,10 +200,25 @@ def _remove_headers(b: StageBuilder, arrival: Place, tunnel: Place, refused: Lab
                 b.set(flags, flags | flag)
     change = (arrival.size * -1, frames.AFTER_ETHERNET, flags)
     b.goto(refused, b.call(Helper.SKB_ADJUST_ROOM, CONTEXT, *change) != 0)
-    b.write(arrival.head.addresses, 0, b.dropped, balanced=True)
-    b.write(arrival.type, h.ETHERTYPE_AT, b.dropped, balanced=True)
-    with b.when(arrival.type.view(U16) != KNOWN_ETHERTYPE):
-        resize.retype(b)
     b.set(b.state.dispatch, tunnel.dispatch)
     b.tail_call(Stage.FROM_TUNNEL)
     b.goto(b.dropped)
+
+
+def note_unpacked_by_device(b: StageBuilder) -> None:
+    """Tells `restore_head` that it has nothing to do."""
+    b.set(b.state.scratch.view(_ARRIVAL).size, 0)
+
+
+def restore_head(b: StageBuilder) -> None:
+    """Puts the inner Ethernet header where the outer one is left.
+
+    The dispatcher leaves this to the next program: the kernel copies each shared packet for a
+    program that may write, and so would copy the host's own.
+    """
+    arrival = b.state.scratch.view(_ARRIVAL)
+    with b.when(arrival.size != 0):
+        b.write(arrival.head.addresses, 0, b.dropped, balanced=True)
+        b.write(arrival.type, h.ETHERTYPE_AT, b.dropped, balanced=True)
+        with b.rarely(arrival.type.view(U16) != KNOWN_ETHERTYPE):
+            resize.retype(b)
