@@ -119,9 +119,8 @@ def many_services(options):
                 seconds = operator.send(*setups(fpr, range(FEW, many)), in_flight=64)
             time.sleep(2)
             times[count] = setup_times(operator, fpr, many, options.rounds)
-            for busy in {FEW, count}:
-                samples = [nanoseconds_a_packet(lab, fpr, busy) for _ in range(5)]
-                costs[count, busy] = statistics.median(samples)
+            for busy in [*{FEW, count}] * 5:
+                costs.setdefault((count, busy), []).append(nanoseconds_a_packet(lab, fpr, busy))
             memory[count] = resident_kib(lab, head) | {"kernel maps": kernel_kib(lab, head)}
 
         lab.reboot(*(each.name for each in fpr.platforms))
@@ -141,8 +140,9 @@ def many_services(options):
         common.show_times(f"one more, with {count} standing", times[count])
     ratio = statistics.median(times[many]) / statistics.median(times[FEW])
     common.show(f"set-up time, {many} against {FEW}", f"{ratio:8.2f}x")
-    for (count, busy), cost in sorted(costs.items()):
-        figure = f"{cost:8.0f} ns {cost / costs[FEW, FEW]:6.2f}x"
+    for (count, busy), found in sorted(costs.items()):
+        cost, least = statistics.median(found), statistics.median(costs[FEW, FEW])
+        figure = f"{cost:8.0f} ns ({min(found):.0f} to {max(found):.0f}) {cost / least:6.2f}x"
         common.show(f"a packet at the head: {count} stand, {busy} busy", figure)
     for name, total in memory[many].items():
         each = (total - memory[FEW][name]) / (many - FEW)

@@ -27,7 +27,7 @@ def is_possible():
 
 def firewall(rules):
     """Takes `Rules.tuples`, and hashes each rule by the longer of its two prefixes."""
-    bits = (4 * len(rules)).bit_length()
+    bits = (16 * len(rules)).bit_length()
     buckets, groups, rows, loads = [len(rules)] * (1 << bits), {}, ["{ 0 }"], Counter()
     for number, (source, destination, protocol, low, high, allows) in reversed([*enumerate(rules)]):
         by_source = source.prefixlen > destination.prefixlen

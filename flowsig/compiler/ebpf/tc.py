@@ -109,6 +109,8 @@ class Generator:
         self.asm = Assembler()
         self.asm.alu(Alu.MOV, CONTEXT_REGISTER, R1)
         self._calls: list[_Call] = []
+        self._compared: Operand | None = None
+        """What R1 still holds from the last comparison of this statement."""
         # A callback has a stack of its own, and gives up a row's register to reach the program's.
         self._stack, self._rows = FP, _ROWS
 
@@ -118,7 +120,7 @@ class Generator:
         return self.asm.assemble()
 
     def statement(self, statement: Statement) -> None:
-        asm = self.asm
+        asm, self._compared = self.asm, None
         match statement:
             case s.Mark(label):
                 if isinstance(label, s.Seldom):
@@ -461,7 +463,9 @@ class Generator:
         asm = self.asm
         if isinstance(condition, Comparison):
             test, right = JUMP_IF_FALSE_AND_IF_TRUE[condition.operator][wanted], condition.right
-            self._value(condition.left, R1)
+            if condition.left is not self._compared:
+                self._value(condition.left, R1)
+            self._compared = condition.left
             if isinstance(right, int) and fits_immediate(right):
                 asm.jump_immediate(test, R1, right, label)
             else:
@@ -482,3 +486,4 @@ class Generator:
                 self._branch(part, not wanted, otherwise)
             self._branch(condition.parts[-1], wanted, label)
             asm.label(otherwise)
+            self._compared = None

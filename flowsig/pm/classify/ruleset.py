@@ -20,7 +20,7 @@ from flowsig.pm.packet.parse import ALWAYS_KEPT
 FOUND = Layout(outcome=U32, rule=U32)
 
 _MAX_INLINE_RULES, _MAX_INLINE_TESTS = 12, 96
-_FEW_STEPS = 8
+_FEW_GROUPS = 6
 _MAX_WRITTEN_TWICE = 6
 """Up to this many comparisons are written once for each direction, which is shorter than a key."""
 # In a row, where the verifier does not follow each value that these could have.
@@ -194,32 +194,36 @@ class _Search:
             b.set(state.best, t.WORD)
             index, terms = (b.lookup(table, 0, done) for table in self._index.tables[:2])
             b.fill(state, best=index.unmatched, group=0, term=0)
-
-            def step(stop: Label) -> None:
-                with b.block() as passed:
-                    with b.when(state.term == 0):
-                        b.goto(stop, state.group >= index.count)
-                        self._next_group(b, state, index, stop)
-                        b.goto(passed, state.term == 0)
-                    self._next_term(b, state, terms, passed)
-
-            # A round of the long loop costs a call, and most searches end within a few.
+            # A round of the loop costs a call, and most searches end without one.
             if not (b.is_seldom or b.explains or self._index.graph.tests):
-                with b.loop(_FEW_STEPS):
-                    step(done)
+                with b.block() as unfinished:
+                    for number in range(_FEW_GROUPS):
+                        b.goto(done, index.count <= number)
+                        self._next_group(b, state, index, number, done)
+                        with b.when(state.term != 0):
+                            with b.block() as passed:
+                                self._next_term(b, state, terms, passed)
+                            b.goto(unfinished, state.term != 0)
             steps = MAX_GROUPS * self._index.capacity
-            with b.iterate(steps, steps) as (_, stop):
-                step(stop)
+            with b.iterate(steps, steps) as (_, stop), b.block() as passed:
+                with b.when(state.term == 0):
+                    b.goto(stop, state.group >= index.count)
+                    self._next_group(b, state, index, state.group, stop)
+                    b.goto(passed, state.term == 0)
+                self._next_term(b, state, terms, passed)
 
-    def _next_group(self, b: Builder, state: Place, index: Place, stop: Label) -> None:
-        group = index.groups[state.group]
+    def _next_group(
+        self, b: Builder, state: Place, index: Place, number: Operand, stop: Label
+    ) -> None:
+        group = index.groups[number]
         b.goto(stop, group.best >= state.best)
         total: Operand = 0
         for word, factor in enumerate(MULTIPLIERS[: self._index.width]):
             product = (group.mask[word] & state.words[word]) * factor
             total = product if isinstance(total, int) else total + product
-        home = b.variable(U64, total)
-        b.fill(state, term=index.buckets[home >> self._index.shift], group=state.group + 1)
+        with b.block():
+            home = b.variable(U64, total)
+            b.fill(state, term=index.buckets[home >> self._index.shift], group=number + 1)
 
     def _next_term(self, b: Builder, state: Place, terms: Place, passed: Label) -> None:
         term = terms[b.variable(U64, state.term)]

@@ -29,7 +29,8 @@ MULTIPLIERS = (
 
 _FULL_BUCKET = 4
 _SAMPLE = 32
-_BUCKETS_A_TERM = 4
+_BUCKETS_A_TERM = 16
+"""Most buckets are empty, so that the CPU seldom guesses wrong."""
 _TEST = Layout(mask=U64, low=U64, span=U64, word=U32, yes=U32, no=U32)
 _PORTS = Layout(low=U16, high=U16)
 
