@@ -22,7 +22,7 @@ from flowbench.tester import GENERATORS, Tester
 
 PARTS = ("packets", "cores", "loading", "many")
 _WARM_UP = 20_000
-_TURN_SECONDS = 0.005
+_TURN_SECONDS = 0.015
 """The machine's speed drifts within a second, so only short turns see the same machine."""
 _MAX_LOSS = 0.01
 
@@ -70,6 +70,12 @@ def _entrants(options, name, case, bed_for):
             yield name, who, "tc", plain(start), partial(start, plain(start), case, *more)
 
 
+def _turn(tester, traffic, count):
+    # The others' turns have pushed this one's tables out of the caches.
+    tester.trial(traffic, min(traffic.flows, _WARM_UP))
+    return tester.trial(traffic, count)
+
+
 def _round(options, case, entrants, not_on_xdp):
     """Each entrant's nanoseconds for a packet, in each turn.
 
@@ -92,7 +98,7 @@ def _round(options, case, entrants, not_on_xdp):
                 if name != who:
                     _check(bed, case, running)
             count = max(int(rate * _TURN_SECONDS), traffic.flows)
-            trials[name, who, running.hook, hook] = partial(tester.trial, traffic, count)
+            trials[name, who, running.hook, hook] = partial(_turn, tester, traffic, count)
         turns = max(round(options.seconds / _TURN_SECONDS) * 1000 // case.traffic.flows, 3)
         found = defaultdict(list)
         for _ in range(turns):

@@ -80,8 +80,10 @@ def show_packets(results):
 
 def show_cores(results):
     print("The packets that two cores carry in tc, against one: median (range of the rounds)")
-    for name, ratios in results.items():
-        common.show(name, _judged(ratios, _CORES_GOAL, is_floor=True))
+    for name, rounds in results.items():
+        shared, apart = zip(*rounds, strict=True)
+        figure = _judged(shared, _CORES_GOAL, is_floor=True)
+        common.show(name, f"{figure}; on two platforms that share nothing {_spread(apart, '.2f')}")
 
 
 def show_loading(results):
