@@ -12,7 +12,8 @@ import sys
 from flowsig.bpf import syscall
 from flowsig.bpf.programs import Hook, Program, VerifierError
 
-_LOADS_A_MAP = 0x18, 1
+_LOADS_A_MAP = (0x18, 1), (0x18, 2)
+_ARRAY_OF_MAPS, _PAGE_OF_COUNTERS = 12, (6, 4, 128, 64, 0)
 _MAX_ROWS = 64
 """The verifier does not ask how many rows a table has, and small ones are made faster."""
 
@@ -41,14 +42,23 @@ def recorded():
 def _map_loads(instructions):
     """Where each map's number stands, and the number."""
     for at, (opcode, registers, number) in enumerate(struct.iter_unpack("BB2xi", instructions)):
-        if (opcode, registers >> 4) == _LOADS_A_MAP:
+        if (opcode, registers >> 4) in _LOADS_A_MAP:
             yield 8 * at + 4, number
+
+
+def _made(form):
+    inner = _made(_PAGE_OF_COUNTERS) if form[0] == _ARRAY_OF_MAPS else 0
+    try:
+        return syscall.bpf(syscall.Command.MAP_CREATE, struct.pack("6I", *form, inner))
+    finally:
+        if inner:
+            os.close(inner)
 
 
 def steps_of(program):
     """How many steps the verifier takes, or why it refuses."""
     name, kind, instructions, callbacks, maps = program
-    made = [syscall.bpf(syscall.Command.MAP_CREATE, struct.pack("5I", *each)) for each in maps]
+    made = [_made(each) for each in maps]
     code = bytearray(instructions)
     for at, number in _map_loads(instructions):
         struct.pack_into("i", code, at, made[number])
