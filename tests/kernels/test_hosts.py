@@ -38,3 +38,12 @@ def test_tunnels_with_the_kernels_own_offloads_and_vlans(kernel, tmp_path):
     command = f"modprobe 8021q && pytest -p no:cacheprovider --tb=short {chosen}"
     status, output = guest.run(kernel, command, tmp_path, 1800)
     assert status == 0, output
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kernel", guest.KERNELS)
+def test_tunnels_in_the_kernels_own_wireguard(kernel, tmp_path):
+    chosen = "-k 'not older' tests/flowstream/test_carriers.py"
+    command = f"modprobe -a wireguard 8021q && pytest -p no:cacheprovider --tb=short {chosen}"
+    status, output = guest.run(kernel, command, tmp_path, 1800)
+    assert status == 0, output
