@@ -192,6 +192,18 @@ class Assembler:
     def store_immediate(self, size: int, base: int, offset: int, value: int) -> None:
         self._emit(_ST | _MEMORY | _SIZE[size], base, 0, offset, value)
 
+    def touch_stack(self) -> None:
+        """Writes to the stack, as the function's first instruction. See `deepen_stack`."""
+        self.store_immediate(8, FP, -8, 0)
+
+    def deepen_stack(self, offset: int) -> None:
+        """Moves the write of `touch_stack` down, so that the stack has this offset from the start.
+
+        Linux 6.12 refuses a program with "BUG backtracking" if a helper's write grows the stack.
+        """
+        opcode, registers, deepest, value = self._sections[0][0]
+        self._sections[0][0] = (opcode, registers, min(deepest, offset & -8), value)
+
     def fetch_add(self, size: int, base: int, offset: int, source: int) -> None:
         self._emit(_STX | _ATOMIC | _SIZE[size], base, source, offset, Alu.ADD | _FETCH)
 

@@ -106,7 +106,8 @@ class Generator:
     load_bytes, store_bytes = Helper.SKB_LOAD_BYTES, Helper.SKB_STORE_BYTES
 
     def __init__(self) -> None:
-        self.asm = Assembler()
+        self.asm = self._main = Assembler()
+        self.asm.touch_stack()
         self.asm.alu(Alu.MOV, CONTEXT_REGISTER, R1)
         self._calls: list[_Call] = []
         self._compared: Operand | None = None
@@ -154,6 +155,8 @@ class Generator:
                 self._table_call(Helper.MAP_DELETE_ELEM, table, key)
             case s.Read(place, offset, length, short):
                 self._note_write(place)
+                if place.root_ is STACK:
+                    self._main.deepen_stack(place.offset_ - STACK_BYTES)
                 with self._unless_in_place(statement):
                     self._packet_arguments(place, offset, length, short)
                     asm.call(self.load_bytes)
