@@ -21,7 +21,7 @@ MAX_STEPS = 200_000
 """This is a fifth of the verifier's limit, because it walks some code more than once."""
 MAX_TABLES = 56
 """These three limits hold for the code between two points, which cannot be cut."""
-_FULL_AT = (6000, 30_000, MAX_TABLES)
+_FULL_AT = (7500, 37_500, MAX_TABLES)
 _MAX_TIMES_FULL = MAX_INSTRUCTIONS // _FULL_AT[0]
 
 PARTS = Table("fs_parts", TableKind.PROGRAMS, U32, U32, MAX_PARTS)
