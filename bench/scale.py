@@ -123,6 +123,12 @@ def many_services(options):
                 costs.setdefault((count, busy), []).append(nanoseconds_a_packet(lab, fpr, busy))
             memory[count] = resident_kib(lab, head) | {"kernel maps": kernel_kib(lab, head)}
 
+        print(f"{many} services, each with a filter of its own")
+        for (count, busy), found in sorted(costs.items()):
+            cost, least = statistics.median(found), statistics.median(costs[FEW, FEW])
+            figure = f"{cost:8.0f} ns ({min(found):.0f} to {max(found):.0f}) {cost / least:6.2f}x"
+            common.show(f"a packet at the head: {count} stand, {busy} busy", figure)
+
         lab.reboot(*(each.name for each in fpr.platforms))
         restoring = common.timed(lambda: eventually(lambda: carries(lab, many - 1), 120))
         operator.client.close()
@@ -134,16 +140,11 @@ def many_services(options):
         eventually(all_active, 120)
         assert all(carries(lab, number) for number in range(0, many, many // 50))
 
-    print(f"{many} services, each with a filter of its own")
     common.show("set-ups a second, 64 in flight", f"{(many - FEW) / seconds:8.0f}")
     for count in (FEW, many):
         common.show_times(f"one more, with {count} standing", times[count])
     ratio = statistics.median(times[many]) / statistics.median(times[FEW])
     common.show(f"set-up time, {many} against {FEW}", f"{ratio:8.2f}x")
-    for (count, busy), found in sorted(costs.items()):
-        cost, least = statistics.median(found), statistics.median(costs[FEW, FEW])
-        figure = f"{cost:8.0f} ns ({min(found):.0f} to {max(found):.0f}) {cost / least:6.2f}x"
-        common.show(f"a packet at the head: {count} stand, {busy} busy", figure)
     for name, total in memory[many].items():
         each = (total - memory[FEW][name]) / (many - FEW)
         common.show(f"memory a service at the head: {name}", f"{each:8.1f} KiB")
