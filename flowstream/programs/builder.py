@@ -16,7 +16,6 @@ TO_INGRESS = 1
 
 _MAX_SUMMED_AT_ONCE = 512
 _AFTER_ETHERNET = 1
-_PREFETCHED_PMS = 3
 
 
 class StageBuilder(Builder):
@@ -82,18 +81,6 @@ class StageBuilder(Builder):
                 )
                 self.emit(Lookup(layout.MORE_COUNTERS, key, found.root_, missing))
         return found
-
-    def prefetch_counters(self) -> None:
-        """Reads the share's first rows of counters together, so that their cache misses overlap.
-
-        Only a platform with thousands of services has high slots, and only there are rows cold.
-        """
-        dispatch = self.state.dispatch
-        with self.rarely(dispatch.service >= PAGE_ROWS):
-            for slot in (dispatch.service, *(dispatch.pms[at] for at in range(_PREFETCHED_PMS))):
-                with self.block() as no_row:
-                    row = self._counters(slot, no_row)
-                    self.variable(U64, row.counters[0] | row.inline[0])
 
     def slot_of_pm(self, position: Value) -> Place:
         """Looks up the slot of the share's PM at that position."""

@@ -274,7 +274,6 @@ def _key(b: StageBuilder, nic: Place, ports: Place, mask: Place) -> Place:
 def enter(b: StageBuilder, start: Value, came_by_nic: bool, origin: Place | None = None) -> None:
     """Tail-calls the share's chain. A packet that resumes in its middle brings its `origin`."""
     state = b.state
-    b.prefetch_counters()
     b.fill(state, start=start, rewritten=0, budget=recirculate.BUDGET, came_by_nic=int(came_by_nic))
     tracking.stop_unreadable(b)
     with b.when(b.has(layout.DispatchFlag.RENUMBERS)):
