@@ -98,6 +98,7 @@ class Pins:
         self.conntrack = ConntrackMaps(folder.own_tables, connections)
         self._maps = {table.name: folder.open(table) for table in layout.ALL}
         self._descriptors = {name: each.descriptor for name, each in self._maps.items()}
+        self._uses_xdp = uses_xdp
         self._stages: set[layout.Stage] = set()
         self._kept: dict[tuple[Code, Hook], Program] = {}
         """The programs that `load_kept` was last asked for, the latest at the end."""
@@ -109,10 +110,6 @@ class Pins:
 
     def _start_xdp(self) -> Program:
         self.need((layout.Stage.FROM_COPY, layout.Stage.PARSE))
-        for stage, write in xdp_programs.STAGES.items():
-            code = xdp.generate(write().statements)
-            with self.load(f"fs_{stage.name.lower()}", code, kind=Hook.XDP) as program:
-                self[layout.XDP_PROGRAMS][u32(stage)] = u32(program.descriptor)
         code = xdp.generate(xdp_programs.dispatcher().statements)
         return self.load(XDP_DISPATCHER, code, kind=Hook.XDP)
 
@@ -131,6 +128,10 @@ class Pins:
             code = tc.generate(STAGES[stage]().statements)
             with self.load(f"fs_{stage.name.lower()}", code) as program:
                 self[layout.PROGRAMS][u32(stage)] = u32(program.descriptor)
+            if self._uses_xdp and stage in xdp_programs.STAGES:
+                code = xdp.generate(xdp_programs.STAGES[stage]().statements)
+                with self.load(f"fs_{stage.name.lower()}", code, kind=Hook.XDP) as program:
+                    self[layout.XDP_PROGRAMS][u32(stage)] = u32(program.descriptor)
             self._stages.add(stage)
 
     def close(self) -> None:

@@ -35,13 +35,18 @@ STAGES: dict[Stage, Callable[[], Builder]] = {
     Stage.FROM_APPLIANCE: appliance.program,
     Stage.FROM_LOWER_NIC: ingress.from_lower_nic,
 }
-AT_START = tuple(stage for stage in STAGES if stage < Stage.PARSE)
-"""These are loaded at the start. The others are loaded when a chain first needs them."""
+AT_START = tuple(stage for stage in STAGES if stage < Stage.PARSE and stage != Stage.REDIRECT)
+"""These are loaded at the start. The others are loaded when a chain first needs them.
+
+REDIRECT would bring the large maps of connection tracking with it.
+"""
 
 
-def needed_by(modules: Iterable[Module], makes_copies: bool) -> set[Stage]:
+def needed_by(modules: Iterable[Module], makes_copies: bool, redirects: bool) -> set[Stage]:
     """Returns the shared programs beyond AT_START that a chain of these PMs tail-calls."""
     needed = {Stage.FROM_COPY, Stage.PARSE} if makes_copies else set()
+    if redirects:
+        needed.add(Stage.REDIRECT)
     for module in modules:
         if module.changes_frames or module.rewrites:
             needed.add(Stage.PARSE)

@@ -120,7 +120,8 @@ class ChainLoader:
     def _load(self, share: InstalledShare) -> None:
         code = {hook: compiled(share.plan.chain, hook) for hook in _hooks(share)}
         makes_copies = layout.RESUME_RECORDS.name in code[Hook.TC].tables
-        self._pins.need(shared.needed_by(share.plan.modules, makes_copies))
+        redirects = bool(share.plan.chain.redirecting)
+        self._pins.need(shared.needed_by(share.plan.modules, makes_copies, redirects))
         with contextlib.ExitStack() as stack:
             maps = self._open_all(share, stack)
             for hook, made in code.items():

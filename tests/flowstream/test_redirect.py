@@ -230,3 +230,12 @@ def test_reroute(pattern):
         seen = [[each.dport for each in tap.heard(lambda each: UDP in each)] for tap in taps]
         assert seen == [[7, 7], [53, 53]]
         assert rig.tail.counters(generation)["wall.passed"] == 8
+
+
+def test_a_platform_has_no_table_of_connections_until_a_service_needs_one():
+    with Rig(1) as rig:
+        rig.set_up([("wall", "Firewall", "udp port 8")])
+        assert not list(rig.head.pin_dir.glob("tables/conntrack*"))
+        action = Action("to", ActionKind.REDIRECT, "a-in", address=rig.server_address(), port=8)
+        rig.set_up(actions=[action])
+        assert list(rig.head.pin_dir.glob("tables/conntrack*"))
