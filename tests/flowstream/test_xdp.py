@@ -96,7 +96,7 @@ def frames(rig):
 
 
 def without_numbers(frame):
-    """Leaves out the identifier that Click counts up."""
+    """Leaves out the identifier that Click draws or counts up."""
     if IP in frame:
         frame[IP].id = frame[IP].chksum = 0
     return bytes(frame)
@@ -119,7 +119,7 @@ def test_both_hooks_give_the_same_frames_and_counts(rig, case):
         del counts["forwarded"], counts["returned"]
         shown = [(each[ICMP].type, bytes(each[ICMP].payload)) for each in back]
         return (
-            sorted(map(without_numbers if case == "wrapped" else bytes, forward)),
+            sorted(map(without_numbers if case in ("wrapped", "cut up") else bytes, forward)),
             sorted(shown),
             counts,
         )
