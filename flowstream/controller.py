@@ -144,7 +144,7 @@ class Controller:
         if self._plane is None:
             # After a flush, only a new share brings anything back into the kernel.
             if isinstance(request, api.List | api.Health | api.Remove | api.Guard):
-                return Reply(True, instance="flushed", seals=True, encrypts=True)
+                return Reply(True, instance="flushed", seals=True, encrypts=True, replicates=True)
             if not isinstance(request, api.Prepare | api.Keys):
                 raise _absent(request.key, request.stamp)
             self._plane = self._start()
@@ -178,7 +178,8 @@ class Controller:
                 hook = inspection.hook(plane, share)
                 counted = inspection.counters_of(plane, share)
                 wireguard = plane.shares.carriers.implementation(share.number)
-                return Reply(True, hook=hook, counters=counted, text=wireguard)
+                carrying = plane.shares.links.carrying(share)
+                return Reply(True, hook=hook, counters=counted, text=wireguard, carrying=carrying)
             case api.Capture():
                 return inspection.capture(plane, share, request)
             case api.ReadHandler() | api.WriteHandler():
@@ -238,6 +239,7 @@ class Controller:
             guards=True,
             seals=True,
             encrypts=True,
+            replicates=True,
             keys=plane.shares.carriers.answer(api.Keys()),
         )
 
@@ -287,7 +289,7 @@ class Controller:
         for endpoint, shares in plane.shares.by_endpoint.items():
             if cause := self._fault(plane, endpoint):
                 causes = dict.fromkeys(shares, cause) | causes
-        if silent := plane.shares.carriers.faults():
+        if silent := plane.shares.links.faults() | plane.shares.carriers.faults():
             causes = {e: silent[e.number] for e in plane.shares if e.number in silent} | causes
         if failed := counters.failed_captures(plane.pins):
             for share in plane.shares:

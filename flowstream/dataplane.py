@@ -56,6 +56,7 @@ class DataPlane:
             # The other layout's code goes on forwarding until this one's tables are whole.
             self._adopt(settings, folder, network, _NoHooks(network.netlink, qdiscs, use_tcx))
             self.slow_path.close()
+            self.shares.links.close()
             with contextlib.closing(self.shares.zones) as zones:
                 carry = partial(version1.carry_over, folder, list(self.shares), zones)
                 # The second time is quick, so few connections are opened between it and the switch.
@@ -72,6 +73,7 @@ class DataPlane:
     def close(self) -> None:
         """Closes the descriptors. The objects stay pinned, so services go on forwarding."""
         self.slow_path.close()
+        self.shares.links.close()
         self.shares.appliances.close()
         self.shares.zones.close()
         self.pins.close()

@@ -6,7 +6,7 @@ from ipaddress import ip_address
 from flowsig import pattern
 from flowsig.fpr import protection, traffic
 from flowsig.fpr.actions import INNER_TUNNELS
-from flowsig.fpr.standby import switched
+from flowsig.fpr.standby import fpro_of, switched
 from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import Action, ActionKind, Direction, Expected, Fpr, Fpro, Pm
 from flowsig.nslp.premise import Premise, PremiseKind
@@ -30,7 +30,19 @@ def refusal(fpr: Fpr, current: Fpr | None) -> str:
     for place, text in _patterns(fpr):
         if text not in known and (cause := pitfall(text)):
             return f"{place} {quoted(text)}: {cause}"
-    return protection.unstated_border(fpr, current)
+    return _unshared(fpr) or protection.unstated_border(fpr, current)
+
+
+def _unshared(fpr: Fpr) -> str:
+    """Says what keeps a stage from having active replicas: both ways must hash to the same one."""
+    for replica in (each for each in fpr.standbys if each.is_active):
+        cause = f"so its flows cannot be shared with {quoted(replica.fpro.platform.name)}"
+        for fpro in (replica.fpro, fpro_of(fpr, replica.replaces)):
+            for pm in (each for each in fpro.pms if catalogue.rewriter(each)):
+                return f"PM {pm.name} changes addresses, {cause}; use standby-for"
+            for action in fpro.actions_of(ActionKind.REDIRECT):
+                return f"the redirect to {action.address} changes addresses, {cause}"
+    return ""
 
 
 def losses(fpr: Fpr, current: Fpr | None) -> Iterator[str]:

@@ -6,6 +6,7 @@ from html import escape
 from typing import NamedTuple
 
 from flowsig.fpr.actions import INNER_TUNNELS, effect
+from flowsig.fpr.standby import role
 from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro
 
 _MAX_LABEL_LENGTH = 36
@@ -42,10 +43,10 @@ class Part(NamedTuple):
 
 
 def _parts(fpr: Fpr) -> list[Part]:
-    return [*map(_part, fpr.fpros), *(_part(each.fpro, each.replaces) for each in fpr.standbys)]
+    return [*map(_part, fpr.fpros), *(_part(each.fpro, role(each)) for each in fpr.standbys)]
 
 
-def _part(fpro: Fpro, replaces: str = "") -> Part:
+def _part(fpro: Fpro, replicates: str = "") -> Part:
     nodes: dict[str, Vertex] = {}
     ports: dict[str, str] = {}
     for each in sorted(fpro.interfaces, key=lambda each: each.direction is Direction.EGRESS):
@@ -70,8 +71,8 @@ def _part(fpro: Fpro, replaces: str = "") -> Part:
         for source, target, _ in arrows:
             depths[target] = max(depths[target], min(depths[source] + 1, len(depths)))
     title = f"{fpro.platform.name} ({fpro.platform.address})"
-    title += f", standby for {replaces}" * bool(replaces)
-    return Part(title, depths, arrows, fpro, bool(replaces))
+    title += f", {replicates}" * bool(replicates)
+    return Part(title, depths, arrows, fpro, bool(replicates))
 
 
 def as_text(fpr: Fpr) -> list[str]:

@@ -3,10 +3,12 @@
 import hashlib
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from flowsig.fpr import standby
 from flowsig.fpr.errors import InvalidFpr
 from flowsig.nslp.model import Action, ActionKind, Fpr, Fpro
 from flowsig.nslp.uni import Protection, TunnelInfo
@@ -70,9 +72,9 @@ def is_encrypted(fpr: Fpr, downstream: Action) -> bool:
 
 
 def encrypted_ends(fpr: Fpr) -> list[End]:
-    """Lists the ends of the encrypted tunnels between the route's platforms. Each needs a key."""
+    """Lists the ends of the encrypted tunnels between platforms, replicas too. Each needs a key."""
     ends = []
-    for near, far in zip(fpr.fpros, fpr.fpros[1:], strict=False):
+    for near, far in (pair for each in standby.variants(fpr) for pair in pairwise(each.fpros)):
         for action in near.actions_of(ActionKind.TUN_DOWNSTREAM):
             if is_encrypted(fpr, action):
                 ends.append(End(near.platform.name, near.interface(action.interface).address))

@@ -1,11 +1,12 @@
 """Cuts one platform's share out of a generation."""
 
+import hashlib
 from collections.abc import Iterator
 
-from flowsig.fpr import protection, traffic
+from flowsig.fpr import protection, standby, traffic
 from flowsig.fpr.actions import ACTIONS
 from flowsig.nslp.model import Action, ActionKind, Direction, Fpr, Fpro, Generation, Pm
-from flowsig.nslp.platform_api import MIXED_ORIGIN, Claim, Encryption, Share, Tunnel
+from flowsig.nslp.platform_api import MIXED_ORIGIN, Claim, Encryption, Peer, Replica, Share, Tunnel
 
 _GET_WHOLE_FRAMES = ("Click", "External")
 
@@ -62,7 +63,8 @@ def is_wire(fpr: Fpr) -> bool:
 
 def keeps_addresses(fpr: Fpr) -> bool:
     """Whether Ethernet addresses must cross its tunnels, so that a seal goes into VLAN tags."""
-    return is_wire(fpr) or any(map(_reads_addresses, fpr.fpros))
+    fpros = (*fpr.fpros, *(each.fpro for each in fpr.standbys))
+    return is_wire(fpr) or any(map(_reads_addresses, fpros))
 
 
 def _claims(fpros: tuple[Fpro, ...], rewriters: traffic.Rewriters) -> tuple[Claim, ...]:
@@ -77,23 +79,73 @@ def _claims(fpros: tuple[Fpro, ...], rewriters: traffic.Rewriters) -> tuple[Clai
 def _tunnels(generation: Generation, position: int) -> Iterator[Tunnel]:
     fpr, fpro = generation.fpr, generation.fpr.fpros[position]
 
-    def tunnel(index: int, downstream: Action, own: str, far: Fpro, theirs: str) -> Tunnel:
-        peer, encryption = far.interface(theirs).address, None
+    def peer(far: Fpro, theirs: str, downstream: Action, own: str) -> Peer:
+        address, encryption = far.interface(theirs).address, None
         if protection.is_encrypted(fpr, downstream):
             own_key = _key(generation, fpro, fpro.interface(own).address)[0]
-            encryption = Encryption(own_key, *_key(generation, far, peer))
-        secret = generation.secrets[index] if generation.secrets else b""
-        return Tunnel(own, peer, generation.tunnel_ids[index], False, secret, encryption)
+            encryption = Encryption(own_key, *_key(generation, far, address))
+        return Peer(far.platform.name, address, encryption)
+
+    def tunnel(index: int, downstream: Action, own: str, at: int, theirs: str) -> Tunnel:
+        peers = [peer(*each, downstream, own) for each in _far_ends(generation, at, theirs)]
+        number, secret = generation.tunnel_ids[index], b"".join(generation.secrets[index:][:1])
+        # Whoever seals also answers probes.
+        probed = tuple(peers) if secret or generation.stages else ()
+        return Tunnel(own, peers[0].address, number, False, secret, peers[0].encryption, probed)
 
     first_own = tunnel_count(fpr, position)
     if position:
         previous = fpr.fpros[position - 1]
         arriving = previous.actions_of(ActionKind.TUN_DOWNSTREAM)
         for index, each in enumerate(arriving, first_own - len(arriving)):
-            yield tunnel(index, each, each.other_interface, previous, each.interface)
+            yield tunnel(index, each, each.other_interface, position - 1, each.interface)
     for index, each in enumerate(fpro.actions_of(ActionKind.TUN_DOWNSTREAM), first_own):
-        yield tunnel(index, each, each.interface, fpr.fpros[position + 1], each.other_interface)
+        yield tunnel(index, each, each.interface, position + 1, each.other_interface)
     yield from map(_border, fpro.actions_of(ActionKind.TUN_BORDER))
+
+
+def _far_ends(generation: Generation, position: int, interface: str) -> Iterator[tuple[Fpro, str]]:
+    """Yields each replica at that place, with its counterpart of the interface."""
+    fpro = generation.fpr.fpros[position]
+    for platform in generation.members[position]:
+        if platform.name == fpro.platform.name:
+            yield fpro, interface
+        else:
+            replica, side = (
+                standby.fpro_of(generation.fpr, platform.name),
+                fpro.interface(interface),
+            )
+            yield replica, next(e.name for e in replica.interfaces if e.direction is side.direction)
+
+
+def _routes(generation: Generation, position: int) -> list[tuple[Fpro, ...]]:
+    """Lists the route, and the route through each replica of the other places."""
+    if not generation.stages:
+        return [generation.fpr.fpros]
+    others = (each for at, each in enumerate(generation.stages) if at != position)
+    names = {name for stage in others for name in stage.platforms}
+    return [each.fpros for each in standby.variants(generation.fpr, names)]
+
+
+def _replicas(generation: Generation) -> tuple[tuple[Replica, ...], ...]:
+    return tuple(
+        tuple(Replica(e.name, e.address, rank < stage.active) for rank, e in enumerate(platforms))
+        for stage, platforms in zip(generation.stages, generation.members, strict=False)
+    )
+
+
+def _topology(generation: Generation) -> int:
+    """Hashes all that decides which path is whole. Every platform of the route gets the same."""
+    fpr = generation.fpr
+    words: list[object] = [fpr.heartbeat_ms, *(each.active for each in generation.stages)]
+    for position, stage in enumerate(generation.stages):
+        starts = fpr.fpros[position].actions_of(ActionKind.TUN_DOWNSTREAM)
+        words += (int(protection.is_encrypted(fpr, each)) for each in starts)
+        for name in stage.platforms:
+            interfaces = standby.fpro_of(fpr, name).interfaces
+            words += (position, name, *(f"{each.nic} {each.address}" for each in interfaces))
+    digest = hashlib.sha256("\n".join(map(str, words)).encode(errors="backslashreplace")).digest()
+    return (int.from_bytes(digest[:6]) | 1) << 1
 
 
 def _key(generation: Generation, fpro: Fpro, address: str) -> tuple[str, int]:
@@ -120,7 +172,8 @@ def share_of(
 ) -> Share:
     """Works out all that the platform at `position` must know to run its part.
 
-    The FPR must have passed `validate_at` for this position.
+    The FPR must have passed `validate_at` for this position. For a replica, give it the
+    generation as `standby.seen_by` that one.
     """
     fpros = generation.fpr.fpros
     head, fpro = fpros[0], fpros[position]
@@ -130,6 +183,11 @@ def share_of(
         rewriters = _no_rewriters
     tunnels = tuple(_tunnels(generation, position))
     is_sealed = any(each.secret for each in tunnels)
+    # Replicas may differ in their NICs and PMs, and a packet may have come through any of them.
+    routes = _routes(generation, position)
+    admitted = [_admitted(each, position, rewriters, is_plain) for each in routes]
+    origins = {_origin(each[:position], rewriters) for each in routes} if position else {""}
+    others = tuple(each for route in routes[1:] for each in route if each not in fpros)
     return Share(
         key=generation.key,
         stamp=generation.stamp,
@@ -137,13 +195,16 @@ def share_of(
         is_head=position == 0,
         is_tail=position == len(fpros) - 1,
         tunnels=tunnels,
-        admitted=_admitted(fpros, position, rewriters, is_plain),
-        claims=() if wire else _claims(fpros, rewriters),
+        admitted=admitted[0] if len(set(admitted)) == 1 else traffic.union(admitted),
+        claims=() if wire else _claims(fpros + others, rewriters),
         wire=wire,
         keeps_addresses=is_sealed and keeps_addresses(generation.fpr),
         is_nameless=any(each.actions_of(ActionKind.TUN_BORDER) for each in (head, fpros[-1])),
         by_admin=generation.by_admin,
         prefixes=generation.fpr.confined_to or None,
         record=record,
-        origin=_origin(fpros[:position], rewriters) if position else "",
+        origin=origins.pop() if len(origins) == 1 else MIXED_ORIGIN,
+        stages=_replicas(generation),
+        heartbeat_ms=generation.fpr.heartbeat_ms if generation.stages else 0,
+        topology=_topology(generation) if generation.stages else 0,
     )

@@ -1,38 +1,105 @@
-"""The route as it is once a standby has taken a platform's place."""
+"""A route's replicas: its stages, and the route as it runs through each of them."""
+
+from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
 from flowsig.fpr.errors import InvalidFpr
-from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Standby
+from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Generation, Stage, Standby
 from flowsig.text import quoted
+
+MAX_REPLICAS = 8
+"""The most platforms of one stage that are loaded at a time."""
+HEARTBEATS_MS = range(5, 1001)
 
 _TUNNELS = {ActionKind.TUN_UPSTREAM: Direction.INGRESS, ActionKind.TUN_DOWNSTREAM: Direction.EGRESS}
 
 
-def switched(fpr: Fpr, standby: Standby) -> Fpr:
-    """Returns the route after a failover.
+def stages_of(fpr: Fpr, absent: Collection[str] = ()) -> tuple[Stage, ...]:
+    """Returns the stages without the `absent` platforms. A stage may be left empty."""
+    stages = []
+    for name in (each.name for each in fpr.platforms):
+        active, waiting = [name] * (name not in absent), list[str]()
+        for each in fpr.standbys:
+            if each.replaces == name and each.fpro.platform.name not in absent:
+                (active if each.is_active else waiting).append(each.fpro.platform.name)
+        names = (*active, *waiting)[:MAX_REPLICAS]
+        stages.append(Stage(names, max(min(len(active), len(names)), 1)))
+    return tuple(stages)
 
-    The tunnels move to the standby, and the platform that had them becomes its standby.
+
+def misfit(generation: Generation) -> str:
+    """Returns why a generation's stages are not those of its route, or ""."""
+    fpr = generation.fpr
+    if not generation.stages:
+        return ""
+    names = [*(each.name for each in fpr.platforms), *(e.fpro.platform.name for e in fpr.standbys)]
+    present = {name for stage in generation.stages for name in stage.platforms}
+    fits = generation.stages == stages_of(fpr, set(names) - present)
+    is_whole = all(each.platforms for each in generation.stages) and generation.key.head in present
+    is_sound = len(set(names)) == len(names) and fpr.heartbeat_ms in HEARTBEATS_MS
+    return "" if fits and is_whole and is_sound else "the stages do not fit the route"
+
+
+def needs_loading(fpr: Fpr) -> bool:
+    """Whether it has replicas that are of no use unless they are loaded in advance."""
+    ends = fpr.fpros[0].platform.name, fpr.fpros[-1].platform.name
+    return any(each.is_active or each.replaces in ends for each in fpr.standbys)
+
+
+def role(replica: Standby) -> str:
+    """Says in a few words what a replica is for."""
+    return f"{'beside' if replica.is_active else 'standby for'} {replica.replaces}"
+
+
+def variants(fpr: Fpr, among: Collection[str] | None = None) -> Iterator[Fpr]:
+    """Yields the route, and then the route through each of its replicas, or each of those named."""
+    yield fpr
+    for each in fpr.standbys:
+        if among is None or each.fpro.platform.name in among:
+            yield switched(fpr, each)
+
+
+def seen_by(generation: Generation, platform: str) -> Generation:
+    """Returns the generation with this replica on its route, for whatever reads one FPRO of it."""
+    for each in generation.fpr.standbys if generation.stages else ():
+        if each.fpro.platform.name == platform:
+            return replace(generation, fpr=switched(generation.fpr, each))
+    return generation
+
+
+def fpro_of(fpr: Fpr, platform: str) -> Fpro:
+    """Returns the FPRO of a platform of the route, or of a replica."""
+    fpros = (*fpr.fpros, *(each.fpro for each in fpr.standbys))
+    return next(each for each in fpros if each.platform.name == platform)
+
+
+def switched(fpr: Fpr, standby: Standby) -> Fpr:
+    """Returns the route through a replica.
+
+    The tunnels move to it, and the platform that had them becomes its replica.
     """
     name, position = standby.fpro.platform.name, fpr.position(standby.replaces)
-    if not position or position == len(fpr.fpros) - 1:
+    if position is None:
         raise InvalidFpr(
-            f"the standby {quoted(name)} is for {quoted(standby.replaces)}, "
-            "which is not between the head and the tail"
+            f"the replica {quoted(name)} is for {quoted(standby.replaces)}, "
+            "which is not on the route"
         )
-    before, old, after = fpr.fpros[position - 1 : position + 2]
-    new_names = {}
-    for kind, direction in _TUNNELS.items():
+    old, new_names = fpr.fpros[position], {}
+    has_neighbours = position > 0, position < len(fpr.fpros) - 1
+    for (kind, direction), has_neighbour in zip(_TUNNELS.items(), has_neighbours, strict=True):
         tunnels = old.actions_of(kind)
         interfaces = [each for each in standby.fpro.interfaces if each.direction is direction]
-        if len(tunnels) != 1 or len(interfaces) != 1 or standby.fpro.actions_of(kind):
+        is_single = len(tunnels) == len(interfaces) == 1
+        if standby.fpro.actions_of(kind) or (has_neighbour and not is_single):
             raise InvalidFpr(
                 f"the standby {quoted(name)} needs one {direction} and no tunnel of its own, and "
                 f"{quoted(standby.replaces)} one {kind} action, for the one to take over the other"
             )
-        new_names[tunnels[0].interface] = interfaces[0].name
+        if has_neighbour:
+            new_names[tunnels[0].interface] = interfaces[0].name
     moved = tuple(
-        replace(each, interface=new_names[each.interface])
+        replace(each, interface=new_names.get(each.interface, each.interface))
         for each in old.actions
         if each.kind in _TUNNELS
     )
@@ -44,16 +111,31 @@ def switched(fpr: Fpr, standby: Standby) -> Fpr:
         )
         return replace(fpro, actions=tuple(actions))
 
-    new = replace(standby.fpro, actions=standby.fpro.actions + moved)
+    fpros = [rejoined(e) if abs(at - position) == 1 else e for at, e in enumerate(fpr.fpros)]
+    fpros[position] = replace(standby.fpro, actions=standby.fpro.actions + moved)
     retired = replace(old, actions=tuple(each for each in old.actions if each.kind not in _TUNNELS))
     others = (
         replace(each, replaces=name) if each.replaces == standby.replaces else each
         for each in fpr.standbys
         if each != standby
     )
-    middle = (rejoined(before), new, rejoined(after))
     return replace(
         fpr,
-        fpros=(*fpr.fpros[: position - 1], *middle, *fpr.fpros[position + 2 :]),
-        standbys=(*others, Standby(name, retired)),
+        fpros=tuple(fpros),
+        standbys=(*others, Standby(name, retired, standby.is_active)),
+        expectations=tuple(
+            replace(each, interface=_counterpart(each.interface, old, standby.fpro))
+            for each in fpr.expectations
+        ),
     )
+
+
+def _counterpart(interface: str, old: Fpro, new: Fpro) -> str:
+    """Names the replica's interface that has the same direction and rank, if there is one."""
+    for direction in Direction:
+        own, theirs = (
+            [e.name for e in f.interfaces if e.direction is direction] for f in (old, new)
+        )
+        if interface in own[: len(theirs)]:
+            return theirs[own.index(interface)]
+    return interface

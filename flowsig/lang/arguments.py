@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from flowsig.fpr.actions import MAX_TTL, MAX_TUNNEL_ID
 from flowsig.fpr.errors import InvalidFpr
+from flowsig.fpr.standby import HEARTBEATS_MS
 from flowsig.fpr.validate.objects import (
     MAX_NAME_LENGTH,
     MAX_PORT_NUMBER,
@@ -108,6 +109,16 @@ def _destination(model: DataModel, word: str) -> tuple[str, int]:
     return _address(model, address), 0 if port is None else _whole_number(port, "a port", 1, 65535)
 
 
+def _heartbeat(_: DataModel, word: str) -> int:
+    """Reads a time with its unit, and returns milliseconds."""
+    found = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]{1,6})?) ?(m?s)", word.strip().lower())
+    number = round(float(found[1]) * (1000 if found[2] == "s" else 1), 3) if found else 0
+    if number not in HEARTBEATS_MS:
+        limits = f"from {HEARTBEATS_MS[0]}ms to {HEARTBEATS_MS[-1]}ms"
+        raise CommandError(f"a heartbeat is whole milliseconds {limits}, unlike {quoted(word)}")
+    return int(number)
+
+
 def _milliseconds(_: DataModel, word: str) -> int:
     is_number = re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,9}", word)
     milliseconds = round(float(word) * 1000) if is_number else 0
@@ -191,6 +202,7 @@ ARGUMENTS = {
     "PORT": _number("a port", 1, 65535),
     "PORT-NUMBER": _number("a port number", 0, MAX_PORT_NUMBER),
     "TTL": _number("a TTL in seconds", 0, MAX_TTL),
+    "HEARTBEAT": Argument(_heartbeat),
     "TIMEOUT-SECONDS": Argument(_milliseconds),
     "FILE": Argument(_path, is_path=True),
     "PCAP-FILE": Argument(lambda _, word: os.path.expanduser(word), is_path=True),

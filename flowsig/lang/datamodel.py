@@ -19,6 +19,7 @@ from flowsig.lang.reading import check_size
 from flowsig.lang.steps import Origins, Target
 from flowsig.nslp.broker import Intent
 from flowsig.nslp.model import (
+    DEFAULT_HEARTBEAT_MS,
     Action,
     Connection,
     Expected,
@@ -71,7 +72,10 @@ class FprEntry(Struct, frozen=True):
     actions: tuple[tuple[str, str], ...] = ()
     """Pairs of platform and action."""
     standbys: tuple[tuple[str, str], ...] = ()
-    """Pairs of platform and standby."""
+    """Pairs of platform and replica."""
+    active: frozenset[str] = frozenset()
+    """The replicas that carry flows beside their platforms."""
+    heartbeat_ms: int = DEFAULT_HEARTBEAT_MS
     expectations: Mapping[Expected, Place | None] = {}
     drops_expectations: bool = False
     encrypt: bool = False
@@ -221,9 +225,9 @@ class DataModel:
         def fpro(platform: str) -> Fpro:
             return self.fpro(platform, [action for at, action in entry.actions if at == platform])
 
-        standbys = (Standby(platform, fpro(standby)) for platform, standby in entry.standbys)
+        standbys = (Standby(at, fpro(each), each in entry.active) for at, each in entry.standbys)
         fpros, expectations = tuple(map(fpro, entry.platforms)), tuple(entry.expectations)
-        fpr = Fpr(name, fpros, tuple(standbys), expectations, encrypt=entry.encrypt)
+        fpr = Fpr(name, fpros, tuple(standbys), expectations, (), entry.encrypt, entry.heartbeat_ms)
         return protection.encrypted_at(fpr, entry.encrypted)
 
     def origins(self, name: str) -> Origins:

@@ -10,6 +10,7 @@ from flowsig.nslp.wire import Object, Tag
 
 DEFAULT_DNS_TTL = 60
 BEST_EFFORT = "best-effort"
+DEFAULT_HEARTBEAT_MS = 20
 
 
 class Direction(StrEnum):
@@ -136,10 +137,12 @@ class Fpro(Object, frozen=True, dict=True):
 
 
 class Standby(Object, frozen=True):
-    """A platform that takes another's place, and its tunnels, when that one dies."""
+    """A replica of one of the route's platforms. It has no tunnels of its own, but shares those."""
 
     replaces: Annotated[str, Tag(1)]
     fpro: Annotated[Fpro, Tag(2)]
+    is_active: Annotated[bool, Tag(3)] = False
+    """It carries a part of the flows beside that platform, rather than waiting for it to fail."""
 
 
 class Demand(StrEnum):
@@ -190,6 +193,8 @@ class Fpr(Object, frozen=True):
     """For brokers: platforms treat its packets as those of a tenant with these prefixes."""
     encrypt: Annotated[bool, Tag(6)] = False
     """All its tunnels go through WireGuard."""
+    heartbeat_ms: Annotated[int, Tag(7)] = DEFAULT_HEARTBEAT_MS
+    """With replicas: how often each link is probed. After three misses it counts as down."""
 
     @property
     def platforms(self) -> tuple[Platform, ...]:
@@ -249,6 +254,14 @@ class Outlet(Object, frozen=True):
     peer: Annotated[str, Tag(3)] = ""
 
 
+class Stage(Object, frozen=True):
+    """The replicas that have one place of the route loaded, the preferred one first."""
+
+    platforms: Annotated[tuple[str, ...], Tag(1)]
+    active: Annotated[int, Tag(2)] = 1
+    """So many of the first share the flows. The others are standbys."""
+
+
 class Generation(Object, frozen=True, dict=True):
     """One version of a service. The head makes it whole; every platform holds the same."""
 
@@ -271,3 +284,30 @@ class Generation(Object, frozen=True, dict=True):
     """Eight random bytes for each tunnel id. There are none if a platform cannot seal tunnels."""
     keys: Annotated[tuple[PublicKey, ...], Tag(11)] = ()
     """Those of both ends of each encrypted tunnel, borders apart."""
+    stages: Annotated[tuple[Stage, ...], Tag(12)] = ()
+    """One for each FPRO, if replicas have it loaded. A replica that was out of reach is in none."""
+
+    @cached_property
+    def members(self) -> tuple[tuple[Platform, ...], ...]:
+        """For each place of the route, the platforms that have this generation loaded."""
+        fpr = self.fpr
+        if not self.stages:
+            return tuple([(each.platform,) for each in fpr.fpros])
+        fpros = (*fpr.fpros, *(each.fpro for each in fpr.standbys))
+        known = {each.platform.name: each.platform for each in fpros}
+        return tuple(
+            tuple(known[e] for e in stage.platforms if e in known) for stage in self.stages
+        )
+
+    @cached_property
+    def platforms(self) -> tuple[Platform, ...]:
+        """All platforms that have it loaded, the head first."""
+        return tuple([each for stage in self.members for each in stage])
+
+    def position(self, platform: str) -> int | None:
+        """The place of the route for which this platform has it loaded."""
+        for index, stage in enumerate(self.members):
+            for each in stage:
+                if each.name == platform:
+                    return index
+        return None

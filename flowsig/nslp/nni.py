@@ -109,6 +109,8 @@ class Abilities(Object, frozen=True):
     encrypts: Annotated[bool, Tag(2)] = False
     keys: Annotated[tuple[str, ...], Tag(3)] = ()
     """Its current public keys. A generation that has another is due for renewal."""
+    replicates: Annotated[bool, Tag(4, optional=True)] = False
+    """It takes a generation that has stages."""
 
 
 class Digest(Object, frozen=True):
@@ -187,6 +189,8 @@ class Inspection(Object, frozen=True):
     keys: Annotated[tuple[PublicKey, ...], Tag(9, optional=True)] = ()
     mtus: Annotated[tuple[int, ...], Tag(10, optional=True)] = ()
     """In the order of the outlets, and 0 for one that is unknown."""
+    carrying: Annotated[tuple[str, ...], Tag(11, optional=True)] = ()
+    """With counters: the replicas that traffic goes through, as this platform sees it."""
 
 
 class DnsName(Object, frozen=True):

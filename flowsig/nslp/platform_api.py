@@ -25,6 +25,14 @@ class Encryption(msgspec.Struct, frozen=True):
     peer_port: int
 
 
+class Peer(msgspec.Struct, frozen=True):
+    """A platform at the other end of a tunnel, and the address of its interface."""
+
+    platform: str
+    address: str
+    encryption: Encryption | None = None
+
+
 class Tunnel(msgspec.Struct, frozen=True):
     """This platform's end of a tunnel. Both directions use the one id."""
 
@@ -38,6 +46,17 @@ class Tunnel(msgspec.Struct, frozen=True):
     """SECRET_SIZE bytes that every packet of the tunnel must carry. Without them it is open."""
     encryption: Encryption | None = None
     """With this, no packet of the tunnel may leave or be taken in the clear."""
+    peers: tuple[Peer, ...] = ()
+    """The replicas at the other end, by rank, if they answer probes. The first is `peer`."""
+
+
+class Replica(msgspec.Struct, frozen=True):
+    """One platform of a stage, with its control address."""
+
+    platform: str
+    address: str
+    is_active: bool
+    """It shares the flows with the other active ones. Else it is a standby."""
 
 
 class Claim(msgspec.Struct, frozen=True):
@@ -76,6 +95,12 @@ class Share(msgspec.Struct, frozen=True):
     it came by several or from another domain, or if an earlier platform rewrites or reroutes."""
     keeps_addresses: bool = False
     """Something on the route may read Ethernet addresses, so a seal must not take their place."""
+    stages: tuple[tuple[Replica, ...], ...] = ()
+    """The whole route, if it has replicas. Only a platform that `replicates` is given any."""
+    heartbeat_ms: int = 0
+    """With `stages`: how often to probe."""
+    topology: int = 0
+    """With `stages`: an even number that all services with the same replicas and links have."""
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, tag_field="op"):
@@ -129,7 +154,10 @@ class Health(Request, frozen=True, tag="health"):
 
 
 class Inspect(Request, frozen=True, tag="inspect"):
-    """Answered with `hook` and `counters`, and in `text` the WireGuard that the share uses."""
+    """Answered with `hook` and `counters`, and in `text` the WireGuard that the share uses.
+
+    For a share with `stages`, `carrying` names the replicas that traffic goes through.
+    """
 
     key: ServiceKey
     stamp: int
@@ -259,7 +287,10 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     faults: tuple[Fault, ...] = ()
     guards: bool = False
     seals: bool = False
-    """It heeds a tunnel's `secret`."""
+    """It heeds a tunnel's `secret`, and answers the probes of its `peers`."""
+    replicates: bool = False
+    """It heeds a share's `stages`."""
+    carrying: tuple[str, ...] = ()
     encrypts: bool = False
     """It heeds a tunnel's `encryption`."""
     keys: tuple[KeyInfo, ...] = ()

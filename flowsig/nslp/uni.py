@@ -191,6 +191,15 @@ class Counter(Object, frozen=True):
     value: Annotated[int, Tag(2)] = 0
 
 
+class ReplicaRole(StrEnum):
+    """What a replica does at the moment."""
+
+    CARRYING = "carrying"
+    STANDBY = "standby"
+    ABSENT = "absent"
+    """It was out of reach when the generation was made, and does not have it."""
+
+
 class ShareInfo(Object, frozen=True):
     """The state and the counters of one platform's share."""
 
@@ -199,6 +208,8 @@ class ShareInfo(Object, frozen=True):
     cause: Annotated[str, Tag(3)] = ""
     hook: Annotated[str, Tag(4)] = ""
     counters: Annotated[tuple[Counter, ...], Tag(5)] = ()
+    role: Annotated[ReplicaRole | None, Tag(6, optional=True)] = None
+    """Only in a service with replicas."""
 
 
 class Protection(StrEnum):

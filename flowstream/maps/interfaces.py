@@ -35,6 +35,9 @@ class InterfaceRow(NamedTuple):
     is_appliance: bool
     keeps_addresses: bool
     """It has a sealed tunnel, whose secret goes into tags."""
+    choice: int = 0
+    rank: int = 0
+    """These two are for a tunnel to several replicas; see `layout.INTERFACE`."""
 
     @property
     def key(self) -> bytes:
@@ -44,9 +47,12 @@ class InterfaceRow(NamedTuple):
 @lru_cache(1024)
 def _key(wanted: InterfaceRow) -> bytes:
     """Hashes it to a key that outlasts restarts. The last bit sets it apart from a share's own."""
-    endpoint, address, is_egress, is_wire, next_hops, antispoof_set, is_appliance, keeps = wanted
+    endpoint, address, is_egress, is_wire, next_hops, antispoof_set, is_appliance, keeps = wanted[
+        :8
+    ]
     ends = (endpoint.nic, endpoint.address, endpoint.peer or "-", address.hex(), *next_hops)
     kind = f"{is_egress:d}{is_wire:d}{is_appliance:d}" + "k" * keeps
+    kind += f" {wanted.choice} {wanted.rank}" * bool(wanted.choice or wanted.rank)
     text = " ".join(map(str, (kind, antispoof_set, *ends, *(endpoint.carrier or ()))))
     digest = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
     return digest[:7] + bytes([digest[7] | 0x80])
@@ -100,6 +106,8 @@ def _row(wanted: InterfaceRow, path: Path) -> bytes:
         keeps_addresses=wanted.keeps_addresses,
         overhead=family and tunnel_overhead(family, wanted.keeps_addresses),
         path=number(wanted.key),
+        choice=wanted.choice,
+        rank=wanted.rank,
         antispoof_set=wanted.antispoof_set,
         tunnel=_tunnel_key(ends.address, ends.peer) if ends.peer else b"",
         next_hop4=hops.get(4) or hops.get(6, b""),
@@ -133,3 +141,12 @@ def tunnel_row(row: bytes, dispatch: bytes) -> bytes:
     fields = layout.INTERFACE.unpack(row)
     same = {each: fields[each] for each in ("secret", "carrier", "outer_family", "encapsulation")}
     return layout.TUNNEL.pack(dispatch=dispatch, key=fields["tunnel"], **same)
+
+
+@lru_cache(1024)
+def ends_key(endpoint: Endpoint, tunnel_id: int) -> bytes:
+    """Makes the key of MORE_TUNNELS for a tunnel with these ends."""
+    ends = endpoint.carrier or endpoint
+    assert ends.peer is not None
+    fields = layout.TUNNEL_KEY.unpack(_tunnel_key(ends.address, ends.peer))
+    return layout.ENDS_KEY.pack(remote=fields["remote"], local=fields["local"], id=tunnel_id)

@@ -113,6 +113,11 @@ class StageBuilder(Builder):
             self.emit(Advance(row, cached.value.offset_))
         return Place(row, 0, table.value)
 
+    def look_again(self, row: Place, table: Table, key: Place, missing: Label) -> None:
+        """Makes a row that has been looked up stand for another one of the same layout."""
+        assert isinstance(row.root_, Row) and row.offset_ == 0
+        self.emit(Lookup(table, self._key(table, key), row.root_, missing))
+
     def slot_at(self, position: int, missing: Label) -> Place:
         dispatch = self.state.dispatch
         if position < layout.INLINE_PMS:

@@ -66,6 +66,7 @@ class Stage(IntEnum):
     HOLD = 12
     FROM_APPLIANCE = 13
     FROM_LOWER_NIC = 14
+    ECHO = 15
 
 
 class Exit(IntEnum):
@@ -266,6 +267,8 @@ INTERFACE = Layout(
     secret=U64,
     port=U16,
     carrier=U16,
+    rank=U32,
+    choice=U64,
     tunnel=TUNNEL_KEY,
     next_hop4=NEXT_HOP,
     next_hop6=NEXT_HOP,
@@ -273,7 +276,8 @@ INTERFACE = Layout(
 """How a packet leaves by an interface. `nic` and `carrier` are rows of NICS.
 
 `path` is the key of its next hop in HOPS. A tunnel adds `overhead` bytes to an IP packet, and is
-open if its `secret` is 0.
+open if its `secret` is 0. One that leads to several replicas has a row for each: the first has the
+key of its `choice` in CHOICES, and the others have their `rank` in their key; see RANK_SHIFT.
 """
 
 NIC = Layout(
@@ -485,6 +489,18 @@ CONTESTED = Table("fs_contested", TableKind.ARRAY, U32, U32, MAX_NICS)
 """For each NIC, the size of the rings, or 0 if REPLY_ENTRIES has no row for that NIC."""
 TUNNELS = Table("fs_tunnels", TableKind.HASH, U32, TUNNEL, 2**16)
 """The dispatch record and the expected peer for each tunnel id."""
+ENDS_KEY = Layout(remote=TUNNEL_ADDRESS, local=TUNNEL_ADDRESS, id=U32)
+MORE_TUNNELS = Table("fs_more_tunnels", TableKind.HASH, ENDS_KEY, TUNNEL, 2**18)
+"""The rows for a tunnel's further replicas. The id 0, which no service has, is for probes."""
+RANK_SHIFT = 16
+CHOICES = Table("fs_choices", TableKind.HASH, U64, Array(U8, 256), 2**16)
+"""The rank of the replica that takes a packet, by the hash of its addresses."""
+LINK_STATES = Array(U8, 1280)
+ADVERTS = Table("fs_adverts", TableKind.HASH, U64, LINK_STATES, 2**15)
+"""What this platform knows of each topology. It answers a probe with that."""
+ANSWER = Layout(number=U64, states=LINK_STATES)
+ANSWERS = Table("fs_answers", TableKind.HASH, U64, ANSWER, 2**16)
+"""The latest answer of each session of probes, by the session's random token."""
 INTERFACES = Table("fs_interfaces", TableKind.HASH, INTERFACE_KEY, INTERFACE, 2**17)
 _CACHED_INTERFACE = Layout(key=U64, value=INTERFACE)
 INTERFACE_CACHE = Table("fs_iface_cache", TableKind.ARRAY, U32, _CACHED_INTERFACE, 2**10)

@@ -11,6 +11,7 @@ from flowstream.programs import (
     icmp_error,
     ingress,
     neighbour,
+    probes,
     queueing,
     recirculate,
     redirect,
@@ -34,8 +35,9 @@ STAGES: dict[Stage, Callable[[], Builder]] = {
     Stage.HOLD: queueing.hold,
     Stage.FROM_APPLIANCE: appliance.program,
     Stage.FROM_LOWER_NIC: ingress.from_lower_nic,
+    Stage.ECHO: probes.echo,
 }
-AT_START = tuple(stage for stage in STAGES if stage < Stage.PARSE and stage != Stage.REDIRECT)
+AT_START = (*(e for e in STAGES if e < Stage.PARSE and e != Stage.REDIRECT), Stage.ECHO)
 """These are loaded at the start. The others are loaded when a chain first needs them.
 
 REDIRECT would bring the large maps of connection tracking with it.

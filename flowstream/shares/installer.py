@@ -19,7 +19,9 @@ from flowstream.maps.nics import Nics
 from flowstream.maps.pins import Pins
 from flowstream.maps.sweeping import Sweeper
 from flowstream.programs import layout
-from flowstream.programs.layout import Listening
+from flowstream.programs.layout import Exit, Listening, Stage
+from flowstream.refcount import RefCounter
+from flowstream.replicas.links import Links
 from flowstream.shares.appliances import Appliances
 from flowstream.shares.claims import Claims
 from flowstream.shares.id_pool import IdPool
@@ -66,6 +68,8 @@ class Shares:
         self._interfaces = interfaces.SharedInterfaces(cached)
         self._antispoof = AntispoofSets(pins[layout.ANTISPOOF])
         self._paths: dict[Endpoint, interfaces.Path] = {}
+        self.links = Links(pins)
+        self._echoes, self._echo_rows = RefCounter(), dict[bytes, bytes]()
         found = self.documents.recover()
         self._numbers = itertools.count(max((number for number, _ in found), default=0) + 1)
         self._openings = itertools.count(max((opened for _, opened in found), default=0) + 1)
@@ -100,15 +104,15 @@ class Shares:
                 cause = f"the tunnel id {number} is in use"
                 raise Refusal(cause, "" if is_border else "tunnel-id-taken")
         try:
-            earlier = self.by_key.get(draft.key, {}).values()
-            self.zones.inherit(draft, max(earlier, key=_precedence, default=None))
+            earlier = max(self.by_key.get(draft.key, {}).values(), key=_precedence, default=None)
+            self.zones.inherit(draft, earlier)
             self._reserve(draft, None)
             slots = (draft.program, draft.service_slot, draft.pm_slots)
             self.documents.write(draft.number, Document(share, *slots, draft.adopted))
-            self._write(draft)
+            self._write(draft, earlier)
             for name in {claim.nic for claim in (*draft.claims, *draft.hairpins)}:
                 self._nics.follow_claims(name)
-            names = {name for each in draft.endpoints for name in each.devices}
+            names = {name for _, row in draft.rows() for name in row.endpoint.devices}
             nics = [self._nics.by_name[name] for name in names]
             warnings = (self._nics.write_if_new(nic) for nic in nics)
             draft.notes += tuple(filter(None, warnings))
@@ -147,14 +151,22 @@ class Shares:
         for claim in (*share.claims, *share.hairpins):
             self._claims.release(claim, holder)
             self._nics.unclaim(claim.nic, claim.address, holder)
-        for position, endpoint in enumerate(share.endpoints):
-            number = share.tunnel_ids[position]
-            if number is not None and share in self._by_tunnel.get(number, ()):
+        self.links.release(share)
+        for link in share.links:
+            self._interfaces.release(link.for_probes, holder)
+            if self._echoes.release(ends := interfaces.ends_key(link.row.endpoint, 0), holder):
+                self._echo_rows.pop(ends, None)
+                pins[layout.MORE_TUNNELS].discard(ends)
+        for position, row in share.rows():
+            number, endpoint = share.tunnel_ids[position], row.endpoint
+            if number is not None and row.rank:
+                pins[layout.MORE_TUNNELS].discard(interfaces.ends_key(endpoint, number))
+            elif number is not None and share in self._by_tunnel.get(number, ()):
                 _drop(self._by_tunnel, number, share)
                 if share.is_active or number not in self._by_tunnel:
                     pins[layout.TUNNELS].discard(u32(number))
-            pins[layout.INTERFACES].discard(share.interface_key(position))
-            self._interfaces.release(share.interface_rows[position], holder)
+            pins[layout.INTERFACES].discard(share.interface_key(position, row.rank))
+            self._interfaces.release(row, holder)
             for device in endpoint.devices:
                 self._nics.release(device, holder)
             _drop(self.by_endpoint, endpoint, share)
@@ -211,7 +223,7 @@ class Shares:
             share = self.draft(document.share, number)
             self.zones.resume(share, document.adopted)
             self._reserve(share, document)
-            self._write(share)
+            self._write(share, None)
             for entry in share.entries:
                 self._classifier.shut(entry)
             adopted.append((opened, number, share))
@@ -261,13 +273,16 @@ class Shares:
                     share.entries.append(entry)
             except Refusal as error:
                 raise Refusal(f"{interface.title} ({interface.nic}): {error}") from None
+        for endpoint in (each.row.endpoint for each in share.links if each.row.rank):
+            self.by_endpoint.setdefault(endpoint, {})[share] = None
+            self._nics.take_for_tunnel(endpoint, holder)
         for claim in share.claims:
             self._nics.claim(claim.nic, claim.address, holder, claim.ports is None)
         for claim in share.hairpins:
             self._nics.claim(claim.nic, claim.address, holder, is_whole=False)
         self.appliances.reserve(share)
 
-    def _write(self, share: InstalledShare) -> None:
+    def _write(self, share: InstalledShare, earlier: InstalledShare | None) -> None:
         """Loads the chain and writes the share's rows. Its matches stay shut until `activate`."""
         pins, plan = self._pins, share.plan
         for slot in (share.service_slot, *share.pm_slots):
@@ -289,23 +304,41 @@ class Shares:
             pins[layout.RARE].start(u32(share.service_slot))
         for key, row in share.redirect_rows():
             pins[layout.REDIRECTS][key] = row
+        self.links.take(share, earlier)
         self._write_interfaces(share)
         self.appliances.write(share)
 
     def _write_interfaces(self, share: InstalledShare) -> None:
-        tunnels = {}
-        for position, wanted in enumerate(share.interface_rows):
+        pins, tunnels = self._pins, []
+        for position, wanted in share.rows():
             endpoint = wanted.endpoint
             if endpoint not in self._paths:
                 self._paths[endpoint] = self._nics.path(endpoint)
             row = self._interfaces.write(wanted, share.number, self._paths[endpoint])
             if (number := share.tunnel_ids[position]) is not None:
                 row = interfaces.with_tunnel(row, number, share.secrets[position])
-                tunnels[number] = interfaces.tunnel_row(row, share.dispatch(position))
-            self._pins[layout.INTERFACES][share.interface_key(position)] = row
-        for number, row in tunnels.items():
-            if share.is_active or number not in share.borders:
-                self._pins[layout.TUNNELS][u32(number)] = row
+                tunnels.append(
+                    (number, wanted, interfaces.tunnel_row(row, share.dispatch(position)))
+                )
+            pins[layout.INTERFACES][share.interface_key(position, wanted.rank)] = row
+        for number, wanted, row in tunnels:
+            if wanted.rank:
+                pins[layout.MORE_TUNNELS][interfaces.ends_key(wanted.endpoint, number)] = row
+            elif share.is_active or number not in share.borders:
+                pins[layout.TUNNELS][u32(number)] = row
+        for link in share.links:
+            self._write_echo(link.for_probes, share.number)
+
+    def _write_echo(self, wanted: interfaces.InterfaceRow, holder: int) -> None:
+        """Has the kernel answer the probes that come by this link."""
+        key = interfaces.ends_key(wanted.endpoint, 0)
+        self._echoes.take(key, holder)
+        row = self._interfaces.write(wanted, holder, self._paths[wanted.endpoint])
+        if self._echo_rows.get(key) != row:
+            way_back = layout.INTERFACE_KEY.unpack(wanted.key)
+            dispatch = layout.DISPATCH.pack(**way_back, program=Stage.ECHO, exit=Exit.NONE)
+            self._pins[layout.MORE_TUNNELS][key] = interfaces.tunnel_row(row, dispatch)
+            self._echo_rows[key] = row
 
     def _open(self, key: ServiceKey, wanted: InstalledShare | None) -> None:
         """Makes that generation the service's only active one."""

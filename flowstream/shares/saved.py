@@ -12,8 +12,8 @@ from flowstream.programs.layout import DOCUMENT_KEY, DOCUMENT_PAGE
 
 _PAGE_BYTES = DOCUMENT_PAGE.fields["data"][1].size
 _PROTECTED = b"\xc1"
-"""Begins the document of a share that 2b4f961 must not adopt, as it would run it in the clear.
-MessagePack never uses this byte, so that release refuses to start."""
+"""Begins the document of a share that 2b4f961 must not adopt, as it would run it in the clear
+or without its replicas. MessagePack never uses this byte, so that release refuses to start."""
 
 
 class Document(msgspec.Struct, frozen=True):
@@ -65,6 +65,7 @@ class Documents:
     def write(self, number: int, document: Document) -> None:
         tunnels = document.share.tunnels
         is_protected = any(each.encryption or (each.is_border and each.secret) for each in tunnels)
+        is_protected |= bool(document.share.stages)
         data = _PROTECTED * is_protected + _encode(document)
         self._pages[number] = -(-len(data) // _PAGE_BYTES)
         for page in reversed(range(self._pages[number])):

@@ -7,8 +7,11 @@ from functools import lru_cache
 from ipaddress import ip_address
 from itertools import compress
 
+from msgspec.structs import replace
+
+from flowsig.fpr.standby import HEARTBEATS_MS, MAX_REPLICAS
 from flowsig.nslp.model import ServiceKey
-from flowsig.nslp.platform_api import SECRET_SIZE, Share, Tunnel
+from flowsig.nslp.platform_api import SECRET_SIZE, Replica, Share, Tunnel
 from flowsig.pipeline import redirect, replies
 from flowsig.pipeline.antispoof import AntispoofSet, antispoof_set_at
 from flowsig.pipeline.errors import Refusal
@@ -20,12 +23,15 @@ from flowstream.maps.classifier import Entry
 from flowstream.maps.tuples import Match, match_of
 from flowstream.programs import layout
 from flowstream.programs.layout import DispatchFlag
+from flowstream.replicas.links import choice_of
+from flowstream.replicas.paths import MAX_MEMBERS
+from flowstream.replicas.sessions import Link
 from flowstream.wireguard.carriers import EncryptedTunnel, encrypted
 
 
 @dataclass(slots=True, eq=False)
 class InstalledShare:
-    """One share. `draft_of` sets the fields up to `encrypted`, and the installer the rest."""
+    """One share. `draft_of` sets the fields up to `topology`, and the installer the rest."""
 
     key: ServiceKey
     stamp: int
@@ -48,6 +54,12 @@ class InstalledShare:
     notes: tuple[str, ...]
     origin: replies.Origin
     encrypted: tuple[EncryptedTunnel, ...]
+    platform: str
+    links: tuple[Link, ...]
+    """Those that are probed. A tunnel has one for each replica, the first with its own row."""
+    stages: tuple[tuple[Replica, ...], ...]
+    heartbeat_ms: int
+    topology: int
     program: int = 0
     program_key: Hashable = None
     own_tables: dict[str, str] = field(default_factory=dict)
@@ -71,8 +83,14 @@ class InstalledShare:
         pms = (each.pm for each in self.plan.modules)
         return [(self.key, pm.name, pm.type, pm.config) for pm in pms]
 
-    def interface_key(self, position: int) -> bytes:
-        return layout.INTERFACE_KEY.pack(share=self.number, interface=position)
+    def rows(self) -> Iterator[tuple[int, interfaces.InterfaceRow]]:
+        """Yields each interface's position and row, and then those for further replicas."""
+        yield from enumerate(self.interface_rows)
+        yield from ((each.position, each.row) for each in self.links if each.row.rank)
+
+    def interface_key(self, position: int, rank: int = 0) -> bytes:
+        place = position + (rank << layout.RANK_SHIFT)
+        return layout.INTERFACE_KEY.pack(share=self.number, interface=place)
 
     def dispatch(self, interface: int) -> bytes:
         first, out = self.pm_slots[: layout.INLINE_PMS], self.plan.interfaces[interface].usual_exit
@@ -129,11 +147,25 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
             antispoof_set.number if antispoof_set else 0,
             interface.comeback is not None,
             bool(secret) and share.keeps_addresses,
+            _choice(share, interface.is_egress, end),
         )
-        for interface, endpoint, antispoof_set, secret in zip(
-            plan.interfaces, endpoints, sets, secrets, strict=True
+        for interface, endpoint, antispoof_set, secret, end in zip(
+            plan.interfaces, endpoints, sets, secrets, ends, strict=True
         )
     )
+    links = []
+    for position, (end, row) in enumerate(zip(ends, interface_rows, strict=True)):
+        for rank, peer in enumerate(end.peers if end else ()):
+            if end and rank:
+                here = row.endpoint
+                other = encrypted(
+                    replace(end, peer=peer.address, encryption=peer.encryption), str(here.address)
+                )
+                there = _endpoint(here.nic, here.address, peer.address, other and other.carrier)
+                row = row._replace(endpoint=there, choice=0, rank=rank)
+                carried.append(other)
+            links.append(Link(position, 1 if row.is_egress else -1, peer.platform, row))
+    _check_stages(share, links)
     return InstalledShare(
         share.key,
         share.stamp,
@@ -152,7 +184,37 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
         (*plan.notes, *ingress.notes),
         replies.origin_of(share, plan),
         tuple(filter(None, carried)),
+        share.fpro.platform.name,
+        tuple(links),
+        share.stages,
+        share.heartbeat_ms * bool(share.stages),
+        share.topology * bool(share.stages),
     )
+
+
+def _choice(share: Share, is_egress: bool, tunnel: Tunnel | None) -> int:
+    has_choice = tunnel is not None and len(tunnel.peers) > 1
+    return choice_of(share.topology, 1 if is_egress else -1) if has_choice else 0
+
+
+def _check_stages(share: Share, links: list[Link]) -> None:
+    """Refuses a share whose tunnels do not lead to the replicas of the stages next to its own."""
+    places = {
+        each.platform: (position, rank)
+        for position, stage in enumerate(share.stages)
+        for rank, each in enumerate(stage)
+    }
+    own = places.get(share.fpro.platform.name)
+    if not share.stages:
+        is_sound = not any(each.row.rank for each in links)
+    else:
+        is_sized = all(0 < len(each) <= MAX_REPLICAS for each in share.stages)
+        is_timed = share.heartbeat_ms in HEARTBEATS_MS and share.topology in range(2, 2**63, 2)
+        is_sound = bool(own and is_sized and is_timed and len(places) <= MAX_MEMBERS) and all(
+            own and places.get(e.platform) == (own[0] + e.step, e.row.rank) for e in links
+        )
+    if not is_sound:
+        raise Refusal("the share's stages do not fit its tunnels")
 
 
 def _secret(tunnel: Tunnel) -> int:

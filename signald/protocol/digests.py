@@ -61,12 +61,13 @@ class Digests:
                 peer.toggle(bucket, *peer.entries[bucket].pop(key))
         if current is None:
             return
-        me, route = self._me, current.fpr.platforms
+        me, route = self._me, current.platforms
         if key.head == me:
             faults = {each: service.at_head.faults.get(each.name, "") for each in route[1:]}
         else:
-            position = current.fpr.position(me) or 0
-            faults = dict.fromkeys((route[position - 1], *route[position + 1 : position + 2]), "")
+            position, members = current.position(me) or 0, current.members
+            near = (*members[:position][-1:], *members[position + 1 :][:1])
+            faults = {each: "" for stage in near for each in stage}
             faults[route[0]] = service.share.fault
         name_bytes = codec.encode(key)
         bucket = hashlib.sha256(name_bytes).digest()[0] % BUCKETS

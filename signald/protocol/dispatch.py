@@ -74,8 +74,10 @@ class Dispatcher(Struct):
         fpr, is_prepare = generation.fpr, isinstance(message, nni.Prepare)
         cause = validation_error(generation, self.me.name)
         if not cause:
-            mine, theirs = fpr.position(self.me.name), fpr.position(sender.name)
-            if not mine or theirs not in (mine - 1, 0 if is_prepare else mine + 1):
+            mine, theirs = generation.position(self.me.name) or 0, generation.position(sender.name)
+            is_from_head = is_prepare and sender.name == generation.key.head
+            is_near = theirs == mine - 1 or (theirs == mine + 1 and not is_prepare)
+            if generation.key.head == self.me.name or not (is_from_head or is_near):
                 cause = f"{sender.name} is neither the head nor the platform before this one"
         if not cause:
             service = self.table.service(generation.key, fpr.fpros[0].platform)

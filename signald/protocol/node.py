@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Protocol
 
+from flowsig.fpr.standby import fpro_of
 from flowsig.nslp.model import Platform
 from flowsig.nslp.nni import Record
 from flowsig.nslp.uni import Reply
@@ -115,4 +116,4 @@ class SignallingNode:
         """Returns how many PMs the newest generation has here, or None if there is none."""
         held = service.record.generations
         newest = service.attempt.generation if service.attempt else held[-1] if held else None
-        return len(newest.fpr.fpros[newest.fpr.position(self.me.name) or 0].pms) if newest else None
+        return len(fpro_of(newest.fpr, self.me.name).pms) if newest else None

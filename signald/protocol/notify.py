@@ -45,16 +45,16 @@ class Notifier(Struct):
         service = self._table.services.get(notify.key)
         # The head's decision may still be on its way here.
         for generation in reversed(service.record.generations if service else ()):
-            source = self._neighbour(generation, 1 if notify.upstream else -1)
-            if source is not None and source.name == sender.name:
+            source = (generation.position(self._me) or 0) + (1 if notify.upstream else -1)
+            if generation.position(sender.name) == source:
                 assert service is not None
                 self._relay(service.record.current or generation, notify, answer)
                 return
         answer(Notified(notify.id, platform=self._me, cause="it has no share of this service"))
 
     def _neighbour(self, generation: Generation, step: int) -> Platform | None:
-        route = generation.fpr.platforms
-        index = (generation.fpr.position(self._me) or 0) + step
+        route = [each[0] for each in generation.members]
+        index = (generation.position(self._me) or 0) + step
         return route[index] if 0 <= index < len(route) else None
 
     def _relay(

@@ -1,5 +1,6 @@
 """The participant's side of two-phase commit: vote, follow the head's decision, and report."""
 
+from flowsig.fpr.standby import seen_by
 from flowsig.nslp import codec
 from flowsig.nslp.model import Generation
 from flowsig.nslp.nni import Decision, Holding, Objection, Prepare, Report, Vote
@@ -24,7 +25,7 @@ def take_prepare(ctx: Context, service: Service, event: Heard) -> Phase | None:
         service.hold(generation)
     if event.sender not in attempt.askers:
         attempt.askers.append(event.sender)
-    if not (message.direct or attempt.asked):
+    if not (message.direct or attempt.asked or generation.stages):
         prepare.relay(ctx, attempt)
     return Phase.VOTING
 
@@ -34,9 +35,9 @@ def _refusal(ctx: Context, service: Service, generation: Generation) -> Vote | N
     if generation.stamp <= service.floor:
         cause = "it has seen a later request from this head; is the head's clock right?"
         return prepare.against(generation, me, cause, Objection.STALE, service.floor)
-    position = generation.fpr.position(me)
+    position = generation.position(me)
     assert position is not None
-    cause = ctx.policy.objection(generation, position)
+    cause = ctx.policy.objection(seen_by(generation, me), position)
     return prepare.against(generation, me, cause) if cause else None
 
 
@@ -104,7 +105,8 @@ def _hold_if_allowed(ctx: Context, service: Service, generation: Generation) -> 
     """Holds a generation that came without a Prepare, or returns why the policy forbids it."""
     if service.record.generation(generation.stamp) is not None:
         return ""
-    cause = ctx.policy.rejected_cause(generation, generation.fpr.position(ctx.me.name) or 0)
+    me = ctx.me.name
+    cause = ctx.policy.rejected_cause(seen_by(generation, me), generation.position(me) or 0)
     if not cause:
         service.hold(generation)
     return cause

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from msgspec.structs import replace
 
 from flowsig import pattern
-from flowsig.fpr import protection
+from flowsig.fpr import protection, standby
 from flowsig.fpr.actions import MAX_TUNNEL_ID
 from flowsig.fpr.share import share_of, tunnel_count
 from flowsig.fpr.validate import InvalidFpr, validate_at
@@ -60,27 +60,30 @@ def oversize(fpr: Fpr) -> str:
 def validation_error(generation: Generation, me: str) -> str:
     """Returns what is wrong with a generation that comes from a peer or from the kernel, or ""."""
     fpr = generation.fpr
-    position = fpr.position(me)
+    if cause := oversize(fpr) or standby.misfit(generation):
+        return cause
+    position = generation.position(me)
     if position is None:
         return f"the route has no FPRO for this platform, whose id is {me}"
     if fpr.fpros[0].platform.name != generation.key.head:
         return "the route does not start at the service's head"
     if not 0 < generation.stamp < MAX_STAMP:
         return "the generation's stamp is out of range"
-    if cause := oversize(fpr):
-        return cause
     ids = generation.tunnel_ids
     if len(ids) != tunnel_count(fpr) or not all(0 < each <= MAX_TUNNEL_ID for each in ids):
         return "the tunnel ids do not fit the route"
     secrets = generation.secrets
     if len(secrets) not in (0, len(ids)) or any(len(each) != SECRET_SIZE for each in secrets):
         return "the tunnels' secrets do not fit the route"
-    if any(each.platform not in {e.name for e in fpr.platforms} for each in generation.keys):
+    if any(each.platform not in {e.name for e in generation.platforms} for each in generation.keys):
         return "the tunnels' keys do not fit the route"
     if cause := protection.unknown_secret(fpr, None):
         return cause
     try:
-        validate_at(fpr, position, catalogue.is_plain)
+        own = standby.seen_by(generation, me).fpr
+        loaded = [name for each in generation.stages for name in each.platforms]
+        for each in standby.variants(own, loaded):
+            validate_at(each, position, catalogue.is_plain)
     except InvalidFpr as error:
         return str(error)
     return ""
@@ -135,7 +138,8 @@ class Policy:
         key = generation.key
         if generation.by_admin:
             heads = self.settings.signald.admin_heads
-            if position and heads and key.head not in heads:
+            is_head = generation.fpr.fpros[position].platform.name == key.head
+            if not is_head and heads and key.head not in heads:
                 return f"{key.head} may not speak for an administrator here (admin-heads)"
             return ""
         tenant = self.settings.tenants.get(key.tenant)

@@ -6,12 +6,12 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from flowsig.fpr import protection
+from flowsig.fpr import protection, standby
 from flowsig.middleboxes.bras import passwords
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Fpr, Generation, Platform, PublicKey
 from flowsig.nslp.nni import Abilities, Inspect, Inspection, Record
-from flowsig.nslp.uni import CANNOT_ENCRYPT, Counter, ServiceInfo, ShareInfo, State
+from flowsig.nslp.uni import CANNOT_ENCRYPT, Counter, ReplicaRole, ServiceInfo, ShareInfo, State
 from signald.protocol.core.environment import Environment
 from signald.protocol.core.persistence import Persistence
 from signald.protocol.core.state import Service
@@ -21,6 +21,7 @@ from signald.protocol.shares.reconciler import Reconciler
 
 MAX_SHOW = 2.0
 DIFFERS = "its copy of the service differs from the head's; apply the service again from its file"
+ABSENT = "it does not have the service, since it was out of reach"
 UNVERIFIED = "its record comes from a backup; run `sigmgr recover`"
 
 
@@ -78,8 +79,9 @@ class Status(Struct):
         current = service.record.current
         if current is None:
             return ""
-        causes = (self._cause_at(service, each.name) for each in current.fpr.platforms)
-        return "; ".join(filter(None, causes))
+        causes = (self._cause_at(service, each.name) for each in current.platforms)
+        absent = (self._peers.error(name) or f"{name}: {ABSENT}" for name in _absent(current))
+        return "; ".join(filter(None, (*causes, *absent)))
 
     def _cause_at(self, service: Service, name: str) -> str:
         if name == self._me.name:
@@ -113,9 +115,10 @@ class Status(Struct):
         if generation is None:
             done(info)
             return
-        asked = generation.fpr.platforms if record.key.head == self._me.name else (self._me,)
+        asked = generation.platforms if record.key.head == self._me.name else (self._me,)
         shares: dict[str, ShareInfo] = {}
         wireguards: dict[str, str] = {}
+        carrying: list[str] = []
 
         def take(name: str, result: Inspection | str) -> None:
             found = Inspection(0, result) if isinstance(result, str) else result
@@ -124,8 +127,11 @@ class Status(Struct):
             state = State.DEGRADED if cause else healthy
             shares[name] = ShareInfo(name, state, cause, found.hook, found.counters)
             wireguards[name] = found.text
+            carrying.extend(found.carrying if name == self._me.name else ())
             if len(shares) == len(asked):
                 ordered = tuple(shares[each.name] for each in asked)
+                if generation.stages:
+                    ordered = _with_roles(ordered, carrying, _absent(generation))
                 fpr, why_open = shown_route(generation.fpr), self._why_open(service, generation)
                 tunnels = tuple(protection.described(fpr, why_open, wireguards))
                 whole = replace(
@@ -162,7 +168,8 @@ class Status(Struct):
             counters = tuple(Counter(name, value % 2**63) for name, value in reply.counters.items())
             cause = "" if reply.ok else reply.cause or "refused, with no cause"
             output = reply.pcap, reply.position % 2**63, reply.text
-            done(Inspection(question.id, cause, reply.hook, counters, *output))
+            found = Inspection(question.id, cause, reply.hook, counters, *output)
+            done(replace(found, carrying=reply.carrying))
 
         self._env.ask_platform(_platform_request(question), answered)
 
@@ -191,6 +198,22 @@ class Status(Struct):
             self._env.ask_platform(api.Measure(question.outlets), answered)
         else:
             done(answer)
+
+
+def _absent(generation: Generation) -> list[str]:
+    """Names the replicas that were out of reach when the generation was made."""
+    stages = standby.stages_of(generation.fpr) if generation.stages else ()
+    return [name for each in stages for name in each.platforms if generation.position(name) is None]
+
+
+def _with_roles(
+    shares: tuple[ShareInfo, ...], carrying: list[str], absent: list[str]
+) -> tuple[ShareInfo, ...]:
+    roles = dict.fromkeys(carrying, ReplicaRole.CARRYING)
+    return (
+        *(replace(each, role=roles.get(each.platform, ReplicaRole.STANDBY)) for each in shares),
+        *(ShareInfo(name, State.DEGRADED, ABSENT, role=ReplicaRole.ABSENT) for name in absent),
+    )
 
 
 def _shown_generation(record: Record) -> Generation | None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from flowlab import lifecycle, programs, record, show
+from flowlab import lifecycle, network, programs, record, show
 from flowlab.record import BadInput, Lab, LabError
 from flowsig.runtime import cli
 from flowsig.runtime.errors import StartError
@@ -94,6 +94,17 @@ def _reboot(options: argparse.Namespace) -> None:
     lifecycle.reboot(options.lab, options.node)
 
 
+def _cut(options: argparse.Namespace) -> None:
+    lab = record.load(options.lab)
+    network.set_cut(lab, lab.node(options.node), options.nic, is_cut=True)
+
+
+def _mend(options: argparse.Namespace) -> None:
+    lab = record.load(options.lab)
+    for node in [lab.node(options.node)] if options.node else lab.nodes.values():
+        network.set_cut(lab, node, options.nic, is_cut=False)
+
+
 def _down(options: argparse.Namespace) -> None:
     if not lifecycle.down(options.lab):
         _tell(f"there is no lab {options.lab}; nothing to do")
@@ -149,6 +160,12 @@ def parser() -> argparse.ArgumentParser:
     reboot = add("reboot", _reboot, "lose a node's processes and kernel state, and start it again")
     reboot.add_argument("node", metavar="NODE", nargs="*")
     reboot.add_argument("--all", action="store_true", help="every platform, at once")
+    cut = add("cut", _cut, "cut a node's cables silently: its NICs keep their carrier")
+    cut.add_argument("node", metavar="NODE")
+    mend = add("mend", _mend, "mend a node's cables, or those of all nodes")
+    mend.add_argument("node", metavar="NODE", nargs="?")
+    for command in (cut, mend):
+        command.add_argument("nic", metavar="NIC", nargs="*", help="default: all")
     add("down", _down, "remove a lab and end all that runs in it")
     return result
 

@@ -120,6 +120,19 @@ def setup_commands(node: LabNode) -> Iterator[str]:
         )
 
 
+def set_cut(lab: Lab, node: LabNode, names: Collection[str], is_cut: bool) -> None:
+    """Takes NICs off their links, or puts them back. They keep their carrier all along."""
+    if unknown := [each for each in names if each not in node.nics]:
+        raise LabError(f"the node has no NIC {unknown[0]!r}; it has {', '.join(node.nics)}")
+    nics = [node.nics[each] for each in names or node.nics]
+    with kernel.inside(lab.switch):
+        kernel.ip(
+            f"link set dev {each.port} "
+            + ("nomaster" if is_cut else f"master segment{each.segment}")
+            for each in nics
+        )
+
+
 def unplug(lab: Lab, nodes: Sequence[LabNode]) -> None:
     """Deletes the nodes' links now. A deleted namespace keeps them while anything holds it."""
     ports = [nic.port for node in nodes for nic in node.nics.values()]

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from flowsig import pattern
 from flowsig.fpr.describe.toml import inline
-from flowsig.fpr.describe.values import Values
+from flowsig.fpr.describe.values import REPLICA_KEYS, Values
 
 Sign = Literal["+", "-", "~", " "]
 _CONTEXT = 2
@@ -54,7 +54,9 @@ def _things(values: Values) -> dict[tuple[str, str], Values]:
     service = {key: value for key, value in values.items() if not isinstance(value, dict)}
     pms = values.get("pm", {})
     if platforms := values.get("platform"):
-        service["route"] = [name for name, each in platforms.items() if "standby-for" not in each]
+        service["route"] = [
+            name for name, each in platforms.items() if not each.keys() & REPLICA_KEYS
+        ]
         if standbys := [name for name in platforms if name not in service["route"]]:
             service["standbys"] = standbys
         service |= {"chain": list(pms)} if pms else {}

@@ -17,6 +17,7 @@ from flowsig.fpr.validate import InvalidFpr
 from flowsig.nslp.broker import Intent, WantedPm
 from flowsig.nslp.model import (
     BEST_EFFORT,
+    DEFAULT_HEARTBEAT_MS,
     Action,
     ActionKind,
     Demand,
@@ -29,6 +30,9 @@ from flowsig.nslp.model import (
 from flowsig.text import quoted
 
 Values = dict[str, Any]
+
+REPLICA_KEYS = ("standby-for", "beside")
+"""The keys that make a platform a replica: one that waits, and one that is active."""
 
 _NAME_THEIR_PORTS = ("Click", "Router")
 _CONSTRAINTS = {
@@ -47,6 +51,7 @@ def of_route(fpr: Fpr) -> Values:
     fpros = {fpro.platform.name: _relabelled(fpro) for fpro in fpr.fpros}
     replaced = {each.fpro.platform.name: each.replaces for each in fpr.standbys}
     fpros |= {each.fpro.platform.name: _relabelled(each.fpro) for each in fpr.standbys}
+    active = {each.fpro.platform.name for each in fpr.standbys if each.is_active}
     pms = {pm.name: pm for fpro in fpros.values() for pm in fpro.pms}
     homes: dict[str, list[str]] = {name: [] for name in pms}
     platforms = {}
@@ -61,15 +66,17 @@ def of_route(fpr: Fpr) -> Values:
         if is_bare or _links(fpro) != _derived_links(fpro, in_file_order):
             table["links"] = _stated_links(fpro)
         if primary:
-            table["standby-for"] = replaced[name]
+            table[REPLICA_KEYS[name in active]] = replaced[name]
             if fpro.pms == primary.pms and "links" not in table | platforms[replaced[name]]:
                 continue
         for pm in fpro.pms:
             homes[pm.name].append(name)
     head = fpr.fpros[0].platform.name
+    heads = [name for name in platforms if replaced.get(name, name) == head]
     described = {
-        "filter": _lift_filter(platforms[head]["in"]),
+        "filter": _lift_filter([each for name in heads for each in platforms[name]["in"]]),
         "encrypt": fpr.encrypt,
+        "heartbeat": f"{fpr.heartbeat_ms}ms" * (fpr.heartbeat_ms != DEFAULT_HEARTBEAT_MS),
         "platform": {name: _shortened(table) for name, table in platforms.items()},
         "pm": {name: _pm(pm, homes[name] * (len(fpr.fpros) > 1)) for name, pm in pms.items()},
         "expect": _expectations(fpr.expectations),

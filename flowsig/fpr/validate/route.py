@@ -50,6 +50,9 @@ def validate(fpr: Fpr) -> None:
         _validate_standbys(fpr)
     if fpr.expectations:
         _validate_expectations(fpr)
+    if fpr.heartbeat_ms not in standby.HEARTBEATS_MS:
+        shortest, longest = standby.HEARTBEATS_MS[0], standby.HEARTBEATS_MS[-1]
+        raise InvalidFpr(f"the heartbeat must be from {shortest} to {longest} ms")
     protection.check_encryption(fpr)
     _validate_confinement(fpr)
 

@@ -107,20 +107,38 @@ def _without_stray_actions(entry: FprEntry) -> FprEntry:
 
 @routes(
     "fpr-standby FPR PLATFORM STANDBY",
-    "Name a standby for a platform between the head and the tail",
-    "STANDBY is a platform with one ingress, one egress and no tunnel actions. When PLATFORM dies, "
-    "the head moves the service and its tunnels there, and PLATFORM becomes the standby. "
-    "Several standbys of one platform are tried in turn.",
+    "Name a replica that takes over when a platform or one of its links fails",
+    "STANDBY has no tunnel actions, and one interface on each side on which PLATFORM has a tunnel. "
+    "It is loaded with the service and gets its flows' state. Traffic takes the first whole path, "
+    "in the order in which the standbys were named.",
 )
 def add_standby(model: DataModel, name: str, platform: str, standby: str) -> None:
     entry = model.fprs[name]
-    if platform not in entry.platforms[1:-1]:
-        raise CommandError(
-            f"{quoted(platform)} is not between the head and the tail of the FPR {quoted(name)}"
-        )
+    if platform not in entry.platforms:
+        raise CommandError(f"{quoted(platform)} is not on the FPR {quoted(name)}: use fpr-build")
     if standby in entry.members:
         raise CommandError(f"the FPR {quoted(name)} already has {quoted(standby)}")
-    model.fprs[name] = replace(entry, standbys=(*entry.standbys, (platform, standby)))
+    standbys = (*entry.standbys, (platform, standby))
+    model.fprs[name] = replace(entry, standbys=standbys, active=entry.active - {standby})
+
+
+@routes(
+    "fpr-beside FPR PLATFORM STANDBY",
+    "Name a replica that carries a part of a platform's flows",
+    "In all else it is a standby, and fpr-remove-standby takes it off.",
+)
+def add_beside(model: DataModel, name: str, platform: str, replica: str) -> None:
+    add_standby(model, name, platform, replica)
+    model.fprs[name] = replace(model.fprs[name], active=model.fprs[name].active | {replica})
+
+
+@routes(
+    "fpr-heartbeat FPR HEARTBEAT",
+    "Set how often the links between replicas are probed",
+    "The default is 20ms. After three misses a link counts as down.",
+)
+def set_heartbeat(model: DataModel, name: str, milliseconds: int) -> None:
+    model.fprs[name] = replace(model.fprs[name], heartbeat_ms=milliseconds)
 
 
 @routes("fpr-remove-standby FPR STANDBY...", "Take standbys off a route")

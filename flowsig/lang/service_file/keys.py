@@ -60,7 +60,8 @@ PLATFORM = Table(
         "port": Key(int, "Its `sigmgr-api-port`.", default=PLATFORM_DEFAULTS["port"]),
         "in": Key(Many(Either(str, INGRESS)), 'Where traffic enters: `"NIC ADDRESS"`.', True),
         "out": Key(Many(Either(str, EGRESS)), 'Where it leaves: `"NIC ADDRESS"`.', True),
-        "standby-for": Key(str, "It is not on the route, but replaces this platform if that dies."),
+        "standby-for": Key(str, "It is a replica of this platform, and takes over if that fails."),
+        "beside": Key(str, "It is a replica of this platform, and carries a part of the flows."),
         "links": Key(
             Many(Many(str, or_one=False), or_one=False),
             "Paths through interfaces, PMs and `PM:PORT`s, in place of the one chain.",
@@ -133,6 +134,7 @@ FILE = Table(
         ),
         "filter": Key(str, "Only traffic that matches enters the head."),
         "encrypt": Key(bool, "Put all its tunnels into WireGuard.", default=False),
+        "heartbeat": Key(str, "With replicas: how often each link is probed.", default="20ms"),
         "pm": Key(Named(PM), "The PMs by name, in the order in which traffic passes them."),
         "expect": Key(EXPECT, "What must hold. The head refuses a change that violates it."),
         "timeout": Key(float, "Seconds to wait for a reply: 10, or 30 with a broker."),

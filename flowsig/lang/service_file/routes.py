@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from flowsig.fpr import protection
 from flowsig.fpr.describe import defaults
+from flowsig.fpr.describe.values import REPLICA_KEYS
 from flowsig.fpr.validate import InvalidFpr, validate, validate_fpro
 from flowsig.fpr.validate.objects import check_pm
 from flowsig.lang.datamodel import DataModel
@@ -40,7 +41,7 @@ def deletion(model: DataModel, file: TomlValue, generation: int | None) -> Send:
 
 def _addressed(model: DataModel, file: TomlValue) -> tuple[dict[str, Any], Target]:
     """Returns the fields that a set-up and a deletion share, and where to send them."""
-    route = [each for each in file.get("platform").items() if "standby-for" not in each[1].value]
+    route = [each for each in file.get("platform").items() if not _replicated(each[1])]
     if not route:
         raise file.value["platform"].error("the route has no platform")
     head = identity(model, *route[0]).address
@@ -52,6 +53,14 @@ def _addressed(model: DataModel, file: TomlValue) -> tuple[dict[str, Any], Targe
     return {**fields, "head": head, "timeout_ms": wait}, (address, port or keys.API_PORT)
 
 
+def _replicated(platform: TomlValue) -> TomlValue | None:
+    """Returns the name of the platform that this one is a replica of, if it is one."""
+    named: list[TomlValue] = [platform.value[e] for e in REPLICA_KEYS if e in platform.value]
+    if len(named) > 1:
+        raise named[1].error("a replica either waits (standby-for) or carries flows (beside)")
+    return named[0] if named else None
+
+
 class _RouteReader:
     def __init__(self, model: DataModel, file: TomlValue) -> None:
         self._model, self._file = model, file
@@ -60,7 +69,7 @@ class _RouteReader:
             name: PlatformReader(model, name, table, self.origins)
             for name, table in file.get("platform").items()
         }
-        self._route = [e for e in self._platforms.values() if "standby-for" not in e.table.value]
+        self._route = [e for e in self._platforms.values() if not _replicated(e.table)]
         self._pms: dict[str, list[Pm]] = {name: [] for name in self._platforms}
 
     def fpr(self, name: str) -> Fpr:
@@ -81,6 +90,8 @@ class _RouteReader:
         expected = values.expectations(self._model, self._file)
         self.origins |= {("expectation", str(each)): place for each, place in expected.items()}
         fpr = self._encrypted(Fpr(name, fpros, tuple(standbys), tuple(expected)))
+        if given := self._file.value.get("heartbeat"):
+            fpr = replace(fpr, heartbeat_ms=values.argument(self._model, "HEARTBEAT", given))
         try:
             validate(fpr)
         except InvalidFpr as error:
@@ -118,7 +129,7 @@ class _RouteReader:
     def _platforms_of(self, pm: str, table: TomlValue) -> list[str]:
         platforms = [self._platform_named(node).platform.name for node in table.each("on")]
         tables = {name: self._platforms[name].table for name in platforms}
-        roles = {each.get("standby-for", name) for name, each in tables.items()}
+        roles = {e.value if (e := _replicated(table)) else name for name, table in tables.items()}
         if len(tables) < len(platforms) or (len(roles) > 1 and not roles.isdisjoint(platforms)):
             raise table.value["on"].error("a PM is on one platform, and on that one's standbys")
         if not platforms and len(self._route) > 1:
@@ -152,11 +163,15 @@ class _RouteReader:
         return pm
 
     def _filter_head(self, node: TomlValue) -> None:
-        head = self._route[0]
-        if any(each.kind is ActionKind.FILTER for each in head.actions):
-            raise node.error("give a filter here or at the head's interfaces, not both")
-        for ingress in head.facing("in"):
-            head.add_action(node, ActionKind.FILTER, ingress, pattern=node.value.strip())
+        name = self._route[0].platform.name
+        for head in self._platforms.values():
+            replicated = _replicated(head.table)
+            if (replicated.value if replicated else head.platform.name) != name:
+                continue
+            if any(each.kind is ActionKind.FILTER for each in head.actions):
+                raise node.error("give a filter here or at the head's interfaces, not both")
+            for ingress in head.facing("in"):
+                head.add_action(node, ActionKind.FILTER, ingress, pattern=node.value.strip())
 
     def _join(self, before: PlatformReader, after: PlatformReader | None) -> None:
         stated = {at: e.value["tunnel"] for at, e in before.tables.items() if "tunnel" in e.value}
@@ -179,17 +194,20 @@ class _RouteReader:
         self.origins["action", name] = platform.tables[near].place
 
     def _standby(self, standby: PlatformReader) -> Standby:
-        node = standby.table.value["standby-for"]
+        node = _replicated(standby.table)
+        assert node is not None
         replaced, pms = self._platform_named(node), self._pms[standby.platform.name]
-        if replaced not in self._route[1:-1]:
-            raise node.error(f"{quoted(node.value)} is not between the head and the tail")
+        if replaced not in self._route:
+            raise node.error(
+                f"{quoted(node.value)} is itself a replica; name a platform of the route"
+            )
         if any(each.get("tunnel") for each in standby.tables.values()):
             raise node.error("a standby has no tunnel of its own: it takes over the others'")
         if not pms and "links" not in standby.table.value:
             if "links" in replaced.table.value:
                 raise node.error(f"{quoted(node.value)} has links, so its standby needs its own")
             pms = self._pms[node.value]
-        return Standby(node.value, self._fpro(standby, pms))
+        return Standby(node.value, self._fpro(standby, pms), "beside" in standby.table.value)
 
     def _fpro(self, platform: PlatformReader, pms: list[Pm]) -> Fpro:
         fpro = platform.fpro(pms)

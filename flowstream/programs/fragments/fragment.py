@@ -20,7 +20,7 @@ from flowstream.programs.send import count_passage, find_interface, send
 MAX_PIECES = 64
 
 _IP_AT = h.ETHERNET_SIZE
-_NOTE = Layout(unicast=U32, share=U32, interface=U32)
+NOTE = Layout(unicast=U32, share=U32, interface=U32)
 _WORK = Layout(
     header_size=U64,
     left=U64,
@@ -51,7 +51,7 @@ def program() -> Builder:
 
 
 def send_piece(b: StageBuilder, failed: Label) -> None:
-    note, ip = b.read(_NOTE, 0, failed), b.read(h.IP4, _IP_AT, failed)
+    note, ip = b.read(NOTE, 0, failed), b.read(h.IP4, _IP_AT, failed)
     b.fill(b.state.dispatch, share=note.share, exit=layout.Exit.NONE)
     # A tunnel hashes the flow, and all pieces are to take one path.
     flow = b.packet.flow
@@ -74,7 +74,7 @@ def _send_copies(b: StageBuilder, work: Place, failed: Label) -> None:
     b.set(ip.ttl, ip.ttl - 1)
     b.set(work.left, ip.length - work.header_size)
     b.set(work.at, ip.fragment)
-    note = b.record(_NOTE, unicast=2, share=b.state.dispatch.share, interface=b.state.exit)
+    note = b.record(NOTE, unicast=2, share=b.state.dispatch.share, interface=b.state.exit)
     b.write(note, 0, failed)
     b.set(MARK, 0)
     device = b.lookup(layout.NICS, layout.TUNNEL_DEVICE, failed)

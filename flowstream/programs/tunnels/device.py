@@ -4,6 +4,9 @@ The host's IP stack then does what a program cannot: IPsec, outer fragments, and
 segments of a joined packet.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from flowsig.bpf.asm import Helper
 from flowsig.compiler.ebpf import resize
 from flowsig.compiler.ir.statements import Label, Pointer
@@ -55,16 +58,44 @@ def receive(b: StageBuilder, not_tunnelled: Label) -> None:
             b.set(family, 6)
             is_absent = b.call(Helper.SKB_GET_TUNNEL_KEY, *arguments, _TUNNEL_IS_IP6) != 0
             b.goto(not_tunnelled, is_absent)
-        with b.failing_as("unknown-tunnel") as unknown:
-            tunnel = b.lookup(layout.TUNNELS, key.id, unknown)
-            ends = ((key.remote, tunnel.key.remote), (key.local, tunnel.key.local))
-            differs = any_of(seen[word] != named[word] for seen, named in ends for word in range(4))
+        with b.failing_as("wrong-peer") as wrong, failing_as_unknown(b, key.id) as unknown:
+            tunnel = find_tunnel(b, key.id, key.remote, key.local, unknown, wrong)
             is_encrypted = tunnel.encapsulation == Encapsulation.CARRIER
-            with b.when(differs | (tunnel.outer_family != family) | is_encrypted):
-                b.drop_as("wrong-peer")
+            b.goto(wrong, (tunnel.outer_family != family) | is_encrypted)
             with b.when(tunnel.secret != 0), b.failing_as("wrong-secret") as forged:
                 _unseal(b, tunnel.secret, forged)
             b.fill(b.state, dispatch=tunnel.dispatch, tunnel_id=key.id, is_congested=0)
+
+
+@contextmanager
+def failing_as_unknown(b: StageBuilder, number: Place) -> Iterator[Label]:
+    """Yields the label for a packet of no known tunnel. A probe that comes early is not counted."""
+    with b.failing_as("unknown-tunnel") as counted, b.block() as passed:
+        with b.block() as unknown:
+            yield unknown
+            b.goto(passed)
+        b.goto(counted, number != 0)
+        b.goto(b.dropped)
+
+
+def find_tunnel(
+    b: StageBuilder, number: Place, remote: Place, local: Place, unknown: Label, wrong_peer: Label
+) -> Place:
+    """Looks up the row of the tunnel that has this id and these ends."""
+    elsewhere = Label()
+    tunnel = b.lookup(layout.TUNNELS, number, elsewhere)
+    with b.block() as found:
+        ends = ((remote, tunnel.key.remote), (local, tunnel.key.local))
+        b.goto(found, ~any_of(seen[at] != named[at] for seen, named in ends for at in range(4)))
+        b.mark(elsewhere)
+        with b.seldom():
+            with b.block() as absent:
+                key = b.record(layout.ENDS_KEY, remote=remote, local=local, id=number)
+                b.look_again(tunnel, layout.MORE_TUNNELS, key, absent)
+                b.goto(found)
+            b.lookup(layout.TUNNELS, number, unknown)
+            b.goto(wrong_peer)
+    return tunnel
 
 
 def _unseal(b: StageBuilder, secret: Place, forged: Label) -> None:

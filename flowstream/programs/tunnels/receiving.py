@@ -22,13 +22,13 @@ from flowsig.compiler.ir.values import (
     SEGMENT_SIZE,
     Operand,
     Place,
-    any_of,
 )
 from flowsig.pattern.names import UDP
 from flowstream.programs import layout
 from flowstream.programs.builder import StageBuilder
 from flowstream.programs.layout import DispatchFlag, Encapsulation, Stage
 from flowstream.programs.tunnels import frames
+from flowstream.programs.tunnels.device import failing_as_unknown, find_tunnel
 
 _ECN = _CONGESTED = 3
 _FROM_UDP, _TO_IP4, _TO_IP6 = 1024, 128, 256
@@ -77,7 +77,8 @@ def from_carrier() -> Builder:
     """Writes the dispatcher of a WireGuard device. It leaves nothing to the host."""
     b = StageBuilder()
     arrival = b.state.scratch.view(_ARRIVAL)
-    with b.failing_as("unknown-tunnel") as unknown:
+    b.set(b.state.tunnel_id, 1)
+    with failing_as_unknown(b, b.state.tunnel_id) as unknown:
         b.goto(unknown, ~KNOWN_ETHERTYPE.among(resize.on_the_wire(h.ETHERTYPE_IP4)))
         b.goto(unknown, b.call(Helper.SKB_CHANGE_HEAD, CONTEXT, h.ETHERNET_SIZE, 0) != 0)
         b.write(b.variable(BE16, h.ETHERTYPE_IP4), h.ETHERTYPE_AT, unknown, balanced=True)
@@ -149,10 +150,8 @@ def _find(b: StageBuilder, arrival: Place, port: Operand | None, other: Label) -
                 b.set(family, each)
                 b.goto(read)
         b.goto(other)
-    tunnel = b.lookup(layout.TUNNELS, state.tunnel_id, other)
-    pairs = zip((tunnel.key.remote, tunnel.key.local), (ends[0], ends[1]), strict=True)
-    differs = any_of(named[word] != seen[word] for named, seen in pairs for word in range(4))
-    b.goto(other, differs | (tunnel.outer_family != family))
+    tunnel = find_tunnel(b, state.tunnel_id, ends[0], ends[1], other, other)
+    b.goto(other, tunnel.outer_family != family)
     return tunnel
 
 

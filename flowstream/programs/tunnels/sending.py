@@ -28,6 +28,7 @@ from flowstream.programs.tunnels import device, frames
 _WIREGUARD_OVERHEAD = {4: 60, 6: 80}
 _WIREGUARD_PADDING = 16
 _FIRST_SOURCE_PORT, _SOURCE_PORT_BITS = 49152, 14
+_ID_BITS = 24
 _ODD_MIXER = 0x9E3779B97F4A7C15
 _MAX_IP_LENGTH = 2**16 - 1
 _MIN_UNPACKED_SIZE, _MIN_FRAME_SIZE = h.ETHERNET_SIZE + h.IP4.size, 60
@@ -68,7 +69,7 @@ def in_tc(b: StageBuilder, interface: Place, nic: Place, failed: Label) -> None:
         # The kernel keeps track of one tunnel's headers in a joined packet, and this has them.
         segmenter = b.lookup(layout.DEVICES, layout.SEGMENTER, failed)
         b.goto(failed, segmenter == 0)
-        b.set(MARK, b.state.tunnel_id)
+        b.set(MARK, interface.rank << _ID_BITS | b.state.tunnel_id)
         b.finish(b.call(Helper.REDIRECT, segmenter, 0))
     device.send(b, interface, tos, failed)
 
@@ -96,13 +97,15 @@ def in_xdp(b: StageBuilder, interface: Place, macs: Place, failed: Label) -> Non
 def from_segmenter() -> Builder:
     """Writes the program that gets the segments of what `in_tc` could not send in one piece."""
     b = StageBuilder()
-    state, tunnel = b.state, b.lookup(layout.TUNNELS, MARK, b.dropped)
-    b.fill(state, dispatch=tunnel.dispatch, tunnel_id=MARK, secret=tunnel.secret)
+    state, rank = b.state, b.variable(U64, MARK >> _ID_BITS)
+    b.set(state.tunnel_id, MARK & (1 << _ID_BITS) - 1)
+    tunnel = b.lookup(layout.TUNNELS, state.tunnel_id, b.dropped)
+    b.fill(state, dispatch=tunnel.dispatch, secret=tunnel.secret)
     b.set(MARK, 0)
     b.clear(b.packet.flow)
     with b.failing_as("unsent") as failed:
         key = b.record(layout.INTERFACE_KEY, share=state.dispatch.share)
-        b.set(key.interface, state.dispatch.interface)
+        b.set(key.interface, (rank << layout.RANK_SHIFT) + state.dispatch.interface)
         interface = b.lookup(layout.INTERFACES, key, failed)
         b.goto(failed, interface.encapsulation != Encapsulation.CARRIER)
         _insert_headers(b, interface, _inner_tos(b), failed, failed)

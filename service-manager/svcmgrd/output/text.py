@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from flowsig.fpr import counters, protection
 from flowsig.fpr.actions import effect
+from flowsig.fpr.standby import role
 from flowsig.fpr.validate import InvalidFpr, incompleteness, validate
 from flowsig.lang import steps
 from flowsig.lang.reference import help_text
@@ -121,7 +122,7 @@ def _verdict(fpr: Fpr) -> str:
 
 def _route(out: Terminal, fpr: Fpr, proved: Sequence[int] | None = None) -> None:
     members = [(fpro, "") for fpro in fpr.fpros]
-    members += [(each.fpro, f" (standby for {each.replaces})") for each in fpr.standbys]
+    members += [(each.fpro, f" ({role(each)})") for each in fpr.standbys]
     rows = [
         (
             fpro.platform.name + role,
@@ -184,8 +185,8 @@ def _service(out: Terminal, service: uni.ServiceInfo) -> None:
     if service.shares:
         out.lines("")
         out.table(
-            ("PLATFORM", "STATE", "HOOK", "CAUSE"),
-            [(each.platform, each.state, each.hook, each.cause) for each in service.shares],
+            ("PLATFORM", "STATE", "ROLE", "HOOK", "CAUSE"),
+            [(e.platform, e.state, e.role or "", e.hook, e.cause) for e in service.shares],
         )
     if service.fpr:
         out.lines("")

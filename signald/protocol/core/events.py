@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from flowsig.check.worker.pool import Ruling
 from flowsig.nslp import platform_api as api
-from flowsig.nslp.model import Fpr, Platform, PublicKey
+from flowsig.nslp.model import Fpr, Platform, PublicKey, Stage
 from flowsig.nslp.nni import DnsName, Record, Vote
 from flowsig.nslp.premise import Premise
 from signald.protocol.core.state import Job
@@ -65,6 +65,7 @@ class Keyed(Event):
     cause: str = ""
     platform: str = ""
     shortfall: str = ""
+    stages: tuple[Stage, ...] = ()
 
 
 class Tallied(Event):

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct, field, structs
 
-from flowsig.nslp.model import Fpr, Generation, Platform, PublicKey, ServiceKey
+from flowsig.nslp.model import Fpr, Generation, Platform, PublicKey, ServiceKey, Stage
 from flowsig.nslp.nni import DnsName, Record, Report, Vote
 from flowsig.nslp.premise import Premise
 from flowsig.nslp.uni import DeleteRequest, Remark, Reply, SetupRequest
@@ -57,9 +57,11 @@ class Job(Struct):
     is_own: bool = False
     """The head itself asks, as in a failover. Such a route was checked when it was first set up."""
     is_refresh: bool = False
-    """It is to change only the tunnels' secrets and keys."""
+    """It is to change only the tunnels' secrets and keys, and which replicas take part."""
     keys: tuple[PublicKey, ...] | None = None
     """The platforms' current keys, once they have been asked."""
+    stages: tuple[Stage, ...] = ()
+    """The replicas that are to load it, as found when the keys were asked for."""
     cannot_seal: str = ""
     """The platform for whose sake the tunnels stay open."""
     shortfall: str = ""
@@ -158,6 +160,8 @@ class HeadState(Struct):
     """The record with the new decision, while it is being written."""
     drains: list[tuple[float, int]] = field(default_factory=list)
     """Pairs of a time and a stamp: by then the generations below that stamp will have drained."""
+    switched: set[str] = field(default_factory=set)
+    """The platforms that have reported that they let traffic into the live generation."""
     faults: dict[str, str] = field(default_factory=dict)
     """The fault that each other platform has reported for its share."""
     agreement: dict[str, bool] = field(default_factory=dict)
@@ -247,7 +251,13 @@ class Service(Struct, eq=False):
             self.change(generations=tuple(held), head=held[-1].fpr.fpros[0].platform)
 
 
+def other_ends(generation: Generation) -> tuple[Platform, ...]:
+    """Returns the other platforms at which traffic gets in: the head's replicas, and the tails."""
+    members = generation.members
+    return members[0][1:] + (members[-1] if len(members) > 1 else ())
+
+
 def participants(generations: Iterable[Generation]) -> tuple[Platform, ...]:
     """Returns each platform that comes after the head on any of these routes, once."""
-    routes = (each.fpr.platforms[1:] for each in generations)
+    routes = (each.platforms[1:] for each in generations)
     return tuple({each.name: each for route in routes for each in route}.values())

@@ -6,7 +6,7 @@ from flowsig.nslp.nni import Abort, Decision, Record, Report
 from flowsig.pm.module import MAX_DRAIN_SECONDS
 from signald.protocol.core.environment import Environment
 from signald.protocol.core.events import Drained, Heard
-from signald.protocol.core.state import Phase, Service
+from signald.protocol.core.state import Phase, Service, other_ends
 from signald.protocol.head import repair
 from signald.protocol.head.context import HeadContext
 
@@ -40,9 +40,7 @@ def tell_pending(head: HeadContext, service: Service, event: object = None) -> N
     for platform in service.record.pending:
         if head.peers.worth_trying(platform):
             tell(head.env, service, platform)
-    current = service.record.current
-    if current is not None and current.fpr.fpros[-1].platform not in service.record.pending:
-        _start_draining(head, service)
+    _start_draining(head, service)
 
 
 def take_report(head: HeadContext, service: Service, event: Heard) -> None:
@@ -56,32 +54,33 @@ def take_report(head: HeadContext, service: Service, event: Heard) -> None:
             service.job.awaited.discard(sender.name)
 
     current = record.current
-    position = current.fpr.position(sender.name) if current else None
+    is_member = current is not None and current.position(sender.name) is not None
     if report.decided > record.decided:
         head.local.pass_stamp(report.decided)
-        if position:
+        if is_member:
             service.at_head.faults[sender.name] = BEHIND
         return
-    is_missing = bool(position) and all(each.stamp != record.live for each in report.holdings)
+    is_missing = is_member and all(each.stamp != record.live for each in report.holdings)
     if is_missing and report.fault and report.decided == record.decided:
         # It was sent the generation, and has rejected it. Digests bring the next try.
         service.at_head.faults[sender.name] = report.fault
         return
     if is_missing or (report.decided, report.keep_from) < (record.decided, record.keep_from):
-        if position or report.holdings or any(each.name == sender.name for each in record.pending):
+        if is_member or report.holdings or any(each.name == sender.name for each in record.pending):
             tell(head.env, service, sender, with_generation=is_missing)
         return
 
-    for platform in repair.compare(head, service, sender, report) if position else ():
+    for platform in repair.compare(head, service, sender, report) if is_member else ():
         tell(head.env, service, platform)
-    if position and report.fault:
+    if is_member and report.fault:
         service.at_head.faults[sender.name] = report.fault
     else:
         service.at_head.faults.pop(sender.name, None)
     has_switched = report.serving if current else report.done
     if has_switched and service.phase is Phase.ANNOUNCING:
         service.job.awaited.discard(sender.name)
-    if has_switched and current and position == len(current.fpr.fpros) - 1:
+    if has_switched and is_member:
+        service.at_head.switched.add(sender.name)
         _start_draining(head, service)
     if report.done and record.keep_from == record.decided:
         others = tuple(each for each in record.pending if each.name != sender.name)
@@ -105,8 +104,13 @@ def _abort_strays(head: HeadContext, service: Service, sender: Platform, report:
 
 
 def _start_draining(head: HeadContext, service: Service) -> None:
-    """Sets the time at which old generations go. Call it once the tail has switched."""
+    """Sets the time at which old generations go, if every end of the route has switched."""
     record = service.record
+    if record.current is None or any(
+        each in record.pending and each.name not in service.at_head.switched
+        for each in other_ends(record.current)
+    ):
+        return
     is_draining = any(stamp == record.decided for _, stamp in service.at_head.drains)
     if record.keep_from < record.decided and not is_draining:
         service.at_head.drains.append((head.env.now() + _drain_seconds(record), record.decided))

@@ -25,8 +25,8 @@ from flowsig.nslp.nni import Abort, Objection, Vote
 from flowsig.nslp.uni import DeleteRequest, Outcome, Remark, Reply, SetupRequest
 from signald.protocol import prepare
 from signald.protocol.core import events
-from signald.protocol.core.state import NEVER, Phase, Service, participants
-from signald.protocol.head import commit, expectations, ownership, tunnels
+from signald.protocol.core.state import NEVER, Phase, Service, other_ends, participants
+from signald.protocol.head import commit, expectations, ownership, survey, tunnels
 from signald.protocol.head.context import HeadContext
 from signald.protocol.policy import oversize
 
@@ -233,8 +233,10 @@ def take_keys(head: HeadContext, service: Service, event: events.Keyed) -> Phase
     if event.cause:
         return refuse(head, service, event.cause, event.platform)
     service.job.keys, service.job.shortfall = event.keys, event.shortfall
+    service.job.stages = event.stages
     if service.job.is_refresh:
         service.at_head.shortfall = event.shortfall
+    service.job.remarks += survey.remarks(event)
     return _attempt(head, service, event.fpr)
 
 
@@ -260,16 +262,13 @@ def _unchanged(head: HeadContext, service: Service) -> Phase:
 def _attempt(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
     """Makes a new generation, and starts the first phase with it."""
     job, current = service.job, service.record.current
-    if job.keys is None and tunnels.needs_survey(head, fpr):
+    if job.keys is None and survey.is_needed(head, fpr):
         service.at_head.job_deadline = NEVER
-        tunnels.survey(head, service, fpr, partial(head.table.post, service))
+        survey.start(head, service, fpr, partial(head.table.post, service))
         return Phase.CHECKING
     secrets, keys = tunnels.secrets_for(head, service, fpr), job.keys or ()
-    if (
-        job.is_refresh
-        and current
-        and (bool(current.secrets), current.keys) == (bool(secrets), keys)
-    ):
+    found = current and (bool(current.secrets), current.keys, current.stages)
+    if job.is_refresh and found == (bool(secrets), keys, job.stages):
         return _unchanged(head, service)
     job.tries += 1
     # Heads draw tunnel ids without asking each other; a platform that has one already objects.
@@ -286,6 +285,7 @@ def _attempt(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
         ownership.owner_after(service, fpr),
         secrets,
         keys,
+        job.stages,
     )
     if cause := head.policy.objection(generation, 0):
         return refuse(head, service, cause)
@@ -368,11 +368,12 @@ def take_written(head: HeadContext, service: Service, event: events.Written) -> 
     service.at_head.shortfall = job.shortfall
     service.timers.reset_backoff()
     service.at_head.faults.clear()
+    service.at_head.switched.clear()
     service.at_head.agreement.clear()
     if draft.current is None:
         needed = draft.pending
     else:
-        needed = () if is_first else draft.current.fpr.platforms[1:][-1:]
+        needed = () if is_first else other_ends(draft.current)
     job.awaited = {each.name for each in needed if not head.peers.is_down(each)}
     _linger(head, service)
     if not (is_first and draft.live):
@@ -399,7 +400,7 @@ def _undo(head: HeadContext, service: Service, vote: Vote) -> Phase:
     attempt, job = service.attempt, service.job
     assert attempt is not None
     attempt.objection, attempt.deadline, attempt.resend_at = vote, NEVER, NEVER
-    others = attempt.generation.fpr.platforms[1:]
+    others = attempt.generation.platforms[1:]
     for platform in others:
         head.env.send(platform, Abort(service.key, vote.stamp))
     # The platform that objected holds nothing, or cannot say so. The others may hold a share.

@@ -1,4 +1,8 @@
-"""Moves the services that this platform heads off a dead platform, onto their standbys."""
+"""Moves the services that this platform heads off a dead platform, onto their standbys.
+
+This is for routes whose standbys cannot be loaded in advance, as with a platform plugin. Elsewhere
+the platforms choose the path themselves.
+"""
 
 import logging
 from functools import partial
@@ -35,6 +39,7 @@ def _try(head: HeadContext, peer: Peer, since: float, tries: int) -> None:
         if (
             key.head != head.me.name
             or current is None
+            or current.stages
             or service.at_head.jobs
             or service.record.unverified
         ):

@@ -255,7 +255,7 @@ class _RecoveryRun(Struct):
         head.table.post(service, Repair())
         # A generation that all hold may have been committed. If one does not, it cannot have been.
         for each in reversed(open_ones):
-            holders = (theirs.get(platform.name) for platform in each.fpr.platforms[1:])
+            holders = (theirs.get(platform.name) for platform in each.platforms[1:])
             if all(record and record.generation(each.stamp) for record in holders):
                 self._set_up_again(service, each)
                 break

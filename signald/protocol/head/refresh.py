@@ -1,12 +1,14 @@
-"""Gives a running service a new generation when its tunnels' protection is out of date.
+"""Gives a running service a new generation when its tunnels or its replicas are out of date.
 
-That seals a service once its whole route can be sealed, and moves it off retired keys. The route
-stays as it is, and so does the generation's number, which operators and brokers rely on.
+That seals a service once its whole route can be sealed, moves it off retired keys, and loads it on
+a replica that is back. The route stays as it is, and so does the generation's number, which
+operators and brokers rely on.
 """
 
 import logging
 from functools import partial
 
+from flowsig.fpr import standby
 from flowsig.nslp.model import Generation
 from flowsig.nslp.uni import Outcome, Reply
 from signald.protocol.core.state import Service
@@ -38,7 +40,13 @@ class Refresher:
     def run_periodically(self) -> None:
         head, now = self._head, self._head.env.now()
         head.env.call_later(INTERVAL, self.run_periodically)
-        seen = head.reconciler.abilities, [each.abilities for each in head.peers.known.values()]
+        seen = (
+            head.reconciler.abilities,
+            [
+                (each.abilities, bool(each.down or each.platform_error))
+                for each in head.peers.known.values()
+            ],
+        )
         if seen != self._seen or now >= self._scan_at:
             self._seen, self._scan_at = seen, now + FULL_SCAN_INTERVAL
             self._behind = dict.fromkeys(head.table.services.values())
@@ -48,14 +56,33 @@ class Refresher:
 
     def _is_behind(self, service: Service) -> bool:
         current, status = service.record.current, self._head.status
-        if current is None or not current.tunnel_ids or service.key.head != self._head.me.name:
+        if current is None or service.key.head != self._head.me.name:
             return False
-        abilities = {each.name: status.abilities_of(each.name) for each in current.fpr.platforms}
+        if current.fpr.standbys and self._lacks_replica(current):
+            return True
+        if not current.tunnel_ids:
+            return False
+        abilities = {each.name: status.abilities_of(each.name) for each in current.platforms}
         known = {name: each for name, each in abilities.items() if each is not None}
         if len(known) < len(abilities):
             return False
         is_retired = any(each.key not in known[each.platform].keys for each in current.keys)
         return is_retired or all(each.seals for each in known.values()) != bool(current.secrets)
+
+    def _lacks_replica(self, current: Generation) -> bool:
+        """Whether a replica could load the service that does not have it."""
+        head, fpr = self._head, current.fpr
+        able, unable = set[str](), set[str]()
+        for each in (*fpr.platforms, *(each.fpro.platform for each in fpr.standbys)):
+            # Asking also keeps the digests going, by which the head hears that it is back.
+            is_up = each.name == head.me.name or head.peers.worth_trying(each)
+            can = head.status.abilities_of(each.name)
+            if can and is_up and not head.peers.error(each.name):
+                (able if can.replicates else unable).add(each.name)
+        loaded = {each.name for each in current.platforms}
+        absent = {each.fpro.platform.name for each in fpr.standbys} - able - loaded
+        wanted = {name for each in standby.stages_of(fpr, absent) for name in each.platforms}
+        return not unable and bool(wanted & able - loaded)
 
     def _is_ready(self, service: Service, current: Generation) -> bool:
         """Whether the head's record can be trusted, and the whole route would answer."""
@@ -64,7 +91,10 @@ class Refresher:
             return False
         if commit.BEHIND in at_head.faults.values() or not all(at_head.agreement.values()):
             return False
-        peers = [head.peers.peer(each) for each in current.fpr.platforms[1:]]
+        peers = [head.peers.peer(each) for each in current.platforms[1:]]
+        if current.stages:
+            # The survey finds out whether the service can do without those that are down.
+            peers = [each for each in peers if not (each.down or each.platform_error)]
         is_calm = (not (e.down or e.platform_error) for e in peers)
         is_settled = (now >= each.abilities_since + SETTLING_SECONDS for each in peers)
         return not head.status.platform_error and all(is_calm) and all(is_settled)

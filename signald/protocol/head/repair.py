@@ -29,7 +29,7 @@ def compare(
     if all(service.at_head.agreement.values()):
         return []
     if not any(service.at_head.agreement.values()):
-        unheard = (e for e in current.fpr.platforms[1:] if e.name not in service.at_head.agreement)
+        unheard = (e for e in current.platforms[1:] if e.name not in service.at_head.agreement)
         return [] if is_same else list(unheard)
     if not service.at_head.jobs and head.env.now() >= service.at_head.repair_at:
         service.at_head.repair_at = head.env.now() + RETRY_AFTER

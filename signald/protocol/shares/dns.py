@@ -1,5 +1,6 @@
 """Keeps DNS in step with the attract-dns actions of the services that run here."""
 
+from flowsig.fpr.standby import fpro_of
 from flowsig.nslp.model import ActionKind, ServiceKey
 from flowsig.nslp.nni import DnsName
 from signald.protocol.core.environment import Environment
@@ -18,10 +19,10 @@ class DnsPublisher:
 
     def _wanted(self, service: Service) -> tuple[DnsName, ...]:
         current = service.record.current
-        position = current.fpr.position(self._me) if current else None
+        position = current.position(self._me) if current else None
         if current is None or position is None or not service.share.loaded.get(current.stamp):
             return ()
-        fpro = current.fpr.fpros[position]
+        fpro = fpro_of(current.fpr, self._me)
         return tuple(
             DnsName(
                 each.hostname.lower().rstrip("."), fpro.interface(each.interface).address, each.ttl

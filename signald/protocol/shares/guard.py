@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from flowsig.fpr import traffic
 from flowsig.fpr.actions import TUNNELS
 from flowsig.fpr.share import share_of
+from flowsig.fpr.standby import seen_by
 from flowsig.middleboxes import catalogue
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import ActionKind, Direction, Generation, ServiceKey
@@ -41,9 +42,10 @@ def _awaited(generation: Generation, me: str) -> Iterator[api.Awaited]:
 
     The boot waits for this, so it reads only the PMs that rewrite addresses.
     """
-    position = generation.fpr.position(me)
+    position = generation.position(me)
     if position is None:
         return
+    generation = seen_by(generation, me)
     fpro = generation.fpr.fpros[position]
     tunnelled = {each.interface for each in fpro.actions if each.kind in TUNNELS}
     for interface in (each for each in fpro.interfaces if each.name not in tunnelled):

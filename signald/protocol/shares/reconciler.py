@@ -7,6 +7,7 @@ from functools import cache, partial
 from msgspec.structs import replace
 
 from flowsig.fpr.share import share_of
+from flowsig.fpr.standby import seen_by
 from flowsig.middleboxes import catalogue, cost
 from flowsig.nslp import codec
 from flowsig.nslp import platform_api as api
@@ -32,10 +33,14 @@ _HANDSHAKE_FRACTION = 0.7
 log = logging.getLogger(__name__)
 
 
-def _share_of(generation: Generation, position: int) -> api.Share:
+def _share_of(generation: Generation, me: str) -> api.Share:
     """Works a share out. The catalogue caches few PMs and no failure, so this has its own cache."""
     record, rewriters = codec.encode(generation), cache(catalogue.rewriter)
-    return share_of(generation, position, record, rewriters, is_plain=catalogue.is_plain)
+    position = generation.position(me)
+    assert position is not None
+    return share_of(
+        seen_by(generation, me), position, record, rewriters, is_plain=catalogue.is_plain
+    )
 
 
 class Reconciler:
@@ -114,7 +119,7 @@ class Reconciler:
         if service.key.head == me:
             return live
         stamps = [each.stamp for each in wanted]
-        as_tail = [each.stamp for each in wanted if each.fpr.fpros[-1].platform.name == me]
+        as_tail = [each.stamp for each in wanted if 0 != each.position(me) == len(each.members) - 1]
         if live in as_tail:
             # If the kernel is ahead of the store, the kernel is right.
             return max(live, service.share.active) if service.share.active in as_tail else live
@@ -141,11 +146,9 @@ class Reconciler:
             else:
                 self._ask(service, request)
 
-        position = generation.fpr.position(self._me)
-        assert position is not None
         service.share.loaded[generation.stamp] = False
         # It compiles the PMs that may rewrite addresses, on all platforms of the route.
-        work = partial(_share_of, generation, position)
+        work = partial(_share_of, generation, self._me)
         if cost.is_quick([pm for fpro in generation.fpr.fpros for pm in fpro.pms]):
             ask(work())
         else:
@@ -154,6 +157,8 @@ class Reconciler:
 
     def _unprotected(self, share: api.Share) -> str:
         """Says why a share is withheld from a controller that would ignore its protection."""
+        if share.stages and not self.can.replicates:
+            return "its platform plugin does not say that it can run replicas"
         for tunnel in share.tunnels:
             if tunnel.encryption and not self.can.encrypts:
                 return CANNOT_ENCRYPT
@@ -190,7 +195,7 @@ class Reconciler:
     def _take_health(self, reply: api.Reply) -> None:
         if reply.ok:
             keys = (each.key for each in reply.keys if not (each.is_retired or each.is_for_borders))
-            self.abilities = Abilities(reply.seals, reply.encrypts, tuple(keys))
+            self.abilities = Abilities(reply.seals, reply.encrypts, tuple(keys), reply.replicates)
         if reply.ok and reply.instance != self._instance:
             self._env.ask_platform(api.List(), self._take_list)
             return

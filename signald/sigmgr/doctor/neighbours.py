@@ -7,6 +7,7 @@ import ssl
 from random import SystemRandom
 from typing import NamedTuple
 
+from flowsig.fpr import standby
 from flowsig.gist import messages
 from flowsig.gist.api import Peer
 from flowsig.gist.config import Config
@@ -48,7 +49,9 @@ def stored(settings: Settings) -> Known:
     for record in contents.records if contents else ():
         known.platforms.update(record.pending)
         for generation in record.generations:
-            _add(known, generation.fpr, settings.platform_id)
+            own = standby.seen_by(generation, settings.platform_id).fpr
+            for fpr in standby.variants(own, [each.name for each in generation.platforms]):
+                _add(known, fpr, settings.platform_id)
     return known
 
 

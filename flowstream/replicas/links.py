@@ -1,0 +1,249 @@
+"""Probes every tunnel, and writes the choice of replicas. It has a thread of its own, so that a
+long set-up delays no failover.
+"""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from flowsig.bpf.programs import Program
+from flowsig.compiler.ebpf import tc
+from flowsig.nslp.platform_api import Replica
+from flowstream.maps.pins import Pins
+from flowstream.programs import layout, probes
+from flowstream.replicas.paths import Flag, State, Topology
+from flowstream.replicas.sessions import Link, Session
+
+SLOW_HEARTBEAT = 0.3
+"""Seconds between the probes of a tunnel without replicas, which only tell the operator."""
+ALONE_AFTER = 2.0
+"""A replica that has heard nothing of the others for so long since it started serves on its own."""
+LOADING_SECONDS = 0.5
+"""After a reboot more shares may follow, so a replica stays behind for this long after each."""
+_USUAL_ROUND_TRIP = 0.001
+_NICENESS = -10
+
+log = logging.getLogger(__name__)
+
+
+class Watched(Protocol):
+    """What the probes need to know of a share."""
+
+    number: int
+    platform: str
+    links: tuple[Link, ...]
+    stages: tuple[tuple[Replica, ...], ...]
+    heartbeat_ms: int
+    topology: int
+
+
+class Group:
+    """The shares of one topology, which share their probes and their path. Number 0 has no path."""
+
+    def __init__(self, number: int, heartbeat: float, topology: Topology | None) -> None:
+        self.number, self.heartbeat, self.topology = number, heartbeat, topology
+        self.sessions: dict[bytes, Session] = {}
+        self.holders: set[int] = set()
+        self.due = self.began = self.grown_at = time.monotonic()
+        self.choices: dict[int, bytes] = {}
+
+
+def choice_of(topology: int, step: int) -> int:
+    """Returns the key in CHOICES for the stage on that side."""
+    return topology + (step > 0)
+
+
+def _key(number: int) -> bytes:
+    return number.to_bytes(8, "little")
+
+
+class Links:
+    """All sessions of probes. Its methods are for the daemon's main thread."""
+
+    def __init__(self, pins: Pins) -> None:
+        self._pins = pins
+        self._groups: dict[int, Group] = {}
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+        self._is_closed = False
+        self._sender: Program = pins.load("fs_prober", tc.generate(probes.sender().statements))
+        self.doubts: list[Callable[[Group], Flag]] = []
+        """Each says what speaks against this replica. The probes' thread calls them."""
+        for token in list(pins[layout.ANSWERS]):
+            pins[layout.ANSWERS].discard(token)
+
+    def take(self, share: Watched, earlier: Watched | None) -> None:
+        """Starts to probe a share's links. `earlier` is the generation that it follows."""
+        if not (share.links or share.stages):
+            return
+        with self._changed:
+            group = self._groups.get(share.topology) or self._add(share, earlier)
+            group.holders.add(share.number)
+            group.grown_at = time.monotonic()
+            for link in share.links:
+                session = group.sessions.get(link.for_probes.key) or self._open(group, link)
+                session.holders.add(share.number)
+
+    def release(self, share: Watched) -> None:
+        with self._changed:
+            group = self._groups.get(share.topology)
+            if group is None or share.number not in group.holders:
+                return
+            group.holders.remove(share.number)
+            for key in {each.for_probes.key for each in share.links} & group.sessions.keys():
+                group.sessions[key].holders.discard(share.number)
+                if not group.sessions[key].holders:
+                    self._pins[layout.ANSWERS].discard(_key(group.sessions.pop(key).token))
+            if not group.holders:
+                del self._groups[group.number]
+                for number in group.choices:
+                    self._pins[layout.CHOICES].discard(_key(number))
+                if group.topology:
+                    self._pins[layout.ADVERTS].discard(_key(group.number))
+
+    def carrying(self, share: Watched) -> tuple[str, ...]:
+        """Names the replicas through which the share's traffic goes."""
+        with self._changed:
+            group = self._groups.get(share.topology)
+            return group.topology.carrying if group and group.topology else ()
+
+    def faults(self) -> dict[int, str]:
+        """Names a silent link for each share that has one, by the share's number."""
+        causes: dict[int, str] = {}
+        with self._changed:
+            for group in self._groups.values():
+                down = [each for each in group.sessions.values() if not each.is_up]
+                if down and not group.topology:
+                    # Its peer may have come just now, and the next slow probe is long away.
+                    self._ask(group, down)
+                    self._hear(group, down)
+                for session in (each for each in down if not each.is_up):
+                    causes = dict.fromkeys(session.holders, session.silence) | causes
+        return causes
+
+    def close(self) -> None:
+        """Ends the probes. The kernel goes on answering the others', and the last choice stands."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+        if self._thread:
+            self._thread.join()
+        self._sender.close()
+
+    def _add(self, share: Watched, earlier: Watched | None) -> Group:
+        topology = Topology(share.stages, share.platform) if share.stages else None
+        heartbeat = share.heartbeat_ms / 1000 or SLOW_HEARTBEAT
+        group = self._groups[share.topology] = Group(share.topology, heartbeat, topology)
+        if topology:
+            before = self._groups.get(earlier.topology) if earlier else None
+            if pinned := self._pins[layout.ADVERTS].get(_key(group.number)):
+                topology.restore(pinned)
+            elif before and before.topology:
+                topology.follow(before.topology)
+            elif earlier:
+                # It has run alone so far, and so has the flows.
+                topology.states[topology.me] = State(flags=0)
+            self._publish(group, topology)
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="probes", daemon=True)
+            self._thread.start()
+        elif topology:
+            self._changed.notify()
+        return group
+
+    def _open(self, group: Group, link: Link) -> Session:
+        session, topology = Session(link), group.topology
+        if topology:
+            own, rank = topology.states[topology.me], topology.places[link.platform][1]
+            field = 1 + (-1, 1, 0).index(link.step)
+            session = Session(link, *(bool(own[field + at] >> rank & 1) for at in (0, 3)))
+        self._pins[layout.ANSWERS][_key(session.token)] = bytes(layout.ANSWER.size)
+        group.sessions[session.key] = session
+        return session
+
+    def _run(self) -> None:
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _NICENESS)
+        with self._changed:
+            while not self._is_closed:
+                now = time.monotonic()
+                due = [each for each in self._groups.values() if each.due <= now]
+                try:
+                    self._beat(due)
+                except Exception:
+                    log.exception("the tunnels could not be probed")
+                    self._changed.wait(SLOW_HEARTBEAT)
+                for group in due:
+                    group.due = max(group.due + group.heartbeat, now + group.heartbeat / 2)
+                wanted = (each.due - time.monotonic() for each in self._groups.values())
+                self._changed.wait(min([SLOW_HEARTBEAT, *wanted]))
+
+    def _beat(self, groups: list[Group]) -> None:
+        for group in groups:
+            self._ask(group, group.sessions.values())
+        if any(self._awaits_answer(each) for each in groups if each.topology):
+            self._changed.wait(_USUAL_ROUND_TRIP)
+        for group in (each for each in groups if each.holders):
+            self._hear(group, group.sessions.values())
+            if group.topology:
+                group.topology.announce(self._own_state(group, group.topology))
+                self._publish(group, group.topology)
+
+    def _ask(self, group: Group, sessions: Iterable[Session]) -> None:
+        size = group.topology.size if group.topology else 0
+        for each in sessions:
+            each.sent += 1
+            self._sender.run(probes.frame(each.key, group.number, each.token, each.sent, size))
+
+    def _answer(self, session: Session) -> tuple[int, bytes]:
+        row = self._pins[layout.ANSWERS].get(_key(session.token)) or bytes(layout.ANSWER.size)
+        return int.from_bytes(row[:8], "little"), row[8:]
+
+    def _awaits_answer(self, group: Group) -> bool:
+        return any(e.is_up and self._answer(e)[0] < e.sent for e in group.sessions.values())
+
+    def _hear(self, group: Group, sessions: Iterable[Session]) -> None:
+        for session in sessions:
+            number, states = self._answer(session)
+            if session.judge(number) and group.topology:
+                group.topology.merge(states)
+
+    def _own_state(self, group: Group, topology: Topology) -> State:
+        """A link has two sessions while its keys are renewed, and is up if either is."""
+        masks = [0] * 6
+        for session in group.sessions.values():
+            field = (-1, 1, 0).index(session.link.step)
+            rank = topology.places[session.link.platform][1]
+            masks[field] |= session.is_up << rank
+            masks[field + 3] |= session.is_steady << rank
+        return State(0, *masks)._replace(flags=self._flags(group, topology))
+
+    def _flags(self, group: Group, topology: Topology) -> Flag:
+        flags, now = Flag(0), time.monotonic()
+        for doubt in self.doubts:
+            flags |= doubt(group)
+        was_behind = topology.states[topology.me].flags & Flag.BEHIND
+        if topology.me in topology.carrying:
+            # Until it has heard of all, it may only think that it is on the path.
+            is_sure = all(each.version for each in topology.states.values())
+            is_behind = was_behind and not is_sure and now < group.began + ALONE_AFTER
+            return flags & ~Flag.BEHIND | Flag.BEHIND * bool(is_behind)
+        has_leader = any(not topology.states[e].flags & Flag.BEHIND for e in topology.siblings)
+        is_loading = now < group.grown_at + LOADING_SECONDS
+        return flags | Flag.BEHIND * bool(was_behind and (is_loading or not has_leader))
+
+    def _publish(self, group: Group, topology: Topology) -> None:
+        before = topology.carrying
+        if topology.choose():
+            for step in (each for each in (-1, 1) if len(topology.near(topology.me, each)) > 1):
+                number, ranks = choice_of(group.number, step), topology.ranks(step)
+                if group.choices.get(number) != ranks:
+                    self._pins[layout.CHOICES][_key(number)] = group.choices[number] = ranks
+        advert = topology.packed().ljust(layout.LINK_STATES.size, b"\0")
+        self._pins[layout.ADVERTS][_key(group.number)] = advert
+        if topology.carrying != before:
+            log.info("traffic now goes through %s", " ".join(topology.carrying))

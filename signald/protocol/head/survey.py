@@ -1,0 +1,152 @@
+"""Finds out what a new generation depends on: abilities, keys, MTUs, and which replicas answer."""
+
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from flowsig.fpr import protection, seal_size, standby
+from flowsig.fpr.share import is_wire
+from flowsig.nslp.model import Fpr, PublicKey
+from flowsig.nslp.nni import Inspect, Inspection
+from flowsig.nslp.uni import Remark
+from signald.protocol.core.events import Keyed
+from signald.protocol.core.state import Service
+from signald.protocol.head.context import HeadContext
+
+REPLICA_WAIT = 2.0
+"""Seconds after which a silent platform is out of reach, on a route that may do without it."""
+
+
+def is_needed(head: HeadContext, fpr: Fpr) -> bool:
+    """Whether the route has replicas, asks for protection, or might lose packets by a seal."""
+    is_at_risk = seal_size.tunnels_at_risk(fpr) and not head.status.unable_to_seal(fpr)
+    return bool(is_at_risk or fpr.standbys) or _insists(fpr)
+
+
+def _insists(fpr: Fpr) -> bool:
+    """Whether the route asks for protection that it must not run without."""
+    has_secret = any(border.secret for _, border in protection.borders(fpr))
+    return has_secret or bool(protection.encrypted_ends(fpr))
+
+
+def start(head: HeadContext, service: Service, fpr: Fpr, done: Callable[[Keyed], None]) -> None:
+    """Asks all platforms and replicas at once. `done` is called once."""
+    _Survey(head, service, fpr, done).start()
+
+
+def remarks(result: Keyed) -> tuple[Remark, ...]:
+    """Tells the operator of each replica that does not get the generation."""
+    fpr, loaded = result.fpr, {name for each in result.stages for name in each.platforms}
+    names = (*(each.name for each in fpr.platforms), *(e.fpro.platform.name for e in fpr.standbys))
+    if not result.stages:
+        text = "it is loaded only after a failure, since not every platform can run replicas"
+        return tuple(Remark(name, text) for name in names[len(fpr.fpros) :])
+    text = "it is left out for now, and gets the service when it can be reached"
+    return tuple(Remark(name, text) for name in names if name not in loaded)
+
+
+class _Survey:
+    def __init__(
+        self, head: HeadContext, service: Service, fpr: Fpr, done: Callable[[Keyed], None]
+    ) -> None:
+        self._head, self._service, self._fpr, self._done = head, service, fpr, done
+        self._ends, self._places = protection.encrypted_ends(fpr), seal_size.to_measure(fpr)
+        self._platforms = (*fpr.platforms, *(each.fpro.platform for each in fpr.standbys))
+        self._answers: dict[str, Inspection] = {}
+        self._failures: dict[str, str] = {}
+        self._needed: set[str] | None = None
+        """The platforms that carry the service's traffic now, and so cannot be left out."""
+        self._is_over = False
+
+    def start(self) -> None:
+        head, key, current = self._head, self._service.key, self._service.record.current
+        wait = 0.9 * (self._service.job.deadline - head.env.now())
+        if self._fpr.standbys:
+            wait = min(wait / 2, REPLICA_WAIT)
+        if current and current.stages:
+            head.status.inspect(head.me, Inspect(0, key, current.stamp), wait, self._take_path)
+        else:
+            self._needed = {each.name for each in self._fpr.platforms}
+        for platform in self._platforms:
+            name, take = platform.name, partial(self._take, platform.name)
+            addresses = tuple(each.address for each in self._ends if each.platform == name)
+            outlets = tuple(each.outlet for each in self._places if each.platform == name)
+            if self._fpr.standbys and head.peers.is_down(platform):
+                head.env.call_later(0, partial(take, head.peers.error(name)))
+            else:
+                question = Inspect(0, key, 0, addresses=addresses, outlets=outlets)
+                head.status.inspect(platform, question, wait, take)
+
+    def _take_path(self, answer: Inspection | str) -> None:
+        carrying = () if isinstance(answer, str) else answer.carrying
+        self._needed = {*(carrying or (each.name for each in self._platforms)), self._head.me.name}
+        self._go_on()
+
+    def _take(self, name: str, answer: Inspection | str) -> None:
+        if isinstance(answer, str):
+            self._failures[name] = answer
+        elif answer.abilities is not None and answer.cause:
+            self._failures[name] = answer.cause
+        else:
+            self._answers[name] = answer
+        self._go_on()
+
+    def _go_on(self) -> None:
+        if self._is_over or self._needed is None:
+            return
+        is_whole = len(self._answers) + len(self._failures) == len(self._platforms)
+        if result := self._refusal(self._needed) or (self._result() if is_whole else None):
+            self._is_over = True
+            self._done(result)
+
+    def _refusal(self, needed: set[str]) -> Keyed | None:
+        """Blames one of these platforms if it has failed, or is too old for the route."""
+        for name in (each.name for each in self._platforms if each.name in needed):
+            answer, cause = self._answers.get(name), self._failures.get(name, "")
+            if answer and answer.abilities is None and _insists(self._fpr):
+                cause = "upgrade it first: its release cannot encrypt a tunnel, or seal a border"
+            if cause:
+                return Keyed(self._fpr, (), cause, name)
+        return None
+
+    def _result(self) -> Keyed:
+        fpr, answers = self._fpr, self._answers
+        unable = [n for n, e in answers.items() if not (e.abilities and e.abilities.replicates)]
+        if unable and standby.needs_loading(fpr):
+            cause = "upgrade it first: it cannot run active replicas, or replicas of an end"
+            return Keyed(fpr, (), cause, unable[0])
+        stages = standby.stages_of(fpr, self._failures) if fpr.standbys and not unable else ()
+        bare = (
+            e.name for at, e in enumerate(fpr.platforms) if not (stages and stages[at].platforms)
+        )
+        if refusal := self._refusal(set(bare)):
+            return refusal
+        names = [n for each in stages for n in each.platforms] or [e.name for e in fpr.platforms]
+        keys = tuple(_key(answers[e.platform], e) for e in self._ends if e.platform in names)
+        mtus: dict[seal_size.Place, int] = {}
+        if all((can := answers[name].abilities) and can.seals for name in names):
+            for name in names:
+                places = (each for each in self._places if each.platform == name)
+                mtus.update(zip(places, answers[name].mtus, strict=False))
+        return _judged(self._service, Keyed(fpr, keys, stages=stages), mtus)
+
+
+def _judged(service: Service, keyed: Keyed, mtus: dict[seal_size.Place, int]) -> Keyed:
+    """Notes an MTU that is too low. It refuses only a wire, and only a tunnel that is new to it."""
+    fpr, current = keyed.fpr, service.record.current
+    shortfalls = list(seal_size.shortfalls(fpr, mtus))
+    if is_wire(fpr) and not service.job.is_own:
+        stored = seal_size.tunnels_at_risk(current.fpr) if current and is_wire(current.fpr) else ()
+        for each in shortfalls:
+            if each.place not in stored:
+                return Keyed(
+                    fpr, (), f"full-size frames would be lost: {each}", each.place.platform
+                )
+    return replace(keyed, shortfall=str(shortfalls[0]) if shortfalls else "")
+
+
+def _key(answer: Inspection, end: protection.End) -> PublicKey:
+    """Returns the key of one end. Without one, the platforms refuse the tunnel."""
+    found = (each for each in answer.keys if (each.platform, each.address) == end)
+    return next(found, PublicKey(*end, "", 0))
