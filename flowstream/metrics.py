@@ -36,6 +36,8 @@ def samples(controller: Controller, me: str, max_services: int) -> Iterator[Samp
 def _of_share(plane: DataPlane, share: InstalledShare, me: str) -> Iterator[Sample]:
     key = share.key
     whose = me, key.head, key.tenant, key.service, key.flow
+    if share.stages:
+        yield metrics.SHARE_CARRYING.of(int(me in plane.shares.links.carrying(share)), *whose)
     types = {each.pm.name: each.pm.type for each in share.plan.modules}
     for each in of_share(me, types, inspection.counters_of(plane, share).items()):
         if not each.pm:

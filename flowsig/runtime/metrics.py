@@ -132,6 +132,13 @@ SHARES_LEFT_OUT = _declare(
     "platform",
     "Those beyond max-services, which have no series.",
 )
+SHARE_CARRYING = _declare(
+    "flowstream",
+    "gauge",
+    "service_carrying",
+    _SHARE,
+    "With replicas: 1 if traffic goes through this one.",
+)
 SHARE_SENT = _declare(
     "flowstream",
     "counter",

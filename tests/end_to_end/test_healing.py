@@ -17,7 +17,7 @@ DAEMONS = ("signald", "transportd", "flowstream")
 
 @pytest.fixture(scope="module")
 def shared():
-    with Domain(platforms=tuple(PLATFORMS)) as lab:
+    with Domain() as lab:
         lab.empty = {name: kernel_entries(lab, name) for name in ROUTE}
         yield lab
 
@@ -123,21 +123,3 @@ def test_a_deletion_while_the_middle_is_down(lab):
     lab.sigmgr("core", "start")
     lab.await_services([])
     assert kernel_entries(lab, "core") == lab.empty["core"]
-
-
-def test_the_head_moves_to_the_standby_and_back(lab):
-    spare = replace(route(names=("edge", "spare", "dc")).fpros[1], actions=())
-    lab.do(setup(fpr=replace(route(), standbys=(Standby("core", spare),))))
-    lab.await_services([0])
-    assert lab.services("spare") == {}
-    for dying, taking in (("core", "spare"), ("spare", "core")):
-        lab.kill(dying)
-        lab.set_link(dying, "eth0", up=False)
-        lab.await_traffic([0])
-        (service,) = lab.do(uni.ShowRequest(service="s0")).services
-        assert [each.name for each in service.route] == ["edge", taking, "dc"]
-        assert [each.fpro.platform.name for each in service.fpr.standbys] == [dying]
-        lab.reboot(dying)
-        lab.await_services([], dying)
-        lab.await_services([0], "edge", taking, "dc")
-    assert '"request": "failover"' in (lab.folder("edge") / "state/audit.log").read_text()

@@ -15,7 +15,7 @@ from scapy.layers.vxlan import VXLAN
 from flowsig.nslp import platform_api as api
 from flowstream.programs.tunnels import receiving
 from tests.end_to_end.probes import arrives_intact
-from tests.flowstream.rig import Rig, address, mac, wall
+from tests.flowstream.rig import Rig, address, mac, wait_until, wall
 
 NICS = ("eth0", "eth1")
 MARK = b"a marked payload"
@@ -236,6 +236,24 @@ def test_only_what_must_takes_the_kernels_device(rig):
         assert used == (by_device, rig.way == "device")
         hook = node.do(api.Inspect(generation.key, generation.stamp)).hook
         assert (hook == "xdp") == (rig.way == "xdp")
+
+
+def test_a_silent_tunnel_is_a_fault_until_it_answers_again(rig):
+    def causes():
+        return [each.cause for each in rig.head.do(api.Health()).faults]
+
+    underlay = 6 if rig.way in ("device", "xdp") else 4
+    rig.set_up(underlay=underlay)
+    (session,) = rig.head.controller.plane.shares.links._groups[0].sessions.values()
+    wait_until(lambda: session.answered)
+    near, far = (address(1, host, underlay) for host in (1, 2))
+    rig.head.run(f"ip neighbour replace {far} lladdr {mac(9, 9)} dev eth1")
+    try:
+        wait_until(causes)
+        assert causes() == [f"its tunnel to b ({near} to {far} on eth1) answers no probe"]
+    finally:
+        rig.head.run(f"ip neighbour delete {far} dev eth1")
+    wait_until(lambda: not causes())
 
 
 def test_an_ipsec_policy_is_obeyed_as_soon_as_it_is_there(rig):

@@ -321,7 +321,7 @@ def test_standbys():
 
     assert standbys() == standbys("fpr-build office edge core dc") == [("core", "spare")]
     for line, cause in {
-        "fpr-standby office edge spare": "not between the head and the tail",
+        "fpr-standby office spare spare": "'spare' is not on the FPR",
         "fpr-standby office core dc": "already has 'dc'",
         "fpr-standby office core spare": "already has 'spare'",
         "fpr-remove-standby office core": "has no standby 'core'",

@@ -1,5 +1,6 @@
 """Every file in examples/ runs in its lab, and does to packets what its comments say."""
 
+import re
 import contextlib
 import shutil
 import signal
@@ -94,7 +95,7 @@ def test_standby():
     with lab("standby.svc", "udp/7", "udp/69"):
         assert "spare (standby for core)" in shown()
         on("core", "sigmgr", "stop", "--flush")
-        eventually(lambda: "core (standby for spare)" in shown(), 40)
+        eventually(lambda: re.search(r"spare +active +carrying", shown()), 40)
         assert (reached("udp/7", 10), reached("udp/69", 0.5)) == (SERVER, ())
 
 
