@@ -281,6 +281,7 @@ local OBJECTS = {
         [8] = { "abilities", "Abilities" },
         [9] = { "keys", "PublicKey" },
         [10] = { "mtus", "number" },
+        [11] = { "carrying", "text" },
     },
     Recall = {
         [1] = { "id", "number" },
@@ -334,6 +335,7 @@ local OBJECTS = {
         [4] = { "expectations", "Expected" },
         [5] = { "confined_to", "text" },
         [6] = { "encrypt", "flag" },
+        [7] = { "heartbeat_ms", "number" },
     },
     Owner = {
         [1] = { "booking", "text" },
@@ -358,6 +360,7 @@ local OBJECTS = {
         [9] = { "owner", "Owner" },
         [10] = { "secrets", "bytes" },
         [11] = { "keys", "PublicKey" },
+        [12] = { "stages", "Stage" },
     },
     Premise = {
         [1] = { "platform", "text" },
@@ -381,6 +384,7 @@ local OBJECTS = {
         [1] = { "seals", "flag" },
         [2] = { "encrypts", "flag" },
         [3] = { "keys", "text" },
+        [4] = { "replicates", "flag" },
     },
     Outlet = {
         [1] = { "nic", "text" },
@@ -417,6 +421,7 @@ local OBJECTS = {
         [3] = { "cause", "text" },
         [4] = { "hook", "text" },
         [5] = { "counters", "Counter" },
+        [6] = { "role", "text" },
     },
     TunnelInfo = {
         [1] = { "platform", "text" },
@@ -435,6 +440,7 @@ local OBJECTS = {
     Standby = {
         [1] = { "replaces", "text" },
         [2] = { "fpro", "Fpro" },
+        [3] = { "is_active", "flag" },
     },
     Expected = {
         [1] = { "demand", "text" },
@@ -442,6 +448,10 @@ local OBJECTS = {
         [3] = { "fields", "text" },
         [4] = { "interface", "text" },
         [5] = { "best_effort", "flag" },
+    },
+    Stage = {
+        [1] = { "platforms", "text" },
+        [2] = { "active", "number" },
     },
     DnsName = {
         [1] = { "hostname", "text" },

@@ -3,11 +3,9 @@
 import time
 
 import pytest
-from msgspec.structs import replace
 
 from flowsig.nslp import uni
-from flowsig.nslp.model import Standby
-from tests.end_to_end.domain import LONG, PLATFORMS, ROUTE, Domain, deletion, route, setup
+from tests.end_to_end.domain import LONG, ROUTE, Domain, deletion, setup
 from tests.end_to_end.probes import eventually, kernel_entries
 from tests.end_to_end.steady import Steady
 

@@ -31,7 +31,11 @@ def told(topology, down=(), shaky=(), flags=None):
     """Gives each platform's state. Only the first end of a link need have noticed."""
     for name in topology.places:
         masks = [
-            sum(1 << at for at, far in enumerate(topology.near(name, step)) if (name, far) not in bad)
+            sum(
+                1 << at
+                for at, far in enumerate(topology.near(name, step))
+                if (name, far) not in bad
+            )
             for bad in (set(down), {*down, *shaky})
             for step in (-1, 1, 0)
         ]
@@ -45,7 +49,9 @@ def test_every_platform_takes_the_first_whole_path(clock, seed):
     rng = random.Random(seed)
     route = stages(*(rng.randint(1, 3) for _ in range(rng.randint(2, 4))))
     names = [[each.platform for each in stage] for stage in route]
-    links = [pair for near, far in itertools.pairwise(names) for pair in itertools.product(near, far)]
+    links = [
+        pair for near, far in itertools.pairwise(names) for pair in itertools.product(near, far)
+    ]
     down = [each[:: rng.choice((1, -1))] for each in links if rng.random() < 0.3]
     dead = {frozenset(each) for each in down}
     ways = itertools.product(*names)
@@ -91,7 +97,10 @@ def test_active_replicas_get_even_parts_and_keep_most_of_them(clock):
 
 def test_a_session_counts_misses_and_holds_a_flapping_link_down(clock):
     ends = Endpoint("eth0", ip_address("10.0.0.1"), ip_address("10.0.0.2"))
-    session, numbers = sessions.Session(sessions.Link(0, 1, "b0", sessions.probe_row(ends))), itertools.count(1)
+    session, numbers = (
+        sessions.Session(sessions.Link(0, 1, "b0", sessions.probe_row(ends))),
+        itertools.count(1),
+    )
     session.judge(next(numbers))
     for hold_down in (1, 2, 4):
         # However long the sender was held up, it takes three probes.

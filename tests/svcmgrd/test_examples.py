@@ -1,7 +1,7 @@
 """Every file in examples/ runs in its lab, and does to packets what its comments say."""
 
-import re
 import contextlib
+import re
 import shutil
 import signal
 import subprocess
