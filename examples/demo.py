@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -131,11 +132,11 @@ def demo() -> None:
     print("7. The lab is gone: none of its namespaces or processes is left")
 
 
-def main() -> int:
+def main(show: Callable[[], None]) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: signals.append(number))
     try:
-        demo()
+        show()
     except Failed as error:
         print(f"The demo stopped: {error}", file=sys.stderr)
         return 128 + signals[0] if signals else 1
@@ -143,4 +144,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(demo))

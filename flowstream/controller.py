@@ -21,6 +21,7 @@ from flowsig.runtime.settings import FlowstreamSection, SignaldSection
 from flowsig.text import quoted
 from flowstream import guard, inspection
 from flowstream.dataplane import DataPlane, flush
+from flowstream.ends.keepalived import Keepalived
 from flowstream.host import multicast, protection
 from flowstream.host.network import Endpoint, Network
 from flowstream.host.nftables import NftError
@@ -50,11 +51,12 @@ class Controller:
     def __init__(
         self,
         settings: FlowstreamSection,
+        run_dir: Path,
         signald: SignaldSection | None = None,
         user: str = DEFAULT_USER,
         key_file: Path | None = None,
     ) -> None:
-        self._settings, self._user = settings, user
+        self._settings, self._run_dir, self._user = settings, run_dir, user
         signald = signald or SignaldSection()
         self._control_ports = (signald.service_api_port, signald.sigmgr_api_port)
         self._pool = ClaimPool(settings, self._control_ports)
@@ -74,7 +76,9 @@ class Controller:
     def _start(self) -> DataPlane:
         settings = self._settings
         protect(self.network, settings.protect)
-        plane = DataPlane(settings, self._folder, self.network, self._user, self._keyring)
+        plane = DataPlane(
+            settings, self._folder, self.network, self._user, self._keyring, self._run_dir
+        )
         antispoof.guard_ports(plane.pins[layout.GUARDED], settings.tunnel_port, self._control_ports)
         return plane
 
@@ -135,7 +139,7 @@ class Controller:
             if plane is not None:
                 self._guard.settle(plane)
                 plane.close()
-            remove_all(self._folder, self.network)
+            remove_all(self._folder, self.network, self._run_dir)
             self._guard = guard.Guard(self.network, self._settings.protect)
             return Reply(True)
         if isinstance(request, api.Measure):
@@ -289,7 +293,11 @@ class Controller:
         for endpoint, shares in plane.shares.by_endpoint.items():
             if cause := self._fault(plane, endpoint):
                 causes = dict.fromkeys(shares, cause) | causes
-        if silent := plane.shares.links.faults() | plane.shares.carriers.faults():
+        if (
+            silent := plane.shares.links.faults()
+            | plane.shares.carriers.faults()
+            | plane.shares.ends.faults()
+        ):
             causes = {e: silent[e.number] for e in plane.shares if e.number in silent} | causes
         if failed := counters.failed_captures(plane.pins):
             for share in plane.shares:
@@ -320,8 +328,9 @@ def protect(network: Network, nics: Collection[str]) -> None:
             raise StartError(f"cannot protect {' '.join(nics)}: {error.strerror}") from None
 
 
-def remove_all(folder: PinFolder, network: Network) -> None:
+def remove_all(folder: PinFolder, network: Network, run_dir: Path) -> None:
     """Removes all that Flowsig has put into the kernel."""
+    Keepalived(run_dir).stop()
     flush(folder, network)
     for link in network.links.values():
         multicast.listen_for(network.netlink, link, ())

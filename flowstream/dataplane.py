@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from flowsig.bpf.maps import Map
 from flowsig.bpf.programs import Program
@@ -43,9 +44,10 @@ class DataPlane:
         network: Network,
         user: str,
         keyring: Keyring,
+        run_dir: Path,
     ) -> None:
         self.instance = secrets.token_hex(8)
-        self._user, self._keyring = user, keyring
+        self._user, self._keyring, self._run_dir = user, keyring, run_dir
         self.slow_path: SlowPath
         self.pins = Pins(folder, bool(settings.xdp_nics), settings.connections)
         qdiscs, use_tcx = self.pins[layout.QDISCS], settings.hook != "tc"
@@ -74,6 +76,7 @@ class DataPlane:
         """Closes the descriptors. The objects stay pinned, so services go on forwarding."""
         self.slow_path.close()
         self.shares.links.close()
+        self.shares.ends.close()
         self.shares.appliances.close()
         self.shares.zones.close()
         self.pins.close()
@@ -106,7 +109,14 @@ class DataPlane:
         carriers = Carriers(network, self._keyring)
         try:
             self.shares = Shares(
-                network, self.pins, self.nics, chains, self.slow_path, zones, carriers
+                network,
+                self.pins,
+                self.nics,
+                chains,
+                self.slow_path,
+                zones,
+                carriers,
+                self._run_dir,
             )
         except (Refusal, ValueError) as error:
             raise StartError(

@@ -29,7 +29,9 @@ _MAX_PAUSE = 0.1
 async def serve(this: daemon.Daemon) -> None:
     try:
         own = this.settings
-        controller = Controller(own.flowstream, own.signald, own.sigmgr.user, own.key_file)
+        controller = Controller(
+            own.flowstream, own.sigmgr.run_dir, own.signald, own.sigmgr.user, own.key_file
+        )
     except PermissionError as error:
         raise StartError(f"flowstream needs root: {error}") from None
     except VerifierError as error:
@@ -81,7 +83,7 @@ def _flush(config: str | None) -> None:
             raise StartError(reply.cause) from None
         return
     with contextlib.closing(folder), contextlib.closing(Network()) as network:
-        remove_all(folder, network)
+        remove_all(folder, network, platform.sigmgr.run_dir)
 
 
 def _protect(config: str | None) -> None:

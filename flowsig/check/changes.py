@@ -125,9 +125,8 @@ def _treatment(fpr: Fpr) -> Hashable:
 def _along(fpro: Fpro, course: traffic.Course) -> Iterator[Hashable]:
     def at(interface: str) -> Iterator[Hashable]:
         own = (each for each in fpro.actions if each.interface == interface)
-        return (
-            _effect(each) for each in own if each.kind not in (*INNER_TUNNELS, ActionKind.FORWARD)
-        )
+        idle = (*INNER_TUNNELS, ActionKind.FORWARD, ActionKind.FLOATING)
+        return (_effect(each) for each in own if each.kind not in idle)
 
     pms = {pm.name: pm for pm in fpro.pms}
     yield from at(course.ingress)

@@ -228,6 +228,22 @@ ACTIONS = {
         is_tunnel=True,
         hides_origin=True,
     ),
+    ActionKind.FLOATING: ActionType(
+        {"EXTERNAL-INTERFACE": "interface", "ADDRESS": "address"},
+        "Give a head or a tail an address that moves to its standby, by VRRP",
+        lambda action: f"at {action.address}",
+        "Routers use it as their next hop. The platform's standbys share the action.",
+        key=FileKey(
+            "floating",
+            "With a standby of this head or tail: an address that the replica which carries the "
+            "traffic has; one for each family.",
+            "address",
+        ),
+        has_address=True,
+        is_one_per_family=True,
+        works_at_tunnel=False,
+        not_in_wire="a wire has no address",
+    ),
 }
 
 TUNNELS = frozenset(kind for kind, each in ACTIONS.items() if each.is_tunnel)

@@ -6,7 +6,16 @@ from collections.abc import Iterator
 from flowsig.fpr import protection, standby, traffic
 from flowsig.fpr.actions import ACTIONS
 from flowsig.nslp.model import Action, ActionKind, Direction, Fpr, Fpro, Generation, Pm
-from flowsig.nslp.platform_api import MIXED_ORIGIN, Claim, Encryption, Peer, Replica, Share, Tunnel
+from flowsig.nslp.platform_api import (
+    MIXED_ORIGIN,
+    Claim,
+    Encryption,
+    Peer,
+    Replica,
+    Share,
+    Sibling,
+    Tunnel,
+)
 
 _GET_WHOLE_FRAMES = ("Click", "External")
 
@@ -134,6 +143,15 @@ def _replicas(generation: Generation) -> tuple[tuple[Replica, ...], ...]:
     )
 
 
+def _siblings(fpr: Fpr, position: int) -> Iterator[Sibling]:
+    fpro, sides = fpr.fpros[position], standby.outer_sides(fpr, position)
+    for other in (each.fpro for each in fpr.standbys if each.replaces == fpro.platform.name):
+        for side in sides:
+            own, theirs = ([e for e in f.interfaces if e.direction is side] for f in (fpro, other))
+            for near, far in zip(own, theirs, strict=False):
+                yield Sibling(near.name, other.platform.name, far.address)
+
+
 def _topology(generation: Generation) -> int:
     """Hashes all that decides which path is whole. Every platform of the route gets the same."""
     fpr = generation.fpr
@@ -207,4 +225,5 @@ def share_of(
         stages=_replicas(generation),
         heartbeat_ms=generation.fpr.heartbeat_ms if generation.stages else 0,
         topology=_topology(generation) if generation.stages else 0,
+        siblings=tuple(_siblings(generation.fpr, position)) if generation.stages else (),
     )

@@ -47,6 +47,12 @@ def needs_loading(fpr: Fpr) -> bool:
     return any(each.is_active or each.replaces in ends for each in fpr.standbys)
 
 
+def outer_sides(fpr: Fpr, position: int) -> list[Direction]:
+    """The sides on which a place of the route meets routers, rather than another platform."""
+    ends = {Direction.INGRESS: 0, Direction.EGRESS: len(fpr.fpros) - 1}
+    return [side for side, at in ends.items() if at == position]
+
+
 def role(replica: Standby) -> str:
     """Says in a few words what a replica is for."""
     return f"{'beside' if replica.is_active else 'standby for'} {replica.replaces}"
@@ -77,7 +83,8 @@ def fpro_of(fpr: Fpr, platform: str) -> Fpro:
 def switched(fpr: Fpr, standby: Standby) -> Fpr:
     """Returns the route through a replica.
 
-    The tunnels move to it, and the platform that had them becomes its replica.
+    The tunnels and floating addresses move to it, and the platform that had them becomes its
+    replica.
     """
     name, position = standby.fpro.platform.name, fpr.position(standby.replaces)
     if position is None:
@@ -102,6 +109,9 @@ def switched(fpr: Fpr, standby: Standby) -> Fpr:
         replace(each, interface=new_names.get(each.interface, each.interface))
         for each in old.actions
         if each.kind in _TUNNELS
+    ) + tuple(
+        replace(each, interface=counterpart(each.interface, old, standby.fpro))
+        for each in old.actions_of(ActionKind.FLOATING)
     )
 
     def rejoined(fpro: Fpro) -> Fpro:
@@ -113,7 +123,8 @@ def switched(fpr: Fpr, standby: Standby) -> Fpr:
 
     fpros = [rejoined(e) if abs(at - position) == 1 else e for at, e in enumerate(fpr.fpros)]
     fpros[position] = replace(standby.fpro, actions=standby.fpro.actions + moved)
-    retired = replace(old, actions=tuple(each for each in old.actions if each.kind not in _TUNNELS))
+    kept = (each for each in old.actions if each.kind not in (*_TUNNELS, ActionKind.FLOATING))
+    retired = replace(old, actions=tuple(kept))
     others = (
         replace(each, replaces=name) if each.replaces == standby.replaces else each
         for each in fpr.standbys
@@ -124,13 +135,13 @@ def switched(fpr: Fpr, standby: Standby) -> Fpr:
         fpros=tuple(fpros),
         standbys=(*others, Standby(name, retired, standby.is_active)),
         expectations=tuple(
-            replace(each, interface=_counterpart(each.interface, old, standby.fpro))
+            replace(each, interface=counterpart(each.interface, old, standby.fpro))
             for each in fpr.expectations
         ),
     )
 
 
-def _counterpart(interface: str, old: Fpro, new: Fpro) -> str:
+def counterpart(interface: str, old: Fpro, new: Fpro) -> str:
     """Names the replica's interface that has the same direction and rank, if there is one."""
     for direction in Direction:
         own, theirs = (

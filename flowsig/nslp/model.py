@@ -70,6 +70,7 @@ class ActionKind(StrEnum):
     REDIRECT = "redirect"
     REROUTE = "reroute"
     ATTRACT_DNS = "attract-dns"
+    FLOATING = "floating"
 
 
 class Action(Object, frozen=True):
@@ -85,7 +86,8 @@ class Action(Object, frozen=True):
     pattern: Annotated[str, Tag(6)] = ""
     """Filter and reroute."""
     address: Annotated[str, Tag(7)] = ""
-    """Forward: the next hop. Redirect: the new destination. Border: the tunnel's other end."""
+    """Forward: the next hop. Redirect: the new destination. Border: the tunnel's other end.
+    Floating: the address that moves."""
     port: Annotated[int, Tag(8)] = 0
     """Redirect: the new destination port; 0 keeps the packet's."""
     hostname: Annotated[str, Tag(9)] = ""

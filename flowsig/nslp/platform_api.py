@@ -59,6 +59,14 @@ class Replica(msgspec.Struct, frozen=True):
     """It shares the flows with the other active ones. Else it is a standby."""
 
 
+class Sibling(msgspec.Struct, frozen=True):
+    """Another replica of this head or tail, and its address beside one of the outer interfaces."""
+
+    interface: str
+    platform: str
+    address: str
+
+
 class Claim(msgspec.Struct, frozen=True):
     """An address that a PM of the route stands for, at the interfaces on that side of it."""
 
@@ -101,6 +109,8 @@ class Share(msgspec.Struct, frozen=True):
     """With `stages`: how often to probe."""
     topology: int = 0
     """With `stages`: an even number that all services with the same replicas and links have."""
+    siblings: tuple[Sibling, ...] = ()
+    """With `stages`, at an end. It also has the replicas that lack this generation."""
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, tag_field="op"):

@@ -1,5 +1,6 @@
 """Just enough rtnetlink(7). pyroute2 takes longer over one request than a whole set-up may."""
 
+import contextlib
 import errno
 import os
 import socket
@@ -138,3 +139,14 @@ class Netlink:
                     return answers
                 details = attributes(answer, 4 + _HEADER.size * (answer_kind == _ERROR))
                 raise OSError(-code, text(details.get(_ERROR_TEXT, b"")) or os.strerror(-code))
+
+
+def sample(kind: int, *parts: bytes) -> list[bytes]:
+    """Returns the start of a dump, for a table that may be too long to read."""
+    body = b"".join(parts)
+    with contextlib.closing(Netlink()) as netlink:
+        netlink.socket.send(
+            _HEADER.pack(_HEADER.size + len(body), kind, _DUMP | _REQUEST, 0, 0) + body
+        )
+        found = _messages(netlink.socket.recv(_MAX_READ_BYTES))
+        return [message for each, message in found if each not in (_ERROR, _DONE)]

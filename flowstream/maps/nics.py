@@ -7,6 +7,7 @@ rows, however many services use it.
 import errno
 import logging
 import struct
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -93,6 +94,9 @@ class Nics:
         """The fault of each NIC whose services get no traffic, because another's come first."""
         self._rows = {each: dict(pins[each].items()) for each in (layout.LOCALS, layout.VLANS)}
         self._pinned_claims = dict(pins[layout.CLAIMS].items())
+        self._floating: set[IpAddress] = set()
+        self._muted: set[tuple[str, IpAddress]] = set()
+        self._claims_lock = threading.Lock()
         for link in network.links.values():
             is_own = link.name in OWN_DEVICES or wireguard.is_ours(link)
             if not is_own and hooks.replace(link, pins.nic_dispatcher):
@@ -158,8 +162,28 @@ class Nics:
         nic = self.by_name.get(name)
         row = self._pinned_claims.get(_claim(nic, address)) if nic and is_adopted else None
         if row is not None:
-            return row == b"\1"
-        return not any(address in each.addresses for each in self._network.links.values())
+            return row[0] != layout.SOME_PORTS
+        is_on_host = any(address in each.addresses for each in self._network.links.values())
+        return not is_on_host and address not in self._floating
+
+    def set_floating(self, addresses: set[IpAddress]) -> None:
+        """Counts these as the host's own in advance, so that a takeover waits for no event."""
+        if addresses != self._floating:
+            self._floating = addresses
+            self._write_locals()
+
+    def answers(self, name: str, address: IpAddress) -> bool:
+        """Whether the kernel answers neighbours that ask for the address."""
+        row = self._pins[layout.CLAIMS].get(_claim(self.by_name[name], address))
+        return row == bytes([layout.ANSWERED])
+
+    def mute(self, name: str, address: IpAddress, is_muted: bool) -> None:
+        """Leaves the answers for a claim to another replica, or not. Any thread may call it."""
+        with self._claims_lock:
+            (self._muted.add if is_muted else self._muted.discard)((name, address))
+            nic, table = self.by_name.get(name), self._pins[layout.CLAIMS]
+            if nic and any(table.get(key := _claim(nic, address)) or b""):
+                table[key] = bytes([layout.MUTED if is_muted else layout.ANSWERED])
 
     def claim(self, name: str, address: IpAddress, user: int, is_whole: bool) -> None:
         """Adds a user's claim. Nothing is written until `write_claim` and `follow_claims`."""
@@ -176,10 +200,13 @@ class Nics:
 
     def write_claim(self, name: str, address: IpAddress) -> None:
         nic = self.by_name[name]
-        if users := nic.claimed.get(address):
-            self._pins[layout.CLAIMS][_claim(nic, address)] = bytes([any(users.values())])
-        else:
-            self._pins[layout.CLAIMS].discard(_claim(nic, address))
+        with self._claims_lock:
+            if users := nic.claimed.get(address):
+                whole = layout.MUTED if (name, address) in self._muted else layout.ANSWERED
+                kind = whole if any(users.values()) else layout.SOME_PORTS
+                self._pins[layout.CLAIMS][_claim(nic, address)] = bytes([kind])
+            else:
+                self._pins[layout.CLAIMS].discard(_claim(nic, address))
 
     def follow_claims(self, name: str) -> None:
         self._write_locals()
@@ -190,6 +217,7 @@ class Nics:
         kinds: dict[tuple[IpAddress, int], int]
         kinds = {(each, each.max_prefixlen): layout.CLAIMED_LOCAL for each in claimed}
         kinds |= dict.fromkeys(self._network.own_prefixes, layout.OWN_LOCAL)
+        kinds |= {(each, each.max_prefixlen): layout.OWN_LOCAL for each in self._floating}
         prefixes = set(kinds)
         self._set_rows(layout.LOCALS, {_local(*each): bytes([kinds[each]]) for each in kinds})
         self._pins[layout.MAYBE_LOCAL][u32(0)] = _sixteens(prefixes)

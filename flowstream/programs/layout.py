@@ -442,7 +442,9 @@ OWN_LOCAL, CLAIMED_LOCAL = 1, 2
 MAYBE_LOCAL = Table("fs_maybe_local", TableKind.ARRAY, U32, Array(U8, 2**13), 1)
 """A bit for each IPv4 /16: whether LOCALS has any of it. It saves most packets that look-up."""
 CLAIMS = Table("fs_claims", TableKind.HASH, CLAIM_KEY, U8, 2**16)
-"""The claimed addresses. The value is 1 if the whole address is claimed, and 0 for some ports."""
+"""The claimed addresses, each with one of the values below."""
+SOME_PORTS, ANSWERED, MUTED = range(3)
+"""The last two are for a whole address. It is muted where another replica answers for it."""
 SEEN_CLAIM = Layout(stamp=U64, nic=U32, address=U32)
 SEEN_CLAIMS = Table("fs_seen_claims", TableKind.PER_CPU_ARRAY, U32, SEEN_CLAIM, 2**6)
 """A cache of IPv4 addresses found in CLAIMS. A row's stamp is the sum of the tick and EDITION, so

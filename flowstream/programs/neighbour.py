@@ -48,7 +48,7 @@ def _require_claim(
 ) -> None:
     with b.block():
         key = b.record(layout.CLAIMS.key, nic=nic, family=family, high=high, low=low)
-        b.goto(passes, b.lookup(layout.CLAIMS, key, passes) == 0)
+        b.goto(passes, b.lookup(layout.CLAIMS, key, passes) != layout.ANSWERED)
 
 
 def _arp(b: StageBuilder, number: Place, nic: Place, passes: Label) -> None:

@@ -73,6 +73,8 @@ class Links:
         self._sender: Program = pins.load("fs_prober", tc.generate(probes.sender().statements))
         self.doubts: list[Callable[[Group], Flag]] = []
         """Each says what speaks against this replica. The probes' thread calls them."""
+        self.followers: list[Callable[[Group], None]] = []
+        """The probes' thread calls each of these once a heartbeat, when the path is chosen."""
         for token in list(pins[layout.ANSWERS]):
             pins[layout.ANSWERS].discard(token)
 
@@ -192,6 +194,8 @@ class Links:
             if group.topology:
                 group.topology.announce(self._own_state(group, group.topology))
                 self._publish(group, group.topology)
+                for follow in self.followers:
+                    follow(group)
 
     def _ask(self, group: Group, sessions: Iterable[Session]) -> None:
         size = group.topology.size if group.topology else 0

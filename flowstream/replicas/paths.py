@@ -7,7 +7,7 @@ the others. All apply the same rule to the same states, so they agree with no co
 import hashlib
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from enum import IntFlag
 from functools import lru_cache
 from itertools import cycle, pairwise
@@ -131,7 +131,7 @@ class Topology:
         if judged == self._judged:
             return False
         self._judged = judged
-        if first := self._first_whole_path():
+        if first := self._first_whole_path(self._silent()) or self._first_whole_path():
             best = self._widened(first)
             # A stopped daemon cannot follow, and half a move would break connections.
             concerned = {name for stage in (*best, *self.path) for name in stage}
@@ -157,12 +157,20 @@ class Topology:
                 return False
         return True
 
+    def _silent(self) -> set[str]:
+        """Names the siblings that do not answer, on a route whose one stage has no tunnels."""
+        mask, names = self.states[self.me].beside, self.near(self.me, 0)
+        down = {each for rank, each in enumerate(names) if ~mask >> rank & 1}
+        return down - {self.me} if len(self.stages) == 1 else set()
+
     def _is_whole(self, path: Path) -> bool:
+        if self._silent().intersection(path[0]):
+            return False
         pairs = ((a, b) for near, far in pairwise(path) for a in near for b in far)
         is_cut_off = any(self.states[e].flags & Flag.CUT_OFF for stage in path for e in stage)
         return not is_cut_off and all(self.is_linked(*each) for each in pairs)
 
-    def _first_whole_path(self) -> tuple[str, ...]:
+    def _first_whole_path(self, without: Collection[str] = ()) -> tuple[str, ...]:
         """Finds the path with the fewest replicas that are behind, and then the fewest links that
         are held down. Of equal ones it takes the first in the order written.
         """
@@ -181,7 +189,7 @@ class Topology:
                     for behind, shaky, ranks, names in best
                     if not names or self.is_linked(names[-1], name)
                 ]
-                if ways and not flags & Flag.CUT_OFF:
+                if ways and not flags & Flag.CUT_OFF and name not in without:
                     longer.append(min(ways))
             best = longer
         return min(best)[3] if best else ()

@@ -20,7 +20,7 @@ class Link(NamedTuple):
 
     position: int
     step: int
-    """1 if it leads to the next stage, and -1 if to the one before."""
+    """1 if it leads to the next stage, -1 if to the one before, and 0 if to an end's sibling."""
     platform: str
     row: InterfaceRow
 
@@ -52,6 +52,11 @@ class Session:
         return self._misses < MISSES
 
     @property
+    def is_heard(self) -> bool:
+        """Whether the latest probe was answered."""
+        return bool(self.answered) and not self._misses
+
+    @property
     def is_steady(self) -> bool:
         return self.is_up and time.monotonic() >= self._steady_at
 
@@ -78,4 +83,5 @@ class Session:
         """Tells the operator that the link is down."""
         ends = self.link.row.endpoint
         where = f"{ends.address} to {ends.peer} on {ends.nic}"
-        return f"its tunnel to {self.link.platform} ({where}) answers no probe"
+        kind = "tunnel" if self.link.step else "link"
+        return f"its {kind} to {self.link.platform} ({where}) answers no probe"

@@ -4,11 +4,13 @@ import itertools
 import struct
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.platform_api import Share
 from flowsig.pipeline.errors import Refusal
+from flowstream.ends.roles import Ends
 from flowstream.host.netlink import u32
 from flowstream.host.network import Endpoint, Network
 from flowstream.maps import counters, interfaces
@@ -49,6 +51,7 @@ class Shares:
         slow_path: SlowPath,
         zones: Zones,
         carriers: Carriers,
+        run_dir: Path,
     ) -> None:
         self.zones, self.carriers = zones, carriers
         self._network, self._pins, self._nics = network, pins, nics
@@ -68,13 +71,16 @@ class Shares:
         self._interfaces = interfaces.SharedInterfaces(cached)
         self._antispoof = AntispoofSets(pins[layout.ANTISPOOF])
         self._paths: dict[Endpoint, interfaces.Path] = {}
-        self.links = Links(pins)
+        self.links, self.ends = Links(pins), Ends(network, nics, run_dir)
+        self.links.doubts.append(self.ends.doubt)
+        self.links.followers.append(self.ends.follow)
         self._echoes, self._echo_rows = RefCounter(), dict[bytes, bytes]()
         found = self.documents.recover()
         self._numbers = itertools.count(max((number for number, _ in found), default=0) + 1)
         self._openings = itertools.count(max((opened for _, opened in found), default=0) + 1)
         self._adopt(found)
         carriers.finish_adopting()
+        self.ends.finish_adopting()
 
     def __iter__(self) -> Iterator[InstalledShare]:
         return (each for stamps in self.by_key.values() for each in stamps.values())
@@ -151,12 +157,17 @@ class Shares:
         for claim in (*share.claims, *share.hairpins):
             self._claims.release(claim, holder)
             self._nics.unclaim(claim.nic, claim.address, holder)
+        self.ends.release(holder)
         self.links.release(share)
         for link in share.links:
             self._interfaces.release(link.for_probes, holder)
             if self._echoes.release(ends := interfaces.ends_key(link.row.endpoint, 0), holder):
                 self._echo_rows.pop(ends, None)
                 pins[layout.MORE_TUNNELS].discard(ends)
+            if not link.step:
+                _drop(self.by_endpoint, link.row.endpoint, share)
+                if link.row.endpoint not in self.by_endpoint:
+                    self._paths.pop(link.row.endpoint, None)
         for position, row in share.rows():
             number, endpoint = share.tunnel_ids[position], row.endpoint
             if number is not None and row.rank:
@@ -273,7 +284,9 @@ class Shares:
                     share.entries.append(entry)
             except Refusal as error:
                 raise Refusal(f"{interface.title} ({interface.nic}): {error}") from None
-        for endpoint in (each.row.endpoint for each in share.links if each.row.rank):
+        for endpoint in (
+            each.row.endpoint for each in share.links if each.row.rank or not each.step
+        ):
             self.by_endpoint.setdefault(endpoint, {})[share] = None
             self._nics.take_for_tunnel(endpoint, holder)
         for claim in share.claims:
@@ -281,6 +294,7 @@ class Shares:
         for claim in share.hairpins:
             self._nics.claim(claim.nic, claim.address, holder, is_whole=False)
         self.appliances.reserve(share)
+        self.ends.take(holder, share.key, share.end)
 
     def _write(self, share: InstalledShare, earlier: InstalledShare | None) -> None:
         """Loads the chain and writes the share's rows. Its matches stay shut until `activate`."""
@@ -333,6 +347,8 @@ class Shares:
         """Has the kernel answer the probes that come by this link."""
         key = interfaces.ends_key(wanted.endpoint, 0)
         self._echoes.take(key, holder)
+        if wanted.endpoint not in self._paths:
+            self._paths[wanted.endpoint] = self._nics.path(wanted.endpoint)
         row = self._interfaces.write(wanted, holder, self._paths[wanted.endpoint])
         if self._echo_rows.get(key) != row:
             way_back = layout.INTERFACE_KEY.unpack(wanted.key)

@@ -17,6 +17,7 @@ from flowsig.pipeline.antispoof import AntispoofSet, antispoof_set_at
 from flowsig.pipeline.errors import Refusal
 from flowsig.pipeline.ingress import Claim, IngressMatches, IsWhole
 from flowsig.pipeline.plan import Plan, plan_of
+from flowstream.ends.roles import EndShare
 from flowstream.host.network import Carrier, Endpoint, IpAddress
 from flowstream.maps import interfaces
 from flowstream.maps.classifier import Entry
@@ -26,12 +27,13 @@ from flowstream.programs.layout import DispatchFlag
 from flowstream.replicas.links import choice_of
 from flowstream.replicas.paths import MAX_MEMBERS
 from flowstream.replicas.sessions import Link
+from flowstream.shares.end import end_of, floating_addresses, sibling_links
 from flowstream.wireguard.carriers import EncryptedTunnel, encrypted
 
 
 @dataclass(slots=True, eq=False)
 class InstalledShare:
-    """One share. `draft_of` sets the fields up to `topology`, and the installer the rest."""
+    """One share. `draft_of` sets the fields up to `end`, and the installer the rest."""
 
     key: ServiceKey
     stamp: int
@@ -60,6 +62,7 @@ class InstalledShare:
     stages: tuple[tuple[Replica, ...], ...]
     heartbeat_ms: int
     topology: int
+    end: EndShare | None
     program: int = 0
     program_key: Hashable = None
     own_tables: dict[str, str] = field(default_factory=dict)
@@ -124,7 +127,8 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
     if sorted(wanted) != sorted(each.interface for each in share.tunnels):
         raise Refusal("the share's tunnels are not those of its actions")
     ends = [tunnels[each.name] if each.is_tunnel else None for each in plan.interfaces]
-    ingress = IngressMatches(share, plan, is_whole)
+    floating = floating_addresses(share)
+    ingress = IngressMatches(share, plan, lambda nic, at: at not in floating and is_whole(nic, at))
     whole = [each.address for each in ingress.claims if each.ports is None]
     pairs = zip(plan.interfaces, ends, strict=True)
     carried = [encrypted(end, str(each.address)) if end else None for each, end in pairs]
@@ -166,6 +170,8 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
                 carried.append(other)
             links.append(Link(position, 1 if row.is_egress else -1, peer.platform, row))
     _check_stages(share, links)
+    as_end = end_of(share, plan, ingress.claims)
+    links += sibling_links(share, plan)
     return InstalledShare(
         share.key,
         share.stamp,
@@ -189,6 +195,7 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
         share.stages,
         share.heartbeat_ms * bool(share.stages),
         share.topology * bool(share.stages),
+        as_end,
     )
 
 
@@ -206,7 +213,7 @@ def _check_stages(share: Share, links: list[Link]) -> None:
     }
     own = places.get(share.fpro.platform.name)
     if not share.stages:
-        is_sound = not any(each.row.rank for each in links)
+        is_sound = not (share.siblings or any(each.row.rank for each in links))
     else:
         is_sized = all(0 < len(each) <= MAX_REPLICAS for each in share.stages)
         is_timed = share.heartbeat_ms in HEARTBEATS_MS and share.topology in range(2, 2**63, 2)

@@ -5,10 +5,8 @@
 
 import base64
 import errno
-import os
 import re
 import socket
-import subprocess
 import time
 from ipaddress import IPv4Address
 from typing import NamedTuple
@@ -16,6 +14,7 @@ from typing import NamedTuple
 from flowsig.pipeline.errors import Refusal
 from flowsig.text import address_and_port
 from flowstream.host import netlink as nl
+from flowstream.host.commands import run, start_daemon
 from flowstream.host.network import (
     IFLA_IFNAME,
     IFLA_LINKINFO,
@@ -35,14 +34,9 @@ _NAME = re.compile("flowsig-[0-9a-f]{7}")
 _MTU = 9200
 """The programs keep to the path's MTU. What they let pass in spite of it goes in fragments."""
 _IFLA_TXQLEN, _QUEUE_LENGTH = 13, 4096
-_COMMAND_SECONDS = 3.0
 _PORT_SECONDS = 1.0
 _UNIT_PROPERTIES = (
-    "Type=forking",
     "CapabilityBoundingSet=CAP_NET_ADMIN",
-    "NoNewPrivileges=yes",
-    "ProtectSystem=strict",
-    "ProtectHome=yes",
     "RuntimeDirectory=wireguard",
     "RuntimeDirectoryPreserve=yes",
 )
@@ -87,8 +81,8 @@ def is_ours(link: Link | None) -> bool:
 
 def new_key_pair() -> tuple[str, str]:
     """Returns a private key and its public key."""
-    private = _run("wg", "genkey").strip()
-    return private, _run("wg", "pubkey", given=private).strip()
+    private = run("wg", "genkey").strip()
+    return private, run("wg", "pubkey", given=private).strip()
 
 
 def is_free(port: int) -> bool:
@@ -139,14 +133,8 @@ def make_in_kernel(network: Network, name: str) -> bool:
 
 
 def _start_wireguard_go(name: str) -> None:
-    """Starts it so that it outlives sigmgr. systemd ends all of a unit, so it gets its own."""
-    command = ["wireguard-go", name]
-    if "INVOCATION_ID" in os.environ and os.path.isdir("/run/systemd/system"):
-        properties = (*_UNIT_PROPERTIES, f"NetworkNamespacePath=/proc/{os.getpid()}/ns/net")
-        options = ("--quiet", "--collect", f"--description=Flowsig's WireGuard device {name}")
-        command = ["systemd-run", *options, *(f"--property={e}" for e in properties), *command]
     try:
-        _run(*command)
+        start_daemon(("wireguard-go", name), f"Flowsig's WireGuard device {name}", _UNIT_PROPERTIES)
     except Refusal as error:
         raise Refusal(f"the kernel has no WireGuard, and {error}") from None
 
@@ -177,19 +165,17 @@ def remove_all(network: Network) -> None:
 
 
 def status(name: str) -> Status:
-    own, *peers = (line.split("\t") for line in _run("wg", "show", name, "dump").splitlines())
+    own, *peers = (line.split("\t") for line in run("wg", "show", name, "dump").splitlines())
     return Status(own[1], int(own[2]), {each[0]: int(each[4]) for each in peers})
 
 
 def set_key(name: str, private_key: str, port: int) -> None:
-    _run(
-        "wg", "set", name, "listen-port", str(port), "private-key", "/dev/stdin", given=private_key
-    )
+    run("wg", "set", name, "listen-port", str(port), "private-key", "/dev/stdin", given=private_key)
 
 
 def add_peer(name: str, key: str, remote: Remote) -> None:
     """Adds a peer, or moves it. For a new one, the keepalive starts a handshake at once."""
-    _run(
+    run(
         *("wg", "set", name, "peer", key, "endpoint", address_and_port(*remote)),
         *("allowed-ips", f"{inner_address(key)}/32"),
         *("persistent-keepalive", str(KEEPALIVE_SECONDS)),
@@ -197,28 +183,4 @@ def add_peer(name: str, key: str, remote: Remote) -> None:
 
 
 def remove_peer(name: str, key: str) -> None:
-    _run("wg", "set", name, "peer", key, "remove")
-
-
-def _run(*command: str, given: str = "") -> str:
-    try:
-        done = subprocess.run(
-            command,
-            input=given,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_COMMAND_SECONDS,
-            start_new_session=True,
-            # With LOG_LEVEL, wireguard-go would keep our pipes open.
-            env={name: each for name, each in os.environ.items() if name in ("PATH", "LANG")},
-        )
-    except FileNotFoundError:
-        package = "wireguard-tools" if command[0] == "wg" else command[0]
-        raise Refusal(f"there is no `{command[0]}`; install {package}") from None
-    except subprocess.TimeoutExpired:
-        raise Refusal(f"`{command[0]}` did not end within {_COMMAND_SECONDS:g} s") from None
-    if done.returncode:
-        said = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
-        raise Refusal(f"`{command[0]}` failed: {said or done.returncode}")
-    return done.stdout
+    run("wg", "set", name, "peer", key, "remove")

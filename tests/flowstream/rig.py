@@ -110,7 +110,8 @@ class Node:
         self.settings |= settings
         with self.inside():
             settings = FlowstreamSection(pin_dir=self.pin_dir, **self.settings)
-            self.controller = Controller(settings, key_file=self.key_file)
+            run_dir = self.pin_dir.with_suffix(".run")
+            self.controller = Controller(settings, run_dir, key_file=self.key_file)
 
     def stop(self):
         with self.inside():

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from flowlab import variants
 from flowlab.record import BadInput, LabNode, Nic, Route
 from flowsig.fpr.actions import INNER_TUNNELS
+from flowsig.fpr.standby import outer_sides
+from flowsig.fpr.traffic import actions_at
 from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Interface, Platform
 from flowsig.pm.module import Module, PmError
@@ -37,6 +39,7 @@ class _End(NamedTuple):
     nic: str
     address: str
     """It is empty if the file gives no address that a NIC can have."""
+    floating: tuple[str, ...] = ()
 
 
 class _EdgeHost(NamedTuple):
@@ -147,6 +150,7 @@ class _Planner:
                     self._address_on(node, name, version)
         for fpr in self._fprs:
             self._add_tunnels(fpr)
+            self._add_siblings(fpr)
         for fpr in self._fprs:
             self._add_edges(fpr)
         for fpr in self._fprs:
@@ -199,7 +203,12 @@ class _Planner:
         """Returns these interfaces as ends of links, except those that the lab leaves out."""
         node = self._platforms.get(fpro.platform.name)
         return [
-            _End(node, each.nic, each.address if _usable(each.address) else "")
+            _End(
+                node,
+                each.nic,
+                each.address if _usable(each.address) else "",
+                tuple(e.address for e in actions_at(fpro, ActionKind.FLOATING, each.name)),
+            )
             for each in interfaces
             if node is not None and _NIC_NAME.fullmatch(each.nic)
         ]
@@ -254,6 +263,15 @@ class _Planner:
             )
             for leaving, arriving in pairs or [gap]:
                 for near, far in product(self._ends(before, leaving), self._ends(after, arriving)):
+                    self._link(near, far)
+
+    def _add_siblings(self, fpr: Fpr) -> None:
+        """Puts the outer interfaces of an end's replicas on one segment."""
+        for position, fpro in enumerate(fpr.fpros):
+            others = (each.fpro for each in fpr.standbys if each.replaces == fpro.platform.name)
+            for other, side in product(others, outer_sides(fpr, position)):
+                own, theirs = (self._ends(e, _open_interfaces(e, side)) for e in (fpro, other))
+                for near, far in zip(own, theirs, strict=False):
                     self._link(near, far)
 
     def _add_edges(self, fpr: Fpr) -> None:
@@ -313,6 +331,7 @@ class _Planner:
                 if address.network.num_addresses > 1:
                     range_ = str(address.network)
                     end.node.routes.append(Route(range_, end.nic, gateway, own.address))
+                gateway = next((e for e in end.floating if _version(e) == version), gateway)
             self._route(own, gateway)
             host.node.routes.append(Route(_EVERYWHERE[version], name, own.address, gateway))
         return name

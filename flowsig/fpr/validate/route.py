@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from flowsig.fpr import protection, standby, traffic
 from flowsig.fpr.errors import InvalidFpr
 from flowsig.fpr.validate.actions import check_actions, check_link
+from flowsig.fpr.validate.ends import check_ends, check_floating
 from flowsig.fpr.validate.objects import (
     all_interfaces,
     by_name,
@@ -83,6 +84,7 @@ def _validate_expectations(fpr: Fpr) -> None:
 
 def _validate_standbys(fpr: Fpr) -> None:
     by_name("platform", (*fpr.platforms, *(each.fpro.platform for each in fpr.standbys)))
+    check_ends(fpr)
     for each in fpr.standbys:
         moved = replace(standby.switched(fpr, each), standbys=())
         validate(moved)
@@ -159,6 +161,7 @@ def _check_fpro(fpro: Fpro) -> None:
         for pm in fpro.pms:
             check_pm(pm)
         check_actions(fpro)
+        check_floating(fpro)
         if not _unwired(fpro):
             Wiring(fpro).check()
     except InvalidFpr as error:

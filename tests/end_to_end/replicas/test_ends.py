@@ -1,0 +1,298 @@
+"""Replicas of a head and a tail, with real keepalived and cables that are cut in silence."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from flowlab import network, record
+from tests.end_to_end.probes import eventually
+from tests.lab import SERVER, SERVER6, Lab
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+PAIR, CHAIN = ((EXAMPLES / f"redundant-{e}.toml").read_text() for e in ("pair", "ends"))
+INSIDE, OUTSIDE = {"10.10.0.1", "fd00:10::1"}, {"10.10.1.1", "fd00:11::1"}
+CLAIMED = "203.0.113.7"
+PATIENCE = 20
+CALM = "heartbeat = '60ms'\n"
+"""Other tests may hold the whole machine up for longer than three usual heartbeats."""
+
+ONLY_IP6 = """
+service = "office"
+[platform.left]
+address = "192.0.2.11"
+in  = { nic = "lan0", address = "fd00:10::2", floating = "fd00:10::1" }
+out = { nic = "wan0", address = "fd00:11::2", floating = "fd00:11::1" }
+[platform.right]
+address = "192.0.2.12"
+in  = "lan0 fd00:10::3"
+out = "wan0 fd00:11::3"
+standby-for = "left"
+"""
+
+
+class Redundant(Lab):
+    def __init__(self, folder, text, *options):
+        self.file, self.text = folder / "service.toml", CALM + text
+        self.file.write_text(self.text)
+        super().__init__(self.file, *options)
+
+    def __enter__(self):
+        super().__enter__()
+        self.platforms = [name for name, e in record.load(self.name).nodes.items() if e.is_platform]
+        self.listener = self.socket("server", socket.AF_INET6, timeout=PATIENCE)
+        self.listener.bind(("::", 80))
+        self.listener.listen()
+        return self
+
+    def __exit__(self, failure, *rest):
+        logs = [(self.folder(e) / "log/flowstream.log").read_text() for e in self.platforms]
+        super().__exit__(failure, *rest)
+        assert not any("Traceback" in each for each in logs), logs
+
+    def apply(self, more="", text=None, check=True):
+        self.file.write_text((text or self.text) + more)
+        return self.exec("operator", "svcmgrd", "apply", self.file, check=check)
+
+    def refusal(self, more="", text=None):
+        done = self.apply(more, text, check=False)
+        assert done.returncode
+        return done.stdout + done.stderr
+
+    def cut(self, node, *nics, is_cut=True):
+        lab = record.load(self.name)
+        self.call(node, network.set_cut, lab, lab.node(node), nics, is_cut)
+
+    def mend(self, node):
+        self.cut(node, is_cut=False)
+
+    def floating(self, node):
+        links = json.loads(self.exec(node, "ip", "-json", "address").stdout)
+        return {e["local"] for link in links for e in link["addr_info"]} & (INSIDE | OUTSIDE)
+
+    def await_holders(self, **wanted):
+        """Until each of these nodes has just these floating addresses."""
+        eventually(lambda: all(self.floating(n) == set(e) for n, e in wanted.items()), PATIENCE)
+
+    def await_pair(self, carrier):
+        self.await_holders(**{"left": (), "right": ()} | {carrier: INSIDE | OUTSIDE})
+
+    def keepalived(self, node):
+        """The id of its main process, or None."""
+        lab = record.load(self.name)
+        with contextlib.suppress(OSError):
+            pid = int((lab.memory(lab.node(node)) / "run/keepalived/main.pid").read_text())
+            return pid if Path(f"/proc/{pid}/cmdline").read_bytes() else None
+
+    def connect(self, address=SERVER):
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        near = self.socket("client", family, timeout=PATIENCE)
+        near.connect((address, 80))
+        far = self.listener.accept()[0]
+        far.settimeout(PATIENCE)
+        self._sockets.append(far)
+        return near, far
+
+    def neighbour(self, node, address):
+        found = json.loads(self.exec(node, "ip", "-json", "neighbour", "show", address).stdout)
+        return found[0].get("lladdr") if found else None
+
+    def mac(self, node, nic):
+        return record.load(self.name).node(node).nics[nic].mac
+
+
+def assert_alive(*connections):
+    for near, far in connections:
+        for sender, receiver in ((near, far), (far, near)):
+            sender.sendall(b"alive")
+            assert receiver.recv(16) == b"alive"
+
+
+def nat(address):
+    return f'[pm.nat]\ntype = "NAT"\nconfig = "ADDRESS {address}, PORTS 20000-29999"\n'
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    claims = (f"claim-addresses={CLAIMED}", "claim-ports=20000-29999")
+    options = (f"--set=flowstream.{each}" for each in claims)
+    with Redundant(tmp_path_factory.mktemp("pair"), PAIR, *options) as made:
+        yield made
+
+
+@pytest.fixture
+def pair(lab):
+    lab.apply()
+    lab.await_pair("left")
+    yield lab
+    lab.mend("left")
+    lab.mend("right")
+
+
+def test_connections_outlive_each_host_in_turn(pair):
+    connections = pair.connect(SERVER), pair.connect(SERVER6)
+    pair.cut("left")
+    pair.await_holders(right=INSIDE | OUTSIDE)
+    assert_alive(*connections)
+    with pytest.raises(TimeoutError):
+        pair.socket("client", timeout=0.2).connect((SERVER, 23))
+    pair.mend("left")
+    pair.await_pair("left")
+    pair.cut("right")
+    assert_alive(*connections, pair.connect())
+
+
+@pytest.mark.parametrize("nic", ["lan0", pytest.param("wan0", marks=pytest.mark.long)])
+def test_one_cut_cable_moves_all_addresses(pair, nic):
+    connection = pair.connect()
+    pair.cut("left", nic)
+    pair.await_pair("right")
+    assert_alive(connection)
+
+    def shown():
+        return pair.exec("operator", "svcmgrd", "--json", "service-show", "office").stdout
+
+    eventually(lambda: f"{nic} is cut off" in shown(), PATIENCE)
+
+
+def test_a_standby_with_a_cut_cable_takes_nothing(pair):
+    connection = pair.connect()
+    pair.cut("right", "lan0")
+    log = pair.folder("right") / "log/flowstream.log"
+    eventually(lambda: log.read_text().rstrip().endswith("priority 0"), PATIENCE)
+    pair.await_pair("left")
+    assert_alive(connection)
+
+
+def test_stopped_daemons_cause_no_failover(pair):
+    connection, before = pair.connect(), pair.keepalived("left")
+    events = pair.file.with_name("events")
+    with open(events, "w") as output:
+        watchers = [
+            pair.popen(e, "ip", "monitor", "address", stdout=output) for e in pair.platforms
+        ]
+    pair.exec("left", "sigmgr", "stop")
+    time.sleep(1.2)
+    assert_alive(connection)
+    pair.exec("left", "sigmgr", "start")
+    time.sleep(0.5)
+    for each in watchers:
+        each.terminate()
+    assert "inet" not in events.read_text()
+    assert pair.keepalived("left") == before
+    assert pair.floating("left") == INSIDE | OUTSIDE
+
+
+def test_only_the_carrying_replica_answers_for_a_claimed_address(pair):
+    pair.exec("server", "ip", "route", "add", CLAIMED, "dev", "eth0")
+    pair.apply(nat(CLAIMED))
+    assert pair.connect()[1].getpeername()[0].endswith(CLAIMED)
+    # The kernel would keep only the first answer, so the test asks by itself.
+    asker = pair.socket("server", socket.AF_PACKET, socket.SOCK_DGRAM, timeout=0.3)
+    asker.bind(("eth0", 0x0806))
+    own = asker.getsockname()[4] + socket.inet_aton(SERVER)
+    question = bytes.fromhex("0001080006040001") + own + bytes(6) + socket.inet_aton(CLAIMED)
+    asker.sendto(question, ("eth0", 0x0806, 0, 0, b"\xff" * 6))
+    answers = set()
+    with contextlib.suppress(TimeoutError):
+        for _ in range(100):
+            arp = asker.recv(64)
+            answers |= {arp[8:14].hex(":")} if arp[14:18] == socket.inet_aton(CLAIMED) else set()
+    assert answers == {pair.mac("left", "wan0")}
+    pair.cut("left")
+    # Nothing is sent meanwhile, so only an announcement can change the entry.
+    eventually(lambda: pair.neighbour("server", CLAIMED) == pair.mac("right", "wan0"), 4)
+    assert_alive(pair.connect())
+
+
+@pytest.mark.long
+def test_a_nat_can_use_the_floating_address(pair):
+    pair.apply(nat("10.10.1.1"))
+    assert pair.connect()[1].getpeername()[0].endswith("10.10.1.1")
+    pair.cut("left")
+    pair.await_holders(right=INSIDE | OUTSIDE)
+    assert_alive(pair.connect())
+
+
+def test_what_no_replica_could_take_over_is_refused(pair):
+    assert "10.10.1.2 is this host's own, so no other replica" in pair.refusal(nat("10.10.1.2"))
+    own = pair.text.replace('"10.10.0.1"', '"192.0.2.12"')
+    assert "192.0.2.12 is this host's own address, so it cannot float" in pair.refusal(text=own)
+    pair.await_pair("left")
+    assert_alive(pair.connect())
+
+
+@pytest.mark.long
+def test_a_keepalived_that_died_is_started_again(pair):
+    before = pair.keepalived("left")
+    os.kill(before, signal.SIGKILL)
+    eventually(lambda: pair.keepalived("left") not in (None, before), PATIENCE)
+    pair.await_pair("left")
+
+
+@pytest.mark.long
+def test_a_replica_that_missed_an_update_does_not_take_over(pair):
+    pair.cut("right")
+    pair.apply(text=pair.text.replace("port 23", "port 24"))
+    pair.cut("right", "lan0", "wan0", is_cut=False)
+    time.sleep(3)
+    assert (pair.floating("left"), pair.floating("right")) == (INSIDE | OUTSIDE, set())
+
+
+@pytest.mark.long
+def test_a_pair_comes_back_after_a_power_cut(pair):
+    pair.reboot("--all")
+    pair.await_pair("left")
+    assert_alive(pair.connect())
+
+
+def test_keepalived_ends_with_a_flush_or_the_last_service(pair):
+    pair.exec("right", "sigmgr", "stop", "--flush")
+    assert pair.keepalived("right") is None
+    pair.exec("operator", "svcmgrd", "delete", pair.file, check=False)
+    eventually(lambda: pair.keepalived("left") is None, PATIENCE)
+    pair.await_holders(left=(), right=())
+
+
+@pytest.mark.long
+def test_both_ends_of_a_chain_fail_over(tmp_path):
+    inside, outside = {"10.10.0.1"}, {"10.10.1.1"}
+    usual = {"edge": inside, "edge2": (), "dc": outside, "dc2": ()}
+    with Redundant(tmp_path, CHAIN) as chain:
+        chain.apply()
+        chain.await_holders(**usual)
+        connection = chain.connect()
+        for node in ("edge", "dc"):
+            for nics in (["lan0"], ["wan0"], []):
+                chain.cut(node, *nics)
+                gone = {node: ()} if nics else {}
+                chain.await_holders(**gone, **{f"{node}2": usual[node]})
+                assert_alive(connection)
+                chain.mend(node)
+                chain.await_holders(**usual)
+
+
+@pytest.mark.long
+def test_a_cut_cable_is_found_by_neighbour_discovery(tmp_path):
+    addresses = {"fd00:10::1", "fd00:11::1"}
+    with Redundant(tmp_path, ONLY_IP6) as pair:
+        pair.apply()
+        pair.await_holders(left=addresses, right=())
+        connection = pair.connect(SERVER6)
+        pair.cut("left", "wan0")
+        pair.await_holders(left=(), right=addresses)
+        assert_alive(connection)
+
+
+@pytest.mark.long
+def test_the_demo_keeps_its_download():
+    command = [sys.executable, EXAMPLES / "demo_failover.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "dc2 is back" in done.stdout, done.stdout + done.stderr
