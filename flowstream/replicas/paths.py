@@ -158,13 +158,18 @@ class Topology:
         return True
 
     def _silent(self) -> set[str]:
-        """Names the siblings that do not answer, on a route whose one stage has no tunnels."""
-        mask, names = self.states[self.me].beside, self.near(self.me, 0)
-        down = {each for rank, each in enumerate(names) if ~mask >> rank & 1}
-        return down - {self.me} if len(self.stages) == 1 else set()
+        """Names those that no link leads to. Two that die together still seem to be linked."""
+        silent, reached = set(self.places) - {self.me}, [self.me]
+        for name in reached:
+            for step, mask in zip((-1, 1, 0), self.states[name][1:4], strict=True):
+                near = (each for rank, each in enumerate(self.near(name, step)) if mask >> rank & 1)
+                found = silent.intersection(near)
+                silent -= found
+                reached += found
+        return silent
 
     def _is_whole(self, path: Path) -> bool:
-        if self._silent().intersection(path[0]):
+        if self._silent().intersection(name for stage in path for name in stage):
             return False
         pairs = ((a, b) for near, far in pairwise(path) for a in near for b in far)
         is_cut_off = any(self.states[e].flags & Flag.CUT_OFF for stage in path for e in stage)

@@ -71,6 +71,12 @@ def test_what_speaks_against_a_replica(clock):
     assert middle(flags={"b0": Flag.CUT_OFF, "b1": Flag.BEHIND}) == ("b1",)
 
 
+def test_two_neighbours_may_die_together(clock):
+    down = [("a1", "b0"), ("b1", "a0"), ("a1", "a0"), ("b1", "b0")]
+    for me in ("a1", "b1"):
+        assert told(Topology(stages(2, 2), me), down).carrying == ("a1", "b1")
+
+
 def test_traffic_moves_back_only_if_every_daemon_can_follow(clock):
     topology = told(Topology(stages(1, 2, 1), "a0"), [("a0", "b0")])
     clock.return_value += 2 * paths.STALLED_AFTER

@@ -284,7 +284,7 @@ def test_survey_finds_routes_that_are_unsent_or_erased(tmp_path):
         ("fpr-build office edge ", "", ["core", "dc", "edge"]),
         ("action-filter f ", "", ["core-in", "dc-in", "edge-in"]),
         ("interface-add external x eth0 ", "F", ["FromNetFront"]),
-        ("help ", "fpr-b", ["fpr-build"]),
+        ("help ", "fpr-bu", ["fpr-build"]),
         ("service-processing ", f"{ROOT}/examp", [f"{ROOT}/examples/"]),
         ("fpr-create x ", "", []),
         ("nonsense ", "", []),
