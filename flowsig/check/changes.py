@@ -1,12 +1,14 @@
 """What a request changes. A new refusal applies only to that, so stored services go on."""
 
 from collections.abc import Hashable, Iterator
+from functools import reduce
 from ipaddress import ip_address
+from itertools import islice
 
 from flowsig import pattern
 from flowsig.fpr import protection, traffic
 from flowsig.fpr.actions import INNER_TUNNELS
-from flowsig.fpr.standby import fpro_of, switched
+from flowsig.fpr.standby import MAX_MIXTURES, fpro_of, mixtures, switched
 from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import Action, ActionKind, Direction, Expected, Fpr, Fpro, Pm
 from flowsig.nslp.premise import Premise, PremiseKind
@@ -30,6 +32,11 @@ def refusal(fpr: Fpr, current: Fpr | None) -> str:
     for place, text in _patterns(fpr):
         if text not in known and (cause := pitfall(text)):
             return f"{place} {quoted(text)}: {cause}"
+    if list(islice(mixtures(fpr), MAX_MIXTURES, MAX_MIXTURES + 1)):
+        return (
+            f"its replicas differ so much that over {MAX_MIXTURES} routes would need checking; "
+            "let more of them run their platforms' own PMs"
+        )
     return _unshared(fpr) or protection.unstated_border(fpr, current)
 
 
@@ -106,7 +113,8 @@ def _kept(fpr: Fpr, current: Fpr) -> tuple[Expected, ...]:
 
 
 def _treatments(fpr: Fpr) -> set[Hashable]:
-    return {_treatment(each) for each in (fpr, *(switched(fpr, s) for s in fpr.standbys))}
+    others = (reduce(switched, each, fpr) for each in islice(mixtures(fpr), MAX_MIXTURES))
+    return {_treatment(each) for each in (fpr, *others)}
 
 
 def _treatment(fpr: Fpr) -> Hashable:

@@ -1,6 +1,8 @@
 """Puts the questions of `flowcheck`, `svcmgrd` and the daemons to a network or to routes."""
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import reduce
+from itertools import islice
 
 from flowsig.check import changes
 from flowsig.check.findings import Budget, Check, Expectation, Finding, Verdict
@@ -8,7 +10,7 @@ from flowsig.check.model.from_fpr import Service, network_of
 from flowsig.check.model.network import BuildError, Edge, Network, Origin
 from flowsig.check.packets.text import parse_packet
 from flowsig.check.trace import Trace, Tracer
-from flowsig.fpr.standby import switched
+from flowsig.fpr.standby import MAX_MIXTURES, mixtures, switched
 from flowsig.nslp.model import Expected
 from flowsig.text import quoted, suggestion
 
@@ -33,7 +35,7 @@ def examine(
     more: Sequence[Expectation] = (),
     before: Network | None = None,
 ) -> list[Finding]:
-    """Checks services, and their expectations with each standby too. `more` is expected of all."""
+    """Checks services, and expectations through their replicas too. `more` is expected of all."""
     own = [each for service in services for each in stated(service)]
     expectations = [*own, *more]
     findings = ask(network_of(services), expectations, checks, budget, before)
@@ -43,12 +45,15 @@ def examine(
         if not is_told and (cause := changes.refusal(service.fpr, None)):
             findings.append(Finding(Check.RULES, Verdict.VIOLATED, cause, service.name))
     for service in services if Check.EXPECT in checks else ():
-        names = {each.name for fpro in service.fpr.fpros for each in fpro.interfaces}
-        given = (each for each in more if not each.edge or each.edge in names)
-        expectations = [*stated(service), *given]
-        for standby in service.fpr.standbys if expectations else ():
-            network = network_of([service._replace(fpr=switched(service.fpr, standby))])
-            where = f"with {standby.fpro.platform.name} in place of {standby.replaces}, "
+        for replicas in islice(mixtures(service.fpr), MAX_MIXTURES):
+            other = service._replace(fpr=reduce(switched, replicas, service.fpr))
+            names = {each.name for fpro in other.fpr.fpros for each in fpro.interfaces}
+            given = (each for each in more if not each.edge or each.edge in names)
+            if not (expectations := [*stated(other), *given]):
+                continue
+            network = network_of([other])
+            places = (f"{each.fpro.platform.name} in place of {each.replaces}" for each in replicas)
+            where = f"with {' and '.join(places)}, "
             findings += (
                 each._replace(summary=where + each.summary)
                 for each in ask(network, expectations, {Check.EXPECT}, budget)

@@ -1,6 +1,7 @@
 """A route's replicas: its stages, and the route as it runs through each of them."""
 
 from collections.abc import Collection, Iterator
+from itertools import product
 
 from msgspec.structs import replace
 
@@ -10,6 +11,8 @@ from flowsig.text import quoted
 
 MAX_REPLICAS = 8
 """The most platforms of one stage that are loaded at a time."""
+MAX_MIXTURES = 64
+"""The most routes through replicas that expectations are checked on."""
 HEARTBEATS_MS = range(5, 1001)
 
 _TUNNELS = {ActionKind.TUN_UPSTREAM: Direction.INGRESS, ActionKind.TUN_DOWNSTREAM: Direction.EGRESS}
@@ -64,6 +67,31 @@ def variants(fpr: Fpr, among: Collection[str] | None = None) -> Iterator[Fpr]:
     for each in fpr.standbys:
         if among is None or each.fpro.platform.name in among:
             yield switched(fpr, each)
+
+
+def mixtures(fpr: Fpr) -> Iterator[tuple[Standby, ...]]:
+    """Yields each replica alone, and each set of replicas of several stages that may act together
+    as none does alone, since they differ from their platforms.
+    """
+    yield from ((each,) for each in fpr.standbys)
+    unlike: dict[str, list[Standby | None]] = {}
+    for each in fpr.standbys:
+        if _work(each.fpro) != _work(fpro_of(fpr, each.replaces)):
+            unlike.setdefault(each.replaces, [None]).append(each)
+    for chosen in product(*unlike.values()):
+        if len(several := tuple(filter(None, chosen))) > 1:
+            yield several
+
+
+def _work(fpro: Fpro) -> object:
+    """Sums up what a platform does to packets, without the names of its external interfaces."""
+    ranks = {each.name: str(rank) for rank, each in enumerate(fpro.interfaces)}
+    ways = [
+        (ranks.get(e.source, e.source), ranks.get(e.target, e.target)) for e in fpro.connections
+    ]
+    own = (e for e in fpro.actions if e.kind not in _TUNNELS and e.kind is not ActionKind.FLOATING)
+    actions = [replace(each, name="", interface=ranks[each.interface]) for each in own]
+    return fpro.pms, ways, actions
 
 
 def seen_by(generation: Generation, platform: str) -> Generation:

@@ -135,6 +135,23 @@ def test_a_standby_is_held_to_the_expectations(flowcheck):
     assert status == 1 and "with spare in place of core" in text
 
 
+def test_replicas_that_differ_are_checked_together(flowcheck):
+    """Either stage stops the traffic, but their two standbys together do not."""
+    hosts = ("edge", 0, 1), ("a", 1, 2), ("a2", 1, 3), ("b", 2, 2), ("b2", 2, 3), ("dc", 3, 2)
+    text = 'service = "s"\n[expect]\ndeny = "udp dst port 69"\n'
+    for number, (name, link, host) in enumerate(hosts, 1):
+        text += f'[platform.{name}]\naddress = "192.0.2.{number}"\n'
+        text += f'in = "e0 10.0.{link}.{host}"\nout = "e1 10.0.{link + 1}.{10 + number}"\n'
+        text += f'standby-for = "{name[0]}"\n' * name.endswith("2")
+    for name in ("a", "a2", "b", "b2"):
+        rule = "udp dst port 70" if name.endswith("2") else "udp dst port 69"
+        text += f'[pm.wall-{name}]\non = "{name}"\ntype = "Firewall"\nconfig = "{rule}"\n'
+    Path("a.toml").write_text(text)
+    status, text = flowcheck("a.toml --only expect")
+    assert status == 1 and text.count("in place of") == 2
+    assert "with a2 in place of a and b2 in place of b" in text
+
+
 def test_traces_share_the_state_that_they_leave(flowcheck):
     file = after_site("pm-config-string web STATEFUL, allow udp", SEND)
     out, back = "udp 1.1.1.1:5 > 2.2.2.2:53", "udp 2.2.2.2:53 > 1.1.1.1:5"
