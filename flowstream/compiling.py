@@ -20,7 +20,7 @@ from flowsig.pipeline.errors import Refusal
 from flowsig.pipeline.plan import Plan, plan_of
 from flowsig.runtime.background import Background
 from flowstream.controller import Controller
-from flowstream.shares import loader
+from flowstream.shares import flow_state, loader
 
 _FIRST_WAIT = 0.01
 """The seconds for which a request waits. Most shares are ready by then, and are sent only once."""
@@ -74,6 +74,8 @@ class Compiler:
 
     def _compile(self, share: api.Share) -> Plan:
         plan = plan_of(share.fpro, () if share.is_head else share.admitted, share.wire)
+        if (plane := self._controller.plane) and plane.shares.replicator.is_on:
+            plan = flow_state.with_notices(plan, share.stages, share.fpro.platform.name)
         loader.compiled(plan.chain, Hook.TC)
         if all(interface.nic in self._xdp_nics for interface in plan.interfaces):
             with contextlib.suppress(xdp.Unsupported, BudgetError):

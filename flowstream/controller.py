@@ -57,7 +57,7 @@ class Controller:
         key_file: Path | None = None,
     ) -> None:
         self._settings, self._run_dir, self._user = settings, run_dir, user
-        signald = signald or SignaldSection()
+        self._signald = signald = signald or SignaldSection()
         self._control_ports = (signald.service_api_port, signald.sigmgr_api_port)
         self._pool = ClaimPool(settings, self._control_ports)
         self._collectors = [ip_network(each) for each in settings.collectors]
@@ -77,7 +77,13 @@ class Controller:
         settings = self._settings
         protect(self.network, settings.protect)
         plane = DataPlane(
-            settings, self._folder, self.network, self._user, self._keyring, self._run_dir
+            settings,
+            self._folder,
+            self.network,
+            self._user,
+            self._keyring,
+            self._run_dir,
+            self._signald,
         )
         antispoof.guard_ports(plane.pins[layout.GUARDED], settings.tunnel_port, self._control_ports)
         return plane
@@ -182,8 +188,16 @@ class Controller:
                 hook = inspection.hook(plane, share)
                 counted = inspection.counters_of(plane, share)
                 wireguard = plane.shares.carriers.implementation(share.number)
+                lag_ms = plane.shares.replicator.standing(share.key).lag_ms
                 carrying = plane.shares.links.carrying(share)
-                return Reply(True, hook=hook, counters=counted, text=wireguard, carrying=carrying)
+                return Reply(
+                    True,
+                    hook=hook,
+                    counters=counted,
+                    text=wireguard,
+                    carrying=carrying,
+                    lag_ms=lag_ms,
+                )
             case api.Capture():
                 return inspection.capture(plane, share, request)
             case api.ReadHandler() | api.WriteHandler():
@@ -299,6 +313,8 @@ class Controller:
             | plane.shares.ends.faults()
         ):
             causes = {e: silent[e.number] for e in plane.shares if e.number in silent} | causes
+        for key, cause in plane.shares.replicator.faults():
+            causes = dict.fromkeys(plane.shares.by_key.get(key, {}).values(), cause) | causes
         if failed := counters.failed_captures(plane.pins):
             for share in plane.shares:
                 for module, slot in zip(share.plan.modules, share.pm_slots, strict=True):

@@ -13,7 +13,7 @@ from flowsig.bpf.programs import Program
 from flowsig.compiler.ebpf import tc
 from flowsig.pipeline.errors import Refusal
 from flowsig.runtime.errors import StartError
-from flowsig.runtime.settings import FlowstreamSection
+from flowsig.runtime.settings import FlowstreamSection, SignaldSection
 from flowstream.host import queue_device, segmenter, tunnel_device
 from flowstream.host.hooks import Hooks
 from flowstream.host.network import PROMISCUOUS, Link, Network
@@ -22,6 +22,7 @@ from flowstream.maps.nics import Nics, pinned_nics
 from flowstream.maps.pins import PinFolder, Pins
 from flowstream.maps.pm_tables import PmTables
 from flowstream.programs import layout
+from flowstream.replication.replicator import Replicator
 from flowstream.shares import version1
 from flowstream.shares.installer import Shares
 from flowstream.shares.loader import ChainLoader
@@ -45,7 +46,9 @@ class DataPlane:
         user: str,
         keyring: Keyring,
         run_dir: Path,
+        signald: SignaldSection,
     ) -> None:
+        self._signald = signald
         self.instance = secrets.token_hex(8)
         self._user, self._keyring, self._run_dir = user, keyring, run_dir
         self.slow_path: SlowPath
@@ -59,6 +62,7 @@ class DataPlane:
             self._adopt(settings, folder, network, _NoHooks(network.netlink, qdiscs, use_tcx))
             self.slow_path.close()
             self.shares.links.close()
+            self.shares.replicator.close()
             with contextlib.closing(self.shares.zones) as zones:
                 carry = partial(version1.carry_over, folder, list(self.shares), zones)
                 # The second time is quick, so few connections are opened between it and the switch.
@@ -77,6 +81,7 @@ class DataPlane:
         self.slow_path.close()
         self.shares.links.close()
         self.shares.ends.close()
+        self.shares.replicator.close()
         self.shares.appliances.close()
         self.shares.zones.close()
         self.pins.close()
@@ -107,6 +112,8 @@ class DataPlane:
         had_no_state = partial(version1.without_state, folder)
         zones = Zones(self.pins.conntrack, settings.tenant_memory, had_no_state)
         carriers = Carriers(network, self._keyring)
+        port, is_on = settings.replication_port, settings.replication
+        replicator = Replicator(self.pins, self._signald, port, is_on)
         try:
             self.shares = Shares(
                 network,
@@ -117,6 +124,7 @@ class DataPlane:
                 zones,
                 carriers,
                 self._run_dir,
+                replicator,
             )
         except (Refusal, ValueError) as error:
             raise StartError(

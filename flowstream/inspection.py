@@ -57,6 +57,7 @@ def use_handler(
     with plane.shares.chains.tables_of(share, position) as own:
         if isinstance(request, api.WriteHandler):
             handlers.act(module, request.handler, own, request.value)
+            plane.shares.replicator.start_over(share.key)
             return api.Reply(True)
         counted = counters.counters(plane.pins, share.pm_slots[position], module.counters)
         text = handlers.read(module, request.handler, own, counted)

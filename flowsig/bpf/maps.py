@@ -7,7 +7,7 @@ import functools
 import os
 import struct
 from collections.abc import Iterator
-from ctypes import addressof
+from ctypes import addressof, string_at
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -15,7 +15,7 @@ from pathlib import Path
 from flowsig.bpf import syscall
 from flowsig.bpf.syscall import Command, bpf, buffer
 
-_NO_PREALLOC = 1
+_NO_PREALLOC, _MMAPABLE = 1, 1 << 10
 _BATCH = 256
 
 
@@ -71,9 +71,9 @@ class Map:
         self._with_value = self._with_key + struct.pack("Q", addressof(self._value))
 
     @classmethod
-    def create(cls, spec: MapSpec) -> Map:
+    def create(cls, spec: MapSpec, is_mappable: bool = False) -> Map:
         grows = spec.type in (MapType.HASH, MapType.PERCPU_HASH, MapType.LPM_TRIE)
-        flags = _NO_PREALLOC if grows else 0
+        flags = _NO_PREALLOC * grows | _MMAPABLE * is_mappable
         sizes = (spec.key_size, spec.value_size, spec.capacity)
         with contextlib.ExitStack() as stack:
             model = 0
@@ -166,23 +166,30 @@ class Map:
         """Reads all rows of a hash or an array. It is safe while programs change them."""
         key_size, value_size = self.spec.key_size, self.value_size
         batch = _BATCH if value_size < 4096 else min(_BATCH, self.spec.capacity)
-        keys, values = buffer(batch * key_size), buffer(batch * value_size)
-        cursor, start = buffer(max(key_size, 8)), 0
         found: list[tuple[bytes, bytes]] = []
+        for keys, values in self.batches(batch):
+            found_keys = struct.iter_unpack(f"{key_size}s", keys)
+            found_values = struct.iter_unpack(f"{value_size}s", values)
+            found += (key + value for key, value in zip(found_keys, found_values, strict=True))
+        return found
+
+    def batches(self, most: int, deletes: bool = False) -> Iterator[tuple[bytes, bytes]]:
+        """Yields all keys and values, so many at a time, each as a plain concatenation."""
+        key_size, value_size = self.spec.key_size, self.value_size
+        command = Command.MAP_LOOKUP_AND_DELETE_BATCH if deletes else Command.MAP_LOOKUP_BATCH
+        keys, values = buffer(most * key_size), buffer(most * value_size)
+        cursor, start = buffer(max(key_size, 8)), 0
         more = True
         while more:
             pointers = (start, addressof(cursor), addressof(keys), addressof(values))
-            attributes = buffer(struct.pack("4QII", *pointers, batch, self.descriptor))
+            attributes = buffer(struct.pack("4QII", *pointers, most, self.descriptor))
             try:
-                bpf(Command.MAP_LOOKUP_BATCH, attributes)
+                bpf(command, attributes)
             except FileNotFoundError:
                 more = False
             (count,) = struct.unpack_from("I", attributes, 32)
-            found_keys = struct.iter_unpack(f"{key_size}s", keys.raw[: count * key_size])
-            found_values = struct.iter_unpack(f"{value_size}s", values.raw)
-            found += (key + value for key, value in zip(found_keys, found_values, strict=False))
+            yield string_at(keys, count * key_size), string_at(values, count * value_size)
             start = addressof(cursor)
-        return found
 
     def close(self) -> None:
         for each in self._inner.values():

@@ -39,6 +39,7 @@ class Command(IntEnum):
     PROG_QUERY = 16
     BTF_LOAD = 18
     MAP_LOOKUP_BATCH = 24
+    MAP_LOOKUP_AND_DELETE_BATCH = 25
     MAP_UPDATE_BATCH = 26
     LINK_CREATE = 28
 

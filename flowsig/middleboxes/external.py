@@ -44,7 +44,7 @@ class External(Module):
     """The PM that sends traffic through an appliance, and bypasses or blocks it when it is down."""
 
     counters = ("passed", "bypassed", "appliance-down")
-    persistent_tables = (IS_DOWN,)
+    persistent_tables = local_tables = (IS_DOWN,)
     keywords = Keywords("FAIL INTERVAL MISSES", positional="TO FROM")
 
     def __init__(self, pm: Pm) -> None:

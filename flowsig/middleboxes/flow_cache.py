@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from flowsig.compiler.ir.types import U64, Array, Layout
+from flowsig.compiler.ir.types import U64, Array, Layout, Sharing
 from flowsig.nslp.model import Pm
 from flowsig.pm import arguments as a
 from flowsig.pm.conntrack import flow_key, records
@@ -14,7 +14,7 @@ from flowsig.pm.conntrack.tracker import Tracker
 from flowsig.pm.module import Arrival, Context, Handler, Keywords, Module, Tables
 from flowsig.pm.packet.parse import Unknown
 
-_COUNTS = Array(Layout(packets=U64, bytes=U64), 2)
+_COUNTS = Array(Layout(packets=U64, bytes=U64).shared_as(Sharing.COUNTER), 2)
 """A flow's counts, forward and then back."""
 _LIMITS = ("RESOURCE_TCP_MAX_FLOWS", "RESOURCE_UDP_MAX_FLOWS")
 _NO_EFFECT = [
@@ -28,6 +28,8 @@ _KEYWORDS = ("TCP_TIMEOUT TCP_DONE_TIMEOUT UDP_TIMEOUT CAPACITY FULL", *_LIMITS,
 class FlowCache(Module):
     counters = ("passed", "flows", "full", "uncached")
     keywords = Keywords(" ".join(_KEYWORDS))
+
+    connection_data = _COUNTS
 
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)

@@ -20,7 +20,7 @@ from flowsig.pm.conntrack.timeouts import Timeouts
 from flowsig.pm.dpi import streams
 from flowsig.pm.dpi.normaliser import Normaliser
 from flowsig.pm.dpi.regex import dfa, scan
-from flowsig.pm.dpi.search import SAVED, Search
+from flowsig.pm.dpi.search import RESUMED, SAVED, Search
 from flowsig.pm.module import (
     CAPTURE_COUNTERS,
     Context,
@@ -67,6 +67,7 @@ def _rule(text: str) -> _Rule:
 class IDS(Module):
     counters = (*CAPTURE_COUNTERS, "alerted", "dropped", "blocked", "reordered", "invalid")
     captures = True
+    connection_data = SAVED
     keywords = Keywords("ONLY DIRECTION REORDERED CAPACITY")
 
     def __init__(self, pm: Pm) -> None:
@@ -98,6 +99,7 @@ class IDS(Module):
         if self._normaliser:
             self.persistent_tables = (self._search.table, self._normaliser.table)
             self.connections = 0
+            self.tables += (RESUMED,)
         else:
             self.tables += (self._search.table,)
 
@@ -148,11 +150,16 @@ class IDS(Module):
     def handlers(self) -> Mapping[str, Handler]:
         return self._config.handlers() | {
             "hits": Handler("each rule's matches", self._read_hits),
+            "resumed": Handler("streams taken over from another replica", self._read_resumed),
             "reset": resetter(self._counts),
             "flush": flow_backup.flusher(
                 self._search.table, bool(self._normaliser), "forgets every stream, blocked ones too"
             ),
         }
+
+    def _read_resumed(self, tables: Tables) -> str:
+        row = tables.get(RESUMED, flow_key.FIRST) if self._normaliser else None
+        return str(int.from_bytes(row or b"", "little"))
 
     def _read_hits(self, tables: Tables) -> str:
         counts, matches = dict(tables.items(self._counts)), [0] * len(self._rules)

@@ -191,6 +191,8 @@ class Inspection(Object, frozen=True):
     """In the order of the outlets, and 0 for one that is unknown."""
     carrying: Annotated[tuple[str, ...], Tag(11, optional=True)] = ()
     """With counters: the replicas that traffic goes through, as this platform sees it."""
+    lag_ms: Annotated[int | None, Tag(20, optional=True)] = None
+    """With counters: how far its flow state is behind that of the replicas with traffic."""
 
 
 class DnsName(Object, frozen=True):

@@ -301,6 +301,8 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     replicates: bool = False
     """It heeds a share's `stages`."""
     carrying: tuple[str, ...] = ()
+    lag_ms: int | None = None
+    """How far the share's flow state is behind that of the siblings that carry traffic."""
     encrypts: bool = False
     """It heeds a tunnel's `encryption`."""
     keys: tuple[KeyInfo, ...] = ()

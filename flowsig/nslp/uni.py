@@ -210,6 +210,8 @@ class ShareInfo(Object, frozen=True):
     counters: Annotated[tuple[Counter, ...], Tag(5)] = ()
     role: Annotated[ReplicaRole | None, Tag(6, optional=True)] = None
     """Only in a service with replicas."""
+    lag_ms: Annotated[int | None, Tag(20, optional=True)] = None
+    """How far its flow state is behind that of the replicas that carry traffic."""
 
 
 class Protection(StrEnum):

@@ -73,6 +73,8 @@ class Chain(NamedTuple):
     """The interfaces that have a redirect."""
     guards: tuple[tuple[int, Pattern], ...] = ()
     """Each border, with the forward traffic that may cross it. Another domain is not trusted."""
+    replica: tuple[int, int] | None = None
+    """If its flow state is replicated: this replica's rank, and how many there are."""
 
     @property
     def modules(self) -> list[Module]:

@@ -5,10 +5,11 @@ from typing import Protocol
 
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.statements import Label
-from flowsig.compiler.ir.types import U8, U64, Layout
+from flowsig.compiler.ir.types import U8, U64, Layout, Sharing
 from flowsig.compiler.ir.values import Condition, Place
 from flowsig.pattern.names import SCTP
 from flowsig.pipeline.plan import Redirect, ShareInterface
+from flowsig.pm import replication
 from flowsig.pm.conntrack.tables import TRANSLATION, Kind
 from flowsig.pm.conntrack.tcp import State
 from flowsig.pm.conntrack.timeouts import Timeouts
@@ -22,8 +23,9 @@ TIMEOUTS = Timeouts(udp=900)
 
 ENDPOINT = Layout(address=ADDRESS, port=U64)
 ROW = Layout(target=ENDPOINT, origin=ENDPOINT, has_one_origin=U8, is_egress=U8)
-_DATA = Layout(origin=TRANSLATION, used=U64)
+_DATA = Layout(origin=TRANSLATION, used=U64).shared_as(used=Sharing.LOCAL)
 """A flow is tracked as the target sees it. This says where it was addressed, and when."""
+REPLICATED = replication.connections(_DATA)
 
 
 class Where(TrackingContext, Protocol):

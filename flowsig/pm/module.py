@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from ipaddress import IPv4Address, IPv6Address
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from flowsig.compiler.ir.types import U64, Array, Type
 from flowsig.fpr.traffic import Claim as Claim
 from flowsig.nslp.model import Pm
 from flowsig.pattern import Box
@@ -206,6 +207,10 @@ class Module:
     """
     persistent_tables: tuple[Table, ...] = ()
     """The PM's tables that outlast a change of its configuration, as long as their layout stays."""
+    local_tables: tuple[Table, ...] = ()
+    """Those of its `persistent_tables` that are not replicated, as they hold no flow state."""
+    connection_data: Type = Array(U64, 4)
+    """What it keeps in the `data` of its connections, for `Layout.shared_as` to describe."""
     connections: int | None = None
     """How many connections it may track, if it uses `conntrack`. 0 leaves that to the platform."""
     adoption_seconds: int = 0

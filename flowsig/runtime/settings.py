@@ -92,6 +92,8 @@ class FlowstreamSection(_Section, frozen=True):
     claim_addresses: Prefixes = ()
     claim_ports: Annotated[tuple[tuple[int, int], ...], _port_ranges] = ()
     wireguard_ports: Annotated[tuple[tuple[int, int], ...], _port_ranges] = ((4800, 4831),)
+    replication: bool = True
+    replication_port: Port = 3780
     key_lifetime: float = 7 * 86_400.0
 
 

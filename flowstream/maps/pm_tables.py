@@ -36,11 +36,11 @@ class PmTables:
     """Opens the pins, and removes each when the last share that uses it is gone."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._refs = folder, RefCounter()
+        self.folder, self._refs = folder, RefCounter()
 
     def name_for_persistent(self, table: Table, owner: tuple[str, ...]) -> str:
         """Names the pin. If an earlier release pinned the table in dense form, that is kept."""
-        if isinstance(table, Sparse) and (self._folder / name_for(table.dense, owner)).exists():
+        if isinstance(table, Sparse) and (self.folder / name_for(table.dense, owner)).exists():
             table = table.dense
         return name_for(table, owner)
 
@@ -49,12 +49,12 @@ class PmTables:
 
     def release(self, name: str, holder: int) -> None:
         if self._refs.release(name, holder):
-            (self._folder / name).unlink(missing_ok=True)
+            (self.folder / name).unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def opened(self, name: str, table: Table, rows: Rows | None = None) -> Iterator[Map]:
         """Opens the table, or creates it. A new one is pinned only once it has its rows."""
-        spec, path = tc.map_spec(table), self._folder / name
+        spec, path = tc.map_spec(table), self.folder / name
         try:
             found, is_new = Map(spec, syscall.open_pinned(path)), False
         except FileNotFoundError:
@@ -63,11 +63,11 @@ class PmTables:
             if is_new:
                 if rows is not None:
                     KernelTables(lambda _: found).fill(table, rows)
-                self._folder.mkdir(exist_ok=True)
+                self.folder.mkdir(exist_ok=True)
                 syscall.pin(found.descriptor, path)
             yield found
 
     def drop_unused(self) -> None:
-        for path in self._folder.glob("*"):
+        for path in self.folder.glob("*"):
             if not self._refs.count(path.name) and not path.name.startswith(PIN_PREFIX):
                 path.unlink()

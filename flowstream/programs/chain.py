@@ -16,10 +16,11 @@ from flowsig.compiler.ir.statements import Label, Point, Statement
 from flowsig.compiler.ir.types import Table
 from flowsig.compiler.ir.values import Condition, Operand, Place
 from flowsig.nslp.model import Direction
-from flowsig.pipeline import antispoof
+from flowsig.pipeline import antispoof, notices
 from flowsig.pipeline.branches import Branches
 from flowsig.pipeline.graph import INTERFACE, Chain, ChainPort, start_after
 from flowsig.pm.module import NO_RATE, Arrival, Module
+from flowsig.pm.replication import replicated
 from flowstream.programs import layout, recirculate
 from flowstream.programs.builder import StageBuilder
 from flowstream.programs.inline_table import inline_table_of, own_tables
@@ -44,6 +45,7 @@ def program(chain: Chain, in_xdp: bool = False) -> Whole:
 class _Writer:
     def __init__(self, chain: Chain, in_xdp: bool) -> None:
         self.b = StageBuilder(in_xdp)
+        self.b.replica = chain.replica
         self.chain = chain
         self.numbers: dict[Point, int] = {}
         self.entries: defaultdict[ChainPort, Point] = defaultdict(Point)
@@ -110,6 +112,10 @@ class _Writer:
         first = len(b.statements)
         b.enter(Point())
         module.write(ctx)
+        if b.replica:
+            states = enumerate(replicated(module))
+            tables = {b.aliases.get(e.table, e.table).name: (at, e) for at, e in states}
+            notices.watch(b, first, b.state.watch, b.state.dispatch.share, position, tables)
         b.goto(b.dropped)
         written = b.statements[first:]
         del b.statements[first:]
@@ -141,7 +147,8 @@ class _Writer:
     def _redirect(self, interface: int, is_return: bool) -> None:
         if interface in self.chain.redirecting:
             side = Rewriting.SOURCE if is_return else Rewriting.DESTINATION
-            self.call_stage(Stage.REDIRECT, pm=interface, rewriting=side)
+            stage = Stage.REPLICATED_REDIRECT if self.chain.replica else Stage.REDIRECT
+            self.call_stage(stage, pm=interface, rewriting=side)
 
 
 class _Context:

@@ -16,7 +16,7 @@ from flowsig.compiler.ir.types import (
     Table,
     TableKind,
 )
-from flowsig.pipeline import antispoof, redirect, replies
+from flowsig.pipeline import antispoof, notices, redirect, replies
 from flowsig.pipeline.graph import MAX_PMS as MAX_PMS
 from flowsig.pm.module import ANNOTATION_BYTES, MAX_COUNTERS, SCRATCH_BYTES
 from flowsig.pm.packet.parse import ADDRESS, FLOW, PACKET
@@ -67,6 +67,7 @@ class Stage(IntEnum):
     FROM_APPLIANCE = 13
     FROM_LOWER_NIC = 14
     ECHO = 15
+    REPLICATED_REDIRECT = 20
 
 
 class Exit(IntEnum):
@@ -396,6 +397,7 @@ STATE_ROW = Layout(
     scratch=Array(U64, SCRATCH_BYTES // 8),
     datagram=DATAGRAM_KEY,
     resume=RESUME_RECORD,
+    watch=notices.WATCH,
 )
 """What the programs know of the packet that a CPU is working on.
 
@@ -450,6 +452,7 @@ SEEN_CLAIMS = Table("fs_seen_claims", TableKind.PER_CPU_ARRAY, U32, SEEN_CLAIM, 
 """A cache of IPv4 addresses found in CLAIMS. A row's stamp is the sum of the tick and EDITION, so
 it is valid until either changes."""
 ANTISPOOF, GUARDED = antispoof.ANTISPOOF, antispoof.GUARDED
+NOTICES, LOST_NOTICES = notices.NOTICES, notices.LOST
 REDIRECTS = Table("fs_redirects", TableKind.HASH, REDIRECT_KEY, redirect.ROW, 2**17)
 RARE = Table("fs_rare", TableKind.HASH, U32, Array(U64, len(RARE_COUNTERS)), 2**16)
 """Each service's RARE_COUNTERS, by its slot."""

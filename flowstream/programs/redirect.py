@@ -6,7 +6,7 @@ The state's `pm` is the interface whose redirect it is, and `rewriting` says wha
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label
 from flowsig.compiler.ir.values import Operand, Place
-from flowsig.pipeline import redirect
+from flowsig.pipeline import notices, redirect
 from flowsig.pm.packet.rewrite import Side
 from flowstream.programs import layout
 from flowstream.programs.builder import StageBuilder
@@ -30,7 +30,7 @@ class _Context:
         self._stage.drop_as(counter)
 
 
-def program() -> Builder:
+def program(is_replicated: bool = False) -> Builder:
     b = StageBuilder()
     state, flow = b.state, b.packet.flow
     # In a row, where the verifier does not follow each value that these could have.
@@ -46,6 +46,9 @@ def program() -> Builder:
                 with b.when((state.rewritten == rewriting) & (flow.family == family)):
                     redirect.apply(_Context(b), side, new, family, b.dropped)
                     b.goto(done)
+    if is_replicated:
+        tables = {redirect.REPLICATED.table.name: (0, redirect.REPLICATED)}
+        notices.watch(b, 0, state.watch, state.dispatch.share, notices.REDIRECTS, tables)
     with b.when(state.rewriting == Rewriting.UNDO):
         b.tail_call(Stage.ICMP_ERROR)
         b.goto(b.dropped)

@@ -26,6 +26,7 @@ STAGES: dict[Stage, Callable[[], Builder]] = {
     Stage.CAPTURE: capture.program,
     Stage.FRAGMENT: fragment.program,
     Stage.REDIRECT: redirect.program,
+    Stage.REPLICATED_REDIRECT: lambda: redirect.program(is_replicated=True),
     Stage.NEIGHBOUR: neighbour.program,
     Stage.KEEP_FRAGMENT: reordering.keep,
     Stage.RESEND: reordering.resend,

@@ -102,6 +102,7 @@ STAGES: dict[Stage, Callable[[], Builder]] = {
     Stage.EGRESS: _egress,
     Stage.CAPTURE: capture.program,
     Stage.REDIRECT: redirect.program,
+    Stage.REPLICATED_REDIRECT: lambda: redirect.program(is_replicated=True),
     Stage.PARSE: _parse,
 }
 """XDP's counterpart of `shared.STAGES`."""

@@ -24,6 +24,8 @@ from flowstream.programs import layout
 from flowstream.programs.layout import Exit, Listening, Stage
 from flowstream.refcount import RefCounter
 from flowstream.replicas.links import Links
+from flowstream.replication.replicator import Replicator
+from flowstream.shares import flow_state
 from flowstream.shares.appliances import Appliances
 from flowstream.shares.claims import Claims
 from flowstream.shares.id_pool import IdPool
@@ -52,6 +54,7 @@ class Shares:
         zones: Zones,
         carriers: Carriers,
         run_dir: Path,
+        replicator: Replicator,
     ) -> None:
         self.zones, self.carriers = zones, carriers
         self._network, self._pins, self._nics = network, pins, nics
@@ -74,6 +77,8 @@ class Shares:
         self.links, self.ends = Links(pins), Ends(network, nics, run_dir)
         self.links.doubts.append(self.ends.doubt)
         self.links.followers.append(self.ends.follow)
+        self.replicator = replicator
+        self.links.doubts.append(replicator.doubt)
         self._echoes, self._echo_rows = RefCounter(), dict[bytes, bytes]()
         found = self.documents.recover()
         self._numbers = itertools.count(max((number for number, _ in found), default=0) + 1)
@@ -92,7 +97,10 @@ class Shares:
         """Works out what the share needs, without reserving or writing anything."""
         is_adopted = number is not None
         number = number or next(self._numbers) % 2**32 or 1
-        return draft_of(share, number, partial(self._nics.is_whole, is_adopted=is_adopted))
+        draft = draft_of(share, number, partial(self._nics.is_whole, is_adopted=is_adopted))
+        if self.replicator.is_on:
+            draft.plan = flow_state.with_notices(draft.plan, draft.stages, draft.platform)
+        return draft
 
     def install(self, draft: InstalledShare, share: Share, activate: bool) -> None:
         """Reserves, saves and writes the share. If any step fails, all of it is undone."""
@@ -159,6 +167,7 @@ class Shares:
             self._nics.unclaim(claim.nic, claim.address, holder)
         self.ends.release(holder)
         self.links.release(share)
+        self.replicator.release(share.key, holder)
         for link in share.links:
             self._interfaces.release(link.for_probes, holder)
             if self._echoes.release(ends := interfaces.ends_key(link.row.endpoint, 0), holder):
@@ -318,6 +327,9 @@ class Shares:
             pins[layout.RARE].start(u32(share.service_slot))
         for key, row in share.redirect_rows():
             pins[layout.REDIRECTS][key] = row
+        if plan.chain.replica:
+            holding = flow_state.holding_of(share, pins, self.chains.tables.folder)
+            self.replicator.take(share.number, holding)
         self.links.take(share, earlier)
         self._write_interfaces(share)
         self.appliances.write(share)

@@ -153,6 +153,10 @@ class SlowPath:
                 for table in (*module.tables, *module.persistent_tables)[:MAX_TABLES]:
                     opened = stack.enter_context(self._chains.opened(share, position, table))
                     descriptors.append(opened.descriptor)
+                if share.plan.chain.replica:
+                    order.origin = share.number, position
+                    noted = (layout.NOTICES, layout.LOST_NOTICES)
+                    descriptors += (self._pins[each].descriptor for each in noted)
             file = stack.enter_context(open(linux.memfd_create("order"), "w+b"))
             file.write(msgspec.msgpack.encode(order))
             file.seek(0)

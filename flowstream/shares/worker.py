@@ -24,11 +24,13 @@ import msgspec
 from flowsig.bpf.maps import Map
 from flowsig.compiler.ebpf import tc
 from flowsig.compiler.headers import ETHERNET_SIZE
-from flowsig.compiler.ir.types import index_key
+from flowsig.compiler.ir.types import Table, index_key
 from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import Pm
+from flowsig.pipeline import notices
 from flowsig.pipeline.graph import start_after
 from flowsig.pm.module import Module
+from flowsig.pm.replication import replicated
 from flowsig.pm.tables import KernelTables
 from flowsig.runtime import privileges
 from flowstream.programs.layout import (
@@ -56,14 +58,46 @@ class Order(msgspec.Struct):
     slot: int
     pm: Pm | None
     """It is None if the PM is gone. The descriptors of its tables come with the order."""
+    origin: tuple[int, int] | None = None
+    """If it is replicated: its share's number and its position. The notices' maps come last."""
+
+
+class _NoticingTables(KernelTables):
+    """Leaves a notice for each row of flow state that it changes, as the packets do."""
+
+    def __init__(self, maps: dict[Table, Map], module: Module, origin: tuple[int, int]) -> None:
+        super().__init__(maps.__getitem__)
+        share, position = origin
+        self._origins = {
+            each.table: notices.ORIGIN.pack(share=share, position=position, table=number)
+            for number, each in enumerate(replicated(module))
+        }
+
+    def put(self, table: Table, key: bytes, value: bytes) -> None:
+        super().put(table, key, value)
+        self._note(table, key)
+
+    def delete(self, table: Table, key: bytes) -> None:
+        super().delete(table, key)
+        self._note(table, key)
+
+    def _note(self, table: Table, key: bytes) -> None:
+        if table in self._origins:
+            try:
+                self._map(notices.NOTICES)[notices.notice_of(self._origins[table], key)] = b"\0"
+            except OSError:
+                self._map(notices.LOST)[index_key(0)] = index_key(1)
 
 
 class _Running:
-    def __init__(self, pm: Pm, descriptors: list[int]) -> None:
+    def __init__(self, pm: Pm, descriptors: list[int], origin: tuple[int, int] | None) -> None:
         self.module = module = catalogue.configure(pm)
-        owned = zip((*module.tables, *module.persistent_tables), descriptors, strict=False)
+        tables = (*module.tables, *module.persistent_tables)[:MAX_TABLES]
+        owned = zip((*tables, notices.NOTICES, notices.LOST), descriptors, strict=False)
         self.maps = {table: Map(tc.map_spec(table), each) for table, each in owned}
         self.tables = KernelTables(self.maps.__getitem__)
+        if origin:
+            self.tables = _NoticingTables(self.maps, module, origin)
         self.resume: dict[str, Any] | None = None
         """The record of the last punted frame, by which later frames get into the chain."""
         self._socket: socket.socket | None = None
@@ -135,7 +169,7 @@ class _Worker:
 
     def _obey(self) -> bool:
         try:
-            _, descriptors, _, _ = socket.recv_fds(self._channel, MAX_MESSAGE_BYTES, MAX_TABLES + 1)
+            _, descriptors, _, _ = socket.recv_fds(self._channel, MAX_MESSAGE_BYTES, MAX_TABLES + 3)
         except ConnectionError:
             return False
         if not descriptors:
@@ -145,7 +179,7 @@ class _Worker:
         if earlier := self._pms.pop(order.slot, None):
             earlier.close()
         if order.pm is not None and _has_work(catalogue.kind(order.pm.type)):
-            self._pms[order.slot] = _Running(order.pm, descriptors[1:])
+            self._pms[order.slot] = _Running(order.pm, descriptors[1:], order.origin)
             return True
         for each in descriptors[1:]:
             os.close(each)

@@ -125,7 +125,9 @@ class Status(Struct):
             cause = self._cause_at(service, name) or (found.cause and f"{name}: {found.cause}")
             healthy = State.ACTIVE if record.current else State.PREPARED
             state = State.DEGRADED if cause else healthy
-            shares[name] = ShareInfo(name, state, cause, found.hook, found.counters)
+            shares[name] = ShareInfo(
+                name, state, cause, found.hook, found.counters, lag_ms=found.lag_ms
+            )
             wireguards[name] = found.text
             carrying.extend(found.carrying if name == self._me.name else ())
             if len(shares) == len(asked):
@@ -169,7 +171,8 @@ class Status(Struct):
             cause = "" if reply.ok else reply.cause or "refused, with no cause"
             output = reply.pcap, reply.position % 2**63, reply.text
             found = Inspection(question.id, cause, reply.hook, counters, *output)
-            done(replace(found, carrying=reply.carrying))
+            lag_ms = reply.lag_ms and reply.lag_ms % 2**32
+            done(replace(found, carrying=reply.carrying, lag_ms=lag_ms))
 
         self._env.ask_platform(_platform_request(question), answered)
 

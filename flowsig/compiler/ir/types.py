@@ -40,6 +40,25 @@ class Array:
         return self.item.alignment
 
 
+class Sharing(Enum):
+    """What a field of a table's row means to the other replicas."""
+
+    SHARED = "shared"
+    """Each change is sent at once. This holds for a field of which nothing is said."""
+    GROWING = "growing"
+    """Like SHARED, but a replica that carries traffic never takes a lower number."""
+    COUNTER = "counter"
+    """It is sent only with the changes of other fields."""
+    DEADLINE = "deadline"
+    """A time at which the row ends: seconds in a U32, or nanoseconds in a U64."""
+    MOMENT = "moment"
+    """Any other time, likewise. It is sent every few seconds while it changes."""
+    LOCAL = "local"
+    """It is not sent, and is zero after the row has come from another replica."""
+    SIGNAL = "signal"
+    """Like LOCAL, but a change sends the row. So the others learn that its flow is now here."""
+
+
 class Layout:
     """A record of named fields, aligned as in C.
 
@@ -50,6 +69,7 @@ class Layout:
     def __init__(self, **fields: Type) -> None:
         self.fields: dict[str, tuple[int, Type]] = {}
         self.stored_names: dict[str, str] = {}
+        self.sharing: dict[str, Sharing] = {}
         self.alignment: int = max(kind.alignment for kind in fields.values())
         self._blank: dict[str, int | bytes] = {}
         codes, end = "<", 0
@@ -76,6 +96,11 @@ class Layout:
     def stored_as(self, **earlier: str) -> Layout:
         """Keeps the names that these fields had when a release first pinned them."""
         self.stored_names = earlier
+        return self
+
+    def shared_as(self, rest: Sharing | None = None, /, **fields: Sharing) -> Layout:
+        """Says how replicas share these fields, and all the rest."""
+        self.sharing = (dict.fromkeys(self.fields, rest) if rest else {}) | fields
         return self
 
     def offset(self, name: str) -> int:

@@ -6,7 +6,18 @@ from dataclasses import asdict, dataclass
 from enum import IntFlag
 from ipaddress import IPv4Address
 
-from flowsig.compiler.ir.types import U8, U16, U32, U64, Array, Layout, Table, TableKind, index_key
+from flowsig.compiler.ir.types import (
+    U8,
+    U16,
+    U32,
+    U64,
+    Array,
+    Layout,
+    Sharing,
+    Table,
+    TableKind,
+    index_key,
+)
 from flowsig.middleboxes.bras import passwords, pppoe
 from flowsig.pm import arguments as a
 from flowsig.pm.conntrack import flow_key
@@ -20,13 +31,17 @@ OPENING_NS = 30 * a.SECOND
 """A session that takes longer to get an address is given up."""
 
 MAC = Array(U16, 3)
-LINK = Layout(packets=U64, bytes=U64, used=U64, address=U32, session=U16, mru=U16, peer=MAC)
+LINK = Layout(
+    packets=U64, bytes=U64, used=U64, address=U32, session=U16, mru=U16, peer=MAC
+).shared_as(packets=Sharing.COUNTER, bytes=Sharing.COUNTER, used=Sharing.MOMENT)
 """One direction of an open session. Packets write to these rows, so user space never does."""
 NEXT_HOP = Layout(address=U32, ether=MAC)
 GATEWAY = Table("gateway", TableKind.ARRAY, U32, NEXT_HOP, 1)
 
 _USER = Array(U8, MAX_USER_LENGTH)
-_SESSION = Layout(heard=U64, id=U32, address=U32, mru=U16, steps=U16, peer=MAC, user=_USER)
+_SESSION = Layout(
+    heard=U64, id=U32, address=U32, mru=U16, steps=U16, peer=MAC, user=_USER
+).shared_as(heard=Sharing.MOMENT)
 _COUNTS = struct.Struct("4Q")
 _CURSOR = Table("cursor", TableKind.ARRAY, U32, U32, 1)
 KEYWORDS = "ETHER ADDRESS POOL GATEWAY NAME SERVICE DNS USER HASHED_USER TIMEOUT CAPACITY"

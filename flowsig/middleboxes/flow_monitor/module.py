@@ -76,6 +76,8 @@ class FlowMonitor(Module):
         # By slot, and apart from the flows, since user space never writes what packets write.
         self._exported = Table("exported", TableKind.HASH, U32, _EXPORTED, 2 * capacity)
         self.persistent_tables = (*self._flows.tables, self._exported, _PERIODIC, _OPENED)
+        # Each replica exports what it has metered itself.
+        self.local_tables = self.persistent_tables
 
     def describe(self) -> list[str]:
         idle, active = self._idle / a.SECOND, self._active / a.SECOND

@@ -117,6 +117,9 @@ class LoadBalancer(Module):
         "PORT BACKENDS POOL TIMEOUT CAPACITY", positional="ADDRESS", repeatable="BACKENDS"
     )
 
+    connection_data = TRANSLATION
+    local_tables = (_KNOWN,)
+
     def __init__(self, pm: Pm) -> None:
         super().__init__(pm)
         args = a.Arguments.of(pm.config, self.keywords)

@@ -9,7 +9,7 @@ from ipaddress import IPv4Address, IPv4Network
 from typing import NamedTuple
 
 from flowsig.compiler.ir.statements import Label
-from flowsig.compiler.ir.types import U8, U16, U32, U64, Layout, Table, TableKind
+from flowsig.compiler.ir.types import U8, U16, U32, U64, Layout, Sharing, Table, TableKind
 from flowsig.compiler.ir.values import Condition, Place, Value, any_of
 from flowsig.middleboxes.nat import states
 from flowsig.pattern import Span
@@ -22,12 +22,14 @@ from flowsig.pm.module import Context, Tables
 PROTOCOLS = {"udp": UDP, "tcp": TCP, "icmp": ICMP}
 
 _MAX_STEPS = 1024
-_SLOT = Layout(address=U32, port=U16, peer=U16, expires=U32, state=U8, reach=U16)
+_SLOT = Layout(address=U32, port=U16, peer=U16, expires=U32, state=U8, reach=U16).shared_as(
+    expires=Sharing.DEADLINE, reach=Sharing.GROWING
+)
 _INSIDE_END = 2**48 - 1
 _MAX_SPARSE_ADDRESSES = 4
 """A pool of up to this many addresses gets a sparse table. A larger one gets the quicker array."""
 _SUBSCRIBER = Layout(address=U32, protocol=U32)
-_ACCOUNT = Layout(ports=U32, counted=U32)
+_ACCOUNT = Layout(ports=U32, counted=U32).shared_as(counted=Sharing.LOCAL)
 """A subscriber's count of ports. It may be too high, and is recounted when it meets the limit."""
 _WORK = Layout(walk=WALK, end=U64, at=U64, count=U64)
 _GOLDEN = 0x9E3779B1
@@ -134,10 +136,17 @@ class Mappings:
     def _open(self, ctx: Context, work: Place, kind: Place, failed: Label) -> None:
         b, walk = ctx.b, work.walk
 
+        def own(condition: Condition) -> Condition:
+            """Each replica draws from its own ports, so no two give out the same one."""
+            if b.replica is None:
+                return condition
+            count = min(b.replica[1], self._size)
+            return (walk.at % count == b.replica[0] % count) & condition
+
         def is_free(slot: Place, expires: Place) -> Condition:
             # Late packets for its last user must not reach another (RFC 6888, REQ-8).
             has_rested = (expires == 0) | (expires + self._hold_down <= walk.now)
-            return (expires <= walk.now) & (has_rested | (slot.address == work.end.view(U32)))
+            return own((expires <= walk.now) & (has_rested | (slot.address == work.end.view(U32))))
 
         if self._limit:
             account = self._admit(ctx, work, kind, failed)
@@ -145,7 +154,7 @@ class Mappings:
             self._slots.take(b, walk, is_free, taken)
             with b.assumed():
                 note_full(ctx, walk.now)
-                self._slots.take(b, walk, lambda slot, _: states.is_expendable(slot), taken)
+                self._slots.take(b, walk, lambda slot, _: own(states.is_expendable(slot)), taken)
             ctx.drop("full")
         slot = self._slots.slot(b, walk.first + walk.at, failed)
         b.set(slot.state, states.TENTATIVE)

@@ -7,7 +7,9 @@ from itertools import islice
 
 import msgspec
 
+from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.types import index_key
+from flowsig.compiler.ir.values import Place
 from flowsig.pm.arguments import SECOND
 from flowsig.pm.conntrack import flow_key
 from flowsig.pm.conntrack import tables as t
@@ -132,6 +134,13 @@ def packed(connection: Connection, zone: int, now: int) -> tuple[bytes, bytes]:
         data=data,
     )
     return key, entry
+
+
+def take_over(b: Builder, entry: Place, now: Place) -> None:
+    """Completes an entry from another replica, as `packed` does one from a snapshot."""
+    b.set(entry.since, now)
+    for side in (0, 1):
+        b.set(entry.sides[side].is_liberal, 1)
 
 
 def flusher(summary: str) -> Handler:

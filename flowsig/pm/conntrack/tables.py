@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from flowsig.compiler.ir.types import U8, U16, U32, U64, Array, Layout, Table, TableKind
+from flowsig.compiler.ir.types import U8, U16, U32, U64, Array, Layout, Sharing, Table, TableKind
 from flowsig.pm.packet.parse import ADDRESS
 
 VERSION = 2
@@ -45,7 +45,7 @@ TCP_SIDE = Layout(
     has_acked=U8,
     is_unacked=U8,
     is_liberal=U8,
-)
+).shared_as(Sharing.LOCAL, has_acked=Sharing.SIGNAL)
 """What is known of one sender. `end` follows the last byte that it sent, and `max_end` is the edge
 of the window that its peer offered. `scale` is 0 without the option, and else 1 + the shift.
 A liberal side is not held to its window."""
@@ -68,6 +68,11 @@ ENTRY = Layout(
     last=TCP_LAST,
     sides=Array(TCP_SIDE, 2),
     data=DATA,
+).shared_as(
+    expires=Sharing.DEADLINE,
+    **dict.fromkeys(
+        ("edition", "slot", "since", "expects_challenge", "retransmissions", "last"), Sharing.LOCAL
+    ),
 )
 """One connection. Times are in seconds, and `data` is the PM's own.
 

@@ -12,7 +12,18 @@ from functools import partial
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import AdjustChecksum, Label
-from flowsig.compiler.ir.types import BE16, U8, U16, U32, U64, Array, Layout, Table, TableKind
+from flowsig.compiler.ir.types import (
+    BE16,
+    U8,
+    U16,
+    U32,
+    U64,
+    Array,
+    Layout,
+    Sharing,
+    Table,
+    TableKind,
+)
 from flowsig.compiler.ir.values import SEGMENT_SIZE, Condition, Place, Value
 from flowsig.pattern.names import TCP
 from flowsig.pm.conntrack import flow_key
@@ -36,13 +47,13 @@ _SIDE = Layout(
     has_offer=U8,
     has_acked=U8,
     restart=U8,
-)
+).shared_as(Sharing.LOCAL, is_heard=Sharing.SIGNAL)
 """What is known of one side. `acked` and `limit` are what it says of the other side's bytes.
 
 An offer is a SYN that has no answer yet. `probe` is the byte that was sent into a closed window,
 plus _PROBED.
 """
-_CONNECTION = Layout(sides=Array(_SIDE, 2), is_established=U8)
+_CONNECTION = Layout(sides=Array(_SIDE, 2), is_established=U8).shared_as(Sharing.LOCAL)
 
 _OPTION = Layout(kind=U8, length=U8, value=U8)
 _END_OF_OPTIONS, _NO_OPERATION, _WINDOW_SCALE = 0, 1, 3

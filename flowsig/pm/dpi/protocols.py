@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from flowsig.compiler.ir.statements import Label
-from flowsig.compiler.ir.types import U8, U16, U32, U64, Array, Layout, Table, TableKind
+from flowsig.compiler.ir.types import U8, U16, U32, U64, Array, Layout, Sharing, Table, TableKind
 from flowsig.compiler.ir.values import ALWAYS, Place
 from flowsig.pattern.names import TCP, UDP
 from flowsig.pm import arguments as a
@@ -57,7 +57,7 @@ _FLOW = Layout(
     protocol=U16,
     memo=U32,
     halves=Array(_HALF, 2),
-)
+).shared_as(used=Sharing.MOMENT)
 """One flow's row. `memo` is the PM's own, and is zero whenever the protocol has changed.
 
 `protocol` and the DFA states hold for one edition of the configuration. `name`, a hash, holds for

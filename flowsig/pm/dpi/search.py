@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from flowsig.compiler.ir.statements import Label, Read
-from flowsig.compiler.ir.types import U8, U32, U64, Array, Layout, Table, TableKind
+from flowsig.compiler.ir.types import U8, U32, U64, Array, Layout, Sharing, Table, TableKind
 from flowsig.compiler.ir.values import Condition, Place
 from flowsig.pattern.names import TCP
 from flowsig.pm.conntrack import flow_key
@@ -26,7 +26,7 @@ _STREAM = Layout(
     is_blocked=U8,
     has_gap=U8,
     seam_size=U8,
-)
+).shared_as(Sharing.LOCAL, is_blocked=Sharing.SHARED)
 """`cursor` is the DFA's state above the next position, in one word for one atomic exchange.
 
 `gap` is the same for the last stretch that was skipped, and `seam` the first bytes after it: they
@@ -35,8 +35,11 @@ gap. A stream is whole if nothing has passed beyond its cursor. The states are t
 whose `edition` it has.
 """
 
-SAVED = Array(Layout(cursor=U64, edition=U32, is_whole=U8, is_blocked=U8, is_set=U8), 2)
+_SAVED = Layout(cursor=U64, edition=U32, is_whole=U8, is_blocked=U8, is_set=U8)
+SAVED = Array(_SAVED.shared_as(Sharing.LOCAL, is_blocked=Sharing.SHARED, is_set=Sharing.SHARED), 2)
 """What a Backup keeps of the forward stream, and of the other."""
+RESUMED = Table("resumed", TableKind.ARRAY, U32, U64, 1)
+"""How many streams were taken over from another replica."""
 _SAVED_FIELDS = ("cursor", "edition", "is_whole", "is_blocked")
 
 Saved = Callable[[Label], Place]
@@ -148,6 +151,11 @@ class Search:
                 b.goto(new, (piece.opens != 0) & (~is_tcp | (row.origin != piece.position)))
                 with b.when((row.is_blocked != 0) & is_tcp):
                     ctx.drop("blocked")
+                if self._in_order and b.replica:
+                    # A row from another replica has no edition, and no position.
+                    with b.rarely(row.edition == 0):
+                        b.add(b.lookup(RESUMED, 0, new), 1)
+                        b.goto(new)
                 if self._in_order:
                     with b.when(row.edition != self._edition):
                         b.fill(row, edition=self._edition, has_gap=0, seam_size=0)

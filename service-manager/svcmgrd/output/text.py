@@ -180,13 +180,17 @@ def _services(out: Terminal, services: Sequence[uni.ServiceInfo]) -> None:
     out.table(headings, rows)
 
 
+def _role(share: uni.ShareInfo) -> str:
+    return (share.role or "") + ("" if share.lag_ms is None else f", lag {share.lag_ms} ms")
+
+
 def _service(out: Terminal, service: uni.ServiceInfo) -> None:
     _services(out, [service])
     if service.shares:
         out.lines("")
         out.table(
             ("PLATFORM", "STATE", "ROLE", "HOOK", "CAUSE"),
-            [(e.platform, e.state, e.role or "", e.hook, e.cause) for e in service.shares],
+            [(e.platform, e.state, _role(e), e.hook, e.cause) for e in service.shares],
         )
     if service.fpr:
         out.lines("")

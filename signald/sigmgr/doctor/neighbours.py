@@ -32,6 +32,8 @@ class Known(NamedTuple):
     platforms: set[Platform]
     tunnels: set[tuple[str, str]]
     """Each tunnel is a pair of the address here and the peer's address."""
+    siblings: frozenset[str] = frozenset()
+    """The control addresses of the other replicas of this platform's stages."""
 
 
 def stored(settings: Settings) -> Known:
@@ -52,6 +54,10 @@ def stored(settings: Settings) -> Known:
             own = standby.seen_by(generation, settings.platform_id).fpr
             for fpr in standby.variants(own, [each.name for each in generation.platforms]):
                 _add(known, fpr, settings.platform_id)
+            for stage in generation.members:
+                others = {each.address for each in stage if each.name != settings.platform_id}
+                if len(others) < len(stage):
+                    known = known._replace(siblings=known.siblings | others)
     return known
 
 

@@ -81,6 +81,9 @@ def _arrivals(host: HostFacts, known: Known) -> Iterator[Packet]:
         tunnels: list[tuple[str, str | None]] = [*sorted(known.tunnels)]
         for address, peer in tunnels or [(anywhere, None)]:
             yield from packets("udp", host.settings.flowstream.tunnel_port, address, peer)
+        port = host.settings.flowstream.replication_port
+        for source in sorted(known.siblings) if host.settings.flowstream.replication else ():
+            yield from packets("tcp", port, section.sigmgr_api_addr, source)
 
 
 def _firewall(host: HostFacts, known: Known, listings: dict[str, str]) -> Iterator[Finding]:

@@ -11,7 +11,19 @@ from flowsig.click.context import ElementContext
 from flowsig.click.elements.rewriter.patterns import Pattern, Recipe
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import FetchAdd, Label
-from flowsig.compiler.ir.types import BE16, BE32, U8, U16, U32, U64, Array, Layout, Table, TableKind
+from flowsig.compiler.ir.types import (
+    BE16,
+    BE32,
+    U8,
+    U16,
+    U32,
+    U64,
+    Array,
+    Layout,
+    Sharing,
+    Table,
+    TableKind,
+)
 from flowsig.compiler.ir.values import Operand, Place, Value
 
 FLOW = Layout(
@@ -39,7 +51,7 @@ MAPPING = Layout(
     seen=U8,
     kept=U32,
     shift=SHIFT,
-)
+).shared_as(expires=Sharing.DEADLINE, guaranteed=Sharing.MOMENT)
 """One direction of a flow. `seen` has flags of its packets, and `kept` is REPLY_ANNO's value."""
 _SEARCH = Layout(cursor=U64, expires=U64, serial=U64, slot=U32, found=U32)
 WORK = Layout(flow=FLOW, mapping=MAPPING, back=SHIFT, input=U32, search=_SEARCH)
