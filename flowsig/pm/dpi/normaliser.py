@@ -301,8 +301,10 @@ def _check_sums(b: Builder, packet: Place, piece: Place, invalid: Label) -> None
             for half in (address.high, address.low):
                 b.set(pseudo, (half >> 32) + (half & 0xFFFFFFFF) + pseudo)
         b.set(pseudo, pseudo % 0xFFFF)
-        with b.when(flow.transport.view(h.TCP_HEADER).checksum % 0xFFFF == pseudo):
-            _skip_if_unfinished(b, packet.transport_at + h.TCP_HEADER.offset("checksum"), right)
+        # The parser's copy of the checksum is stale once an earlier PM has rewritten an address.
+        at = packet.transport_at + h.TCP_HEADER.offset("checksum")
+        with b.when(b.read(BE16, at, invalid) % 0xFFFF == pseudo):
+            _skip_if_unfinished(b, at, right)
         b.goto(invalid, (b.sum(packet.transport_at, length, invalid) + pseudo) % 0xFFFF != 0)
 
 
