@@ -282,6 +282,7 @@ local OBJECTS = {
         [9] = { "keys", "PublicKey" },
         [10] = { "mtus", "number" },
         [11] = { "carrying", "text" },
+        [20] = { "lag_ms", "number" },
     },
     Recall = {
         [1] = { "id", "number" },
@@ -422,6 +423,7 @@ local OBJECTS = {
         [4] = { "hook", "text" },
         [5] = { "counters", "Counter" },
         [6] = { "role", "text" },
+        [20] = { "lag_ms", "number" },
     },
     TunnelInfo = {
         [1] = { "platform", "text" },
