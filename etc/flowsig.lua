@@ -501,6 +501,7 @@ local OBJECTS = {
         [15] = { "own_key", "text" },
         [16] = { "peer_key", "text" },
         [17] = { "peer_port", "number" },
+        [30] = { "prefix", "text" },
     },
 }
 -- End of the tables.

@@ -14,9 +14,9 @@ HOSTS = ("edge", "edge2", "core", "core2", "dc", "dc2")
 DEAD_SECONDS, RECOVERY_SECONDS = 1.5, 3.0
 
 PICTURE = """\
-              edge  ==>  core  [firewall]  ==>  dc
-   client -->         X                     X        --> server
-              edge2 ==>  core2 [firewall]  ==>  dc2"""
+              edge  ==>  core  [stateful firewall]  ==>  dc  [NAT]
+   client -->        X                               X             --> server
+              edge2 ==>  core2 [stateful firewall]  ==>  dc2 [NAT]"""
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from flowsig.runtime.settings import FlowstreamSection, SignaldSection
 from flowsig.text import quoted
 from flowstream import guard, inspection
 from flowstream.dataplane import DataPlane, flush
+from flowstream.ends.bird import Bird
 from flowstream.ends.keepalived import Keepalived
 from flowstream.host import multicast, protection
 from flowstream.host.network import Endpoint, Network
@@ -347,6 +348,7 @@ def protect(network: Network, nics: Collection[str]) -> None:
 def remove_all(folder: PinFolder, network: Network, run_dir: Path) -> None:
     """Removes all that Flowsig has put into the kernel."""
     Keepalived(run_dir).stop()
+    Bird(run_dir, FlowstreamSection()).stop()
     flush(folder, network)
     for link in network.links.values():
         multicast.listen_for(network.netlink, link, ())

@@ -14,6 +14,7 @@ from flowsig.compiler.ebpf import tc
 from flowsig.pipeline.errors import Refusal
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.settings import FlowstreamSection, SignaldSection
+from flowstream.ends.roles import Ends
 from flowstream.host import queue_device, segmenter, tunnel_device
 from flowstream.host.hooks import Hooks
 from flowstream.host.network import PROMISCUOUS, Link, Network
@@ -114,6 +115,7 @@ class DataPlane:
         carriers = Carriers(network, self._keyring)
         port, is_on = settings.replication_port, settings.replication
         replicator = Replicator(self.pins, self._signald, port, is_on)
+        ends = Ends(network, self.nics, self._run_dir, settings)
         try:
             self.shares = Shares(
                 network,
@@ -123,7 +125,7 @@ class DataPlane:
                 self.slow_path,
                 zones,
                 carriers,
-                self._run_dir,
+                ends,
                 replicator,
             )
         except (Refusal, ValueError) as error:

@@ -133,7 +133,7 @@ def _treatment(fpr: Fpr) -> Hashable:
 def _along(fpro: Fpro, course: traffic.Course) -> Iterator[Hashable]:
     def at(interface: str) -> Iterator[Hashable]:
         own = (each for each in fpro.actions if each.interface == interface)
-        idle = (*INNER_TUNNELS, ActionKind.FORWARD, ActionKind.FLOATING)
+        idle = (*INNER_TUNNELS, ActionKind.FORWARD, ActionKind.FLOATING, ActionKind.ANNOUNCE)
         return (_effect(each) for each in own if each.kind not in idle)
 
     pms = {pm.name: pm for pm in fpro.pms}

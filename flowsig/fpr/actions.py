@@ -6,6 +6,7 @@ What it does to packets is in `flowsig.pipeline`.
 
 import re
 from collections.abc import Callable, Mapping
+from ipaddress import ip_network
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -88,6 +89,14 @@ def _check_reroute(action: Action) -> None:
 def _check_dns(action: Action) -> None:
     _require(_HOSTNAME.fullmatch(action.hostname), f"{quoted(action.hostname)} is not a host name")
     _require(0 <= action.ttl <= MAX_TTL, f"the TTL must be 0 to {MAX_TTL}")
+
+
+def _check_prefix(action: Action) -> None:
+    try:
+        ip_network(action.prefix)
+    except ValueError:
+        raise InvalidFpr(f"{quoted(action.prefix)} is not a prefix without host bits") from None
+    _require("%" not in action.prefix, "a prefix has no zone")
 
 
 def _check_border(action: Action) -> None:
@@ -241,6 +250,21 @@ ACTIONS = {
         ),
         has_address=True,
         is_one_per_family=True,
+        works_at_tunnel=False,
+        not_in_wire="a wire has no address",
+    ),
+    ActionKind.ANNOUNCE: ActionType(
+        {"EXTERNAL-INTERFACE": "interface", "ROUTE": "prefix"},
+        "Have routers send a prefix to the head or the tail that carries the traffic, by BGP",
+        lambda action: f"for {action.prefix}",
+        "ROUTE is a prefix. The platform's standbys share the action.",
+        key=FileKey(
+            "announce",
+            "With a standby of this head or tail: a prefix that BGP routers there are to send to "
+            "the replica which carries the traffic.",
+            "prefix",
+        ),
+        check=_check_prefix,
         works_at_tunnel=False,
         not_in_wire="a wire has no address",
     ),

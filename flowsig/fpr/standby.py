@@ -14,6 +14,8 @@ MAX_REPLICAS = 8
 MAX_MIXTURES = 64
 """The most routes through replicas that expectations are checked on."""
 HEARTBEATS_MS = range(5, 1001)
+SHARED = (ActionKind.FLOATING, ActionKind.ANNOUNCE)
+"""The actions that are stated on an end, and hold for its replicas too."""
 
 _TUNNELS = {ActionKind.TUN_UPSTREAM: Direction.INGRESS, ActionKind.TUN_DOWNSTREAM: Direction.EGRESS}
 
@@ -111,7 +113,7 @@ def fpro_of(fpr: Fpr, platform: str) -> Fpro:
 def switched(fpr: Fpr, standby: Standby) -> Fpr:
     """Returns the route through a replica.
 
-    The tunnels and floating addresses move to it, and the platform that had them becomes its
+    The tunnels and the SHARED actions move to it, and the platform that had them becomes its
     replica.
     """
     name, position = standby.fpro.platform.name, fpr.position(standby.replaces)
@@ -139,7 +141,8 @@ def switched(fpr: Fpr, standby: Standby) -> Fpr:
         if each.kind in _TUNNELS
     ) + tuple(
         replace(each, interface=counterpart(each.interface, old, standby.fpro))
-        for each in old.actions_of(ActionKind.FLOATING)
+        for each in old.actions
+        if each.kind in SHARED
     )
 
     def rejoined(fpro: Fpro) -> Fpro:
@@ -151,7 +154,7 @@ def switched(fpr: Fpr, standby: Standby) -> Fpr:
 
     fpros = [rejoined(e) if abs(at - position) == 1 else e for at, e in enumerate(fpr.fpros)]
     fpros[position] = replace(standby.fpro, actions=standby.fpro.actions + moved)
-    kept = (each for each in old.actions if each.kind not in (*_TUNNELS, ActionKind.FLOATING))
+    kept = (each for each in old.actions if each.kind not in (*_TUNNELS, *SHARED))
     retired = replace(old, actions=tuple(kept))
     others = (
         replace(each, replaces=name) if each.replaces == standby.replaces else each

@@ -193,6 +193,7 @@ ARGUMENTS = {
     "TYPE": Argument(_type, _types),
     "REQUIRED": one_of("True", "False"),
     "CONSTRAINTS": Argument(_constraints, lambda _: ["none"]),
+    "ROUTE": Argument(_as_typed),
     "NEXT-HOP": Argument(_address),
     "PEER-ADDRESS": Argument(_address),
     "TUNNEL-ID": _number("a tunnel id", 1, MAX_TUNNEL_ID),

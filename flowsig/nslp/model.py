@@ -71,6 +71,7 @@ class ActionKind(StrEnum):
     REROUTE = "reroute"
     ATTRACT_DNS = "attract-dns"
     FLOATING = "floating"
+    ANNOUNCE = "announce"
 
 
 class Action(Object, frozen=True):
@@ -106,6 +107,8 @@ class Action(Object, frozen=True):
     """Border: with the public keys of both ends, in base64, it goes through WireGuard."""
     peer_port: Annotated[int, Tag(17)] = 0
     """Border: the UDP port of `peer_key`."""
+    prefix: Annotated[str, Tag(30)] = ""
+    """Announce: what routers are to send to the interface."""
 
 
 class Platform(Object, frozen=True, dict=True):

@@ -2,6 +2,7 @@
 
 import os
 import re
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -72,6 +73,20 @@ def _protected_nics(text: str) -> tuple[str, ...]:
     return words(text)
 
 
+def _as_number(text: str) -> int:
+    if not (re.fullmatch("[0-9]{1,10}", text) and 0 < int(text) < 2**32):
+        raise ValueError("is not an AS number")
+    return int(text)
+
+
+def _bgp_neighbours(text: str) -> tuple[tuple[str, str, int], ...]:
+    try:
+        parts = (word.split("/") for word in words(text))
+        return tuple((nic, str(ip_address(at)), _as_number(number)) for nic, at, number in parts)
+    except ValueError:
+        raise ValueError("is not a list of NIC/ADDRESS/AS, such as lan0/10.0.0.9/64513") from None
+
+
 class FlowstreamSection(_Section, frozen=True):
     """The keys of [flowstream], which configure the data plane."""
 
@@ -95,6 +110,8 @@ class FlowstreamSection(_Section, frozen=True):
     replication: bool = True
     replication_port: Port = 3780
     key_lifetime: float = 7 * 86_400.0
+    bgp_as: Annotated[int, _as_number] = 0
+    bgp_neighbours: Annotated[tuple[tuple[str, str, int], ...], _bgp_neighbours] = ()
 
 
 class SigmgrSection(_Section, frozen=True):

@@ -57,18 +57,23 @@ class Cable:
         now, witnesses = time.monotonic(), [*self._gateways, *self._neighbours]
         # With nobody to ask, it cannot tell, and goes on as it is.
         if self._is_answered() or hears_sibling or not witnesses:
-            if self._misses > MISSES:
+            if self.is_silent:
                 self._mended_at = now + HOLD_DOWN
             self._misses, self._due = 0, 0.0 if hears_sibling else now + _PAUSE
         elif now >= self._due:
             self._misses += 1
-            self._due = now + _PAUSE * (self._misses > MISSES)
+            self._due = now + _PAUSE * self.is_silent
             with self._opened() as port:
                 if port:
                     for each in dict.fromkeys((*witnesses, *self._siblings)):
                         port.ask(self._own, each)
         is_mending = self.is_cut and (is_held_down or now < self._mended_at)
-        self.is_cut = self._misses > MISSES or is_mending
+        self.is_cut = self.is_silent or is_mending
+
+    @property
+    def is_silent(self) -> bool:
+        """If it is not, a cable that counts as cut is only held down."""
+        return self._misses > MISSES
 
     def announce(self, address: IpAddress) -> None:
         """Tells the neighbours that the address is now at this NIC."""

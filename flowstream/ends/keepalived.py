@@ -3,26 +3,14 @@
 Each floating address tracks a file that holds its priority, so a failover needs no reload.
 """
 
-import contextlib
-import os
-import shutil
-import signal
-import time
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
-from flowsig.pipeline.errors import Refusal
-from flowstream.host import commands
+from flowstream.ends.speaker import GIVEN_UP, Speaker
 from flowstream.host.network import IpAddress
-
-GIVEN_UP = 0
-"""The priority with which a replica drops an address at once, and does not stand for it."""
 
 _BASE_PRIORITY, _FAULT = 100, -254
 """keepalived adds a file's number to the first. The second puts the instance out of service."""
-_WAIT_SECONDS, _POLL_SECONDS = 3.0, 0.005
-_CAPABILITIES = "CAP_NET_ADMIN CAP_NET_RAW CAP_NET_BIND_SERVICE CAP_SYS_NICE CAP_KILL"
 _GLOBALS = """\
 # Flowsig writes this file anew whenever its floating addresses change.
 global_defs {
@@ -55,25 +43,12 @@ class Floating(NamedTuple):
         return f"{self.nic.encode().hex()}-v{self.own.version}-{self.router_id}"
 
 
-class Keepalived:
-    """The platform's one keepalived, which may have been started by an earlier flowstream."""
-
-    def __init__(self, run_dir: Path) -> None:
-        self._folder = run_dir.absolute() / "keepalived"
-        self._file = self._folder / "keepalived.conf"
+class Keepalived(Speaker):
+    program = package = "keepalived"
+    processes = ("main", "vrrp")
 
     def set_priority(self, name: str, priority: int) -> None:
-        """Takes effect at once. It is safe to call beside the other methods."""
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = self._folder / f"{name}.draft"
-        draft.write_text(f"{_FAULT if priority == GIVEN_UP else priority - _BASE_PRIORITY}\n")
-        draft.replace(self._folder / name)
-
-    def knows(self, name: str) -> bool:
-        return (self._folder / name).exists()
-
-    def forget(self, name: str) -> None:
-        (self._folder / name).unlink(missing_ok=True)
+        self._write(name, f"{_FAULT if priority == GIVEN_UP else priority - _BASE_PRIORITY}\n")
 
     def run(self, routers: Collection[Floating]) -> None:
         """Starts, reloads or stops it, as far as need be. Each router must have a priority."""
@@ -81,55 +56,8 @@ class Keepalived:
             self.stop()
             return
         text = _GLOBALS + "".join(f"{line}\n" for each in routers for line in self._lines(each))
-        pid = self._pid("main")
-        if not (self._file.exists() and self._file.read_text() == text):
-            draft = self._file.with_suffix(".draft")
-            draft.write_text(text)
-            draft.replace(self._file)
-            if pid:
-                os.kill(pid, signal.SIGHUP)
-        if not pid:
-            self._start()
-
-    def stop(self) -> None:
-        """Ends it. It takes its addresses off the NICs first."""
-        for process in ("main", "vrrp"):
-            if pid := self._pid(process):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGTERM)
-                self._wait_for(process, to_run=False)
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _start(self) -> None:
-        program = shutil.which("keepalived") or shutil.which("keepalived", path="/usr/sbin")
-        if program is None:
-            raise Refusal("a floating address needs keepalived; install it")
-        files = [self._folder / f"{each}.pid" for each in ("main", "vrrp")]
-        for each in files:
-            each.unlink(missing_ok=True)
-        options = (f"--use-file={self._file}", f"--pid={files[0]}", f"--vrrp_pid={files[1]}")
-        properties = (f"CapabilityBoundingSet={_CAPABILITIES}", f"ReadWritePaths={self._folder}")
-        command = (program, "--vrrp", *options)
-        commands.start_daemon(command, "Flowsig's floating addresses", properties)
-        # Until it has its child, the signal for a reload would end it.
-        if not self._wait_for("vrrp", to_run=True):
-            raise Refusal("keepalived ended at its start; the system's log has the cause")
-
-    def _wait_for(self, process: str, to_run: bool) -> bool:
-        deadline = time.monotonic() + _WAIT_SECONDS
-        while bool(self._pid(process)) != to_run:
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(_POLL_SECONDS)
-        return True
-
-    def _pid(self, process: str) -> int:
-        """Returns 0 unless the process lives, and is this platform's keepalived."""
-        with contextlib.suppress(OSError, ValueError):
-            pid = int((self._folder / f"{process}.pid").read_text())
-            if bytes(self._file) in Path(f"/proc/{pid}/cmdline").read_bytes():
-                return pid
-        return 0
+        pids = (f"--pid={self._pid_file()}", f"--vrrp_pid={self._pid_file('vrrp')}")
+        self._run(text, ("--vrrp", f"--use-file={self._file}", *pids), lambda: self._pid("vrrp"))
 
     def _lines(self, router: Floating) -> Iterator[str]:
         name, (first, *others) = router.name, router.addresses

@@ -1,7 +1,7 @@
-"""Gives an end's floating and claimed addresses to the replica that is on the path.
+"""Gives an end's floating addresses, routes and claims to the replica that is on the path.
 
 The path sets VRRP's priorities. A standby stays in the election with a low one, so it takes over
-from a dead host as fast as keepalived alone would.
+from a dead host as fast as keepalived alone would. Routes follow the same priorities.
 """
 
 import logging
@@ -9,14 +9,17 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from flowsig.nslp.model import ServiceKey
 from flowsig.pipeline.errors import Refusal
+from flowsig.runtime.settings import FlowstreamSection
+from flowstream.ends.bird import Announced, Bird
 from flowstream.ends.cables import Cable, known_to_host
-from flowstream.ends.keepalived import GIVEN_UP, Floating, Keepalived
+from flowstream.ends.keepalived import Floating, Keepalived
+from flowstream.ends.speaker import GIVEN_UP, Speaker
 from flowstream.host.network import IpAddress, Network
 from flowstream.maps.nics import Nics
 from flowstream.replicas.links import Group
@@ -51,6 +54,7 @@ class EndShare(NamedTuple):
     topology: int
     outer: tuple[Outer, ...]
     floating: tuple[Floating, ...]
+    announced: tuple[Announced, ...]
     claims: tuple[Place, ...]
     """The addresses that it claims whole."""
     interfaces: frozenset[Place]
@@ -59,6 +63,8 @@ class EndShare(NamedTuple):
 
 class _Role(NamedTuple):
     priority: int
+    resigns: bool
+    """It has just left the path, and drops its floating addresses whatever its priority."""
     answers: bool
     """Whether it answers for the claimed addresses."""
 
@@ -71,18 +77,24 @@ class _End:
         self.cables: dict[Place, Cable] = {}
         self.role: _Role | None = None
         """It is None until the siblings have been asked. What was before then stands."""
+        self.fault = ""
+        """Why it is cut off, if it is."""
         self.was_on_path, self.left_at = False, -_HANDOVER_SECONDS
 
 
 class Ends:
     """All replicated ends here. The probes' thread calls `doubt` and `follow`."""
 
-    def __init__(self, network: Network, nics: Nics, run_dir: Path) -> None:
-        self._network, self._nics, self._keepalived = network, nics, Keepalived(run_dir)
+    def __init__(
+        self, network: Network, nics: Nics, run_dir: Path, settings: FlowstreamSection
+    ) -> None:
+        self._network, self._nics = network, nics
+        self._keepalived, self._bird = Keepalived(run_dir), Bird(run_dir, settings)
+        self._without_bgp: set[Place] = set()
         self._lock = threading.Lock()
         self._held: dict[int, tuple[ServiceKey, EndShare]] = {}
         self._ends: dict[int, _End] = {}
-        self._priorities: dict[str, int] = {}
+        self._priorities: dict[tuple[Speaker, str], int | None] = {}
         self._answered: dict[Place, bool] = {}
         self._announcements: list[float] = []
         self._floated: set[IpAddress] = set()
@@ -121,7 +133,7 @@ class Ends:
         self._mend()
 
     def finish_adopting(self) -> None:
-        """Only now is the configuration whole, so keepalived has run on undisturbed."""
+        """Only now is the configuration whole, so the speakers have run on undisturbed."""
         self._is_adopting = False
         self._mend()
 
@@ -131,15 +143,10 @@ class Ends:
             self._upkeep_at = time.monotonic() + _UPKEEP_SECONDS
             self._mend()
             self._learn_witnesses()
-        with self._lock:
-            cut = {
-                number: f"{each.nic} is cut off: no neighbour answers on it"
-                for number, end in self._ends.items()
-                for each in end.cables.values()
-                if each.is_cut
-            }
+        self._ask_bird()
         causes = {
-            holder: cut.get(share.topology) or self._fault * bool(share.floating)
+            holder: self._fault * bool(share.floating or share.announced)
+            or self._ends[share.topology].fault
             for holder, (_, share) in self._held.items()
         }
         return {holder: cause for holder, cause in causes.items() if cause}
@@ -161,14 +168,16 @@ class Ends:
                 is_shaky = bool(heard) and not any(each.is_steady for each in heard)
                 # Alone in its stage, it has nobody to give way to.
                 end.cables[nic, own].judge(bool(heard) or not here, is_shaky)
-            return Flag.CUT_OFF if any(e.is_cut for e in end.cables.values()) else Flag(0)
+            end.fault = next(self._cuts(end), "")
+            return Flag.CUT_OFF if end.fault and topology.siblings else Flag(0)
 
     def follow(self, group: Group) -> None:
         """Takes up the role that the path gives this replica."""
         with self._lock:
             end = self._ends.get(group.number)
             if end and (role := _role(end, group)) and role != end.role:
-                log.info("as an end, this replica now has the priority %d", role.priority)
+                if not end.role or role.priority != end.role.priority:
+                    log.info("as an end, this replica now has the priority %d", role.priority)
                 end.role = role
                 self._apply()
                 self._announce_soon()
@@ -177,12 +186,28 @@ class Ends:
                 self._announce()
 
     def close(self) -> None:
-        """Leaves keepalived and the claims as they are. Call it once the probes have ended."""
+        """Leaves the speakers and the claims as they are. Call it once the probes have ended."""
         for end in self._ends.values():
             for each in end.cables.values():
                 each.close()
 
+    def _cuts(self, end: _End) -> Iterator[str]:
+        for each in end.cables.values():
+            if each.is_silent:
+                yield f"{each.nic} is cut off: no neighbour answers on it"
+            elif each.is_cut:
+                yield f"{each.nic} was cut off, and is held down"
+        for nic, own in self._without_bgp:
+            if any((e.nic, e.own) == (nic, own) for share in end.shares for e in share.announced):
+                yield f"{nic} is cut off: no BGP session stands on it"
+
     def _check(self, key: ServiceKey, share: EndShare) -> None:
+        for route in share.announced:
+            if not self._bird.neighbours(route.nic, route.own):
+                raise Refusal(
+                    f"to announce {route.prefix}, [flowstream] needs bgp-as, and an "
+                    f"IPv{route.own.version} router on {route.nic} among bgp-neighbours"
+                )
         on_host = {each for link in self._network.links.values() for each in link.addresses}
         others = {other for owner, other in self._held.values() if owner != key}
         known = [each for end in self._ends.values() for e in end.shares for each in e.floating]
@@ -218,15 +243,26 @@ class Ends:
         addresses = set(_addresses(routers))
         self._floated |= addresses
         self._nics.set_floating(addresses)
-        if not self._is_adopting:
-            self._keepalived.run(routers)
+        try:
+            if not self._is_adopting:
+                self._keepalived.run(routers)
+                self._bird.run(self._routes())
+        finally:
+            self._ask_bird()
+
+    def _routes(self) -> set[Announced]:
+        return {each for end in self._ends.values() for e in end.shares for each in e.announced}
+
+    def _ask_bird(self) -> None:
+        if (places := self._bird.unheard(self._routes())) is not None:
+            self._without_bgp = places
 
     def _mend(self) -> None:
         try:
             self._configure()
             self._fault = ""
         except (Refusal, OSError) as error:
-            self._fault = f"its floating addresses are not kept: {error}"
+            self._fault = f"routers cannot find it: {error}"
 
     def _learn_witnesses(self) -> None:
         with self._lock:
@@ -236,24 +272,27 @@ class Ends:
 
     def _apply(self) -> None:
         """Writes what has changed. An address of several topologies takes their lowest role."""
-        routers: dict[str, list[int]] = {}
+        offers: dict[tuple[Speaker, str], list[int]] = {}
         claims: dict[Place, list[bool]] = {}
         for end in self._ends.values():
             known = [end.role] if end.role else []
             for share in end.shares:
                 for router in share.floating:
-                    routers.setdefault(router.name, []).extend(e.priority for e in known)
+                    priorities = offers.setdefault((self._keepalived, router.name), [])
+                    priorities += (GIVEN_UP if e.resigns else e.priority for e in known)
+                for route in share.announced:
+                    priorities = offers.setdefault((self._bird, route.name), [])
+                    priorities += (each.priority for each in known)
                 for claim in share.claims:
                     claims.setdefault(claim, []).extend(e.answers for e in known)
-        for name, priorities in routers.items():
-            wanted = min(priorities, default=None if self._keepalived.knows(name) else GIVEN_UP)
-            if wanted is not None and wanted != self._priorities.get(name):
-                self._keepalived.set_priority(name, wanted)
-                self._priorities[name] = wanted
-            self._priorities.setdefault(name, -1)
-        for name in self._priorities.keys() - routers.keys():
-            del self._priorities[name]
-            self._keepalived.forget(name)
+        for (speaker, name), priorities in offers.items():
+            wanted = min(priorities, default=None if speaker.knows(name) else GIVEN_UP)
+            if wanted is not None and wanted != self._priorities.get((speaker, name)):
+                speaker.set_priority(name, wanted)
+            self._priorities[speaker, name] = wanted
+        for speaker, name in self._priorities.keys() - offers.keys():
+            del self._priorities[speaker, name]
+            speaker.forget(name)
         for claim, answers in claims.items():
             is_answered = all(answers) if answers else self._nics.answers(*claim)
             if is_answered != self._answered.get(claim):
@@ -287,19 +326,19 @@ def _role(end: _End, group: Group) -> _Role | None:
         end.left_at = now
     end.was_on_path = is_on_path
     silent = len(topology.siblings) - len(heard)
-    if any(each.is_cut for each in end.cables.values()):
+    if end.fault and topology.siblings:
         has_successor = not is_on_path and (heard or _is_vouched_for(topology))
         priority = GIVEN_UP if has_successor else LAST_RESORT
     elif is_on_path:
         priority = CARRYING - _FOR_EACH_SILENT * silent
     else:
-        priority = GIVEN_UP if now < end.left_at + _HANDOVER_SECONDS else WAITING
+        priority = WAITING
     answers = priority not in (GIVEN_UP, WAITING)
     if answers and silent:
         # A silent sibling may live with another generation, and then VRRP knows better.
         floating = {each for share in end.shares for each in _addresses(share.floating)}
         answers = not floating or any(map(_is_on_host, floating))
-    return _Role(priority, answers)
+    return _Role(priority, priority == WAITING and now < end.left_at + _HANDOVER_SECONDS, answers)
 
 
 def _is_vouched_for(topology: Topology) -> bool:

@@ -2,20 +2,21 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from ipaddress import ip_address
+from ipaddress import ip_address, ip_network
 
 from flowsig.nslp.model import ActionKind
 from flowsig.nslp.platform_api import Share
 from flowsig.pipeline.errors import Refusal
 from flowsig.pipeline.ingress import Claim
 from flowsig.pipeline.plan import Plan
+from flowstream.ends.bird import Announced
 from flowstream.ends.keepalived import Floating
 from flowstream.ends.roles import EndShare, Outer
 from flowstream.host.network import Endpoint, IpAddress
 from flowstream.replicas.sessions import Link, probe_row
 
 _PLAIN_NIC = re.compile(r"\w[\w.-]*", re.ASCII)
-"""Other characters may have a meaning in keepalived's configuration."""
+"""Other characters may have a meaning in keepalived's or BIRD's configuration."""
 
 
 def floating_addresses(share: Share) -> set[IpAddress]:
@@ -35,29 +36,32 @@ def sibling_links(share: Share, plan: Plan) -> Iterator[Link]:
 def end_of(share: Share, plan: Plan, claims: Sequence[Claim]) -> EndShare | None:
     """Returns None for a share that is no replica of an end. Raises Refusal if it is unsafe."""
     actions = share.fpro.actions_of(ActionKind.FLOATING)
-    if not (actions or share.siblings):
+    announcing = share.fpro.actions_of(ActionKind.ANNOUNCE)
+    if not (actions or announcing or share.siblings):
         return None
     if share.wire:
         raise Refusal("the ends of a wire can have no replicas, since two wires would make a loop")
-    if actions and not share.by_admin:
-        raise Refusal("only an administrator's service may have a floating address")
-    outer, routers = [], []
+    if (actions or announcing) and not share.by_admin:
+        raise Refusal("only an administrator's service may have `floating` or `announce`")
+    outer, routers, routes = [], [], list[Announced]()
     for interface in plan.interfaces:
         nic, own = interface.nic, interface.address
         peers = [ip_address(e.address) for e in share.siblings if e.interface == interface.name]
         addresses = [ip_address(e.address) for e in actions if e.interface == interface.name]
+        prefixes = [ip_network(e.prefix) for e in announcing if e.interface == interface.name]
         addresses.sort(key=lambda each: each.version != own.version)
         if any(each.version != own.version for each in (*peers, *addresses[:1])):
             raise Refusal(f"{interface.title}: its replicas' addresses must be of one family")
-        if addresses and not peers:
+        if (addresses or prefixes) and not peers:
             raise Refusal(
-                f"{interface.title}: a floating address is for the outer side of a head or a "
-                "tail that has a standby"
+                f"{interface.title}: `floating` and `announce` are for the outer side of a head "
+                "or a tail that has a standby"
             )
-        if addresses and not _PLAIN_NIC.fullmatch(nic):
-            raise Refusal(f"{interface.title}: keepalived cannot be given the name {nic}")
+        if (addresses or prefixes) and not _PLAIN_NIC.fullmatch(nic):
+            raise Refusal(f"{interface.title}: keepalived and BIRD cannot be given the name {nic}")
         if addresses:
             routers.append(Floating(nic, own, tuple(addresses), tuple(peers), share.heartbeat_ms))
+        routes += (Announced(nic, own, each, share.heartbeat_ms) for each in prefixes)
         if peers:
             outer.append(Outer(nic, own, tuple(peers)))
     for each in claims:
@@ -70,6 +74,7 @@ def end_of(share: Share, plan: Plan, claims: Sequence[Claim]) -> EndShare | None
         share.topology,
         tuple(outer),
         tuple(routers),
+        tuple(routes),
         tuple((each.nic, each.address) for each in claims if each.ports is None),
         frozenset((each.nic, each.address) for each in plan.interfaces),
     )

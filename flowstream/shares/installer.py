@@ -4,7 +4,6 @@ import itertools
 import struct
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from flowsig.nslp.model import ServiceKey
@@ -53,7 +52,7 @@ class Shares:
         slow_path: SlowPath,
         zones: Zones,
         carriers: Carriers,
-        run_dir: Path,
+        ends: Ends,
         replicator: Replicator,
     ) -> None:
         self.zones, self.carriers = zones, carriers
@@ -74,7 +73,7 @@ class Shares:
         self._interfaces = interfaces.SharedInterfaces(cached)
         self._antispoof = AntispoofSets(pins[layout.ANTISPOOF])
         self._paths: dict[Endpoint, interfaces.Path] = {}
-        self.links, self.ends = Links(pins), Ends(network, nics, run_dir)
+        self.links, self.ends = Links(pins), ends
         self.links.doubts.append(self.ends.doubt)
         self.links.followers.append(self.ends.follow)
         self.replicator = replicator

@@ -12,9 +12,9 @@ INSIDE = 'floating = ["10.10.0.1", "fd00:10::1"]'
 STANDBY = '"lan0 10.10.0.3"'
 
 
-@pytest.mark.parametrize("name", ["redundant-pair.toml", "redundant-ends.toml"])
-def test_floating_addresses_are_exported(name):
-    assert_round_trips(EXAMPLES / name)
+@pytest.mark.parametrize("name", ["pair", "ends", "bgp"])
+def test_what_replicas_share_is_exported(name):
+    assert_round_trips(EXAMPLES / f"redundant-{name}.toml")
 
 
 def test_floating_addresses_move_to_the_replica():
@@ -42,6 +42,8 @@ def test_floating_addresses_move_to_the_replica():
         (INSIDE, 'floating = "10.10.1.1"', "10.10.1.1 floats twice"),
         (INSIDE, 'floating = "fd00:10::1"', "must have the family of 10.10.0.2"),
         (INSIDE, 'floating = ["10.10.0.1", "10.10.0.9"]', "takes one of the actions"),
+        (INSIDE, 'announce = "10.0.0.1/8"', "not a prefix without host bits"),
+        (INSIDE, 'announce = "::/0"', "must have the family of 10.10.0.2"),
         (STANDBY, '"lan0 10.10.0.2"', "both have the address 10.10.0.2"),
         (STANDBY, '"lan0 fd00:10::3"', "a counterpart with an address of the same family"),
         (STANDBY, f'{{ nic = "lan0", address = "10.10.0.3", {INSIDE} }}', "state them there"),

@@ -200,7 +200,7 @@ def test_the_long_form_gives_every_action():
     request = read(text.replace("tunnel =", 'reroute = { match = "udp", by = "a-out" }, tunnel ='))
     actions = {each.kind: each for fpro in request.fpr.fpros for each in fpro.actions}
     # test_ends.py has the kinds that need a replica.
-    assert set(actions) == set(ActionKind) - {ActionKind.FLOATING}
+    assert set(actions) == set(ActionKind) - {ActionKind.FLOATING, ActionKind.ANNOUNCE}
     assert (actions["tun-upstream"].interface, actions["redirect"].port) == ("b-in2", 81)
     assert read(export_service(running(request))) == request
 

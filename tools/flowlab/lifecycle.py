@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from flowlab import kernel, network, programs, record
+from flowlab import bgp, kernel, network, programs, record
 from flowlab.record import BadInput, Lab, LabError, LabNode
 from flowsig.runtime import settings
 
@@ -116,6 +116,7 @@ def _boot(lab: Lab, nodes: dict[str, LabNode], sysctls: dict[str, dict[str, int]
         network.prepare_for_xdp(lab, node, configured.flowstream.xdp_nics)
         kernel.mount_bpffs(lab.memory(node) / "bpf")
     if lab.daemons:
+        bgp.start(lab, nodes)
         brokers = {name: node for name, node in nodes.items() if node.is_broker}
         programs.start_etcd(lab, brokers)
         # Platforms then find their brokers at the first try.

@@ -108,7 +108,11 @@ def setup_commands(node: LabNode) -> Iterator[str]:
     yield "link set dev lo up"
     for name, nic in node.nics.items():
         for address in nic.addresses:
-            yield f"address add {address} dev {name}" + " nodad" * (":" in address)
+            # BIRD talks only to a neighbour that one of the NIC's addresses covers.
+            peer = f" peer {nic.peers[address]}" if address in nic.peers else ""
+            if peer and ":" not in address:  # arp_ignore overlooks an address that has a peer
+                yield f"address add {address} dev {name}"
+            yield f"address add {address}{peer} dev {name}" + " nodad" * (":" in address)
         yield f"link set dev {name} up"
     routes_to: Counter[str] = Counter()
     for route in node.routes:

@@ -7,7 +7,7 @@ from ipaddress import IPv4Interface, IPv6Interface, ip_address, ip_interface, ip
 from itertools import pairwise, product
 from typing import NamedTuple
 
-from flowlab import variants
+from flowlab import bgp, variants
 from flowlab.record import BadInput, LabNode, Nic, Route
 from flowsig.fpr.actions import INNER_TUNNELS
 from flowsig.fpr.standby import outer_sides
@@ -40,6 +40,7 @@ class _End(NamedTuple):
     address: str
     """It is empty if the file gives no address that a NIC can have."""
     floating: tuple[str, ...] = ()
+    announces: bool = False
 
 
 class _EdgeHost(NamedTuple):
@@ -208,6 +209,7 @@ class _Planner:
                 each.nic,
                 each.address if _usable(each.address) else "",
                 tuple(e.address for e in actions_at(fpro, ActionKind.FLOATING, each.name)),
+                bool(actions_at(fpro, ActionKind.ANNOUNCE, each.name)),
             )
             for each in interfaces
             if node is not None and _NIC_NAME.fullmatch(each.nic)
@@ -332,9 +334,23 @@ class _Planner:
                     range_ = str(address.network)
                     end.node.routes.append(Route(range_, end.nic, gateway, own.address))
                 gateway = next((e for e in end.floating if _version(e) == version), gateway)
+            if end.announces and _version(end.address) == version:
+                self._add_bgp_session(own, end)
+                continue
             self._route(own, gateway)
             host.node.routes.append(Route(_EVERYWHERE[version], name, own.address, gateway))
         return name
+
+    def _add_bgp_session(self, host: _End, end: _End) -> None:
+        """Has the host take its routes from this end, like a router in front of it."""
+        peers, nic = self._assign(end).peers, self._assign(host)
+        if end.address not in peers:
+            router = peers[end.address] = next(self._free[_version(end.address)])
+            self._link(host._replace(address=router), end)
+            nic.peers[router] = end.address
+            host.node.bgp_sources = list(dict.fromkeys([*host.node.bgp_sources, host.address]))
+            _allow(end.node, "bgp-as", str(bgp.PLATFORMS_AS))
+            _allow(end.node, "bgp-neighbours", f"{end.nic}/{router}/{bgp.ROUTERS_AS}")
 
     def _add_what_pms_need(self, fpr: Fpr) -> None:
         nodes = [self._platforms.get(fpro.platform.name) for fpro in fpr.fpros]

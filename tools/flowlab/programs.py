@@ -112,16 +112,14 @@ def start_etcd(lab: Lab, brokers: dict[str, LabNode]) -> None:
             (folder / "etcd.pid").write_text(str(process.pid))
 
 
-def start_daemons(
-    lab: Lab, platforms: dict[str, LabNode], program: str, word: str = "start"
-) -> None:
+def start_daemons(lab: Lab, platforms: dict[str, LabNode], program: str, *words: str) -> None:
     """Runs a program on all nodes at once. Raises LabError with the output of each that failed."""
     seconds = _START_TIME + _START_TIME_PER_PLATFORM * len(platforms)
     deadline = time.monotonic() + seconds
     with ExitStack() as stack:
         starting = []
         for name, node in platforms.items():
-            arguments, environment = on_node(lab, node, [program, word])
+            arguments, environment = on_node(lab, node, [program, *(words or ["start"])])
             # A file, not a pipe: the daemons may inherit it, and would keep a pipe open.
             output = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
             process = subprocess.Popen(

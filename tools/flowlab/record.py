@@ -25,6 +25,8 @@ class Nic(msgspec.Struct):
     """It is unique in the lab, and gives the MAC address and the switch port."""
     segment: int = 0
     addresses: list[str] = []
+    peers: dict[str, str] = {}
+    """For each address that speaks BGP, its neighbour's."""
 
     @property
     def port(self) -> str:
@@ -60,6 +62,8 @@ class LabNode(msgspec.Struct):
     etcd: list[str] = []
     """The options of the etcd member that runs beside a broker."""
     forwards: bool = False
+    bgp_sources: list[str] = []
+    """The addresses of an end host that takes its routes from BGP, one for each IP version."""
     lives_with: str = ""
     """The label of the node whose namespace it shares."""
 

@@ -15,9 +15,9 @@ def check_ends(fpr: Fpr) -> None:
     """Refuses the replicas of an end that could not take over, or would do harm."""
     for each in fpr.standbys:
         position, name = fpr.position(each.replaces), quoted(each.fpro.platform.name)
-        if each.fpro.actions_of(ActionKind.FLOATING):
+        if any(map(each.fpro.actions_of, standby.SHARED)):
             raise InvalidFpr(
-                f"the replica {name} shares the floating addresses of {quoted(each.replaces)}, "
+                f"{name} shares `floating` and `announce` with {quoted(each.replaces)}, "
                 "so state them there"
             )
         if position in (0, len(fpr.fpros) - 1) and (cause := _objection(fpr, position, each)):
@@ -46,8 +46,12 @@ def _objection(fpr: Fpr, position: int, replica: Standby) -> str:
     return ""
 
 
-def check_floating(fpro: Fpro) -> None:
-    """Checks floating addresses against their interfaces."""
+def check_shared(fpro: Fpro) -> None:
+    """Checks floating addresses and announced prefixes against their interfaces."""
+    for action in fpro.actions_of(ActionKind.ANNOUNCE):
+        own = fpro.interface(action.interface).address
+        if (":" in own) != (":" in action.prefix):
+            raise InvalidFpr(f"action {quoted(action.name)}: it must have the family of {own}")
     actions = fpro.actions_of(ActionKind.FLOATING)
     for action in actions:
         own, name = fpro.interface(action.interface).address, quoted(action.name)

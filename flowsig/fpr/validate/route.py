@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from flowsig.fpr import protection, standby, traffic
 from flowsig.fpr.errors import InvalidFpr
 from flowsig.fpr.validate.actions import check_actions, check_link
-from flowsig.fpr.validate.ends import check_ends, check_floating
+from flowsig.fpr.validate.ends import check_ends, check_shared
 from flowsig.fpr.validate.objects import (
     all_interfaces,
     by_name,
@@ -161,7 +161,7 @@ def _check_fpro(fpro: Fpro) -> None:
         for pm in fpro.pms:
             check_pm(pm)
         check_actions(fpro)
-        check_floating(fpro)
+        check_shared(fpro)
         if not _unwired(fpro):
             Wiring(fpro).check()
     except InvalidFpr as error:

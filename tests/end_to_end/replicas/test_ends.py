@@ -1,8 +1,9 @@
-"""Replicas of a head and a tail, with real keepalived and cables that are cut in silence."""
+"""Replicas of a head and a tail, with real keepalived and BIRD, and silently cut cables."""
 
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -14,13 +15,13 @@ import pytest
 
 from flowlab import network, record
 from tests.end_to_end.probes import eventually
-from tests.lab import SERVER, SERVER6, Lab
+from tests.lab import CLIENT, SERVER, SERVER6, Lab
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-PAIR, CHAIN = ((EXAMPLES / f"redundant-{e}.toml").read_text() for e in ("pair", "ends"))
+PAIR, CHAIN, BGP = ((EXAMPLES / f"redundant-{e}.toml").read_text() for e in ("pair", "ends", "bgp"))
 INSIDE, OUTSIDE = {"10.10.0.1", "fd00:10::1"}, {"10.10.1.1", "fd00:11::1"}
 CLAIMED = "203.0.113.7"
-PATIENCE = 20
+PATIENCE, REPLICATED_AFTER = 20, 0.2
 CALM = "heartbeat = '60ms'\n"
 """Other tests may hold the whole machine up for longer than three usual heartbeats."""
 
@@ -66,6 +67,9 @@ class Redundant(Lab):
         assert done.returncode
         return done.stdout + done.stderr
 
+    def shown(self):
+        return self.exec("operator", "svcmgrd", "--json", "service-show", "office").stdout
+
     def cut(self, node, *nics, is_cut=True):
         lab = record.load(self.name)
         self.call(node, network.set_cut, lab, lab.node(node), nics, is_cut)
@@ -84,11 +88,11 @@ class Redundant(Lab):
     def await_pair(self, carrier):
         self.await_holders(**{"left": (), "right": ()} | {carrier: INSIDE | OUTSIDE})
 
-    def keepalived(self, node):
+    def pid(self, node, program="keepalived"):
         """The id of its main process, or None."""
         lab = record.load(self.name)
         with contextlib.suppress(OSError):
-            pid = int((lab.memory(lab.node(node)) / "run/keepalived/main.pid").read_text())
+            pid = int((lab.memory(lab.node(node)) / f"run/{program}/main.pid").read_text())
             return pid if Path(f"/proc/{pid}/cmdline").read_bytes() else None
 
     def connect(self, address=SERVER):
@@ -98,11 +102,24 @@ class Redundant(Lab):
         far = self.listener.accept()[0]
         far.settimeout(PATIENCE)
         self._sockets.append(far)
+        assert_alive((near, far))
+        time.sleep(REPLICATED_AFTER)
         return near, far
 
     def neighbour(self, node, address):
         found = json.loads(self.exec(node, "ip", "-json", "neighbour", "show", address).stdout)
         return found[0].get("lladdr") if found else None
+
+    def await_routes(self, carrier):
+        """Until the routers on both sides have that replica's routes in force."""
+        wanted = {"left": ["10.10.0.2", "10.10.1.2"], "right": ["10.10.0.3", "10.10.1.3"]}[carrier]
+
+        def next_hop(node, address):
+            shown = self.exec(node, "ip", "-json", "route", "get", address, check=False).stdout
+            return json.loads(shown or "[{}]")[0].get("gateway")
+
+        ways = ("client", SERVER), ("server", CLIENT)
+        eventually(lambda: [next_hop(*each) for each in ways] == wanted, PATIENCE)
 
     def mac(self, node, nic):
         return record.load(self.name).node(node).nics[nic].mac
@@ -145,6 +162,7 @@ def test_connections_outlive_each_host_in_turn(pair):
         pair.socket("client", timeout=0.2).connect((SERVER, 23))
     pair.mend("left")
     pair.await_pair("left")
+    assert_alive(*connections)
     pair.cut("right")
     assert_alive(*connections, pair.connect())
 
@@ -155,11 +173,7 @@ def test_one_cut_cable_moves_all_addresses(pair, nic):
     pair.cut("left", nic)
     pair.await_pair("right")
     assert_alive(connection)
-
-    def shown():
-        return pair.exec("operator", "svcmgrd", "--json", "service-show", "office").stdout
-
-    eventually(lambda: f"{nic} is cut off" in shown(), PATIENCE)
+    eventually(lambda: f"{nic} is cut off" in pair.shown(), PATIENCE)
 
 
 def test_a_standby_with_a_cut_cable_takes_nothing(pair):
@@ -172,7 +186,7 @@ def test_a_standby_with_a_cut_cable_takes_nothing(pair):
 
 
 def test_stopped_daemons_cause_no_failover(pair):
-    connection, before = pair.connect(), pair.keepalived("left")
+    connection, before = pair.connect(), pair.pid("left")
     events = pair.file.with_name("events")
     with open(events, "w") as output:
         watchers = [
@@ -186,14 +200,15 @@ def test_stopped_daemons_cause_no_failover(pair):
     for each in watchers:
         each.terminate()
     assert "inet" not in events.read_text()
-    assert pair.keepalived("left") == before
+    assert pair.pid("left") == before
     assert pair.floating("left") == INSIDE | OUTSIDE
 
 
 def test_only_the_carrying_replica_answers_for_a_claimed_address(pair):
     pair.exec("server", "ip", "route", "add", CLAIMED, "dev", "eth0")
     pair.apply(nat(CLAIMED))
-    assert pair.connect()[1].getpeername()[0].endswith(CLAIMED)
+    connection = pair.connect()
+    assert connection[1].getpeername()[0].endswith(CLAIMED)
     # The kernel would keep only the first answer, so the test asks by itself.
     asker = pair.socket("server", socket.AF_PACKET, socket.SOCK_DGRAM, timeout=0.3)
     asker.bind(("eth0", 0x0806))
@@ -209,16 +224,22 @@ def test_only_the_carrying_replica_answers_for_a_claimed_address(pair):
     pair.cut("left")
     # Nothing is sent meanwhile, so only an announcement can change the entry.
     eventually(lambda: pair.neighbour("server", CLAIMED) == pair.mac("right", "wan0"), 4)
-    assert_alive(pair.connect())
+    assert_alive(connection, pair.connect())
 
 
 @pytest.mark.long
 def test_a_nat_can_use_the_floating_address(pair):
     pair.apply(nat("10.10.1.1"))
-    assert pair.connect()[1].getpeername()[0].endswith("10.10.1.1")
+    connection = pair.connect()
+    assert connection[1].getpeername()[0].endswith("10.10.1.1")
     pair.cut("left")
     pair.await_holders(right=INSIDE | OUTSIDE)
-    assert_alive(pair.connect())
+    assert_alive(connection, pair.connect())
+
+
+def test_a_prefix_needs_a_router(pair):
+    text = pair.text.replace('nic = "lan0",', 'nic = "lan0", announce = "0.0.0.0/0",')
+    assert "needs bgp-as, and an IPv4 router on lan0" in pair.refusal(text=text)
 
 
 def test_what_no_replica_could_take_over_is_refused(pair):
@@ -230,17 +251,36 @@ def test_what_no_replica_could_take_over_is_refused(pair):
 
 
 @pytest.mark.long
+def test_another_service_and_its_addresses_come_and_go_without_a_failover(pair):
+    other = pair.text.replace('"office"', '"other"\nfilter = "src host 198.18.9.9"')
+    other = other.replace('"10.10.1.1", "fd00:11::1"', '"10.10.1.9"')
+    events = pair.file.with_name("events")
+    with open(events, "w") as output:
+        watchers = [
+            pair.popen(e, "ip", "monitor", "address", stdout=output) for e in pair.platforms
+        ]
+    time.sleep(1)
+    pair.apply(text=other)
+    eventually(lambda: "10.10.1.9" in pair.exec("left", "ip", "address").stdout, PATIENCE)
+    pair.exec("operator", "svcmgrd", "delete", pair.file)
+    eventually(lambda: "10.10.1.9" not in pair.exec("left", "ip", "address").stdout, PATIENCE)
+    for each in watchers:
+        each.terminate()
+    assert set(re.findall(r"inet6? (\S+)/", events.read_text())) == {"10.10.1.9"}
+
+
+@pytest.mark.long
 def test_a_keepalived_that_died_is_started_again(pair):
-    before = pair.keepalived("left")
+    before = pair.pid("left")
     os.kill(before, signal.SIGKILL)
-    eventually(lambda: pair.keepalived("left") not in (None, before), PATIENCE)
+    eventually(lambda: pair.pid("left") not in (None, before), PATIENCE)
     pair.await_pair("left")
 
 
 @pytest.mark.long
 def test_a_replica_that_missed_an_update_does_not_take_over(pair):
     pair.cut("right")
-    pair.apply(text=pair.text.replace("port 23", "port 24"))
+    pair.apply(text=pair.text.replace("icmp or icmp6", "icmp"))
     pair.cut("right", "lan0", "wan0", is_cut=False)
     time.sleep(3)
     assert (pair.floating("left"), pair.floating("right")) == (INSIDE | OUTSIDE, set())
@@ -255,9 +295,9 @@ def test_a_pair_comes_back_after_a_power_cut(pair):
 
 def test_keepalived_ends_with_a_flush_or_the_last_service(pair):
     pair.exec("right", "sigmgr", "stop", "--flush")
-    assert pair.keepalived("right") is None
+    assert pair.pid("right") is None
     pair.exec("operator", "svcmgrd", "delete", pair.file, check=False)
-    eventually(lambda: pair.keepalived("left") is None, PATIENCE)
+    eventually(lambda: pair.pid("left") is None, PATIENCE)
     pair.await_holders(left=(), right=())
 
 
@@ -296,3 +336,67 @@ def test_the_demo_keeps_its_download():
     command = [sys.executable, EXAMPLES / "demo_failover.py"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0 and "dc2 is back" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def bgp_lab(tmp_path_factory):
+    with Redundant(tmp_path_factory.mktemp("bgp"), BGP) as made:
+        yield made
+
+
+@pytest.fixture
+def routed(bgp_lab):
+    bgp_lab.apply()
+    bgp_lab.await_routes("left")
+    eventually(lambda: "degraded" not in bgp_lab.shown(), PATIENCE)
+    yield bgp_lab
+    bgp_lab.mend("left")
+
+
+@pytest.mark.parametrize("nics", [["lan0"], pytest.param([], marks=pytest.mark.long)])
+def test_routes_move_together(routed, nics):
+    connection = routed.connect()
+    routed.cut("left", *nics)
+    routed.await_routes("right")
+    assert_alive(connection)
+
+
+@pytest.mark.long
+def test_bird_outlives_the_daemons_and_ends_with_the_last_service(routed):
+    before, events = routed.pid("left", "bird"), routed.file.with_name("events")
+    with open(events, "w") as output:
+        watcher = routed.popen("client", "ip", "monitor", "route", stdout=output)
+    routed.exec("left", "sigmgr", "restart")
+    time.sleep(1.5)
+    watcher.terminate()
+    assert before and (routed.pid("left", "bird"), events.read_text()) == (before, "")
+    routed.exec("operator", "svcmgrd", "delete", routed.file)
+    eventually(lambda: not any(routed.pid(e, "bird") for e in routed.platforms), PATIENCE)
+
+
+@pytest.mark.long
+def test_a_replica_without_bgp_leaves_the_path(routed):
+    connection = routed.connect()
+    lab = record.load(routed.name)
+    birdc = ("birdc", "-s", lab.memory(lab.node("client")) / "bird.ctl")
+    routed.exec("client", *birdc, "disable", "bgp1")
+    try:
+        routed.await_routes("right")
+        assert_alive(connection)
+        eventually(lambda: "no BGP session stands" in routed.shown(), PATIENCE)
+    finally:
+        routed.exec("client", *birdc, "enable", "bgp1")
+
+
+@pytest.mark.long
+def test_ip6_prefixes_are_announced(tmp_path):
+    text = re.sub('floating = "[^"]*"', 'announce = "fd00::/16"', ONLY_IP6)
+    with Redundant(tmp_path, text) as routed:
+        routed.apply()
+        eventually(lambda: "degraded" not in routed.shown(), PATIENCE)
+        for node in ("client", "server"):
+            command = ("ip", "-6", "route", "show", "proto", "bird")
+            eventually(lambda: routed.exec(node, *command).stdout, PATIENCE)  # noqa: B023
+        connection = routed.connect(SERVER6)
+        routed.cut("left")
+        assert_alive(connection)
