@@ -259,6 +259,7 @@ class Controller:
             seals=True,
             encrypts=True,
             replicates=True,
+            paths=plane.shares.links.paths(),
             keys=plane.shares.carriers.answer(api.Keys()),
         )
 

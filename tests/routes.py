@@ -1,5 +1,7 @@
 """Small FPRs for tests that need no lab."""
 
+from msgspec.structs import replace
+
 from flowsig.nslp.model import (
     Action,
     ActionKind,
@@ -9,6 +11,7 @@ from flowsig.nslp.model import (
     Fpro,
     Interface,
     Pm,
+    Standby,
 )
 
 
@@ -61,3 +64,15 @@ def chain(platforms, rule="udp port 9"):
             )
         )
     return Fpr("chain", tuple(fpros))
+
+
+def staged(stages, rule="udp port 9", active=()):
+    """A chain through the first platform of each stage. The others are its replicas."""
+    standbys = []
+    for first, *others in stages:
+        for platform in others:
+            fpro, net = chain([platform], rule).fpros[0], f"203.0.113.{len(standbys) + 1}"
+            interfaces = (replace(e, address=f"{net}{at}") for at, e in enumerate(fpro.interfaces))
+            fpro = replace(fpro, interfaces=tuple(interfaces))
+            standbys.append(Standby(first.name, fpro, platform.name in active))
+    return replace(chain([each[0] for each in stages], rule), standbys=tuple(standbys))

@@ -44,7 +44,7 @@ def plan(client: Sender, wanted: uni.SetupRequest, target: Target | None = None)
 
 def change(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> Change:
     """Compares `wanted` with the services in the head's reply to a ShowRequest."""
-    notes, running, generation = [], None, 0
+    notes, running, generation, is_staged = [], None, 0, False
     for each in services:
         key = each.key
         if (key.service, key.tenant, key.flow) != (wanted.service, wanted.tenant, wanted.flow):
@@ -55,12 +55,13 @@ def change(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> Cha
             notes.append(f"{key} is another service, since its head differs; it stays")
         elif each.fpr:
             running, generation = each.fpr, each.generation
+            is_staged = any(share.role for share in each.shares)
             notes += [f"it is {each.state}: {each.cause}"] if each.cause else []
     fpr = wanted.following(running)
     missing = incompleteness(fpr)
     if missing:
         notes.append(f"{missing}: the head's routing helper adds the rest, which is not compared")
-    elif running:
+    elif running and not is_staged:
         fpr = _with_standbys_in_place(fpr, running, notes)
     differences = _differences(running, fpr)
     if running and not differences and not missing:
@@ -82,7 +83,10 @@ def plan_intent(client: Sender, wanted: Intent, timeout: float) -> list[Differen
 
 
 def _with_standbys_in_place(fpr: Fpr, running: Fpr, notes: list[str]) -> Fpr:
-    """Keeps each standby that has taken over, since the platform it replaced may still be dead."""
+    """Keeps each standby that the head has moved to, since the other platform may still be dead.
+
+    Replicas that are loaded in advance take over with no change of the route.
+    """
     retired = {(each.fpro.platform.name, each.replaces) for each in running.standbys}
     for standby in fpr.standbys:
         name = standby.fpro.platform.name

@@ -152,7 +152,7 @@ def _siblings(fpr: Fpr, position: int) -> Iterator[Sibling]:
                 yield Sibling(near.name, other.platform.name, far.address)
 
 
-def _topology(generation: Generation) -> int:
+def topology_of(generation: Generation) -> int:
     """Hashes all that decides which path is whole. Every platform of the route gets the same."""
     fpr = generation.fpr
     words: list[object] = [fpr.heartbeat_ms, *(each.active for each in generation.stages)]
@@ -224,6 +224,6 @@ def share_of(
         origin=origins.pop() if len(origins) == 1 else MIXED_ORIGIN,
         stages=_replicas(generation),
         heartbeat_ms=generation.fpr.heartbeat_ms if generation.stages else 0,
-        topology=_topology(generation) if generation.stages else 0,
+        topology=topology_of(generation) if generation.stages else 0,
         siblings=tuple(_siblings(generation.fpr, position)) if generation.stages else (),
     )

@@ -157,7 +157,7 @@ class List(Request, frozen=True, tag="list"):
 
 
 class Health(Request, frozen=True, tag="health"):
-    """Answered with `instance`, `faults`, the platform's abilities and its `keys`.
+    """Answered with `instance`, `faults`, `paths`, the platform's abilities and its `keys`.
 
     It is asked twice a second, so it must be cheap.
     """
@@ -303,6 +303,8 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     carrying: tuple[str, ...] = ()
     lag_ms: int | None = None
     """How far the share's flow state is behind that of the siblings that carry traffic."""
+    paths: dict[int, tuple[str, ...]] = {}
+    """For each `topology` of its shares, the replicas that traffic goes through."""
     encrypts: bool = False
     """It heeds a tunnel's `encryption`."""
     keys: tuple[KeyInfo, ...] = ()

@@ -113,6 +113,11 @@ class Links:
             group = self._groups.get(share.topology)
             return group.topology.carrying if group and group.topology else ()
 
+    def paths(self) -> dict[int, tuple[str, ...]]:
+        """Names the replicas that carry traffic, for each topology."""
+        with self._changed:
+            return {e.number: e.topology.carrying for e in self._groups.values() if e.topology}
+
     def faults(self) -> dict[int, str]:
         """Names a silent link for each share that has one, by the share's number."""
         causes: dict[int, str] = {}

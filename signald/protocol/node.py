@@ -62,7 +62,7 @@ class SignallingNode:
         self.peers = peers = Peers(env, me.name, table)
         self.reconciler = Reconciler(env, local, table, policy)
         self.status = status = Status(env, me, peers, rpc, self.reconciler, self.persistence)
-        self.notifier = Notifier(env, me.name, table, rpc)
+        self.notifier = Notifier(env, me.name, table, rpc, peers)
         self.jobs = jobs = Jobs(env, local, table)
         self._timers = Timers(env, table)
         self._digests = Digests(env, me.name, table, peers, status)

@@ -10,6 +10,7 @@ from flowsig.nslp.nni import Notified, Notify
 from flowsig.nslp.uni import Remark
 from signald.protocol.core.environment import Environment
 from signald.protocol.core.table import ServiceTable
+from signald.protocol.peers import Peers
 from signald.protocol.prepare import MAX_WAIT
 from signald.protocol.rpc import RpcClient
 
@@ -21,12 +22,13 @@ class Notifier(Struct):
     _me: str
     _table: ServiceTable
     _rpc: RpcClient
+    _peers: Peers
 
     def originate(
         self, generation: Generation, text: str, wait: float, done: Callable[[Notified], None]
     ) -> None:
         """Starts a Notify. From the head it goes down the route, and from any other platform up."""
-        upstream = generation.key.head != self._me
+        upstream = generation.position(self._me) != 0
         notify = Notify(0, generation.key, self._me, int(wait * 1000), upstream, text)
         self._relay(generation, notify, done)
 
@@ -53,9 +55,9 @@ class Notifier(Struct):
         answer(Notified(notify.id, platform=self._me, cause="it has no share of this service"))
 
     def _neighbour(self, generation: Generation, step: int) -> Platform | None:
-        route = [each[0] for each in generation.members]
-        index = (generation.position(self._me) or 0) + step
-        return route[index] if 0 <= index < len(route) else None
+        """Returns the first replica of the next stage that is not known to be down."""
+        members, index = generation.members, (generation.position(self._me) or 0) + step
+        return min(members[index], key=self._peers.is_down) if 0 <= index < len(members) else None
 
     def _relay(
         self, generation: Generation, notify: Notify, done: Callable[[Notified], None]

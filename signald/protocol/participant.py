@@ -77,7 +77,9 @@ def follow_decision(ctx: Context, service: Service, event: Heard) -> Phase | Non
             number=decision.number,
         )
         service.timers.reset_backoff()
-    service.disk.urgent = decision.awaited and not decision.live
+    current = service.record.current
+    is_head = current is not None and current.position(ctx.me.name) == 0
+    service.disk.urgent = decision.awaited and (is_head or not decision.live)
     return _raise_floor(service, decision.decided)
 
 

@@ -80,7 +80,9 @@ class Status(Struct):
         if current is None:
             return ""
         causes = (self._cause_at(service, each.name) for each in current.platforms)
-        absent = (self._peers.error(name) or f"{name}: {ABSENT}" for name in _absent(current))
+        error = service.at_head.refresh_error
+        why = f"{ABSENT}, and it cannot be given it: {error}" if error else ABSENT
+        absent = (self._peers.error(name) or f"{name}: {why}" for name in _absent(current))
         return "; ".join(filter(None, (*causes, *absent)))
 
     def _cause_at(self, service: Service, name: str) -> str:

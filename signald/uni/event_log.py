@@ -5,6 +5,7 @@ from collections import Counter, deque
 from itertools import takewhile
 from typing import NamedTuple
 
+from flowsig.fpr.share import topology_of
 from flowsig.nslp import uni
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.uni import Event, EventKind, Outcome, Reply
@@ -37,6 +38,7 @@ class EventLog:
         """The time of each tenant's last dropped event. Under None is that of anybody's."""
         self._lost: set[str] = set()
         self._conditions: object = None
+        self._paths: dict[int, tuple[str, ...]] = {}
         self._unhealthy: dict[ServiceKey, object] = {}
         self.degraded: dict[ServiceKey, str] = {}
         self.counts = Counter[EventKind]()
@@ -84,7 +86,8 @@ class EventLog:
             return
         kind = EventKind.FAILOVER if what == "failover" else EventKind.UPDATED
         if what == REFRESH:
-            text = "its tunnels' secrets and keys were brought up to date"
+            replicas = "replicas, and its " * bool(request.fpr.standbys)
+            text = f"its {replicas}tunnels' secrets and keys were brought up to date"
             self._add(kind, key.tenant, key, text, generation=reply.generation)
             return
         route = " > ".join(each.name for each in request.fpr.platforms)
@@ -99,6 +102,7 @@ class EventLog:
         for name in sorted((self._lost - lost.keys()) & node.peers.known.keys()):
             self._add(EventKind.PLATFORM_BACK, None, platform=name)
         self._lost = set(lost)
+        self._note_failovers()
         failing = {name for name, peer in node.peers.known.items() if peer.platform_error}
         conditions = bool(node.status.platform_error), self._lost, failing
         has_changed, self._conditions = conditions != self._conditions, conditions
@@ -123,6 +127,20 @@ class EventLog:
                 self._judge(key)
         for key in [each for each in self.degraded if each not in self._unhealthy]:
             self._judge(key)
+
+    def _note_failovers(self) -> None:
+        """Records at each replica of the head that traffic has left a platform for another."""
+        node, before, paths = self._node, self._paths, self._node.reconciler.paths
+        self._paths = paths
+        left = {at: [e for e in before.get(at, ()) if e not in now] for at, now in paths.items()}
+        for key, service in node.services.items() if any(left.values()) else ():
+            current = service.record.current
+            if not (current and current.stages and current.position(node.me.name) == 0):
+                continue
+            if gone := left.get(topology := topology_of(current)):
+                stages = ([e for e in s.platforms if e in paths[topology]] for s in current.stages)
+                text = f"it runs on {' > '.join(map('+'.join, stages))}"
+                self._add(EventKind.FAILOVER, key.tenant, key, text, gone[0], current.number)
 
     def _judge(self, key: ServiceKey) -> None:
         service = self._node.services.get(key)

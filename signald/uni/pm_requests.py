@@ -1,5 +1,7 @@
 """Requests to one PM of a running service: its handlers and its capture."""
 
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -19,26 +21,46 @@ class _Found(NamedTuple):
     """A PM, and where it runs."""
 
     generation: Generation
-    position: int
+    fpro: Fpro
     pm: Pm
 
     @property
     def platform(self) -> Platform:
-        return self.generation.fpr.fpros[self.position].platform
+        return self.fpro.platform
 
-    def question(self, handler: str = "", value: str | None = None, since: int = 0) -> Inspect:
-        generation = self.generation
-        return Inspect(0, generation.key, generation.stamp, self.pm.name, since, handler, value)
+    @property
+    def stage(self) -> list[Fpro]:
+        """All FPROs of the PM's place on the route, whether they are loaded or not."""
+        return next(each for each in _stages(self.generation.fpr) if self.fpro in each)
+
+    def twin(self, fpro: Fpro, *, is_exact: bool) -> Pm | None:
+        """Returns another replica's PM of the same type, and if exact of the same configuration."""
+        pm = self.pm
+        own, theirs = (
+            [e for e in each.pms if e.type == pm.type and (e.config == pm.config or not is_exact)]
+            for each in (self.fpro, fpro)
+        )
+        named = (each for each in theirs if each.name == pm.name)
+        return next(chain(named, theirs[own.index(pm) :]), None)
+
+    def loaded(self) -> list["_Found"]:
+        """Lists the PM and its twins where they are loaded. A replica's own name means just it."""
+        generation, stage = self.generation, self.stage
+        return [
+            _Found(generation, each, pm)
+            for each in stage
+            if generation.position(each.platform.name) is not None
+            and (pm := self.twin(each, is_exact=False))
+            and (self.fpro is stage[0] or pm.name == self.pm.name)
+        ]
 
 
 def capture(call: Call) -> None:
-    found = _find(call)
-    _ask(call, found, found.question(since=call.request.since))
+    _ask(call, _find(call), since=call.request.since)
 
 
 def read(call: Call) -> None:
-    found = _find(call)
-    _ask(call, found, found.question(_handler(call)))
+    _ask(call, _find(call), _handler(call))
 
 
 def write(call: Call) -> None:
@@ -69,7 +91,7 @@ def write(call: Call) -> None:
             if isinstance(edited, str) or left <= 0:
                 raise Refusal(edited if isinstance(edited, str) else "its time ran out")
             if edited is None:
-                _ask(call, found, found.question(handler, request.value))
+                _ask(call, found, handler, request.value)
             else:
                 _update(call, found, edited)
         except Refusal as error:
@@ -111,11 +133,10 @@ def _find(call: Call) -> _Found:
     if not generations:
         raise Refusal(f"there is no service {request.service}")
     places = [
-        _Found(generation, position, pm)
+        found
         for generation in generations
-        for position, fpro in enumerate(generation.fpr.fpros)
-        for pm in fpro.pms
-        if pm.name == request.pm
+        for stage in _stages(generation.fpr)
+        for found in _named(generation, stage, request.pm)[:1]
     ]
     if not places:
         names = [pm.name for fpro in generations[0].fpr.fpros for pm in fpro.pms]
@@ -125,26 +146,85 @@ def _find(call: Call) -> _Found:
         where = "; ".join(f"{each.generation.key} on {each.platform.name}" for each in places[:5])
         raise Refusal(f"more than one PM is called {request.pm}: {where}")
     found = places[0]
-    if call.node.me.name not in (found.platform.name, found.generation.key.head):
-        raise Refusal(f"{request.pm} is on {found.platform.name}; ask there, or at the head")
+    names = [each.platform.name for each in found.loaded()]
+    if not names:
+        raise Refusal(f"{request.pm} is on {found.platform.name}, which has not loaded the service")
+    if call.node.me.name not in (*names, found.generation.key.head):
+        raise Refusal(f"{request.pm} is on {', '.join(names)}; ask there, or at the head")
     return found
 
 
-def _ask(call: Call, found: _Found, question: Inspect) -> None:
-    name, number = found.platform.name, found.generation.number
+def _stages(fpr: Fpr) -> list[list[Fpro]]:
+    return [
+        [fpro, *(each.fpro for each in fpr.standbys if each.replaces == fpro.platform.name)]
+        for fpro in fpr.fpros
+    ]
 
-    def answered(result: Inspection | str) -> None:
-        if isinstance(result, str):
-            outcome = Outcome.REFUSED if question.value is None else Outcome.UNKNOWN
-            call.respond(Reply(call.request.id, outcome, name, result))
-        elif result.cause:
-            call.refuse(result.cause, name)
-        else:
-            call.done(
-                generation=number, pcap=result.pcap, position=result.position, text=result.text
-            )
 
-    call.node.status.inspect(found.platform, question, call.wait, answered)
+def _named(generation: Generation, stage: list[Fpro], name: str) -> list[_Found]:
+    return [_Found(generation, fpro, pm) for fpro in stage for pm in fpro.pms if pm.name == name]
+
+
+def _ask(
+    call: Call, found: _Found, handler: str = "", value: str | None = None, since: int = 0
+) -> None:
+    """Asks the replica that carries traffic, or writes to all. Away from the head, asks here."""
+    node, generation, twins = call.node, found.generation, found.loaded()
+    question = Inspect(0, generation.key, generation.stamp)
+    if generation.key.head != node.me.name:
+        twins = [each for each in twins if each.platform.name == node.me.name]
+
+    def go_on(path: Inspection | str) -> None:
+        carrying = () if isinstance(path, str) else path.carrying
+        needed = [each for each in twins if each.platform.name in carrying] or twins
+        asked = needed[:1] if value is None else twins
+        results: dict[str, Inspection | str] = {}
+
+        def take(name: str, result: Inspection | str) -> None:
+            results[name] = result
+            if len(results) == len(asked):
+                names = [each.platform.name for each in needed]
+                call.respond(_reply(call, generation, results, names, is_write=value is not None))
+
+        for each in asked:
+            own = replace(question, pm=each.pm.name, since=since, handler=handler, value=value)
+            node.status.inspect(each.platform, own, call.wait, partial(take, each.platform.name))
+
+    if len(twins) > 1:
+        node.status.answer(question, go_on)
+    else:
+        go_on("")
+
+
+def _reply(
+    call: Call,
+    generation: Generation,
+    results: dict[str, Inspection | str],
+    needed: list[str],
+    *,
+    is_write: bool,
+) -> Reply:
+    """Joins the replicas' answers. Only those that carry traffic can make the request fail."""
+    causes = {name: e if isinstance(e, str) else e.cause for name, e in results.items()}
+    if failed := next((name for name in needed if causes.get(name)), ""):
+        is_untouched = all(isinstance(e, Inspection) and e.cause for e in results.values())
+        outcome = Outcome.UNKNOWN if is_write and not is_untouched else Outcome.REFUSED
+        return Reply(call.request.id, outcome, failed, causes[failed])
+    remarks = [Remark(name, f"it may have missed the write: {e}") for name, e in causes.items() if e]
+    if len(results) < len(needed):
+        text = f"this is its part alone; traffic also goes through {', '.join(needed[1:])}"
+        remarks.append(Remark(needed[0], text))
+    result = results[needed[0]]
+    assert isinstance(result, Inspection)
+    return Reply(
+        call.request.id,
+        Outcome.DONE,
+        generation=generation.number,
+        remarks=tuple(remarks),
+        pcap=result.pcap,
+        position=result.position,
+        text=result.text,
+    )
 
 
 def _update(call: Call, found: _Found, edited: Pm) -> None:
@@ -173,27 +253,18 @@ def _update(call: Call, found: _Found, edited: Pm) -> None:
 def _with_pm(fpr: Fpr, found: _Found, edited: Pm) -> tuple[Fpr, tuple[Remark, ...]]:
     """Returns the FPR with the edited PM.
 
-    Standbys change too, or a failover would bring the old configuration back.
+    Its twins change too, or a failover would bring the old configuration back.
     """
-    old, fpro = found.pm, fpr.fpros[found.position]
-    rank = _twins(fpro, old).index(old)
-    standbys, remarks = [], []
-    for standby in fpr.standbys:
-        twins = _twins(standby.fpro, old)
-        if standby.replaces != fpro.platform.name:
-            standbys.append(standby)
-        elif rank < len(twins):
-            standbys.append(replace(standby, fpro=_configured(standby.fpro, twins[rank], edited)))
+    changed, remarks = {}, []
+    for fpro in found.stage:
+        if twin := found.twin(fpro, is_exact=True):
+            changed[fpro.platform] = _configured(fpro, twin, edited)
         else:
-            standbys.append(standby)
-            text = f"this standby has no PM like {old.name}, and stays as it is"
-            remarks.append(Remark(standby.fpro.platform.name, text))
-    changed = fpr.with_fpro(found.position, _configured(fpro, old, edited))
-    return replace(changed, standbys=tuple(standbys)), tuple(remarks)
-
-
-def _twins(fpro: Fpro, pm: Pm) -> list[Pm]:
-    return [each for each in fpro.pms if (each.type, each.config) == (pm.type, pm.config)]
+            text = f"this replica has no PM like {found.pm.name}, and stays as it is"
+            remarks.append(Remark(fpro.platform.name, text))
+    fpros = tuple(changed.get(each.platform, each) for each in fpr.fpros)
+    standbys = tuple(replace(e, fpro=changed.get(e.fpro.platform, e.fpro)) for e in fpr.standbys)
+    return replace(fpr, fpros=fpros, standbys=standbys), tuple(remarks)
 
 
 def _configured(fpro: Fpro, pm: Pm, like: Pm) -> Fpro:

@@ -38,11 +38,11 @@ class Asked:
 
 
 class Schedule(Domain):
-    def __init__(self, seed, options=dict):
+    def __init__(self, seed, options=dict, **more):
         self.history, self.deleted_at, self.committed = {}, {}, set()
         self.kernels_are_whole = self.stores_are_whole = True
         self.must_recover = None
-        super().__init__(seed, options=options)
+        super().__init__(seed, options=options, **more)
         self.random = self.network.random
 
     def submit(self, head, service, route=None, rule=""):
@@ -224,14 +224,17 @@ class Schedule(Domain):
             info = service and host.node.status.summary(service)
             if info and (info.state is not State.ACTIVE or info.pending):
                 yield f"{key}: {name} says {info}"
+        if fpr not in self.allowed(key):
+            yield f"{key}: an acknowledged request does not hold"
+
+    def allowed(self, key):
         allowed = [None]
         for each in self.history[key]:
             if each.outcome is Outcome.UNKNOWN:
                 allowed.append(each.effect)
             elif each.outcome is not Outcome.REFUSED:
                 allowed = [each.effect]
-        if fpr not in allowed:
-            yield f"{key}: an acknowledged request does not hold"
+        return allowed
 
 
 def run(seed, options=dict):
@@ -242,7 +245,7 @@ def run(seed, options=dict):
     return schedule
 
 
-if __name__ == "__main__":
+def main(run):
     logging.disable()
     first, count = map(int, sys.argv[1:])
     failures = 0
@@ -254,3 +257,7 @@ if __name__ == "__main__":
             print(f"seed {seed}: {error!r}"[:400], flush=True)
     print(f"{count - failures} passed, {failures} failed")
     sys.exit(bool(failures))
+
+
+if __name__ == "__main__":
+    main(run)

@@ -14,6 +14,7 @@ from signald.protocol.policy import Policy
 from signald.service import ServiceMachine
 from signald.uni import requests
 from tests.gist.simulation import Network
+from tests.routes import staged
 
 REFUSED_RULE = "refused by "
 MAX_MESSAGES = 20_000
@@ -42,8 +43,8 @@ class Disk:
 class Kernel:
     """A platform that holds shares and moves no packets."""
 
-    def __init__(self, name):
-        self.name = name
+    def __init__(self, name, domain):
+        self.name, self.domain = name, domain
         self.shares, self.active, self.faults = {}, {}, ()
         self.seals = True
 
@@ -70,7 +71,22 @@ class Kernel:
                     for stamp, share in shares.items()
                 )
                 return api.Reply(True, instance=instance, shares=held)
+            case api.Inspect(key, stamp) if stamp in self.shares.get(key, ()):
+                return api.Reply(True, carrying=self.view(self.shares[key][stamp]))
+            case api.Health() if self.name in self.domain.replicating:
+                shares = (each for held in self.shares.values() for each in held.values())
+                paths = {each.topology: self.view(each) for each in shares if each.stages}
+                abilities = {"seals": self.seals, "replicates": True}
+                return api.Reply(
+                    True, instance=instance, faults=self.faults, paths=paths, **abilities
+                )
         return api.Reply(True, instance=instance, faults=self.faults, seals=self.seals)
+
+    def view(self, share):
+        """With its data links cut, it hears of no failover."""
+        if self.name in self.domain.cut:
+            return tuple(each[0].platform for each in share.stages)
+        return self.domain.carrying(share)
 
 
 class Host:
@@ -81,7 +97,7 @@ class Host:
         self.gist = domain.network.add(name)
         self.gist.received = self.gist.notifications = SimpleNamespace(append=self._from_gist)
         self.platform = Platform(name, self.gist.peer.address, self.gist.peer.port)
-        self.disk, self.kernel = Disk(self.new_epoch()), Kernel(name)
+        self.disk, self.kernel = Disk(self.new_epoch()), Kernel(name, domain)
         self.node, self.life, self.steps, self.crash_at = None, 0, 0, None
         self.disk_is_full, self.controller = False, 1
         self.clock_offset = 0
@@ -105,7 +121,7 @@ class Host:
     def crash(self, *, reboot=False, down_for=0.05):
         self.node, self.life = None, self.life + 1
         if reboot:
-            self.kernel = Kernel(self.name)
+            self.kernel = Kernel(self.name, self.domain)
             self.controller += 1
             self.gist.restart()
         self.domain.later(down_for, self.start)
@@ -177,6 +193,8 @@ class Host:
             message = replace(message, abilities=None)
         self.domain.sent.append((self.name, to.name, message))
         assert len(self.domain.sent) < MAX_MESSAGES, "it never settles: its messages multiply"
+        if (self.name, to.name) in self.domain.blocked:
+            return
         peer, data = gist.Peer(to.name, to.address, to.port), messages.encode(message)
         # Beyond what GIST's streams allow: the protocol must not lean on their order.
         chance, roll = self.domain.mischief, self.random.random
@@ -260,7 +278,13 @@ class Host:
 
 
 class Domain:
-    def __init__(self, seed=0, names="abcd", options=dict):
+    def __init__(self, seed=0, names="abcd", options=dict, replicating=""):
+        self.replicating = set(replicating)
+        """The platforms whose controllers can run replicas."""
+        self.cut = set()
+        """Those whose data links are dead."""
+        self.blocked = set()
+        """Pairs of a sender and a receiver between which all signalling is lost."""
         self.network = Network(seed, delay=0.002)
         self.network.log = SimpleNamespace(append=lambda event: None)
         self.options = options
@@ -276,6 +300,28 @@ class Domain:
 
     def route(self, names):
         return [self.hosts[name].platform for name in names]
+
+    def fpr(self, stages, rule="udp port 9"):
+        """The route for a text such as "ae bD c": a word a stage, and a capital for `beside`."""
+        platforms = [self.route(each) for each in stages.lower().split()]
+        return staged(platforms, rule, [each.lower() for each in stages if each.isupper()])
+
+    def carrying(self, share):
+        """The path that probes would find. A stage with no live replica keeps its first."""
+        path = []
+        for stage in share.stages:
+            live = [each for each in stage if self._answers_probes(each.platform, share)]
+            path += [each for each in live if each.is_active] or live[:1] or stage[:1]
+        return tuple(each.platform for each in path)
+
+    def _answers_probes(self, name, share):
+        held = self[name].kernel.shares.get(share.key, {}).values()
+        return name not in self.cut and any(each.topology == share.topology for each in held)
+
+    def isolate(self, names):
+        """Parts these platforms' signalling from the others'."""
+        pairs = {(one, other) for one in names for other in self.hosts if other not in names}
+        self.blocked |= pairs | {each[::-1] for each in pairs}
 
     def later(self, delay, function, *arguments):
         self.network._at(self.network.now + delay, partial(function, *arguments))

@@ -251,13 +251,18 @@ class Service(Struct, eq=False):
             self.change(generations=tuple(held), head=held[-1].fpr.fpros[0].platform)
 
 
-def other_ends(generation: Generation) -> tuple[Platform, ...]:
+def other_heads(generation: Generation, me: str) -> tuple[Platform, ...]:
+    """Returns the other replicas of the first stage. Each lets traffic in once it is told."""
+    return tuple([each for each in generation.members[0] if each.name != me])
+
+
+def other_ends(generation: Generation, me: str) -> tuple[Platform, ...]:
     """Returns the other platforms at which traffic gets in: the head's replicas, and the tails."""
     members = generation.members
-    return members[0][1:] + (members[-1] if len(members) > 1 else ())
+    return other_heads(generation, me) + (members[-1] if len(members) > 1 else ())
 
 
-def participants(generations: Iterable[Generation]) -> tuple[Platform, ...]:
-    """Returns each platform that comes after the head on any of these routes, once."""
-    routes = (each.platforms[1:] for each in generations)
-    return tuple({each.name: each for route in routes for each in route}.values())
+def participants(generations: Iterable[Generation], me: str) -> tuple[Platform, ...]:
+    """Returns each other platform that has any of these generations, once."""
+    routes = (each.platforms for each in generations)
+    return tuple({e.name: e for route in routes for e in route if e.name != me}.values())

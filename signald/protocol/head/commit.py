@@ -1,12 +1,13 @@
 """The second phase at the head: tells each platform the decision until it has confirmed it."""
 
+from flowsig.fpr.standby import fpro_of
 from flowsig.middleboxes import catalogue
-from flowsig.nslp.model import Platform
+from flowsig.nslp.model import Generation, Platform
 from flowsig.nslp.nni import Abort, Decision, Record, Report
 from flowsig.pm.module import MAX_DRAIN_SECONDS
 from signald.protocol.core.environment import Environment
 from signald.protocol.core.events import Drained, Heard
-from signald.protocol.core.state import Phase, Service, other_ends
+from signald.protocol.core.state import Phase, Service, other_ends, other_heads
 from signald.protocol.head import repair
 from signald.protocol.head.context import HeadContext
 
@@ -43,6 +44,25 @@ def tell_pending(head: HeadContext, service: Service, event: object = None) -> N
     _start_draining(head, service)
 
 
+def awaited(record: Record, me: str, *, is_first: bool) -> tuple[Platform, ...]:
+    """Returns the platforms that must hear of a decision before it is in force."""
+    if record.current is None:
+        return record.pending
+    # The tail of a first set-up has opened already.
+    return (other_heads if is_first else other_ends)(record.current, me)
+
+
+def late(head: HeadContext, service: Service) -> tuple[str, ...]:
+    """Names the platforms that a reply cannot vouch for."""
+    record, me = service.record, head.me.name
+    names = [each.name for each in record.pending]
+    if record.current:
+        # Even one that is out of reach may be letting traffic into the old generation.
+        heads = {each.name for each in other_heads(record.current, me)} - service.at_head.switched
+        names = sorted(service.job.awaited | heads)
+    return tuple(names) if head.reconciler.in_step(service) else (me, *names)
+
+
 def take_report(head: HeadContext, service: Service, event: Heard) -> None:
     """Answers a participant that is behind, and notes what one that is up to date confirms."""
     report: Report = event.message
@@ -77,6 +97,9 @@ def take_report(head: HeadContext, service: Service, event: Heard) -> None:
     else:
         service.at_head.faults.pop(sender.name, None)
     has_switched = report.serving if current else report.done
+    if current and current.position(sender.name) == 0:
+        # Unless its disk has the decision too, a reboot would bring the old rules back.
+        has_switched = report.serving and report.done
     if has_switched and service.phase is Phase.ANNOUNCING:
         service.job.awaited.discard(sender.name)
     if has_switched and is_member:
@@ -108,7 +131,7 @@ def _start_draining(head: HeadContext, service: Service) -> None:
     record = service.record
     if record.current is None or any(
         each in record.pending and each.name not in service.at_head.switched
-        for each in other_ends(record.current)
+        for each in other_ends(record.current, head.me.name)
     ):
         return
     is_draining = any(stamp == record.decided for _, stamp in service.at_head.drains)
@@ -118,11 +141,17 @@ def _start_draining(head: HeadContext, service: Service) -> None:
 
 def _drain_seconds(record: Record) -> float:
     """Returns how long a packet may be under way in the old generations, also in their shapers."""
-    old = [each.fpr for each in record.generations if each.stamp < record.decided]
+    old = [each for each in record.generations if each.stamp < record.decided]
     if len(old) > _MAX_DRAINING:
         return DRAIN_SECONDS
-    holds = (sum(catalogue.longest_hold(fpro.pms) for fpro in fpr.fpros) for fpr in old)
-    return min(DRAIN_SECONDS + max(holds, default=0), MAX_DRAIN_SECONDS)
+    return min(DRAIN_SECONDS + max(map(_longest_hold, old), default=0), MAX_DRAIN_SECONDS)
+
+
+def _longest_hold(generation: Generation) -> float:
+    return sum(
+        max(catalogue.longest_hold(fpro_of(generation.fpr, each.name).pms) for each in stage)
+        for stage in generation.members
+    )
 
 
 def drained(head: HeadContext, service: Service) -> Drained | None:

@@ -25,7 +25,7 @@ from flowsig.nslp.nni import Abort, Objection, Vote
 from flowsig.nslp.uni import DeleteRequest, Outcome, Remark, Reply, SetupRequest
 from signald.protocol import prepare
 from signald.protocol.core import events
-from signald.protocol.core.state import NEVER, Phase, Service, other_ends, participants
+from signald.protocol.core.state import NEVER, Phase, Service, participants
 from signald.protocol.head import commit, expectations, ownership, survey, tunnels
 from signald.protocol.head.context import HeadContext
 from signald.protocol.policy import oversize
@@ -291,10 +291,10 @@ def _attempt(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
         return refuse(head, service, cause)
     wait = 0.9 * (job.deadline - head.env.now())
     attempt = prepare.start(head, service, generation, wait, job.premises)
-    if job.is_relayed:
+    if job.is_relayed and not generation.stages:
         prepare.relay(head, attempt)
     else:
-        prepare.ask(head, attempt, participants([generation]), direct=True)
+        prepare.ask(head, attempt, participants([generation], head.me.name), direct=True)
     return Phase.PREPARING
 
 
@@ -327,7 +327,7 @@ def _write(head: HeadContext, service: Service, generation: Generation | None) -
     assert job.reply is not None
     decided = generation.stamp if generation else head.local.new_stamp()
     generations = (*record.generations, generation) if generation else record.generations
-    involved = {each.name: each for each in record.pending + participants(generations)}
+    involved = {e.name: e for e in record.pending + participants(generations, head.me.name)}
     # An old generation stays until the tail has switched. Without one, a single decision will do.
     drains = generation is not None and record.live != 0
     if not drains:
@@ -370,13 +370,10 @@ def take_written(head: HeadContext, service: Service, event: events.Written) -> 
     service.at_head.faults.clear()
     service.at_head.switched.clear()
     service.at_head.agreement.clear()
-    if draft.current is None:
-        needed = draft.pending
-    else:
-        needed = () if is_first else other_ends(draft.current)
+    needed = commit.awaited(draft, head.me.name, is_first=is_first)
     job.awaited = {each.name for each in needed if not head.peers.is_down(each)}
     _linger(head, service)
-    if not (is_first and draft.live):
+    if needed or not (is_first and draft.live):
         commit.tell_pending(head, service)
     return Phase.ANNOUNCING
 
@@ -385,10 +382,7 @@ def finish(head: HeadContext, service: Service, event: events.Settled) -> Phase:
     """Replies to a committed request, and names the platforms that have not confirmed it yet."""
     job, record = service.job, service.record
     assert job.reply is not None
-    late = sorted(job.awaited) if record.live else [each.name for each in record.pending]
-    if not head.reconciler.in_step(service):
-        late.insert(0, head.me.name)
-    _respond(head, service, replace(job.reply, pending=tuple(late)), is_stored=True)
+    _respond(head, service, replace(job.reply, pending=commit.late(head, service)), is_stored=True)
     if record.live and record.keep_from == record.decided:
         # A first set-up is in force before the others know, so they are told after the reply.
         commit.tell_pending(head, service)
@@ -400,7 +394,7 @@ def _undo(head: HeadContext, service: Service, vote: Vote) -> Phase:
     attempt, job = service.attempt, service.job
     assert attempt is not None
     attempt.objection, attempt.deadline, attempt.resend_at = vote, NEVER, NEVER
-    others = attempt.generation.platforms[1:]
+    others = participants([attempt.generation], head.me.name)
     for platform in others:
         head.env.send(platform, Abort(service.key, vote.stamp))
     # The platform that objected holds nothing, or cannot say so. The others may hold a share.

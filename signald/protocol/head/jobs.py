@@ -13,7 +13,7 @@ from signald.protocol.core.table import ServiceTable
 
 OWN_TIMEOUT = 5.0
 REFRESH = "rekeying"
-"""Why the head sets a service up whose tunnels need new secrets or keys."""
+"""Why the head sets a service up that needs new secrets or keys, or has a replica back."""
 
 
 class Jobs:

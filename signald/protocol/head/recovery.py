@@ -130,7 +130,8 @@ class _RecoveryRun(Struct):
         for key, service in head.table.services.items():
             if key.head == head.me.name:
                 self._found[key] = {}
-                self._ask_all(participants(service.record.generations) + service.record.pending)
+                record = service.record
+                self._ask_all(participants(record.generations, head.me.name) + record.pending)
         if not self._open:
             self._finish()
 
@@ -156,7 +157,7 @@ class _RecoveryRun(Struct):
                     for each in record.generations
                 ):
                     self._found.setdefault(record.key, {})[platform.name] = record
-                    self._ask_all(participants(record.generations))
+                    self._ask_all(participants(record.generations, head.me.name))
             if page.more and page.records:
                 self._ask(platform, page.records[-1].key)
         self._open -= 1
@@ -217,7 +218,7 @@ class _RecoveryRun(Struct):
         records = [own, *theirs.values()]
         latest = max(records, key=lambda each: (each.decided, each.keep_from))
         known = {each.stamp: each for record in records for each in record.generations}
-        involved = participants(known.values())
+        involved = participants(known.values(), head.me.name)
         all_heard = not any(each.name in self._failures for each in involved)
         # This store's own attempts need no judging: it knows that it has not committed them.
         open_ones = [
@@ -255,7 +256,7 @@ class _RecoveryRun(Struct):
         head.table.post(service, Repair())
         # A generation that all hold may have been committed. If one does not, it cannot have been.
         for each in reversed(open_ones):
-            holders = (theirs.get(platform.name) for platform in each.platforms[1:])
+            holders = (theirs.get(platform.name) for platform in participants([each], head.me.name))
             if all(record and record.generation(each.stamp) for record in holders):
                 self._set_up_again(service, each)
                 break

@@ -11,7 +11,7 @@ from functools import partial
 from flowsig.fpr import standby
 from flowsig.nslp.model import Generation
 from flowsig.nslp.uni import Outcome, Reply
-from signald.protocol.core.state import Service
+from signald.protocol.core.state import Service, participants
 from signald.protocol.head import commit
 from signald.protocol.head.context import HeadContext
 from signald.protocol.head.jobs import REFRESH
@@ -48,17 +48,25 @@ class Refresher:
             ],
         )
         if seen != self._seen or now >= self._scan_at:
+            if seen != self._seen:
+                self._hasten(now + FIRST_RETRY)
             self._seen, self._scan_at = seen, now + FULL_SCAN_INTERVAL
             self._behind = dict.fromkeys(head.table.services.values())
         self._behind = dict.fromkeys(filter(self._is_behind, self._behind))
         self._queue = list(self._behind)
         self._start_more()
 
+    def _hasten(self, when: float) -> None:
+        """A replica that is back must not wait out the pause that earlier failures have earned."""
+        for service in self._head.table.services.values():
+            if service.at_head.refresh_at > when and service.running and service.running.standbys:
+                service.at_head.refresh_at = when
+
     def _is_behind(self, service: Service) -> bool:
         current, status = service.record.current, self._head.status
         if current is None or service.key.head != self._head.me.name:
             return False
-        if current.fpr.standbys and self._lacks_replica(current):
+        if current.fpr.standbys and self._has_other_replicas(current):
             return True
         if not current.tunnel_ids:
             return False
@@ -69,8 +77,8 @@ class Refresher:
         is_retired = any(each.key not in known[each.platform].keys for each in current.keys)
         return is_retired or all(each.seals for each in known.values()) != bool(current.secrets)
 
-    def _lacks_replica(self, current: Generation) -> bool:
-        """Whether a replica could load the service that does not have it."""
+    def _has_other_replicas(self, current: Generation) -> bool:
+        """Whether a new generation would be loaded on other replicas than this one is."""
         head, fpr = self._head, current.fpr
         able, unable = set[str](), set[str]()
         for each in (*fpr.platforms, *(each.fpro.platform for each in fpr.standbys)):
@@ -79,10 +87,13 @@ class Refresher:
             can = head.status.abilities_of(each.name)
             if can and is_up and not head.peers.error(each.name):
                 (able if can.replicates else unable).add(each.name)
+        if unable:
+            # One that was left out is back, and can serve only by the signalled failover.
+            return bool(current.stages) and not standby.needs_loading(fpr)
         loaded = {each.name for each in current.platforms}
         absent = {each.fpro.platform.name for each in fpr.standbys} - able - loaded
         wanted = {name for each in standby.stages_of(fpr, absent) for name in each.platforms}
-        return not unable and bool(wanted & able - loaded)
+        return bool(wanted & (able - loaded))
 
     def _is_ready(self, service: Service, current: Generation) -> bool:
         """Whether the head's record can be trusted, and the whole route would answer."""
@@ -91,7 +102,7 @@ class Refresher:
             return False
         if commit.BEHIND in at_head.faults.values() or not all(at_head.agreement.values()):
             return False
-        peers = [head.peers.peer(each) for each in current.platforms[1:]]
+        peers = [head.peers.peer(each) for each in participants([current], head.me.name)]
         if current.stages:
             # The survey finds out whether the service can do without those that are down.
             peers = [each for each in peers if not (each.down or each.platform_error)]
@@ -112,7 +123,7 @@ class Refresher:
         at_head = service.at_head
         at_head.refresh_error = "" if reply.ok else f"{reply.platform}: {reply.cause}"
         if at_head.refresh_error:
-            log.warning("%s keeps its secrets and keys: %s", service.key, at_head.refresh_error)
+            log.warning("%s keeps its keys and replicas: %s", service.key, at_head.refresh_error)
         pause = 0 if reply.outcome is Outcome.DONE else 2 * at_head.refresh_pause
         at_head.refresh_pause = min(max(pause, FIRST_RETRY), MAX_RETRY)
         at_head.refresh_at = self._head.env.now() + at_head.refresh_pause

@@ -5,7 +5,7 @@ import logging
 from flowsig.nslp import codec
 from flowsig.nslp.model import Platform
 from flowsig.nslp.nni import Report
-from signald.protocol.core.state import Service
+from signald.protocol.core.state import Service, participants
 from signald.protocol.head.context import HeadContext
 
 RETRY_AFTER = 5.0
@@ -29,7 +29,8 @@ def compare(
     if all(service.at_head.agreement.values()):
         return []
     if not any(service.at_head.agreement.values()):
-        unheard = (e for e in current.platforms[1:] if e.name not in service.at_head.agreement)
+        others = participants([current], head.me.name)
+        unheard = (each for each in others if each.name not in service.at_head.agreement)
         return [] if is_same else list(unheard)
     if not service.at_head.jobs and head.env.now() >= service.at_head.repair_at:
         service.at_head.repair_at = head.env.now() + RETRY_AFTER

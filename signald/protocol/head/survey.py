@@ -1,13 +1,13 @@
 """Finds out what a new generation depends on: abilities, keys, MTUs, and which replicas answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from msgspec.structs import replace
 
 from flowsig.fpr import protection, seal_size, standby
 from flowsig.fpr.share import is_wire
-from flowsig.nslp.model import Fpr, PublicKey
+from flowsig.nslp.model import Fpr, Platform, PublicKey
 from flowsig.nslp.nni import Inspect, Inspection
 from flowsig.nslp.uni import Remark
 from signald.protocol.core.events import Keyed
@@ -55,19 +55,15 @@ class _Survey:
         self._platforms = (*fpr.platforms, *(each.fpro.platform for each in fpr.standbys))
         self._answers: dict[str, Inspection] = {}
         self._failures: dict[str, str] = {}
-        self._needed: set[str] | None = None
-        """The platforms that carry the service's traffic now, and so cannot be left out."""
+        self._views: dict[str, tuple[str, ...] | None] = {}
+        """The replicas that carry traffic, as each platform that was asked sees it."""
+        self._wait = 0.9 * (service.job.deadline - head.env.now())
+        if fpr.standbys:
+            self._wait = min(self._wait / 3, REPLICA_WAIT)
         self._is_over = False
 
     def start(self) -> None:
-        head, key, current = self._head, self._service.key, self._service.record.current
-        wait = 0.9 * (self._service.job.deadline - head.env.now())
-        if self._fpr.standbys:
-            wait = min(wait / 2, REPLICA_WAIT)
-        if current and current.stages:
-            head.status.inspect(head.me, Inspect(0, key, current.stamp), wait, self._take_path)
-        else:
-            self._needed = {each.name for each in self._fpr.platforms}
+        head, key = self._head, self._service.key
         for platform in self._platforms:
             name, take = platform.name, partial(self._take, platform.name)
             addresses = tuple(each.address for each in self._ends if each.platform == name)
@@ -76,12 +72,7 @@ class _Survey:
                 head.env.call_later(0, partial(take, head.peers.error(name)))
             else:
                 question = Inspect(0, key, 0, addresses=addresses, outlets=outlets)
-                head.status.inspect(platform, question, wait, take)
-
-    def _take_path(self, answer: Inspection | str) -> None:
-        carrying = () if isinstance(answer, str) else answer.carrying
-        self._needed = {*(carrying or (each.name for each in self._platforms)), self._head.me.name}
-        self._go_on()
+                head.status.inspect(platform, question, self._wait, take)
 
     def _take(self, name: str, answer: Inspection | str) -> None:
         if isinstance(answer, str):
@@ -90,15 +81,51 @@ class _Survey:
             self._failures[name] = answer.cause
         else:
             self._answers[name] = answer
-        self._go_on()
-
-    def _go_on(self) -> None:
-        if self._is_over or self._needed is None:
+        if self._is_over:
             return
-        is_whole = len(self._answers) + len(self._failures) == len(self._platforms)
-        if result := self._refusal(self._needed) or (self._result() if is_whole else None):
-            self._is_over = True
-            self._done(result)
+        if refusal := self._refusal(self._irreplaceable()):
+            self._end(refusal)
+        elif len(self._answers) + len(self._failures) == len(self._platforms):
+            self._ask_for_paths()
+
+    def _irreplaceable(self) -> set[str]:
+        """Names the platforms that cannot be left out, whichever carry traffic."""
+        fpr, current = self._fpr, self._service.record.current
+        names = {each.name for each in fpr.platforms}
+        if current and current.stages:
+            names -= {each.replaces for each in fpr.standbys}
+        return names | {self._head.me.name}
+
+    def _ask_for_paths(self) -> None:
+        """Asks all who can tell whether a silent replica carries traffic.
+
+        The head's own view will not do: it is out of date when the head's data links are dead.
+        """
+        current = self._service.record.current
+        if not (current and current.stages and set(self._failures) & _names(current.platforms)):
+            self._end(self._result())
+            return
+        asked = [each for each in current.platforms if each.name in self._answers]
+        self._views = {each.name: None for each in asked}
+        question = Inspect(0, current.key, current.stamp)
+        for each in asked:
+            self._head.status.inspect(each, question, self._wait, partial(self._see, each.name))
+
+    def _see(self, name: str, answer: Inspection | str) -> None:
+        self._views[name] = () if isinstance(answer, str) else answer.carrying
+        if None in self._views.values():
+            return
+        carrying = {name for view in self._views.values() for name in view or ()}
+        if refusal := self._refusal(carrying or _names(self._platforms)):
+            verb = "carries" if carrying else "may carry"
+            cause = f"it {verb} traffic, and so cannot be left out: {refusal.cause}"
+            self._end(replace(refusal, cause=cause))
+        else:
+            self._end(self._result())
+
+    def _end(self, result: Keyed) -> None:
+        self._is_over = True
+        self._done(result)
 
     def _refusal(self, needed: set[str]) -> Keyed | None:
         """Blames one of these platforms if it has failed, or is too old for the route."""
@@ -130,6 +157,10 @@ class _Survey:
                 places = (each for each in self._places if each.platform == name)
                 mtus.update(zip(places, answers[name].mtus, strict=False))
         return _judged(self._service, Keyed(fpr, keys, stages=stages), mtus)
+
+
+def _names(platforms: Iterable[Platform]) -> set[str]:
+    return {each.name for each in platforms}
 
 
 def _judged(service: Service, keyed: Keyed, mtus: dict[seal_size.Place, int]) -> Keyed:

@@ -60,6 +60,8 @@ class Reconciler:
         """Why nothing can be asked of the controller, or ""."""
         self.abilities: Abilities | None = None
         """What the controller has last said that it can do."""
+        self.paths: dict[int, tuple[str, ...]] = {}
+        """The replicas that carry traffic, by topology, as the controller has last said."""
 
     @property
     def can(self) -> Abilities:
@@ -126,6 +128,10 @@ class Reconciler:
         if as_tail:
             # A new tail opens before the commit: the head replies after one round trip.
             return service.share.active if service.share.active in as_tail else as_tail[-1]
+        active = service.record.generation(service.share.active)
+        if active and active.stamp > service.record.decided and active.position(me) == 0:
+            # A replica of the head opens only what is committed, so its store is behind.
+            return active.stamp
         return live if live in stamps else 0
 
     def _prepare(self, service: Service, generation: Generation, *, activate: bool) -> None:
@@ -149,7 +155,8 @@ class Reconciler:
         service.share.loaded[generation.stamp] = False
         # It compiles the PMs that may rewrite addresses, on all platforms of the route.
         work = partial(_share_of, generation, self._me)
-        if cost.is_quick([pm for fpro in generation.fpr.fpros for pm in fpro.pms]):
+        fpros = (*generation.fpr.fpros, *(each.fpro for each in generation.fpr.standbys))
+        if cost.is_quick([pm for fpro in fpros for pm in fpro.pms]):
             ask(work())
         else:
             service.share.asking = True
@@ -200,6 +207,7 @@ class Reconciler:
             self._env.ask_platform(api.List(), self._take_list)
             return
         if reply.ok:
+            self.paths = reply.paths
             self._take_faults(reply.faults)
             self.guard.follow(reply)
         else:
@@ -292,7 +300,7 @@ class Reconciler:
                 decided=generation.stamp,
                 live=generation.stamp,
                 number=generation.number,
-                pending=participants(service.record.generations),
+                pending=participants(service.record.generations, self._me),
                 asked=b"",
             )
             self._local.pass_stamp(generation.stamp)
