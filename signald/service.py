@@ -28,6 +28,13 @@ answered with "stale" and the floor, so that a head whose clock has gone back ca
 An *epoch* names one life of the head's store, and each generation carries the epoch that made it.
 A store that is wiped or restored from a backup gets a new epoch.
 
+A *term* ranks above all of these. It names the coordinator, which is the head until `sigmgr promote`
+makes one of its replicas begin the next term. "Head" means the coordinator in what follows. No
+platform obeys a term below the highest that it has seen, but answers with that one, upon which an
+old head becomes a participant. Where an earlier term's stamp is the higher, the new coordinator
+decides the same again above it. There is no quorum: both sides of a partition may commit, and what
+the lower term did is then discarded, with an event.
+
 Why it is safe:
 
 - Traffic enters a route at the head, and the head opens a generation only after the commit, when
@@ -61,7 +68,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from flowsig.nslp.nni import Abort, Decision, Offer, Prepare, Report, Vote
-from signald.protocol import participant, prepare
+from signald.protocol import participant, prepare, terms
 from signald.protocol.core import events, persistence
 from signald.protocol.core.events import Asked, Event, Heard
 from signald.protocol.core.state import Phase, Refusal, Service
@@ -95,14 +102,16 @@ _ANY_PHASE: dict[type, Transition] = {
     events.Lost: IGNORE,
     events.Tick: IGNORE,
     Vote: IGNORE,
+    events.Routed: IGNORE,
+    events.Checked: IGNORE,
+    events.TermHeard: Transition(terms.learn),
 }
 _AT_HEAD = _ANY_PHASE | {
     Report: Transition(commit.take_report),
     events.Repair: Transition(commit.tell_pending),
     events.Drained: Transition(commit.retire),
+    events.Saved: Transition(commit.take_saved),
     events.Queued: IGNORE,
-    events.Routed: IGNORE,
-    events.Checked: IGNORE,
 }
 _AFTER_HEAD = _ANY_PHASE | {
     Prepare: Transition(participant.take_prepare, (VOTING,)),
@@ -110,6 +119,8 @@ _AFTER_HEAD = _ANY_PHASE | {
     Abort: Transition(participant.abort, (FOLLOWING,)),
     Offer: Transition(participant.take_offer),
     events.Repair: Transition(participant.ask_head),
+    events.Succeeded: Transition(terms.succeed, (FOLLOWING, IDLE)),
+    events.Promoted: Transition(terms.take_over, (IDLE,)),
 }
 _MAY_END_VOTE = (Vote, events.Lost, events.Tallied, events.Tick)
 
@@ -117,6 +128,7 @@ TRANSITIONS: dict[Phase, dict[type, Transition]] = {
     IDLE: {
         **_AT_HEAD,
         Asked: Transition(coordinator.begin, (ROUTING, CHECKING, PREPARING, WRITING)),
+        events.Succeeded: Transition(terms.succeed, (FOLLOWING,)),
     },
     ROUTING: {
         **_AT_HEAD,
@@ -156,15 +168,15 @@ TRANSITIONS: dict[Phase, dict[type, Transition]] = {
 }
 
 TRIGGERS: dict[Phase, tuple[Callable[[HeadContext, Service], Event | None], ...]] = {
-    IDLE: (commit.drained, coordinator.next_request),
+    IDLE: (commit.drained, coordinator.next_request, terms.due),
     ROUTING: (commit.drained,),
     CHECKING: (commit.drained,),
     PREPARING: (commit.drained, prepare.tallied),
     UNDOING: (commit.drained, coordinator.settled),
     WRITING: (),
     ANNOUNCING: (commit.drained, coordinator.settled),
-    FOLLOWING: (),
-    VOTING: (prepare.tallied,),
+    FOLLOWING: (terms.due,),
+    VOTING: (terms.due, prepare.tallied),
 }
 
 

@@ -1,21 +1,22 @@
 """Compares a wanted service with what runs, and gives the request that closes the gap."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from flowsig.client.connection import Target
-from flowsig.client.errors import checked
+from flowsig.client.errors import RequestError, checked
 from flowsig.client.sender import Sender
 from flowsig.fpr.actions import INNER_TUNNELS
 from flowsig.fpr.describe import values
 from flowsig.fpr.describe.diff import Detail, Difference, between
-from flowsig.fpr.standby import switched
+from flowsig.fpr.standby import heads_of, switched
 from flowsig.fpr.validate import InvalidFpr, incompleteness
 from flowsig.nslp import broker_api, uni
 from flowsig.nslp.broker import Intent
-from flowsig.nslp.model import Fpr
+from flowsig.nslp.model import Fpr, Platform, ServiceKey
 
 
 class Change(NamedTuple):
@@ -28,18 +29,59 @@ class Change(NamedTuple):
     """This is the running service's generation, or 0 if there is none."""
     differences: list[Difference]
     notes: list[str]
+    target: Target | None = None
+    """Where the request is to go: the head, or the replica that has been promoted."""
 
 
 def plan(client: Sender, wanted: uni.SetupRequest, target: Target | None = None) -> Change:
     """Asks the head what runs, and compares it with `wanted`. Raises RequestError."""
+    target, services = locate(client, wanted, target)
+    return change(wanted, services)._replace(target=target)
+
+
+def locate(
+    client: Sender, wanted: uni.SetupRequest, target: Target | None = None
+) -> tuple[Target, tuple[uni.ServiceInfo, ...]]:
+    """Finds the service's coordinator, and returns it with what it shows. Raises RequestError."""
+    target = target or client.target
+    try:
+        services = _shown(client, wanted, target)
+    except RequestError as error:
+        if error.platform:
+            raise
+        for replica in heads_of(wanted.fpr)[1:]:
+            with contextlib.suppress(RequestError):
+                services = _shown(client, wanted, (replica.address, target[1]))
+                if _promoted(wanted, services):
+                    break
+        else:
+            raise
+    if heir := _promoted(wanted, services):
+        target = heir.address, target[1]
+        services = _shown(client, wanted, target)
+    return target, services
+
+
+def _shown(client: Sender, wanted: uni.SetupRequest, target: Target) -> tuple[uni.ServiceInfo, ...]:
     wait = wanted.timeout_ms
     reply = client.send(uni.ShowRequest(service=wanted.service, timeout_ms=wait), target)
     if reply.outcome is uni.Outcome.REFUSED and reply.platform:
         # A head refuses to show what it does not have, and for other reasons too.
         listed = checked(client.send(uni.ListRequest(timeout_ms=wait), target)).services
         if all(each.key.service != wanted.service for each in listed):
-            return change(wanted, ())
-    return change(wanted, checked(reply).services)
+            return ()
+    return checked(reply).services
+
+
+def _is_named(wanted: uni.SetupRequest, key: ServiceKey) -> bool:
+    return (key.service, key.tenant, key.flow) == (wanted.service, wanted.tenant, wanted.flow)
+
+
+def _promoted(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> Platform | None:
+    """Returns the replica of the wanted head that coordinates the service now, if one does."""
+    heads = [each.name for each in heads_of(wanted.fpr)]
+    found = (each.coordinator for each in services if _is_named(wanted, each.key))
+    return next((each for each in found if each and each.name in heads), None)
 
 
 def change(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> Change:
@@ -47,11 +89,9 @@ def change(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> Cha
     notes, running, generation, is_staged = [], None, 0, False
     for each in services:
         key = each.key
-        if (key.service, key.tenant, key.flow) != (wanted.service, wanted.tenant, wanted.flow):
+        if not _is_named(wanted, key) or each.state is uni.State.DELETING:
             continue
-        if each.state is uni.State.DELETING:
-            continue
-        if key.head != wanted.fpr.fpros[0].platform.name:
+        if key.head != wanted.fpr.fpros[0].platform.name and not _promoted(wanted, [each]):
             notes.append(f"{key} is another service, since its head differs; it stays")
         elif each.fpr:
             running, generation = each.fpr, each.generation

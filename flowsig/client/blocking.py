@@ -74,8 +74,15 @@ class Client:
         return BrokerClient(self.settings)
 
     def send(self, request: uni.Request, target: Target | None = None) -> uni.Reply:
-        """Sends any request to a platform. A failure is a reply here, and not an exception."""
-        return self.send_all([request], target=target)[0]
+        """Sends any request to a platform. A failure is a reply here, and not an exception.
+
+        If that platform names a promoted coordinator instead, the request goes on to that one.
+        """
+        reply = self.send_all([request], target=target)[0]
+        if reply.coordinator:
+            target = reply.coordinator.address, (target or self.target)[1]
+            return self.send_all([request], target=target)[0]
+        return reply
 
     def send_all(
         self, requests: Iterable[uni.Request], in_flight: int = 32, target: Target | None = None
@@ -109,12 +116,14 @@ class Client:
             answer = checked(self.ask(broker_api.Send(wanted), definition.broker_timeout))
             return Applied(answer.outcome is uni.Outcome.DONE, 0, answer.remarks)
         change = applying.plan(self, wanted, definition.target)
-        reply = checked(self.send(change.request, definition.target))
+        reply = checked(self.send(change.request, change.target))
         remarks = (*change.notes, *(f"{each.platform}: {each.text}" for each in reply.remarks))
         return Applied(reply.outcome is uni.Outcome.DONE, reply.generation, remarks)
 
     def delete(self, definition: Definition) -> bool:
         """Deletes the service. Returns False if there was none."""
+        from flowsig.client import applying
+
         if isinstance(wanted := definition.wanted, Intent):
             deletion = broker_api.Delete(wanted.service, wanted.tenant)
             answer = self.ask(deletion, definition.broker_timeout)
@@ -126,7 +135,10 @@ class Client:
             head=wanted.head,
             timeout_ms=wanted.timeout_ms,
         )
-        return checked(self.send(request, definition.target)).outcome is uni.Outcome.DONE
+        target = definition.target
+        if wanted.fpr.standbys:
+            target = applying.locate(self, wanted, target)[0]
+        return checked(self.send(request, target)).outcome is uni.Outcome.DONE
 
     def services(self) -> tuple[uni.ServiceInfo, ...]:
         """Lists the services that the platform has a part in, without FPRs and counters."""

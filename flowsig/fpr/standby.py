@@ -6,7 +6,7 @@ from itertools import product
 from msgspec.structs import replace
 
 from flowsig.fpr.errors import InvalidFpr
-from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Generation, Stage, Standby
+from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Generation, Platform, Stage, Standby
 from flowsig.text import quoted
 
 MAX_REPLICAS = 8
@@ -33,6 +33,12 @@ def stages_of(fpr: Fpr, absent: Collection[str] = ()) -> tuple[Stage, ...]:
     return tuple(stages)
 
 
+def heads_of(fpr: Fpr) -> tuple[Platform, ...]:
+    """Returns the route's first platform and its replicas."""
+    first = fpr.fpros[0].platform
+    return first, *(each.fpro.platform for each in fpr.standbys if each.replaces == first.name)
+
+
 def misfit(generation: Generation) -> str:
     """Returns why a generation's stages are not those of its route, or ""."""
     fpr = generation.fpr
@@ -41,7 +47,7 @@ def misfit(generation: Generation) -> str:
     names = [*(each.name for each in fpr.platforms), *(e.fpro.platform.name for e in fpr.standbys)]
     present = {name for stage in generation.stages for name in stage.platforms}
     fits = generation.stages == stages_of(fpr, set(names) - present)
-    is_whole = all(each.platforms for each in generation.stages) and generation.key.head in present
+    is_whole = all(each.platforms for each in generation.stages)
     is_sound = len(set(names)) == len(names) and fpr.heartbeat_ms in HEARTBEATS_MS
     return "" if fits and is_whole and is_sound else "the stages do not fit the route"
 

@@ -26,6 +26,7 @@ TYPES: dict[int, type[Object]] = {
     74: nni.Inspection,
     75: nni.Recall,
     76: nni.Recollection,
+    77: nni.Superseded,
 }
 _NUMBERS = {kind: number for number, kind in TYPES.items()}
 

@@ -267,6 +267,30 @@ class Stage(Object, frozen=True):
     """So many of the first share the flows. The others are standbys."""
 
 
+class Handover(Object, frozen=True):
+    """The last decision of a term that a later term has taken over."""
+
+    term: Annotated[int, Tag(1)]
+    coordinator: Annotated[str, Tag(2)]
+    decided: Annotated[int, Tag(3)] = 0
+    live: Annotated[int, Tag(4)] = 0
+    generation: Annotated[int, Tag(5)] = 0
+
+
+class Term(Object, frozen=True):
+    """The time for which a promoted replica coordinates a service. Term 0 is its first head's."""
+
+    number: Annotated[int, Tag(1)]
+    coordinator: Annotated[Platform, Tag(2)]
+    history: Annotated[tuple[Handover, ...], Tag(3)] = ()
+    """The terms that it follows from, oldest first. What they decided later is discarded."""
+
+
+def rank(term: Term | None) -> tuple[int, str]:
+    """Orders terms. Two replicas that are promoted apart may draw the same number."""
+    return (term.number, term.coordinator.name) if term else (0, "")
+
+
 class Generation(Object, frozen=True, dict=True):
     """One version of a service. The head makes it whole; every platform holds the same."""
 
@@ -291,6 +315,13 @@ class Generation(Object, frozen=True, dict=True):
     """Those of both ends of each encrypted tunnel, borders apart."""
     stages: Annotated[tuple[Stage, ...], Tag(12)] = ()
     """One for each FPRO, if replicas have it loaded. A replica that was out of reach is in none."""
+    term: Annotated[Term | None, Tag(40)] = None
+    """The term in which it was made, if that is not 0."""
+
+    @property
+    def coordinator(self) -> str:
+        """The platform that made it."""
+        return self.term.coordinator.name if self.term else self.key.head
 
     @cached_property
     def members(self) -> tuple[tuple[Platform, ...], ...]:
@@ -306,7 +337,7 @@ class Generation(Object, frozen=True, dict=True):
 
     @cached_property
     def platforms(self) -> tuple[Platform, ...]:
-        """All platforms that have it loaded, the head first."""
+        """All platforms that have it loaded, in the order of the route."""
         return tuple([each for stage in self.members for each in stage])
 
     def position(self, platform: str) -> int | None:

@@ -3,10 +3,12 @@
 from enum import StrEnum
 from typing import Annotated
 
-from flowsig.nslp.model import Generation, Outlet, Platform, PublicKey, ServiceKey
+from flowsig.nslp.model import Generation, Outlet, Platform, PublicKey, ServiceKey, Term, rank
 from flowsig.nslp.premise import Premise
 from flowsig.nslp.uni import Counter, Remark
 from flowsig.nslp.wire import Object, Tag
+
+MAX_HEIRS = 32
 
 
 class Prepare(Object, frozen=True):
@@ -58,6 +60,7 @@ class Abort(Object, frozen=True):
 
     key: Annotated[ServiceKey, Tag(1)]
     stamp: Annotated[int, Tag(2)]
+    term: Annotated[Term | None, Tag(40)] = None
 
 
 class Decision(Object, frozen=True):
@@ -75,6 +78,23 @@ class Decision(Object, frozen=True):
     """The live one, for a platform that has reported that it lacks it."""
     awaited: Annotated[bool, Tag(7)] = False
     """An operator waits for the Report."""
+    term: Annotated[Term | None, Tag(40)] = None
+
+
+class Superseded(Object, frozen=True):
+    """Answers a message of an earlier term, which is not obeyed."""
+
+    key: Annotated[ServiceKey, Tag(1)]
+    term: Annotated[Term, Tag(2)]
+
+
+class Discard(Object, frozen=True):
+    """A committed change that a later term has not taken over."""
+
+    term: Annotated[int, Tag(1)]
+    coordinator: Annotated[str, Tag(2)]
+    generation: Annotated[int, Tag(3)] = 0
+    is_deletion: Annotated[bool, Tag(4)] = False
 
 
 class Holding(Object, frozen=True):
@@ -100,6 +120,10 @@ class Report(Object, frozen=True):
     done: Annotated[bool, Tag(7)] = False
     """Both the kernel and the disk are as this report says."""
     fault: Annotated[str, Tag(8)] = ""
+    term: Annotated[Term | None, Tag(40)] = None
+    is_outdated: Annotated[bool, Tag(41)] = False
+    """`decided` is of an earlier term."""
+    discards: Annotated[tuple[Discard, ...], Tag(42)] = ()
 
 
 class Abilities(Object, frozen=True):
@@ -224,6 +248,31 @@ class Record(Object, frozen=True):
     """What this platform has put into DNS for the service, or may have."""
     is_released: Annotated[bool, Tag(12, optional=True)] = False
     """At the head: its broker has deleted it, so a broker that still wants it is out of date."""
+    term: Annotated[Term | None, Tag(40)] = None
+    """The highest that this platform has seen. `head` is then its coordinator."""
+    decided_term: Annotated[Term | None, Tag(41)] = None
+    """The term of the decision."""
+    heirs: Annotated[tuple[str, ...], Tag(42, optional=True)] = ()
+    """The platforms that have been replicas of its head."""
+
+    @property
+    def coordinator(self) -> str:
+        return self.term.coordinator.name if self.term else self.key.head
+
+    @property
+    def order(self) -> tuple[tuple[int, str], int, int]:
+        """Of two records, the one with the higher order has the later decision."""
+        return rank(self.decided_term), self.decided, self.keep_from
+
+    def may_lead(self, platform: str) -> bool:
+        return platform in (self.key.head, self.coordinator, *self.heirs)
+
+    def heirs_with(self, generation: Generation | None) -> tuple[str, ...]:
+        """Returns `heirs` as it is once this generation is held."""
+        if generation is None or not generation.stages:
+            return self.heirs
+        new = [each for each in generation.stages[0].platforms if each != self.key.head]
+        return (*(each for each in self.heirs if each not in new), *new)[-MAX_HEIRS:]
 
     def generation(self, stamp: int) -> Generation | None:
         for generation in self.generations:
@@ -237,7 +286,7 @@ class Record(Object, frozen=True):
 
 
 class Recall(Object, frozen=True):
-    """From a head that lost its store: asks for the records of its services, a page at a time."""
+    """Asks for the records of the services that the sender may coordinate, a page at a time."""
 
     id: Annotated[int, Tag(1)]
     after: Annotated[ServiceKey | None, Tag(2)] = None

@@ -161,6 +161,15 @@ class ForgetRequest(Request, frozen=True, kw_only=True):
     """With `as_head`: only those of the services with this flow."""
 
 
+class PromoteRequest(Request, frozen=True, kw_only=True):
+    """Makes this replica of a dead head the coordinator of its services. For administrators."""
+
+    is_for_admins = True
+
+    platform: Annotated[str, Tag(7)] = ""
+    """Only the services that this platform coordinates."""
+
+
 class KeysRequest(Request, frozen=True, kw_only=True):
     """Lists a platform's public WireGuard keys, after any change. For administrators."""
 
@@ -269,6 +278,8 @@ class ServiceInfo(Object, frozen=True):
     """In the reply to a ShowRequest with `owned_flow` only."""
     tunnels: Annotated[tuple[TunnelInfo, ...], Tag(11, optional=True)] = ()
     """With `shares`."""
+    coordinator: Annotated[Platform | None, Tag(40, optional=True)] = None
+    """After a promotion: the platform that takes its requests."""
 
 
 class Remark(Object, frozen=True):
@@ -290,6 +301,8 @@ class EventKind(StrEnum):
     FAILOVER = "failover"
     PLATFORM_LOST = "platform-lost"
     PLATFORM_BACK = "platform-back"
+    PROMOTED = "promoted"
+    DISCARDED = "discarded"
     MISSED = "missed"
     """Stands in for events that were not kept, or could not be fetched."""
 
@@ -346,6 +359,8 @@ class Reply(Object, frozen=True):
     """Where the capture, or the list of events, ends now."""
     events: Annotated[tuple[Event, ...], Tag(13)] = ()
     keys: Annotated[tuple[KeyInfo, ...], Tag(14)] = ()
+    coordinator: Annotated[Platform | None, Tag(40, optional=True)] = None
+    """With a refusal: the promoted platform to which the request must go."""
 
     @property
     def ok(self) -> bool:
@@ -366,5 +381,6 @@ TYPES: dict[int, type[Object]] = {
     11: WriteRequest,
     12: EventsRequest,
     13: KeysRequest,
+    14: PromoteRequest,
 }
 """The messages by their number in the header. Numbers from 64 on are the Internal-NNI's."""

@@ -58,7 +58,8 @@ def _apply(out: Terminal, planned: Planned, step: Send | Ask, requester: Request
         return requester.ask(out, planned, step)
     assert isinstance(step.request, uni.SetupRequest)
     change = applying.plan(requester.client, _hashed(step.request), step.target)
-    return requester.send(out, planned, replace(step, request=change.request), change.notes)
+    step = replace(step, request=change.request, target=change.target)
+    return requester.send(out, planned, step, change.notes)
 
 
 def _plan(out: Terminal, planned: Planned, wanted: Wanted, client: Client, as_json: bool) -> bool:
@@ -100,4 +101,5 @@ def _export(client: Client, step: ExportService) -> str:
     found = finding.one(client, step.service, tenant, flow, target, remedy=_REMEDY)
     # Only a head shows its own share first.
     is_head = [each.platform for each in found.shares[:1]] == [found.key.head]
+    is_head = is_head and not found.coordinator
     return export.export_service(found, target if is_head else None, catalogue.CATALOGUE)

@@ -102,8 +102,9 @@ def _details(found: Answer, hits: int | None, service: uni.ServiceInfo) -> Itera
         yield f"but not always: {_example(found.others)}"
     if service.state is not uni.State.ACTIVE and not is_through:
         yield ": ".join(filter(None, (f"the service is {service.state}", service.cause)))
-    if service.shares and service.shares[0].platform != service.key.head:
-        yield f"the other platforms' counters are known to the head, {service.key.head}"
+    head = service.coordinator.name if service.coordinator else service.key.head
+    if service.shares and all(each.platform != head for each in service.shares):
+        yield f"the other platforms' counters are known to the head, {head}"
     if is_through and not found.others:
         # Counters show what the FPR cannot: a tenant's limits, sizes and full tables.
         for each in tallies:

@@ -11,12 +11,13 @@ from signald.uni.audit import Auditor
 def samples(node: SignallingNode, auditor: Auditor, max_services: int) -> Iterator[metrics.Sample]:
     """Yields the present value of each metric. At most `max_services` are named as degraded."""
     me = node.me.name
-    headed = sum(key.head == me and bool(each.record.live) for key, each in node.services.items())
-    degraded = [key for key in auditor.events.degraded if key.head == me]
+    records = (each.record for each in node.services.values())
+    headed = sum(each.coordinator == me and bool(each.live) for each in records)
+    degraded = [key for key in auditor.events.degraded if node.table.coordinator(key) == me]
     yield metrics.SERVICES.of(max(headed - len(degraded), 0), me, State.ACTIVE)
     yield metrics.SERVICES.of(len(degraded), me, State.DEGRADED)
     for key in degraded[:max_services]:
-        yield metrics.DEGRADED.of(1, me, me, key.tenant, key.service, key.flow)
+        yield metrics.DEGRADED.of(1, me, key.head, key.tenant, key.service, key.flow)
     for name, peer in list(node.peers.known.items()):
         yield metrics.PEER_UP.of(not peer.down, me, name)
     for (kind, outcome), count in list(auditor.answered.items()):

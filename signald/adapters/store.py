@@ -166,7 +166,7 @@ class Store:
             return found._replace(epoch=_new_epoch()) if has_forgotten else found
         log.warning("the store comes from a backup; run `sigmgr recover`")
         records = [
-            replace(each, unverified=True) if each.key.head == self._platform else each
+            replace(each, unverified=True) if each.coordinator == self._platform else each
             for each in found.records
         ]
         return found._replace(epoch=_new_epoch(), records=records)

@@ -12,7 +12,7 @@ from flowsig.nslp.model import Platform, ServiceKey
 from flowsig.nslp.nni import Abilities, Digest, Offer
 from signald.protocol.core.environment import Environment
 from signald.protocol.core.events import Repair
-from signald.protocol.core.state import Service
+from signald.protocol.core.state import Service, participants
 from signald.protocol.core.table import ServiceTable
 from signald.protocol.head import commit
 from signald.protocol.peers import BUCKETS, Difference, Peer, Peers
@@ -48,6 +48,7 @@ class Digests:
         key, current = service.key, service.record.current
         state = current and (
             codec.digest(current),
+            service.record.coordinator,
             service.share.fault,
             *service.at_head.faults.items(),
         )
@@ -61,14 +62,16 @@ class Digests:
                 peer.toggle(bucket, *peer.entries[bucket].pop(key))
         if current is None:
             return
-        me, route = self._me, current.platforms
-        if key.head == me:
-            faults = {each: service.at_head.faults.get(each.name, "") for each in route[1:]}
+        me, head = self._me, service.record.coordinator
+        if head == me:
+            others = participants([current], me)
+            faults = {each: service.at_head.faults.get(each.name, "") for each in others}
         else:
             position, members = current.position(me) or 0, current.members
             near = (*members[:position][-1:], *members[position + 1 :][:1])
             faults = {each: "" for stage in near for each in stage}
-            faults[route[0]] = service.share.fault
+            listed = (each for each in current.platforms if each.name == head)
+            faults[next(listed, service.record.head)] = service.share.fault
         name_bytes = codec.encode(key)
         bucket = hashlib.sha256(name_bytes).digest()[0] % BUCKETS
         for platform, fault in faults.items():
@@ -144,9 +147,9 @@ class Digests:
     def _repair(self, service: Service, platform: Platform) -> None:
         """Tells a peer what this platform knows of a service, in the way that its role allows."""
         current = service.record.current
-        if service.key.head == self._me:
+        if service.record.coordinator == self._me:
             commit.tell(self._env, service, platform)
-        elif service.key.head == platform.name:
+        elif service.record.coordinator == platform.name:
             self._table.post(service, Repair())
         elif current is not None:
             self._env.send(platform, Offer(current))

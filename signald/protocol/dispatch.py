@@ -5,11 +5,11 @@ import logging
 from msgspec import Struct
 
 from flowsig.nslp import nni
-from flowsig.nslp.model import Platform
+from flowsig.nslp.model import Generation, Platform, ServiceKey, Term, rank
 from flowsig.nslp.wire import Object
-from signald.protocol import prepare
+from signald.protocol import prepare, terms
 from signald.protocol.core.environment import Environment
-from signald.protocol.core.events import Heard
+from signald.protocol.core.events import Heard, TermHeard
 from signald.protocol.core.local import MAX_STAMP
 from signald.protocol.core.table import ServiceTable
 from signald.protocol.digests import Digests
@@ -49,17 +49,16 @@ class Dispatcher(Struct):
             case nni.Vote():
                 if service := self.table.services.get(message.key):
                     self.table.post(service, Heard(sender, message))
-            case nni.Report() if message.key.head == self.me.name:
-                self.table.post(self.table.service(message.key, self.me), Heard(sender, message))
-                self.recovery.fetch(message.key, sender)
-            case nni.Decision() | nni.Abort() if message.key.head == sender.name != self.me.name:
-                if self._is_sound(message):
-                    self.table.post(self.table.service(message.key, sender), Heard(sender, message))
+            case nni.Report() | nni.Decision() | nni.Abort():
+                self._receive_in_term(sender, message)
+            case nni.Superseded():
+                self._learn(sender, message.key, message.term)
             case nni.Digest():
                 self.digests.take(sender, message)
             case nni.Notify():
                 self.notifier.receive(sender, message)
-            case nni.Inspect() if message.key.head == sender.name:
+            # The stamp 0 asks about the platform, which may not have heard of the service yet.
+            case nni.Inspect() if not message.stamp or self._leads(sender, message.key):
                 self.status.answer(message, lambda found: self.env.send(sender, found))
             case nni.Recall():
                 self.recovery.answer(sender, message)
@@ -68,24 +67,70 @@ class Dispatcher(Struct):
             case _:
                 log.debug("%s may not send this %s", sender.name, type(message).__name__)
 
+    def _leads(self, platform: Platform, key: ServiceKey) -> bool:
+        return self.table.coordinator(key) == platform.name
+
+    def _receive_in_term(
+        self, sender: Platform, message: nni.Report | nni.Decision | nni.Abort
+    ) -> None:
+        """Takes a Report if this platform is the coordinator, and the rest from the coordinator."""
+        key, term, is_report = message.key, message.term, isinstance(message, nni.Report)
+        leader, follower = (self.me, sender) if is_report else (sender, self.me)
+        if not (term.coordinator.name if term else key.head) == leader.name != follower.name:
+            log.debug("%s may not send this %s", sender.name, type(message).__name__)
+        elif self._is_sound(message) and self._is_current(sender, key, term):
+            self.table.post(self.table.service(key, leader), Heard(sender, message))
+            if is_report:
+                self.recovery.fetch(key, sender)
+
+    def _learn(self, sender: Platform, key: ServiceKey, term: Term | None) -> None:
+        service = self.table.services.get(key)
+        is_news = rank(term) > rank(service.term if service else None)
+        if term and is_news and terms.is_credible(service, sender, term):
+            self.table.post(self.table.service(key, term.coordinator), TermHeard(term))
+
+    def _is_current(self, sender: Platform, key: ServiceKey, term: Term | None) -> bool:
+        """Whether this term is in effect here. Whoever has the lower one learns of the higher."""
+        self._learn(sender, key, term)
+        service = self.table.services.get(key)
+        if service is None or service.term is None:
+            return term is None
+        is_unsaid = service in self.table.inherited and not (service.successor or service.may_speak)
+        if rank(term) < rank(service.term) and not is_unsaid:
+            self.env.send(sender, nni.Superseded(key, service.term))
+        return rank(term) == rank(service.record.term) and not service.successor
+
     def _receive_generation(self, sender: Platform, message: nni.Prepare | nni.Offer) -> None:
         """Takes a Prepare from the head or the platform before, and an Offer from a neighbour."""
-        generation = message.generation
-        fpr, is_prepare = generation.fpr, isinstance(message, nni.Prepare)
+        generation, is_prepare = message.generation, isinstance(message, nni.Prepare)
         cause = validation_error(generation, self.me.name)
         if not cause:
             mine, theirs = generation.position(self.me.name) or 0, generation.position(sender.name)
-            is_from_head = is_prepare and sender.name == generation.key.head
+            is_from_head = is_prepare and sender.name == generation.coordinator
             is_near = theirs == mine - 1 or (theirs == mine + 1 and not is_prepare)
-            if generation.key.head == self.me.name or not (is_from_head or is_near):
+            if not (is_from_head or is_near) or (is_prepare and generation.term and not is_from_head):
                 cause = f"{sender.name} is neither the head nor the platform before this one"
+        cause = cause or self._term_objection(sender, generation, is_prepare=is_prepare)
         if not cause:
-            service = self.table.service(generation.key, fpr.fpros[0].platform)
+            service = self.table.service(generation.key, generation.fpr.fpros[0].platform)
             self.table.post(service, Heard(sender, message))
         elif is_prepare:
             self.env.send(sender, prepare.against(generation, self.me.name, cause))
 
-    def _is_sound(self, message: nni.Decision | nni.Abort) -> bool:
+    def _term_objection(self, sender: Platform, generation: Generation, *, is_prepare: bool) -> str:
+        """A neighbour may offer an earlier term's generation, since that may still be live."""
+        key, term = generation.key, generation.term
+        self._learn(sender, key, term)
+        known = self.table.services[key].term if key in self.table.services else None
+        if rank(term) > rank(known):
+            return f"it does not know {generation.coordinator} as a replica of the head"
+        if is_prepare and not self._is_current(sender, key, term) and known:
+            return terms.superseded(known)
+        return "it is the head itself" if self.table.coordinator(key) == self.me.name else ""
+
+    def _is_sound(self, message: nni.Report | nni.Decision | nni.Abort) -> bool:
+        if isinstance(message, nni.Report):
+            return not message.is_outdated or message.decided < MAX_STAMP
         if isinstance(message, nni.Abort):
             return message.stamp < MAX_STAMP
         if not max(message.live, message.keep_from) <= message.decided < MAX_STAMP:

@@ -1,7 +1,7 @@
 """Builds one platform's signalling from its parts, and runs them after each event."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Protocol
 
@@ -14,7 +14,7 @@ from signald.protocol.core.environment import Environment
 from signald.protocol.core.events import Event
 from signald.protocol.core.local import LocalPlatform
 from signald.protocol.core.persistence import Persistence
-from signald.protocol.core.state import Service
+from signald.protocol.core.state import Phase, Service
 from signald.protocol.core.table import ServiceTable
 from signald.protocol.core.timers import Timers
 from signald.protocol.digests import Digests
@@ -66,8 +66,11 @@ class SignallingNode:
         self.jobs = jobs = Jobs(env, local, table)
         self._timers = Timers(env, table)
         self._digests = Digests(env, me.name, table, peers, status)
+        self.on_event: Callable[..., None] = lambda *_: None
+        """Is told of promotions and of what they discard."""
+        common = env, me, policy, peers, self.reconciler
         self._context = HeadContext(
-            env, me, policy, peers, self.reconciler, local, table, self.persistence, jobs, status
+            *common, local, table, self.persistence, jobs, status, lambda *e: self.on_event(*e)
         )
         self.recovery = Recovery(self._context, rpc)
         self.dispatcher = Dispatcher(
@@ -81,7 +84,9 @@ class SignallingNode:
             service = self.table.service(record.key, record.head)
             service.record = service.disk.saved = record
             service.floor = max([record.decided, *(each.stamp - 1 for each in record.generations)])
-            if record.key.head == self.me.name:
+            service.phase = Phase.FOLLOWING
+            if record.coordinator == self.me.name:
+                service.phase = Phase.IDLE
                 self.local.pass_stamp(record.decided)
             self._publish(service)
         for tenant, reply in outcomes:
@@ -99,7 +104,7 @@ class SignallingNode:
         fault, current = self.reconciler.fault(service), service.record.current
         if fault != service.share.fault:
             service.share.fault = fault
-            service.participant.owes_report = service.key.head != self.me.name
+            service.participant.owes_report = service.record.coordinator != self.me.name
             if current is not None:
                 log.warning("%s: %s", service.key, fault or "works again")
                 self.notifier.alarm(current, fault)

@@ -2,12 +2,13 @@
 
 from flowsig.fpr.standby import seen_by
 from flowsig.nslp import codec
-from flowsig.nslp.model import Generation
+from flowsig.nslp.model import Generation, rank
 from flowsig.nslp.nni import Decision, Holding, Objection, Prepare, Report, Vote
-from signald.protocol import prepare
+from signald.protocol import prepare, terms
 from signald.protocol.context import Context
 from signald.protocol.core.events import Event, Heard
 from signald.protocol.core.state import Phase, Service
+from signald.protocol.head.context import HeadContext
 
 
 def take_prepare(ctx: Context, service: Service, event: Heard) -> Phase | None:
@@ -55,7 +56,7 @@ def vote(ctx: Context, service: Service, event: Event) -> Phase | None:
     return Phase.FOLLOWING
 
 
-def follow_decision(ctx: Context, service: Service, event: Heard) -> Phase | None:
+def follow_decision(ctx: HeadContext, service: Service, event: Heard) -> Phase | None:
     """Makes the record match the head's decision, unless a later one is known already."""
     decision: Decision = event.message
     record = service.record
@@ -66,7 +67,10 @@ def follow_decision(ctx: Context, service: Service, event: Heard) -> Phase | Non
     if decision.generation is not None:
         service.participant.rejected_cause = _hold_if_allowed(ctx, service, decision.generation)
     keep_from = max(decision.keep_from, record.keep_from)
-    if (decision.decided, keep_from) != (record.decided, record.keep_from):
+    if (rank(decision.term), decision.decided, keep_from) != record.order:
+        if decision.term and rank(decision.term) != rank(record.decided_term):
+            service.participant.discards = terms.discards(record, decision.term)
+            terms.name_discards(ctx, service, service.participant.discards)
         if decision.live != record.live:
             service.share.health_error = ""
         service.change(
@@ -75,7 +79,11 @@ def follow_decision(ctx: Context, service: Service, event: Heard) -> Phase | Non
             live=decision.live,
             keep_from=keep_from,
             number=decision.number,
+            decided_term=record.term,
         )
+        if decision.term:
+            held = service.record.generations
+            service.change(generations=tuple(e for e in held if not service.is_discarded(e)))
         service.timers.reset_backoff()
     current = service.record.current
     is_head = current is not None and current.position(ctx.me.name) == 0
@@ -99,7 +107,8 @@ def take_offer(ctx: Context, service: Service, event: Heard) -> None:
     """
     generation: Generation = event.message.generation
     record = service.record
-    if generation.stamp > record.decided or generation.stamp == record.live:
+    is_open = generation.stamp > record.decided and not service.is_discarded(generation)
+    if is_open or generation.stamp == record.live:
         _hold_if_allowed(ctx, service, generation)
 
 
@@ -140,6 +149,9 @@ def send_report(ctx: Context, service: Service) -> None:
         serving,
         service.disk.saved is record and ctx.reconciler.in_step(service),
         service.share.fault or service.participant.rejected_cause,
+        record.term,
+        rank(record.decided_term) != rank(record.term),
+        service.participant.discards,
     )
     if report != service.participant.last_report:
         ctx.env.send(record.head, report)

@@ -65,7 +65,8 @@ def validation_error(generation: Generation, me: str) -> str:
     position = generation.position(me)
     if position is None:
         return f"the route has no FPRO for this platform, whose id is {me}"
-    if fpr.fpros[0].platform.name != generation.key.head:
+    is_first = generation.term or fpr.fpros[0].platform.name == generation.key.head
+    if not is_first or generation.position(generation.coordinator) != 0:
         return "the route does not start at the service's head"
     if not 0 < generation.stamp < MAX_STAMP:
         return "the generation's stamp is out of range"
@@ -135,18 +136,18 @@ class Policy:
 
     def rejected_cause(self, generation: Generation, position: int) -> str:
         """Returns why a generation may not be here at all, even if it is committed, or ""."""
-        key = generation.key
+        key, head = generation.key, generation.coordinator
         if generation.by_admin:
             heads = self.settings.signald.admin_heads
-            is_head = generation.fpr.fpros[position].platform.name == key.head
-            if not is_head and heads and key.head not in heads:
-                return f"{key.head} may not speak for an administrator here (admin-heads)"
+            is_head = generation.fpr.fpros[position].platform.name == head
+            if not is_head and heads and head not in heads:
+                return f"{head} may not speak for an administrator here (admin-heads)"
             return ""
         tenant = self.settings.tenants.get(key.tenant)
         if tenant is None:
             return f"its configuration has no section [tenant {key.tenant}]"
-        if tenant.heads and key.head not in tenant.heads:
-            return f"{key.head} may not speak for tenant {key.tenant} here (heads)"
+        if tenant.heads and head not in tenant.heads:
+            return f"{head} may not speak for tenant {key.tenant} here (heads)"
         cause = _tenant_violation(
             tenant, share_of(generation, position, is_plain=catalogue.is_plain)
         )

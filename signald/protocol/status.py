@@ -105,8 +105,9 @@ class Status(Struct):
             return ServiceInfo(record.key, State.DELETING, pending=pending) if pending else None
         cause = self.degraded_cause(service)
         state = State.DEGRADED if cause else State.ACTIVE if record.current else State.PREPARED
-        route = generation.fpr.platforms
-        return ServiceInfo(record.key, state, generation.number, cause, route, pending)
+        route, heir = generation.fpr.platforms, record.head if record.term else None
+        number = generation.number
+        return ServiceInfo(record.key, state, number, cause, route, pending, coordinator=heir)
 
     def show(
         self, service: Service, info: ServiceInfo, wait: float, done: Callable[[ServiceInfo], None]
@@ -117,7 +118,7 @@ class Status(Struct):
         if generation is None:
             done(info)
             return
-        asked = generation.platforms if record.key.head == self._me.name else (self._me,)
+        asked = generation.platforms if record.coordinator == self._me.name else (self._me,)
         shares: dict[str, ShareInfo] = {}
         wireguards: dict[str, str] = {}
         carrying: list[str] = []

@@ -1,4 +1,4 @@
-"""`sigmgr backup`, `restore`, `recover` and `forget`."""
+"""`sigmgr backup`, `restore`, `recover`, `promote` and `forget`."""
 
 import contextlib
 import ipaddress
@@ -79,6 +79,11 @@ def recover(settings: Settings, hints: list[str]) -> int:
     return _ask(
         settings, uni.RecoverRequest(id="recover", timeout_ms=timeout_ms, platforms=platforms)
     )
+
+
+def promote(settings: Settings, platform: str) -> int:
+    timeout_ms = 1000 * TIMEOUT_SECONDS
+    return _ask(settings, uni.PromoteRequest(id="promote", timeout_ms=timeout_ms, platform=platform))
 
 
 def forget(settings: Settings, platform: str, *, as_head: bool) -> int:

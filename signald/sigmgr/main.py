@@ -48,6 +48,9 @@ def parser() -> argparse.ArgumentParser:
     command("recover", "rebuild a head's records from the other platforms").add_argument(
         "platforms", nargs="*", metavar="NAME@ADDRESS[#PORT]", help="besides those that it knows"
     )
+    command("promote", "take over the services of a dead head, as its replica").add_argument(
+        "platform", nargs="?", default="", help="only that head's"
+    )
     forget = command("forget", "stop waiting for a platform that is gone for good")
     forget.add_argument("platform", help="its name")
     forget.add_argument(
@@ -84,6 +87,8 @@ def _run(options: argparse.Namespace) -> int:
             return backup.restore(platform, options.file)
         case "recover":
             return backup.recover(platform, options.platforms)
+        case "promote":
+            return backup.promote(platform, options.platform)
     return backup.forget(platform, options.platform, as_head=options.head)
 
 

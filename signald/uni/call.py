@@ -7,6 +7,7 @@ from typing import Any
 from flowsig.nslp import uni
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.uni import Outcome, Reply
+from signald.protocol import terms
 from signald.protocol.core.state import Job, Refusal, Service
 from signald.protocol.node import SignallingNode
 
@@ -46,6 +47,9 @@ class Call:
         """Queues a set-up or a deletion at this platform, which is the service's head."""
         node = self.node
         service = node.table.service(key, node.me)
+        if (term := service.term) and term.coordinator.name != node.me.name:
+            self.refuse(terms.superseded(term), coordinator=term.coordinator)
+            return
         if len(service.at_head.jobs) >= MAX_QUEUED:
             raise Refusal(f"{MAX_QUEUED} requests for this service are waiting already")
         node.jobs.queue(service, Job(change, by_admin, node.env.now() + self.wait, respond))

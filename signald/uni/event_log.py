@@ -42,6 +42,7 @@ class EventLog:
         self._unhealthy: dict[ServiceKey, object] = {}
         self.degraded: dict[ServiceKey, str] = {}
         self.counts = Counter[EventKind]()
+        node.on_event = lambda kind, key, *rest: self._add(kind, key.tenant, key, *rest)
 
     def note_request(self, request: uni.Request, reply: Reply, by: str, tenant: str | None) -> None:
         """Records how a request ended.

@@ -68,8 +68,10 @@ def write(call: Call) -> None:
     node, request, found = call.node, call.request, _find(call)
     generation = found.generation
     key = generation.key
-    if key.head != node.me.name:
-        raise Refusal(f"send a write to the service's head, {key.head}")
+    if (record := node.services[key].record).coordinator != node.me.name:
+        cause = f"send a write to the service's head, {record.coordinator}"
+        call.refuse(cause, coordinator=record.head if record.term else None)
+        return
     if earlier := node.jobs.outcomes.get((key.tenant, request.id)):
         call.respond(earlier)
         return
@@ -149,7 +151,7 @@ def _find(call: Call) -> _Found:
     names = [each.platform.name for each in found.loaded()]
     if not names:
         raise Refusal(f"{request.pm} is on {found.platform.name}, which has not loaded the service")
-    if call.node.me.name not in (*names, found.generation.key.head):
+    if call.node.me.name not in (*names, call.node.table.coordinator(found.generation.key)):
         raise Refusal(f"{request.pm} is on {', '.join(names)}; ask there, or at the head")
     return found
 
@@ -171,7 +173,7 @@ def _ask(
     """Asks the replica that carries traffic, or writes to all. Away from the head, asks here."""
     node, generation, twins = call.node, found.generation, found.loaded()
     question = Inspect(0, generation.key, generation.stamp)
-    if generation.key.head != node.me.name:
+    if node.table.coordinator(generation.key) != node.me.name:
         twins = [each for each in twins if each.platform.name == node.me.name]
 
     def go_on(path: Inspection | str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from flowsig.fpr.standby import heads_of
 from flowsig.middleboxes.bras import passwords
 from flowsig.nslp import uni
 from flowsig.nslp.model import ServiceKey
@@ -51,6 +52,9 @@ def _change(call: Call) -> None:
     is_brokers = request.releases if isinstance(request, uni.DeleteRequest) else request.owner
     if is_brokers and call.tenant is not None:
         raise Refusal("only a broker or an administrator may speak as a service's owner")
+    if inherited := _inherited(call):
+        call.queue(inherited, request, call.tenant is None, call.respond)
+        return
     if isinstance(request, uni.SetupRequest) and request.fpr.fpros:
         first = request.fpr.fpros[0].platform
         if request.head not in (first.address, *own):
@@ -59,6 +63,30 @@ def _change(call: Call) -> None:
         raise Refusal(f"this platform is {own[0]}; send the request to its head, {request.head}")
     key = ServiceKey(node.me.name, request.tenant, request.service, request.flow)
     call.queue(key, request, call.tenant is None, call.respond)
+
+
+def _inherited(call: Call) -> ServiceKey | None:
+    """Finds the service that a request means, among those that a promotion has brought here."""
+    node, request = call.node, call.request
+    own = ServiceKey(node.me.name, request.tenant, request.service, request.flow)
+    has_own = own in node.services and bool(node.services[own].record.live)
+    for service in node.table.inherited:
+        key = service.key
+        if (key.tenant, key.service, key.flow) != (own.tenant, own.service, own.flow):
+            continue
+        heads = heads_of(service.running) if service.running else ()
+        # A service that this platform heads by itself keeps its requests.
+        others = [each for each in heads if each.name != own.head or not has_own]
+        if isinstance(request, uni.SetupRequest):
+            names = (key.head, *(each.name for each in others))
+            is_meant = any(each.platform.name in names for each in request.fpr.fpros[:1])
+        elif node.local.is_own_address(request.head):
+            is_meant = bool(heads) and not has_own
+        else:
+            is_meant = not heads or any(each.address == request.head for each in others)
+        if is_meant:
+            return key
+    return None
 
 
 def _notify(call: Call) -> None:
@@ -76,7 +104,7 @@ def _notify(call: Call) -> None:
         key, current = service.key, service.record.current
         if current is None or (key.tenant, key.flow) != (request.tenant, request.flow):
             continue
-        is_mine = key.head == node.me.name and node.local.is_own_address(request.head)
+        is_mine = service.record.coordinator == node.me.name and node.local.is_own_address(request.head)
         if is_mine or current.fpr.fpros[0].platform.address == request.head:
             node.notifier.originate(current, request.text, call.wait, answered)
             return
@@ -144,6 +172,10 @@ def _recover(call: Call) -> None:
     call.node.recovery.recover(call.request, call.wait, call.respond)
 
 
+def _promote(call: Call) -> None:
+    call.node.recovery.promote(call.request, call.wait, call.respond)
+
+
 def _forget(call: Call) -> None:
     call.respond(call.node.recovery.forget(call.request))
 
@@ -158,6 +190,7 @@ _HANDLERS: dict[type[uni.Request], Callable[[Call], None]] = {
     uni.ReadRequest: pm_requests.read,
     uni.WriteRequest: pm_requests.write,
     uni.RecoverRequest: _recover,
+    uni.PromoteRequest: _promote,
     uni.ForgetRequest: _forget,
     uni.KeysRequest: key_requests.keys,
 }

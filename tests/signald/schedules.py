@@ -199,6 +199,9 @@ class Schedule(Domain):
                 break
             assert self.network.now < MAX_CALM, f"recover fails: {reply}"
             self.run(1)
+        self.settle()
+
+    def settle(self):
         # A message that was held up may still stir things briefly, so the peace must last.
         quiet_checks = 0
         while quiet_checks < 4:

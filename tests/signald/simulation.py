@@ -114,6 +114,7 @@ class Host:
             self._batch = None
             options = {"machine": ServiceMachine(), "policy": Policy()} | self.domain.options()
             self.node = SignallingNode(self, self.platform, self.disk.epoch, **options)
+            self.node.on_event = lambda *event: self.domain.events.append((self.name, *event))
             self.run(
                 self.life, self.node.start, list(self.disk.records.values()), self.disk.outcomes
             )
@@ -160,7 +161,7 @@ class Host:
                 refusal = nni.Objection.REFUSED, self.name, "not the platform before this one"
                 self.send(sender, nni.Vote(generation.key, generation.stamp, *refusal))
                 return
-        self.node.dispatcher.receive(sender, message)
+        self.domain.deliver(self, sender, message)
 
     def _to_gist(self, peer, data):
         self.gist.node.send(self.now(), peer, data)
@@ -271,7 +272,7 @@ class Host:
     def lose_store(self, backup=None):
         """Wiped, or restored as `sigmgr restore` does it."""
         records = {
-            key: replace(each, unverified=key.head == self.name)
+            key: replace(each, unverified=each.coordinator == self.name)
             for key, each in (backup.records if backup else {}).items()
         }
         self.disk = Disk(self.new_epoch(), records, backup.outcomes if backup else ())
@@ -289,7 +290,7 @@ class Domain:
         self.network.log = SimpleNamespace(append=lambda event: None)
         self.options = options
         self.mischief, self.crashes_are_reboots = 0.0, False
-        self.sent, self.zone = [], set()
+        self.sent, self.events, self.zone = [], [], set()
         self.hosts = {name: Host(self, name) for name in names}
         for host in self.hosts.values():
             host.start()
@@ -337,6 +338,9 @@ class Domain:
         while not replies and self.network.now < deadline:
             self.run(0.0005)
         return replies[0] if replies else None
+
+    def deliver(self, host, sender, message):
+        host.node.dispatcher.receive(sender, message)
 
     def watch(self, request):
         """Called after each change to a kernel."""

@@ -1,12 +1,13 @@
 import itertools
+from collections import Counter
 
 import pytest
 
 from flowsig.nslp.uni import Outcome
-from signald.protocol import participant
-from signald.protocol.head import commit
+from signald.protocol import dispatch, participant, terms
+from signald.protocol.head import commit, refresh, survey
 from signald.protocol.shares import reconciler
-from tests.signald import schedules
+from tests.signald import replica_schedules, schedules
 
 
 @pytest.mark.parametrize(
@@ -79,3 +80,38 @@ def test_a_fault_put_in_on_purpose_is_caught(monkeypatch, place, name, fault, fi
     with pytest.raises(AssertionError, match=finding):
         for seed in range(200):
             schedules.run(seed)
+
+
+@pytest.mark.parametrize("first", [0, pytest.param(60, marks=pytest.mark.long)])
+def test_replicas_end_with_the_highest_terms_generation(first):
+    runs = (replica_schedules.run(seed).reached for seed in range(first, first + 60))
+    cases = {"carries", "left out", "lower term", "discarded", "changed after a promotion"}
+    assert sum(runs, Counter()).keys() == cases, "the schedules must reach every case"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("place", "name", "fault", "finding"),
+    [
+        (survey._Survey, "_ask_for_paths", lambda self: self._end(self._result()), "was left out"),
+        (commit, "late", lambda *_: (), "lacks an acknowledged change"),
+        (refresh.Refresher, "_has_other_replicas", lambda *_: False, "never settles"),
+        (dispatch.Dispatcher, "_is_current", lambda *_: True, "obeyed a lower term|never settles"),
+        (commit, "_outrank", lambda *_: None, "never settles"),
+        (terms, "discards", lambda *_: (), "no event names"),
+    ],
+    ids=[
+        "skips any replica",
+        "vouches for every head",
+        "forgets a replica",
+        "obeys any term",
+        "ranks stamps above terms",
+        "discards in silence",
+    ],
+)
+def test_a_fault_put_into_replicas_is_caught(monkeypatch, place, name, fault, finding):
+    monkeypatch.setattr(place, name, fault)
+    monkeypatch.setattr(schedules, "MAX_CALM", 40)
+    with pytest.raises(AssertionError, match=finding):
+        for seed in range(500):
+            replica_schedules.run(seed)

@@ -186,6 +186,8 @@ def _role(share: uni.ShareInfo) -> str:
 
 def _service(out: Terminal, service: uni.ServiceInfo) -> None:
     _services(out, [service])
+    if heir := service.coordinator:
+        out.lines("", f"{heir.name} ({heir.address}) has been promoted, and coordinates it")
     if service.shares:
         out.lines("")
         out.table(

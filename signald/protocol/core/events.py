@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from flowsig.check.worker.pool import Ruling
 from flowsig.nslp import platform_api as api
-from flowsig.nslp.model import Fpr, Platform, PublicKey, Stage
+from flowsig.nslp.model import Fpr, Platform, PublicKey, Stage, Term
 from flowsig.nslp.nni import DnsName, Record, Vote
 from flowsig.nslp.premise import Premise
 from signald.protocol.core.state import Job
@@ -86,6 +86,25 @@ class Settled(Event):
 
 class Drained(Event):
     """The packets that were under way in an old generation have had time to leave."""
+
+
+# A change of the coordinator.
+
+
+class TermHeard(Event):
+    """Another platform has told of a term that may be higher than any known here."""
+
+    term: Term
+
+
+class Succeeded(Event):
+    """A higher term takes effect here."""
+
+
+class Promoted(Event):
+    """This platform begins a term, with this record."""
+
+    record: Record
 
 
 # From other platforms.

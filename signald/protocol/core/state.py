@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec import Struct, field, structs
 
-from flowsig.nslp.model import Fpr, Generation, Platform, PublicKey, ServiceKey, Stage
-from flowsig.nslp.nni import DnsName, Record, Report, Vote
+from flowsig.nslp.model import Fpr, Generation, Platform, PublicKey, ServiceKey, Stage, Term, rank
+from flowsig.nslp.nni import Discard, DnsName, Record, Report, Vote
 from flowsig.nslp.premise import Premise
 from flowsig.nslp.uni import DeleteRequest, Remark, Reply, SetupRequest
 from signald.protocol.core.environment import Timer
@@ -174,6 +174,8 @@ class HeadState(Struct):
     """When the tunnels' secrets and keys may be refreshed again, and why that has failed."""
     shortfall: str = ""
     """Which MTU keeps the running generation's tunnels open."""
+    discards: set[Discard] = field(default_factory=set)
+    """The changes of earlier terms that an event has named."""
 
 
 class ParticipantState(Struct):
@@ -183,6 +185,8 @@ class ParticipantState(Struct):
     """Why the generation that came with the last decision was not taken."""
     owes_report: bool = False
     last_report: Report | None = None
+    discards: tuple[Discard, ...] = ()
+    """What the present term has undone here. Every Report tells of it."""
 
 
 class Service(Struct, eq=False):
@@ -197,6 +201,8 @@ class Service(Struct, eq=False):
     floor: int = 0
     """No Prepare at or below this stamp is accepted."""
     attempt: Attempt | None = None
+    successor: Term | None = None
+    """A term above the record's, which takes effect once the head has answered its requests."""
     timers: TimerState = field(default_factory=TimerState)
     share: ShareState = field(default_factory=ShareState)
     at_head: HeadState = field(default_factory=HeadState)
@@ -205,6 +211,18 @@ class Service(Struct, eq=False):
     @property
     def key(self) -> ServiceKey:
         return self.record.key
+
+    @property
+    def term(self) -> Term | None:
+        """The highest term that this platform has seen."""
+        return self.successor or self.record.term
+
+    @property
+    def may_speak(self) -> bool:
+        """Whether a coordinator's decision may be told. A promoted one's must be on disk first."""
+        record, saved = self.record, self.disk.saved
+        is_stored = not record.term or saved.order[:2] == record.order[:2]
+        return is_stored and not self.successor
 
     @property
     def job(self) -> Job:
@@ -234,6 +252,7 @@ class Service(Struct, eq=False):
             or self.disk.saved is not record
             or len(record.generations) > (record.current is not None)
             or (record.keep_from < record.decided and record.generations)
+            or (record.term and record.generations and record.term != record.decided_term)
         )
 
     def change(self, **fields: Any) -> None:
@@ -244,11 +263,18 @@ class Service(Struct, eq=False):
         """Returns the generations that stay under a decision with these stamps."""
         return tuple(e for e in self.record.generations if e.stamp >= keep_from or e.stamp == live)
 
+    def is_discarded(self, generation: Generation) -> bool:
+        """Whether an earlier term made it after the one that the present term has taken over."""
+        record = self.record
+        return generation.stamp > record.live and rank(generation.term) < rank(record.decided_term)
+
     def hold(self, generation: Generation) -> None:
         """Adds a generation to the record, so that the reconciler loads it and keeps it."""
         if self.record.generation(generation.stamp) is None:
             held = sorted((*self.record.generations, generation), key=lambda each: each.stamp)
-            self.change(generations=tuple(held), head=held[-1].fpr.fpros[0].platform)
+            record, first = self.record, held[-1].fpr.fpros[0].platform
+            head = first if first.name == record.coordinator else record.head
+            self.change(generations=tuple(held), head=head, heirs=record.heirs_with(generation))
 
 
 def other_heads(generation: Generation, me: str) -> tuple[Platform, ...]:

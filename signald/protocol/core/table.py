@@ -30,6 +30,8 @@ class ServiceTable:
         self.unsettled: dict[Service, None] = {}
         self.with_expectations: dict[Service, None] = {}
         """The services that this platform heads, and that have expectations."""
+        self.inherited: dict[Service, None] = {}
+        """The services that this platform coordinates since a promotion."""
         self._tombstones: BoundedMap[ServiceKey, Service] = BoundedMap()
         self._events: deque[tuple[Service, Event]] = deque()
         self._is_handling = False
@@ -44,6 +46,10 @@ class ServiceTable:
             )
             service = self.services[key] = Service(record, phase, DiskState(record))
         return service
+
+    def coordinator(self, key: ServiceKey) -> str:
+        """Names the platform whose word counts on the service, as far as is known here."""
+        return self.services[key].record.coordinator if key in self.services else key.head
 
     def is_decided(self, key: ServiceKey) -> bool:
         """Returns whether this platform knows of any decision on the service."""
@@ -70,19 +76,21 @@ class ServiceTable:
     def index(self, service: Service, is_unsettled: bool) -> None:
         """Files a service under the groups that it now belongs to, and drops it if it is over."""
         record, share, is_busy = service.record, service.share, service.phase not in _AT_REST
-        has_expectations = record.key.head == self._me and any(
-            e.expectations for e in service.routes
-        )
+        leads = record.coordinator == self._me
+        has_expectations = leads and any(each.expectations for each in service.routes)
+        if record.term:
+            _mark(self.inherited, service, leads)
         _mark(self.busy, service, is_busy)
         _mark(self.unsettled, service, is_unsettled)
         _mark(self.with_expectations, service, has_expectations)
         if is_busy or is_unsettled or record.generations or share.loaded or share.asking:
             self._tombstones.discard(record.key)
-        elif not (record.decided or service.floor):
+        elif not (record.decided or service.floor or record.term):
             # Nothing ever came of it, so it must not push the tombstone of a deletion out.
             del self.services[record.key]
         elif oldest := self._tombstones.put(record.key, service, is_trivial=not record.number):
             del self.services[oldest.key]
+            self.inherited.pop(oldest, None)
             self._erase(oldest.key)
 
 

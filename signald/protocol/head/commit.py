@@ -5,9 +5,11 @@ from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import Generation, Platform
 from flowsig.nslp.nni import Abort, Decision, Record, Report
 from flowsig.pm.module import MAX_DRAIN_SECONDS
+from signald.protocol import terms
+from signald.protocol.core import persistence
 from signald.protocol.core.environment import Environment
-from signald.protocol.core.events import Drained, Heard
-from signald.protocol.core.state import Phase, Service, other_ends, other_heads
+from signald.protocol.core.events import Drained, Heard, Saved
+from signald.protocol.core.state import Phase, Service, other_ends, other_heads, participants
 from signald.protocol.head import repair
 from signald.protocol.head.context import HeadContext
 
@@ -22,7 +24,7 @@ def tell(
 ) -> None:
     """Sends a platform the latest decision, unless that is in doubt or about to be replaced."""
     record = service.record
-    if record.unverified or not record.decided or service.at_head.draft is not None:
+    if record.unverified or not record.decided or service.at_head.draft or not service.may_speak:
         return
     decision = Decision(
         record.key,
@@ -32,6 +34,7 @@ def tell(
         record.number,
         record.current if with_generation else None,
         awaited=bool(service.at_head.jobs) and platform.name in service.job.awaited,
+        term=record.term,
     )
     env.send(platform, decision)
 
@@ -42,6 +45,14 @@ def tell_pending(head: HeadContext, service: Service, event: object = None) -> N
         if head.peers.worth_trying(platform):
             tell(head.env, service, platform)
     _start_draining(head, service)
+
+
+def take_saved(head: HeadContext, service: Service, event: Saved) -> None:
+    """Tells a decision that has had to wait for the disk."""
+    was_silent = not service.may_speak
+    persistence.take_saved(head, service, event)
+    if was_silent and service.may_speak:
+        tell_pending(head, service)
 
 
 def awaited(record: Record, me: str, *, is_first: bool) -> tuple[Platform, ...]:
@@ -75,6 +86,10 @@ def take_report(head: HeadContext, service: Service, event: Heard) -> None:
 
     current = record.current
     is_member = current is not None and current.position(sender.name) is not None
+    terms.name_discards(head, service, report.discards)
+    if report.is_outdated and report.decided >= record.decided:
+        _outrank(head, service, sender, report.decided)
+        return
     if report.decided > record.decided:
         head.local.pass_stamp(report.decided)
         if is_member:
@@ -111,11 +126,29 @@ def take_report(head: HeadContext, service: Service, event: Heard) -> None:
             service.change(pending=others)
 
 
+def _outrank(head: HeadContext, service: Service, sender: Platform, stamp: int) -> None:
+    """Decides the same again, with a stamp above one that an earlier term has issued."""
+    head.local.pass_stamp(stamp)
+    record = service.record
+    if service.phase is not Phase.IDLE or record.unverified:
+        return
+    decided = head.local.new_stamp()
+    involved = (*record.pending, *participants(record.generations, head.me.name), sender)
+    service.change(
+        decided=decided,
+        keep_from=record.keep_from if record.keep_from < record.decided else decided,
+        pending=tuple({each.name: each for each in involved}.values()),
+    )
+    service.disk.urgent = True
+
+
 def _abort_strays(head: HeadContext, service: Service, sender: Platform, report: Report) -> None:
     """Aborts the generations that a participant holds and that were never committed.
 
     The head can be sure of that only for its own epoch, or after a recovery.
     """
+    if service.record.term and service.record.unverified:
+        return
     attempt = service.attempt if service.phase is Phase.PREPARING else None
     in_hand = attempt.generation.stamp if attempt else 0
     for each in report.holdings:
@@ -123,7 +156,7 @@ def _abort_strays(head: HeadContext, service: Service, sender: Platform, report:
         # After a recovery, what is still open at a platform that was asked came too late to count.
         is_known = each.epoch == head.local.epoch or sender.name in head.surveyed
         if is_open and is_known and each.stamp != in_hand:
-            head.env.send(sender, Abort(service.key, each.stamp))
+            head.env.send(sender, Abort(service.key, each.stamp, service.record.term))
 
 
 def _start_draining(head: HeadContext, service: Service) -> None:

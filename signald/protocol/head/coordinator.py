@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from flowsig.check import changes
 from flowsig.check.worker.pool import Case, Nesting
-from flowsig.fpr import protection
+from flowsig.fpr import protection, standby
 from flowsig.fpr.share import share_of, tunnel_count
 from flowsig.fpr.validate import InvalidFpr, incompleteness, validate
 from flowsig.middleboxes import cost
@@ -23,7 +23,7 @@ from flowsig.nslp import codec
 from flowsig.nslp.model import Fpr, Generation
 from flowsig.nslp.nni import Abort, Objection, Vote
 from flowsig.nslp.uni import DeleteRequest, Outcome, Remark, Reply, SetupRequest
-from signald.protocol import prepare
+from signald.protocol import prepare, terms
 from signald.protocol.core import events
 from signald.protocol.core.state import NEVER, Phase, Service, participants
 from signald.protocol.head import commit, expectations, ownership, survey, tunnels
@@ -51,6 +51,10 @@ def begin(head: HeadContext, service: Service, event: events.Asked) -> Phase | N
     if earlier is not None:
         service.at_head.jobs.pop(0).respond(earlier)
         return None
+    if service.successor:
+        return refuse(head, service, terms.superseded(service.successor))
+    if record.term != service.disk.saved.term:
+        return refuse(head, service, head.persistence.error or "its term is not stored yet")
     if head.env.now() >= job.deadline:
         return refuse(head, service, "its time ran out behind other requests for this service")
     number = record.number if record.live else 0
@@ -78,7 +82,7 @@ def _asked_for(service: Service) -> Fpr:
 def _begin_setup(head: HeadContext, service: Service) -> Phase | None:
     """Validates the FPR, and sends an incomplete one to the routing helper."""
     job, fpr = service.job, _asked_for(service)
-    if cause := _validation_error(head, fpr):
+    if cause := _validation_error(head, service, fpr):
         return refuse(head, service, cause)
     missing = incompleteness(fpr)
     if missing is None:
@@ -106,7 +110,7 @@ def take_route(head: HeadContext, service: Service, event: events.Routed) -> Pha
     # The helper has no say in what is expected, and can take no protection away.
     asked = _asked_for(service)
     fpr = replace(protection.protected_like(event.result, asked), expectations=asked.expectations)
-    if cause := _validation_error(head, fpr) or incompleteness(fpr):
+    if cause := _validation_error(head, service, fpr) or incompleteness(fpr):
         return refuse(head, service, f"the routing helper's FPR will not do: {cause}")
     return _hash_passwords(head, service, fpr)
 
@@ -118,7 +122,7 @@ def stop_routing(head: HeadContext, service: Service, event: events.Event) -> Ph
     return refuse(head, service, "the routing helper did not answer in time")
 
 
-def _validation_error(head: HeadContext, fpr: Fpr) -> str:
+def _validation_error(head: HeadContext, service: Service, fpr: Fpr) -> str:
     """Returns why this platform cannot be the head of an FPR, or ""."""
     if cause := oversize(fpr):
         return cause
@@ -126,10 +130,11 @@ def _validation_error(head: HeadContext, fpr: Fpr) -> str:
         validate(fpr)
     except InvalidFpr as error:
         return str(error)
-    first = fpr.fpros[0].platform
-    if first.name != head.me.name:
-        return f"the route's head is {first.name}, but this platform's id is {head.me.name}"
-    return head.local.address_error(first) or protection.unknown_secret(fpr, None)
+    heads = standby.heads_of(fpr)[: None if service.record.term else 1]
+    own = next((each for each in heads if each.name == head.me.name), None)
+    if own is None:
+        return f"the route's head is {heads[0].name}, but this platform's id is {head.me.name}"
+    return head.local.address_error(own) or protection.unknown_secret(fpr, None)
 
 
 def _hash_passwords(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
@@ -200,9 +205,9 @@ def _check(head: HeadContext, service: Service, fpr: Fpr, nestings: tuple[Nestin
     """Has flowcheck test the FPR against its own expectations and those of overlapping services."""
     job, running = service.job, service.running
     # What the platform would refuse in any case is not worth a check.
-    draft = Generation(
-        service.key, 0, 0, head.local.epoch, fpr, (1,) * tunnel_count(fpr), job.by_admin
-    )
+    own = next(e for e in standby.variants(fpr) if e.fpros[0].platform.name == head.me.name)
+    ids = (1,) * tunnel_count(fpr)
+    draft = Generation(service.key, 0, 0, head.local.epoch, own, ids, job.by_admin, term=service.term)
     if cause := head.policy.objection(draft, 0):
         return refuse(head, service, cause)
     service.at_head.job_deadline = NEVER
@@ -286,8 +291,9 @@ def _attempt(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
         secrets,
         keys,
         job.stages,
+        term=service.record.term,
     )
-    if cause := head.policy.objection(generation, 0):
+    if cause := head.policy.objection(standby.seen_by(generation, head.me.name), 0):
         return refuse(head, service, cause)
     wait = 0.9 * (job.deadline - head.env.now())
     attempt = prepare.start(head, service, generation, wait, job.premises)
@@ -307,6 +313,9 @@ def count_votes(head: HeadContext, service: Service, event: events.Event) -> Pha
         return _undo(head, service, vote)
     assert service.attempt is not None
     job, generation = service.job, service.attempt.generation
+    if service.successor:
+        cause = terms.superseded(service.successor)
+        return _undo(head, service, prepare.against(generation, head.me.name, cause))
     if generation.secrets and vote.cannot_seal:
         job.cannot_seal = vote.cannot_seal
         return _undo(head, service, vote)
@@ -342,6 +351,8 @@ def _write(head: HeadContext, service: Service, generation: Generation | None) -
         pending=tuple(involved.values()),
         asked=job.asked,
         unverified=False,
+        decided_term=record.term,
+        heirs=record.heirs_with(generation),
         is_released=isinstance(job.request, DeleteRequest)
         and (job.request.releases or record.is_released),
     )
@@ -396,7 +407,7 @@ def _undo(head: HeadContext, service: Service, vote: Vote) -> Phase:
     attempt.objection, attempt.deadline, attempt.resend_at = vote, NEVER, NEVER
     others = participants([attempt.generation], head.me.name)
     for platform in others:
-        head.env.send(platform, Abort(service.key, vote.stamp))
+        head.env.send(platform, Abort(service.key, vote.stamp, service.record.term))
     # The platform that objected holds nothing, or cannot say so. The others may hold a share.
     reachable = {each.name for each in others if not head.peers.is_down(each)}
     job.awaited = reachable - {vote.platform}
@@ -441,7 +452,8 @@ def refuse(head: HeadContext, service: Service, cause: str, platform: str = "") 
     """Refuses the request that is being served. It blames `platform`, or else the head."""
     job, blamed, cause = service.job, platform or head.me.name, cause[:MAX_CAUSE_LENGTH]
     reply = Reply(job.request.id, Outcome.REFUSED, blamed, cause, remarks=job.remarks)
-    return _respond(head, service, reply)
+    heir = service.successor.coordinator if service.successor else None
+    return _respond(head, service, replace(reply, coordinator=heir))
 
 
 def _respond(

@@ -33,9 +33,9 @@ def nestings(head: HeadContext, service: Service, fpr: Fpr) -> Iterator[Nesting]
 
 def _neighbours(service: Service, among: list[Service]) -> Iterator[tuple[Service, Fpr]]:
     """Yields the routes of the tenant's other services. Only those may overlap with this one."""
-    key = service.key
+    whose = service.record.coordinator, service.key.tenant
     for other in among:
-        if other is not service and (other.key.head, other.key.tenant) == (key.head, key.tenant):
+        if other is not service and (other.record.coordinator, other.key.tenant) == whose:
             yield from ((other, each) for each in other.routes)
 
 

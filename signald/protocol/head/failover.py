@@ -37,7 +37,7 @@ def _try(head: HeadContext, peer: Peer, since: float, tries: int) -> None:
         service = head.table.services[key]
         current = service.record.current
         if (
-            key.head != head.me.name
+            service.record.coordinator != head.me.name
             or current is None
             or current.stages
             or service.at_head.jobs

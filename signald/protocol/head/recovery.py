@@ -1,32 +1,34 @@
 """Rebuilds a head's lost records from the other platforms, and forgets platforms that are gone."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 
-from msgspec import Struct, field
-
-from flowsig.nslp import codec, uni
-from flowsig.nslp.model import Generation, Platform, ServiceKey
-from flowsig.nslp.nni import Decision, Recall, Recollection, Record
+from flowsig.nslp import uni
+from flowsig.nslp.model import Generation, Platform, ServiceKey, rank
+from flowsig.nslp.nni import Decision, Recall, Record
 from flowsig.nslp.uni import Outcome, Remark, Reply
-from signald.protocol.core.events import Heard, Repair
+from signald.protocol import terms
+from signald.protocol.core.events import Heard, Repair, TermHeard
 from signald.protocol.core.state import Phase, Service, participants
+from signald.protocol.head import recall
 from signald.protocol.head.context import HeadContext
+from signald.protocol.head.promotion import Promotion
 from signald.protocol.policy import validation_error
 from signald.protocol.rpc import RpcClient
 
-PAGE_BYTES = 2 << 20
 MAX_WAIT = 10.0
 FETCH_WAIT = 9.75
 MISSED = "its record is damaged, and no other platform has given it back yet; or apply it again"
 
 
-def _order(key: ServiceKey) -> tuple[str, str, str]:
-    return key.tenant, key.service, key.flow
+def _may_lead(generation: Generation, me: str) -> bool:
+    """Whether this platform can run it as its head. Another may have made it, in another term."""
+    if generation.coordinator == me:
+        return True
+    return generation.position(me) == 0 and not validation_error(generation, me)
 
 
 class Recovery:
-    """Serves `sigmgr recover` and `sigmgr forget`, and fetches single damaged records unasked."""
+    """Serves `sigmgr recover`, `promote` and `forget`, and fetches damaged records unasked."""
 
     def __init__(self, head: HeadContext, rpc: RpcClient) -> None:
         self._head, self._rpc = head, rpc
@@ -61,19 +63,13 @@ class Recovery:
             self.recover(uni.RecoverRequest(platforms=(holder,)), FETCH_WAIT, ended)
 
     def answer(self, head: Platform, question: Recall) -> None:
-        """Sends a recovering head the next page of this platform's records of its services."""
-        services = self._head.table.services
-        after = question.after and _order(question.after)
-        keys = [key for key in services if key.head == head.name]
-        keys = sorted((key for key in keys if not after or _order(key) > after), key=_order)
-        page: list[Record] = []
-        size = 0
-        for key in keys:
-            if size > PAGE_BYTES:
-                break
-            page.append(services[key].record)
-            size += len(codec.encode(page[-1]))
-        self._head.env.send(head, Recollection(question.id, tuple(page), len(page) < len(keys)))
+        """Answers a platform that recovers, or is being promoted."""
+        recall.answer(self._head, head, question)
+
+    def promote(
+        self, request: uni.PromoteRequest, wait: float, respond: Callable[[Reply], None]
+    ) -> None:
+        Promotion(self._head, self._rpc, request, wait, respond).start()
 
     def recover(
         self, request: uni.RecoverRequest, wait: float, respond: Callable[[Reply], None]
@@ -95,10 +91,10 @@ class Recovery:
                     count += 1
                     service.change(pending=others)
                     head.table.post(service, Repair())
-            elif record.key.head == name != head.me.name and record.generations:
+            elif record.coordinator == name != head.me.name and record.generations:
                 count += 1
                 stamp = max(record.decided, record.generations[-1].stamp) + 1
-                deletion = Decision(record.key, stamp, 0, stamp, record.number)
+                deletion = Decision(record.key, stamp, 0, stamp, record.number, term=record.term)
                 head.table.post(service, Heard(record.head, deletion))
         what = f"headed by {name} removed" if request.as_head else f"no longer wait for {name}"
         remark = Remark(head.me.name, f"{count} service{'s' * (count != 1)} {what}")
@@ -106,73 +102,53 @@ class Recovery:
         return Reply(request.id, outcome, remarks=(remark,))
 
 
-class _RecoveryRun(Struct):
+class _RecoveryRun:
     """Asks every platform that it can learn of, and keeps the latest decision on each service."""
 
-    _head: HeadContext
-    _rpc: RpcClient
-    _request: uni.RecoverRequest
-    _wait: float
-    _respond: Callable[[Reply], None]
-    _asked: set[str] = field(default_factory=set)
-    _open: int = 0
-    """The questions and set-ups that have yet to end."""
-    _failures: dict[str, str] = field(default_factory=dict)
-    _remarks: list[str] = field(default_factory=list)
-    _is_whole: bool = False
-    _found: dict[ServiceKey, dict[str, Record]] = field(default_factory=dict)
+    def __init__(
+        self,
+        head: HeadContext,
+        rpc: RpcClient,
+        request: uni.RecoverRequest,
+        wait: float,
+        respond: Callable[[Reply], None],
+    ) -> None:
+        self._head, self._request, self._respond = head, request, respond
+        census = recall.Census(head, rpc, wait, lambda e: e.coordinator == head.me.name, self._finish)
+        self._census = census
+        self._asked, self._failures, self._found = census.asked, census.failures, census.found
+        self._open = 0
+        """The set-ups that have yet to end."""
+        self._remarks: list[str] = []
+        self._is_whole = False
 
     def start(self) -> None:
         head = self._head
-        self._asked.add(head.me.name)
-        self._ask_all(self._request.platforms)
-        self._ask_all(tuple(peer.platform for peer in head.peers.known.values()))
+        platforms = [*self._request.platforms, *(e.platform for e in head.peers.known.values())]
         for key, service in head.table.services.items():
-            if key.head == head.me.name:
+            if (record := service.record).coordinator == head.me.name:
                 self._found[key] = {}
-                record = service.record
-                self._ask_all(participants(record.generations, head.me.name) + record.pending)
-        if not self._open:
-            self._finish()
-
-    def _ask_all(self, platforms: tuple[Platform, ...]) -> None:
-        for platform in platforms:
-            if platform.name not in self._asked:
-                self._asked.add(platform.name)
-                self._ask(platform, None)
-
-    def _ask(self, platform: Platform, after: ServiceKey | None) -> None:
-        self._open += 1
-        take = partial(self._take, platform)
-        self._rpc.ask(platform, Recall(0, after), Recollection, self._wait, take)
-
-    def _take(self, platform: Platform, page: Recollection | str) -> None:
-        head = self._head
-        if isinstance(page, str):
-            self._failures[platform.name] = page
-        else:
-            for record in page.records:
-                if record.key.head == head.me.name and all(
-                    each.key == record.key and not validation_error(each, head.me.name)
-                    for each in record.generations
-                ):
-                    self._found.setdefault(record.key, {})[platform.name] = record
-                    self._ask_all(participants(record.generations, head.me.name))
-            if page.more and page.records:
-                self._ask(platform, page.records[-1].key)
-        self._open -= 1
-        if not self._open:
-            self._finish()
+                platforms += participants(record.generations, head.me.name) + record.pending
+        self._census.start(platforms)
 
     def _finish(self) -> None:
         # This step counts as open too, or a set-up that ends at once would reply too early.
         self._open = 1
+        self._found = {key: each for key, each in self._found.items() if self._leads(key, each)}
         unsure = [key for key, records in self._found.items() if not self._settle(key, records)]
         self._remarks += [f"{key} is not settled" for key in unsure[:20]]
         self._is_whole = not (unsure or self._failures)
         if self._is_whole:
-            self._head.surveyed |= self._asked
+            self._head.surveyed |= self._asked.keys()
         self._close()
+
+    def _leads(self, key: ServiceKey, theirs: dict[str, Record]) -> bool:
+        """Takes the highest term in these records, and returns whether it is this platform's."""
+        table = self._head.table
+        for name, term in ((name, each.term) for name, each in theirs.items()):
+            if term and terms.is_credible(table.services.get(key), self._asked[name], term):
+                table.post(table.service(key, term.coordinator), TermHeard(term))
+        return table.coordinator(key) == self._head.me.name
 
     def _close(self) -> None:
         self._open -= 1
@@ -183,7 +159,7 @@ class _RecoveryRun(Struct):
         head = self._head
         services = head.table.services
         standing = sum(bool(services[key].record.live) for key in self._found if key in services)
-        asked = ", ".join(sorted(self._asked - {head.me.name})) or "no other platform"
+        asked = ", ".join(sorted(self._asked)) or "no other platform"
         own = (f"services on record: {standing}; asked: {asked}", *self._remarks)
         remarks = (
             *(Remark(head.me.name, text) for text in own),
@@ -216,7 +192,7 @@ class _RecoveryRun(Struct):
             return False
         own = service.record
         records = [own, *theirs.values()]
-        latest = max(records, key=lambda each: (each.decided, each.keep_from))
+        latest = max(records, key=lambda each: each.order)
         known = {each.stamp: each for record in records for each in record.generations}
         involved = participants(known.values(), head.me.name)
         all_heard = not any(each.name in self._failures for each in involved)
@@ -225,6 +201,7 @@ class _RecoveryRun(Struct):
             each
             for _, each in sorted(known.items())
             if each.stamp > latest.decided and each.epoch != head.local.epoch
+            if rank(each.term) == rank(own.term)
         ]
         if latest is own and not own.unverified and not open_ones:
             return True
@@ -232,16 +209,20 @@ class _RecoveryRun(Struct):
             return False
         decided, live, number = latest.decided, latest.live, latest.number
         head.local.pass_stamp(max(decided, *known, 0))
-        if open_ones:
+        is_outdated = rank(latest.decided_term) != rank(own.term)
+        if open_ones or is_outdated:
             # A decision of this epoch ends them all.
             decided = head.local.new_stamp()
+        if live in known and not _may_lead(known[live], head.me.name):
+            return False
         if live and live not in known:
             if self._failures:
                 return False
             self._remarks.append(f"no platform holds {key}; set it up again")
             live, decided = 0, head.local.new_stamp()
-        keep_from = latest.keep_from if live else decided
+        keep_from = latest.keep_from if live and not is_outdated else decided
         kept = (known[each] for each in sorted(known) if each == live or keep_from <= each < live)
+        kept = (each for each in kept if _may_lead(each, head.me.name))
         service.change(
             generations=tuple(kept),
             decided=decided,
@@ -251,6 +232,8 @@ class _RecoveryRun(Struct):
             pending=tuple({each.name: each for each in own.pending + involved}.values()),
             asked=own.asked if live == own.live else b"",
             unverified=False,
+            decided_term=own.term,
+            heirs=own.heirs_with(known.get(live)),
         )
         service.at_head.faults.clear()
         head.table.post(service, Repair())

@@ -64,7 +64,7 @@ class Refresher:
 
     def _is_behind(self, service: Service) -> bool:
         current, status = service.record.current, self._head.status
-        if current is None or service.key.head != self._head.me.name:
+        if current is None or service.record.coordinator != self._head.me.name:
             return False
         if current.fpr.standbys and self._has_other_replicas(current):
             return True

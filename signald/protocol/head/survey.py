@@ -92,7 +92,7 @@ class _Survey:
         """Names the platforms that cannot be left out, whichever carry traffic."""
         fpr, current = self._fpr, self._service.record.current
         names = {each.name for each in fpr.platforms}
-        if current and current.stages:
+        if self._service.record.term or (current and current.stages):
             names -= {each.replaces for each in fpr.standbys}
         return names | {self._head.me.name}
 

@@ -40,4 +40,4 @@ def remarks(service: Service, fpr: Fpr) -> tuple[Remark, ...]:
         text = f"its tunnels are open: {text}"
     elif text:
         text = f"large packets do not fit: {text}"
-    return (Remark(service.key.head, text),) if text else ()
+    return (Remark(service.record.coordinator, text),) if text else ()

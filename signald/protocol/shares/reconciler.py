@@ -11,7 +11,7 @@ from flowsig.fpr.standby import seen_by
 from flowsig.middleboxes import catalogue, cost
 from flowsig.nslp import codec
 from flowsig.nslp import platform_api as api
-from flowsig.nslp.model import Generation, ServiceKey
+from flowsig.nslp.model import Generation, ServiceKey, rank
 from flowsig.nslp.nni import Abilities
 from flowsig.nslp.uni import CANNOT_ENCRYPT
 from signald.protocol.core import events
@@ -118,7 +118,7 @@ class Reconciler:
     def _entry(self, service: Service, wanted: tuple[Generation, ...]) -> int:
         """Returns the stamp of the generation that traffic should be let into, or 0."""
         me, live = self._me, service.record.live
-        if service.key.head == me:
+        if service.record.coordinator == me:
             return live
         stamps = [each.stamp for each in wanted]
         as_tail = [each.stamp for each in wanted if 0 != each.position(me) == len(each.members) - 1]
@@ -279,13 +279,15 @@ class Reconciler:
         service.share.loaded[held.stamp] = True
         if held.active:
             service.share.active = held.stamp
-        if generation is None:
+        if generation is None or service.is_discarded(generation):
             return
+        if rank(generation.term) > rank(service.term):
+            service.successor = generation.term
         record = service.record
-        if held.key.head != self._me:
+        if service.successor or record.coordinator != self._me:
             if held.stamp == record.live or held.stamp > max(record.keep_from - 1, 0):
                 service.hold(generation)
-        elif held.active and held.stamp >= record.decided:
+        elif held.active and held.stamp >= record.decided and generation.term == record.term:
             # The head opens its entry only after the commit.
             self._adopt_decision(service, generation)
         elif record.keep_from <= held.stamp < record.live:
@@ -298,6 +300,7 @@ class Reconciler:
             service.hold(generation)
             service.change(
                 decided=generation.stamp,
+                decided_term=record.term,
                 live=generation.stamp,
                 number=generation.number,
                 pending=participants(service.record.generations, self._me),

@@ -1,0 +1,302 @@
+"""Random schedules for a service with replicas: deaths, one-way links, split brains, promotions.
+
+python -m tests.signald.replica_schedules FIRST-SEED COUNT
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+
+from flowsig.fpr.standby import stages_of
+from flowsig.nslp import codec, nni
+from flowsig.nslp import platform_api as api
+from flowsig.nslp.model import Generation, ServiceKey, rank
+from flowsig.nslp.uni import (
+    DeleteRequest,
+    EventKind,
+    Outcome,
+    PromoteRequest,
+    RecoverRequest,
+    SetupRequest,
+    State,
+)
+from tests.signald import schedules
+from tests.signald.simulation import REFUSED_RULE
+
+KEY = ServiceKey("a", "t", "1", "f")
+NAMES = "abcde"
+FAMILIES = (
+    ("ae bd c", "ae bD c", "ae db c", "ae b cd", "ae b c", "a b c"),
+    ("aed b", "ae bc", "ae bC", "aed bc", "ed b", "ae"),
+    ("ae", "aed", "ade", "ad"),
+    ("a bd c", "a bD c", "a bDe c", "a bd ce", "a db c"),
+)
+STORM_SECONDS = 5
+SURVEY_AGE = 2.0
+"""No request of these schedules takes longer from its survey to its commit, but the head's own."""
+
+
+@cache
+def generation_of(record):
+    return codec.decode(Generation, record)
+
+
+@dataclass
+class Asked(schedules.Asked):
+    term: tuple = (0, "")
+    decided: int = 0
+    number: int = 0
+
+
+class ReplicaSchedule(schedules.Schedule):
+    def __init__(self, seed):
+        self.reached = Counter()
+        """How often the cases that matter have come about."""
+        self.idle_at, self.floors, self.terms = {}, {}, {}
+        super().__init__(seed, names=NAMES, replicating=NAMES)
+        self.family = self.random.choice((FAMILIES[0], *FAMILIES))
+        self.history[KEY] = []
+
+    def record(self, host):
+        service = host.node and host.node.services.get(KEY)
+        return service.record if service else nni.Record(KEY, self["a"].platform)
+
+    def submit(self, host, stages=None, rule=""):
+        fields = {"id": str(self.random.random()), "timeout_ms": 2000, "service": "1"}
+        fields |= {"tenant": "t", "flow": "f", "head": self[(stages or host.name)[0]].platform.address}
+        if stages is None:
+            request = DeleteRequest(**fields | {"head": self["a"].platform.address})
+        else:
+            request = SetupRequest(**fields, fpr=self.fpr(stages, rule))
+        asked = Asked(request, term=rank(self.record(host).term))
+        self.history[KEY].append(asked)
+
+        def answered(reply):
+            record = self.record(host)
+            asked.outcome, asked.decided, asked.number = reply.outcome, record.decided, record.number
+            self.reached["carries"] += "carries traffic" in reply.cause
+            if reply.outcome is Outcome.DONE and record.current:
+                self.reached["changed after a promotion"] += bool(record.term)
+                for each in record.current.members[0]:
+                    if each.name not in reply.pending:
+                        self.floors[each.name] = asked.term, record.live
+
+        host.request(request, answered)
+
+    # The storm
+
+    def storm(self):
+        random = self.random
+        if self.family is FAMILIES[3] and random.random() < 0.4:
+            late = random.choice(NAMES)
+            self.replicating.remove(late)
+            self.later(random.uniform(0, STORM_SECONDS), self.replicating.add, late)
+        self.run(0.6)
+        self.submit(self["a"], random.choice(self.family[:4]), "port 1")
+        self.run(random.choice((0.008, 0.2, 0.2, 0.2)))
+        self.network.loss = random.choice((0, 0, 0.2))
+        self.mischief = random.choice((0, 0, 0.05, 0.25))
+        self.crashes_are_reboots = random.random() < 0.3
+        self.kernels_are_whole = not self.crashes_are_reboots
+        moments = [random.uniform(0, STORM_SECONDS - 1) for _ in range(4)]
+
+        def moment():
+            return random.choice(moments) + random.uniform(0, random.choice((0.01, 0.05, 1)))
+
+        for _ in range(random.randint(3, 9)):
+            self.later(moment(), self.some_request)
+        faults = (self.kill, self.kill_midway, self.reboot, self.fill_disk, self.stop_controller)
+        links = (self.die, self.cut_data, self.one_way, self.split) * 2
+        for _ in range(random.randint(1, 5)):
+            self.later(moment(), random.choice(faults + links), self[random.choice("aabcdee")])
+        for _ in range(random.choice((0, 1, 1, 2, 3))):
+            self.later(when := moment(), random.choice((self.die, self.split)), self[random.choice("aaae")])
+            self.later(when + random.uniform(0, 0.3), self.promote, self[random.choice("eeeda")])
+        if random.random() < 0.15:
+            victim, backup = self[random.choice("aabe")], []
+            self.later(moment(), lambda: backup.append(victim.disk.copy()))
+            self.later(moment() + random.choice((0, 0.4)), self.lose_store, victim, backup)
+        self.run(STORM_SECONDS + 0.8)
+
+    def some_request(self):
+        random = self.random
+        running = [each for each in self.hosts.values() if each.node]
+        leaders = [each for each in running if self.record(each).coordinator == each.name]
+        if not leaders:
+            return
+        host, stages = random.choice(leaders), random.choice(self.family)
+        if random.random() < 0.12:
+            self.submit(host)
+        elif stages[0] == "a" or (self.record(host).term and self.record(host).live):
+            is_refused = random.random() < 0.1
+            rule = REFUSED_RULE + random.choice(NAMES) if is_refused else ""
+            self.submit(host, stages, rule or f"port {random.randint(1, 5)}")
+
+    def promote(self, host):
+        if host.node:
+            host.request(PromoteRequest(id="p", timeout_ms=1000), lambda reply: None)
+
+    def pause(self):
+        return self.random.choice((0.3, 2, 4, 6))
+
+    def die(self, host):
+        self.cut_data(host)
+        self.split(host, host.name)
+
+    def cut_data(self, host):
+        self.cut.add(host.name)
+        self.later(self.pause(), self.cut.discard, host.name)
+
+    def split(self, host, side=None):
+        before = set(self.blocked)
+        self.isolate(side or {host.name, *self.random.sample(NAMES, self.random.randint(0, 2))})
+        self.later(self.pause(), self.blocked.difference_update, self.blocked - before)
+
+    def one_way(self, host):
+        others = self.random.sample(NAMES, self.random.choice((1, 5)))
+        way = self.random.choice((1, -1))
+        pairs = {(host.name, each)[::way] for each in others}
+        self.blocked |= pairs
+        self.later(self.pause(), self.blocked.difference_update, pairs)
+
+    def lose_store(self, host, backup):
+        self.stores_are_whole, self.must_recover = False, host
+        host.crash(reboot=self.random.random() < 0.5)
+        host.lose_store(backup[0] if backup else None)
+
+    # What must hold all along
+
+    def deliver(self, host, sender, message):
+        """No platform obeys a lower term than it has seen."""
+        before, sent = self.record(host), len(self.sent)
+        super().deliver(host, sender, message)
+        if isinstance(message, nni.Prepare | nni.Decision | nni.Abort) and message.key == KEY:
+            term = (message.generation if isinstance(message, nni.Prepare) else message).term
+            if rank(term) < rank(before.term):
+                self.reached["lower term"] += 1
+                votes = (e for _, _, e in self.sent[sent:] if isinstance(e, nni.Vote))
+                is_ignored = self.record(host) is before and all(each.cause for each in votes)
+                assert is_ignored, f"{host.name} obeyed a lower term"
+
+    def written(self, host, records):
+        record = records.get(KEY)
+        if record is None or not self.stores_are_whole:
+            return
+        assert rank(record.term) >= self.terms.get(host.name, (0, "")), "a stored term fell"
+        self.terms[host.name] = rank(record.term)
+        if record.coordinator != host.name or record.live in self.committed:
+            return
+        self.committed.add(record.live)
+        if (new := record.current) and len(record.generations) > 1:
+            loaded = {each.name for held in record.generations[:-1] for each in held.platforms}
+            wanted = {name for each in stages_of(new.fpr) for name in each.platforms}
+            for name in wanted & loaded - {each.name for each in new.platforms} if new.stages else ():
+                self.reached["left out"] += 1
+                age = self.network.now - self.idle_at.get(name, self.network.now)
+                assert age < SURVEY_AGE, f"{name} carries traffic, and was left out"
+
+    def watch(self, request):
+        if not self.stores_are_whole or isinstance(request, api.List):
+            return
+        for name, host in self.hosts.items():
+            share = host.kernel.shares.get(KEY, {}).get(host.kernel.active.get(KEY))
+            if share is None or not share.is_head:
+                continue
+            generation, record = generation_of(share.record), host.disk.records.get(KEY)
+            if not isinstance(request, api.Health | api.Inspect):
+                self.check_head(name, generation)
+            if record and record.coordinator == name:
+                self.note_path(generation, share)
+
+    def note_path(self, generation, share):
+        """A replica counts as idle while it is off the path, or the path is broken."""
+        carrying = self.carrying(share)
+        for name in NAMES:
+            if name not in carrying or name in self.cut or name not in self.idle_at:
+                self.idle_at[name] = self.network.now
+
+    def check_head(self, name, generation):
+        stamp, is_plain = generation.stamp, not any(each[0] for each in self.terms.values())
+        assert stamp in self.committed, "traffic came in before the commit"
+        term, floor = self.floors.get(name, (None, 0))
+        is_behind = term == rank(self.record(self[name]).term) and stamp < floor
+        assert not (is_behind and self[name].node), f"{name} lacks an acknowledged change"
+        record = self["a"].disk.records[KEY]
+        if name == "a" and is_plain and self.kernels_are_whole and record.generation(stamp):
+            for each in generation.platforms:
+                held = self[each.name].kernel.shares.get(KEY, ())
+                assert stamp in held, f"{each.name} dropped a generation that is in use"
+
+    # What must hold in the end
+
+    def calm(self):
+        self.cut.clear()
+        self.blocked.clear()
+        super().calm()
+        if self.stores_are_whole:
+            self.check_discards()
+
+    def leader(self):
+        records = (self.record(each) for each in self.hosts.values())
+        return self[max(records, key=lambda each: rank(each.term)).coordinator]
+
+    def flaws(self, key):
+        leader = self.leader()
+        own = self.record(leader)
+        if own.unverified and leader.node:
+            everyone = tuple(self.route(self.hosts))
+            self.ask(leader.name, RecoverRequest(id="r", platforms=everyone))
+        stages = stages_of(own.current.fpr) if own.current else ()
+        route = [name for each in stages for name in each.platforms]
+        ends = {name for each in stages[:1] + stages[-1:] for name in each.platforms}
+        for name, host in self.hosts.items():
+            held, record = list(host.kernel.shares.get(key, ())), host.disk.records.get(key)
+            if held != [own.live] * (name in route):
+                yield f"{name} holds {held}, and {leader.name} uses {own.live} on {route}"
+            if name in ends and host.kernel.active.get(key) != own.live:
+                yield f"{name} is shut"
+            if [each.stamp for each in (record.generations if record else ())] != held:
+                yield f"the disk of {name} differs from its kernel"
+            if held and record and record.term != own.term:
+                yield f"{name} is in an earlier term"
+            service = host.node and host.node.services.get(key)
+            info = service and host.node.status.summary(service)
+            if info and (info.state is not State.ACTIVE or info.pending):
+                yield f"{name} says {info.state}, {info.cause!r}, pending {info.pending}"
+        if self.stores_are_whole and (own.current and own.current.fpr) not in self.allowed(key):
+            yield "an acknowledged request does not hold"
+
+    def survives(self, asked):
+        """Whether the highest term has taken this request over."""
+        term = self.record(self.leader()).term
+        earlier = {(e.term, e.coordinator * bool(e.term)): e for e in (term.history if term else ())}
+        handover = earlier.get(asked.term)
+        return asked.term == rank(term) or bool(handover and asked.decided <= handover.decided)
+
+    def allowed(self, key):
+        allowed = [None]
+        for each in sorted(self.history[key], key=lambda each: each.term):
+            if each.outcome is Outcome.UNKNOWN:
+                allowed.append(each.effect)
+            elif each.outcome is not Outcome.REFUSED and self.survives(each):
+                allowed = [each.effect]
+        return allowed
+
+    def check_discards(self):
+        named = {number for _, kind, *_, number in self.events if kind is EventKind.DISCARDED}
+        for each in self.history[KEY]:
+            if each.outcome is Outcome.DONE and each.effect and not self.survives(each):
+                self.reached["discarded"] += 1
+                assert each.number in named, f"no event names the discarded generation {each.number}"
+
+
+def run(seed):
+    schedule = ReplicaSchedule(seed)
+    schedule.storm()
+    schedule.calm()
+    generation_of.cache_clear()
+    return schedule
+
+
+if __name__ == "__main__":
+    schedules.main(run)
