@@ -28,12 +28,12 @@ answered with "stale" and the floor, so that a head whose clock has gone back ca
 An *epoch* names one life of the head's store, and each generation carries the epoch that made it.
 A store that is wiped or restored from a backup gets a new epoch.
 
-A *term* ranks above all of these. It names the coordinator, which is the head until `sigmgr promote`
-makes one of its replicas begin the next term. "Head" means the coordinator in what follows. No
-platform obeys a term below the highest that it has seen, but answers with that one, upon which an
-old head becomes a participant. Where an earlier term's stamp is the higher, the new coordinator
-decides the same again above it. There is no quorum: both sides of a partition may commit, and what
-the lower term did is then discarded, with an event.
+A *term* ranks above all of these. It names the coordinator: the head, until `sigmgr promote` makes
+one of its replicas begin the next term. Elsewhere, "head" means the coordinator. No platform obeys
+a term below the highest that it has seen, but answers with that one, upon which an old head becomes
+a participant. Where an earlier term's stamp is the higher, the new coordinator decides the same
+again above it. There is no quorum: both sides of a partition may commit, and what the lower term
+did is then discarded, with an event.
 
 Why it is safe:
 

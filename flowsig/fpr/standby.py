@@ -6,7 +6,16 @@ from itertools import product
 from msgspec.structs import replace
 
 from flowsig.fpr.errors import InvalidFpr
-from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Generation, Platform, Stage, Standby
+from flowsig.nslp.model import (
+    ActionKind,
+    Direction,
+    Fpr,
+    Fpro,
+    Generation,
+    Platform,
+    Stage,
+    Standby,
+)
 from flowsig.text import quoted
 
 MAX_REPLICAS = 8

@@ -108,7 +108,9 @@ class Dispatcher(Struct):
             mine, theirs = generation.position(self.me.name) or 0, generation.position(sender.name)
             is_from_head = is_prepare and sender.name == generation.coordinator
             is_near = theirs == mine - 1 or (theirs == mine + 1 and not is_prepare)
-            if not (is_from_head or is_near) or (is_prepare and generation.term and not is_from_head):
+            if not (is_from_head or is_near) or (
+                is_prepare and generation.term and not is_from_head
+            ):
                 cause = f"{sender.name} is neither the head nor the platform before this one"
         cause = cause or self._term_objection(sender, generation, is_prepare=is_prepare)
         if not cause:

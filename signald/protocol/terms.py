@@ -46,7 +46,7 @@ def due(head: HeadContext, service: Service) -> Succeeded | None:
 
 
 def succeed(head: HeadContext, service: Service, event: Succeeded) -> Phase:
-    """Follows the new coordinator. A platform that hears of a term of its own has lost its store."""
+    """Follows the new coordinator. One that hears of a term of its own has lost its store."""
     term = service.successor
     assert term is not None
     is_own = term.coordinator.name == head.me.name

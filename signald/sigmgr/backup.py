@@ -83,7 +83,9 @@ def recover(settings: Settings, hints: list[str]) -> int:
 
 def promote(settings: Settings, platform: str) -> int:
     timeout_ms = 1000 * TIMEOUT_SECONDS
-    return _ask(settings, uni.PromoteRequest(id="promote", timeout_ms=timeout_ms, platform=platform))
+    return _ask(
+        settings, uni.PromoteRequest(id="promote", timeout_ms=timeout_ms, platform=platform)
+    )
 
 
 def forget(settings: Settings, platform: str, *, as_head: bool) -> int:

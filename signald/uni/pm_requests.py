@@ -212,7 +212,9 @@ def _reply(
         is_untouched = all(isinstance(e, Inspection) and e.cause for e in results.values())
         outcome = Outcome.UNKNOWN if is_write and not is_untouched else Outcome.REFUSED
         return Reply(call.request.id, outcome, failed, causes[failed])
-    remarks = [Remark(name, f"it may have missed the write: {e}") for name, e in causes.items() if e]
+    remarks = [
+        Remark(name, f"it may have missed the write: {e}") for name, e in causes.items() if e
+    ]
     if len(results) < len(needed):
         text = f"this is its part alone; traffic also goes through {', '.join(needed[1:])}"
         remarks.append(Remark(needed[0], text))

@@ -104,7 +104,9 @@ def _notify(call: Call) -> None:
         key, current = service.key, service.record.current
         if current is None or (key.tenant, key.flow) != (request.tenant, request.flow):
             continue
-        is_mine = service.record.coordinator == node.me.name and node.local.is_own_address(request.head)
+        is_mine = service.record.coordinator == node.me.name and node.local.is_own_address(
+            request.head
+        )
         if is_mine or current.fpr.fpros[0].platform.address == request.head:
             node.notifier.originate(current, request.text, call.wait, answered)
             return

@@ -63,7 +63,11 @@ class ReplicaSchedule(schedules.Schedule):
 
     def submit(self, host, stages=None, rule=""):
         fields = {"id": str(self.random.random()), "timeout_ms": 2000, "service": "1"}
-        fields |= {"tenant": "t", "flow": "f", "head": self[(stages or host.name)[0]].platform.address}
+        fields |= {
+            "tenant": "t",
+            "flow": "f",
+            "head": self[(stages or host.name)[0]].platform.address,
+        }
         if stages is None:
             request = DeleteRequest(**fields | {"head": self["a"].platform.address})
         else:
@@ -73,7 +77,11 @@ class ReplicaSchedule(schedules.Schedule):
 
         def answered(reply):
             record = self.record(host)
-            asked.outcome, asked.decided, asked.number = reply.outcome, record.decided, record.number
+            asked.outcome, asked.decided, asked.number = (
+                reply.outcome,
+                record.decided,
+                record.number,
+            )
             self.reached["carries"] += "carries traffic" in reply.cause
             if reply.outcome is Outcome.DONE and record.current:
                 self.reached["changed after a promotion"] += bool(record.term)
@@ -110,7 +118,9 @@ class ReplicaSchedule(schedules.Schedule):
         for _ in range(random.randint(1, 5)):
             self.later(moment(), random.choice(faults + links), self[random.choice("aabcdee")])
         for _ in range(random.choice((0, 1, 1, 2, 3))):
-            self.later(when := moment(), random.choice((self.die, self.split)), self[random.choice("aaae")])
+            self.later(
+                when := moment(), random.choice((self.die, self.split)), self[random.choice("aaae")]
+            )
             self.later(when + random.uniform(0, 0.3), self.promote, self[random.choice("eeeda")])
         if random.random() < 0.15:
             victim, backup = self[random.choice("aabe")], []
@@ -190,7 +200,9 @@ class ReplicaSchedule(schedules.Schedule):
         if (new := record.current) and len(record.generations) > 1:
             loaded = {each.name for held in record.generations[:-1] for each in held.platforms}
             wanted = {name for each in stages_of(new.fpr) for name in each.platforms}
-            for name in wanted & loaded - {each.name for each in new.platforms} if new.stages else ():
+            for name in (
+                wanted & loaded - {each.name for each in new.platforms} if new.stages else ()
+            ):
                 self.reached["left out"] += 1
                 age = self.network.now - self.idle_at.get(name, self.network.now)
                 assert age < SURVEY_AGE, f"{name} carries traffic, and was left out"
@@ -232,6 +244,8 @@ class ReplicaSchedule(schedules.Schedule):
     def calm(self):
         self.cut.clear()
         self.blocked.clear()
+        # A replica that was left out could not refuse a rule then, and would do so for ever.
+        self.refuses = False
         super().calm()
         if self.stores_are_whole:
             self.check_discards()
@@ -269,7 +283,9 @@ class ReplicaSchedule(schedules.Schedule):
     def survives(self, asked):
         """Whether the highest term has taken this request over."""
         term = self.record(self.leader()).term
-        earlier = {(e.term, e.coordinator * bool(e.term)): e for e in (term.history if term else ())}
+        earlier = {
+            (e.term, e.coordinator * bool(e.term)): e for e in (term.history if term else ())
+        }
         handover = earlier.get(asked.term)
         return asked.term == rank(term) or bool(handover and asked.decided <= handover.decided)
 
@@ -287,7 +303,9 @@ class ReplicaSchedule(schedules.Schedule):
         for each in self.history[KEY]:
             if each.outcome is Outcome.DONE and each.effect and not self.survives(each):
                 self.reached["discarded"] += 1
-                assert each.number in named, f"no event names the discarded generation {each.number}"
+                assert each.number in named, (
+                    f"no event names the discarded generation {each.number}"
+                )
 
 
 def run(seed):

@@ -51,7 +51,7 @@ class Kernel:
     def apply(self, request, instance):
         match request:
             case api.Prepare(share, activate):
-                if share.fpro.pms[0].config == REFUSED_RULE + self.name:
+                if self.domain.refuses and share.fpro.pms[0].config == REFUSED_RULE + self.name:
                     return api.Reply(False, cause="not here")
                 self.shares.setdefault(share.key, {})[share.stamp] = share
                 if activate:
@@ -282,6 +282,8 @@ class Domain:
     def __init__(self, seed=0, names="abcd", options=dict, replicating=""):
         self.replicating = set(replicating)
         """The platforms whose controllers can run replicas."""
+        self.refuses = True
+        """Whether controllers heed REFUSED_RULE."""
         self.cut = set()
         """Those whose data links are dead."""
         self.blocked = set()

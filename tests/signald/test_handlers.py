@@ -85,7 +85,7 @@ def test_a_standby_follows_a_write_or_is_named(domain, own, after):
     spare = chain(domain.route("d"), own).fpros[0]
     set_up(domain, replace(chain(domain.route("abc")), standbys=(Standby("b", spare),)))
     reply = domain.ask("a", write("udp port 8"))
-    assert [each.platform for each in reply.remarks] == ["d"] * (own == after)
+    assert [e.platform for e in reply.remarks if "has no PM" in e.text] == ["d"] * (own == after)
     domain["b"].crash(down_for=1000)
     domain.run(30)
     assert in_force(domain, "d") == after

@@ -10,7 +10,7 @@ from flowsig.nslp import nni, uni
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.uni import Outcome, State
 from signald.uni.event_log import EventLog
-from tests.signald.simulation import Domain
+from tests.signald.simulation import REFUSED_RULE, Domain
 
 KEY = ServiceKey("a", "t", "1", "f")
 STAGES = "ae bd cf"
@@ -112,6 +112,18 @@ def test_a_head_with_an_old_store_does_not_go_back_to_the_old_rules():
     assert domain["e"].kernel.active[KEY] == domain["a"].kernel.active[KEY]
 
 
+def test_a_returning_replica_that_refuses_keeps_no_other_out():
+    domain = started()
+    for name in "df":
+        die(domain, name)
+    assert domain.ask("a", setup(domain, REFUSED_RULE + "d")).ok
+    domain.run(5)
+    mend(domain)
+    domain.run(10)
+    assert rules(domain) == dict.fromkeys("abcef", REFUSED_RULE + "d")
+    assert shown(domain).cause.endswith("it cannot be given it: d: not here")
+
+
 def test_a_deletion_reaches_a_replica_that_was_left_out():
     domain = started()
     die(domain, "d")
@@ -150,7 +162,9 @@ def test_a_notify_goes_round_a_dead_replica():
     assert [each.platform for each in reply.remarks] == ["a", "d", "c"]
 
 
-@pytest.mark.parametrize(("name", "cut", "path"), [("a", "b", "a > d > c"), ("e", "a", "e > b > c")])
+@pytest.mark.parametrize(
+    ("name", "cut", "path"), [("a", "b", "a > d > c"), ("e", "a", "e > b > c")]
+)
 def test_a_change_of_the_path_is_an_event_at_the_heads(name, cut, path):
     domain = started()
     events = EventLog(domain[name].node)

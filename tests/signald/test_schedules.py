@@ -89,6 +89,11 @@ def test_replicas_end_with_the_highest_terms_generation(first):
     assert sum(runs, Counter()).keys() == cases, "the schedules must reach every case"
 
 
+def any_term(self, sender, key, term, is_current=dispatch.Dispatcher._is_current):
+    was_head = sender.name == key.head and not term
+    return is_current(self, sender, key, term) or (was_head and not self._leads(self.me, key))
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("place", "name", "fault", "finding"),
@@ -96,7 +101,7 @@ def test_replicas_end_with_the_highest_terms_generation(first):
         (survey._Survey, "_ask_for_paths", lambda self: self._end(self._result()), "was left out"),
         (commit, "late", lambda *_: (), "lacks an acknowledged change"),
         (refresh.Refresher, "_has_other_replicas", lambda *_: False, "never settles"),
-        (dispatch.Dispatcher, "_is_current", lambda *_: True, "obeyed a lower term|never settles"),
+        (dispatch.Dispatcher, "_is_current", any_term, "obeyed a lower term"),
         (commit, "_outrank", lambda *_: None, "never settles"),
         (terms, "discards", lambda *_: (), "no event names"),
     ],

@@ -207,7 +207,9 @@ def _check(head: HeadContext, service: Service, fpr: Fpr, nestings: tuple[Nestin
     # What the platform would refuse in any case is not worth a check.
     own = next(e for e in standby.variants(fpr) if e.fpros[0].platform.name == head.me.name)
     ids = (1,) * tunnel_count(fpr)
-    draft = Generation(service.key, 0, 0, head.local.epoch, own, ids, job.by_admin, term=service.term)
+    draft = Generation(
+        service.key, 0, 0, head.local.epoch, own, ids, job.by_admin, term=service.term
+    )
     if cause := head.policy.objection(draft, 0):
         return refuse(head, service, cause)
     service.at_head.job_deadline = NEVER
@@ -429,6 +431,8 @@ def finish_undoing(head: HeadContext, service: Service, event: events.Settled) -
         return _attempt(head, service, attempt.generation.fpr)
     if vote.objection in (Objection.STALE, Objection.TUNNEL_ID_TAKEN) and job.tries < MAX_TRIES:
         head.local.pass_stamp(vote.floor)
+        return _attempt(head, service, attempt.generation.fpr)
+    if survey.leave_out(service, vote.platform):
         return _attempt(head, service, attempt.generation.fpr)
     return refuse(head, service, vote.cause, vote.platform)
 

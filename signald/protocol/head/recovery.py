@@ -114,7 +114,9 @@ class _RecoveryRun:
         respond: Callable[[Reply], None],
     ) -> None:
         self._head, self._request, self._respond = head, request, respond
-        census = recall.Census(head, rpc, wait, lambda e: e.coordinator == head.me.name, self._finish)
+        census = recall.Census(
+            head, rpc, wait, lambda e: e.coordinator == head.me.name, self._finish
+        )
         self._census = census
         self._asked, self._failures, self._found = census.asked, census.failures, census.found
         self._open = 0

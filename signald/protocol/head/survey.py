@@ -46,6 +46,24 @@ def remarks(result: Keyed) -> tuple[Remark, ...]:
     return tuple(Remark(name, text) for name in names if name not in loaded)
 
 
+def leave_out(service: Service, name: str) -> bool:
+    """Drops a returning replica that objects, so that it keeps no other from coming back.
+
+    Returns whether the refresh still brings one.
+    """
+    job, current = service.job, service.record.current
+    if not (job.is_refresh and current and current.stages) or current.position(name) is not None:
+        return False
+    wanted = {each for stage in job.stages for each in stage.platforms} - {name}
+    everyone = _names((*current.fpr.platforms, *(e.fpro.platform for e in current.fpr.standbys)))
+    stages = standby.stages_of(current.fpr, everyone - wanted)
+    is_whole = all(each.platforms for each in stages)
+    if stages == job.stages or not is_whole or wanted <= _names(current.platforms):
+        return False
+    job.stages, job.keys = stages, tuple(e for e in job.keys or () if e.platform != name)
+    return True
+
+
 class _Survey:
     def __init__(
         self, head: HeadContext, service: Service, fpr: Fpr, done: Callable[[Keyed], None]

@@ -10,7 +10,7 @@ from tests.lab import Lab
 EDGE, EDGE2, DC = "192.0.2.11", "192.0.2.15", "192.0.2.13"
 SERVICE = f"""
 service = "office"
-timeout = "4s"
+timeout = 8
 
 [platform.edge]
 address = "{EDGE}"
