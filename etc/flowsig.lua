@@ -68,6 +68,7 @@ local MESSAGES = {
     [11] = "WriteRequest",
     [12] = "EventsRequest",
     [13] = "KeysRequest",
+    [14] = "PromoteRequest",
     [64] = "Prepare",
     [65] = "Vote",
     [66] = "Abort",
@@ -81,6 +82,7 @@ local MESSAGES = {
     [74] = "Inspection",
     [75] = "Recall",
     [76] = "Recollection",
+    [77] = "Superseded",
 }
 local OBJECTS = {
     Reply = {
@@ -98,6 +100,7 @@ local OBJECTS = {
         [12] = { "position", "number" },
         [13] = { "events", "Event" },
         [14] = { "keys", "KeyInfo" },
+        [40] = { "coordinator", "Platform" },
     },
     SetupRequest = {
         [1] = { "id", "text" },
@@ -194,6 +197,11 @@ local OBJECTS = {
         [7] = { "renews", "flag" },
         [8] = { "border", "text" },
     },
+    PromoteRequest = {
+        [1] = { "id", "text" },
+        [2] = { "timeout_ms", "number" },
+        [7] = { "platform", "text" },
+    },
     Prepare = {
         [1] = { "generation", "Generation" },
         [2] = { "timeout_ms", "number" },
@@ -215,6 +223,7 @@ local OBJECTS = {
     Abort = {
         [1] = { "key", "ServiceKey" },
         [2] = { "stamp", "number" },
+        [40] = { "term", "Term" },
     },
     Decision = {
         [1] = { "key", "ServiceKey" },
@@ -224,6 +233,7 @@ local OBJECTS = {
         [5] = { "number", "number" },
         [6] = { "generation", "Generation" },
         [7] = { "awaited", "flag" },
+        [40] = { "term", "Term" },
     },
     Report = {
         [1] = { "key", "ServiceKey" },
@@ -234,6 +244,9 @@ local OBJECTS = {
         [6] = { "serving", "flag" },
         [7] = { "done", "flag" },
         [8] = { "fault", "text" },
+        [40] = { "term", "Term" },
+        [41] = { "is_outdated", "flag" },
+        [42] = { "discards", "Discard" },
     },
     Digest = {
         [1] = { "instance", "number" },
@@ -293,6 +306,10 @@ local OBJECTS = {
         [2] = { "records", "Record" },
         [3] = { "more", "flag" },
     },
+    Superseded = {
+        [1] = { "key", "ServiceKey" },
+        [2] = { "term", "Term" },
+    },
     Remark = {
         [1] = { "platform", "text" },
         [2] = { "text", "text" },
@@ -309,6 +326,7 @@ local OBJECTS = {
         [9] = { "proved", "number" },
         [10] = { "owner", "Owner" },
         [11] = { "tunnels", "TunnelInfo" },
+        [40] = { "coordinator", "Platform" },
     },
     Event = {
         [1] = { "time", "number" },
@@ -329,6 +347,11 @@ local OBJECTS = {
         [5] = { "is_retired", "flag" },
         [6] = { "tunnels", "number" },
     },
+    Platform = {
+        [1] = { "name", "text" },
+        [2] = { "address", "text" },
+        [3] = { "port", "number" },
+    },
     Fpr = {
         [1] = { "name", "text" },
         [2] = { "fpros", "Fpro" },
@@ -344,11 +367,6 @@ local OBJECTS = {
         [3] = { "annotation", "bytes" },
         [4] = { "is_edited", "flag" },
     },
-    Platform = {
-        [1] = { "name", "text" },
-        [2] = { "address", "text" },
-        [3] = { "port", "number" },
-    },
     Generation = {
         [1] = { "key", "ServiceKey" },
         [2] = { "number", "number" },
@@ -362,6 +380,7 @@ local OBJECTS = {
         [10] = { "secrets", "bytes" },
         [11] = { "keys", "PublicKey" },
         [12] = { "stages", "Stage" },
+        [40] = { "term", "Term" },
     },
     Premise = {
         [1] = { "platform", "text" },
@@ -376,10 +395,21 @@ local OBJECTS = {
         [3] = { "service", "text" },
         [4] = { "flow", "text" },
     },
+    Term = {
+        [1] = { "number", "number" },
+        [2] = { "coordinator", "Platform" },
+        [3] = { "history", "Handover" },
+    },
     Holding = {
         [1] = { "stamp", "number" },
         [2] = { "epoch", "number" },
         [3] = { "digest", "bytes" },
+    },
+    Discard = {
+        [1] = { "term", "number" },
+        [2] = { "coordinator", "text" },
+        [3] = { "generation", "number" },
+        [4] = { "is_deletion", "flag" },
     },
     Abilities = {
         [1] = { "seals", "flag" },
@@ -415,6 +445,9 @@ local OBJECTS = {
         [10] = { "unverified", "flag" },
         [11] = { "published", "DnsName" },
         [12] = { "is_released", "flag" },
+        [40] = { "term", "Term" },
+        [41] = { "decided_term", "Term" },
+        [42] = { "heirs", "text" },
     },
     ShareInfo = {
         [1] = { "platform", "text" },
@@ -454,6 +487,13 @@ local OBJECTS = {
     Stage = {
         [1] = { "platforms", "text" },
         [2] = { "active", "number" },
+    },
+    Handover = {
+        [1] = { "term", "number" },
+        [2] = { "coordinator", "text" },
+        [3] = { "decided", "number" },
+        [4] = { "live", "number" },
+        [5] = { "generation", "number" },
     },
     DnsName = {
         [1] = { "hostname", "text" },
