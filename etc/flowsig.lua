@@ -296,6 +296,7 @@ local OBJECTS = {
         [10] = { "mtus", "number" },
         [11] = { "carrying", "text" },
         [20] = { "lag_ms", "number" },
+        [40] = { "is_broken", "flag" },
     },
     Recall = {
         [1] = { "id", "number" },

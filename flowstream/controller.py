@@ -198,6 +198,7 @@ class Controller:
                     text=wireguard,
                     carrying=carrying,
                     lag_ms=lag_ms,
+                    is_broken=plane.shares.links.is_broken(share),
                 )
             case api.Capture():
                 return inspection.capture(plane, share, request)

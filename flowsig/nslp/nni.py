@@ -217,6 +217,8 @@ class Inspection(Object, frozen=True):
     """With counters: the replicas that traffic goes through, as this platform sees it."""
     lag_ms: Annotated[int | None, Tag(20, optional=True)] = None
     """With counters: how far its flow state is behind that of the replicas with traffic."""
+    is_broken: Annotated[bool, Tag(40, optional=True)] = False
+    """It knows of no whole path, so `carrying` may be out of date."""
 
 
 class DnsName(Object, frozen=True):

@@ -303,6 +303,8 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     carrying: tuple[str, ...] = ()
     lag_ms: int | None = None
     """How far the share's flow state is behind that of the siblings that carry traffic."""
+    is_broken: bool = False
+    """With `carrying`: it knows of no whole path, so that is only the last that it knew."""
     paths: dict[int, tuple[str, ...]] = {}
     """For each `topology` of its shares, the replicas that traffic goes through."""
     encrypts: bool = False

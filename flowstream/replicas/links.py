@@ -113,6 +113,12 @@ class Links:
             group = self._groups.get(share.topology)
             return group.topology.carrying if group and group.topology else ()
 
+    def is_broken(self, share: Watched) -> bool:
+        """Whether a link of the chosen path is down, since no other path is whole either."""
+        with self._changed:
+            group = self._groups.get(share.topology)
+            return bool(group and group.topology and group.topology.is_broken)
+
     def paths(self) -> dict[int, tuple[str, ...]]:
         """Names the replicas that carry traffic, for each topology."""
         with self._changed:

@@ -77,6 +77,10 @@ class Topology:
         return tuple(name for stage in self.path for name in stage)
 
     @property
+    def is_broken(self) -> bool:
+        return not self._is_whole(self.path)
+
+    @property
     def siblings(self) -> list[str]:
         """The other replicas of this platform's stage."""
         stage = self.stages[self.places[self.me][0]]

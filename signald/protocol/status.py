@@ -175,7 +175,7 @@ class Status(Struct):
             output = reply.pcap, reply.position % 2**63, reply.text
             found = Inspection(question.id, cause, reply.hook, counters, *output)
             lag_ms = reply.lag_ms and reply.lag_ms % 2**32
-            done(replace(found, carrying=reply.carrying, lag_ms=lag_ms))
+            done(replace(found, carrying=reply.carrying, lag_ms=lag_ms, is_broken=reply.is_broken))
 
         self._env.ask_platform(_platform_request(question), answered)
 

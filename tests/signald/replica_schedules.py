@@ -224,17 +224,17 @@ class ReplicaSchedule(schedules.Schedule):
         """A replica counts as idle while it is off the path, or the path is broken."""
         carrying = self.carrying(share)
         for name in NAMES:
-            if name not in carrying or name in self.cut or name not in self.idle_at:
+            if name not in carrying or self.cut & {*carrying} or name not in self.idle_at:
                 self.idle_at[name] = self.network.now
 
     def check_head(self, name, generation):
-        stamp, is_plain = generation.stamp, not any(each[0] for each in self.terms.values())
+        stamp, is_plain = generation.stamp, not self.events
         assert stamp in self.committed, "traffic came in before the commit"
         term, floor = self.floors.get(name, (None, 0))
         is_behind = term == rank(self.record(self[name]).term) and stamp < floor
         assert not (is_behind and self[name].node), f"{name} lacks an acknowledged change"
-        record = self["a"].disk.records[KEY]
-        if name == "a" and is_plain and self.kernels_are_whole and record.generation(stamp):
+        is_in_use = name == "a" and self.record(self["a"]).generation(stamp)
+        if is_in_use and is_plain and self.kernels_are_whole:
             for each in generation.platforms:
                 held = self[each.name].kernel.shares.get(KEY, ())
                 assert stamp in held, f"{each.name} dropped a generation that is in use"

@@ -72,7 +72,9 @@ class Kernel:
                 )
                 return api.Reply(True, instance=instance, shares=held)
             case api.Inspect(key, stamp) if stamp in self.shares.get(key, ()):
-                return api.Reply(True, carrying=self.view(self.shares[key][stamp]))
+                path = self.view(self.shares[key][stamp])
+                is_broken = bool(self.domain.cut & {self.name, *path})
+                return api.Reply(True, carrying=path, is_broken=is_broken)
             case api.Health() if self.name in self.domain.replicating:
                 shares = (each for held in self.shares.values() for each in held.values())
                 paths = {each.topology: self.view(each) for each in shares if each.stages}

@@ -89,6 +89,13 @@ def test_a_silent_replica_that_carries_traffic_stops_an_update(stages, cut, sile
     assert set(rules(domain).values()) == {"tcp"}
 
 
+def test_a_head_that_is_cut_off_from_everything_leaves_nobody_out():
+    domain = started("ae")
+    die(domain, "a")
+    reply = domain.ask("a", setup(domain, stages="ae"))
+    assert reply.platform == "e" and reply.cause.startswith("it may carry traffic")
+
+
 def test_a_head_that_is_lost_after_its_vote_is_named_as_pending():
     domain = started()
 

@@ -130,7 +130,7 @@ class _Survey:
             self._head.status.inspect(each, question, self._wait, partial(self._see, each.name))
 
     def _see(self, name: str, answer: Inspection | str) -> None:
-        self._views[name] = () if isinstance(answer, str) else answer.carrying
+        self._views[name] = () if isinstance(answer, str) or answer.is_broken else answer.carrying
         if None in self._views.values():
             return
         carrying = {name for view in self._views.values() for name in view or ()}
