@@ -262,7 +262,7 @@ class Outlet(Object, frozen=True):
 class Stage(Object, frozen=True):
     """The replicas that have one place of the route loaded, the preferred one first."""
 
-    platforms: Annotated[tuple[str, ...], Tag(1)]
+    platforms: Annotated[tuple[str, ...], Tag(1)] = ()
     active: Annotated[int, Tag(2)] = 1
     """So many of the first share the flows. The others are standbys."""
 
