@@ -9,6 +9,7 @@ Read the theory of operation in `signald.service` first, and then `node.py`, whi
 - `dispatch.py` checks each message from another platform, and hands it on.
 - `head/` is the coordinator's side, `participant.py` the side of every other platform, and
   `prepare.py` the first phase, which both have in common.
+- `terms.py` changes a platform's role when a replica of the head is promoted.
 - `shares/` makes the platform and DNS match the records.
 - `peers.py` and `digests.py` find the platforms that are down or that disagree.
 """

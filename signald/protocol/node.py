@@ -68,10 +68,8 @@ class SignallingNode:
         self._digests = Digests(env, me.name, table, peers, status)
         self.on_event: Callable[..., None] = lambda *_: None
         """Is told of promotions and of what they discard."""
-        common = env, me, policy, peers, self.reconciler
-        self._context = HeadContext(
-            *common, local, table, self.persistence, jobs, status, lambda *e: self.on_event(*e)
-        )
+        common = env, me, policy, peers, self.reconciler, local, lambda *e: self.on_event(*e)
+        self._context = HeadContext(*common, table, self.persistence, jobs, status)
         self.recovery = Recovery(self._context, rpc)
         self.dispatcher = Dispatcher(
             env, me, table, peers, rpc, self._digests, self.notifier, status, self.recovery

@@ -8,7 +8,6 @@ from signald.protocol import prepare, terms
 from signald.protocol.context import Context
 from signald.protocol.core.events import Event, Heard
 from signald.protocol.core.state import Phase, Service
-from signald.protocol.head.context import HeadContext
 
 
 def take_prepare(ctx: Context, service: Service, event: Heard) -> Phase | None:
@@ -56,7 +55,7 @@ def vote(ctx: Context, service: Service, event: Event) -> Phase | None:
     return Phase.FOLLOWING
 
 
-def follow_decision(ctx: HeadContext, service: Service, event: Heard) -> Phase | None:
+def follow_decision(ctx: Context, service: Service, event: Heard) -> Phase | None:
     """Makes the record match the head's decision, unless a later one is known already."""
     decision: Decision = event.message
     record = service.record

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from flowsig.nslp.model import Handover, Platform, Term, rank
 from flowsig.nslp.nni import Discard, Record
 from flowsig.nslp.uni import EventKind
+from signald.protocol.context import Context
 from signald.protocol.core.events import Promoted, Succeeded, TermHeard
 from signald.protocol.core.state import HeadState, ParticipantState, Phase, Service
-from signald.protocol.head.context import HeadContext
 
 MAX_TERM = 1 << 32
 MAX_HISTORY = 32
@@ -34,51 +34,51 @@ def is_credible(service: Service | None, sender: Platform, term: Term) -> bool:
     return record.may_lead(sender.name) or (is_member and record.may_lead(term.coordinator.name))
 
 
-def learn(head: HeadContext, service: Service, event: TermHeard) -> None:
+def learn(ctx: Context, service: Service, event: TermHeard) -> None:
     """Notes a higher term. A coordinator first ends the request that it is serving."""
     if rank(event.term) > rank(service.term):
         service.successor = event.term
 
 
-def due(head: HeadContext, service: Service) -> Succeeded | None:
+def due(ctx: Context, service: Service) -> Succeeded | None:
     """Triggers when a higher term is waiting to take effect."""
     return Succeeded() if service.successor else None
 
 
-def succeed(head: HeadContext, service: Service, event: Succeeded) -> Phase:
+def succeed(ctx: Context, service: Service, event: Succeeded) -> Phase:
     """Follows the new coordinator. One that hears of a term of its own has lost its store."""
     term = service.successor
     assert term is not None
-    is_own = term.coordinator.name == head.me.name
+    is_own = term.coordinator.name == ctx.me.name
     service.change(term=term, head=term.coordinator, pending=(), asked=b"", unverified=is_own)
-    _begin_afresh(head, service)
+    _begin_afresh(ctx, service)
     if is_own:
         return Phase.IDLE
     service.participant.owes_report = True
     text = f"it coordinates from now on, in term {term.number}"
-    head.note(EventKind.PROMOTED, service.key, text, term.coordinator.name, 0)
+    ctx.note(EventKind.PROMOTED, service.key, text, term.coordinator.name, 0)
     return Phase.FOLLOWING
 
 
-def take_over(head: HeadContext, service: Service, event: Promoted) -> Phase:
+def take_over(ctx: Context, service: Service, event: Promoted) -> Phase:
     """Makes this platform the coordinator. It tells the others once the record is on disk."""
     term = event.record.term
     assert term is not None
     lost = discards(service.record, term)
     service.record, service.share.health_error = event.record, ""
-    _begin_afresh(head, service)
+    _begin_afresh(ctx, service)
     text = f"it coordinates from now on, in term {term.number}"
-    head.note(EventKind.PROMOTED, service.key, text, head.me.name, event.record.number)
-    name_discards(head, service, lost)
+    ctx.note(EventKind.PROMOTED, service.key, text, ctx.me.name, event.record.number)
+    name_discards(ctx, service, lost)
     return Phase.IDLE
 
 
-def _begin_afresh(head: HeadContext, service: Service) -> None:
+def _begin_afresh(ctx: Context, service: Service) -> None:
     service.successor = service.attempt = None
     service.at_head, service.participant = HeadState(), ParticipantState()
     service.floor, service.disk.urgent = max(service.floor, service.record.decided), True
     service.timers.reset_backoff()
-    head.local.pass_stamp(service.record.decided)
+    ctx.local.pass_stamp(service.record.decided)
 
 
 def lineage(record: Record) -> tuple[Handover, ...]:
@@ -106,7 +106,7 @@ def discards(record: Record, term: Term) -> tuple[Discard, ...]:
     return tuple(lost)
 
 
-def name_discards(head: HeadContext, service: Service, lost: tuple[Discard, ...]) -> None:
+def name_discards(ctx: Context, service: Service, lost: tuple[Discard, ...]) -> None:
     """Makes an event of each, once, however many platforms tell of it."""
     for each in lost[: MAX_DISCARDS + 1]:
         if each not in service.at_head.discards:
@@ -114,4 +114,4 @@ def name_discards(head: HeadContext, service: Service, lost: tuple[Discard, ...]
             what = "the deletion" if each.is_deletion else f"generation {each.generation}"
             heir = service.record.coordinator
             text = f"{what}, made at {each.coordinator}, was unknown when {heir} was promoted"
-            head.note(EventKind.DISCARDED, service.key, text, each.coordinator, each.generation)
+            ctx.note(EventKind.DISCARDED, service.key, text, each.coordinator, each.generation)
