@@ -36,6 +36,9 @@ class Replicated:
     """Each of its connections also has an entry as the server sees it."""
     value: Type = field(default=U32, compare=False)
 
+    def __hash__(self) -> int:
+        return hash((self.table.name, len(self.spans)))
+
     @property
     def key(self) -> Type:
         return ITEM_KEY if self.items else self.table.key

@@ -67,6 +67,11 @@ class Holdings:
         self.topologies: dict[int, Topology] = {}
         """The probes' thread keeps these up to date."""
 
+    @property
+    def pause(self) -> float:
+        """Seconds between two rounds over all services, which must not hold the probes up."""
+        return 0.05 + 0.0005 * len(self.services)
+
     def put(self, key: ServiceKey, holdings: tuple[Holding, ...]) -> None:
         if earlier := self.services.pop(key, None):
             for origin in (each for held in earlier.holdings for each in held.stores):
@@ -82,7 +87,7 @@ class Holdings:
 
     def carries(self, service: Service) -> bool:
         topology = self.topologies.get(service.topology)
-        return topology is not None and topology.me in topology.carrying
+        return topology is not None and topology.me in carriers(topology)
 
     def leads(self, service: Service) -> bool:
         """Whether this replica carries the traffic, and is sure of that."""
@@ -93,5 +98,4 @@ class Holdings:
 
 def carriers(topology: Topology) -> tuple[str, ...]:
     """Names the replicas of this platform's stage that carry traffic."""
-    stage = (topology.me, *topology.siblings)
-    return tuple(each for each in topology.carrying if each in stage)
+    return topology.path[topology.places[topology.me][0]]

@@ -16,7 +16,6 @@ from flowstream.replication.programs import Stance
 from flowstream.replication.stores import Stores, keys_of
 
 _PING_SECONDS = 0.1
-_RETRY_SECONDS = 0.05
 _REDIAL_SECONDS = 0.2
 _CROWDED_SECONDS = 10
 
@@ -154,7 +153,7 @@ class Receiver:
                     if is_due and self.is_source(service):
                         with contextlib.suppress(FileNotFoundError):
                             await self._copy(writer, service, found)
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(self._holdings.pause)
 
     async def _copy(self, writer: asyncio.StreamWriter, service: Service, found: Progress) -> None:
         """First drops the rows that the sibling no longer has, which makes room for its own."""

@@ -30,7 +30,7 @@ from flowstream.replication.sender import Sender
 from flowstream.replication.stores import Stores
 
 _NEWS_SECONDS = 0.01
-_REPORT_SECONDS = 0.05
+_IDLE_SECONDS = 0.05
 _MAX_LAG = 0.3
 """A replica whose news is older than this is not in step."""
 _MAX_CALLERS = 256
@@ -166,7 +166,7 @@ class _Engine:
             while True:
                 try:
                     self._sender.send_news()
-                    if time.monotonic() > reported + _REPORT_SECONDS:
+                    if time.monotonic() > reported + self._holdings.pause:
                         reported = time.monotonic()
                         self._follow_shares()
                         self._report()
@@ -178,7 +178,7 @@ class _Engine:
                     self.in_step = {}
                     self._sender.tell_loss(None)
                     await asyncio.sleep(1)
-                await asyncio.sleep(_NEWS_SECONDS if self._holdings.services else _REPORT_SECONDS)
+                await asyncio.sleep(_NEWS_SECONDS if self._holdings.services else _IDLE_SECONDS)
         finally:
             self._stop_listening()
 

@@ -4,7 +4,6 @@ import marshal
 
 import pytest
 
-from flowsig.bpf.programs import Hook
 from flowsig.fpr.share import share_of
 from flowsig.middleboxes import catalogue
 from flowsig.nslp import platform_api as api
@@ -21,6 +20,7 @@ from tests.kernels.recording import recorded
 pytestmark = pytest.mark.long
 
 BRAS = ("BRAS", (plain.EXAMPLES / "pms/bras.rules").read_text())
+SETTINGS = {"wire_nics": plain.NICS, "xdp_nics": plain.NICS, "claim_addresses": ("0.0.0.0/0",)}
 CHAINS = (
     ((plain.WALL, plain.IDS, plain.BALANCER, ("NAT", "10.1.0.77, PORT_LIMIT 9")), False),
     ((plain.CACHE, plain.MATCHER, plain.APPS), False),
@@ -31,7 +31,7 @@ CHAINS = (
 
 @pytest.fixture(scope="module")
 def programs():
-    with Rig(1, wire_nics=plain.NICS, claim_addresses=("0.0.0.0/0",)) as rig, rig.head.inside():
+    with Rig(1, **SETTINGS) as rig, rig.head.inside():
         shares, pins = rig.head.controller.plane.shares, rig.head.controller.plane.pins
         stores = Stores()
         stores.conntrack = {each.name: pins.conntrack[each].descriptor for each in t.ALL}
@@ -55,7 +55,7 @@ def programs():
                 shares.remove(share)
         stores.close()
     ours = ("fs_chain", "fs_import", "fs_export", "fs_replicated_redirect")
-    return [each for each in dict.fromkeys(loaded) if each[0] in ours and each[1] == Hook.TC]
+    return [each for each in dict.fromkeys(loaded) if each[0] in ours]
 
 
 @pytest.mark.parametrize("kernel", guest.KERNELS)

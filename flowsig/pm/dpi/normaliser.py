@@ -47,7 +47,7 @@ _SIDE = Layout(
     has_offer=U8,
     has_acked=U8,
     restart=U8,
-).shared_as(Sharing.LOCAL, is_heard=Sharing.SIGNAL)
+).shared_as(Sharing.LOCAL, is_heard=Sharing.SIGNAL, has_syn=Sharing.SHARED)
 """What is known of one side. `acked` and `limit` are what it says of the other side's bytes.
 
 An offer is a SYN that has no answer yet. `probe` is the byte that was sent into a closed window,
@@ -150,6 +150,10 @@ class _Segment:
             b.fill(piece, restart=own.restart, origin=own.origin)
             b.set(own.restart, Restart.NO)
 
+    def _is_new(self, side: Place) -> Condition:
+        """A side that another replica has heard is not new, or a stray SYN would restart it."""
+        return (side.is_heard | side.has_syn if self._b.replica else side.is_heard) == 0
+
     def _end(self) -> Value:
         return self._piece.position + self._piece.end - self._piece.start
 
@@ -165,7 +169,7 @@ class _Segment:
                 b.goto(done, (own.has_syn != 0) & (own.origin == piece.position))
                 self._answer(invalid)
                 b.goto(done)
-            with b.when(own.is_heard == 0):
+            with b.when(self._is_new(own)):
                 self._start()
             b.fill(own, has_offer=1, offer=piece.position, offered_scale=piece.scale)
             b.set(own.offered_window, self._tcp.window)
@@ -179,14 +183,14 @@ class _Segment:
         """Handles a SYN-ACK that is no repetition."""
         b, piece, own, peer, tcp = self._b, self._piece, self._own, self._peer, self._tcp
         with b.block() as done:
-            with b.when((peer.is_heard == 0) & (own.is_heard == 0)):
+            with b.when(self._is_new(peer) & self._is_new(own)):
                 self._start()
                 b.goto(done)
-            with b.when(peer.is_heard == 0):
+            with b.when(self._is_new(peer)):
                 b.fill(own, has_offer=1, offer=piece.position)
                 b.goto(done)
             with b.block() as fitting:
-                is_first = (own.is_heard == 0) & (peer.has_syn != 0)
+                is_first = self._is_new(own) & (peer.has_syn != 0)
                 with b.when(is_first & _is_between(tcp.acknowledgement, peer.origin, peer.sent)):
                     b.set(peer.restart, peer.restart | Restart.ANSWERED)
                     b.goto(fitting)
@@ -211,7 +215,7 @@ class _Segment:
             # A path that shows one direction has no answer to wait for. The ports are taken to
             # be in use again, unless that would let bytes be sent twice.
             is_ahead = (own.sent - piece.position) & 0xFFFFFFFF >= streams.WINDOW
-            with b.when((peer.is_heard == 0) & (own.offer == piece.position) & is_ahead):
+            with b.when(self._is_new(peer) & (own.offer == piece.position) & is_ahead):
                 self._start()
             b.set(own.has_offer, 0)
         with b.block() as stray:

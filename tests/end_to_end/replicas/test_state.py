@@ -8,7 +8,7 @@ import time
 
 import pytest
 from msgspec.structs import replace
-from scapy.layers.inet import IP, UDP
+from scapy.layers.inet import IP, TCP, UDP
 
 from flowlab import kernel
 from flowsig.nslp import platform_api as api
@@ -20,7 +20,7 @@ from flowstream.flowstream_exec import ask
 from flowstream.replication import messages as m
 from tests.end_to_end.domain import LONG, PLATFORMS, Domain, route, setup
 from tests.end_to_end.probes import connects, eventually, listen
-from tests.lab import SERVER, flowlab
+from tests.lab import CLIENT, SERVER, flowlab
 from tests.middleboxes.subscriber import Subscriber
 
 PORT, POOLED, VIRTUAL = 8000, "203.0.113.7", "198.19.0.99"
@@ -40,6 +40,9 @@ CASES = {
     "redirect": ([], VIRTUAL),
     "rewriter": ([("Click", REWRITER)], SERVER),
 }
+TCP_REPAIR = 19
+"""A socket in this mode closes in silence."""
+MUTE = "chain deaf { type filter hook input priority 0; ip protocol tcp drop; };"
 OPTIONS = (f"--set=flowstream.claim-addresses={POOLED}/32 {VIRTUAL}/32",)
 OPTIONS += ("--set=flowstream.wire-nics=eth0 eth1",)
 
@@ -106,6 +109,10 @@ def shown(lab):
 
 def share(lab, name):
     return next(each for each in shown(lab).shares if each.platform == name)
+
+
+def counted(lab, name):
+    return {each.name: each.value for each in share(lab, name).counters}
 
 
 def await_carrying(lab, name):
@@ -273,12 +280,47 @@ def test_a_blocked_stream_stays_blocked(lab):
         eventually(lambda: read(lab, "core.pm0", "hits") != "0 bad")
         cut(lab, "core", "eth1")
         eventually(
-            lambda: {e.name: e.value for e in share(lab, "spare").counters}["spare.pm0.blocked"],
+            lambda: counted(lab, "spare")["spare.pm0.blocked"],
             LONG,
         )
         assert not select.select([victim], [], [], 0)[0]
         del flows.pairs[0]
         assert flows.alive() == 1
+
+
+@pytest.mark.long
+def test_a_stray_syn_does_not_unblock_a_stream_that_was_taken_over(lab):
+    start(lab, redundant([IDS]))
+    with Connections(lab, SERVER, 1) as flows:
+        ((bad, _),) = flows.pairs
+        header = IP(src=CLIENT, dst=SERVER) / TCP(sport=bad.getsockname()[1], dport=PORT)
+        bad.sendall(b"evil")
+        eventually(lambda: read(lab, "core.pm0", "hits") != "0 bad")
+        bad.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR, 1)
+        bad.close()
+        lab.exec("client", "nft", f"table ip mute {{ {MUTE} }}")
+        flows.callback(lab.exec, "client", "nft", "delete table ip mute")
+        cut(lab, "core", "eth1")
+        raw = lab.socket("client", kind=socket.SOCK_RAW, protocol=socket.IPPROTO_RAW)
+        for flags, header[TCP].seq, data in (("S", 2**30, b""), ("A", 2**30 + 1, b"more")):
+            header[TCP].flags = flags
+            raw.sendto(bytes(header / data), (SERVER, 0))
+        eventually(lambda: counted(lab, "spare")["spare.pm0.blocked"] == 1)
+
+
+@pytest.mark.long
+def test_restarts_of_the_daemons_lose_no_flow(lab):
+    start(lab, redundant([WALL, NAT]))
+    with Connections(lab, SERVER, 10) as flows:
+        for name in ("core", "spare"):
+            lab.sigmgr(name, "stop")
+            flows.open(10)
+            lab.sigmgr(name, "start")
+        await_carrying(lab, "core")
+        await_step(lab)
+        eventually(lambda: len(read(lab, "spare.pm0", "connections").splitlines()) == 30, LONG)
+        cut(lab, "core")
+        assert flows.alive() == 30
 
 
 @pytest.mark.long
