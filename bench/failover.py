@@ -43,13 +43,13 @@ INSTANCE = """vrrp_instance {nic} {{
 """
 
 
-def outage(lab, node, address):
+def outage(lab, node, address, nics=NICS):
     """Cuts the node under steady echoes, and returns the longest pause between two, in ms."""
     state = record.load(lab.name)
     client, server = (lab.socket(each, kind=socket.SOCK_DGRAM) for each in ("client", "server"))
     server.bind((address, 0))
     cut = threading.Timer(
-        random.uniform(0.05, 0.1), network.set_cut, (state, state.node(node), NICS, True)
+        random.uniform(0.05, 0.1), network.set_cut, (state, state.node(node), nics, True)
     )
     arrivals, deadline = [], time.perf_counter() + 10
     with client, server:
@@ -67,7 +67,7 @@ def outage(lab, node, address):
             if not (ended or cut.is_alive()):
                 ended = time.perf_counter() + 0.02
             time.sleep(GAP)
-    network.set_cut(state, state.node(node), NICS, False)
+    network.set_cut(state, state.node(node), nics, False)
     return 1000 * max(later - earlier for earlier, later in itertools.pairwise(arrivals))
 
 

@@ -31,6 +31,17 @@ edge = { address = "127.0.0.1", in = "eth0 10.0.0.2", out = "eth1 10.1.0.1" }
 wall = { on = "edge", type = "Firewall", rules = "udp dst port 8" }
 slow = { on = "edge", type = "Shaper", config = "DELAY 5ms" }
 """
+PAIR = """service = "pair"
+[platform.edge]
+address = "127.0.0.1"
+in = { nic = "eth0", address = "10.0.0.2", floating = "10.0.0.9" }
+out = { nic = "eth1", address = "10.1.0.1", announce = "10.0.0.0/24" }
+[platform.absent]
+address = "127.0.0.2"
+in = "eth0 10.0.0.3"
+out = "eth1 10.1.0.3"
+standby-for = "edge"
+"""
 BORDER = """service = "far"
 [platform.edge]
 address = "127.0.0.1"
@@ -122,3 +133,26 @@ def test_wireguard_outlives_the_unit_until_a_flush(host):
             assert carrier()[1] != pids
         host.run("sigmgr stop --flush")
         wait_until(lambda: carrier() == ([], []), 20)
+
+
+@pytest.mark.long
+def test_keepalived_and_bird_outlive_the_unit_until_a_flush(host):
+    def speakers():
+        return host.run("pidof keepalived bird", check=False).split()
+
+    def floats():
+        return "10.0.0.9" in host.run("ip address")
+
+    keys = r"bgp-as = 64512\nbgp-neighbours = eth1/10.1.0.2/64513"
+    with Rig(1, start=False) as rig, host.booted(rig.head):
+        host.run(f"{JOINING} sed -i '/^.flowstream.$/a {keys}' /etc/sigmgr.conf")
+        host.run("touch /run/online; systemctl start sigmgr")
+        host.run(f"svcmgrd apply - <<'END'\n{PAIR}END")
+        wait_until(floats, 20)
+        before = speakers()
+        assert len(before) == 3, host.log()
+        for verb in ("reload", "restart", "stop", "start"):
+            host.run(f"systemctl {verb} sigmgr")
+            assert speakers() == before and floats()
+        host.run("sigmgr stop --flush")
+        wait_until(lambda: not speakers() and not floats(), 20)
