@@ -30,6 +30,8 @@ FLOATING = ("10.10.1.100", "10.10.2.100")
 GAP = 0.0005
 """Seconds between two datagrams."""
 KEEPALIVED_DEFAULT_MS = 1000
+GLOBALS = "global_defs {\n  vrrp_higher_prio_send_advert true\n}\n"
+"""Without it, a master whose cable is back sends no ARP, and the traffic stays with the other."""
 INSTANCE = """vrrp_instance {nic} {{
   interface {nic}
   virtual_router_id 1
@@ -117,7 +119,7 @@ def of_keepalived(milliseconds, cuts):
                 INSTANCE.format(nic=nic, address=at, **times)
                 for nic, at in zip(NICS, FLOATING, strict=True)
             )
-            (folder / "vrrp.conf").write_text("".join(instances))
+            (folder / "vrrp.conf").write_text(GLOBALS + "".join(instances))
             files = (
                 "-f",
                 folder / "vrrp.conf",

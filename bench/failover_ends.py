@@ -36,15 +36,17 @@ def of_pair(name, nics, cuts):
 
         def has_settled():
             shown = lab.call("operator", operator.client.service, "s0", tenant="bench")
-            return not shown.cause and [e.role for e in shown.shares] == ["carrying", "standby"]
+            roles = [each.role for each in shown.shares]
+            return not shown.cause and roles == ["carrying", "standby"]
 
         found = []
         for _ in range(cuts):
             # Another heartbeat starts the probes afresh, or each cut would double the hold-down.
             for each in (DEFAULT_HEARTBEAT_MS + 1, DEFAULT_HEARTBEAT_MS):
                 operator.send(*scale.setups(replace(fpr, heartbeat_ms=each), [0]))
-            eventually(has_settled, 60)
-            time.sleep(0.6)
+            for _ in range(2):  # a platform tells of its faults twice a second
+                eventually(has_settled, 60)
+                time.sleep(0.3 if found else 2)
             found.append(outage(lab, "left", scale.address_of(0), nics))
         return found
 

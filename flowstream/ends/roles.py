@@ -33,6 +33,8 @@ _HANDOVER_SECONDS = 0.5
 """A replica that leaves the path resigns for so long, which is quicker than being outranked."""
 _ANNOUNCED_AFTER = (0.0, 0.1, 1.0)
 _UPKEEP_SECONDS = 2.0
+_FIRST_SESSION_SECONDS = 10.0
+"""The replica on the path gets this long for a new interface's first BGP session."""
 
 Place = tuple[str, IpAddress]
 """A NIC, and an address on it."""
@@ -91,6 +93,7 @@ class Ends:
         self._network, self._nics = network, nics
         self._keepalived, self._bird = Keepalived(run_dir), Bird(run_dir, settings)
         self._without_bgp: set[Place] = set()
+        self._first_session_by: dict[Place, float] = {}
         self._lock = threading.Lock()
         self._held: dict[int, tuple[ServiceKey, EndShare]] = {}
         self._ends: dict[int, _End] = {}
@@ -107,6 +110,8 @@ class Ends:
             return
         if not self._is_adopting:
             self._check(key, share)
+            new = {e[:2] for e in share.announced} - {e[:2] for e in self._routes()}
+            self._first_session_by |= dict.fromkeys(new, time.monotonic() + _FIRST_SESSION_SECONDS)
         self._held[holder] = key, share
         with self._lock:
             end = self._ends.setdefault(share.topology, _End())
@@ -168,7 +173,7 @@ class Ends:
                 is_shaky = bool(heard) and not any(each.is_steady for each in heard)
                 # Alone in its stage, it has nobody to give way to.
                 end.cables[nic, own].judge(bool(heard) or not here, is_shaky)
-            end.fault = next(self._cuts(end), "")
+            end.fault = next(self._cuts(end, topology.me in topology.carrying), "")
             return Flag.CUT_OFF if end.fault and topology.siblings else Flag(0)
 
     def follow(self, group: Group) -> None:
@@ -191,13 +196,15 @@ class Ends:
             for each in end.cables.values():
                 each.close()
 
-    def _cuts(self, end: _End) -> Iterator[str]:
+    def _cuts(self, end: _End, is_on_path: bool) -> Iterator[str]:
         for each in end.cables.values():
             if each.is_silent:
                 yield f"{each.nic} is cut off: no neighbour answers on it"
             elif each.is_cut:
                 yield f"{each.nic} was cut off, and is held down"
         for nic, own in self._without_bgp:
+            if is_on_path and time.monotonic() < self._first_session_by.get((nic, own), 0):
+                continue
             if any((e.nic, e.own) == (nic, own) for share in end.shares for e in share.announced):
                 yield f"{nic} is cut off: no BGP session stands on it"
 
@@ -256,6 +263,9 @@ class Ends:
     def _ask_bird(self) -> None:
         if (places := self._bird.unheard(self._routes())) is not None:
             self._without_bgp = places
+            self._first_session_by = {
+                e: by for e, by in self._first_session_by.items() if e in places
+            }
 
     def _mend(self) -> None:
         try:
@@ -327,8 +337,7 @@ def _role(end: _End, group: Group) -> _Role | None:
     end.was_on_path = is_on_path
     silent = len(topology.siblings) - len(heard)
     if end.fault and topology.siblings:
-        has_successor = not is_on_path and (heard or _is_vouched_for(topology))
-        priority = GIVEN_UP if has_successor else LAST_RESORT
+        priority = GIVEN_UP if _has_successor(topology, heard) else LAST_RESORT
     elif is_on_path:
         priority = CARRYING - _FOR_EACH_SILENT * silent
     else:
@@ -341,12 +350,16 @@ def _role(end: _End, group: Group) -> _Role | None:
     return _Role(priority, priority == WAITING and now < end.left_at + _HANDOVER_SECONDS, answers)
 
 
-def _is_vouched_for(topology: Topology) -> bool:
-    """Whether a platform of the next stage or the one before hears both this one and a sibling."""
-    me = topology.me
+def _has_successor(topology: Topology, heard: set[str]) -> bool:
+    """Whether a replica that is cut off can give way. If all are, the first one written stays."""
+    me, places = topology.me, topology.places
     neighbours = (*topology.near(me, -1), *topology.near(me, 1))
-    linked = (each for each in neighbours if topology.is_linked(me, each))
-    return any(topology.is_linked(each, other) for each in linked for other in topology.siblings)
+    linked = [each for each in neighbours if topology.is_linked(me, each)]
+    return any(
+        not topology.states[other].flags & Flag.CUT_OFF or places[other] < places[me]
+        for other in topology.siblings
+        if other in heard or any(topology.is_linked(each, other) for each in linked)
+    )
 
 
 def _addresses(routers: Iterable[Floating]) -> list[IpAddress]:

@@ -185,6 +185,15 @@ def test_a_standby_with_a_cut_cable_takes_nothing(pair):
     assert_alive(connection)
 
 
+@pytest.mark.long
+def test_one_replica_keeps_the_addresses_when_both_are_cut_off(pair):
+    pair.connect()
+    for node in pair.platforms:
+        pair.cut(node, "lan0")
+    eventually(lambda: pair.shown().count("lan0 is cut off") > 2, PATIENCE)
+    pair.await_pair("left")
+
+
 def test_stopped_daemons_cause_no_failover(pair):
     connection, before = pair.connect(), pair.pid("left")
     events = pair.file.with_name("events")
