@@ -174,10 +174,10 @@ class Connections(contextlib.ExitStack):
             near.connect((self._address, PORT))
             self.pairs.append((near, self.enter_context(self._listener.accept()[0])))
 
-    def alive(self, seconds=LONG, data=b"x" * 1000):
+    def alive(self, seconds=LONG, data=b"x" * 1000, first=None):
         """Counts those that carry data both ways. The server begins, so no PM can adopt them."""
         poller, waiting, count = select.poll(), {}, 0
-        for near, far in self.pairs:
+        for near, far in self.pairs[:first]:
             with contextlib.suppress(OSError):
                 far.sendall(data)
                 for end in (near, far):
@@ -201,7 +201,8 @@ class Connections(contextlib.ExitStack):
 
         def work():
             while not ends.wait(0.02):
-                shortfalls.append(len(self.pairs) - self.alive())
+                count = len(self.pairs)
+                shortfalls.append(count - self.alive(first=count))
 
         thread = threading.Thread(target=work)
         thread.start()
@@ -398,6 +399,19 @@ def test_flows_that_stood_before_the_replica_was_added_are_copied(lab):
 def test_tables_of_another_form_degrade_the_service(lab):
     lab.do(setup(fpr=redundant([NAT], [("NAT", f"{POOLED}, PORTS 2000-3000")])))
     eventually(lambda: "'spare.pm0' cannot take the flows of core" in shown(lab).cause, LONG)
+
+
+@pytest.mark.long
+def test_the_doctor_finds_a_firewall_that_shuts_the_sibling_out(lab):
+    start(lab, redundant([WALL]))
+    rule = "chain c { type filter hook input priority 0; tcp dport 3780 drop; };"
+    lab.exec("core", "nft", f"table ip shut {{ {rule} }}")
+    try:
+        report = lab.sigmgr("core", "doctor", check=False)
+    finally:
+        lab.exec("core", "nft", "delete table ip shut")
+    assert report.returncode and "3780" in report.stdout
+    assert "TCP 3780" in lab.sigmgr("spare", "doctor", check=False).stdout
 
 
 def test_only_a_sibling_is_given_flows(lab):

@@ -23,7 +23,7 @@ config = 'drop bad "evil"'
 [pm.nat]
 on = "{{}}"
 type = "NAT"
-config = "{CLAIMED}"
+config = "{CLAIMED}, PORTS 20000-29999"
 """
 ROUTES = {
     "chain": CHAIN.partition("[pm.")[0] + PMS.format("edge", "core", "dc"),
@@ -53,18 +53,20 @@ def await_rest(lab, *carrying):
 @pytest.mark.parametrize(("name", "encrypt"), [("pair", False), ("chain", False), ("chain", True)])
 def test_no_connection_breaks(tmp_path, name, encrypt):
     text, stages = "encrypt = true\n" * encrypt + ROUTES[name], STAGES[name]
-    with Redundant(tmp_path, text, f"--set=flowstream.claim-addresses={CLAIMED}") as lab:
+    claims = (f"claim-addresses={CLAIMED}", "claim-ports=20000-29999")
+    with Redundant(tmp_path, text, *(f"--set=flowstream.{each}" for each in claims)) as lab:
         lab.apply()
         firsts = [each[0] for each in stages]
         await_rest(lab, *firsts)
         with Connections(lab, SERVER, 500) as flows:
 
             def fail(*what, mended=None):
-                time.sleep(0.05)
                 with flows.busy():
                     if mended:
                         lab.mend(mended)
                         await_rest(lab, *firsts)
+                    flows.open(5)
+                    time.sleep(0.05)
                     lab.cut(*what)
                     time.sleep(0.5)
                 flows.open(5)
