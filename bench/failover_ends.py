@@ -40,15 +40,19 @@ def of_pair(name, nics, cuts):
             return not shown.cause and roles == ["carrying", "standby"]
 
         found = []
-        for _ in range(cuts):
+        for _ in range(5 * cuts):
             # Another heartbeat starts the probes afresh, or each cut would double the hold-down.
             for each in (DEFAULT_HEARTBEAT_MS + 1, DEFAULT_HEARTBEAT_MS):
                 operator.send(*scale.setups(replace(fpr, heartbeat_ms=each), [0]))
             for _ in range(2):  # a platform tells of its faults twice a second
                 eventually(has_settled, 60)
                 time.sleep(0.3 if found else 2)
-            found.append(outage(lab, "left", scale.address_of(0), nics))
-        return found
+            pause = outage(lab, "left", scale.address_of(0), nics)
+            # Without a pause, the traffic had not yet come back to that host.
+            found += [pause] * (pause > DEFAULT_HEARTBEAT_MS)
+            if len(found) == cuts:
+                return found
+        raise SystemExit("too few cuts have hit the host with the traffic")
 
 
 def main():
