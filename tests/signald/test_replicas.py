@@ -119,6 +119,27 @@ def test_a_head_with_an_old_store_does_not_go_back_to_the_old_rules():
     assert domain["e"].kernel.active[KEY] == domain["a"].kernel.active[KEY]
 
 
+@pytest.mark.parametrize("is_updated", [False, True])
+def test_a_returning_replica_joins_only_once_it_has_dropped_the_old_generation(is_updated):
+    domain = started()
+    die(domain, "b")
+    assert domain.ask("a", setup(domain)).ok
+    deliver = domain.deliver
+    domain.deliver = lambda host, sender, message: (
+        None
+        if (host.name, type(message)) == ("b", nni.Decision)
+        else deliver(host, sender, message)
+    )
+    mend(domain)
+    domain.run(5)
+    if is_updated:
+        assert domain.ask("a", setup(domain, "icmp")).remarks[0].platform == "b"
+    assert rules(domain)["b"] == "tcp"
+    domain.deliver = deliver
+    domain.run(20)
+    assert rules(domain)["b"] == rules(domain)["a"]
+
+
 def test_a_returning_replica_that_refuses_keeps_no_other_out():
     domain = started()
     for name in "df":

@@ -12,7 +12,7 @@ from flowsig.fpr import standby
 from flowsig.nslp.model import Generation
 from flowsig.nslp.uni import Outcome, Reply
 from signald.protocol.core.state import Service, participants
-from signald.protocol.head import commit
+from signald.protocol.head import commit, survey
 from signald.protocol.head.context import HeadContext
 from signald.protocol.head.jobs import REFRESH
 
@@ -101,6 +101,8 @@ class Refresher:
         if at_head.jobs or service.record.unverified or now < at_head.refresh_at:
             return False
         if commit.BEHIND in at_head.faults.values() or not all(at_head.agreement.values()):
+            return False
+        if any(not head.peers.error(each.name) for each in survey.stale_replicas(service)):
             return False
         peers = [head.peers.peer(each) for each in participants([current], head.me.name)]
         if current.stages:

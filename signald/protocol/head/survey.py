@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from flowsig.fpr import protection, seal_size, standby
 from flowsig.fpr.share import is_wire
-from flowsig.nslp.model import Fpr, Platform, PublicKey
+from flowsig.nslp.model import Fpr, Platform, PublicKey, Stage
 from flowsig.nslp.nni import Inspect, Inspection
 from flowsig.nslp.uni import Remark
 from signald.protocol.core.events import Keyed
@@ -44,6 +44,19 @@ def remarks(result: Keyed) -> tuple[Remark, ...]:
         return tuple(Remark(name, text) for name in names[len(fpr.fpros) :])
     text = "it is left out for now, and gets the service when it can be reached"
     return tuple(Remark(name, text) for name in names if name not in loaded)
+
+
+def stale_replicas(service: Service) -> list[Platform]:
+    """Lists the replicas that were left out, and have yet to drop their earlier generation.
+
+    Such a one answers probes as if it had the flows, so it would draw traffic if it joined now.
+    """
+    current = service.record.current
+    if current is None or not current.stages:
+        return []
+    written = _names((*current.fpr.platforms, *(e.fpro.platform for e in current.fpr.standbys)))
+    absent = written - _names(current.platforms)
+    return [each for each in service.record.pending if each.name in absent]
 
 
 def leave_out(service: Service, name: str) -> bool:
@@ -155,13 +168,19 @@ class _Survey:
                 return Keyed(self._fpr, (), cause, name)
         return None
 
+    def _stages(self) -> tuple[Stage, ...]:
+        absent = {*self._failures, *_names(stale_replicas(self._service))}
+        stages = standby.stages_of(self._fpr, absent)
+        is_whole = all(each.platforms for each in stages)
+        return stages if is_whole else standby.stages_of(self._fpr, self._failures)
+
     def _result(self) -> Keyed:
         fpr, answers = self._fpr, self._answers
         unable = [n for n, e in answers.items() if not (e.abilities and e.abilities.replicates)]
         if unable and standby.needs_loading(fpr):
             cause = "upgrade it first: it cannot run active replicas, or replicas of an end"
             return Keyed(fpr, (), cause, unable[0])
-        stages = standby.stages_of(fpr, self._failures) if fpr.standbys and not unable else ()
+        stages = self._stages() if fpr.standbys and not unable else ()
         bare = (
             e.name for at, e in enumerate(fpr.platforms) if not (stages and stages[at].platforms)
         )

@@ -1,10 +1,16 @@
 """With the head dead, a promoted replica takes changes. The old head undoes none of them."""
 
+import time
+
+import pytest
+
+from flowlab.plan import CONTROL_NIC
 from flowsig.client import Client
 from flowsig.nslp import uni
 from flowsig.runtime import settings
 from tests.end_to_end.domain import LONG, UNI_PORT
 from tests.end_to_end.probes import eventually
+from tests.end_to_end.replicas.test_ends import PAIR, Redundant, assert_alive
 from tests.lab import Lab
 
 EDGE, EDGE2, DC = "192.0.2.11", "192.0.2.15", "192.0.2.13"
@@ -77,3 +83,38 @@ def test_a_promoted_replica_takes_updates_and_the_old_head_undoes_none(tmp_path)
         assert "port 25" in rules(EDGE)
         found = {(e.key, e.generation, e.coordinator.name) for e in map(shown, (EDGE, EDGE2, DC))}
         assert found == {(key, 3, "edge2")}
+
+
+@pytest.mark.long
+def test_a_pair_is_changed_without_its_standby_and_then_without_its_head(tmp_path):
+    def apply(port):
+        rules = f'rules = ["deny tcp dst port {port}", '
+        return lab.apply(text="timeout = 8\n" + lab.text.replace("rules = [", rules)).stdout
+
+    def is_active(port):
+        shown = lab.exec("operator", "svcmgrd", "--json", "service-show", "office", check=False)
+        return f"port {port}" in shown.stdout and '"degraded"' not in shown.stdout
+
+    with Redundant(tmp_path, PAIR) as lab:
+        apply(23)
+        lab.await_pair("left")
+        connection = lab.connect()
+
+        lab.cut("right", CONTROL_NIC)
+        assert "right: it is left out for now" in apply(24)
+        for _ in range(8):
+            time.sleep(0.4)
+            assert lab.floating("right") == set(), "a replica with the old rules carries traffic"
+        assert_alive(connection)
+        lab.mend("right")
+        eventually(lambda: is_active(24), LONG)
+
+        lab.cut("left")
+        eventually(lambda: lab.floating("right"), LONG)
+        lab.exec("right", "sigmgr", "promote")
+        assert "generation 3" in apply(25)
+        assert_alive(connection)
+        lab.mend("left")
+        eventually(lambda: is_active(25), LONG)
+        lab.await_pair("left")
+        assert_alive(connection)
