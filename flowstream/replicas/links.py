@@ -203,6 +203,9 @@ class Links:
         for group in (each for each in groups if each.holders):
             self._hear(group, group.sessions.values())
             if group.topology:
+                if group.topology.states[group.topology.me].flags & Flag.BEHIND:
+                    # What it has just heard may take it off the path, and then it stays behind.
+                    self._publish(group, group.topology)
                 group.topology.announce(self._own_state(group, group.topology))
                 self._publish(group, group.topology)
                 for follow in self.followers:
