@@ -176,6 +176,7 @@ def test_one_cut_cable_moves_all_addresses(pair, nic):
     eventually(lambda: f"{nic} is cut off" in pair.shown(), PATIENCE)
 
 
+@pytest.mark.long
 def test_a_standby_with_a_cut_cable_takes_nothing(pair):
     connection = pair.connect()
     pair.cut("right", "lan0")
