@@ -11,7 +11,6 @@ import subprocess
 import tempfile
 import threading
 from contextlib import closing
-from itertools import takewhile
 from pathlib import Path
 from unittest import mock
 from xml.etree import ElementTree
@@ -38,7 +37,7 @@ from tests.end_to_end.domain import (
     tenant_options,
 )
 from tests.end_to_end.probes import eventually, svcmgrd
-from tests.lab import CLIENT, FLOWLAB, SERVER
+from tests.lab import CLIENT, FLOWLAB, SERVER, flowlab
 from tests.monitoring.reference import DISSECTOR, ROOT
 
 PORTS = {"signald": 19501, "transportd": 19502, "flowstream": 19503}
@@ -364,12 +363,16 @@ def test_a_failure_is_seen_as_it_happens(lab, odd_platform):
     kinds = (json.loads(line)["kind"] for line in follower.stdout)
     assert next(kinds) == "set-up"
     lab.kill("core")
-    seen = set(takewhile("recovered".__ne__, kinds))
+    flowlab("cut", lab.name, "core", "eth0")
+    wanted, seen = {"platform-lost", "degraded", "failover"}, set()
+    while not seen >= wanted:
+        seen.add(next(kinds))
     follower.send_signal(signal.SIGINT)
     watchdog.cancel()
-    assert (follower.wait(LONG), seen) == (0, {"platform-lost", "degraded", "failover"})
+    assert (follower.wait(LONG), seen) == (0, wanted)
     answer = printed(lab, "why", "s0", "22")
-    assert answer.startswith("No rule stops it, but the service is degraded: the link from edge")
+    assert answer.startswith("No rule stops it, but the service is degraded: ")
+    assert "the link from edge to core is down" in answer
     found = checked(scrape(lab, "edge", PORTS["signald"]))
     assert value(found, "flowsig_service_degraded") == 1
     assert value(found, "flowsig_peer_up", peer="core") == 0
