@@ -374,5 +374,5 @@ def test_a_failure_is_seen_as_it_happens(lab, odd_platform):
     assert answer.startswith("No rule stops it, but the service is degraded: ")
     assert "the link from edge to core is down" in answer
     found = checked(scrape(lab, "edge", PORTS["signald"]))
-    assert value(found, "flowsig_service_degraded") == 1
+    assert value(found, "flowsig_service_degraded", service="s0") == 1
     assert value(found, "flowsig_peer_up", peer="core") == 0
