@@ -15,7 +15,7 @@ from flowstream.host.netlink import number
 from flowstream.host.network import Endpoint, IpAddress
 from flowstream.maps.array_cache import CachedMap
 from flowstream.programs import layout
-from flowstream.programs.layout import Encapsulation
+from flowstream.programs.enums import Encapsulation
 from flowstream.refcount import RefCounter
 
 _OUTER_TTL = 64

@@ -33,7 +33,7 @@ from flowstream.maps.interfaces import Path
 from flowstream.maps.pins import Pins
 from flowstream.maps.xdp_nics import XdpNics
 from flowstream.programs import layout
-from flowstream.programs.layout import Encapsulation, Listening
+from flowstream.programs.enums import Encapsulation, Listening, Stage
 from flowstream.programs.tunnels import receiving, sending
 from flowstream.wireguard import device as wireguard
 
@@ -296,7 +296,7 @@ class Nics:
 
     def _listen(self, link: Link, nic: Nic, fallback: Nic | None) -> None:
         if fallback is not None:
-            self._pins.need([layout.Stage.FROM_LOWER_NIC])
+            self._pins.need([Stage.FROM_LOWER_NIC])
         self._listeners[u32(link.index)] = layout.LISTENER.pack(
             nic=nic.number,
             listening=nic.listening if nic.listeners else Listening.TUNNELS,

@@ -22,6 +22,7 @@ from flowstream.maps import upgrade
 from flowstream.maps.conntrack import ConntrackMaps
 from flowstream.programs import ingress, layout
 from flowstream.programs import xdp as xdp_programs
+from flowstream.programs.enums import Stage
 from flowstream.programs.shared import AT_START, STAGES
 
 MAX_KEPT_PROGRAMS = 32
@@ -99,7 +100,7 @@ class Pins:
         self._maps = {table.name: folder.open(table) for table in layout.ALL}
         self._descriptors = {name: each.descriptor for name, each in self._maps.items()}
         self._uses_xdp = uses_xdp
-        self._stages: set[layout.Stage] = set()
+        self._stages: set[Stage] = set()
         self._kept: dict[tuple[Code, Hook], Program] = {}
         """The programs that `load_kept` was last asked for, the latest at the end."""
         self.need(AT_START)
@@ -109,7 +110,7 @@ class Pins:
         self.xdp_dispatcher = self._start_xdp() if uses_xdp else None
 
     def _start_xdp(self) -> Program:
-        self.need((layout.Stage.FROM_COPY, layout.Stage.PARSE))
+        self.need((Stage.FROM_COPY, Stage.PARSE))
         code = xdp.generate(xdp_programs.dispatcher().statements)
         return self.load(XDP_DISPATCHER, code, kind=Hook.XDP)
 
@@ -122,7 +123,7 @@ class Pins:
             self._dispatchers[write] = self.load(DISPATCHER, tc.generate(write().statements))
         return self._dispatchers[write]
 
-    def need(self, stages: Iterable[layout.Stage]) -> None:
+    def need(self, stages: Iterable[Stage]) -> None:
         """Loads those of the shared programs that this process has not loaded yet."""
         for stage in set(stages) - self._stages:
             code = tc.generate(STAGES[stage]().statements)

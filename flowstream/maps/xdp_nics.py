@@ -8,7 +8,7 @@ from flowsig.bpf.programs import Program
 from flowstream.host import tunnel_device, xdp
 from flowstream.host.hooks import Hooks
 from flowstream.host.network import Link, Network
-from flowstream.programs.layout import XdpEgress
+from flowstream.programs.enums import XdpEgress
 
 _ROUTES6 = Path("/proc/thread-self/net/ipv6_route")
 _FORWARDING6 = Path("/proc/sys/net/ipv6/conf", tunnel_device.DEVICE, "forwarding")

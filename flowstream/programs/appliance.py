@@ -7,6 +7,7 @@ from flowsig.pipeline import routing
 from flowsig.pm.packet import parse as packets
 from flowstream.programs import ingress, layout
 from flowstream.programs.builder import StageBuilder
+from flowstream.programs.enums import DispatchFlag
 from flowstream.programs.fragments import tracking
 
 PROBE_MAC = bytes.fromhex("02 66 73 70 72 62")
@@ -25,7 +26,7 @@ def program() -> Builder:
     start = b.variable(U64, row.start)
     packets.parse(b, b.packet, b.state.scratch_packet)
     # The appliance's own chatter is no traffic of a routed service.
-    with b.when(b.lacks(layout.DispatchFlag.IS_WIRE)):
+    with b.when(b.lacks(DispatchFlag.IS_WIRE)):
         b.goto(b.dropped, (flow.family == 0) | routing.stays_on_link(flow))
     tracking.place(b, nic)
     ingress.enter(b, start, came_by_nic=False)

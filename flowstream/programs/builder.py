@@ -11,6 +11,7 @@ from flowsig.compiler.ir.statements import Advance, FetchAdd, Handover, Label, L
 from flowsig.compiler.ir.types import PAGE_KEY, PAGE_ROWS, U8, U32, U64, Array, Int, Table
 from flowsig.compiler.ir.values import CONTEXT, Condition, Operand, Place, Row, Value
 from flowstream.programs import layout
+from flowstream.programs.enums import DispatchFlag
 
 TO_INGRESS = 1
 
@@ -41,10 +42,10 @@ class StageBuilder(Builder):
     def tail_call(self, program: Operand) -> None:
         self.emit(Handover(layout.PROGRAMS, program))
 
-    def has(self, flag: layout.DispatchFlag) -> Condition:
+    def has(self, flag: DispatchFlag) -> Condition:
         return self.state.dispatch.flags & flag != 0
 
-    def lacks(self, flag: layout.DispatchFlag) -> Condition:
+    def lacks(self, flag: DispatchFlag) -> Condition:
         return self.state.dispatch.flags & flag == 0
 
     def tick(self) -> Place:

@@ -23,8 +23,8 @@ from flowsig.pm.module import NO_RATE, Arrival, Module
 from flowsig.pm.replication import replicated
 from flowstream.programs import layout, recirculate
 from flowstream.programs.builder import StageBuilder
+from flowstream.programs.enums import Exit, Parsing, Rewriting, Stage
 from flowstream.programs.inline_table import inline_table_of, own_tables
-from flowstream.programs.layout import Exit, Parsing, Rewriting, Stage
 
 _FIRST_RESUMPTION = 1 << 12
 

@@ -12,10 +12,11 @@ from flowsig.pattern.names import TCP
 from flowsig.pipeline import routing
 from flowsig.pipeline.antispoof import confine
 from flowsig.pm.packet.parse import MAX_VLAN_TAGS
-from flowstream.programs import layout, next_hop
+from flowstream.programs import next_hop
 from flowstream.programs.builder import NOT_TAKEN, StageBuilder
+from flowstream.programs.enums import DispatchFlag, Encapsulation, Exit, Rewriting, Stage, XdpEgress
 from flowstream.programs.fragments import tracking
-from flowstream.programs.layout import MAX_PMS, PMS_A_WORD, DispatchFlag, Encapsulation, Exit, Stage
+from flowstream.programs.layout import MAX_PMS, PMS_A_WORD
 from flowstream.programs.send import count_passage, find_interface, send
 from flowstream.programs.tunnels import sending
 
@@ -59,7 +60,7 @@ def _send_like_xdp(b: StageBuilder, interface: Place, nic: Place) -> None:
     """Picks the gateway as XDP does. On a multipath route, tc's own choice would split a flow."""
     with b.when(b.has(DispatchFlag.RUNS_IN_XDP) & (nic.has_xdp != 0)) as as_usual:
         is_ip4 = b.packet.flow.family == 4
-        b.goto(as_usual, is_ip4 & (nic.has_xdp != layout.XdpEgress.BY_ANY_ROUTE))
+        b.goto(as_usual, is_ip4 & (nic.has_xdp != XdpEgress.BY_ANY_ROUTE))
         b.goto(as_usual, is_ip4 & (interface.next_hop4.family != 0))
         b.goto(as_usual, ~is_ip4 & (interface.next_hop6.family != 0))
         hop = next_hop.gateway(b, nic, as_usual)
@@ -144,7 +145,7 @@ def _refuse_size(
 def _refuse(b: StageBuilder, counter: str) -> None:
     b.count_for_service(counter)
     with b.when((b.state.rewritten != 0) & b.lacks(DispatchFlag.REWRITES)):
-        b.set(b.state.rewriting, layout.Rewriting.UNDO)
+        b.set(b.state.rewriting, Rewriting.UNDO)
         b.tail_call(Stage.REDIRECT)
         b.goto(b.dropped)
     b.tail_call(Stage.ICMP_ERROR)

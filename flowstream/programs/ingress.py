@@ -18,8 +18,8 @@ from flowsig.pm.packet import parse as packets
 from flowsig.pm.packet.parse import Unknown
 from flowstream.programs import layout, recirculate, replies
 from flowstream.programs.builder import NOT_TAKEN, StageBuilder
+from flowstream.programs.enums import DispatchFlag, Listening, Stage
 from flowstream.programs.fragments import fragment, tracking
-from flowstream.programs.layout import Listening
 from flowstream.programs.tunnels import device, receiving
 
 _SENT_TO_THIS_NIC = 0
@@ -37,12 +37,12 @@ def from_nic() -> Builder:
     with b.block() as not_taken:
         listener = find_listener(b, not_taken)
         with b.rarely(listener.listening == Listening.APPLIANCE):
-            b.tail_call(layout.Stage.FROM_APPLIANCE)
+            b.tail_call(Stage.FROM_APPLIANCE)
             b.goto(b.dropped)
         with b.rarely(listener.has_xdp != 0) as fresh:
             b.goto(fresh, b.read(BE16, recirculate.SOURCE_AT, fresh) != recirculate.SIGN)
             b.set(MARK, b.read(U32, recirculate.SOURCE_AT + BE16.size, fresh))
-            b.tail_call(layout.Stage.FROM_COPY)
+            b.tail_call(Stage.FROM_COPY)
             b.goto(b.dropped)
         if receiving.works_in_tc():
             is_plain = (LINK_CLASS == _SENT_TO_THIS_NIC) & (HAS_OUTER_TAG == 0)
@@ -51,7 +51,7 @@ def from_nic() -> Builder:
         with b.when(listener.listening != Listening.TUNNELS):
             _offer(b, listener)
         with b.rarely(listener.lower != 0):
-            b.tail_call(layout.Stage.FROM_LOWER_NIC)
+            b.tail_call(Stage.FROM_LOWER_NIC)
             b.goto(b.dropped)
         _answer_neighbours(b, listener, not_taken)
     b.finish(NOT_TAKEN)
@@ -97,7 +97,7 @@ def _offer(b: StageBuilder, listener: Place) -> None:
 
 def _answer_neighbours(b: StageBuilder, listener: Place, not_taken: Label) -> None:
     with b.when(b.lookup(layout.NICS, listener.nic, not_taken).answers_neighbours != 0):
-        b.tail_call(layout.Stage.NEIGHBOUR)
+        b.tail_call(Stage.NEIGHBOUR)
 
 
 def from_tunnel_device() -> Builder:
@@ -106,15 +106,15 @@ def from_tunnel_device() -> Builder:
     with b.block() as not_tunnelled:
         device.receive(b, not_tunnelled)
         receiving.note_unpacked_by_device(b)
-        b.tail_call(layout.Stage.FROM_TUNNEL)
+        b.tail_call(Stage.FROM_TUNNEL)
         b.goto(b.dropped)
     # Only a copy that Flowsig made itself comes here through no tunnel.
     with b.failing_as("unknown-tunnel") as unknown:
         with b.when(MARK & 1 != 0):
-            b.tail_call(layout.Stage.FROM_COPY)
+            b.tail_call(Stage.FROM_COPY)
             b.goto(unknown)
         with b.when(MARK != 0):
-            b.tail_call(layout.Stage.RESEND)
+            b.tail_call(Stage.RESEND)
             b.goto(unknown)
         fragment.send_piece(b, unknown)
     return b.end()
@@ -276,7 +276,7 @@ def enter(b: StageBuilder, start: Value, came_by_nic: bool, origin: Place | None
     state = b.state
     b.fill(state, start=start, rewritten=0, budget=recirculate.BUDGET, came_by_nic=int(came_by_nic))
     tracking.stop_unreadable(b)
-    with b.when(b.has(layout.DispatchFlag.RENUMBERS)):
+    with b.when(b.has(DispatchFlag.RENUMBERS)):
         tracking.note_origin(b)
         if origin is not None:
             with b.when(origin != 0):

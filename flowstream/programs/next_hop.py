@@ -15,6 +15,7 @@ from flowsig.compiler.ir.values import CONTEXT, Operand, Place, any_of
 from flowsig.pattern.names import UDP
 from flowstream.programs import layout
 from flowstream.programs.builder import StageBuilder
+from flowstream.programs.enums import XdpEgress
 
 FAMILIES = {4: int(AF_INET), 6: int(AF_INET6)}
 
@@ -136,7 +137,7 @@ def _ask(b: StageBuilder, route: Place, nic: Place, unknown: Label) -> Place:
 
     is_ip6 = route.family == FAMILIES[6]
     with b.block() as asked:
-        with b.when((nic.has_xdp == layout.XdpEgress.BY_OWN_ROUTES) | is_ip6):
+        with b.when((nic.has_xdp == XdpEgress.BY_OWN_ROUTES) | is_ip6):
             look_up(nic.ifindex, _AS_OUTPUT)
             b.goto(asked, (verdict != _DOES_NOT_FORWARD) | ~is_ip6)
         look_up(b.lookup(layout.NICS, layout.TUNNEL_DEVICE, unknown).ifindex, 0)

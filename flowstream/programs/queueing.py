@@ -16,7 +16,7 @@ from flowsig.compiler.ir.values import CONTEXT, MARK, PACKET_LENGTH, PRIORITY, O
 from flowsig.pm.packet import gso
 from flowstream.programs import layout, recirculate
 from flowstream.programs.builder import StageBuilder
-from flowstream.programs.layout import Exit
+from flowstream.programs.enums import Exit
 
 HORIZON_NS = 4000 * 10**9
 """The longest that fq keeps a packet. It counts microseconds in 32 bits."""

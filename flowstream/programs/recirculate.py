@@ -25,8 +25,8 @@ from flowsig.pm.packet import parse as packets
 from flowsig.pm.packet.parse import Unknown
 from flowstream.programs import layout
 from flowstream.programs.builder import TO_INGRESS, StageBuilder
+from flowstream.programs.enums import Exit, Parsing, Stage
 from flowstream.programs.fragments import tracking
-from flowstream.programs.layout import Exit, Parsing, Stage
 
 BUDGET = 1024
 """What a packet and all its copies may spend on coming back, so that a loop in a PM ends."""

@@ -10,7 +10,7 @@ from flowsig.pipeline import notices, redirect
 from flowsig.pm.packet.rewrite import Side
 from flowstream.programs import layout
 from flowstream.programs.builder import StageBuilder
-from flowstream.programs.layout import Rewriting, Stage
+from flowstream.programs.enums import Rewriting, Stage
 
 _SIDES: dict[Rewriting, Side] = {Rewriting.DESTINATION: "destination", Rewriting.SOURCE: "source"}
 

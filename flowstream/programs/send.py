@@ -6,6 +6,7 @@ from flowsig.compiler.ir.types import U64
 from flowsig.compiler.ir.values import Operand, Place
 from flowstream.programs import layout, replies
 from flowstream.programs.builder import StageBuilder
+from flowstream.programs.enums import Encapsulation
 from flowstream.programs.tunnels import sending
 
 _ODD_MIXER = 0x9E3779B97F4A7C15
@@ -59,7 +60,7 @@ def count_passage(b: StageBuilder, interface: Place) -> None:
 
 
 def send(b: StageBuilder, interface: Place, nic: Place, failed: Label) -> None:
-    with b.when(interface.encapsulation != layout.Encapsulation.NONE):
+    with b.when(interface.encapsulation != Encapsulation.NONE):
         sending.in_tc(b, interface, nic, failed)
     with b.when(interface.is_wire != 0):
         b.finish(b.call(Helper.REDIRECT, nic.ifindex, 0))

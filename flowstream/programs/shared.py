@@ -8,17 +8,15 @@ from flowstream.programs import (
     appliance,
     capture,
     egress,
-    icmp_error,
     ingress,
-    neighbour,
-    probes,
     queueing,
     recirculate,
     redirect,
     reordering,
 )
+from flowstream.programs.answers import icmp_error, neighbour, probes
+from flowstream.programs.enums import Stage
 from flowstream.programs.fragments import fragment
-from flowstream.programs.layout import Stage
 
 STAGES: dict[Stage, Callable[[], Builder]] = {
     Stage.EGRESS: egress.program,

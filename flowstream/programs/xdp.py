@@ -19,8 +19,8 @@ from flowsig.pm.packet import parse as packets
 from flowsig.pm.packet.parse import Unknown
 from flowstream.programs import capture, egress, ingress, layout, next_hop, recirculate, redirect
 from flowstream.programs.builder import NOT_TAKEN, StageBuilder
+from flowstream.programs.enums import DispatchFlag, Encapsulation, Exit, Listening, Parsing, Stage
 from flowstream.programs.fragments import tracking
-from flowstream.programs.layout import DispatchFlag, Encapsulation, Exit, Listening, Parsing, Stage
 from flowstream.programs.send import count_passage, find_interface
 from flowstream.programs.tunnels import frames, receiving, sending
 

@@ -14,7 +14,8 @@ from flowsig.bpf.programs import Program
 from flowsig.compiler.ebpf import tc
 from flowsig.nslp.platform_api import Replica
 from flowstream.maps.pins import Pins
-from flowstream.programs import layout, probes
+from flowstream.programs import layout
+from flowstream.programs.answers import probes
 from flowstream.replicas.paths import Flag, State, Topology
 from flowstream.replicas.sessions import Link, Session
 

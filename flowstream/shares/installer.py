@@ -20,7 +20,7 @@ from flowstream.maps.nics import Nics
 from flowstream.maps.pins import Pins
 from flowstream.maps.sweeping import Sweeper
 from flowstream.programs import layout
-from flowstream.programs.layout import Exit, Listening, Stage
+from flowstream.programs.enums import Exit, Listening, Stage
 from flowstream.refcount import RefCounter
 from flowstream.replicas.links import Links
 from flowstream.replication.replicator import Replicator
@@ -329,8 +329,8 @@ class Shares:
         if plan.chain.replica:
             holding = flow_state.holding_of(share, pins, self.chains.tables.folder)
             self.replicator.take(share.number, holding)
-        self.links.take(share, earlier)
         self._write_interfaces(share)
+        self.links.take(share, earlier)
         self.appliances.write(share)
 
     def _write_interfaces(self, share: InstalledShare) -> None:

@@ -23,6 +23,7 @@ from flowstream.maps import counters
 from flowstream.maps.pins import Pins
 from flowstream.maps.pm_tables import PmTables, name_for, owner_of
 from flowstream.programs import chain, layout, shared
+from flowstream.programs.enums import Stage
 from flowstream.programs.inline_table import inline_table_of, own_tables
 from flowstream.shares.id_pool import IdPool
 from flowstream.shares.share import InstalledShare
@@ -123,7 +124,7 @@ class ChainLoader:
         redirects = bool(share.plan.chain.redirecting)
         self._pins.need(shared.needed_by(share.plan.modules, makes_copies, redirects))
         if redirects and share.plan.chain.replica:
-            self._pins.need([layout.Stage.REPLICATED_REDIRECT])
+            self._pins.need([Stage.REPLICATED_REDIRECT])
         with contextlib.ExitStack() as stack:
             maps = self._open_all(share, stack)
             for hook, made in code.items():

@@ -23,7 +23,7 @@ from flowstream.maps import interfaces
 from flowstream.maps.classifier import Entry
 from flowstream.maps.tuples import Match, match_of
 from flowstream.programs import layout
-from flowstream.programs.layout import DispatchFlag
+from flowstream.programs.enums import DispatchFlag
 from flowstream.replicas.links import choice_of
 from flowstream.replicas.paths import MAX_MEMBERS
 from flowstream.replicas.sessions import Link

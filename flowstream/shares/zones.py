@@ -28,7 +28,7 @@ from flowsig.pm.module import Module
 from flowsig.text import quoted
 from flowstream.maps.conntrack import ConntrackMaps
 from flowstream.maps.pm_tables import owner_of
-from flowstream.programs.layout import DispatchFlag
+from flowstream.programs.enums import DispatchFlag
 from flowstream.shares.share import InstalledShare
 
 FULL_SECONDS = 10

@@ -14,7 +14,7 @@ from scapy.layers.inet6 import ICMPv6PacketTooBig, ICMPv6TimeExceeded, IPv6
 from scapy.packet import Raw
 
 from flowsig.nslp.model import Action, ActionKind
-from flowstream.programs.icmp_error import ANSWERS_PER_SECOND, BURST
+from flowstream.programs.answers.icmp_error import ANSWERS_PER_SECOND, BURST
 from flowstream.programs.layout import CAPTURE_CHUNKS
 from tests.flowstream.rig import Rig, address, mac, wall
 

@@ -9,7 +9,7 @@ from flowsig.middleboxes import catalogue
 from flowsig.nslp import platform_api as api
 from flowsig.pipeline import redirect
 from flowsig.pm.conntrack import tables as t
-from flowstream.programs.layout import Stage
+from flowstream.programs.enums import Stage
 from flowstream.replication.stores import Store, Stores
 from flowstream.shares import flow_state
 from tests.flowstream.rig import Rig, with_devices

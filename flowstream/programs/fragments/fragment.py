@@ -14,6 +14,7 @@ from flowsig.compiler.ir.values import CONTEXT, MARK, Place
 from flowsig.pattern.names import TCP, UDP
 from flowstream.programs import layout
 from flowstream.programs.builder import DROPPED, TO_INGRESS, StageBuilder
+from flowstream.programs.enums import Exit
 from flowstream.programs.fragments import tracking
 from flowstream.programs.send import count_passage, find_interface, send
 
@@ -52,14 +53,18 @@ def program() -> Builder:
 
 def send_piece(b: StageBuilder, failed: Label) -> None:
     note, ip = b.read(NOTE, 0, failed), b.read(h.IP4, _IP_AT, failed)
-    b.fill(b.state.dispatch, share=note.share, exit=layout.Exit.NONE)
+    b.fill(b.state.dispatch, share=note.share, exit=Exit.NONE)
     # A tunnel hashes the flow, and all pieces are to take one path.
     flow = b.packet.flow
     b.fill(flow, family=4, protocol=0)
     b.fill(flow.source, high=0, low=ip.source)
     b.fill(flow.destination, high=0, low=ip.destination)
     b.goto(failed, b.call(Helper.SKB_CHANGE_TAIL, CONTEXT, ip.length + _IP_AT, 0) != 0)
-    send(b, *find_interface(b, note.interface, failed), failed)
+    with b.block() as unsent:
+        send(b, *find_interface(b, note.interface, unsent), unsent)
+    # A probe leaves this way too, by a shared row. Its session tells of the loss.
+    b.goto(b.dropped, note.interface >> 31 != 0)
+    b.goto(failed)
 
 
 def _send_copies(b: StageBuilder, work: Place, failed: Label) -> None:

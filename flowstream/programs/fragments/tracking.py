@@ -20,6 +20,7 @@ from flowsig.pipeline.antispoof import EARLY_FRAGMENTS
 from flowsig.pm.packet.parse import Unknown
 from flowstream.programs import layout
 from flowstream.programs.builder import TO_INGRESS, StageBuilder
+from flowstream.programs.enums import Stage
 
 LIFETIME_NS = 30 * 10**9
 VLAN_ID = 0x0FFF
@@ -133,7 +134,7 @@ def stop_unreadable(b: StageBuilder) -> None:
     """Keeps an early fragment for later, and drops any other packet whose flow is unknown."""
     with b.rarely(b.packet.unknown != Unknown.NOTHING):
         with b.when(b.packet.fragment_offset != 0):
-            b.tail_call(layout.Stage.KEEP_FRAGMENT)
+            b.tail_call(Stage.KEEP_FRAGMENT)
             b.drop_as(EARLY_FRAGMENTS)
         b.drop_as("malformed")
 

@@ -15,7 +15,7 @@ from flowsig.compiler.ir.values import CONTEXT, HAS_OUTER_TAG, OUTER_TAG, Place,
 from flowsig.pipeline.routing import SEAL_TAGS
 from flowstream.programs import layout
 from flowstream.programs.builder import StageBuilder
-from flowstream.programs.layout import Encapsulation
+from flowstream.programs.enums import Encapsulation
 from flowstream.programs.tunnels import frames
 
 _TUNNEL_IS_IP6 = 1

@@ -26,7 +26,7 @@ from flowsig.compiler.ir.values import (
 from flowsig.pattern.names import UDP
 from flowstream.programs import layout
 from flowstream.programs.builder import StageBuilder
-from flowstream.programs.layout import DispatchFlag, Encapsulation, Stage
+from flowstream.programs.enums import DispatchFlag, Encapsulation, Stage
 from flowstream.programs.tunnels import frames
 from flowstream.programs.tunnels.device import failing_as_unknown, find_tunnel
 

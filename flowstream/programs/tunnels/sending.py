@@ -22,7 +22,7 @@ from flowsig.compiler.ir.values import (
 from flowsig.pattern.names import TCP, UDP
 from flowstream.programs import layout, next_hop
 from flowstream.programs.builder import StageBuilder
-from flowstream.programs.layout import Encapsulation
+from flowstream.programs.enums import Encapsulation
 from flowstream.programs.tunnels import device, frames
 
 _WIREGUARD_OVERHEAD = {4: 60, 6: 80}

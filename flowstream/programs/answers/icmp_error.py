@@ -12,7 +12,8 @@ from flowsig.compiler.ir.types import U8, U16, U64, Array, Layout
 from flowsig.compiler.ir.values import CONTEXT, Place
 from flowsig.pattern.names import ICMP, ICMP6
 from flowstream.programs.builder import StageBuilder
-from flowstream.programs.layout import NAMELESS, DispatchFlag, Parsing, Stage
+from flowstream.programs.enums import DispatchFlag, Parsing, Stage
+from flowstream.programs.layout import NAMELESS
 from flowstream.programs.send import find_interface, send
 
 ANSWERS_PER_SECOND = 1000

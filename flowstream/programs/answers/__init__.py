@@ -1,0 +1,1 @@
+"""What the platform answers itself: ICMP errors, ARP and neighbour discovery, and probes."""
