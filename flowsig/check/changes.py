@@ -47,6 +47,8 @@ def _unshared(fpr: Fpr) -> str:
         for fpro in (replica.fpro, fpro_of(fpr, replica.replaces)):
             for pm in (each for each in fpro.pms if catalogue.rewriter(each)):
                 return f"PM {pm.name} changes addresses, {cause}; use standby-for"
+            for pm in (each for each in fpro.pms if catalogue.traits(each).works_on_frames):
+                return f"PM {pm.name} works on whole frames, {cause}; use standby-for"
             for action in fpro.actions_of(ActionKind.REDIRECT):
                 return f"the redirect to {action.address} changes addresses, {cause}"
     return ""

@@ -47,11 +47,13 @@ class PmType(NamedTuple):
     has_appliance: bool = False
     """Its configuration names NICs, which must be among its tenant's."""
     may_change_family: bool = False
+    works_on_frames: bool = False
+    """It goes by Ethernet addresses or sessions, so no hash of IP addresses can divide its work."""
 
 
 TYPES = {
-    "BRAS": PmType("bras.module"),
-    "Bridge": PmType("bridge", 150),
+    "BRAS": PmType("bras.module", works_on_frames=True),
+    "Bridge": PmType("bridge", 150, works_on_frames=True),
     "Click": PmType("click", is_slow_to_compile=True, may_change_family=True),
     "EtherMirror": PmType("wire"),
     "External": PmType("external", has_appliance=True),

@@ -13,6 +13,8 @@ import pytest
 
 from bench import checking
 from flowcheck.main import main
+from flowsig.check import changes
+from flowsig.lang import survey
 from flowsig.runtime import pcap
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -150,6 +152,18 @@ def test_replicas_that_differ_are_checked_together(flowcheck):
     status, text = flowcheck("a.toml --only expect")
     assert status == 1 and text.count("in place of") == 2
     assert "with a2 in place of a and b2 in place of b" in text
+
+
+@pytest.mark.parametrize(
+    ("pm", "cause"),
+    [('"NAT"\nconfig = "10.10.2.77"', "changes addresses"), ('"Bridge"', "works on whole frames")],
+)
+def test_flows_are_not_shared_where_both_ways_would_hash_apart(flowcheck, pm, cause):
+    text = Path(__file__).parents[2].joinpath("examples/redundant-chain.toml").read_text()
+    text = text.replace("standby-for", "beside").partition('"Firewall"')[0] + pm
+    Path("a.toml").write_text(text)
+    (fpr,) = survey(Path("a.toml")).fprs
+    assert changes.refusal(fpr, None).startswith(f"PM wall {cause}, so its flows cannot be shared")
 
 
 def test_traces_share_the_state_that_they_leave(flowcheck):

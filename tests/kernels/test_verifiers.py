@@ -76,9 +76,12 @@ def _generations(rig):
     assert kinds == set(catalogue.TYPES)
 
 
-@pytest.fixture(scope="module")
-def programs():
-    """All that a platform loads for the examples and the chains, each with its first title."""
+@pytest.fixture(scope="module", params=["usual", pytest.param("twins", marks=pytest.mark.long)])
+def programs(request):
+    """All that a platform loads for the examples and the chains, each with its first title.
+
+    The twins are the chains of several PMs for XDP, which hardly differ from those for tc.
+    """
     titles = {}
     with recorded() as loaded, Rig(1, start=False) as rig:
         head = rig.head
@@ -109,7 +112,12 @@ def programs():
             titles = dict.fromkeys(loaded, title) | titles
     named = {each: f"{titles[each]} {each[0]} {Hook(each[1]).name}" for each in loaded}
     wanted = os.environ.get("FLOWSIG_PROGRAMS", "")
-    return {each: title for each, title in named.items() if re.search(wanted, title)}
+    return {
+        each: title
+        for each, title in named.items()
+        if re.search(wanted, title)
+        and bool(re.search(r"\+.*XDP", title)) == (request.param == "twins")
+    }
 
 
 @pytest.fixture(scope="module")

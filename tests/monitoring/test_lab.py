@@ -230,7 +230,7 @@ def test_metrics(lab):
     lab.do(deletion(2))
     names = {re.sub("_count$", "", each.name) for each in sum(found.values(), core)}
     absent = {each.name for each in METRICS if each.daemon != "svcbrokerd"} - names
-    assert absent == {"flowsig_service_degraded"}
+    assert absent == {"flowsig_service_degraded", "flowsig_service_carrying"}
 
 
 def test_the_brokers_metrics(lab, folder):
@@ -376,3 +376,5 @@ def test_a_failure_is_seen_as_it_happens(lab, odd_platform):
     found = checked(scrape(lab, "edge", PORTS["signald"]))
     assert value(found, "flowsig_service_degraded", service="s0") == 1
     assert value(found, "flowsig_peer_up", peer="core") == 0
+    carrying = checked(scrape(lab, "edge", PORTS["flowstream"]))
+    assert value(carrying, "flowsig_service_carrying") == 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import subprocess
 import sys
 import urllib.request
@@ -19,7 +20,7 @@ class Member:
         self.url, peer = f"http://127.0.0.1:{23700 + number}", _peer(number)
         self.data = folder / f"etcd{number}"
         self._command = [
-            Path(sys.executable).with_name("etcd"),
+            shutil.which("etcd") or Path(sys.executable).with_name("etcd"),
             *(f"--name=m{number}", f"--data-dir={self.data}", f"--initial-cluster={cluster}"),
             *(f"--{each}-client-urls={self.url}" for each in ("listen", "advertise")),
             *(f"--{each}-peer-urls={peer}" for each in ("listen", "initial-advertise")),

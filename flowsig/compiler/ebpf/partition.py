@@ -22,6 +22,9 @@ MAX_STEPS = 200_000
 MAX_TABLES = 56
 """These three limits hold for the code between two points, which cannot be cut."""
 _FULL_AT = (7500, 37_500, MAX_TABLES)
+_MANY_REPEATS = 4000
+"""A piece whose loops add more steps gets a part of its own. Else Linux 6.12 walks what follows it
+once for each state in which the loops may end."""
 _MAX_TIMES_FULL = MAX_INSTRUCTIONS // _FULL_AT[0]
 
 PARTS = Table("fs_parts", TableKind.PROGRAMS, U32, U32, MAX_PARTS)
@@ -141,13 +144,15 @@ def _group(
     pieces: list[_Piece], costs: list[_Cost], full_at: tuple[int, int, int]
 ) -> list[list[_Piece]]:
     groups: list[list[_Piece]] = [[]]
-    total = _Cost()
+    total, was_apart = _Cost(), False
     for piece, cost in zip(pieces, costs, strict=True):
         total = total.plus(cost)
-        if groups[-1] and not _fits(total, full_at):
+        is_apart = full_at == _FULL_AT and cost.steps - cost.instructions > _MANY_REPEATS
+        if groups[-1] and (is_apart or was_apart or not _fits(total, full_at)):
             groups.append([])
             total = cost
         groups[-1].append(piece)
+        was_apart = is_apart
     return groups
 
 
