@@ -160,11 +160,14 @@ def test_a_tunnel_id_counts_only_from_its_peer():
 
 
 def test_tunnels_are_plain_vxlan_on_the_port_that_was_set():
+    def is_probe(frame):
+        return VXLAN(bytes(frame[UDP].payload)).vni == 0
+
     with Rig(2, tunnel_port=8472) as rig:
         generation = rig.set_up()
         link = rig.tail.tap("eth0")
         assert rig.echoes(7)
-        (outer,) = link.heard(lambda frame: UDP in frame)
+        (outer,) = link.heard(lambda frame: UDP in frame and not is_probe(frame))
         assert (outer[IP].src, outer[IP].dst, outer[UDP].dport) == ("10.1.0.1", "10.1.0.2", 8472)
         assert bytes(outer[UDP].payload)[:8] == bytes(VXLAN(flags=8, vni=generation.tunnel_ids[0]))
 

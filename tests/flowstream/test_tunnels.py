@@ -226,7 +226,8 @@ def test_a_mark_of_congestion_reaches_the_inner_packet(rig, family):
 
 
 def test_only_what_must_takes_the_kernels_device(rig):
-    generation = rig.set_up()
+    # An open tunnel has no probes, which the device would count too.
+    generation = rig.activate(rig.prepare(msgspec.structs.replace(rig.design(), secrets=())))
     assert rig.echoes(7)
     before = [through_the_device(node) for node in rig.platforms]
     assert carries_bulk(rig, 4, 100_000)
