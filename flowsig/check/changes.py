@@ -78,15 +78,11 @@ def text_size(fpr: Fpr) -> int:
 
 def all_pms(fpr: Fpr) -> Iterator[Pm]:
     """Yields every PM of a route, those of its standbys included."""
-    return (pm for fpro in _all_fpros(fpr) for pm in fpro.pms)
-
-
-def _all_fpros(fpr: Fpr) -> tuple[Fpro, ...]:
-    return *fpr.fpros, *(each.fpro for each in fpr.standbys)
+    return (pm for fpro in fpr.all_fpros for pm in fpro.pms)
 
 
 def _patterns(fpr: Fpr) -> Iterator[tuple[str, str]]:
-    for fpro in _all_fpros(fpr):
+    for fpro in fpr.all_fpros:
         yield from ((f"the {each.kind}", each.pattern) for each in fpro.actions if each.pattern)
     yield from ((f"the expectation {each.demand}", each.pattern) for each in fpr.expectations)
 

@@ -54,7 +54,7 @@ def check_border(action: Action) -> None:
 
 def borders(fpr: Fpr) -> Iterator[tuple[Fpro, Action]]:
     """Yields each border of the route and of its standbys."""
-    for fpro in (*fpr.fpros, *(each.fpro for each in fpr.standbys)):
+    for fpro in fpr.all_fpros:
         for action in fpro.actions_of(ActionKind.TUN_BORDER):
             yield fpro, action
 

@@ -72,8 +72,7 @@ def is_wire(fpr: Fpr) -> bool:
 
 def keeps_addresses(fpr: Fpr) -> bool:
     """Whether Ethernet addresses must cross its tunnels, so that a seal goes into VLAN tags."""
-    fpros = (*fpr.fpros, *(each.fpro for each in fpr.standbys))
-    return is_wire(fpr) or any(map(_reads_addresses, fpros))
+    return is_wire(fpr) or any(map(_reads_addresses, fpr.all_fpros))
 
 
 def _claims(fpros: tuple[Fpro, ...], rewriters: traffic.Rewriters) -> tuple[Claim, ...]:

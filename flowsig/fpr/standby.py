@@ -53,7 +53,7 @@ def misfit(generation: Generation) -> str:
     fpr = generation.fpr
     if not generation.stages:
         return ""
-    names = [*(each.name for each in fpr.platforms), *(e.fpro.platform.name for e in fpr.standbys)]
+    names = [each.name for each in fpr.all_platforms]
     present = {name for stage in generation.stages for name in stage.platforms}
     fits = generation.stages == stages_of(fpr, set(names) - present)
     is_whole = all(each.platforms for each in generation.stages)
@@ -121,8 +121,7 @@ def seen_by(generation: Generation, platform: str) -> Generation:
 
 def fpro_of(fpr: Fpr, platform: str) -> Fpro:
     """Returns the FPRO of a platform of the route, or of a replica."""
-    fpros = (*fpr.fpros, *(each.fpro for each in fpr.standbys))
-    return next(each for each in fpros if each.platform.name == platform)
+    return next(each for each in fpr.all_fpros if each.platform.name == platform)
 
 
 def switched(fpr: Fpr, standby: Standby) -> Fpr:

@@ -248,7 +248,7 @@ class DataModel:
         fpr = self.fpr(name)
         if not fpr.fpros:
             raise CommandError(f"the FPR {quoted(name)} has no platform yet: use fpr-build")
-        for fpro in (*fpr.fpros, *(each.fpro for each in fpr.standbys)):
+        for fpro in fpr.all_fpros:
             for pm in fpro.pms:
                 self.check_runs(pm, self.pms.places[pm.name])
             for action in fpro.actions:

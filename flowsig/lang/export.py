@@ -117,7 +117,7 @@ def _is_of_later_version(value: object) -> bool:
 def _left_out(step: Send | Ask) -> Iterator[str]:
     if isinstance(step.request, uni.SetupRequest):
         fpr = step.request.fpr
-        for fpro in (*fpr.fpros, *(each.fpro for each in fpr.standbys)):
+        for fpro in fpr.all_fpros:
             for port in (port for pm in fpro.pms for port in pm.ports if port.config):
                 what = f"{quoted(port.config)} at the port {quoted(port.name)}"
                 yield f"# Left out, since it has no effect: {what}\n"

@@ -205,6 +205,16 @@ class Fpr(Object, frozen=True):
     def platforms(self) -> tuple[Platform, ...]:
         return tuple([fpro.platform for fpro in self.fpros])
 
+    @property
+    def all_fpros(self) -> tuple[Fpro, ...]:
+        """Those of the route, and then those of its replicas."""
+        return *self.fpros, *(each.fpro for each in self.standbys)
+
+    @property
+    def all_platforms(self) -> tuple[Platform, ...]:
+        """Those of the route, and then its replicas."""
+        return tuple([fpro.platform for fpro in self.all_fpros])
+
     def position(self, platform: str) -> int | None:
         for index, fpro in enumerate(self.fpros):
             if fpro.platform.name == platform:
@@ -329,8 +339,7 @@ class Generation(Object, frozen=True, dict=True):
         fpr = self.fpr
         if not self.stages:
             return tuple([(each.platform,) for each in fpr.fpros])
-        fpros = (*fpr.fpros, *(each.fpro for each in fpr.standbys))
-        known = {each.platform.name: each.platform for each in fpros}
+        known = {each.name: each for each in fpr.all_platforms}
         return tuple(
             tuple(known[e] for e in stage.platforms if e in known) for stage in self.stages
         )

@@ -173,9 +173,7 @@ class Shares:
                 self._echo_rows.pop(ends, None)
                 pins[layout.MORE_TUNNELS].discard(ends)
             if not link.step:
-                _drop(self.by_endpoint, link.row.endpoint, share)
-                if link.row.endpoint not in self.by_endpoint:
-                    self._paths.pop(link.row.endpoint, None)
+                self._leave(link.row.endpoint, share)
         for position, row in share.rows():
             number, endpoint = share.tunnel_ids[position], row.endpoint
             if number is not None and row.rank:
@@ -188,9 +186,7 @@ class Shares:
             self._interfaces.release(row, holder)
             for device in endpoint.devices:
                 self._nics.release(device, holder)
-            _drop(self.by_endpoint, endpoint, share)
-            if endpoint not in self.by_endpoint:
-                self._paths.pop(endpoint, None)
+            self._leave(endpoint, share)
         self.carriers.release(holder)
         pins[layout.PMS].discard(u32(holder))
         for row_key, _ in share.redirect_rows():
@@ -336,10 +332,7 @@ class Shares:
     def _write_interfaces(self, share: InstalledShare) -> None:
         pins, tunnels = self._pins, []
         for position, wanted in share.rows():
-            endpoint = wanted.endpoint
-            if endpoint not in self._paths:
-                self._paths[endpoint] = self._nics.path(endpoint)
-            row = self._interfaces.write(wanted, share.number, self._paths[endpoint])
+            row = self._write_shared(wanted, share.number)
             if (number := share.tunnel_ids[position]) is not None:
                 row = interfaces.with_tunnel(row, number, share.secrets[position])
                 tunnels.append(
@@ -354,13 +347,21 @@ class Shares:
         for link in share.links:
             self._write_echo(link.for_probes, share.number)
 
+    def _write_shared(self, wanted: interfaces.InterfaceRow, holder: int) -> bytes:
+        if wanted.endpoint not in self._paths:
+            self._paths[wanted.endpoint] = self._nics.path(wanted.endpoint)
+        return self._interfaces.write(wanted, holder, self._paths[wanted.endpoint])
+
+    def _leave(self, endpoint: Endpoint, share: InstalledShare) -> None:
+        _drop(self.by_endpoint, endpoint, share)
+        if endpoint not in self.by_endpoint:
+            self._paths.pop(endpoint, None)
+
     def _write_echo(self, wanted: interfaces.InterfaceRow, holder: int) -> None:
         """Has the kernel answer the probes that come by this link."""
         key = interfaces.ends_key(wanted.endpoint, 0)
         self._echoes.take(key, holder)
-        if wanted.endpoint not in self._paths:
-            self._paths[wanted.endpoint] = self._nics.path(wanted.endpoint)
-        row = self._interfaces.write(wanted, holder, self._paths[wanted.endpoint])
+        row = self._write_shared(wanted, holder)
         if self._echo_rows.get(key) != row:
             way_back = layout.INTERFACE_KEY.unpack(wanted.key)
             dispatch = layout.DISPATCH.pack(**way_back, program=Stage.ECHO, exit=Exit.NONE)

@@ -83,7 +83,7 @@ def _validate_expectations(fpr: Fpr) -> None:
 
 
 def _validate_standbys(fpr: Fpr) -> None:
-    by_name("platform", (*fpr.platforms, *(each.fpro.platform for each in fpr.standbys)))
+    by_name("platform", fpr.all_platforms)
     check_ends(fpr)
     for each in fpr.standbys:
         moved = replace(standby.switched(fpr, each), standbys=())

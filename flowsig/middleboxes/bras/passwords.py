@@ -81,7 +81,7 @@ def surplus(count: int) -> str:
 
 def in_clear(fpr: Fpr) -> int:
     """Counts the passwords that `hashed` would replace."""
-    fpros = (*fpr.fpros, *(each.fpro for each in fpr.standbys))
+    fpros = fpr.all_fpros
     configs = {pm.config for fpro in fpros for pm in fpro.pms if pm.type == "BRAS"}
     return sum(_is_login(words) for config in configs for _, words in _lines(config))
 

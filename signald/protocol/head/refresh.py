@@ -81,7 +81,7 @@ class Refresher:
         """Whether a new generation would be loaded on other replicas than this one is."""
         head, fpr = self._head, current.fpr
         able, unable = set[str](), set[str]()
-        for each in (*fpr.platforms, *(each.fpro.platform for each in fpr.standbys)):
+        for each in fpr.all_platforms:
             # Asking also keeps the digests going, by which the head hears that it is back.
             is_up = each.name == head.me.name or head.peers.worth_trying(each)
             can = head.status.abilities_of(each.name)

@@ -38,7 +38,7 @@ def start(head: HeadContext, service: Service, fpr: Fpr, done: Callable[[Keyed],
 def remarks(result: Keyed) -> tuple[Remark, ...]:
     """Tells the operator of each replica that does not get the generation."""
     fpr, loaded = result.fpr, {name for each in result.stages for name in each.platforms}
-    names = (*(each.name for each in fpr.platforms), *(e.fpro.platform.name for e in fpr.standbys))
+    names = [each.name for each in fpr.all_platforms]
     if not result.stages:
         text = "it is loaded only after a failure, since not every platform can run replicas"
         return tuple(Remark(name, text) for name in names[len(fpr.fpros) :])
@@ -54,7 +54,7 @@ def stale_replicas(service: Service) -> list[Platform]:
     current = service.record.current
     if current is None or not current.stages:
         return []
-    written = _names((*current.fpr.platforms, *(e.fpro.platform for e in current.fpr.standbys)))
+    written = _names(current.fpr.all_platforms)
     absent = written - _names(current.platforms)
     return [each for each in service.record.pending if each.name in absent]
 
@@ -68,7 +68,7 @@ def leave_out(service: Service, name: str) -> bool:
     if not (job.is_refresh and current and current.stages) or current.position(name) is not None:
         return False
     wanted = {each for stage in job.stages for each in stage.platforms} - {name}
-    everyone = _names((*current.fpr.platforms, *(e.fpro.platform for e in current.fpr.standbys)))
+    everyone = _names(current.fpr.all_platforms)
     stages = standby.stages_of(current.fpr, everyone - wanted)
     is_whole = all(each.platforms for each in stages)
     if stages == job.stages or not is_whole or wanted <= _names(current.platforms):
@@ -83,7 +83,7 @@ class _Survey:
     ) -> None:
         self._head, self._service, self._fpr, self._done = head, service, fpr, done
         self._ends, self._places = protection.encrypted_ends(fpr), seal_size.to_measure(fpr)
-        self._platforms = (*fpr.platforms, *(each.fpro.platform for each in fpr.standbys))
+        self._platforms = fpr.all_platforms
         self._answers: dict[str, Inspection] = {}
         self._failures: dict[str, str] = {}
         self._views: dict[str, tuple[str, ...] | None] = {}
