@@ -1,6 +1,7 @@
 """A BRAS's passwords let subscribers in, and are neither stored nor shown."""
 
 import socket
+import time
 
 import pytest
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from flowsig.middleboxes import catalogue
 from flowsig.middleboxes.bras import passwords
 from flowsig.nslp import uni
+from signald.protocol.head.commit import DRAIN_SECONDS
 from tests.end_to_end import first_format
 from tests.end_to_end.probes import eventually
 from tests.middleboxes.subscriber import Subscriber
@@ -100,8 +102,13 @@ def test_one_that_was_stored_in_clear_works_until_an_update_hashes_it(site):
     assert site.ask(uni.SetupRequest(**NAMES, fpr=fprs[-1])).outcome is uni.Outcome.DONE
     assert logs_in(site, SECRET)
     site.ask(uni.SetupRequest(**NAMES, fpr=fprs[-1]))
-    # The earlier generation stays on record until it has drained.
-    eventually(lambda: SECRET not in stored(site), LONG)
+
+    def is_gone():
+        # The earlier generation stays on record until it has drained, which a restart begins anew.
+        time.sleep(2 * DRAIN_SECONDS)
+        return SECRET not in stored(site)
+
+    eventually(is_gone, LONG)
 
 
 @pytest.mark.parametrize(
