@@ -449,6 +449,7 @@ local OBJECTS = {
         [40] = { "term", "Term" },
         [41] = { "decided_term", "Term" },
         [42] = { "heirs", "text" },
+        [50] = { "presumed_dead", "text" },
     },
     ShareInfo = {
         [1] = { "platform", "text" },

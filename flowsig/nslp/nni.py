@@ -256,6 +256,8 @@ class Record(Object, frozen=True):
     """The term of the decision."""
     heirs: Annotated[tuple[str, ...], Tag(42, optional=True)] = ()
     """The platforms that have been replicas of its head."""
+    presumed_dead: Annotated[tuple[str, ...], Tag(50, optional=True)] = ()
+    """At the head: the replicas that an administrator has given up, until they are heard again."""
 
     @property
     def coordinator(self) -> str:

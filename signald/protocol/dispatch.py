@@ -55,6 +55,8 @@ class Dispatcher(Struct):
                 self._learn(sender, message.key, message.term)
             case nni.Digest():
                 self.digests.take(sender, message)
+                if not message.trouble:
+                    self.recovery.note_alive(sender)
             case nni.Notify():
                 self.notifier.receive(sender, message)
             # The stamp 0 asks about the platform, which may not have heard of the service yet.

@@ -50,7 +50,8 @@ def succeed(ctx: Context, service: Service, event: Succeeded) -> Phase:
     term = service.successor
     assert term is not None
     is_own = term.coordinator.name == ctx.me.name
-    service.change(term=term, head=term.coordinator, pending=(), asked=b"", unverified=is_own)
+    service.change(term=term, head=term.coordinator, unverified=is_own)
+    service.change(pending=(), asked=b"", presumed_dead=())
     _begin_afresh(ctx, service)
     if is_own:
         return Phase.IDLE

@@ -53,6 +53,9 @@ class ReplicaSchedule(schedules.Schedule):
         self.reached = Counter()
         """How often the cases that matter have come about."""
         self.idle_at, self.floors, self.terms = {}, {}, {}
+        self.answered_at = dict.fromkeys(NAMES, -SURVEY_AGE)
+        self.called_dead = set()
+        """The platforms of which an operator has said so."""
         super().__init__(seed, names=NAMES, replicating=NAMES)
         self.family = self.random.choice((FAMILIES[0], *FAMILIES))
         self.history[KEY] = []
@@ -83,11 +86,12 @@ class ReplicaSchedule(schedules.Schedule):
                 record.number,
             )
             self.reached["carries"] += "carries traffic" in reply.cause
+            self.reached["could take over"] += "could take over" in reply.cause
             if reply.outcome is Outcome.DONE and record.current:
                 self.reached["changed after a promotion"] += bool(record.term)
-                for each in record.current.members[0]:
-                    if each.name not in reply.pending:
-                        self.floors[each.name] = asked.term, record.live
+                for name in set(NAMES) - set(reply.pending):
+                    self.floors[name] = asked.term, record.live
+                self.check_heads()
 
         host.request(request, answered)
 
@@ -144,6 +148,7 @@ class ReplicaSchedule(schedules.Schedule):
 
     def promote(self, host):
         if host.node:
+            self.called_dead |= {self.record(e).coordinator for e in self.hosts.values()}
             host.request(PromoteRequest(id="p", timeout_ms=1000), lambda reply: None)
 
     def pause(self):
@@ -179,6 +184,8 @@ class ReplicaSchedule(schedules.Schedule):
     def deliver(self, host, sender, message):
         """No platform obeys a lower term than it has seen."""
         before, sent = self.record(host), len(self.sent)
+        if isinstance(message, nni.Inspection) and message.abilities and not message.cause:
+            self.answered_at[sender.name] = self.network.now
         super().deliver(host, sender, message)
         if isinstance(message, nni.Prepare | nni.Decision | nni.Abort) and message.key == KEY:
             term = (message.generation if isinstance(message, nni.Prepare) else message).term
@@ -200,27 +207,38 @@ class ReplicaSchedule(schedules.Schedule):
         if (new := record.current) and len(record.generations) > 1:
             loaded = {each.name for held in record.generations[:-1] for each in held.platforms}
             wanted = {name for each in stages_of(new.fpr) for name in each.platforms}
-            for name in (
-                wanted & loaded - {each.name for each in new.platforms} if new.stages else ()
-            ):
+            left_out = wanted & loaded - {e.name for e in new.platforms} if new.stages else set()
+            long_ago = self.network.now - SURVEY_AGE
+            alone = {e for e in left_out - self.called_dead if self.answered_at[e] < long_ago}
+            is_path = all(alone & {e.name for e in each} for each in record.generations[-2].members)
+            assert not is_path, f"{alone} could take over with the old rules"
+            for name in left_out:
                 self.reached["left out"] += 1
                 age = self.network.now - self.idle_at.get(name, self.network.now)
                 assert age < SURVEY_AGE, f"{name} carries traffic, and was left out"
 
-    def watch(self, request):
-        if not self.stores_are_whole or isinstance(request, api.List):
-            return
-        for name, host in self.hosts.items():
+    def open_heads(self):
+        for host in self.hosts.values() if self.stores_are_whole else ():
             share = host.kernel.shares.get(KEY, {}).get(host.kernel.active.get(KEY))
-            if share is None or not share.is_head:
-                continue
-            generation, record = generation_of(share.record), host.disk.records.get(KEY)
-            if not isinstance(request, api.Health | api.Inspect):
-                self.check_head(name, generation)
-            if record and record.coordinator == name:
-                self.note_path(generation, share)
+            if share and share.is_head:
+                yield host, share
 
-    def note_path(self, generation, share):
+    def watch(self, request):
+        if isinstance(request, api.Prepare | api.Activate | api.Remove):
+            self.check_heads()
+        for host, share in self.open_heads():
+            record = host.disk.records.get(KEY)
+            if record and record.coordinator == host.name:
+                self.note_path(share)
+
+    def check_heads(self):
+        for host, share in self.open_heads():
+            self.check_head(host.name, generation_of(share.record))
+
+    def holders(self, stamp):
+        return {n for n, e in self.hosts.items() if stamp in e.kernel.shares.get(KEY, ())}
+
+    def note_path(self, share):
         """A replica counts as idle while it is off the path, or the path is broken."""
         carrying = self.carrying(share)
         for name in NAMES:
@@ -232,7 +250,11 @@ class ReplicaSchedule(schedules.Schedule):
         assert stamp in self.committed, "traffic came in before the commit"
         term, floor = self.floors.get(name, (None, 0))
         is_behind = term == rank(self.record(self[name]).term) and stamp < floor
-        assert not (is_behind and self[name].node), f"{name} lacks an acknowledged change"
+        if is_behind and self[name].node:
+            # It may get the traffic at any moment, so the rest of its route must be gone.
+            holders = self.holders(stamp)
+            is_path = all(holders & {e.name for e in each} for each in generation.members)
+            assert not is_path, f"{name} lacks an acknowledged change"
         is_in_use = name == "a" and self.record(self["a"]).generation(stamp)
         if is_in_use and is_plain and self.kernels_are_whole:
             for each in generation.platforms:

@@ -96,6 +96,7 @@ def test_after_a_split_brain_the_higher_term_holds_and_events_name_the_rest():
     domain.isolate("a")
     domain["a"].clock_offset = 10**10
     assert promote(domain).ok
+    assert domain.ask("a", uni.ForgetRequest(id="f", platform="e")).ok
     for rule in ("udp", "icmp"):
         assert domain.ask("a", setup(domain, rule, "ae")).ok
     assert domain.ask("a", uni.DeleteRequest(**names())).ok

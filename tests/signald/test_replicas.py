@@ -96,6 +96,38 @@ def test_a_head_that_is_cut_off_from_everything_leaves_nobody_out():
     assert reply.platform == "e" and reply.cause.startswith("it may carry traffic")
 
 
+@pytest.mark.parametrize(("stages", "silent"), [("ae", "e"), ("ae cf", "ef")])
+def test_replicas_that_make_a_whole_path_are_left_out_only_on_an_administrators_word(
+    stages, silent
+):
+    domain = started(stages)
+    for _ in range(2):
+        domain.isolate(silent)
+        reply = domain.ask("a", setup(domain, "icmp", stages))
+        assert reply.platform == "e" and reply.cause.startswith("it could take over")
+        assert domain.ask("a", uni.ForgetRequest(id="f", platform="e")).outcome is Outcome.DONE
+        assert "e" in domain.ask("a", setup(domain, "icmp", stages)).pending
+        mend(domain)
+        domain.run(10)
+        assert domain.ask("a", setup(domain, "udp", stages)).pending == ()
+        domain.run(1)
+        assert set(rules(domain).values()) == {"udp"}
+
+
+def test_a_silent_standby_that_is_taken_out_of_a_pair_is_named_as_pending():
+    domain = started("ae")
+    die(domain, "e")
+    assert domain.ask("a", setup(domain, stages="a")).pending == ("e",)
+
+
+def test_a_reply_waits_until_a_head_that_was_left_out_has_no_path():
+    domain = started()
+    die(domain, "e")
+    assert domain.ask("a", setup(domain)).pending == ()
+    held = rules(domain)
+    assert any(held[one] == held[other] == "udp" for one, other in ("bd", "cf"))
+
+
 def test_a_head_that_is_lost_after_its_vote_is_named_as_pending():
     domain = started()
 

@@ -5,7 +5,7 @@ import pytest
 
 from flowsig.nslp.uni import Outcome
 from signald.protocol import dispatch, participant, terms
-from signald.protocol.head import commit, refresh, survey
+from signald.protocol.head import absence, commit, refresh, survey
 from signald.protocol.shares import reconciler
 from tests.signald import replica_schedules, schedules
 
@@ -86,6 +86,7 @@ def test_a_fault_put_in_on_purpose_is_caught(monkeypatch, place, name, fault, fi
 def test_replicas_end_with_the_highest_terms_generation(first):
     runs = (replica_schedules.run(seed).reached for seed in range(first, first + 60))
     cases = {"carries", "left out", "lower term", "discarded", "changed after a promotion"}
+    cases |= {"could take over"}
     assert sum(runs, Counter()).keys() == cases, "the schedules must reach every case"
 
 
@@ -100,6 +101,8 @@ def any_term(self, sender, key, term, is_current=dispatch.Dispatcher._is_current
     [
         (survey._Survey, "_ask_for_paths", lambda self: self._end(self._result()), "was left out"),
         (commit, "late", lambda *_: (), "lacks an acknowledged change"),
+        (absence, "rival", lambda *_: "", "could take over"),
+        (absence, "exposed", lambda *_, **__: set(), "lacks an acknowledged change"),
         (refresh.Refresher, "_has_other_replicas", lambda *_: False, "never settles"),
         (dispatch.Dispatcher, "_is_current", any_term, "obeyed a lower term"),
         (commit, "_outrank", lambda *_: None, "never settles"),
@@ -108,6 +111,8 @@ def any_term(self, sender, key, term, is_current=dispatch.Dispatcher._is_current
     ids=[
         "skips any replica",
         "vouches for every head",
+        "skips a pair's standby",
+        "replies while the old route is whole",
         "forgets a replica",
         "obeys any term",
         "ranks stamps above terms",

@@ -1,6 +1,6 @@
 """What a platform keeps in memory for one service, grouped by the part that owns it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -79,6 +79,8 @@ class Job(Struct):
     premises: tuple[Premise, ...] = ()
     awaited: set[str] = field(default_factory=set)
     """The platforms whose Report the reply waits for."""
+    earlier_routes: tuple[Sequence[tuple[str, ...]], ...] = ()
+    """The stages on which the service may still run with the rules from before this request."""
 
 
 class Attempt(Struct):

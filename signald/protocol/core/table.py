@@ -32,6 +32,8 @@ class ServiceTable:
         """The services that this platform heads, and that have expectations."""
         self.inherited: dict[Service, None] = {}
         """The services that this platform coordinates since a promotion."""
+        self.presuming: dict[Service, None] = {}
+        """The services that presume one of their replicas dead."""
         self._tombstones: BoundedMap[ServiceKey, Service] = BoundedMap()
         self._events: deque[tuple[Service, Event]] = deque()
         self._is_handling = False
@@ -80,6 +82,7 @@ class ServiceTable:
         has_expectations = leads and any(each.expectations for each in service.routes)
         if record.term:
             _mark(self.inherited, service, leads)
+        _mark(self.presuming, service, bool(record.presumed_dead))
         _mark(self.busy, service, is_busy)
         _mark(self.unsettled, service, is_unsettled)
         _mark(self.with_expectations, service, has_expectations)
@@ -91,6 +94,7 @@ class ServiceTable:
         elif oldest := self._tombstones.put(record.key, service, is_trivial=not record.number):
             del self.services[oldest.key]
             self.inherited.pop(oldest, None)
+            self.presuming.pop(oldest, None)
             self._erase(oldest.key)
 
 

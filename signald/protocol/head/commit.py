@@ -10,7 +10,7 @@ from signald.protocol.core import persistence
 from signald.protocol.core.environment import Environment
 from signald.protocol.core.events import Drained, Heard, Saved
 from signald.protocol.core.state import Phase, Service, other_ends, other_heads, participants
-from signald.protocol.head import repair
+from signald.protocol.head import absence, repair
 from signald.protocol.head.context import HeadContext
 
 DRAIN_SECONDS = 0.25
@@ -70,7 +70,7 @@ def late(head: HeadContext, service: Service) -> tuple[str, ...]:
     if record.current:
         # Even one that is out of reach may be letting traffic into the old generation.
         heads = {each.name for each in other_heads(record.current, me)} - service.at_head.switched
-        names = sorted(service.job.awaited | heads)
+        names = sorted(service.job.awaited | heads | absence.exposed(head, service))
     return tuple(names) if head.reconciler.in_step(service) else (me, *names)
 
 

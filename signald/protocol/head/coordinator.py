@@ -26,7 +26,7 @@ from flowsig.nslp.uni import DeleteRequest, Outcome, Remark, Reply, SetupRequest
 from signald.protocol import prepare, terms
 from signald.protocol.core import events
 from signald.protocol.core.state import NEVER, Phase, Service, participants
-from signald.protocol.head import commit, expectations, ownership, survey, tunnels
+from signald.protocol.head import absence, commit, expectations, ownership, survey, tunnels
 from signald.protocol.head.context import HeadContext
 from signald.protocol.policy import oversize
 
@@ -375,6 +375,8 @@ def take_written(head: HeadContext, service: Service, event: events.Written) -> 
         vote = prepare.against(service.attempt.generation, head.me.name, event.cause)
         return _undo(head, service, vote)
     job, is_first = service.job, not service.record.live
+    if (new := draft.current) and draft.heirs and not job.is_refresh:
+        job.earlier_routes = tuple(absence.routes(service, new.fpr))
     service.record = service.disk.saved = draft
     head.persistence.error = ""
     service.attempt, service.share.health_error = None, ""
@@ -448,7 +450,7 @@ def _linger(head: HeadContext, service: Service) -> None:
 
 def settled(head: HeadContext, service: Service) -> events.Settled | None:
     """Triggers when the reply has nothing more to wait for, here or on other platforms."""
-    waits = service.job.awaited or service.share.asking
+    waits = service.job.awaited or service.share.asking or absence.is_closing(head, service)
     return None if waits and head.env.now() < service.at_head.job_deadline else events.Settled()
 
 

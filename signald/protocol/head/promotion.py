@@ -98,6 +98,7 @@ class Promotion:
             term=term,
             decided_term=term,
             heirs=own.heirs_with(current),
+            presumed_dead=(leader,) * (leader != me),
         )
 
     def _latest(self, service: Service, records: dict[str, Record]) -> Record:

@@ -9,7 +9,7 @@ from flowsig.nslp.uni import Outcome, Remark, Reply
 from signald.protocol import terms
 from signald.protocol.core.events import Heard, Repair, TermHeard
 from signald.protocol.core.state import Phase, Service, participants
-from signald.protocol.head import recall
+from signald.protocol.head import absence, recall
 from signald.protocol.head.context import HeadContext
 from signald.protocol.head.promotion import Promotion
 from signald.protocol.policy import validation_error
@@ -66,6 +66,9 @@ class Recovery:
         """Answers a platform that recovers, or is being promoted."""
         recall.answer(self._head, head, question)
 
+    def note_alive(self, platform: Platform) -> None:
+        absence.note_alive(self._head, platform)
+
     def promote(
         self, request: uni.PromoteRequest, wait: float, respond: Callable[[Reply], None]
     ) -> None:
@@ -87,7 +90,9 @@ class Recovery:
                 continue
             if not request.as_head:
                 others = tuple(each for each in record.pending if each.name != name)
-                if len(others) < len(record.pending) and service.phase is not Phase.WRITING:
+                if record.coordinator != head.me.name or service.phase is Phase.WRITING:
+                    continue
+                if absence.presume_dead(service, name) or len(others) < len(record.pending):
                     count += 1
                     service.change(pending=others)
                     head.table.post(service, Repair())

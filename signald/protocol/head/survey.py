@@ -12,6 +12,7 @@ from flowsig.nslp.nni import Inspect, Inspection
 from flowsig.nslp.uni import Remark
 from signald.protocol.core.events import Keyed
 from signald.protocol.core.state import Service
+from signald.protocol.head import absence
 from signald.protocol.head.context import HeadContext
 
 REPLICA_WAIT = 2.0
@@ -186,6 +187,12 @@ class _Survey:
         )
         if refusal := self._refusal(set(bare)):
             return refusal
+        if name := absence.rival(self._service, fpr, self._failures):
+            cause = (
+                f"it could take over with the old rules: {self._failures[name]}; "
+                f"if it is dead, run `sigmgr forget {name}` on {self._head.me.name}"
+            )
+            return Keyed(fpr, (), cause, name)
         names = [n for each in stages for n in each.platforms] or [e.name for e in fpr.platforms]
         keys = tuple(_key(answers[e.platform], e) for e in self._ends if e.platform in names)
         mtus: dict[seal_size.Place, int] = {}

@@ -87,9 +87,10 @@ def test_a_promoted_replica_takes_updates_and_the_old_head_undoes_none(tmp_path)
 
 @pytest.mark.long
 def test_a_pair_is_changed_without_its_standby_and_then_without_its_head(tmp_path):
-    def apply(port):
+    def apply(port, **more):
         rules = f'rules = ["deny tcp dst port {port}", '
-        return lab.apply(text="timeout = 8\n" + lab.text.replace("rules = [", rules)).stdout
+        done = lab.apply(text="timeout = 8\n" + lab.text.replace("rules = [", rules), **more)
+        return done.stdout + done.stderr
 
     def is_active(port):
         shown = lab.exec("operator", "svcmgrd", "--json", "service-show", "office", check=False)
@@ -101,6 +102,8 @@ def test_a_pair_is_changed_without_its_standby_and_then_without_its_head(tmp_pat
         connection = lab.connect()
 
         lab.cut("right", CONTROL_NIC)
+        assert "it could take over with the old rules" in apply(24, check=False)
+        lab.exec("left", "sigmgr", "forget", "right")
         assert "right: it is left out for now" in apply(24)
         for _ in range(8):
             time.sleep(0.4)
