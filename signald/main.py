@@ -24,7 +24,8 @@ from signald.service import ServiceMachine
 from signald.uni.audit import Auditor
 from signald.uni.server import UniServer
 
-MAX_WARM_UP = 20.0
+MAX_WARM_UP, MAX_LOADING = 20.0, 5.0
+"""Seconds that the start waits for the other daemons, and then for the stored services."""
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +89,7 @@ async def serve(process: daemon.Daemon) -> None:
 async def _warm_up(
     node: SignallingNode, env: DaemonEnvironment, resourced: Resourced, is_starting: bool
 ) -> None:
-    """Waits for the other two daemons, or a request just after `sigmgr start` would be refused."""
+    """Waits until a request or a packet just after `sigmgr start` would be served."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(MAX_WARM_UP):
             await env.link.registered.wait()
@@ -97,6 +98,11 @@ async def _warm_up(
                 await asyncio.sleep(0.005)
     if node.reconciler.platform_error:
         log.warning("%s", node.reconciler.platform_error)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(MAX_LOADING):
+            for service in list(node.table.services.values()):
+                while service.share.asking:
+                    await asyncio.sleep(0.005)
 
 
 async def _run_periodic(server: UniServer, credentials: tls.Credentials | None) -> None:

@@ -51,6 +51,16 @@ def test_nothing_forbidden_passes_through_a_reboot_and_a_new_nic(lab):
     eventually(lambda: not lab.exec("edge", "nft", "list", "tables").stdout)
 
 
+def test_the_stored_services_forward_when_the_start_returns(lab):
+    # So many rules take a while to compile.
+    rules = "".join(f"deny udp dst port {n}, " for n in range(7000, 12000, 3)) + "allow all"
+    lab.do(setup(0, route(names=("edge",), admits=TAKEN, pms={"edge": [("Firewall", rules)]})))
+    lab.sigmgr("edge", "stop", "--flush")
+    lab.sigmgr("edge", "start")
+    assert passes(lab, 69) and not passes(lab, 7000)
+    lab.do(deletion())
+
+
 def test_a_service_that_cannot_be_loaded_holds_back_its_own_traffic_and_no_other(lab):
     lab.do(
         setup(0, route(names=("edge",), admits=TAKEN, pms={"edge": [("Firewall", "udp port 69")]}))
