@@ -2,13 +2,15 @@
 
     sudo .venv/bin/python -m bench.failover
 
-The peer is the same two hosts as plain routers, with a VRRP address on each side.
+The peer is the same two hosts as routers, with a VRRP address on each side, a stateful firewall of
+nftables, and Debian's conntrackd.
 """
 
 import argparse
 import contextlib
 import itertools
 import random
+import shutil
 import socket
 import statistics
 import subprocess
@@ -19,6 +21,7 @@ from msgspec.structs import replace
 
 from bench import common, scale
 from bench.baseline import CLIENTS, SERVERS
+from bench.replication import start_conntrackd
 from flowlab import kernel, network, record
 from flowsig.nslp.model import DEFAULT_HEARTBEAT_MS
 from tests.end_to_end.probes import EXAMPLES, eventually, pings
@@ -113,6 +116,7 @@ def of_keepalived(milliseconds, cuts):
             lab.call(
                 node, kernel.ip, [f"route replace {a} via {b} dev {c} onlink" for a, b, c in routes]
             )
+        start_conntrackd(lab, dict(zip(PAIR, ("192.0.2.12", "192.0.2.14"), strict=True)))
         for node, priority in zip(PAIR, (200, 199), strict=True):
             folder, times = lab.folder(node), {"seconds": milliseconds / 1000, "priority": priority}
             instances = (
@@ -147,6 +151,8 @@ def main():
     parser.add_argument("--services", type=int, default=1000)
     parser.add_argument("--slow-cuts", type=int, default=20, help="at keepalived's default")
     options = parser.parse_args()
+    if not shutil.which("conntrackd"):
+        raise SystemExit("the peer needs Debian's conntrackd")
     common.describe_machine()
     print("The longest pause of a stream of echoes: median, and range")
 

@@ -1,4 +1,4 @@
-"""How long traffic stops when a pair's host or one of its cables is cut, beside keepalived alone.
+"""How long traffic stops when a pair's host or one of its cables is cut, beside keepalived.
 
 sudo .venv/bin/python -m bench.failover_ends
 """
@@ -69,7 +69,7 @@ def main():
         spread = f"({min(found):.0f} to {max(found):.0f})"
         common.show(label, f"{median:7.1f} ms {spread}, {median / statistics.median(theirs):.2f}")
 
-    show("keepalived alone", theirs)
+    show("keepalived and conntrackd", theirs)
     for label, name, nics in map(CASES.get, options.cases):
         show(label, of_pair(name, nics, options.cuts))
 

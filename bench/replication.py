@@ -133,15 +133,19 @@ def _arrival(label, send, count):
     common.show(label, figure)
 
 
+def start_conntrackd(lab, addresses):
+    """Gives two nodes, with these control addresses, a stateful firewall and its replication."""
+    for (node, own), other in zip(addresses.items(), reversed(addresses.values()), strict=True):
+        lab.exec(node, "nft", _RULES)
+        path = lab.folder(node) / "conntrackd.conf"
+        path.write_text(_CONNTRACKD.format(own=own, other=other, folder=path.parent))
+        lab.popen(node, "conntrackd", "-C", path, stdout=subprocess.DEVNULL)
+        eventually(path.with_suffix(".ctl").exists)
+
+
 def _beside_conntrackd():
     with Domain("--no-daemons", platforms=tuple(PLATFORMS)) as lab:
-        for node, other in (("edge", "core"), ("core", "edge")):
-            lab.exec(node, "nft", _RULES)
-            path, own = lab.folder(node) / "conntrackd.conf", PLATFORMS[node].address
-            given = {"own": own, "other": PLATFORMS[other].address, "folder": path.parent}
-            path.write_text(_CONNTRACKD.format(**given))
-            lab.popen(node, "conntrackd", "-C", path, stdout=subprocess.DEVNULL)
-            eventually(path.with_suffix(".ctl").exists)
+        start_conntrackd(lab, {each: PLATFORMS[each].address for each in ("edge", "core")})
         lab.call("edge", Path("/proc/sys/net/ipv4/ip_forward").write_text, "1")
         lab.exec(
             "edge", "ip", "route", "replace", SERVER, "via", "10.10.1.1", "dev", "eth1", "onlink"

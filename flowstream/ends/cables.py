@@ -44,7 +44,7 @@ class Cable:
         self._port: _Port | None = None
         self._gateways: list[IpAddress] = []
         self._neighbours: dict[IpAddress, None] = {}
-        self._misses = (MISSES + 1) * is_cut
+        self._misses = MISSES * is_cut
         self._due = self._mended_at = 0.0
 
     def learn(self, gateways: list[IpAddress], neighbours: list[IpAddress]) -> None:
@@ -73,7 +73,7 @@ class Cable:
     @property
     def is_silent(self) -> bool:
         """If it is not, a cable that counts as cut is only held down."""
-        return self._misses > MISSES
+        return self._misses >= MISSES
 
     def announce(self, address: IpAddress) -> None:
         """Tells the neighbours that the address is now at this NIC."""

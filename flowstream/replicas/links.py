@@ -58,6 +58,15 @@ def choice_of(topology: int, step: int) -> int:
     return topology + (step > 0)
 
 
+def _next_beat(began: float, heartbeat: float) -> float:
+    """Beats fall on the wall clock's multiples of the heartbeat, and at least half of one apart.
+
+    Both neighbours of a dead host must find it. Where their clocks agree, they so do at once.
+    """
+    earliest = began + heartbeat / 2
+    return earliest + (time.monotonic() - time.time() - earliest) % heartbeat
+
+
 def _key(number: int) -> bytes:
     return number.to_bytes(8, "little")
 
@@ -192,7 +201,7 @@ class Links:
                     log.exception("the tunnels could not be probed")
                     self._changed.wait(SLOW_HEARTBEAT)
                 for group in due:
-                    group.due = max(group.due + group.heartbeat, now + group.heartbeat / 2)
+                    group.due = _next_beat(now, group.heartbeat)
                 wanted = (each.due - time.monotonic() for each in self._groups.values())
                 self._changed.wait(min([SLOW_HEARTBEAT, *wanted]))
 

@@ -6,7 +6,6 @@ With `-s` it prints the steps that each takes. FLOWSIG_PROGRAMS=REGEX chooses so
 import marshal
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
@@ -120,26 +119,15 @@ def programs(request):
     }
 
 
-@pytest.fixture(scope="module")
-def steps(programs, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("verifiers")
-    (folder / "programs").write_bytes(marshal.dumps(list(programs)))
-
-    def load_under(kernel):
-        command = (
-            f"PYTHONPATH=. python -S tests/kernels/recording.py {folder}/programs {folder}/{kernel}"
-        )
-        status, output = guest.run(kernel, command, folder, counts_time=False)
-        assert status == 0, output
-        return marshal.loads((folder / kernel).read_bytes())
-
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(guest.KERNELS, pool.map(load_under, guest.KERNELS), strict=True))
-
-
-@pytest.mark.parametrize("kernel", guest.KERNELS)
-def test_every_program_takes_under_half_the_limit(programs, steps, kernel):
-    found = list(zip(programs.items(), steps[kernel], strict=True))
+@pytest.mark.parametrize("kernel", ["6.1", pytest.param("6.12", marks=pytest.mark.long)])
+def test_every_program_takes_under_half_the_limit(programs, kernel, tmp_path):
+    (tmp_path / "programs").write_bytes(marshal.dumps(list(programs)))
+    command = f"python -S tests/kernels/recording.py {tmp_path}/programs {tmp_path}/steps"
+    status, output = guest.run(kernel, f"PYTHONPATH=. {command}", tmp_path, counts_time=False)
+    assert status == 0, output
+    found = list(
+        zip(programs.items(), marshal.loads((tmp_path / "steps").read_bytes()), strict=True)
+    )
     for (program, title), each in found:
         print(f"{kernel} {title}: {len(program[2]) // 8} instructions, steps: {each}")
     assert found

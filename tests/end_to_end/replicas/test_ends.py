@@ -40,8 +40,8 @@ standby-for = "left"
 
 
 class Redundant(Lab):
-    def __init__(self, folder, text, *options):
-        self.file, self.text = folder / "service.toml", CALM + text
+    def __init__(self, folder, text, *options, heartbeat=CALM):
+        self.file, self.text = folder / "service.toml", heartbeat + text
         self.file.write_text(self.text)
         super().__init__(self.file, *options)
 
