@@ -382,6 +382,7 @@ local OBJECTS = {
         [11] = { "keys", "PublicKey" },
         [12] = { "stages", "Stage" },
         [40] = { "term", "Term" },
+        [50] = { "moves", "Move" },
     },
     Premise = {
         [1] = { "platform", "text" },
@@ -417,6 +418,7 @@ local OBJECTS = {
         [2] = { "encrypts", "flag" },
         [3] = { "keys", "text" },
         [4] = { "replicates", "flag" },
+        [50] = { "moves_flows", "flag" },
     },
     Outlet = {
         [1] = { "nic", "text" },
@@ -490,6 +492,12 @@ local OBJECTS = {
         [1] = { "platforms", "text" },
         [2] = { "active", "number" },
     },
+    Move = {
+        [1] = { "id", "number" },
+        [2] = { "type", "text" },
+        [3] = { "sources", "Site" },
+        [4] = { "targets", "Site" },
+    },
     Handover = {
         [1] = { "term", "number" },
         [2] = { "coordinator", "text" },
@@ -544,6 +552,11 @@ local OBJECTS = {
         [16] = { "peer_key", "text" },
         [17] = { "peer_port", "number" },
         [30] = { "prefix", "text" },
+    },
+    Site = {
+        [1] = { "platform", "text" },
+        [2] = { "address", "text" },
+        [3] = { "pm", "text" },
     },
 }
 -- End of the tables.

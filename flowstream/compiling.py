@@ -75,7 +75,7 @@ class Compiler:
     def _compile(self, share: api.Share) -> Plan:
         plan = plan_of(share.fpro, () if share.is_head else share.admitted, share.wire)
         if (plane := self._controller.plane) and plane.shares.replicator.is_on:
-            plan = flow_state.with_notices(plan, share.stages, share.fpro.platform.name)
+            plan = flow_state.with_notices(plan, share)
         loader.compiled(plan.chain, Hook.TC)
         if all(interface.nic in self._xdp_nics for interface in plan.interfaces):
             with contextlib.suppress(xdp.Unsupported, BudgetError):

@@ -30,7 +30,7 @@ from flowstream.maps import antispoof, counters
 from flowstream.maps.nics import OWN_DEVICES
 from flowstream.maps.pins import PinFolder
 from flowstream.programs import layout
-from flowstream.shares import premises
+from flowstream.shares import premises, transfers
 from flowstream.shares.claims import ClaimPool
 from flowstream.shares.share import InstalledShare
 from flowstream.wireguard import device as wireguard_device
@@ -155,7 +155,8 @@ class Controller:
         if self._plane is None:
             # After a flush, only a new share brings anything back into the kernel.
             if isinstance(request, api.List | api.Health | api.Remove | api.Guard):
-                return Reply(True, instance="flushed", seals=True, encrypts=True, replicates=True)
+                can = Reply(True, instance="flushed", seals=True, encrypts=True, replicates=True)
+                return msgspec.structs.replace(can, moves_flows=self._settings.replication)
             if not isinstance(request, api.Prepare | api.Keys):
                 raise _absent(request.key, request.stamp)
             self._plane = self._start()
@@ -238,12 +239,16 @@ class Controller:
             plane.shares.activate(share)
         causes = inspection.hindrances_to_xdp(plane, share)
         notes = (f"it runs in tc, not in XDP: {each}" for each in causes)
-        return Reply(True, notes=(*share.notes, *notes))
+        lost = transfers.faults(plane.shares.replicator, share)
+        return Reply(True, notes=(*share.notes, *notes, *lost))
 
     def _awaited_handshake(self, plane: DataPlane, share: InstalledShare) -> str:
-        """Says which handshake a new share waits for, and refuses it once its time is up."""
+        """Says which handshake or flows a new share waits for. It is refused once time is up."""
         deadline = self._handshake_deadlines.pop(share.number, None)
-        if deadline is None or not (cause := plane.shares.carriers.awaited(share.number)):
+        if deadline is None:
+            return ""
+        cause = plane.shares.carriers.awaited(share.number)
+        if not (cause := cause or transfers.awaited(plane.shares.replicator, share)):
             return ""
         if time.monotonic() > deadline:
             plane.shares.remove(share)
@@ -260,6 +265,7 @@ class Controller:
             seals=True,
             encrypts=True,
             replicates=True,
+            moves_flows=plane.shares.replicator.is_on,
             paths=plane.shares.links.paths(),
             keys=plane.shares.carriers.answer(api.Keys()),
         )

@@ -6,7 +6,7 @@ from ipaddress import ip_address
 from itertools import islice
 
 from flowsig import pattern
-from flowsig.fpr import protection, traffic
+from flowsig.fpr import moves, protection, traffic
 from flowsig.fpr.actions import INNER_TUNNELS
 from flowsig.fpr.standby import MAX_MIXTURES, fpro_of, mixtures, switched
 from flowsig.middleboxes import catalogue
@@ -58,14 +58,21 @@ def losses(fpr: Fpr, current: Fpr | None) -> Iterator[str]:
     """Which standing connections end if this FPR replaces the current one."""
     if current is None:
         return
-    wanted = {(fpro.platform.name, pm.name, pm.type): pm for fpro in fpr.fpros for pm in fpro.pms}
+    redirecting = {fpro.platform.name: fpro for fpro in fpr.all_fpros}
+    wanted = {(e.platform.name, pm.name, pm.type): pm for e in fpr.all_fpros for pm in e.pms}
+    for before, after in moves.moved(current, fpr):
+        target, arrived = next(iter(after.items()))
+        for platform, pm in before.items():
+            wanted[platform, pm.name, pm.type] = arrived
+            if pm is moves.REDIRECTS:
+                redirecting[platform] = fpro_of(fpr, target)
     for fpro in current.fpros:
         for pm in fpro.pms:
             heir = wanted.get((fpro.platform.name, pm.name, pm.type))
             if heir != pm:
                 yield from (f"PM {pm.name}: {each}" for each in catalogue.losses(pm, heir))
-        position = fpr.position(fpro.platform.name)
-        kept = () if position is None else fpr.fpros[position].actions_of(ActionKind.REDIRECT)
+        now = redirecting.get(fpro.platform.name)
+        kept = now.actions_of(ActionKind.REDIRECT) if now else ()
         for action in fpro.actions_of(ActionKind.REDIRECT):
             if _effect(action) not in map(_effect, kept):
                 yield f"connections that {fpro.platform.name} redirects to {action.address} end"

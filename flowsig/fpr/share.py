@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 
-from flowsig.fpr import protection, standby, traffic
+from flowsig.fpr import moves, protection, standby, traffic
 from flowsig.fpr.actions import ACTIONS
 from flowsig.nslp.model import Action, ActionKind, Direction, Fpr, Fpro, Generation, Pm
 from flowsig.nslp.platform_api import (
@@ -14,6 +14,7 @@ from flowsig.nslp.platform_api import (
     Replica,
     Share,
     Sibling,
+    Transfer,
     Tunnel,
 )
 
@@ -151,6 +152,15 @@ def _siblings(fpr: Fpr, position: int) -> Iterator[Sibling]:
                 yield Sibling(near.name, other.platform.name, far.address)
 
 
+def _transfers(generation: Generation, fpro: Fpro) -> Iterator[Transfer]:
+    for move in generation.moves:
+        held = {(fpro.platform.name, pm.name) for pm in moves.owners(fpro) if pm.type == move.type}
+        for near, far in ((move.sources, move.targets), (move.targets, move.sources)):
+            for own in (each for each in near if (each.platform, each.pm) in held):
+                me, *peers = (Replica(each.platform, each.address, True) for each in (own, *far))
+                yield Transfer(move.id, own.pm, move.type, near is move.sources, me, tuple(peers))
+
+
 def topology_of(generation: Generation) -> int:
     """Hashes all that decides which path is whole. Every platform of the route gets the same."""
     fpr = generation.fpr
@@ -225,4 +235,5 @@ def share_of(
         heartbeat_ms=generation.fpr.heartbeat_ms if generation.stages else 0,
         topology=topology_of(generation) if generation.stages else 0,
         siblings=tuple(_siblings(generation.fpr, position)) if generation.stages else (),
+        transfers=tuple(_transfers(generation, fpro)),
     )

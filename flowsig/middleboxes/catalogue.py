@@ -22,6 +22,7 @@ from flowsig.pm import handlers
 from flowsig.pm.arguments import Arguments
 from flowsig.pm.module import Module
 from flowsig.pm.module import PmError as PmError
+from flowsig.pm.replication import replicated
 from flowsig.text import comma_hint, quoted, suggestion
 
 
@@ -184,7 +185,15 @@ def losses(pm: Pm, heir: Pm | None) -> Iterator[str]:
         if heir is not None:
             yield from configure(heir).losses(earlier)
         elif earlier.persistent_tables or earlier.connections is not None:
-            yield "it is removed, renamed or moved, so connections that depend on its state end"
+            yield "it is removed or renamed, so connections that depend on its state end"
+
+
+def has_flow_state(pm: Pm) -> bool:
+    """Whether the PM has tables that go with it to a replica, or to another platform."""
+    try:
+        return bool(replicated(configure(pm)))
+    except PmError:
+        return False
 
 
 def describe(pm: Pm) -> list[str]:

@@ -277,6 +277,24 @@ class Stage(Object, frozen=True):
     """So many of the first share the flows. The others are standbys."""
 
 
+class Site(Object, frozen=True):
+    """A PM on one platform, with that platform's control address."""
+
+    platform: Annotated[str, Tag(1)]
+    address: Annotated[str, Tag(2)]
+    pm: Annotated[str, Tag(3)]
+
+
+class Move(Object, frozen=True):
+    """The way of a PM's flow state from one generation's platforms to the next one's."""
+
+    id: Annotated[int, Tag(1)]
+    type: Annotated[str, Tag(2)]
+    """The PM's type, or `redirect`."""
+    sources: Annotated[tuple[Site, ...], Tag(3)] = ()
+    targets: Annotated[tuple[Site, ...], Tag(4)] = ()
+
+
 class Handover(Object, frozen=True):
     """The last decision of a term that a later term has taken over."""
 
@@ -327,6 +345,8 @@ class Generation(Object, frozen=True, dict=True):
     """One for each FPRO, if replicas have it loaded. A replica that was out of reach is in none."""
     term: Annotated[Term | None, Tag(40)] = None
     """The term in which it was made, if that is not 0."""
+    moves: Annotated[tuple[Move, ...], Tag(50, optional=True)] = ()
+    """Its PMs that are about to leave their platforms, or have just come to them."""
 
     @property
     def coordinator(self) -> str:

@@ -135,6 +135,8 @@ class Abilities(Object, frozen=True):
     """Its current public keys. A generation that has another is due for renewal."""
     replicates: Annotated[bool, Tag(4, optional=True)] = False
     """It takes a generation that has stages."""
+    moves_flows: Annotated[bool, Tag(50, optional=True)] = False
+    """It heeds a generation's moves."""
 
 
 class Digest(Object, frozen=True):

@@ -67,6 +67,18 @@ class Sibling(msgspec.Struct, frozen=True):
     address: str
 
 
+class Transfer(msgspec.Struct, frozen=True):
+    """This platform's part in moving a PM's flow state to other platforms, or from them."""
+
+    id: int
+    pm: str
+    type: str
+    """The PM's type, or `redirect` for the platform's redirects."""
+    is_source: bool
+    me: Replica
+    peers: tuple[Replica, ...]
+
+
 class Claim(msgspec.Struct, frozen=True):
     """An address that a PM of the route stands for, at the interfaces on that side of it."""
 
@@ -111,6 +123,8 @@ class Share(msgspec.Struct, frozen=True):
     """With `stages`: an even number that all services with the same replicas and links have."""
     siblings: tuple[Sibling, ...] = ()
     """With `stages`, at an end. It also has the replicas that lack this generation."""
+    transfers: tuple[Transfer, ...] = ()
+    """Only a platform that `moves_flows` is given any."""
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, tag_field="op"):
@@ -134,8 +148,9 @@ class Prepare(Request, frozen=True, tag="prepare"):
     may_defer: bool = False
     """The answer may be the code `compiling`, upon which the request is sent again."""
     handshake_seconds: float = 0.0
-    """Answer `compiling` until each encrypted tunnel but a border has had a handshake, and activate
-    the share only then. Refuse it after this long. With 0, do not wait."""
+    """Answer `compiling` until each encrypted tunnel but a border has had a handshake, and the
+    flows of its `transfers` have come. Activate the share only then, and refuse it after this long.
+    With 0, do not wait."""
 
 
 class Activate(Request, frozen=True, tag="activate"):
@@ -300,6 +315,8 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     """It heeds a tunnel's `secret`, and answers the probes of its `peers`."""
     replicates: bool = False
     """It heeds a share's `stages`."""
+    moves_flows: bool = False
+    """It heeds a share's `transfers`."""
     carrying: tuple[str, ...] = ()
     lag_ms: int | None = None
     """How far the share's flow state is behind that of the siblings that carry traffic."""

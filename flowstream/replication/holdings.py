@@ -41,6 +41,10 @@ class Service:
                 found.setdefault(store.identity, (name, store))
         return list(found.values())
 
+    @property
+    def all_stores(self) -> Iterator[Store]:
+        return (store for held in self.holdings for _, store in held.stores.values())
+
     @cached_property
     def identity(self) -> frozenset[object]:
         return frozenset(store.identity for _, store in self.stores)
@@ -63,7 +67,8 @@ class Holdings:
 
     def __init__(self) -> None:
         self.services: dict[ServiceKey, Service] = {}
-        self.by_origin: dict[bytes, tuple[Name, Store]] = {}
+        self.by_origin: dict[bytes, dict[ServiceKey, tuple[Name, Store]]] = {}
+        """A table has a second name while its PM moves."""
         self.topologies: dict[int, Topology] = {}
         """The probes' thread keeps these up to date."""
 
@@ -75,11 +80,14 @@ class Holdings:
     def put(self, key: ServiceKey, holdings: tuple[Holding, ...]) -> None:
         if earlier := self.services.pop(key, None):
             for origin in (each for held in earlier.holdings for each in held.stores):
-                del self.by_origin[origin]
+                del self.by_origin[origin][key]
+                if not self.by_origin[origin]:
+                    del self.by_origin[origin]
         if holdings:
             self.services[key] = Service(holdings)
         for held in holdings:
-            self.by_origin |= held.stores
+            for origin, named in held.stores.items():
+                self.by_origin.setdefault(origin, {})[key] = named
 
     def shared_with(self, platform: str, key: ServiceKey) -> Service | None:
         service = self.services.get(key)

@@ -23,7 +23,7 @@ from flowsig.runtime.settings import NslpSection, Settings, SignaldSection
 from flowstream.maps.pins import Pins
 from flowstream.programs import layout
 from flowstream.replicas.links import ALONE_AFTER, Group
-from flowstream.replicas.paths import Flag
+from flowstream.replicas.paths import Flag, Topology
 from flowstream.replication.holdings import Holding, Holdings, Service, carriers
 from flowstream.replication.receiver import Receiver
 from flowstream.replication.sender import Sender
@@ -44,6 +44,8 @@ class Standing(NamedTuple):
     lag_ms: int | None = None
     """How far it is behind the siblings that carry traffic, if any do."""
     fault: str = ""
+    in_step_for: int = 0
+    """The stamp of its newest share, if it has all flows of those siblings."""
 
 
 class Replicator:
@@ -57,7 +59,10 @@ class Replicator:
         self._groups: dict[int, set[int]] = {}
         """For each topology, the shares that have flow state."""
 
-    def take(self, number: int, holding: Holding) -> None:
+    def take(self, number: int, holding: Holding, fixed: Topology | None = None) -> None:
+        """Takes a share's flow state. Its path is that of the probes, unless one is `fixed`."""
+        if fixed:
+            self._holdings.topologies[holding.topology] = fixed
         if self._engine is None:
             self._engine = _Engine(self._pins, self._holdings, self._signald, self._port)
         if any(store.pin is None for _, store in holding.stores.values()):
@@ -191,7 +196,9 @@ class _Engine:
         tls.follow_files(self._credentials)
         if self._has_changed and (self._acceptor or not services):
             self._has_changed = False
-            self.stores.keep_only({store for _, store in self._holdings.by_origin.values()})
+            self.stores.keep_only(
+                {store for each in services.values() for store in each.all_stores}
+            )
             self._call_siblings()
         for key in [self._cold.pop() for _ in range(min(len(self._cold), 4))]:
             for _, store in services[key].stores if key in services else ():
@@ -265,7 +272,8 @@ class _Engine:
                 if lags[-1] > ALONE_AFTER:
                     faults.append(f"it lags behind the flows of {peer.platform}")
         lag_ms = round(1000 * max(lags)) if lags else None
-        return Standing(lag_ms, next(filter(None, faults), "")), is_in_step
+        stamp = service.holdings[0].stamp * bool(is_in_step and lags)
+        return Standing(lag_ms, next(filter(None, faults), ""), stamp), is_in_step
 
 
 def _report(address: str, cause: str) -> None:

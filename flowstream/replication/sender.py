@@ -55,8 +55,8 @@ class Sender:
             elif caller.has_missed:
                 caller.has_missed = False
                 m.send(caller.writer, m.Lost())
-        for origin in changed.keys() & self._holdings.by_origin.keys():
-            name, store = self._holdings.by_origin[origin]
+        known = self._holdings.by_origin
+        for origin, (name, store) in ((e, at) for e in changed for at in known.get(e, {}).values()):
             callers = [e for e in self._callers if self._may(e, name.service) and not e.has_missed]
             size = store.state.key.size
             keys = b"".join([each[:size] for each in changed[origin]]) if callers else b""

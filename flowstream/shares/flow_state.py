@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from flowsig.compiler.ir.types import index_key
+from flowsig.fpr.moves import REDIRECTS
 from flowsig.nslp.model import Pm
-from flowsig.nslp.platform_api import Replica
+from flowsig.nslp.platform_api import Replica, Share
 from flowsig.pipeline import notices, redirect
 from flowsig.pipeline.plan import Plan
 from flowsig.pm.conntrack import tables as t
@@ -19,17 +20,17 @@ from flowstream.replication.messages import Name
 from flowstream.replication.stores import Store, form
 from flowstream.shares.share import InstalledShare
 
-_REDIRECTS = Pm("redirect", "redirect")
-
 
 def stage_of(stages: Sequence[Sequence[Replica]], platform: str) -> Sequence[Replica]:
     return next((stage for stage in stages if platform in (e.platform for e in stage)), ())
 
 
-def with_notices(plan: Plan, stages: Sequence[Sequence[Replica]], platform: str) -> Plan:
-    """Has the chain leave notices, if it has flow state and the platform has siblings."""
-    names = [each.platform for each in stage_of(stages, platform)]
-    if len(names) < 2 or not (plan.chain.redirecting or any(map(replicated, plan.modules))):
+def with_notices(plan: Plan, share: Share) -> Plan:
+    """Has the chain leave notices, if it has flow state, and siblings or a PM that moves."""
+    platform = share.fpro.platform.name
+    names = [each.platform for each in stage_of(share.stages, platform)] or [platform]
+    is_needed = len(names) > 1 or share.transfers
+    if not (is_needed and (plan.chain.redirecting or any(map(replicated, plan.modules)))):
         return plan
     return replace(plan, chain=plan.chain._replace(replica=(names.index(platform), len(names))))
 
@@ -45,7 +46,7 @@ def holding_of(share: InstalledShare, pins: Pins, folder: Path) -> Holding:
             name = Name(share.key, pm.name, pm.type, ordinal, state.table.name, form(state))
             origin = notices.ORIGIN.pack(share=share.number, position=position, table=number)
             stores[origin] = name, store
-    stage = stage_of(share.stages, share.platform)
+    stage = stage_of(share.stages, share.platform) or [share.transfers[0].me]
     me = next(each for each in stage if each.platform == share.platform)
     siblings = tuple(each for each in stage if each is not me)
     return Holding(share.key, share.stamp, share.topology, me, siblings, stores)
@@ -53,7 +54,7 @@ def holding_of(share: InstalledShare, pins: Pins, folder: Path) -> Holding:
 
 def _owners(share: InstalledShare) -> Iterator[tuple[int, Pm, int, int, tuple[Replicated, ...]]]:
     if share.plan.chain.redirecting:
-        yield notices.REDIRECTS, _REDIRECTS, 0, share.service_slot, (redirect.REPLICATED,)
+        yield notices.REDIRECTS, REDIRECTS, 0, share.service_slot, (redirect.REPLICATED,)
     seen = Counter[str]()
     for position in share.plan.chain.order:
         module = share.plan.modules[position]

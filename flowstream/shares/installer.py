@@ -24,7 +24,7 @@ from flowstream.programs.enums import Exit, Listening, Stage
 from flowstream.refcount import RefCounter
 from flowstream.replicas.links import Links
 from flowstream.replication.replicator import Replicator
-from flowstream.shares import flow_state
+from flowstream.shares import flow_state, transfers
 from flowstream.shares.appliances import Appliances
 from flowstream.shares.claims import Claims
 from flowstream.shares.id_pool import IdPool
@@ -98,7 +98,7 @@ class Shares:
         number = number or next(self._numbers) % 2**32 or 1
         draft = draft_of(share, number, partial(self._nics.is_whole, is_adopted=is_adopted))
         if self.replicator.is_on:
-            draft.plan = flow_state.with_notices(draft.plan, draft.stages, draft.platform)
+            draft.plan = flow_state.with_notices(draft.plan, share)
         return draft
 
     def install(self, draft: InstalledShare, share: Share, activate: bool) -> None:
@@ -166,6 +166,7 @@ class Shares:
             self._nics.unclaim(claim.nic, claim.address, holder)
         self.ends.release(holder)
         self.links.release(share)
+        transfers.release(self.replicator, share)
         self.replicator.release(share.key, holder)
         for link in share.links:
             self._interfaces.release(link.for_probes, holder)
@@ -325,6 +326,7 @@ class Shares:
         if plan.chain.replica:
             holding = flow_state.holding_of(share, pins, self.chains.tables.folder)
             self.replicator.take(share.number, holding)
+            transfers.take(self.replicator, share, holding)
         self._write_interfaces(share)
         self.links.take(share, earlier)
         self.appliances.write(share)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from flowsig.fpr.standby import HEARTBEATS_MS, MAX_REPLICAS
 from flowsig.nslp.model import ServiceKey
-from flowsig.nslp.platform_api import SECRET_SIZE, Replica, Share, Tunnel
+from flowsig.nslp.platform_api import SECRET_SIZE, Replica, Share, Transfer, Tunnel
 from flowsig.pipeline import redirect, replies
 from flowsig.pipeline.antispoof import AntispoofSet, antispoof_set_at
 from flowsig.pipeline.errors import Refusal
@@ -62,6 +62,7 @@ class InstalledShare:
     stages: tuple[tuple[Replica, ...], ...]
     heartbeat_ms: int
     topology: int
+    transfers: tuple[Transfer, ...]
     end: EndShare | None
     program: int = 0
     program_key: Hashable = None
@@ -195,6 +196,7 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
         share.stages,
         share.heartbeat_ms * bool(share.stages),
         share.topology * bool(share.stages),
+        share.transfers,
         as_end,
     )
 

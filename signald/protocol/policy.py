@@ -78,6 +78,10 @@ def validation_error(generation: Generation, me: str) -> str:
         return "the tunnels' secrets do not fit the route"
     if any(each.platform not in {e.name for e in generation.platforms} for each in generation.keys):
         return "the tunnels' keys do not fit the route"
+    sides = [side for each in generation.moves for side in (each.sources, each.targets)]
+    is_sized = all(0 < len(each) <= MAX_STANDBYS + 1 for each in sides)
+    if not is_sized or len(generation.moves) > len(fpr.fpros) * (MAX_PMS + 1):
+        return "the moves do not fit the route"
     if cause := protection.unknown_secret(fpr, None):
         return cause
     try:

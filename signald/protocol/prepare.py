@@ -27,7 +27,7 @@ def start(
 ) -> Attempt:
     """Starts an attempt, which has the reconciler load this platform's share."""
     service.attempt = Attempt(generation, ctx.env.now() + min(wait, MAX_WAIT), premises)
-    service.share.notes = ()
+    service.share.notes, service.share.delay = (), ""
     return service.attempt
 
 
@@ -111,6 +111,7 @@ def _verdict(ctx: Context, service: Service) -> Vote | None:
         return None
     if all_agree:
         cause = "its platform controller did not answer in time"
+        cause += f": {service.share.delay}" * bool(service.share.delay)
         return against(generation, ctx.me.name, cause, Objection.SILENT)
     silent = next(filter(attempt.awaits, attempt.asked))
     return against(generation, silent, "did not answer in time", Objection.SILENT)

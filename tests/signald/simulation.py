@@ -47,6 +47,7 @@ class Kernel:
         self.name, self.domain = name, domain
         self.shares, self.active, self.faults = {}, {}, ()
         self.seals = True
+        self._awaited_until = {}
 
     def apply(self, request, instance):
         match request:
@@ -54,6 +55,8 @@ class Kernel:
                 if self.domain.refuses and share.fpro.pms[0].config == REFUSED_RULE + self.name:
                     return api.Reply(False, cause="not here")
                 self.shares.setdefault(share.key, {})[share.stamp] = share
+                if request.handshake_seconds and (waiting := self._await_flows(request)):
+                    return waiting
                 if activate:
                     self.active[share.key] = share.stamp
             case api.Activate(key, stamp):
@@ -78,11 +81,23 @@ class Kernel:
             case api.Health() if self.name in self.domain.replicating:
                 shares = (each for held in self.shares.values() for each in held.values())
                 paths = {each.topology: self.view(each) for each in shares if each.stages}
-                abilities = {"seals": self.seals, "replicates": True}
+                abilities = {"seals": self.seals, "replicates": True, "moves_flows": True}
                 return api.Reply(
                     True, instance=instance, faults=self.faults, paths=paths, **abilities
                 )
         return api.Reply(True, instance=instance, faults=self.faults, seals=self.seals)
+
+    def _await_flows(self, request):
+        share, domain, now = request.share, self.domain, self.domain.network.now
+        deadline = self._awaited_until.setdefault(share.stamp, now + request.handshake_seconds)
+        for each in (each for each in share.transfers if not each.is_source):
+            if not all(domain.offers(e.platform, self.name, each.id) for e in each.peers):
+                if now > deadline:
+                    self.apply(api.Remove(share.key, share.stamp), "")
+                code = "compiling" * (now <= deadline)
+                return api.Reply(False, cause="the flows have not come", code=code)
+            domain.copied.add((self.name, share.stamp))
+        return None
 
     def view(self, share):
         """With its data links cut, it hears of no failover."""
@@ -290,6 +305,8 @@ class Domain:
         """Those whose data links are dead."""
         self.blocked = set()
         """Pairs of a sender and a receiver between which all signalling is lost."""
+        self.copied = set()
+        """Each platform that has got the flows of a move, with the stamp of its share."""
         self.network = Network(seed, delay=0.002)
         self.network.log = SimpleNamespace(append=lambda event: None)
         self.options = options
@@ -322,6 +339,17 @@ class Domain:
     def _answers_probes(self, name, share):
         held = self[name].kernel.shares.get(share.key, {}).values()
         return name not in self.cut and any(each.topology == share.topology for each in held)
+
+    def has_channel(self, one, other):
+        """Whether flow state can pass between two platforms."""
+        is_blocked = (one, other) in self.blocked or (other, one) in self.blocked
+        return not is_blocked and self[one].controller > 0 < self[other].controller
+
+    def offers(self, source, target, move):
+        shares = (each for held in self[source].kernel.shares.values() for each in held.values())
+        transfers = (e for each in shares for e in each.transfers if e.id == move and e.is_source)
+        is_meant = any(peer.platform == target for each in transfers for peer in each.peers)
+        return is_meant and self.has_channel(source, target)
 
     def isolate(self, names):
         """Parts these platforms' signalling from the others'."""

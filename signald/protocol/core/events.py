@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from flowsig.check.worker.pool import Ruling
+from flowsig.fpr.moves import Moved
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Fpr, Platform, PublicKey, Stage, Term
 from flowsig.nslp.nni import DnsName, Record, Vote
@@ -48,6 +49,7 @@ class Reviewed(Event):
     fpr: Fpr
     cause: str
     premises: tuple[Premise, ...] = ()
+    moved: tuple[Moved, ...] = ()
 
 
 class Checked(Event):
@@ -66,6 +68,8 @@ class Keyed(Event):
     platform: str = ""
     shortfall: str = ""
     stages: tuple[Stage, ...] = ()
+    without_moves: tuple[str, ...] = ()
+    """The platforms that cannot move flows."""
 
 
 class Tallied(Event):

@@ -6,7 +6,18 @@ from typing import Any
 
 from msgspec import Struct, field, structs
 
-from flowsig.nslp.model import Fpr, Generation, Platform, PublicKey, ServiceKey, Stage, Term, rank
+from flowsig.fpr.moves import Moved
+from flowsig.nslp.model import (
+    Fpr,
+    Generation,
+    Move,
+    Platform,
+    PublicKey,
+    ServiceKey,
+    Stage,
+    Term,
+    rank,
+)
 from flowsig.nslp.nni import Discard, DnsName, Record, Report, Vote
 from flowsig.nslp.premise import Premise
 from flowsig.nslp.uni import DeleteRequest, Remark, Reply, SetupRequest
@@ -79,6 +90,15 @@ class Job(Struct):
     premises: tuple[Premise, ...] = ()
     awaited: set[str] = field(default_factory=set)
     """The platforms whose Report the reply waits for."""
+    moved: tuple[Moved, ...] = ()
+    """The PMs with flow state that it puts elsewhere, until `moves` have been made of them."""
+    moves: tuple[Move, ...] = ()
+    is_resumed: bool = False
+    """It has been checked, and has then let the first generation of its moves go ahead."""
+    obstacle: Reply | None = None
+    """That generation's refusal, if it is to end this request too."""
+    is_unheard: bool = False
+    """It has failed because a platform did not answer."""
     earlier_routes: tuple[Sequence[tuple[str, ...]], ...] = ()
     """The stages on which the service may still run with the rules from before this request."""
 
@@ -143,6 +163,8 @@ class ShareState(Struct):
     """The cause and the code, by stamp, negated for a removal. They stand until the next retry."""
     notes: tuple[str, ...] = ()
     """The controller's remarks to the operator on the generation that is being prepared."""
+    delay: str = ""
+    """What the controller has last said that this generation waits for."""
     names: tuple[DnsName, ...] = ()
     """The names that DNS has confirmed since signald started."""
     health_error: str = ""
@@ -240,9 +262,7 @@ class Service(Struct, eq=False):
     @property
     def routes(self) -> list[Fpr]:
         """The route that is in force, and the one that is about to be."""
-        return [
-            each for each in (self.running, self.job.fpr if self.at_head.jobs else None) if each
-        ]
+        return [each for each in (self.running, *(e.fpr for e in self.at_head.jobs[:2])) if each]
 
     @property
     def is_unsettled(self) -> bool:

@@ -4,6 +4,7 @@ from msgspec import field
 
 from signald.protocol.context import Context
 from signald.protocol.core.persistence import Persistence
+from signald.protocol.core.state import Service
 from signald.protocol.core.table import ServiceTable
 from signald.protocol.head.jobs import Jobs
 from signald.protocol.status import Status
@@ -16,5 +17,7 @@ class HeadContext(Context):
     persistence: Persistence
     jobs: Jobs
     status: Status
+    moving: dict[Service, None] = field(default_factory=dict)
+    """The services that have got a generation with moves since the refresher last looked."""
     surveyed: set[str] = field(default_factory=set)
     """The platforms that took part in a recovery that left nothing open."""

@@ -7,7 +7,6 @@ None to stay.
 """
 
 import hashlib
-from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
@@ -26,14 +25,21 @@ from flowsig.nslp.uni import DeleteRequest, Outcome, Remark, Reply, SetupRequest
 from signald.protocol import prepare, terms
 from signald.protocol.core import events
 from signald.protocol.core.state import NEVER, Phase, Service, participants
-from signald.protocol.head import absence, commit, expectations, ownership, survey, tunnels
+from signald.protocol.head import (
+    absence,
+    commit,
+    expectations,
+    moving,
+    ownership,
+    review,
+    survey,
+    tunnels,
+)
 from signald.protocol.head.context import HeadContext
 from signald.protocol.policy import oversize
 
 MAX_TRIES = 4
 MAX_CAUSE_LENGTH = 2000
-MAX_INLINE_LENGTH = 4096
-"""Rules of up to this many characters are read in the event loop, and longer ones on a thread."""
 MAX_LINGER = 2.0
 """Seconds that a reply waits for the others to confirm what is already decided."""
 
@@ -69,6 +75,11 @@ def begin(head: HeadContext, service: Service, event: events.Asked) -> Phase | N
         return _write(head, service, None)
     if cause := ownership.objection(record, request):
         return refuse(head, service, cause)
+    if job.obstacle:
+        return refuse(head, service, job.obstacle.cause, job.obstacle.platform)
+    if job.is_resumed:
+        assert job.fpr is not None
+        return _attempt(head, service, job.fpr)
     return _begin_setup(head, service)
 
 
@@ -165,26 +176,15 @@ def take_hashed(head: HeadContext, service: Service, event: events.Hashed) -> Ph
         job.proved = running.proved if running and is_same else ()
         return _attempt(head, service, fpr)
     budget = cost.ADMIN_SECONDS if job.by_admin else cost.TENANT_SECONDS
-    review = partial(_review, fpr, service.running, budget, lambda: head.env.now() < job.deadline)
-    if changes.text_size(fpr) <= MAX_INLINE_LENGTH and cost.is_quick(list(changes.all_pms(fpr))):
-        return take_review(head, service, review())
+    moved = moving.candidates(head, service, fpr)
+    read = partial(
+        review.read, fpr, service.running, moved, budget, lambda: head.env.now() < job.deadline
+    )
+    if not moved and review.is_quick(fpr):
+        return take_review(head, service, read())
     service.at_head.job_deadline = NEVER
-    head.env.compute(service.key.tenant, review, partial(head.table.post, service))
+    head.env.compute(service.key.tenant, read, partial(head.table.post, service))
     return Phase.CHECKING
-
-
-def _review(
-    fpr: Fpr, running: Fpr | None, budget: float, is_awaited: Callable[[], bool]
-) -> events.Reviewed:
-    """Reads the PMs that a request adds or changes.
-
-    Long rules make it slow, so it may run on a thread.
-    """
-    if not is_awaited():
-        return events.Reviewed(fpr, "its time ran out behind the tenant's other requests")
-    pms, kept = changes.all_pms(fpr), changes.all_pms(running) if running else ()
-    cause = cost.overdraft(pms, kept, budget) or changes.refusal(fpr, running)
-    return events.Reviewed(fpr, cause, () if cause else tuple(changes.premises(fpr, running)))
 
 
 def take_review(head: HeadContext, service: Service, event: events.Reviewed) -> Phase:
@@ -194,7 +194,7 @@ def take_review(head: HeadContext, service: Service, event: events.Reviewed) -> 
         return refuse(head, service, event.cause)
     if head.env.now() >= job.deadline:
         return refuse(head, service, "its time ran out while its rules were being read")
-    job.fpr, job.premises = fpr, event.premises
+    job.fpr, job.premises, job.moved = fpr, event.premises, event.moved
     nestings = tuple(expectations.nestings(head, service, fpr))
     if fpr.expectations or nestings:
         return _check(head, service, fpr, nestings)
@@ -238,7 +238,9 @@ def take_ruling(head: HeadContext, service: Service, event: events.Checked) -> P
 def take_keys(head: HeadContext, service: Service, event: events.Keyed) -> Phase:
     """Prepares the request with the platforms' keys, unless one has failed to give them."""
     if event.cause:
+        service.job.is_unheard = True
         return refuse(head, service, event.cause, event.platform)
+    moving.take_survey(service.job, event)
     service.job.keys, service.job.shortfall = event.keys, event.shortfall
     service.job.stages = event.stages
     if service.job.is_refresh:
@@ -269,13 +271,15 @@ def _unchanged(head: HeadContext, service: Service) -> Phase:
 def _attempt(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
     """Makes a new generation, and starts the first phase with it."""
     job, current = service.job, service.record.current
-    if job.keys is None and survey.is_needed(head, fpr):
+    if job.moved and moving.begin(head, service, fpr):
+        return Phase.IDLE
+    if job.keys is None and (job.moves or survey.is_needed(head, fpr)):
         service.at_head.job_deadline = NEVER
         survey.start(head, service, fpr, partial(head.table.post, service))
         return Phase.CHECKING
     secrets, keys = tunnels.secrets_for(head, service, fpr), job.keys or ()
-    found = current and (bool(current.secrets), current.keys, current.stages)
-    if job.is_refresh and found == (bool(secrets), keys, job.stages):
+    found = current and (bool(current.secrets), current.keys, current.stages, current.moves)
+    if job.is_refresh and found == (bool(secrets), keys, job.stages, job.moves):
         return _unchanged(head, service)
     job.tries += 1
     # Heads draw tunnel ids without asking each other; a platform that has one already objects.
@@ -294,6 +298,7 @@ def _attempt(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
         keys,
         job.stages,
         term=service.record.term,
+        moves=job.moves,
     )
     if cause := head.policy.objection(standby.seen_by(generation, head.me.name), 0):
         return refuse(head, service, cause)
@@ -436,6 +441,7 @@ def finish_undoing(head: HeadContext, service: Service, event: events.Settled) -
         return _attempt(head, service, attempt.generation.fpr)
     if survey.leave_out(service, vote.platform):
         return _attempt(head, service, attempt.generation.fpr)
+    job.is_unheard = vote.objection is Objection.SILENT
     return refuse(head, service, vote.cause, vote.platform)
 
 

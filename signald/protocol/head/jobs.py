@@ -33,18 +33,10 @@ class Jobs:
         service.at_head.jobs.append(job)
         self._table.post(service, Queued())
 
-    def set_up(
-        self,
-        service: Service,
-        fpr: Fpr,
-        by_admin: bool,
-        why: str,
-        done: Callable[[Reply], None],
-        owner: Owner | None = None,
-    ) -> None:
-        """Queues a set-up that the head itself wants. It fails if a request gets in before it."""
+    def request_for(self, service: Service, fpr: Fpr, owner: Owner | None = None) -> SetupRequest:
+        """Makes a request of the head's own. It fails if another gets in before it."""
         key, record = service.key, service.record
-        request = SetupRequest(
+        return SetupRequest(
             id=f"own-{self._local.new_stamp()}",
             service=key.service,
             tenant=key.tenant,
@@ -56,8 +48,21 @@ class Jobs:
             owner=owner,
         )
 
+    def set_up(
+        self,
+        service: Service,
+        fpr: Fpr,
+        by_admin: bool,
+        why: str,
+        done: Callable[[Reply], None],
+        owner: Owner | None = None,
+    ) -> None:
+        """Queues a set-up that the head itself wants."""
+        request, record = self.request_for(service, fpr, owner), service.record
+        ends_moves = why == REFRESH and bool(record.current and record.current.moves)
+
         def ended(reply: Reply) -> None:
-            if reply.outcome is not Outcome.UNCHANGED:
+            if reply.outcome is not Outcome.UNCHANGED and not (ends_moves and reply.ok):
                 self.on_own_request(why, request, reply)
             done(reply)
 

@@ -1,8 +1,8 @@
 """Gives a running service a new generation when its tunnels or its replicas are out of date.
 
-That seals a service once its whole route can be sealed, moves it off retired keys, and loads it on
-a replica that is back. The route stays as it is, and so does the generation's number, which
-operators and brokers rely on.
+That seals a service once its whole route can be sealed, moves it off retired keys, loads it on a
+replica that is back, and ends its moves. The route stays as it is, and so does the generation's
+number, which operators and brokers rely on.
 """
 
 import logging
@@ -52,7 +52,8 @@ class Refresher:
                 self._hasten(now + FIRST_RETRY)
             self._seen, self._scan_at = seen, now + FULL_SCAN_INTERVAL
             self._behind = dict.fromkeys(head.table.services.values())
-        self._behind = dict.fromkeys(filter(self._is_behind, self._behind))
+        self._behind = dict.fromkeys(filter(self._is_behind, self._behind | head.moving))
+        head.moving.clear()
         self._queue = list(self._behind)
         self._start_more()
 
@@ -66,7 +67,7 @@ class Refresher:
         current, status = service.record.current, self._head.status
         if current is None or service.record.coordinator != self._head.me.name:
             return False
-        if current.fpr.standbys and self._has_other_replicas(current):
+        if current.moves or (current.fpr.standbys and self._has_other_replicas(current)):
             return True
         if not current.tunnel_ids:
             return False
@@ -99,6 +100,9 @@ class Refresher:
         """Whether the head's record can be trusted, and the whole route would answer."""
         head, at_head, now = self._head, service.at_head, self._head.env.now()
         if at_head.jobs or service.record.unverified or now < at_head.refresh_at:
+            return False
+        if current.moves and service.record.keep_from < service.record.decided:
+            # The earlier generation may still have news of flows.
             return False
         if commit.BEHIND in at_head.faults.values() or not all(at_head.agreement.values()):
             return False

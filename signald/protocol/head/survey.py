@@ -90,7 +90,7 @@ class _Survey:
         self._views: dict[str, tuple[str, ...] | None] = {}
         """The replicas that carry traffic, as each platform that was asked sees it."""
         self._wait = 0.9 * (service.job.deadline - head.env.now())
-        if fpr.standbys:
+        if fpr.standbys or (service.job.moves and service.job.is_refresh):
             self._wait = min(self._wait / 3, REPLICA_WAIT)
         self._is_over = False
 
@@ -200,7 +200,9 @@ class _Survey:
             for name in names:
                 places = (each for each in self._places if each.platform == name)
                 mtus.update(zip(places, answers[name].mtus, strict=False))
-        return _judged(self._service, Keyed(fpr, keys, stages=stages), mtus)
+        fixed = (n for n, e in answers.items() if not (e.abilities and e.abilities.moves_flows))
+        keyed = Keyed(fpr, keys, stages=stages, without_moves=tuple(fixed))
+        return _judged(self._service, keyed, mtus)
 
 
 def _names(platforms: Iterable[Platform]) -> set[str]:

@@ -28,7 +28,7 @@ HEALTH_INTERVAL_WHILE_DOWN = 0.05
 _POLL_FRACTION = 0.15
 """A controller that is compiling is asked again after this fraction of the time taken so far."""
 _HANDSHAKE_FRACTION = 0.7
-"""The part of a vote's time that WireGuard's handshakes may take. A refusal needs the rest."""
+"""The part of a vote's time that handshakes and moves may take. A refusal needs the rest."""
 
 log = logging.getLogger(__name__)
 
@@ -142,7 +142,7 @@ class Reconciler:
             own = tuple(each for each in premises if each.platform == me)
             may_defer = not cost.is_quick(share.fpro.pms)
             request = api.Prepare(self._policy.confine(share), activate, own, may_defer)
-            if attempt and is_first and generation.keys:
+            if attempt and is_first and (generation.keys or share.transfers):
                 seconds = _HANDSHAKE_FRACTION * (attempt.deadline - self._env.now())
                 request = replace(request, handshake_seconds=max(seconds, 0.001))
             if cause := self._unprotected(share):
@@ -187,6 +187,7 @@ class Reconciler:
 
         def answered(reply: api.Reply) -> None:
             if reply.code == "compiling" and isinstance(request, api.Prepare):
+                service.share.delay = reply.cause
                 pause = min((self._env.now() - began) * _POLL_FRACTION, HEALTH_INTERVAL)
                 self._env.call_later(pause, partial(self._resume, service, ask, request.share))
             else:
@@ -202,7 +203,9 @@ class Reconciler:
     def _take_health(self, reply: api.Reply) -> None:
         if reply.ok:
             keys = (each.key for each in reply.keys if not (each.is_retired or each.is_for_borders))
-            self.abilities = Abilities(reply.seals, reply.encrypts, tuple(keys), reply.replicates)
+            self.abilities = Abilities(
+                reply.seals, reply.encrypts, tuple(keys), reply.replicates, reply.moves_flows
+            )
         if reply.ok and reply.instance != self._instance:
             self._env.ask_platform(api.List(), self._take_list)
             return

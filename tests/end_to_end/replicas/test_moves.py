@@ -1,55 +1,142 @@
-"""A stage moves to another host with its flows, if that host is a replica of it first."""
+"""One update puts a PM on another platform, and its flows go with it."""
 
+import contextlib
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 
-from tests.end_to_end.domain import route, setup
+from flowsig.nslp import codec, uni
+from flowsig.nslp import platform_api as api
+from flowsig.nslp.model import Generation
+from flowstream.flowstream_exec import ask
+from tests.end_to_end.domain import LONG, route, setup
+from tests.end_to_end.probes import eventually
 from tests.end_to_end.replicas import test_state as state
-from tests.end_to_end.replicas.test_state import NAT, WALL, Connections
+from tests.end_to_end.replicas.test_state import NAT, WALL, Connections, lab, shared
 from tests.lab import SERVER
+
+__all__ = ["lab", "shared"]
 
 PMS = [WALL, NAT]
 
 
-def through(name):
-    return route(names=("edge", name, "dc"), pms={name: PMS}, admits="")
+def through(*names, **pms):
+    return route(names=("edge", *names, "dc"), pms=pms or {names[0]: PMS}, admits="")
 
 
-@pytest.mark.long
-def test_a_nat_moves_under_steady_traffic_and_loses_no_packet():
-    def echo_until(done):
-        count = 0
+def await_rest(lab):
+    """Waits until the head has one generation, which moves nothing."""
+
+    def is_at_rest():
+        listed = ask(lab.run_dir("edge") / "flowstream.sock", api.encode(api.List()))
+        first, *others = api.decode_reply(listed).shares
+        return not (others or codec.decode(Generation, first.record).moves)
+
+    eventually(is_at_rest, LONG)
+
+
+@contextlib.contextmanager
+def lossless(lab):
+    """Checks every packet of a steady UDP flow, and afterwards 20 idle TCP connections."""
+
+    def echo():
         while not done.is_set():
             # The answer goes to the mapping that the flow began with.
             server.sendto(b"answer", outside)
             assert client.recv(10) == b"answer"
             client.sendto(b"question", server.getsockname())
             assert server.recvfrom(10) == (b"question", outside)
-            count += 1
             time.sleep(0.0005)
-        return count
+            echoed.set()
 
-    with state.domain() as lab, ThreadPoolExecutor() as pool:
-        lab.do(setup(fpr=through("core")))
-        client, server = (lab.socket(each, kind=socket.SOCK_DGRAM) for each in ("client", "server"))
-        server.bind((SERVER, 7001))
+    client, server = (lab.socket(each, kind=socket.SOCK_DGRAM) for each in ("client", "server"))
+    with client, server, ThreadPoolExecutor() as pool, Connections(lab, SERVER, 20) as connections:
+        server.bind((SERVER, 0))
         client.sendto(b"first", server.getsockname())
-        outside, done = server.recvfrom(10)[1], threading.Event()
-        with Connections(lab, SERVER, 20) as connections:
-            echoes = pool.submit(echo_until, done)
-            try:
-                lab.do(setup(fpr=state.redundant(PMS)))
-                state.await_step(lab)
-                lab.do(setup(fpr=through("spare")))
-                lab.await_services([], "core")
-                time.sleep(0.2)
-            finally:
-                done.set()
-            assert echoes.result() > 100
-            for near, far in connections.pairs:
-                far.sendall(b"!")
-                assert near.recv(1) == b"!"
+        outside, done, echoed = server.recvfrom(10)[1], threading.Event(), threading.Event()
+        echoes = pool.submit(echo)
+        try:
+            assert echoed.wait(LONG)
+            yield connections
+        finally:
+            done.set()
+        echoes.result()
+        assert connections.alive() == len(connections.pairs)
+
+
+def test_a_nat_moves_to_another_platform_and_loses_no_packet(lab):
+    first = lab.do(setup(fpr=through("core"))).generation
+    with lossless(lab) as connections:
+        reply = lab.do(setup(fpr=through("spare")))
+        assert (reply.generation, reply.replaced, reply.remarks) == (first + 1, first, ())
+        connections.open(5)
+        await_rest(lab)
+        lab.await_services([], "core")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "routes",
+    [
+        [through("core", edge=[WALL], core=[NAT]), through("core", core=[WALL], dc=[NAT])],
+        [through("core", "spare", core=PMS), through("core", "spare", core=[WALL], spare=[NAT])],
+        [state.redundant(PMS), through("core", dc=PMS), through("core", edge=PMS)],
+        [through("core", edge=PMS), state.redundant(PMS)],
+    ],
+    ids=["one comes and one goes", "they part", "from replicas", "to replicas"],
+)
+def test_pms_move_between_platforms_that_stay(lab, routes):
+    lab.do(setup(fpr=routes[0]))
+    with lossless(lab) as connections:
+        for fpr in (*routes[1:], routes[0]):
+            assert lab.do(setup(fpr=fpr)).remarks == ()
+            connections.open(5)
+        await_rest(lab)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", ["balancer", "redirect", "rewriter", "chain"])
+def test_every_kind_of_state_moves(lab, case):
+    pms, address = state.CASES[case]
+
+    def on(name):
+        fpr = through(name, **{name: pms})
+        own = fpr.fpros[1]
+        redirects = (state._redirect(name),) * (case == "redirect")
+        return fpr.with_fpro(1, replace(own, actions=own.actions + redirects))
+
+    lab.do(setup(fpr=on("core")))
+    with Connections(lab, address, 20) as connections:
+        assert lab.do(setup(fpr=on("spare"))).remarks == ()
+        await_rest(lab)
+        assert connections.alive() == 20
+
+
+@pytest.mark.long
+def test_a_move_whose_flows_cannot_come_is_refused_and_changes_nothing(lab):
+    first = lab.do(setup(fpr=through("core"))).generation
+    deaf = "chain deaf { type filter hook input priority 0; tcp dport 3780 drop; };"
+    with lossless(lab):
+        lab.exec("core", "nft", f"table ip test {{ {deaf} }}")
+        try:
+            reply = lab.ask(setup(fpr=through("spare"), timeout_ms=6000))
+        finally:
+            lab.exec("core", "nft", "delete table ip test")
+        assert (reply.outcome, reply.platform) == (uni.Outcome.REFUSED, "spare")
+        assert "have not come from core" in reply.cause
+        await_rest(lab)
+        assert state.shown(lab).generation == first
+
+
+@pytest.mark.long
+def test_without_replication_a_move_says_that_connections_end():
+    with state.domain("--set=flowstream.replication=no") as lab:
+        lab.do(setup(fpr=through("core")))
+        with Connections(lab, SERVER, 5) as connections:
+            remarks = lab.do(setup(fpr=through("spare"))).remarks
+            assert [each.text.partition(",")[0] for each in remarks] == ["connections end"] * 2
+            assert connections.alive(1) == 0
