@@ -22,7 +22,7 @@ from flowsig.text import quoted
 from flowstream import guard, inspection
 from flowstream.dataplane import DataPlane, flush
 from flowstream.ends.bird import Bird
-from flowstream.ends.keepalived import Keepalived
+from flowstream.ends.keepalived import Keepalived, TrackFiles
 from flowstream.host import multicast, protection
 from flowstream.host.network import Endpoint, Network
 from flowstream.host.nftables import NftError
@@ -355,6 +355,7 @@ def protect(network: Network, nics: Collection[str]) -> None:
 
 def remove_all(folder: PinFolder, network: Network, run_dir: Path) -> None:
     """Removes all that Flowsig has put into the kernel."""
+    TrackFiles(run_dir).give_up()
     Keepalived(run_dir).stop()
     Bird(run_dir, FlowstreamSection()).stop()
     flush(folder, network)

@@ -43,12 +43,26 @@ class Floating(NamedTuple):
         return f"{self.nic.encode().hex()}-v{self.own.version}-{self.router_id}"
 
 
-class Keepalived(Speaker):
-    program = package = "keepalived"
-    processes = ("main", "vrrp")
+class TrackFiles(Speaker):
+    """Priorities as keepalived's `track_file` reads them. An operator's own may follow these."""
+
+    program = "track"
+
+    def make_folder(self) -> None:
+        """keepalived follows a file that comes later, but only in a folder that is there."""
+        self._folder.mkdir(parents=True, exist_ok=True)
 
     def set_priority(self, name: str, priority: int) -> None:
         self._write(name, f"{_FAULT if priority == GIVEN_UP else priority - _BASE_PRIORITY}\n")
+
+    def give_up(self) -> None:
+        for each in list(self._folder.glob("*")):
+            self.set_priority(each.name, GIVEN_UP)
+
+
+class Keepalived(TrackFiles):
+    program = package = "keepalived"
+    processes = ("main", "vrrp")
 
     def run(self, routers: Collection[Floating]) -> None:
         """Starts, reloads or stops it, as far as need be. Each router must have a priority."""

@@ -18,7 +18,7 @@ from flowsig.pipeline.errors import Refusal
 from flowsig.runtime.settings import FlowstreamSection
 from flowstream.ends.bird import Announced, Bird
 from flowstream.ends.cables import Cable, known_to_host
-from flowstream.ends.keepalived import Floating, Keepalived
+from flowstream.ends.keepalived import Floating, Keepalived, TrackFiles
 from flowstream.ends.speaker import GIVEN_UP, Speaker
 from flowstream.host.network import IpAddress, Network
 from flowstream.maps.nics import Nics
@@ -92,6 +92,8 @@ class Ends:
     ) -> None:
         self._network, self._nics = network, nics
         self._keepalived, self._bird = Keepalived(run_dir), Bird(run_dir, settings)
+        self._track_files = TrackFiles(run_dir)
+        self._track_files.make_folder()
         self._without_bgp: set[Place] = set()
         self._first_session_by: dict[Place, float] = {}
         self._lock = threading.Lock()
@@ -287,8 +289,9 @@ class Ends:
         for end in self._ends.values():
             known = [end.role] if end.role else []
             for share in end.shares:
-                for router in share.floating:
-                    priorities = offers.setdefault((self._keepalived, router.name), [])
+                routers = [(self._keepalived, each.name) for each in share.floating]
+                for router in (*routers, *((self._track_files, e.nic) for e in share.outer)):
+                    priorities = offers.setdefault(router, [])
                     priorities += (GIVEN_UP if e.resigns else e.priority for e in known)
                 for route in share.announced:
                     priorities = offers.setdefault((self._bird, route.name), [])
