@@ -69,6 +69,7 @@ local MESSAGES = {
     [12] = "EventsRequest",
     [13] = "KeysRequest",
     [14] = "PromoteRequest",
+    [15] = "DrainRequest",
     [64] = "Prepare",
     [65] = "Vote",
     [66] = "Abort",
@@ -202,6 +203,12 @@ local OBJECTS = {
         [2] = { "timeout_ms", "number" },
         [7] = { "platform", "text" },
     },
+    DrainRequest = {
+        [1] = { "id", "text" },
+        [2] = { "timeout_ms", "number" },
+        [7] = { "platform", "text" },
+        [8] = { "undoes", "flag" },
+    },
     Prepare = {
         [1] = { "generation", "Generation" },
         [2] = { "timeout_ms", "number" },
@@ -297,6 +304,7 @@ local OBJECTS = {
         [11] = { "carrying", "text" },
         [20] = { "lag_ms", "number" },
         [40] = { "is_broken", "flag" },
+        [50] = { "is_drained", "flag" },
     },
     Recall = {
         [1] = { "id", "number" },

@@ -30,6 +30,7 @@ from flowstream.maps import antispoof, counters
 from flowstream.maps.nics import OWN_DEVICES
 from flowstream.maps.pins import PinFolder
 from flowstream.programs import layout
+from flowstream.replicas.draining import Draining
 from flowstream.shares import premises, transfers
 from flowstream.shares.claims import ClaimPool
 from flowstream.shares.share import InstalledShare
@@ -56,6 +57,7 @@ class Controller:
         signald: SignaldSection | None = None,
         user: str = DEFAULT_USER,
         key_file: Path | None = None,
+        drain_file: Path | None = None,
     ) -> None:
         self._settings, self._run_dir, self._user = settings, run_dir, user
         self._signald = signald = signald or SignaldSection()
@@ -66,6 +68,7 @@ class Controller:
         self.network = Network(settings.tunnel_port)
         self._guard = guard.Guard(self.network, settings.protect)
         self._keyring = Keyring(key_file, settings)
+        self._draining = Draining(drain_file)
         self._handshake_deadlines: dict[int, float] = {}
         self._plane: DataPlane | None = self._start()
 
@@ -85,6 +88,7 @@ class Controller:
             self._keyring,
             self._run_dir,
             self._signald,
+            self._draining,
         )
         antispoof.guard_ports(plane.pins[layout.GUARDED], settings.tunnel_port, self._control_ports)
         return plane
@@ -149,6 +153,10 @@ class Controller:
             remove_all(self._folder, self.network, self._run_dir)
             self._guard = guard.Guard(self.network, self._settings.protect)
             return Reply(True)
+        if isinstance(request, api.Drain):
+            was_drained = self._draining.is_drained
+            self._draining.set(request.is_drained)
+            return Reply(True, is_drained=was_drained)
         if isinstance(request, api.Measure):
             self.network.forget_old_statuses()
             return Reply(True, mtus=tuple(map(self._mtu, request.outlets)))
@@ -199,6 +207,7 @@ class Controller:
                     text=wireguard,
                     carrying=carrying,
                     lag_ms=lag_ms,
+                    is_drained=self._draining.is_drained,
                     is_broken=plane.shares.links.is_broken(share),
                 )
             case api.Capture():

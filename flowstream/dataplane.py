@@ -23,6 +23,7 @@ from flowstream.maps.nics import Nics, pinned_nics
 from flowstream.maps.pins import PinFolder, Pins
 from flowstream.maps.pm_tables import PmTables
 from flowstream.programs import layout
+from flowstream.replicas.draining import Draining
 from flowstream.replication.replicator import Replicator
 from flowstream.shares import version1
 from flowstream.shares.installer import Shares
@@ -48,8 +49,9 @@ class DataPlane:
         keyring: Keyring,
         run_dir: Path,
         signald: SignaldSection,
+        draining: Draining,
     ) -> None:
-        self._signald = signald
+        self._signald, self._draining = signald, draining
         self.instance = secrets.token_hex(8)
         self._user, self._keyring, self._run_dir = user, keyring, run_dir
         self.slow_path: SlowPath
@@ -127,6 +129,7 @@ class DataPlane:
                 carriers,
                 ends,
                 replicator,
+                self._draining,
             )
         except (Refusal, ValueError) as error:
             raise StartError(

@@ -30,7 +30,12 @@ async def serve(this: daemon.Daemon) -> None:
     try:
         own = this.settings
         controller = Controller(
-            own.flowstream, own.sigmgr.run_dir, own.signald, own.sigmgr.user, own.key_file
+            own.flowstream,
+            own.sigmgr.run_dir,
+            own.signald,
+            own.sigmgr.user,
+            own.key_file,
+            own.sigmgr.state_dir / "drained",
         )
     except PermissionError as error:
         raise StartError(f"flowstream needs root: {error}") from None

@@ -243,12 +243,21 @@ class Client:
         return checked(self.ask(broker_api.Show()))
 
     def drain(self, platform: str) -> None:
-        """Has the broker move its services off the platform, and place no more there."""
-        checked(self.ask(broker_api.Drain(platform)))
+        """Has the broker move its services off the platform, and place no more there.
+
+        With no broker configured, the platform leaves its traffic to its replicas instead.
+        """
+        if self.settings.broker.addresses:
+            checked(self.ask(broker_api.Drain(platform)))
+        else:
+            checked(self.send(uni.DrainRequest(platform=platform, timeout_ms=30_000)))
 
     def undrain(self, platform: str) -> None:
-        """Lets the broker place services on the platform again."""
-        checked(self.ask(broker_api.Undrain(platform)))
+        """Lets the broker place services on the platform again, or else its traffic return."""
+        if self.settings.broker.addresses:
+            checked(self.ask(broker_api.Undrain(platform)))
+        else:
+            checked(self.send(uni.DrainRequest(platform=platform, undoes=True)))
 
     def _following(
         self, more: Callable[[Client], Iterable[T]], seconds: float | None

@@ -46,6 +46,8 @@ class Ask(Struct, frozen=True):
 
     request: broker_api.Request
     timeout_ms: int
+    otherwise: Send | None = None
+    """What to do instead if that file names no broker."""
 
 
 class Wanted(Struct, frozen=True):

@@ -221,6 +221,8 @@ class Inspection(Object, frozen=True):
     """With counters: how far its flow state is behind that of the replicas with traffic."""
     is_broken: Annotated[bool, Tag(40, optional=True)] = False
     """It knows of no whole path, so `carrying` may be out of date."""
+    is_drained: Annotated[bool, Tag(50, optional=True)] = False
+    """With counters: it leaves the traffic to other replicas."""
 
 
 class DnsName(Object, frozen=True):

@@ -257,6 +257,15 @@ class Measure(Request, frozen=True, tag="measure"):
     outlets: tuple[Outlet, ...]
 
 
+class Drain(Request, frozen=True, tag="drain"):
+    """Leave the traffic to other replicas from now on, or no longer. It outlasts a reboot.
+
+    Answered with `is_drained` as it was. It goes only to a platform that `replicates`.
+    """
+
+    is_drained: bool
+
+
 class Flush(Request, frozen=True, tag="flush"):
     """Remove all that Flowsig put into the kernel."""
 
@@ -274,6 +283,7 @@ AnyRequest = (
     | Guard
     | Keys
     | Measure
+    | Drain
     | Flush
 )
 
@@ -322,6 +332,7 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     """How far the share's flow state is behind that of the siblings that carry traffic."""
     is_broken: bool = False
     """With `carrying`: it knows of no whole path, so that is only the last that it knew."""
+    is_drained: bool = False
     paths: dict[int, tuple[str, ...]] = {}
     """For each `topology` of its shares, the replicas that traffic goes through."""
     encrypts: bool = False

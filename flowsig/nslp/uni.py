@@ -182,6 +182,19 @@ class KeysRequest(Request, frozen=True, kw_only=True):
     retire that one instead, and make another."""
 
 
+class DrainRequest(Request, frozen=True, kw_only=True):
+    """Has a platform leave its traffic to its replicas. For administrators.
+
+    Another platform that knows the named one refuses it, and gives that as the `coordinator`.
+    """
+
+    is_for_admins = True
+
+    platform: Annotated[str, Tag(7)]
+    undoes: Annotated[bool, Tag(8)] = False
+    """Let it carry traffic again."""
+
+
 class State(StrEnum):
     """How a service or a share is doing."""
 
@@ -205,6 +218,8 @@ class ReplicaRole(StrEnum):
 
     CARRYING = "carrying"
     STANDBY = "standby"
+    DRAINED = "drained"
+    """A standby that gets traffic only if no other replica can take it."""
     ABSENT = "absent"
     """It was out of reach when the generation was made, and does not have it."""
 
@@ -382,5 +397,6 @@ TYPES: dict[int, type[Object]] = {
     12: EventsRequest,
     13: KeysRequest,
     14: PromoteRequest,
+    15: DrainRequest,
 }
 """The messages by their number in the header. Numbers from 64 on are the Internal-NNI's."""

@@ -36,6 +36,8 @@ class Flag(IntFlag):
     """It may lack flows, so it is used only if no other will do."""
     CUT_OFF = 2
     """An outer link of it is dead, so it is of no use."""
+    DRAINED = 4
+    """It gives way to any other that has the flows."""
 
 
 class State(NamedTuple):
@@ -180,8 +182,8 @@ class Topology:
         return not is_cut_off and all(self.is_linked(*each) for each in pairs)
 
     def _first_whole_path(self, without: Collection[str] = ()) -> tuple[str, ...]:
-        """Finds the path with the fewest replicas that are behind, and then the fewest links that
-        are held down. Of equal ones it takes the first in the order written.
+        """Finds the path with the fewest replicas that are behind, then the fewest drained ones,
+        and then the fewest links that are held down. Of equal ones it takes the first as written.
         """
         best: list[tuple[int, int, tuple[int, ...], tuple[str, ...]]] = [(0, 0, (), ())]
         for stage in self.stages:
@@ -190,12 +192,12 @@ class Topology:
                 flags = self.states[name].flags
                 ways = [
                     (
-                        behind + bool(flags & Flag.BEHIND),
+                        cost + MAX_MEMBERS * bool(flags & Flag.BEHIND) + bool(flags & Flag.DRAINED),
                         shaky + bool(names and not self.is_linked(names[-1], name, is_steady=True)),
                         (*ranks, rank),
                         (*names, name),
                     )
-                    for behind, shaky, ranks, names in best
+                    for cost, shaky, ranks, names in best
                     if not names or self.is_linked(names[-1], name)
                 ]
                 if ways and not flags & Flag.CUT_OFF and name not in without:

@@ -22,6 +22,7 @@ from flowstream.maps.sweeping import Sweeper
 from flowstream.programs import layout
 from flowstream.programs.enums import Exit, Listening, Stage
 from flowstream.refcount import RefCounter
+from flowstream.replicas.draining import Draining
 from flowstream.replicas.links import Links
 from flowstream.replication.replicator import Replicator
 from flowstream.shares import flow_state, transfers
@@ -54,6 +55,7 @@ class Shares:
         carriers: Carriers,
         ends: Ends,
         replicator: Replicator,
+        draining: Draining,
     ) -> None:
         self.zones, self.carriers = zones, carriers
         self._network, self._pins, self._nics = network, pins, nics
@@ -77,7 +79,7 @@ class Shares:
         self.links.doubts.append(self.ends.doubt)
         self.links.followers.append(self.ends.follow)
         self.replicator = replicator
-        self.links.doubts.append(replicator.doubt)
+        self.links.doubts += replicator.doubt, draining.doubt
         self._echoes, self._echo_rows = RefCounter(), dict[bytes, bytes]()
         found = self.documents.recover()
         self._numbers = itertools.count(max((number for number, _ in found), default=0) + 1)

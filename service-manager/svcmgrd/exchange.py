@@ -59,6 +59,11 @@ class Exchange(Struct, frozen=True):
             count = self.written.packets
             packets = f"{count} packet{'s' * (count != 1)}"
             return f"wrote {self.written.bytes} bytes ({packets}) to {self.output}"
+        if isinstance(request, uni.DrainRequest):
+            if reply.outcome is uni.Outcome.UNCHANGED:
+                state = "not drained" if request.undoes else "drained already"
+                return f"{request.platform} is {state}; answered"
+            return f"{request.platform} {'un' * request.undoes}drained"
         if not isinstance(request, RouteRequest):
             return "done"
         service = f"service {request.service} (tenant {request.tenant}, flow {request.flow})"

@@ -32,6 +32,7 @@ class Session(Requester):
 
         It raises CommandError or StartError only before anything is sent.
         """
+        plan = [self._without_broker(each) for each in plan]
         steps = [(e.place, e.step.step if isinstance(e.step, Wanted) else e.step) for e in plan]
         sends = [(place, step) for place, step in steps if isinstance(step, Send)]
         for place, send in sends:
@@ -46,6 +47,12 @@ class Session(Requester):
         out = Terminal(sys.stderr if is_taken else sys.stdout)
         is_done = all(self._carry_out(out, planned) for planned in plan)
         return Status.DONE if is_done else Status.FAILED
+
+    def _without_broker(self, planned: Planned) -> Planned:
+        step = planned.step
+        if isinstance(step, Ask) and step.otherwise and not self.settings.broker.addresses:
+            return planned._replace(step=step.otherwise)
+        return planned
 
     def _carry_out(self, out: Terminal, planned: Planned) -> bool:
         """Returns whether the step succeeded. Modules load on demand, for a quick start."""

@@ -122,6 +122,7 @@ class Status(Struct):
         shares: dict[str, ShareInfo] = {}
         wireguards: dict[str, str] = {}
         carrying: list[str] = []
+        idle: dict[str, ReplicaRole] = {}
 
         def take(name: str, result: Inspection | str) -> None:
             found = Inspection(0, result) if isinstance(result, str) else result
@@ -131,12 +132,14 @@ class Status(Struct):
             shares[name] = ShareInfo(
                 name, state, cause, found.hook, found.counters, lag_ms=found.lag_ms
             )
+            idle[name] = ReplicaRole.DRAINED if found.is_drained else ReplicaRole.STANDBY
             wireguards[name] = found.text
             carrying.extend(found.carrying if name == self._me.name else ())
             if len(shares) == len(asked):
                 ordered = tuple(shares[each.name] for each in asked)
                 if generation.stages:
-                    ordered = _with_roles(ordered, carrying, _absent(generation))
+                    roles = idle | dict.fromkeys(carrying, ReplicaRole.CARRYING)
+                    ordered = _with_roles(ordered, roles, _absent(generation))
                 fpr, why_open = shown_route(generation.fpr), self._why_open(service, generation)
                 tunnels = tuple(protection.described(fpr, why_open, wireguards))
                 whole = replace(
@@ -173,7 +176,9 @@ class Status(Struct):
             counters = tuple(Counter(name, value % 2**63) for name, value in reply.counters.items())
             cause = "" if reply.ok else reply.cause or "refused, with no cause"
             output = reply.pcap, reply.position % 2**63, reply.text
-            found = Inspection(question.id, cause, reply.hook, counters, *output)
+            found = Inspection(
+                question.id, cause, reply.hook, counters, *output, is_drained=reply.is_drained
+            )
             lag_ms = reply.lag_ms and reply.lag_ms % 2**32
             done(replace(found, carrying=reply.carrying, lag_ms=lag_ms, is_broken=reply.is_broken))
 
@@ -213,11 +218,10 @@ def _absent(generation: Generation) -> list[str]:
 
 
 def _with_roles(
-    shares: tuple[ShareInfo, ...], carrying: list[str], absent: list[str]
+    shares: tuple[ShareInfo, ...], roles: dict[str, ReplicaRole], absent: list[str]
 ) -> tuple[ShareInfo, ...]:
-    roles = dict.fromkeys(carrying, ReplicaRole.CARRYING)
     return (
-        *(replace(each, role=roles.get(each.platform, ReplicaRole.STANDBY)) for each in shares),
+        *(replace(each, role=roles[each.platform]) for each in shares),
         *(ShareInfo(name, State.DEGRADED, ABSENT, role=ReplicaRole.ABSENT) for name in absent),
     )
 

@@ -14,7 +14,7 @@ from signald.protocol.core.state import Refusal
 from signald.protocol.node import SignallingNode
 from signald.protocol.policy import misnamed
 from signald.protocol.status import shown_route
-from signald.uni import key_requests, pm_requests
+from signald.uni import drain_requests, key_requests, pm_requests
 from signald.uni.call import Call
 
 MAX_NOTIFY_LENGTH = 65_536
@@ -194,5 +194,6 @@ _HANDLERS: dict[type[uni.Request], Callable[[Call], None]] = {
     uni.RecoverRequest: _recover,
     uni.PromoteRequest: _promote,
     uni.ForgetRequest: _forget,
+    uni.DrainRequest: drain_requests.drain,
     uni.KeysRequest: key_requests.keys,
 }

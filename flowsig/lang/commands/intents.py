@@ -13,10 +13,11 @@ from flowsig.lang.commands.common import whole_number
 from flowsig.lang.datamodel import DataModel
 from flowsig.lang.errors import CommandError
 from flowsig.lang.reading import read_configuration
-from flowsig.lang.steps import Ask
+from flowsig.lang.steps import Ask, Send
 from flowsig.lang.table import Group
 from flowsig.nslp import broker_api as api
 from flowsig.nslp.broker import Intent, Method, Objective, Trait, WantedPm
+from flowsig.nslp.uni import DrainRequest
 from flowsig.text import quoted, suggestion
 
 DEFAULT_TIMEOUT_MS = 30_000
@@ -233,14 +234,19 @@ def show(_: DataModel) -> Ask:
 @broker(
     "platform-drain PLATFORM-ID [TIMEOUT-SECONDS]",
     "Move the broker's services off a platform, and give it no more",
+    "With no broker configured, the platform leaves its traffic to its replicas instead. "
     "It fails if a service has to stay, and says why. The platform is drained all the same.",
 )
-def drain(_: DataModel, platform: str, wait: int = DEFAULT_TIMEOUT_MS) -> Ask:
-    return Ask(api.Drain(platform), wait)
+def drain(model: DataModel, platform: str, wait: int = DEFAULT_TIMEOUT_MS) -> Ask:
+    request = DrainRequest(platform=platform, timeout_ms=wait)
+    return Ask(api.Drain(platform), wait, Send(request, model.last_target))
 
 
 @broker(
-    "platform-undrain PLATFORM-ID", "Let the broker use a platform again", "Nothing moves back."
+    "platform-undrain PLATFORM-ID",
+    "Let a drained platform be used again",
+    "A broker moves nothing back. With none configured, traffic returns from the replicas.",
 )
-def undrain(_: DataModel, platform: str) -> Ask:
-    return Ask(api.Undrain(platform), DEFAULT_TIMEOUT_MS)
+def undrain(model: DataModel, platform: str) -> Ask:
+    request = DrainRequest(platform=platform, undoes=True)
+    return Ask(api.Undrain(platform), DEFAULT_TIMEOUT_MS, Send(request, model.last_target))

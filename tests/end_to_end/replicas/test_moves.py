@@ -1,4 +1,4 @@
-"""One update puts a PM on another platform, and its flows go with it."""
+"""A PM's flows go with it when an update moves it, and when its platform is drained."""
 
 import contextlib
 import socket
@@ -16,6 +16,7 @@ from flowstream.flowstream_exec import ask
 from tests.end_to_end.domain import LONG, route, setup
 from tests.end_to_end.probes import eventually
 from tests.end_to_end.replicas import test_state as state
+from tests.end_to_end.replicas.test_ends import PAIR, Redundant
 from tests.end_to_end.replicas.test_state import NAT, WALL, Connections, lab, shared
 from tests.lab import SERVER
 
@@ -41,7 +42,16 @@ def await_rest(lab):
 
 @contextlib.contextmanager
 def lossless(lab):
-    """Checks every packet of a steady UDP flow, and afterwards 20 idle TCP connections."""
+    """Checks a steady flow, and afterwards 20 idle TCP connections."""
+    with Connections(lab, SERVER, 20) as connections:
+        with steady(lab):
+            yield connections
+        assert connections.alive() == len(connections.pairs)
+
+
+@contextlib.contextmanager
+def steady(lab):
+    """Checks every packet of a UDP flow."""
 
     def echo():
         while not done.is_set():
@@ -54,18 +64,17 @@ def lossless(lab):
             echoed.set()
 
     client, server = (lab.socket(each, kind=socket.SOCK_DGRAM) for each in ("client", "server"))
-    with client, server, ThreadPoolExecutor() as pool, Connections(lab, SERVER, 20) as connections:
+    with client, server, ThreadPoolExecutor() as pool:
         server.bind((SERVER, 0))
         client.sendto(b"first", server.getsockname())
         outside, done, echoed = server.recvfrom(10)[1], threading.Event(), threading.Event()
         echoes = pool.submit(echo)
         try:
             assert echoed.wait(LONG)
-            yield connections
+            yield
         finally:
             done.set()
         echoes.result()
-        assert connections.alive() == len(connections.pairs)
 
 
 def test_a_nat_moves_to_another_platform_and_loses_no_packet(lab):
@@ -76,6 +85,45 @@ def test_a_nat_moves_to_another_platform_and_loses_no_packet(lab):
         connections.open(5)
         await_rest(lab)
         lab.await_services([], "core")
+
+
+def roles(lab):
+    return [state.share(lab, name).role for name in ("core", "spare")]
+
+
+def command(lab, *words):
+    return lab.exec("edge", "svcmgrd", *words, check=False)
+
+
+def test_a_drain_loses_no_packet(lab):
+    state.start(lab, state.redundant(PMS))
+    with lossless(lab):
+        assert "core drained in" in command(lab, "platform-drain", "core").stdout
+        eventually(lambda: roles(lab) == ["drained", "carrying"], LONG)
+        assert "core undrained in" in command(lab, "platform-undrain", "core").stdout
+        state.await_carrying(lab, "core")
+
+
+@pytest.mark.long
+def test_a_drained_platform_stays_out_and_names_what_cannot_leave(lab):
+    state.start(lab, state.redundant(PMS))
+    refused = command(lab, "platform-drain", "dc")
+    assert refused.returncode == 1 and "still carries 1 of its services" in refused.stderr
+    assert "service s0 (" in refused.stdout and "no replica" in refused.stdout
+    assert not command(lab, "platform-undrain", "dc").returncode
+    assert "no service with a platform" in command(lab, "platform-drain", "croe").stderr
+    with lossless(lab):
+        assert not command(lab, "platform-drain", "core").returncode
+        # Once the command has returned, the platform may go at once.
+        lab.sigmgr("core", "stop", "--flush")
+        lab.sigmgr("core", "start")
+        state.await_step(lab, "core")
+        lab.do(setup(fpr=state.redundant([*PMS, ("Mirror", "")])))
+        time.sleep(3)
+        assert roles(lab) == ["drained", "carrying"]
+        assert "drained already" in command(lab, "platform-drain", "core").stdout
+    state.cut(lab, "spare")
+    assert not command(lab, "platform-undrain", "core").returncode
 
 
 @pytest.mark.long
@@ -140,3 +188,14 @@ def test_without_replication_a_move_says_that_connections_end():
             remarks = lab.do(setup(fpr=through("spare"))).remarks
             assert [each.text.partition(",")[0] for each in remarks] == ["connections end"] * 2
             assert connections.alive(1) == 0
+
+
+@pytest.mark.long
+def test_a_drained_head_hands_its_addresses_over_and_loses_no_packet(tmp_path):
+    with Redundant(tmp_path, PAIR.replace("rules = [", 'rules = ["allow udp", ')) as lab:
+        lab.apply()
+        lab.await_pair("left")
+        with steady(lab):
+            for verb, holder in (("drain", "right"), ("undrain", "left")):
+                lab.exec("left", "svcmgrd", f"platform-{verb}", "left")
+                lab.await_pair(holder)
