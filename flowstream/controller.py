@@ -244,6 +244,8 @@ class Controller:
                 raise Refusal(f"another share of {wanted.key} has the stamp {wanted.stamp}")
         if cause := self._awaited_handshake(plane, share):
             return Reply(False, cause=cause, code="compiling")
+        if not share.is_active and plane.shares.links.awaits_departure(share):
+            return Reply(False, cause="a replica is handing its flows over", code="compiling")
         if request.activate:
             plane.shares.activate(share)
         causes = inspection.hindrances_to_xdp(plane, share)

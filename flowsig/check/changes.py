@@ -41,16 +41,14 @@ def refusal(fpr: Fpr, current: Fpr | None) -> str:
 
 
 def _unshared(fpr: Fpr) -> str:
-    """Says what keeps a stage from having active replicas: both ways must hash to the same one."""
+    """Says what keeps a stage from having active replicas: a flow must have an owner."""
     for replica in (each for each in fpr.standbys if each.is_active):
         cause = f"so its flows cannot be shared with {quoted(replica.fpro.platform.name)}"
-        for fpro in (replica.fpro, fpro_of(fpr, replica.replaces)):
-            for pm in (each for each in fpro.pms if catalogue.rewriter(each)):
-                return f"PM {pm.name} changes addresses, {cause}; use standby-for"
-            for pm in (each for each in fpro.pms if catalogue.traits(each).works_on_frames):
+        for pm in (*replica.fpro.pms, *fpro_of(fpr, replica.replaces).pms):
+            if catalogue.traits(pm).works_on_frames:
                 return f"PM {pm.name} works on whole frames, {cause}; use standby-for"
-            for action in fpro.actions_of(ActionKind.REDIRECT):
-                return f"the redirect to {action.address} changes addresses, {cause}"
+            if not catalogue.traits(pm).divides_by_client and catalogue.rewriter(pm):
+                return f"PM {pm.name} may change addresses in any way, {cause}; use standby-for"
     return ""
 
 

@@ -136,11 +136,18 @@ def _routes(generation: Generation, position: int) -> list[tuple[Fpro, ...]]:
     return [each.fpros for each in standby.variants(generation.fpr, names)]
 
 
-def _replicas(generation: Generation) -> tuple[tuple[Replica, ...], ...]:
-    return tuple(
-        tuple(Replica(e.name, e.address, rank < stage.active) for rank, e in enumerate(platforms))
-        for stage, platforms in zip(generation.stages, generation.members, strict=False)
-    )
+def _replicas(
+    generation: Generation, rewriters: traffic.Rewriters
+) -> Iterator[tuple[Replica, ...]]:
+    for stage, platforms in zip(generation.stages, generation.members, strict=False):
+        active = (standby.fpro_of(generation.fpr, each) for each in stage.platforms[: stage.active])
+        rewrites = stage.active > 1 and any(
+            each.actions_of(ActionKind.REDIRECT) or any(map(rewriters, each.pms)) for each in active
+        )
+        yield tuple(
+            Replica(each.name, each.address, rank < stage.active, rewrites)
+            for rank, each in enumerate(platforms)
+        )
 
 
 def _siblings(fpr: Fpr, position: int) -> Iterator[Sibling]:
@@ -204,7 +211,7 @@ def share_of(
     """
     fpros = generation.fpr.fpros
     head, fpro = fpros[0], fpros[position]
-    wire = is_wire(generation.fpr)
+    wire, stages = is_wire(generation.fpr), tuple(_replicas(generation, rewriters))
     if wire and not head.actions_of(ActionKind.FILTER):
         # It takes every frame, whatever its PMs make of the addresses.
         rewriters = _no_rewriters
@@ -231,7 +238,7 @@ def share_of(
         prefixes=generation.fpr.confined_to or None,
         record=record,
         origin=origins.pop() if len(origins) == 1 else MIXED_ORIGIN,
-        stages=_replicas(generation),
+        stages=stages,
         heartbeat_ms=generation.fpr.heartbeat_ms if generation.stages else 0,
         topology=topology_of(generation) if generation.stages else 0,
         siblings=tuple(_siblings(generation.fpr, position)) if generation.stages else (),

@@ -50,6 +50,8 @@ class PmType(NamedTuple):
     may_change_family: bool = False
     works_on_frames: bool = False
     """It goes by Ethernet addresses or sessions, so no hash of IP addresses can divide its work."""
+    divides_by_client: bool = False
+    """It changes addresses, but replicas that have different clients make no flows look alike."""
 
 
 TYPES = {
@@ -64,10 +66,10 @@ TYPES = {
     "FlowPinner": PmType("flow_pinner", 30),
     "IDS": PmType("ids", 100, 11, is_slow_to_compile=True),
     "L7Classifier": PmType("l7_classifier", 400, is_slow_to_compile=True),
-    "LoadBalancer": PmType("load_balancer.module", 250),
+    "LoadBalancer": PmType("load_balancer.module", 250, divides_by_client=True),
     "Lookup": PmType("lookup"),
     "Mirror": PmType("mirror", is_plain=True, is_passive=True),
-    "NAT": PmType("nat.module", 450, gets_address=True),
+    "NAT": PmType("nat.module", 450, gets_address=True, divides_by_client=True),
     "PolicyEnforcer": PmType("policy_enforcer", 30),
     "Router": PmType("router", 100),
     "Shaper": PmType("shaper"),

@@ -57,6 +57,8 @@ class Replica(msgspec.Struct, frozen=True):
     address: str
     is_active: bool
     """It shares the flows with the other active ones. Else it is a standby."""
+    keeps_clients: bool = False
+    """Its stage changes addresses, so all flows of a client are to go to one active replica."""
 
 
 class Sibling(msgspec.Struct, frozen=True):

@@ -11,7 +11,7 @@ from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.types import U8, U16, U32, U64, Array, Layout, Sharing, Table, TableKind
 from flowsig.compiler.ir.values import Operand, Place, Row
 from flowsig.pm.arguments import SECOND
-from flowsig.pm.replication import ITEM_KEY, REFRESH_SECONDS, Replicated
+from flowsig.pm.replication import ITEM_KEY, ONLY_GROWTH, REFRESH_SECONDS, Replicated
 
 KEY = Array(U64, 8)
 ORIGIN = Layout(share=U32, position=U16, table=U16)
@@ -78,7 +78,7 @@ class _Pass:
                     self._assign(target, value, sharing)
                 case s.FetchAdd(target) | s.Exchange(target) | s.Read(target):
                     self._b.emit(each)
-                    if self._sharing(target) is Sharing.SHARED:
+                    if self._sharing(target) in _NOTICED:
                         self._note_change(target)
                 case s.Update() | s.Delete() if each.table.name in self._tables:
                     self._write_row(each)
@@ -86,13 +86,15 @@ class _Pass:
                     self._b.emit(each)
 
     def _sharing(self, target: Place) -> Sharing | None:
-        """Returns SHARED, DEADLINE or MOMENT, or None if a write there needs no notice."""
+        """Returns SHARED, GROWING, DEADLINE or MOMENT, or None if a write needs no notice."""
         if not isinstance(target.root_, Row) or target.root_ not in self._rows:
             return None
         state = self._rows[target.root_][1]
         start = target.offset_ % state.value.size
         end = start + target.type_.size
         met = {e.sharing for e in state.spans if e.offset < end and start < e.offset + e.size}
+        if state.items and met == {Sharing.GROWING}:
+            return Sharing.GROWING
         if met.intersection(_NOTICED):
             return Sharing.SHARED
         return next((e for e in (Sharing.DEADLINE, Sharing.MOMENT) if e in met), None)
@@ -103,7 +105,7 @@ class _Pass:
         b.set(new, value)
         with b.block() as done:
             with b.block() as quiet:
-                if sharing is Sharing.SHARED:
+                if sharing in _NOTICED:
                     b.goto(done, target == new)
                 elif sharing is Sharing.MOMENT:
                     b.goto(quiet, (target ^ new) < _MOMENT_SECONDS * second)
@@ -151,6 +153,8 @@ class _Pass:
             item: Operand = target.offset_ // state.value.size
             if target.index_:
                 item = target.index_[0] & state.items - 1
+            if self._sharing(target) is Sharing.GROWING:
+                item = item | ONLY_GROWTH
             self._b.set(notice.key.view(ITEM_KEY).item, item)
         self._note(notice, number, state)
 

@@ -11,6 +11,8 @@ from flowsig.pm.module import Module
 
 ITEM_KEY = Layout(row=U32, item=U32)
 """Names one item of a table whose rows are arrays."""
+ONLY_GROWTH = 1 << 30
+"""It is set in an `item` of which only a growing field is news. The rest may be a sibling's."""
 REFRESH_SECONDS = 60
 """Tables with deadlines are copied this often, so a distant deadline needs no notice."""
 

@@ -15,7 +15,7 @@ from flowstream.host.netlink import number
 from flowstream.host.network import Endpoint, IpAddress
 from flowstream.maps.array_cache import CachedMap
 from flowstream.programs import layout
-from flowstream.programs.enums import Encapsulation
+from flowstream.programs.enums import Encapsulation, Spreading
 from flowstream.refcount import RefCounter
 
 _OUTER_TTL = 64
@@ -37,7 +37,8 @@ class InterfaceRow(NamedTuple):
     """It has a sealed tunnel, whose secret goes into tags."""
     choice: int = 0
     rank: int = 0
-    """These two are for a tunnel to several replicas; see `layout.INTERFACE`."""
+    spreading: Spreading = Spreading.NONE
+    """These three are for a tunnel to several replicas; see `layout.INTERFACE`."""
 
     @property
     def key(self) -> bytes:
@@ -52,7 +53,9 @@ def _key(wanted: InterfaceRow) -> bytes:
     ]
     ends = (endpoint.nic, endpoint.address, endpoint.peer or "-", address.hex(), *next_hops)
     kind = f"{is_egress:d}{is_wire:d}{is_appliance:d}" + "k" * keeps
-    kind += f" {wanted.choice} {wanted.rank}" * bool(wanted.choice or wanted.rank)
+    kind += f" {wanted.choice} {wanted.rank} {wanted.spreading:d}" * bool(
+        wanted.choice or wanted.rank
+    )
     text = " ".join(map(str, (kind, antispoof_set, *ends, *(endpoint.carrier or ()))))
     digest = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
     return digest[:7] + bytes([digest[7] | 0x80])
@@ -108,6 +111,7 @@ def _row(wanted: InterfaceRow, path: Path) -> bytes:
         path=number(wanted.key),
         choice=wanted.choice,
         rank=wanted.rank,
+        spreading=wanted.spreading,
         antispoof_set=wanted.antispoof_set,
         tunnel=_tunnel_key(ends.address, ends.peer) if ends.peer else b"",
         next_hop4=hops.get(4) or hops.get(6, b""),

@@ -38,6 +38,7 @@ def _spelled(kind: Type) -> str:
         fields = (
             f"{kind.stored_names.get(name, name)}:{_spelled(each)}"
             for name, (_, each) in kind.fields.items()
+            if kind.stored_names.get(name) != ""
         )
         return "{" + " ".join(fields) + "}"
     if isinstance(kind, Array):

@@ -81,6 +81,15 @@ class Encapsulation(IntEnum):
     """The program does, and the packets go through a WireGuard device."""
 
 
+class Spreading(IntEnum):
+    """What decides which of a stage's active replicas gets a new flow."""
+
+    NONE = 0
+    """The stage has only one."""
+    BY_BOTH_ENDS = 1
+    BY_CLIENT = 2
+
+
 class XdpEgress(IntEnum):
     """A NIC's `has_xdp`: whether XDP may send by it, and how it then finds a route."""
 

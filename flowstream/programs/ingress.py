@@ -16,7 +16,7 @@ from flowsig.compiler.ir.values import (
 from flowsig.pipeline import routing
 from flowsig.pm.packet import parse as packets
 from flowsig.pm.packet.parse import Unknown
-from flowstream.programs import layout, recirculate, replies
+from flowstream.programs import layout, recirculate, replies, steering
 from flowstream.programs.builder import NOT_TAKEN, StageBuilder
 from flowstream.programs.enums import DispatchFlag, Listening, Stage
 from flowstream.programs.fragments import fragment, tracking
@@ -127,6 +127,7 @@ def from_tunnel() -> Builder:
     packets.parse_quickly(b, b.packet, b.state.scratch_packet)
     receiving.pass_congestion_on(b)
     tracking.place(b, b.state.tunnel_id + _TUNNEL_IDS)
+    steering.note_sender(b)
     enter(b, b.state.dispatch.interface, came_by_nic=False)
     return b.end()
 

@@ -170,7 +170,8 @@ INTERFACE = Layout(
     secret=U64,
     port=U16,
     carrier=U16,
-    rank=U32,
+    rank=U16,
+    spreading=U16,
     choice=U64,
     tunnel=TUNNEL_KEY,
     next_hop4=NEXT_HOP,
@@ -400,8 +401,18 @@ ENDS_KEY = Layout(remote=TUNNEL_ADDRESS, local=TUNNEL_ADDRESS, id=U32)
 MORE_TUNNELS = Table("fs_more_tunnels", TableKind.HASH, ENDS_KEY, TUNNEL, 2**18)
 """The rows for a tunnel's further replicas. The id 0, which no service has, is for probes."""
 RANK_SHIFT = 16
-CHOICES = Table("fs_choices", TableKind.HASH, U64, Array(U8, 256), 2**16)
-"""The rank of the replica that takes a packet, by the hash of its addresses."""
+MEMBERS, ALL_RANKS = Array(U32, 8), 0xFF
+MEMBER_SHIFT = 8
+"""The `flags` of a tunnel from an active replica have its member number above so many bits."""
+CHOICE = Layout(ranks=Array(U8, 256), members=MEMBERS, carrying=U64)
+CHOICES = Table("fs_choices", TableKind.HASH, U64, CHOICE, 2**16)
+"""The rank of the replica for each bucket, the member number of each rank that is of any use, and
+a bit for each rank that carries traffic. A member number outlasts generations, unlike a rank."""
+_STEERED_KEY = Layout(service=U32, is_before=U32, flow=U64)
+STEERED = Table(
+    "fs_steered", TableKind.LRU_HASH, _STEERED_KEY, Layout(member=U64, until=U64), 2**17
+)
+"""The active replica that has each recent flow; see `steering`."""
 LINK_STATES = Array(U8, 1280)
 ADVERTS = Table("fs_adverts", TableKind.HASH, U64, LINK_STATES, 2**15)
 """What this platform knows of each topology. It answers a probe with that."""

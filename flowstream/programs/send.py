@@ -2,18 +2,20 @@
 
 from flowsig.bpf.asm import Helper
 from flowsig.compiler.ir.statements import Label, Pointer
-from flowsig.compiler.ir.types import U64
 from flowsig.compiler.ir.values import Operand, Place
-from flowstream.programs import layout, replies
+from flowstream.programs import layout, replies, steering
 from flowstream.programs.builder import StageBuilder
 from flowstream.programs.enums import Encapsulation
 from flowstream.programs.tunnels import sending
 
-_ODD_MIXER = 0x9E3779B97F4A7C15
 
+def find_interface(
+    b: StageBuilder, position: Operand, missing: Label, is_turned: bool = False
+) -> tuple[Place, Place]:
+    """Looks up the rows of one of the share's interfaces and of its NIC.
 
-def find_interface(b: StageBuilder, position: Operand, missing: Label) -> tuple[Place, Place]:
-    """Looks up the rows of one of the share's interfaces and of its NIC."""
+    With `is_turned`, what is to leave there is an answer to the packet.
+    """
     key = b.variable(layout.INTERFACE_KEY)
     b.fill(key, share=b.state.dispatch.share, interface=position)
     b.fill(b.state, tunnel_id=0, secret=0)
@@ -23,31 +25,11 @@ def find_interface(b: StageBuilder, position: Operand, missing: Label) -> tuple[
     interface = b.lookup_cached(layout.INTERFACES, layout.INTERFACE_CACHE, key, missing)
     with b.when(interface.tunnel.id | interface.secret != 0):
         b.fill(b.state, tunnel_id=interface.tunnel.id, secret=interface.secret)
-    with b.rarely(interface.choice != 0) as chosen:
-        _choose_replica(b, interface, position, chosen, missing)
+    with b.rarely(interface.choice != 0):
+        steering.choose_replica(b, interface, position, is_turned, missing)
     nic = b.lookup(layout.NICS, interface.nic, missing)
     b.goto(missing, nic.ifindex == 0)
     return interface, nic
-
-
-def _choose_replica(
-    b: StageBuilder, interface: Place, position: Operand, is_first: Label, missing: Label
-) -> None:
-    """Moves `interface` to the row of the replica that is to have the packet.
-
-    The hash is the same both ways, so the platforms on either side of a stage agree.
-    """
-    flow, mixed = b.packet.flow, b.variable(U64, 0)
-    with b.when(flow.family != 0):
-        for end in (flow.source, flow.destination):
-            with b.block():
-                word = b.variable(U64, (end.high * _ODD_MIXER + end.low) * _ODD_MIXER)
-                b.set(mixed, (word >> 32 ^ word) * _ODD_MIXER + mixed)
-    b.set(mixed, b.lookup(layout.CHOICES, interface.choice, is_first)[mixed >> 56])
-    b.goto(is_first, mixed == 0)
-    key = b.record(layout.INTERFACE_KEY, share=b.state.dispatch.share)
-    b.set(key.interface, (mixed << layout.RANK_SHIFT) + position)
-    b.look_again(interface, layout.INTERFACES, key, missing)
 
 
 def count_passage(b: StageBuilder, interface: Place) -> None:

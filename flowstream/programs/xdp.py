@@ -17,7 +17,16 @@ from flowsig.pipeline import routing
 from flowsig.pipeline.antispoof import confine
 from flowsig.pm.packet import parse as packets
 from flowsig.pm.packet.parse import Unknown
-from flowstream.programs import capture, egress, ingress, layout, next_hop, recirculate, redirect
+from flowstream.programs import (
+    capture,
+    egress,
+    ingress,
+    layout,
+    next_hop,
+    recirculate,
+    redirect,
+    steering,
+)
 from flowstream.programs.builder import NOT_TAKEN, StageBuilder
 from flowstream.programs.enums import DispatchFlag, Encapsulation, Exit, Listening, Parsing, Stage
 from flowstream.programs.fragments import tracking
@@ -53,6 +62,7 @@ def dispatcher() -> Builder:
         with b.block() as placed:
             with b.when(unpacked.size != 0):
                 receiving.pass_congestion_on(b)
+                steering.note_sender(b)
                 b.goto(placed)
             ingress.find_transit(b, listener, arrival, is_for_this_nic, passes)
             ingress.classify(b, arrival)

@@ -25,6 +25,9 @@ ALONE_AFTER = 2.0
 """A replica that has heard nothing of the others for so long since it started serves on its own."""
 LOADING_SECONDS = 0.5
 """After a reboot more shares may follow, so a replica stays behind for this long after each."""
+_LEAVING_SECONDS = 0.2
+"""An active replica gets no new flows for so long before an update takes it out, so that the
+others have heard of all that it has."""
 _USUAL_ROUND_TRIP = 0.001
 _NICENESS = -10
 
@@ -51,6 +54,8 @@ class Group:
         self.holders: set[int] = set()
         self.due = self.began = self.grown_at = time.monotonic()
         self.choices: dict[int, bytes] = {}
+        self.leaving: dict[int, set[str]] = {}
+        """By the number of a later share, the active replicas that it does without."""
 
 
 def choice_of(topology: int, step: int) -> int:
@@ -77,6 +82,8 @@ class Links:
     def __init__(self, pins: Pins) -> None:
         self._pins = pins
         self._groups: dict[int, Group] = {}
+        self._departures: dict[int, tuple[int, Group, float]] = {}
+        """For each such share: the number and group of the earlier one, and when it may start."""
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._is_closed = False
@@ -99,9 +106,20 @@ class Links:
             for link in share.links:
                 session = group.sessions.get(link.for_probes.key) or self._open(group, link)
                 session.holders.add(share.number)
+            if earlier:
+                self._see_off(share, earlier)
+
+    def awaits_departure(self, share: Watched) -> bool:
+        """Whether a replica that the share does without may still have flows that no other has."""
+        found = self._departures.get(share.number)
+        return found is not None and time.monotonic() < found[2]
 
     def release(self, share: Watched) -> None:
         with self._changed:
+            for number, (earlier, before, _) in list(self._departures.items()):
+                if share.number in (number, earlier):
+                    del self._departures[number], before.leaving[number]
+                    self._avoid_leavers(before)
             group = self._groups.get(share.topology)
             if group is None or share.number not in group.holders:
                 return
@@ -156,6 +174,25 @@ class Links:
         if self._thread:
             self._thread.join()
         self._sender.close()
+
+    def _see_off(self, share: Watched, earlier: Watched) -> None:
+        before = self._groups.get(earlier.topology)
+        if before is None or before.topology is None:
+            return
+        active = {each.platform for stage in share.stages for each in stage if each.is_active}
+        staying = active or {each.platform for each in share.links}
+        shared = (stage for stage in before.topology.path if len(stage) > 1)
+        near = {each.platform for each in earlier.links}
+        if names := {name for stage in shared for name in stage} & near - staying:
+            before.leaving[share.number] = names
+            until = time.monotonic() + _LEAVING_SECONDS
+            self._departures[share.number] = earlier.number, before, until
+            self._avoid_leavers(before)
+
+    def _avoid_leavers(self, group: Group) -> None:
+        if group.topology and group.holders:
+            group.topology.avoid(set[str]().union(*group.leaving.values()))
+            self._publish(group, group.topology)
 
     def _add(self, share: Watched, earlier: Watched | None) -> Group:
         topology = Topology(share.stages, share.platform) if share.stages else None
@@ -268,9 +305,9 @@ class Links:
         before = topology.carrying
         if topology.choose():
             for step in (each for each in (-1, 1) if len(topology.near(topology.me, each)) > 1):
-                number, ranks = choice_of(group.number, step), topology.ranks(step)
-                if group.choices.get(number) != ranks:
-                    self._pins[layout.CHOICES][_key(number)] = group.choices[number] = ranks
+                number, row = choice_of(group.number, step), topology.choice(step)
+                if group.choices.get(number) != row:
+                    self._pins[layout.CHOICES][_key(number)] = group.choices[number] = row
         advert = topology.packed().ljust(layout.LINK_STATES.size, b"\0")
         self._pins[layout.ADVERTS][_key(group.number)] = advert
         if topology.carrying != before:

@@ -9,14 +9,13 @@ import struct
 import time
 from collections.abc import Collection, Sequence
 from enum import IntFlag
-from functools import lru_cache
-from itertools import cycle, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from flowsig.nslp.platform_api import Replica
+from flowsig.pm.spreading import dealt
 from flowstream.programs import layout
 
-BUCKETS = 256
 STALLED_AFTER = 1.0
 """Seconds without news after which a platform's daemon counts as stopped."""
 
@@ -69,6 +68,7 @@ class Topology:
         self.path: Path = tuple((each[0].platform,) for each in stages)
         self._heard_at = dict.fromkeys(self.places, time.monotonic())
         self._judged: object = None
+        self._avoided: Collection[str] = ()
 
     @property
     def size(self) -> int:
@@ -145,6 +145,10 @@ class Topology:
                 self.path = best
         return True
 
+    def avoid(self, names: Collection[str]) -> None:
+        """Gives these active replicas no new flows, if another is left to take them."""
+        self._avoided, self._judged = names, None
+
     def ranks(self, step: int) -> bytes:
         """Returns each bucket's rank of the replica to which this platform sends that way."""
         names = self.near(self.me, step)
@@ -152,7 +156,27 @@ class Topology:
         linked = [each for each in names if self.is_linked(self.me, each)]
         # Off the path, it gets ready for the traffic that a failure would bring.
         used = [each for each in chosen if each in linked] or linked[:1] or chosen
-        return bytes(names.index(each) for each in _spread(tuple(used)))
+        used = [each for each in used if each not in self._avoided] or used
+        return bytes(names.index(each) for each in dealt(tuple(used)))
+
+    def choice(self, step: int) -> bytes:
+        """Returns the row of CHOICES for the stage on that side."""
+        position, names = self.places[self.me][0] + step, self.near(self.me, step)
+        sides = (*self.path[:position][-1:], *self.path[position + 1 :][:1])
+        silent, neighbours = self._silent(), {self.me}.union(*sides)
+        members = [
+            member_of(name)
+            if name not in silent
+            and not self.states[name].flags & Flag.CUT_OFF
+            and all(self.is_linked(name, each) for each in neighbours)
+            else 0
+            for name in names
+        ]
+        return layout.CHOICE.pack(
+            ranks=self.ranks(step),
+            members=struct.pack(f"{len(members)}I", *members),
+            carrying=sum(1 << names.index(each) for each in self.path[position]),
+        )
 
     def is_linked(self, one: str, other: str, is_steady: bool = False) -> bool:
         """Whether both ends say that the link between them is up."""
@@ -218,18 +242,7 @@ class Topology:
         return tuple(map(tuple, path))
 
 
-@lru_cache(256)
-def _spread(names: tuple[str, ...]) -> list[str]:
-    """Deals the buckets out evenly. Each name keeps most of its own when another comes or goes."""
-
-    def preferred(name: str) -> list[int]:
-        seed = name.encode(errors="backslashreplace")
-        return sorted(range(BUCKETS), key=lambda at: hashlib.sha256(bytes([at]) + seed).digest())
-
-    if len(names) == 1:
-        return [names[0]] * BUCKETS
-    wishes = {name: iter(preferred(name)) for name in sorted(names)}
-    owners: dict[int, str] = {}
-    for name, _ in zip(cycle(wishes), range(BUCKETS)):
-        owners[next(each for each in wishes[name] if each not in owners)] = name
-    return [owners[each] for each in range(BUCKETS)]
+def member_of(name: str) -> int:
+    """Hashes a platform's name to its number in CHOICES and STEERED, which is never 0."""
+    digest = hashlib.sha256(name.encode(errors="backslashreplace")).digest()
+    return int.from_bytes(digest[:3]) or 1

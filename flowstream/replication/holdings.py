@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.platform_api import Replica
@@ -22,6 +23,8 @@ class Holding:
     siblings: tuple[Replica, ...]
     stores: dict[bytes, tuple[Name, Store]]
     """By the origin that their notices have."""
+    leases: tuple[Path, ...] = ()
+    """The pins of its NATs' leases."""
 
 
 class Service:
@@ -31,6 +34,7 @@ class Service:
         self.holdings = sorted(holdings, key=lambda each: -each.stamp)
         self.key, self.topology = self.holdings[0].key, self.holdings[0].topology
         self.siblings = {e.platform: e for held in self.holdings[::-1] for e in held.siblings}
+        self.leases = {pin for held in self.holdings for pin in held.leases}
 
     @cached_property
     def stores(self) -> list[tuple[Name, Store]]:
@@ -71,6 +75,10 @@ class Holdings:
         """A table has a second name while its PM moves."""
         self.topologies: dict[int, Topology] = {}
         """The probes' thread keeps these up to date."""
+        self.silent: dict[ServiceKey, set[int]] = {}
+        """The shares that leave no notices. The main thread keeps these up to date."""
+        self.following: set[ServiceKey] = set()
+        """The services of which this replica has only a copy of those that carry traffic."""
 
     @property
     def pause(self) -> float:
@@ -98,10 +106,10 @@ class Holdings:
         return topology is not None and topology.me in carriers(topology)
 
     def leads(self, service: Service) -> bool:
-        """Whether this replica carries the traffic, and is sure of that."""
+        """Whether this replica carries the traffic, is sure of that, and notices all changes."""
         topology = self.topologies.get(service.topology)
         is_sure = topology is not None and not topology.states[topology.me].flags & Flag.BEHIND
-        return is_sure and self.carries(service)
+        return is_sure and self.carries(service) and service.key not in self.silent
 
 
 def carriers(topology: Topology) -> tuple[str, ...]:

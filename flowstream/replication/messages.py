@@ -69,7 +69,7 @@ class Copy(_Message, frozen=True, tag=5):
 
 
 class Done(_Message, frozen=True, tag=6):
-    """Ends the answer to a Check or a Copy. Only a replica that carries traffic gives one whole."""
+    """Ends an answer. Only a replica that carries traffic answers a Check or a Copy whole."""
 
     is_whole: bool
     names: tuple[Name, ...] = ()
@@ -82,7 +82,13 @@ class Lost(_Message, frozen=True, tag=7):
     service: ServiceKey | None = None
 
 
-Message = Hello | Ping | Rows | Check | Copy | Done | Lost
+class Confirm(_Message, frozen=True, tag=60):
+    """Asks a replica without traffic whether it has no flows but those of the replicas with it."""
+
+    service: ServiceKey
+
+
+Message = Hello | Ping | Rows | Check | Copy | Done | Lost | Confirm
 decode = msgspec.msgpack.Decoder(Message).decode
 
 

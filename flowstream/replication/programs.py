@@ -5,6 +5,7 @@ A record has no local field, and its times are moved to the receiver's clock.
 
 from enum import IntEnum
 
+from flowsig.bpf.asm import Helper
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label
 from flowsig.compiler.ir.types import (
@@ -22,7 +23,7 @@ from flowsig.compiler.ir.types import (
 from flowsig.compiler.ir.values import Condition, Place, all_of, words
 from flowsig.pm.conntrack import allocation, records
 from flowsig.pm.conntrack import tables as t
-from flowsig.pm.replication import Replicated, Span
+from flowsig.pm.replication import ONLY_GROWTH, Replicated, Span
 
 BATCH = 2048
 """The most records of a run, which then takes a few milliseconds."""
@@ -84,6 +85,8 @@ def exporter(state: Replicated) -> Builder:
         _name(b, state, order, index, record.key, skipped)
         with b.block() as absent:
             row = _find(b, state, record.key, absent)
+            if isinstance(state.table, SetOnce):
+                _draw(b, row)
             if state.is_conntrack:
                 b.goto(absent, row.expires <= given.now_s)
             elif state.items:
@@ -116,6 +119,13 @@ def importer(state: Replicated) -> Builder:
     b.mark(end)
     b.finish(0)
     return b
+
+
+def _draw(b: Builder, row: Place) -> None:
+    """Sets the word now, or each active replica's first packet would draw another."""
+    with b.when(row == 0):
+        high, low = b.call(Helper.GET_PRANDOM_U32), b.call(Helper.GET_PRANDOM_U32)
+        b.exchange(row, 0, b.variable(U64, high << 32 ^ low | 1))
 
 
 def _name(
@@ -194,6 +204,11 @@ def _put_row(b: Builder, state: Replicated, order: Place, record: Place, full: L
                 b.insert(table, record.key.row, order.blank.view(table.value), there)
         with b.block() as absent:
             row = _find(b, state, record.key, full if is_in_place else absent)
+            growing = state.having(Sharing.GROWING)
+            _raise(b, growing, row, record.value)
+            _raise(b, growing, record.value, row)
+            if state.items:
+                b.goto(done, record.key.item & ONLY_GROWTH != 0)
             with b.when((given.stance != Stance.FOLLOWING) & ~_is_blank(row)):
                 _defend(b, state, given, row, record.value, done)
             b.set(row, record.value)
@@ -206,15 +221,16 @@ def _defend(
     b: Builder, state: Replicated, given: Place, row: Place, value: Place, kept: Label
 ) -> None:
     """Jumps to `kept` if a replica that carries traffic knows better than the record."""
-    growing, deadlines = state.having(Sharing.GROWING), state.having(Sharing.DEADLINE)
-    _raise(b, growing, row, value)
-    _raise(b, growing, value, row)
+    deadlines = state.having(Sharing.DEADLINE)
     if isinstance(state.table, SetOnce):
         b.goto(kept)
     elif state.items and deadlines:
         # An item may by now be another flow's.
-        is_no_news = (given.stance == Stance.MERGING) | _is_over(state, value, given)
-        b.goto(kept, is_no_news & ~_is_over(state, row, given))
+        with b.when(~_is_over(state, row, given)):
+            b.goto(kept, _is_over(state, value, given))
+            with b.when(given.stance == Stance.MERGING):
+                _raise(b, deadlines, row, value)
+                b.goto(kept)
     else:
         with b.when(given.stance == Stance.MERGING):
             _raise(b, deadlines, row, value)

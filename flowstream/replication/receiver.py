@@ -12,12 +12,15 @@ from flowsig.runtime.security import tls
 from flowsig.text import quoted
 from flowstream.replication import messages as m
 from flowstream.replication.holdings import Holdings, Service, carriers
+from flowstream.replication.leases import Leases
 from flowstream.replication.programs import Stance
 from flowstream.replication.stores import Stores, keys_of
 
 _PING_SECONDS = 0.1
 _REDIAL_SECONDS = 0.2
 _CROWDED_SECONDS = 10
+_HASTE_SECONDS = 1
+"""A NAT that is short of ports asks for a confirmation again after so long."""
 
 
 @dataclass(eq=False)
@@ -31,12 +34,19 @@ class Progress:
     copied_at: float | None = None
     misfit: str = ""
     crowded_at: float | None = None
+    confirmed_at: float | None = None
+    """When a sibling without traffic last confirmed that it has no flows of its own."""
+    looks_at: float = 0.0
+    """When to look again whether a lease is in haste."""
 
 
 class Receiver:
     """Follows the sibling for all services that the two have in common."""
 
-    def __init__(self, me: Replica, peer: Replica, holdings: Holdings, stores: Stores) -> None:
+    def __init__(
+        self, me: Replica, peer: Replica, holdings: Holdings, stores: Stores, leases: Leases
+    ) -> None:
+        self._leases = leases
         self._me, self.peer, self._holdings, self._stores = me, peer, holdings, stores
         self._progress: dict[ServiceKey, Progress] = {}
         self._answers: asyncio.Queue[m.Done] = asyncio.Queue()
@@ -146,14 +156,36 @@ class Receiver:
             for key in list(self._holdings.services):
                 service = self._holdings.shared_with(self.peer.platform, key)
                 if service:
-                    found = self.progress(service)
-                    is_due = not found.copied_at or (
-                        time.monotonic() > found.copied_at + REFRESH_SECONDS
-                    )
-                    if is_due and self.is_source(service):
-                        with contextlib.suppress(FileNotFoundError):
-                            await self._copy(writer, service, found)
+                    with contextlib.suppress(FileNotFoundError):
+                        await self._ask(writer, service, self.progress(service))
             await asyncio.sleep(self._holdings.pause)
+
+    async def _ask(self, writer: asyncio.StreamWriter, service: Service, found: Progress) -> None:
+        began = time.monotonic()
+        if self.is_source(service):
+            if not self._is_due(service, found, found.copied_at):
+                return
+            await self._copy(writer, service, found)
+            is_confirmed = found.copied_at is not None and found.copied_at >= began
+        elif service.leases and self._is_due(service, found, found.confirmed_at):
+            m.send(writer, m.Confirm(service.key))
+            if is_confirmed := (await self._answers.get()).is_whole:
+                found.confirmed_at = began
+        else:
+            return
+        if is_confirmed:
+            self._leases.confirm(service.leases, self.peer.platform, began)
+        # A large table must not be copied without a pause.
+        found.looks_at = time.monotonic() + max(_HASTE_SECONDS, 4 * (time.monotonic() - began))
+
+    def _is_due(self, service: Service, found: Progress, last: float | None) -> bool:
+        now = time.monotonic()
+        if last is None or now > last + REFRESH_SECONDS:
+            return True
+        if not service.leases or now < found.looks_at:
+            return False
+        found.looks_at = now + _HASTE_SECONDS
+        return self._leases.awaits(service.leases, self.peer.platform)
 
     async def _copy(self, writer: asyncio.StreamWriter, service: Service, found: Progress) -> None:
         """First drops the rows that the sibling no longer has, which makes room for its own."""

@@ -25,6 +25,7 @@ from flowstream.programs import layout
 from flowstream.replicas.links import ALONE_AFTER, Group
 from flowstream.replicas.paths import Flag, Topology
 from flowstream.replication.holdings import Holding, Holdings, Service, carriers
+from flowstream.replication.leases import Leases
 from flowstream.replication.receiver import Receiver
 from flowstream.replication.sender import Sender
 from flowstream.replication.stores import Stores
@@ -68,11 +69,20 @@ class Replicator:
         if any(store.pin is None for _, store in holding.stores.values()):
             conntrack = {each.name: self._pins.conntrack[each].descriptor for each in t.ALL}
             self._engine.stores.conntrack = conntrack
+        self._engine.leases.take(holding)
         self._held.setdefault(holding.key, {})[number] = holding
         self._groups.setdefault(holding.topology, set()).add(number)
         self._engine.call(self._engine.put, holding.key, tuple(self._held[holding.key].values()))
 
+    def take_silent(self, key: ServiceKey, number: int) -> None:
+        """Notes a share that leaves no notices. While it stands, no copy is whole."""
+        self._holdings.silent.setdefault(key, set()).add(number)
+
     def release(self, key: ServiceKey, number: int) -> None:
+        if silent := self._holdings.silent.get(key):
+            silent.discard(number)
+            if not silent:
+                del self._holdings.silent[key]
         held = self._held.get(key, {})
         if self._engine is None or not held:
             return
@@ -80,6 +90,7 @@ class Replicator:
             # Its packets left no notices.
             self.start_over(key)
             return
+        self._engine.leases.release(holding)
         self._groups[holding.topology].discard(number)
         if not self._groups[holding.topology]:
             del self._groups[holding.topology]
@@ -123,7 +134,7 @@ class _Engine:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self._holdings, self._signald, self._port = holdings, signald, port
-        self.stores = Stores()
+        self.stores, self.leases = Stores(), Leases()
         own = (Map(pins[e].spec, pins[e].descriptor) for e in (layout.NOTICES, layout.LOST_NOTICES))
         self._sender = Sender(holdings, self.stores, *own)
         self._receivers: dict[tuple[str, str], tuple[Receiver, asyncio.Task[None]]] = {}
@@ -235,20 +246,37 @@ class _Engine:
         for key in self._receivers.keys() - wanted.keys():
             self._receivers.pop(key)[1].cancel()
         for key in wanted.keys() - self._receivers.keys():
-            receiver = Receiver(*wanted[key], self._holdings, self.stores)
+            receiver = Receiver(*wanted[key], self._holdings, self.stores, self.leases)
             task = self._loop.create_task(receiver.run(self._credentials, self._port))
             self._receivers[key] = receiver, task
 
     def _report(self) -> None:
         topologies = dict(self._holdings.topologies)
         in_step = {number: carriers(each) for number, each in topologies.items()}
-        standings = {}
+        standings, following = {}, set()
         for key, service in self._holdings.services.items():
             standings[key], is_in_step = self._judge(service)
+            if is_in_step and not self._holdings.carries(service):
+                following.add(key)
             if not is_in_step:
                 for each in service.holdings:
                     in_step.pop(each.topology, None)
-        self.in_step, self.standings = in_step, standings
+        self.in_step, self.standings, self._holdings.following = in_step, standings, following
+        self._miss_siblings()
+
+    def _miss_siblings(self) -> None:
+        now, callers = time.monotonic(), self._sender.callers
+        silent = {
+            name
+            for (name, _), (receiver, _) in self._receivers.items()
+            if now > receiver.heard_at + ALONE_AFTER and name not in callers
+        }
+
+        def is_away(holding: Holding, name: str) -> bool:
+            topology = self._holdings.topologies.get(holding.topology)
+            return name in silent and topology is not None and name not in carriers(topology)
+
+        self.leases.miss(is_away)
 
     def _judge(self, service: Service) -> tuple[Standing, bool]:
         now, lags, faults, is_in_step = time.monotonic(), [], [], True

@@ -64,6 +64,10 @@ class Sender:
                 for caller in callers:
                     m.send(caller.writer, m.Rows(name, time.monotonic_ns(), records, True))
 
+    @property
+    def callers(self) -> set[str]:
+        return {each.platform for each in self._callers}
+
     def tell_loss(self, service: ServiceKey | None) -> None:
         for caller in self._callers:
             if service is None or self._may(caller, service):
@@ -113,6 +117,10 @@ class Sender:
         if isinstance(message, m.Ping):
             self.send_news()
             m.send(caller.writer, message)
+        elif isinstance(message, m.Confirm):
+            key, holdings = message.service, self._holdings
+            follows = self._may(caller, key) and key in holdings.following
+            m.send(caller.writer, m.Done(follows and not holdings.carries(holdings.services[key])))
         elif isinstance(message, m.Check | m.Copy) and (not caller.answer or caller.answer.done()):
             caller.answer = asyncio.create_task(self._answer(caller, message))
         else:

@@ -10,9 +10,12 @@ from flowsig.fpr.moves import REDIRECTS
 from flowsig.nslp.model import Pm
 from flowsig.nslp.platform_api import Replica, Share
 from flowsig.pipeline import notices, redirect
+from flowsig.pipeline.errors import Refusal
 from flowsig.pipeline.plan import Plan
 from flowsig.pm.conntrack import tables as t
+from flowsig.pm.leases import LEASE
 from flowsig.pm.replication import Replicated, replicated
+from flowsig.text import quoted
 from flowstream.maps.pins import Pins
 from flowstream.programs.chain import alias
 from flowstream.replication.holdings import Holding
@@ -35,6 +38,16 @@ def with_notices(plan: Plan, share: Share) -> Plan:
     return replace(plan, chain=plan.chain._replace(replica=(names.index(platform), len(names))))
 
 
+def check_unreplicated(share: InstalledShare) -> None:
+    """Refuses a share whose active replicas would give out the same ports."""
+    if sum(each.is_active for each in stage_of(share.stages, share.platform)) > 1:
+        for module in (each for each in share.plan.modules if LEASE in each.local_tables):
+            raise Refusal(
+                f"PM {quoted(module.pm.name)} can have active replicas only with "
+                "`replication = yes` in [flowstream]"
+            )
+
+
 def holding_of(share: InstalledShare, pins: Pins, folder: Path) -> Holding:
     stores = {}
     for position, pm, ordinal, slot, states in _owners(share):
@@ -49,7 +62,9 @@ def holding_of(share: InstalledShare, pins: Pins, folder: Path) -> Holding:
     stage = stage_of(share.stages, share.platform) or [share.transfers[0].me]
     me = next(each for each in stage if each.platform == share.platform)
     siblings = tuple(each for each in stage if each is not me)
-    return Holding(share.key, share.stamp, share.topology, me, siblings, stores)
+    names = (share.own_tables.get(alias(at, LEASE)) for at in share.plan.chain.order)
+    leases = tuple(folder / name for name in names if name)
+    return Holding(share.key, share.stamp, share.topology, me, siblings, stores, leases)
 
 
 def _owners(share: InstalledShare) -> Iterator[tuple[int, Pm, int, int, tuple[Replicated, ...]]]:

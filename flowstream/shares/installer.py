@@ -101,6 +101,8 @@ class Shares:
         draft = draft_of(share, number, partial(self._nics.is_whole, is_adopted=is_adopted))
         if self.replicator.is_on:
             draft.plan = flow_state.with_notices(draft.plan, share)
+        elif not is_adopted:
+            flow_state.check_unreplicated(draft)
         return draft
 
     def install(self, draft: InstalledShare, share: Share, activate: bool) -> None:
@@ -329,6 +331,8 @@ class Shares:
             holding = flow_state.holding_of(share, pins, self.chains.tables.folder)
             self.replicator.take(share.number, holding)
             transfers.take(self.replicator, share, holding)
+        else:
+            self.replicator.take_silent(share.key, share.number)
         self._write_interfaces(share)
         self.links.take(share, earlier)
         self.appliances.write(share)
@@ -339,9 +343,8 @@ class Shares:
             row = self._write_shared(wanted, share.number)
             if (number := share.tunnel_ids[position]) is not None:
                 row = interfaces.with_tunnel(row, number, share.secrets[position])
-                tunnels.append(
-                    (number, wanted, interfaces.tunnel_row(row, share.dispatch(position)))
-                )
+                dispatch = share.dispatch(position, wanted.rank)
+                tunnels.append((number, wanted, interfaces.tunnel_row(row, dispatch)))
             pins[layout.INTERFACES][share.interface_key(position, wanted.rank)] = row
         for number, wanted, row in tunnels:
             if wanted.rank:

@@ -23,9 +23,9 @@ from flowstream.maps import interfaces
 from flowstream.maps.classifier import Entry
 from flowstream.maps.tuples import Match, match_of
 from flowstream.programs import layout
-from flowstream.programs.enums import DispatchFlag
+from flowstream.programs.enums import DispatchFlag, Spreading
 from flowstream.replicas.links import choice_of
-from flowstream.replicas.paths import MAX_MEMBERS
+from flowstream.replicas.paths import MAX_MEMBERS, member_of
 from flowstream.replicas.sessions import Link
 from flowstream.shares.end import end_of, floating_addresses, sibling_links
 from flowstream.wireguard.carriers import EncryptedTunnel, encrypted
@@ -96,7 +96,12 @@ class InstalledShare:
         place = position + (rank << layout.RANK_SHIFT)
         return layout.INTERFACE_KEY.pack(share=self.number, interface=place)
 
-    def dispatch(self, interface: int) -> bytes:
+    def dispatch(self, interface: int, rank: int = 0) -> bytes:
+        """`rank` is that of the replica from which the packet comes."""
+        row, member = self.interface_rows[interface], 0
+        if row.spreading and not row.is_egress:
+            senders = [each.platform for each in self.links if each.step < 0]
+            member = member_of(senders[rank]) << layout.MEMBER_SHIFT
         first, out = self.pm_slots[: layout.INLINE_PMS], self.plan.interfaces[interface].usual_exit
         return layout.DISPATCH.pack(
             share=self.number,
@@ -107,7 +112,7 @@ class InstalledShare:
             exit=out,
             tunnel_id=self.tunnel_ids[out] or 0,
             shared_interface=self.interface_rows[out].key,
-            flags=int(self.flags) | DispatchFlag.RUNS_IN_XDP * self.runs_in_xdp,
+            flags=member | int(self.flags) | DispatchFlag.RUNS_IN_XDP * self.runs_in_xdp,
             tenant=self.tenant_number,
             secret=self.secrets[out],
         )
@@ -153,6 +158,7 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
             interface.comeback is not None,
             bool(secret) and share.keeps_addresses,
             _choice(share, interface.is_egress, end),
+            spreading=_spreading(share, end),
         )
         for interface, endpoint, antispoof_set, secret, end in zip(
             plan.interfaces, endpoints, sets, secrets, ends, strict=True
@@ -204,6 +210,14 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
 def _choice(share: Share, is_egress: bool, tunnel: Tunnel | None) -> int:
     has_choice = tunnel is not None and len(tunnel.peers) > 1
     return choice_of(share.topology, 1 if is_egress else -1) if has_choice else 0
+
+
+def _spreading(share: Share, tunnel: Tunnel | None) -> Spreading:
+    peers = {each.platform for each in tunnel.peers} if tunnel and share.stages else set()
+    active = [e for stage in share.stages for e in stage if e.is_active and e.platform in peers]
+    if len(active) < 2:
+        return Spreading.NONE
+    return Spreading.BY_CLIENT if active[0].keeps_clients else Spreading.BY_BOTH_ENDS
 
 
 def _check_stages(share: Share, links: list[Link]) -> None:

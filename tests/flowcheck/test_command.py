@@ -154,11 +154,14 @@ def test_replicas_that_differ_are_checked_together(flowcheck):
     assert "with a2 in place of a and b2 in place of b" in text
 
 
+REWRITING = '"Click"\nconfig = "FromDevice(in) -> ToDevice(out)"'
+
+
 @pytest.mark.parametrize(
     ("pm", "cause"),
-    [('"NAT"\nconfig = "10.10.2.77"', "changes addresses"), ('"Bridge"', "works on whole frames")],
+    [(REWRITING, "may change addresses in any way"), ('"Bridge"', "works on whole frames")],
 )
-def test_flows_are_not_shared_where_both_ways_would_hash_apart(flowcheck, pm, cause):
+def test_flows_are_not_shared_where_they_have_no_owner(flowcheck, pm, cause):
     text = Path(__file__).parents[2].joinpath("examples/redundant-chain.toml").read_text()
     text = text.replace("standby-for", "beside").partition('"Firewall"')[0] + pm
     Path("a.toml").write_text(text)

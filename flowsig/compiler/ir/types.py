@@ -46,7 +46,7 @@ class Sharing(Enum):
     SHARED = "shared"
     """Each change is sent at once. This holds for a field of which nothing is said."""
     GROWING = "growing"
-    """Like SHARED, but a replica that carries traffic never takes a lower number."""
+    """Like SHARED, but a replica never takes a lower number."""
     COUNTER = "counter"
     """It is sent only with the changes of other fields."""
     DEADLINE = "deadline"
@@ -94,7 +94,10 @@ class Layout:
         return f"Layout({fields})"
 
     def stored_as(self, **earlier: str) -> Layout:
-        """Keeps the names that these fields had when a release first pinned them."""
+        """Keeps the names that these fields had when a release first pinned them.
+
+        A field that has since been put into padding had the name "".
+        """
         self.stored_names = earlier
         return self
 
@@ -164,7 +167,7 @@ index_key = struct.Struct("I").pack
 
 
 class SetOnce(Table):
-    """A table that the first packet fills in.
+    """A table of one random word, which the first packet or the first copy for a replica draws.
 
     All flows can share it without disturbing each other.
     """

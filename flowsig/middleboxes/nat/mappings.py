@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from ipaddress import IPv4Address, IPv4Network
 from typing import NamedTuple
 
+from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label
 from flowsig.compiler.ir.types import U8, U16, U32, U64, Layout, Sharing, Table, TableKind
-from flowsig.compiler.ir.values import Condition, Place, Value, any_of
+from flowsig.compiler.ir.values import ALWAYS, Condition, Place, Value, any_of
 from flowsig.middleboxes.nat import states
 from flowsig.pattern import Span
 from flowsig.pattern.names import ICMP, TCP, UDP
+from flowsig.pm import leases
 from flowsig.pm.arguments import SECOND
 from flowsig.pm.conntrack.hash_table import WALK, Slots, is_entry
 from flowsig.pm.conntrack.tracker import note_full
@@ -22,8 +24,10 @@ from flowsig.pm.module import Context, Tables
 PROTOCOLS = {"udp": UDP, "tcp": TCP, "icmp": ICMP}
 
 _MAX_STEPS = 1024
-_SLOT = Layout(address=U32, port=U16, peer=U16, expires=U32, state=U8, reach=U16).shared_as(
-    expires=Sharing.DEADLINE, reach=Sharing.GROWING
+_SLOT = (
+    Layout(address=U32, port=U16, peer=U16, expires=U32, state=U8, absence=U8, reach=U16)
+    .shared_as(expires=Sharing.DEADLINE, absence=Sharing.LOCAL, reach=Sharing.GROWING)
+    .stored_as(absence="")
 )
 _INSIDE_END = 2**48 - 1
 _MAX_SPARSE_ADDRESSES = 4
@@ -56,7 +60,7 @@ class Mappings:
         digest = _digest(pool, ports)
         is_sparse = self._addresses <= _MAX_SPARSE_ADDRESSES
         self._slots = Slots(f"slots_{digest}", _SLOT, count, self._size, _MAX_STEPS, is_sparse)
-        self.tables = self._slots.tables
+        self.tables = (*self._slots.tables, leases.LEASE)
         if limit:
             capacity = max(4096, 1024 * self._addresses)
             self._accounts = Table("accounts", TableKind.LRU_HASH, _SUBSCRIBER, _ACCOUNT, capacity)
@@ -134,37 +138,59 @@ class Mappings:
             yield Standing(names[kind], *ends, slot["expires"] - now - 1)
 
     def _open(self, ctx: Context, work: Place, kind: Place, failed: Label) -> None:
-        b, walk = ctx.b, work.walk
+        b, walk, inside = ctx.b, work.walk, work.end.view(U32)
+        lease = b.lookup(leases.LEASE, 0, failed) if b.replica else None
 
-        def own(condition: Condition) -> Condition:
-            """Each replica draws from its own ports, so no two give out the same one."""
-            if b.replica is None:
-                return condition
-            count = min(b.replica[1], self._size)
-            return (walk.at % count == b.replica[0] % count) & condition
+        def may_take(slot: Place, expires: Place) -> Condition:
+            if lease is None:
+                return ALWAYS
+            is_released = leases.is_released(lease, expires, slot.absence)
+            return leases.is_own(lease, walk.at) & (is_released | (slot.address == inside))
 
         def is_free(slot: Place, expires: Place) -> Condition:
             # Late packets for its last user must not reach another (RFC 6888, REQ-8).
             has_rested = (expires == 0) | (expires + self._hold_down <= walk.now)
-            return own((expires <= walk.now) & (has_rested | (slot.address == work.end.view(U32))))
+            is_over = (expires <= walk.now) & (has_rested | (slot.address == inside))
+            return is_over & may_take(slot, expires)
+
+        def is_spare(slot: Place, expires: Place) -> Condition:
+            return states.is_expendable(slot) & may_take(slot, expires)
 
         if self._limit:
             account = self._admit(ctx, work, kind, failed)
         with b.block() as taken:
             self._slots.take(b, walk, is_free, taken)
-            with b.assumed():
+            with b.assumed() as refused:
                 note_full(ctx, walk.now)
-                self._slots.take(b, walk, lambda slot, _: own(states.is_expendable(slot)), taken)
+                self._slots.take(b, walk, is_spare, taken)
+                if lease is not None:
+                    self._make_room(b, walk, lease, refused)
             ctx.drop("full")
         slot = self._slots.slot(b, walk.first + walk.at, failed)
         b.set(slot.state, states.TENTATIVE)
         is_unrested = (walk.expires != 0) & (walk.expires + self._hold_down > walk.now)
-        with b.assumed(), b.when(is_unrested & (slot.address != work.end.view(U32))):
+        with b.assumed(), b.when(is_unrested & (slot.address != inside)):
             b.set(slot.state, states.TENTATIVE | states.RESTRICTED)
         b.set(slot.view(U64), work.end)
+        if lease is not None:
+            b.set(slot.absence, lease.absence)
         if self._limit:
             b.add(account.ports, 1)
         ctx.count("mapped")
+
+    def _make_room(self, b: Builder, walk: Place, lease: Place, done: Label) -> None:
+        """Has a mapping that is not assured end soon. Its port is free once that is confirmed."""
+
+        def may_end(slot: Place, expires: Place) -> Condition:
+            is_lasting = expires > walk.now + leases.NOTICE_SECONDS
+            return is_lasting & states.is_expendable(slot) & leases.is_own(lease, walk.at)
+
+        b.set(lease.is_short, 1)
+        with b.block() as found:
+            self._slots.take(b, walk, may_end, found)
+            b.goto(done)
+        slot = self._slots.slot(b, walk.first + walk.at, done)
+        b.set(slot.expires, walk.now + leases.NOTICE_SECONDS)
 
     def _admit(self, ctx: Context, work: Place, kind: Place, failed: Label) -> Place:
         b, inside, now = ctx.b, work.end.view(U32), work.walk.now

@@ -15,6 +15,7 @@ from flowsig.pattern.names import ICMP, TCP
 from flowsig.pm import arguments as a
 from flowsig.pm.conntrack import records, tcp, timeouts
 from flowsig.pm.conntrack.tracker import is_passive
+from flowsig.pm.leases import LEASE
 from flowsig.pm.module import (
     SCRATCH_BYTES,
     Claim,
@@ -44,6 +45,7 @@ class NAT(Module):
         "over-limit",
         "untranslatable",
     )
+    local_tables = (LEASE,)
     keywords = Keywords(
         f"PORTS PORT_LIMIT HOLD_DOWN {timeouts.KEYWORDS}",
         positional="ADDRESS",
@@ -139,6 +141,9 @@ class NAT(Module):
             port, now = port_of(b, flow, "source"), _clock(ctx)
             resets = (flow.protocol == TCP) & (tcp.header(packet).flags & h.TCP_RST != 0)
             opens_none = is_passive(packet) | resets
+            if b.replica:
+                # Its mapping may be on its way from a sibling, and another port would reset it.
+                opens_none |= (flow.protocol == TCP) & (tcp.header(packet).flags & h.TCP_SYN == 0)
 
             def follow(mapping: Place) -> None:
                 with b.when(~is_passive(packet)):

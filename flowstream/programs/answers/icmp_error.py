@@ -32,7 +32,7 @@ def program() -> Builder:
     packet, dropped = b.packet, b.dropped
     b.goto(dropped, (packet.is_icmp_error != 0) | (packet.fragment_offset != 0))
     _pay(b)
-    interface, nic = find_interface(b, b.state.dispatch.interface, dropped)
+    interface, nic = find_interface(b, b.state.dispatch.interface, dropped, is_turned=True)
     size = b.variable()
     b.clear(b.state.scratch.view(_ERROR6))
     with b.block() as written:

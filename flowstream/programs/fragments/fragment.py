@@ -53,7 +53,7 @@ def program() -> Builder:
 
 def send_piece(b: StageBuilder, failed: Label) -> None:
     note, ip = b.read(NOTE, 0, failed), b.read(h.IP4, _IP_AT, failed)
-    b.fill(b.state.dispatch, share=note.share, exit=Exit.NONE)
+    b.fill(b.state.dispatch, share=note.share, service=0, exit=Exit.NONE)
     # A tunnel hashes the flow, and all pieces are to take one path.
     flow = b.packet.flow
     b.fill(flow, family=4, protocol=0)

@@ -14,6 +14,7 @@ from flowlab import kernel
 from flowsig.nslp import platform_api as api
 from flowsig.nslp import uni
 from flowsig.nslp.model import Action, ActionKind, Standby
+from flowsig.pm import leases
 from flowsig.runtime import settings
 from flowsig.runtime.security import tls
 from flowstream.flowstream_exec import ask
@@ -235,8 +236,9 @@ def test_busy_connections_live_through_a_failure_the_return_and_the_next_failure
         assert flows.alive() == 220
         outside = [far.getpeername() for _, far in flows.pairs]
     assert len(set(outside)) == 220
-    assert {port % 2 for _, port in outside[:200]} == {0}
-    assert {port % 2 for _, port in outside[200:]} == {1}
+    lanes = leases.lanes_of("core", frozenset({"spare"}))
+    are_cores = [(port - 1024) % leases.LANES in lanes for _, port in outside]
+    assert are_cores == [True] * 200 + [False] * 20
     assert not connects(lab, SERVER, PORT + 1, 0.2)
 
 
