@@ -48,7 +48,7 @@ class Step:
     """Each ingress port with an egress port that it leads to."""
     queue_ahead: int
     appliance_interface: int
-    """If the PM has an appliance, the position of the first of its two interfaces."""
+    """If the PM has appliances, the position of the first of their interfaces, two for each."""
 
     def passages(self) -> list[tuple[int, bool, tuple[int, ...]]]:
         """Returns the PM's arrivals without their points: port, direction, and onward ports."""

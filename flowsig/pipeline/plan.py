@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address
+from itertools import cycle
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -119,7 +120,7 @@ def _unfiltered(fpro: Fpro, is_wire: bool) -> tuple[Plan, list[Course]]:
 def _appliance_interfaces(
     position: int, module: Module, ingress: int, egress: int
 ) -> list[ShareInterface]:
-    """Makes an appliance's two interfaces.
+    """Makes the two interfaces of each of a PM's appliances.
 
     Return traffic comes out where forward traffic goes in.
     """
@@ -129,7 +130,7 @@ def _appliance_interfaces(
         ShareInterface(
             module.pm.name, nic, IPv4Address(0), False, False, (), False, interface
         )._replace(comeback=Comeback(interface, start_after(position, ports[side])))
-        for nic, (interface, side) in zip(module.appliance, ends, strict=True)
+        for nic, (interface, side) in zip(module.appliance, cycle(ends))
     ]
 
 

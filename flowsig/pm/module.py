@@ -124,8 +124,8 @@ class Context(Protocol):
     def punt(self, port: int) -> None:
         """Gives the frame to `Module.slow_path`, as one that came in by that port."""
 
-    def divert(self, port: int) -> None:
-        """Sends the frame through `Module.appliance`. What comes out of that leaves by the port."""
+    def divert(self, port: int, appliance: int = 0) -> None:
+        """Sends the frame through one of the PM's appliances. What comes out leaves by the port."""
 
     def capture(self) -> None:
         """Copies the frame to the PM's capture.
@@ -235,7 +235,7 @@ class Module:
     can_do_without_worker = False
     """Whether it needs the worker only to cut GSO packets, and so loads where none can start."""
     appliance: tuple[str, ...] = ()
-    """The NIC by which forward traffic leaves for an appliance, and the one by which it returns."""
+    """For each appliance, the NIC by which forward traffic leaves, and that by which it returns."""
     collector: tuple[IPv4Address | IPv6Address, int] | None = None
     """Where its periodic task's datagrams go. The platform's configuration must allow the
     address."""

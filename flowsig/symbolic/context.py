@@ -141,7 +141,7 @@ class _CheckedContext:
     def punt(self, port: int) -> None:
         self._end(Ending(Exit.PUNTED, port))
 
-    def divert(self, port: int) -> None:
+    def divert(self, port: int, appliance: int = 0) -> None:
         self._end(Ending(Exit.DIVERTED, port))
 
     def leave_xdp(self, point: Point) -> None:

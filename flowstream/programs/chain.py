@@ -215,9 +215,9 @@ class _Context:
     def punt(self, port: int) -> None:
         self._writer.decide(exit=Exit.PUNT, pm=self._position, start=port)
 
-    def divert(self, port: int) -> None:
+    def divert(self, port: int, appliance: int = 0) -> None:
         is_return = self._step.module.pm.ports[port].direction is Direction.INGRESS
-        self._writer.decide(exit=self._step.appliance_interface + is_return)
+        self._writer.decide(exit=self._step.appliance_interface + 2 * appliance + is_return)
 
     def capture(self) -> None:
         self._writer.call_stage(Stage.CAPTURE, pm=self._position)

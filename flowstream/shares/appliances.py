@@ -8,11 +8,11 @@ import logging
 import socket
 import struct
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from flowsig.checksum import checksum
-from flowsig.middleboxes import external
-from flowsig.middleboxes.external import External
+from flowsig.middleboxes.external import External, Pair
 from flowsig.pipeline.errors import Refusal
 from flowsig.text import quoted
 from flowstream.host.netlink import number, u32
@@ -53,9 +53,12 @@ class _Appliance:
 
     def served(self) -> tuple[InstalledShare, External]:
         share = max(self.users, key=lambda each: each.is_active)
+        return share, self.module(share)
+
+    def module(self, share: InstalledShare) -> External:
         module = share.plan.modules[self.users[share]]
         assert isinstance(module, External)
-        return share, module
+        return module
 
 
 class Appliances:
@@ -65,21 +68,19 @@ class Appliances:
         self._socket: socket.socket | None = None
 
     def reserve(self, share: InstalledShare) -> None:
-        for position, module in enumerate(share.plan.modules):
-            if not module.appliance:
-                continue
+        for position, pair in _pairs(share):
             for other in self._by_nics.values():
-                if common := set(other.nics) & set(module.appliance):
-                    _check_shared(other, share, module.appliance, min(common))
-            appliance = self._by_nics.setdefault(module.appliance, _Appliance(module.appliance))
-            appliance.users[share] = position
+                if common := set(other.nics) & set(pair):
+                    _check_shared(other, share, pair, min(common))
+            self._by_nics.setdefault(pair, _Appliance(pair)).users[share] = position
 
     def write(self, share: InstalledShare) -> None:
         """Sends what comes out of the share's appliances into the service's active generation."""
         for appliance in self._of(share):
             if appliance.is_down is None:
                 with self._chains.tables_of(share, appliance.users[share]) as own:
-                    appliance.is_down = external.is_down(own)
+                    appliance.is_down = appliance.nics in appliance.module(share).down(own)
+        for appliance in self._of(share):
             self._write_verdict(appliance)
             self._write_dispatch(appliance)
 
@@ -111,11 +112,16 @@ class Appliances:
     def faults(self) -> dict[InstalledShare, str]:
         found: dict[InstalledShare, str] = {}
         for appliance in self._by_nics.values():
-            if appliance.is_down:
-                module = appliance.served()[1]
+            for share in appliance.users if appliance.is_down else ():
+                module = appliance.module(share)
+                down, which = self._down(module), "appliance"
                 fate = "passes it by" if module.fails_open else "is dropped"
-                cause = f"no probe comes through the appliance of PM {quoted(module.pm.name)}"
-                found |= dict.fromkeys(appliance.users, f"{cause}; traffic {fate}")
+                if len(module.pairs) > 1:
+                    names = " and ".join(into for into, _ in down)
+                    which += f"{'s' * (len(down) > 1)} behind {names}"
+                    fate = "goes to the others" if len(down) < len(module.pairs) else fate
+                cause = f"no probe comes through the {which} of PM {quoted(module.pm.name)}"
+                found[share] = f"{cause}; traffic {fate}"
         return found
 
     def close(self) -> None:
@@ -123,7 +129,7 @@ class Appliances:
             self._socket.close()
 
     def _of(self, share: InstalledShare) -> list[_Appliance]:
-        found = (self._by_nics.get(each.appliance) for each in share.plan.modules if each.appliance)
+        found = (self._by_nics.get(pair) for _, pair in _pairs(share))
         return [each for each in dict.fromkeys(found) if each and share in each.users]
 
     def _key(self, nic: str) -> bytes:
@@ -140,7 +146,11 @@ class Appliances:
     def _write_verdict(self, appliance: _Appliance) -> None:
         for share, position in appliance.users.items():
             with self._chains.tables_of(share, position) as own:
-                own.put(external.IS_DOWN, external.ONLY_ROW, u32(bool(appliance.is_down)))
+                appliance.module(share).set_down(own, self._down(appliance.module(share)))
+
+    def _down(self, module: External) -> list[Pair]:
+        found = (self._by_nics.get(each) for each in module.pairs)
+        return [each.nics for each in found if each and each.is_down]
 
     def _judge(self, appliance: _Appliance, max_misses: int) -> None:
         probes, before = self._pins[layout.PROBES], appliance.answers
@@ -164,6 +174,12 @@ class Appliances:
                     socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK
                 )
             self._socket.sendto(_PROBE, (nic, 0))
+
+
+def _pairs(share: InstalledShare) -> Iterator[tuple[int, Pair]]:
+    for position, module in enumerate(share.plan.modules):
+        if isinstance(module, External):
+            yield from ((position, each) for each in module.pairs)
 
 
 def _check_shared(

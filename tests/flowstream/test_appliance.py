@@ -3,6 +3,7 @@
 import time
 
 import pytest
+from scapy.layers.inet import IP, UDP
 
 from flowlab import kernel
 from flowsig.nslp import platform_api as api
@@ -15,24 +16,27 @@ def standing():
         rig.appliance = box = Node(rig, "box")
         rig.nodes.append(box)
         kernel.ip([f"netns add {box.namespace}"])
-        box.run("ip link add bridge up type bridge")
-        for nic in ("to0", "from0"):
-            rig.head.run(f"ip link add {nic} up type veth peer name {nic} netns {box.namespace}")
-            box.run(f"ip link set {nic} up master bridge")
-            wait_until(lambda nic=nic: "state UP" in rig.head.run(f"ip link show {nic}"))
-        rig.head.start(appliance_nics=("to0", "from0"))
+        for number in range(3):
+            box.run(f"ip link add bridge{number} up type bridge")
+            for nic in (f"to{number}", f"from{number}"):
+                peer = f"peer name {nic} netns {box.namespace}"
+                rig.head.run(f"ip link add {nic} up type veth {peer}")
+                box.run(f"ip link set {nic} up master bridge{number}")
+                wait_until(lambda nic=nic: "state UP" in rig.head.run(f"ip link show {nic}"))
+        rig.head.start(appliance_nics=("to0", "from0", "to1", "from1", "to2", "from2"))
         yield rig
 
 
 @pytest.fixture
 def rig(standing):
-    switch(standing, "up")
+    for number in range(3):
+        switch(standing, "up", number)
     yield standing
     standing.clear()
 
 
-def switch(rig, state):
-    rig.appliance.run(f"ip link set bridge {state}")
+def switch(rig, state, number=0):
+    rig.appliance.run(f"ip link set bridge{number} {state}")
 
 
 def external(fail):
@@ -81,6 +85,60 @@ def test_a_dead_appliance_fails_as_chosen_and_is_taken_back(rig, fail):
     faults_once(rig, is_down=False)
     before = rig.head.counters(generation)[counter]
     assert rig.echoes(8) and rig.head.counters(generation)[counter] == before
+
+
+POOL = "box", "External", "TO to0 to1 to2, FROM from0 from1 from2, INTERVAL 10ms, MISSES 3"
+
+
+def owners(rig):
+    """Tells which appliance each client's datagram and its answer pass."""
+    clients, far, ways = [f"10.99.0.{n}" for n in range(1, 91)], rig.server_address(), []
+    for side, sender, frame in (
+        ("to", rig.client.tap("eth1"), rig.forward_frame()),
+        ("from", rig.server.tap("eth0"), rig.return_frame()),
+    ):
+        taps = [rig.appliance.tap(f"{side}{number}") for number in range(3)]
+        ends = [(each, far) if side == "to" else (far, each) for each in clients]
+        sender.send(*(frame / IP(src=a, dst=z) / UDP(sport=7, dport=7) for a, z in ends))
+        found = {}
+
+        def has_all(taps=taps, found=found, field="src" if side == "to" else "dst"):
+            for number, tap in enumerate(taps):
+                for each in tap.heard(lambda frame: UDP in frame and frame.dport == 7):
+                    found[getattr(each[IP], field)] = number
+            return len(found) == len(clients)
+
+        wait_until(has_all, 20)
+        ways.append(found)
+    assert ways[0] == ways[1]
+    return ways[0]
+
+
+def await_causes(rig, *wanted):
+    wait_until(lambda: faults_once(rig, is_down=bool(wanted)) == list(wanted), 20)
+
+
+def test_a_pool_spreads_flows_and_moves_only_those_of_a_dead_appliance(rig):
+    generation = rig.set_up([POOL])
+    wait_until(lambda: rig.echoes(7, patience=0.3), 20)
+    before = owners(rig)
+    assert all(list(before.values()).count(number) > 15 for number in range(3))
+    switch(rig, "down", 1)
+    cause = "no probe comes through the appliance{} of PM 'box'; traffic {}"
+    await_causes(rig, cause.format(" behind to1", "goes to the others"))
+    rig.head.stop()
+    rig.head.start()
+    health = api.ReadHandler(generation.key, generation.stamp, "box", "health")
+    assert rig.head.do(health).text == "to0 from0 up\nto1 from1 down\nto2 from2 up"
+    after = owners(rig)
+    assert all(after[each] == was if was != 1 else after[each] != 1 for each, was in before.items())
+    switch(rig, "down", 0), switch(rig, "down", 2)
+    await_causes(rig, cause.format("s behind to0 and to1 and to2", "is dropped"))
+    assert rig.blocks(7) and rig.head.counters(generation)["box.appliance-down"]
+    for number in range(3):
+        switch(rig, "up", number)
+    await_causes(rig)
+    assert owners(rig) == before
 
 
 def test_an_appliance_serves_one_service(rig):

@@ -369,10 +369,11 @@ class _Planner:
     def _add_appliance(self, node: LabNode, module: Module) -> None:
         nics = module.appliance
         if nics and all(_NIC_NAME.fullmatch(each) and each not in node.nics for each in nics):
-            appliance = self._add_host(module.pm.name)
-            for index, nic in enumerate(nics):
-                self._link(_End(node, nic, ""), _End(appliance, f"eth{index}", ""))
-                _allow(node, "appliance-nics", nic)
+            for number, pair in enumerate(zip(nics[::2], nics[1::2], strict=True), 1):
+                appliance = self._add_host(module.pm.name + f"-{number}" * (len(nics) > 2))
+                for index, nic in enumerate(pair):
+                    self._link(_End(node, nic, ""), _End(appliance, f"eth{index}", ""))
+                    _allow(node, "appliance-nics", nic)
 
     def _add_control_network(self) -> None:
         platforms = list(self._platforms.values())

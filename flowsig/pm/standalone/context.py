@@ -154,7 +154,7 @@ class StandaloneContext:
     def punt(self, port: int) -> None:
         self._end(Fate.PUNTED, port)
 
-    def divert(self, port: int) -> None:
+    def divert(self, port: int, appliance: int = 0) -> None:
         raise PmError("an appliance can be reached only on a platform")
 
     def leave_xdp(self, point: Point) -> None:
