@@ -104,7 +104,7 @@ def owners(rig):
 
         def has_all(taps=taps, found=found, field="src" if side == "to" else "dst"):
             for number, tap in enumerate(taps):
-                for each in tap.heard(lambda frame: UDP in frame and frame.dport == 7):
+                for each in tap.heard(lambda got: UDP in got and got.dport == 7):
                     found[getattr(each[IP], field)] = number
             return len(found) == len(clients)
 

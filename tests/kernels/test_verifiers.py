@@ -26,6 +26,7 @@ from tests.kernels.recording import recorded
 HALF_THE_LIMIT = 500_000
 EXAMPLES = guest.ROOT / "examples"
 NICS = ("eth0", "eth1", "eth2")
+APPLIANCE_NICS = ("ids0", "ids1", "ids2", "ids3")
 
 WALL = ("Firewall", "STATEFUL, allow tcp dst port 80 or 443, allow udp dst port 53, allow icmp")
 LONG_LIST = (
@@ -48,6 +49,7 @@ CHAINS = (
     (LONG_LIST,),
     (("SimpleQueue", "100"), MIRROR),
     (WALL, ("External", "TO ids0, FROM ids1"), NAT),
+    (("External", "TO ids0 ids2, FROM ids1 ids3"),),
     (WALL, IDS, BALANCER),
     (WALL, BALANCER, NAT),
     (WALL, CACHE, MATCHER, APPS, NAT),
@@ -84,14 +86,14 @@ def programs(request):
     titles = {}
     with recorded() as loaded, Rig(1, start=False) as rig:
         head = rig.head
-        for nic in ("eth2", "ids0", "ids1"):
+        for nic in ("eth2", *APPLIANCE_NICS):
             head.run(f"ip link add {nic} up type veth peer name {nic}p && ip link set {nic}p up")
         for number, nic in enumerate(NICS):
             head.run(f"ip address add 10.20.{number}.1/24 dev {nic}")
         head.start(
             xdp_nics=NICS,
             wire_nics=NICS,
-            appliance_nics=("ids0", "ids1"),
+            appliance_nics=APPLIANCE_NICS,
             collectors=("198.19.0.0/24",),
             claim_addresses=("0.0.0.0/0", "::/0"),
             claim_ports=((1024, 4000), (5000, 50000), (50003, 65535)),
