@@ -73,8 +73,8 @@ class Chain(NamedTuple):
     """The interfaces that have a redirect."""
     guards: tuple[tuple[int, Pattern], ...] = ()
     """Each border, with the forward traffic that may cross it. Another domain is not trusted."""
-    replica: tuple[int, int] | None = None
-    """If its flow state is replicated: this replica's rank, and how many there are."""
+    is_replicated: bool = False
+    """Whether other platforms get its flow state."""
 
     @property
     def modules(self) -> list[Module]:

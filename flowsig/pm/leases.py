@@ -86,13 +86,13 @@ class Lease:
         if wanted != self._wanted:
             self._wanted, self._wanted_since = wanted, now
             self.lanes &= wanted
+        self._gain()
 
     def confirm(self, sibling: str, asked_at: float) -> None:
         """Notes that this replica has every mapping that the sibling had when it was asked."""
         if sibling in self._confirmed:
             self._confirmed[sibling] = max(self._confirmed[sibling], asked_at)
-            if min(self._confirmed.values()) > self._wanted_since:
-                self.lanes = self._wanted
+            self._gain()
 
     def awaits(self, sibling: str) -> bool:
         """Whether that sibling's word would bring it lanes, or ports that it is short of."""
@@ -130,6 +130,10 @@ class Lease:
             absence=self._absence,
             absences=self._absences,
         )
+
+    def _gain(self) -> None:
+        if all(each > self._wanted_since for each in self._confirmed.values()):
+            self.lanes = self._wanted
 
     def _released(self, without: Collection[str]) -> int:
         times = [at for name, at in self._confirmed.items() if name not in without]

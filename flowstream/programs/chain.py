@@ -45,7 +45,7 @@ def program(chain: Chain, in_xdp: bool = False) -> Whole:
 class _Writer:
     def __init__(self, chain: Chain, in_xdp: bool) -> None:
         self.b = StageBuilder(in_xdp)
-        self.b.replica = chain.replica
+        self.b.is_replicated = chain.is_replicated
         self.chain = chain
         self.numbers: dict[Point, int] = {}
         self.entries: defaultdict[ChainPort, Point] = defaultdict(Point)
@@ -112,7 +112,7 @@ class _Writer:
         first = len(b.statements)
         b.enter(Point())
         module.write(ctx)
-        if b.replica:
+        if b.is_replicated:
             states = enumerate(replicated(module))
             tables = {b.aliases.get(e.table, e.table).name: (at, e) for at, e in states}
             notices.watch(b, first, b.state.watch, b.state.dispatch.share, position, tables)
@@ -147,7 +147,7 @@ class _Writer:
     def _redirect(self, interface: int, is_return: bool) -> None:
         if interface in self.chain.redirecting:
             side = Rewriting.SOURCE if is_return else Rewriting.DESTINATION
-            stage = Stage.REPLICATED_REDIRECT if self.chain.replica else Stage.REDIRECT
+            stage = Stage.REPLICATED_REDIRECT if self.chain.is_replicated else Stage.REDIRECT
             self.call_stage(stage, pm=interface, rewriting=side)
 
 

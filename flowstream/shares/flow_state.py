@@ -30,12 +30,10 @@ def stage_of(stages: Sequence[Sequence[Replica]], platform: str) -> Sequence[Rep
 
 def with_notices(plan: Plan, share: Share) -> Plan:
     """Has the chain leave notices, if it has flow state, and siblings or a PM that moves."""
-    platform = share.fpro.platform.name
-    names = [each.platform for each in stage_of(share.stages, platform)] or [platform]
-    is_needed = len(names) > 1 or share.transfers
+    is_needed = len(stage_of(share.stages, share.fpro.platform.name)) > 1 or share.transfers
     if not (is_needed and (plan.chain.redirecting or any(map(replicated, plan.modules)))):
         return plan
-    return replace(plan, chain=plan.chain._replace(replica=(names.index(platform), len(names))))
+    return replace(plan, chain=plan.chain._replace(is_replicated=True))
 
 
 def check_unreplicated(share: InstalledShare) -> None:

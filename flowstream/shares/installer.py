@@ -327,7 +327,7 @@ class Shares:
             pins[layout.RARE].start(u32(share.service_slot))
         for key, row in share.redirect_rows():
             pins[layout.REDIRECTS][key] = row
-        if plan.chain.replica:
+        if plan.chain.is_replicated:
             holding = flow_state.holding_of(share, pins, self.chains.tables.folder)
             self.replicator.take(share.number, holding)
             transfers.take(self.replicator, share, holding)

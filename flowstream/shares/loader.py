@@ -123,7 +123,7 @@ class ChainLoader:
         makes_copies = layout.RESUME_RECORDS.name in code[Hook.TC].tables
         redirects = bool(share.plan.chain.redirecting)
         self._pins.need(shared.needed_by(share.plan.modules, makes_copies, redirects))
-        if redirects and share.plan.chain.replica:
+        if redirects and share.plan.chain.is_replicated:
             self._pins.need([Stage.REPLICATED_REDIRECT])
         with contextlib.ExitStack() as stack:
             maps = self._open_all(share, stack)

@@ -153,7 +153,7 @@ class SlowPath:
                 for table in (*module.tables, *module.persistent_tables)[:MAX_TABLES]:
                     opened = stack.enter_context(self._chains.opened(share, position, table))
                     descriptors.append(opened.descriptor)
-                if share.plan.chain.replica:
+                if share.plan.chain.is_replicated:
                     order.origin = share.number, position
                     noted = (layout.NOTICES, layout.LOST_NOTICES)
                     descriptors += (self._pins[each].descriptor for each in noted)

@@ -63,5 +63,5 @@ def faults(replicator: Replicator, share: InstalledShare) -> list[str]:
 
 
 def _arriving(replicator: Replicator, share: InstalledShare) -> list[Transfer]:
-    is_on = replicator.is_on and share.plan.chain.replica
+    is_on = replicator.is_on and share.plan.chain.is_replicated
     return [each for each in share.transfers if is_on and not each.is_source]

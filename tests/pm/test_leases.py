@@ -36,6 +36,8 @@ def test_lanes_go_at_once_and_come_with_a_later_confirmation():
     assert restarted.lanes == of_three and not restarted.may_take(min(of_three), 350)
     restarted.confirm("b", 401)
     assert restarted.lanes == of_two and not restarted.awaits("b")
+    restarted.meet("", 500)
+    assert len(restarted.lanes) == LANES
 
 
 def test_only_what_was_made_during_this_absence_needs_no_word_of_the_absent():

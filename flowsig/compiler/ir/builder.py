@@ -38,8 +38,8 @@ class Builder:
         self.emit = self.statements.append
         self.aliases: Mapping[Table, Table] = {}
         """The table to use in place of each one that the code names, where PMs share a program."""
-        self.replica: tuple[int, int] | None = None
-        """If flow state is replicated: this replica's rank, and how many there are."""
+        self.is_replicated = False
+        """Whether other platforms get the flow state, and may carry its flows on."""
         self.used_at: dict[Label, int] = {}
         """For the checker: how many bytes of variables are in use at each label."""
         self.is_seldom = False

@@ -139,7 +139,7 @@ class Mappings:
 
     def _open(self, ctx: Context, work: Place, kind: Place, failed: Label) -> None:
         b, walk, inside = ctx.b, work.walk, work.end.view(U32)
-        lease = b.lookup(leases.LEASE, 0, failed) if b.replica else None
+        lease = b.lookup(leases.LEASE, 0, failed) if b.is_replicated else None
 
         def may_take(slot: Place, expires: Place) -> Condition:
             if lease is None:

@@ -141,7 +141,7 @@ class NAT(Module):
             port, now = port_of(b, flow, "source"), _clock(ctx)
             resets = (flow.protocol == TCP) & (tcp.header(packet).flags & h.TCP_RST != 0)
             opens_none = is_passive(packet) | resets
-            if b.replica:
+            if b.is_replicated:
                 # Its mapping may be on its way from a sibling, and another port would reset it.
                 opens_none |= (flow.protocol == TCP) & (tcp.header(packet).flags & h.TCP_SYN == 0)
 

@@ -152,7 +152,7 @@ class _Segment:
 
     def _is_new(self, side: Place) -> Condition:
         """A side that another replica has heard is not new, or a stray SYN would restart it."""
-        return (side.is_heard | side.has_syn if self._b.replica else side.is_heard) == 0
+        return (side.is_heard | side.has_syn if self._b.is_replicated else side.is_heard) == 0
 
     def _end(self) -> Value:
         return self._piece.position + self._piece.end - self._piece.start

@@ -151,7 +151,7 @@ class Search:
                 b.goto(new, (piece.opens != 0) & (~is_tcp | (row.origin != piece.position)))
                 with b.when((row.is_blocked != 0) & is_tcp):
                     ctx.drop("blocked")
-                if self._in_order and b.replica:
+                if self._in_order and b.is_replicated:
                     # A row from another replica has no edition, and no position.
                     with b.rarely(row.edition == 0):
                         b.add(b.lookup(RESUMED, 0, new), 1)
