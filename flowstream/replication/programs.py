@@ -125,7 +125,7 @@ def _draw(b: Builder, row: Place) -> None:
     """Sets the word now, or each active replica's first packet would draw another."""
     with b.when(row == 0):
         high, low = b.call(Helper.GET_PRANDOM_U32), b.call(Helper.GET_PRANDOM_U32)
-        b.exchange(row, 0, b.variable(U64, high << 32 ^ low | 1))
+        b.exchange(row, 0, b.variable(U64, (high << 32 ^ low) << 1))
 
 
 def _name(
@@ -223,7 +223,7 @@ def _defend(
     """Jumps to `kept` if a replica that carries traffic knows better than the record."""
     deadlines = state.having(Sharing.DEADLINE)
     if isinstance(state.table, SetOnce):
-        b.goto(kept)
+        b.goto(kept, row & 1 != 0)
     elif state.items and deadlines:
         # An item may by now be another flow's.
         with b.when(~_is_over(state, row, given)):

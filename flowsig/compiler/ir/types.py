@@ -169,7 +169,8 @@ index_key = struct.Struct("I").pack
 class SetOnce(Table):
     """A table of one random word, which the first packet or the first copy for a replica draws.
 
-    All flows can share it without disturbing each other.
+    The first packet makes it odd, and from then on a replica with traffic takes no other. All flows
+    can share it without disturbing each other.
     """
 
     __slots__ = ()

@@ -163,8 +163,9 @@ class Slots:
         b = ctx.b
         with b.block():
             secret = b.lookup(self._secret, 0, failed)
-            with b.rarely(secret == 0):
+            with b.rarely(secret & 1 == 0):
                 b.exchange(secret, 0, b.variable(U64, ctx.random() << 32 | ctx.random() | 1))
+                b.set(secret, secret | 1)
             mixed = b.variable(U64, secret)
             for word in key:
                 b.set(mixed, (word ^ mixed) * MIXERS[0])

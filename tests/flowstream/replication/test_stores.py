@@ -78,10 +78,20 @@ def test_a_replica_with_traffic_takes_news_and_only_deadlines_from_a_copy(
 def test_a_secret_that_is_in_use_stays(pair):
     stores, make = pair
     (near, source), (far, target) = make(SetOnce("secret", TableKind.ARRAY, U32, U64, 1))
-    near[index_key(0)], far[index_key(0)] = b"A" * 8, b"B" * 8
+    near[index_key(0)], far[index_key(0)] = b"A" * 8, b"C" * 8
     copy(stores, source, target, Stance.CARRYING)
-    assert far.get(index_key(0)) == b"B" * 8
+    assert far.get(index_key(0)) == b"C" * 8
     copy(stores, source, target, Stance.FOLLOWING)
+    assert far.get(index_key(0)) == b"A" * 8
+
+
+def test_a_secret_is_drawn_for_the_first_copy_and_yields_until_it_is_used(pair):
+    stores, make = pair
+    (near, source), (far, target) = make(SetOnce("secret", TableKind.ARRAY, U32, U64, 1))
+    copy(stores, source, target, Stance.FOLLOWING)
+    assert far.get(index_key(0)) == near.get(index_key(0)) != bytes(8)
+    near[index_key(0)] = b"A" * 8
+    copy(stores, source, target, Stance.MERGING)
     assert far.get(index_key(0)) == b"A" * 8
 
 
