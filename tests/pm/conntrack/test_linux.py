@@ -157,20 +157,6 @@ def compare():
                 passed = bool(send(box, segment, port=port))
                 ours = next((each for _, each in records.standing(box.tables)), None)
                 context = f"seed {seed}: {theirs}, {ours}\n" + "\n".join(map(str, story[-12:]))
-                if (passed, bool(ours)) != (theirs[0], bool(theirs[1])) or (
-                    ours
-                    and (
-                        (ours.state, ours.is_replied, ours.is_assured) != theirs[1][:3]
-                        or not 0 <= ours.seconds_left - theirs[1][3] < 9
-                    )
-                ):
-                    print(
-                        passed,
-                        ours and (ours.state, ours.seconds_left),
-                        context.replace("Segment", "").replace("back=", "").replace("flags=", ""),
-                        "\n",
-                    )
-                    break  # DBG
                 assert (passed, bool(ours)) == (theirs[0], bool(theirs[1])), context
                 seen[passed, ours and ours.state] += 1
                 if ours:
