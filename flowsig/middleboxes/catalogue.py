@@ -22,7 +22,6 @@ from flowsig.pm import handlers
 from flowsig.pm.arguments import Arguments
 from flowsig.pm.module import Module
 from flowsig.pm.module import PmError as PmError
-from flowsig.pm.replication import replicated
 from flowsig.text import comma_hint, quoted, suggestion
 
 
@@ -192,6 +191,9 @@ def losses(pm: Pm, heir: Pm | None) -> Iterator[str]:
 
 def has_flow_state(pm: Pm) -> bool:
     """Whether the PM has tables that go with it to a replica, or to another platform."""
+    # Only a request that moves a PM pays for loading the compiler.
+    from flowsig.pm.replication import replicated
+
     try:
         return bool(replicated(configure(pm)))
     except PmError:

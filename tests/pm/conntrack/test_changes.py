@@ -60,7 +60,8 @@ def test_a_pm_or_a_redirect_that_goes_is_told_of():
     for old, new, count in (
         (route(wall), route(wall), 0),
         (route(plain), route(plain, platform="b"), 0),
-        (route(wall), route(wall, platform="b"), 1),
+        (route(wall), route(wall, platform="b"), 0),
+        (route(wall), route(platform="b"), 1),
         (route(actions=(redirect,)), route(actions=(redirect,)), 0),
         (route(actions=(redirect,)), route(), 1),
     ):
