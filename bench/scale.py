@@ -129,8 +129,11 @@ def many_services(options):
             figure = f"{cost:8.0f} ns ({min(found):.0f} to {max(found):.0f}) {cost / least:6.2f}x"
             common.show(f"a packet at the head: {count} stand, {busy} busy", figure)
 
-        lab.reboot(*(each.name for each in fpr.platforms))
-        restoring = common.timed(lambda: eventually(lambda: carries(lab, many - 1), 120))
+        def reboot():
+            lab.reboot(*(each.name for each in fpr.platforms))
+            eventually(lambda: carries(lab, many - 1), 120)
+
+        restoring = common.timed(reboot)
         operator.client.close()
 
         def all_active():
@@ -148,9 +151,7 @@ def many_services(options):
     for name, total in memory[many].items():
         each = (total - memory[FEW][name]) / (many - FEW)
         common.show(f"memory a service at the head: {name}", f"{each:8.1f} KiB")
-    common.show(
-        "all carry traffic after a reboot of all", f"{restoring:8.1f} s after they are ready"
-    )
+    common.show("from a reboot of all until all carry traffic", f"{restoring:8.1f} s")
 
 
 def chain_file(length):

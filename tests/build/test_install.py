@@ -104,6 +104,7 @@ def assert_helps(share):
     assert completed("svcmgrd", "service-l") == "service-list\n"
 
 
+@pytest.mark.long
 def test_make_install_and_uninstall(clone, example, tmp_path):
     prefix = tmp_path / "a prefix"
     install(clone, f"--prefix={prefix}", "--disable-inter-as-nni-support")

@@ -47,13 +47,14 @@ def any_frame(chance):
     return frame[: chance.randrange(14, len(frame))] if chance.random() < 0.1 else frame
 
 
-def test_generated_rules_on_generated_packets():
+@pytest.mark.parametrize("lists", [25, pytest.param(200, marks=pytest.mark.long)])
+def test_generated_rules_on_generated_packets(lists):
     chance, seen = random.Random(1), Counter()
-    for _ in range(80):
+    for _ in range(lists):
         rules = (f"{chance.choice(('allow', 'deny'))} {any_pattern(chance)}" for _ in range(4))
         with firewall(", ".join(rules), is_return=chance.random() < 0.5) as verdict:
             seen.update(verdict(any_frame(chance)) for _ in range(50))
-    assert min(seen[each] for each in (PASSED, DROPPED, UNREADABLE)) > 400
+    assert min(seen[each] for each in (PASSED, DROPPED, UNREADABLE)) > 4 * lists
 
 
 def any_value(chance, places, depth=3):

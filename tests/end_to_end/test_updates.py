@@ -37,7 +37,7 @@ def lab(shared):
     shared.clear()
 
 
-@pytest.mark.parametrize("updates", [20, pytest.param(100, marks=pytest.mark.long)])
+@pytest.mark.parametrize("updates", [8, pytest.param(100, marks=pytest.mark.long)])
 def test_updates_lose_no_packet(lab, updates):
     empty = [kernel_entries(lab, name) for name in PLATFORMS]
     first = lab.do(setup()).generation

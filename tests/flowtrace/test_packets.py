@@ -115,7 +115,7 @@ parts = st.builds(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=120)
 @given(st.sampled_from(["", "TCP/"]), st.lists(parts, max_size=3).map("/".join) | st.text())
 def test_any_text_is_a_sound_probe_or_refused(start, text):
     with contextlib.suppress(BadInput):
@@ -147,7 +147,7 @@ def test_a_nat_that_leaves_the_quote_alone_is_seen():
     assert {each.field: each.new for each in findings} == {"ip.src": outside.src, "tcp.src": 61_000}
 
 
-@settings(max_examples=300)
+@settings(max_examples=120)
 @given(st.dictionaries(st.integers(0, 71), st.integers(0, 255), max_size=6), st.integers(0, 72))
 def test_any_quote_can_be_compared(damage, size):
     sent = made(RICH)

@@ -24,6 +24,7 @@ from tests.kernels import guest
 from tests.kernels.recording import recorded
 
 HALF_THE_LIMIT = 500_000
+TWINS = re.compile(r"\+|fs_chain XDP|redirect XDP|^IDS |^LoadBalancer ")
 EXAMPLES = guest.ROOT / "examples"
 NICS = ("eth0", "eth1", "eth2")
 APPLIANCE_NICS = ("ids0", "ids1", "ids2", "ids3")
@@ -81,7 +82,7 @@ def _generations(rig):
 def programs(request):
     """All that a platform loads for the examples and the chains, each with its first title.
 
-    The twins are the chains of several PMs for XDP, which hardly differ from those for tc.
+    The twins repeat code that the usual ones have: PMs in XDP, and chains of several PMs.
     """
     titles = {}
     with recorded() as loaded, Rig(1, start=False) as rig:
@@ -116,8 +117,7 @@ def programs(request):
     return {
         each: title
         for each, title in named.items()
-        if re.search(wanted, title)
-        and bool(re.search(r"\+.*XDP", title)) == (request.param == "twins")
+        if re.search(wanted, title) and bool(TWINS.search(title)) == (request.param == "twins")
     }
 
 

@@ -200,8 +200,15 @@ def test_a_path_that_shows_one_direction_may_use_its_ports_again():
         assert ports(box, udp(b"SSH")) == [1]
 
 
-@pytest.mark.parametrize("offloads", ["on", "off"])
-@pytest.mark.parametrize("family", [4, 6])
+@pytest.mark.parametrize(
+    ("family", "offloads"),
+    [
+        (4, "on"),
+        (6, "off"),
+        pytest.param(4, "off", marks=pytest.mark.long),
+        pytest.param(6, "on", marks=pytest.mark.long),
+    ],
+)
 def test_honest_connections_carry_everything_both_ways(family, offloads):
     text = bytes(range(256)) * 8000
     with Rig(1) as rig:

@@ -85,6 +85,7 @@ def test_only_a_hash_is_kept(site):
         site.write("users", "alice one, alice two")
 
 
+@pytest.mark.long
 def test_one_that_was_stored_in_clear_works_until_an_update_hashes_it(site):
     def in_clear(generation):
         (fpro,) = generation.fpr.fpros

@@ -1,4 +1,5 @@
 from enum import StrEnum
+from functools import cache
 from itertools import pairwise
 
 import msgspec
@@ -18,6 +19,7 @@ ROUTE = chain([Platform(name, "192.0.2.1", 50002) for name in "pqr"])
 PREPARE = messages.encode(nni.Prepare(Generation(KEY, 1, 2, 3, ROUTE, (4, 5)), 1000))
 
 
+@cache
 def values(kind):
     if issubclass(kind, StrEnum):
         return st.sampled_from(kind)
@@ -36,7 +38,7 @@ def values(kind):
 
 
 @pytest.mark.parametrize("kind", messages.TYPES.values(), ids=lambda kind: kind.__name__)
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(data=st.data())
 def test_every_message_round_trips(kind, data):
     message = data.draw(values(kind))

@@ -9,6 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from tests.end_to_end.probes import eventually
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
@@ -63,6 +65,7 @@ def test_one_firewall_and_its_update():
         assert reached("tcp/8443", 10) == SERVER
 
 
+@pytest.mark.long
 def test_filter():
     outside = "198.19.1.2"
     with lab("filter.svc", "udp/7", options=("--server", outside)):
@@ -76,6 +79,7 @@ def test_redirect():
         assert (reached("tcp/80", 10, virtual), reached("tcp/8080", 0.5)) == (virtual, ())
 
 
+@pytest.mark.long
 def test_reroute():
     def sent_by(nic):
         return int(on("gateway", "cat", f"/sys/class/net/{nic}/statistics/tx_bytes"))
@@ -88,6 +92,7 @@ def test_reroute():
             assert sent_by(nic) - before[0] > 2000 > sent_by(other) - before[1]
 
 
+@pytest.mark.long
 def test_standby():
     def shown():
         return on("operator", "svcmgrd", "service-show", "office")

@@ -8,6 +8,8 @@ from ipaddress import ip_address
 from itertools import permutations
 from pathlib import Path
 
+import pytest
+
 from tests.end_to_end.probes import EXAMPLES
 from tests.lab import _call
 from tests.svcbrokerd.providers.rig import leaves, traced
@@ -32,6 +34,7 @@ def frames(tapped):
             return
 
 
+@pytest.mark.long
 def test_the_demo_shows_no_provider_the_inside_of_another(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     demo = importlib.import_module("demo_providers")
