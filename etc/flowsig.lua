@@ -241,6 +241,7 @@ local OBJECTS = {
         [6] = { "generation", "Generation" },
         [7] = { "awaited", "flag" },
         [40] = { "term", "Term" },
+        [51] = { "former_heads", "Platform" },
     },
     Report = {
         [1] = { "key", "ServiceKey" },
@@ -460,6 +461,7 @@ local OBJECTS = {
         [41] = { "decided_term", "Term" },
         [42] = { "heirs", "text" },
         [50] = { "presumed_dead", "text" },
+        [51] = { "former_heads", "Platform" },
     },
     ShareInfo = {
         [1] = { "platform", "text" },

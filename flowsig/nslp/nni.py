@@ -79,6 +79,8 @@ class Decision(Object, frozen=True):
     awaited: Annotated[bool, Tag(7)] = False
     """An operator waits for the Report."""
     term: Annotated[Term | None, Tag(40)] = None
+    former_heads: Annotated[tuple[Platform, ...], Tag(51, optional=True)] = ()
+    """Replicas of the head that lack the live generation, and may still have an earlier one."""
 
 
 class Superseded(Object, frozen=True):
@@ -262,6 +264,8 @@ class Record(Object, frozen=True):
     """The platforms that have been replicas of its head."""
     presumed_dead: Annotated[tuple[str, ...], Tag(50, optional=True)] = ()
     """At the head: the replicas that an administrator has given up, until they are heard again."""
+    former_heads: Annotated[tuple[Platform, ...], Tag(51, optional=True)] = ()
+    """Those of the latest Decision. A replica that is promoted goes on telling them."""
 
     @property
     def coordinator(self) -> str:

@@ -8,7 +8,7 @@ import hashlib
 import struct
 
 from flowsig.nslp import codec
-from flowsig.nslp.model import Platform, ServiceKey
+from flowsig.nslp.model import Platform, ServiceKey, Term, rank
 from flowsig.nslp.nni import Abilities, Digest, Offer
 from signald.protocol.core.environment import Environment
 from signald.protocol.core.events import Repair
@@ -27,8 +27,10 @@ MAX_PAUSE = 32
 _SUMS = struct.Struct(f"!{BUCKETS}Q")
 
 
-def _entry(key: bytes, live: int, fault: str) -> int:
+def _entry(key: bytes, live: int, fault: str, term: Term | None) -> int:
     data = key + live.to_bytes(8) + fault.encode()
+    if term:
+        data += term.number.to_bytes(8) + term.coordinator.name.encode()
     return int.from_bytes(hashlib.sha256(data).digest()[:8])
 
 
@@ -48,7 +50,7 @@ class Digests:
         key, current = service.key, service.record.current
         state = current and (
             codec.digest(current),
-            service.record.coordinator,
+            rank(service.record.term),
             service.share.fault,
             *service.at_head.faults.items(),
         )
@@ -77,7 +79,8 @@ class Digests:
         for platform, fault in faults.items():
             peer = self._peers.peer(platform)
             peer.platform = platform
-            entry = _entry(name_bytes, current.stamp, fault), int.from_bytes(codec.digest(current))
+            summed = _entry(name_bytes, current.stamp, fault, service.record.term)
+            entry = summed, int.from_bytes(codec.digest(current))
             peer.entries[bucket][key] = entry
             peer.toggle(bucket, *entry)
         self._counted[key] = state, bucket, tuple(each.name for each in faults)
@@ -122,6 +125,9 @@ class Digests:
         theirs = _SUMS.unpack(digest.buckets) if digest.buckets else (0,) * BUCKETS
         # A release that sends no contents is not thought to differ in them.
         contents = _SUMS.unpack(digest.contents) if digest.contents else peer.contents
+        if list(theirs) == peer.sums and list(contents) == peer.contents:
+            peer.differences.clear()
+            return
         for bucket in range(BUCKETS):
             sums = peer.sums[bucket] ^ peer.contents[bucket], theirs[bucket] ^ contents[bucket]
             if sums[0] == sums[1]:

@@ -3,7 +3,7 @@
 from flowsig.fpr.standby import seen_by
 from flowsig.nslp import codec
 from flowsig.nslp.model import Generation, rank
-from flowsig.nslp.nni import Decision, Holding, Objection, Prepare, Report, Vote
+from flowsig.nslp.nni import MAX_HEIRS, Decision, Holding, Objection, Prepare, Report, Vote
 from signald.protocol import prepare, terms
 from signald.protocol.context import Context
 from signald.protocol.core.events import Event, Heard
@@ -79,6 +79,7 @@ def follow_decision(ctx: Context, service: Service, event: Heard) -> Phase | Non
             keep_from=keep_from,
             number=decision.number,
             decided_term=record.term,
+            former_heads=decision.former_heads[:MAX_HEIRS],
         )
         if decision.term:
             held = service.record.generations

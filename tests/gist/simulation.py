@@ -8,6 +8,7 @@ from flowsig.gist import api, events
 from flowsig.gist.association import Certificate
 from flowsig.gist.config import Config
 from flowsig.gist.node import GistNode
+from flowsig.gist.pieces import Payload
 
 PORT = 50002
 
@@ -61,7 +62,7 @@ class Network:
         self.partitioned_until = 0.0
         self.hosts = {}
         self.log = []
-        self._agenda = []
+        self._agenda, self._wake_at = [], 0.0
         self._order = itertools.count()
 
     def add(self, name, **options):
@@ -70,22 +71,24 @@ class Network:
         return self.hosts[address]
 
     def run(self, seconds):
-        end = self.now + seconds
+        end, agenda, hosts = self.now + seconds, self._agenda, self.hosts.values()
         while True:
-            waking = min(self.hosts.values(), key=lambda host: host.node.deadline)
-            due = self._agenda[0][0] if self._agenda else end + 1
-            if min(due, waking.node.deadline) > end:
-                self.now = end
-                return
-            self.now = min(due, waking.node.deadline)
-            if due == self.now:
-                _, _, step, arguments = heapq.heappop(self._agenda)
+            self._wake_at = min([end, *(host.node.deadline for host in hosts)])
+            while agenda and agenda[0][0] <= self._wake_at:
+                self.now, _, step, arguments = heapq.heappop(agenda)
                 step(*arguments)
-            else:
+            waking = min(hosts, key=lambda host: host.node.deadline)
+            if waking.node.deadline <= self._wake_at:
+                self.now = waking.node.deadline
                 waking.node.tick(self.now)
                 self.act(waking)
+            elif self._wake_at == end:
+                self.now = end
+                return
 
     def act(self, host):
+        if host.node.deadline < self._wake_at:
+            self._wake_at = host.node.deadline
         for event in host.node.take_events():
             self.log.append(event)
             match event:
@@ -107,8 +110,31 @@ class Network:
                 case events.Close():
                     self._in_order(host.ends.pop(event.connection), self._reset)
 
+    def send_unframed(self, host, peer, data):
+        """Sends on a standing association as `send` does, less the bytes. False if none stands."""
+        links = host.node._links
+        link = links._links.get(peer)
+        if not (link and link.ready):
+            return False
+        association = link.associations[0]
+        association.sent_at, links._sent = self.now, links._sent + 1
+        payload = Payload(link.stream, links._sent, data)
+        self._in_order(host.ends[association.connection], self._unframed, payload)
+        return True
+
+    def _unframed(self, end, payload):
+        if not end.open:
+            self._in_order(end, self._reset)
+            return
+        node = end.host.node
+        association = node._associations[end.connection]
+        association.heard_at = self.now
+        node._links.heard(association.peer)
+        node._links.deliver(association.peer, payload)
+        self.act(end.host)
+
     def _arrival(self):
-        return max(self.now, self.partitioned_until) + self.random.uniform(0, self.delay)
+        return max(self.now, self.partitioned_until) + self.delay * self.random.random()
 
     def _at(self, when, step, *arguments):
         heapq.heappush(self._agenda, (when, next(self._order), step, arguments))

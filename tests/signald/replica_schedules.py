@@ -41,6 +41,14 @@ def generation_of(record):
     return codec.decode(Generation, record)
 
 
+def has_inherited(later, term, decided):
+    """Whether a later term has taken a decision over."""
+    history = later.history if later else ()
+    return any(
+        (e.term, e.coordinator * bool(e.term)) == term and decided <= e.decided for e in history
+    )
+
+
 @dataclass
 class Asked(schedules.Asked):
     term: tuple = (0, "")
@@ -49,10 +57,14 @@ class Asked(schedules.Asked):
 
 
 class ReplicaSchedule(schedules.Schedule):
+    is_framed = False
+
     def __init__(self, seed):
         self.reached = Counter()
         """How often the cases that matter have come about."""
-        self.idle_at, self.floors, self.terms = {}, {}, {}
+        self.idle_at, self.terms, self.heard_of = {}, {}, {}
+        self.floors = {name: {} for name in NAMES}
+        """For each platform, by term, the latest record that a reply has vouched for."""
         self.answered_at = dict.fromkeys(NAMES, -SURVEY_AGE)
         self.called_dead = set()
         """The platforms of which an operator has said so."""
@@ -87,10 +99,10 @@ class ReplicaSchedule(schedules.Schedule):
             )
             self.reached["carries"] += "carries traffic" in reply.cause
             self.reached["could take over"] += "could take over" in reply.cause
-            if reply.outcome is Outcome.DONE and record.current:
+            if reply.ok and record.current:
                 self.reached["changed after a promotion"] += bool(record.term)
                 for name in set(NAMES) - set(reply.pending):
-                    self.floors[name] = asked.term, record.live
+                    self.floors[name][asked.term] = record
                 self.check_heads()
 
         host.request(request, answered)
@@ -245,12 +257,24 @@ class ReplicaSchedule(schedules.Schedule):
             if name not in carrying or self.cut & {*carrying} or name not in self.idle_at:
                 self.idle_at[name] = self.network.now
 
+    def is_behind(self, name, generation):
+        """Whether an acknowledged change follows it, on the same side of any split brain."""
+        own, stamp, known = rank(generation.term), generation.stamp, self.heard_of.get(name)
+        for term, vouched in self.floors[name].items():
+            if term == own:
+                is_older = stamp < vouched.live
+            else:
+                is_older = stamp != vouched.live and has_inherited(vouched.term, own, stamp)
+            if is_older and (term >= rank(known) or has_inherited(known, term, vouched.decided)):
+                return True
+        return False
+
     def check_head(self, name, generation):
+        if rank(term := self.record(self[name]).term) > rank(self.heard_of.get(name)):
+            self.heard_of[name] = term
         stamp, is_plain = generation.stamp, not self.events
         assert stamp in self.committed, "traffic came in before the commit"
-        term, floor = self.floors.get(name, (None, 0))
-        is_behind = term == rank(self.record(self[name]).term) and stamp < floor
-        if is_behind and self[name].node:
+        if self.is_behind(name, generation):
             # It may get the traffic at any moment, so the rest of its route must be gone.
             holders = self.holders(stamp)
             is_path = all(holders & {e.name for e in each} for each in generation.members)
@@ -305,11 +329,7 @@ class ReplicaSchedule(schedules.Schedule):
     def survives(self, asked):
         """Whether the highest term has taken this request over."""
         term = self.record(self.leader()).term
-        earlier = {
-            (e.term, e.coordinator * bool(e.term)): e for e in (term.history if term else ())
-        }
-        handover = earlier.get(asked.term)
-        return asked.term == rank(term) or bool(handover and asked.decided <= handover.decided)
+        return asked.term == rank(term) or has_inherited(term, asked.term, asked.decided)
 
     def allowed(self, key):
         allowed = [None]
@@ -321,13 +341,16 @@ class ReplicaSchedule(schedules.Schedule):
         return allowed
 
     def check_discards(self):
-        named = {number for _, kind, *_, number in self.events if kind is EventKind.DISCARDED}
-        for each in self.history[KEY]:
-            if each.outcome is Outcome.DONE and each.effect and not self.survives(each):
-                self.reached["discarded"] += 1
-                assert each.number in named, (
-                    f"no event names the discarded generation {each.number}"
-                )
+        texts = [text for _, kind, _, text, *_ in self.events if kind is EventKind.DISCARDED]
+        done = [each for each in self.history[KEY] if each.outcome is Outcome.DONE]
+        for each in done:
+            # A deletion that its own head has followed with a set-up is part of that change.
+            is_last = not any(e.decided > each.decided for e in done if e.term == each.term)
+            if (each.effect or is_last) and not self.survives(each):
+                self.reached["discarded" if each.effect else "discarded deletion"] += 1
+                what = f"generation {each.number}" if each.effect else "the deletion"
+                words = f"{what}, made at {each.term[1] or KEY.head},"
+                assert any(words in text for text in texts), f"no event names {words} discarded"
 
 
 def run(seed):

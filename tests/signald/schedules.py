@@ -3,15 +3,19 @@
 python -m tests.signald.schedules FIRST-SEED COUNT
 """
 
+import gc
 import logging
 import sys
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
+from flowsig.fpr import standby
+from flowsig.fpr.validate.route import incompleteness, validate, validate_at
 from flowsig.nslp import codec
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Generation, ServiceKey
 from flowsig.nslp.uni import DeleteRequest, Outcome, RecoverRequest, SetupRequest, State
+from signald.protocol.policy import validation_error
 from tests.routes import chain
 from tests.signald.simulation import REFUSED_RULE, Domain
 
@@ -248,8 +252,22 @@ def run(seed, options=dict):
     return schedule
 
 
+def speed_up():
+    """Has signald remember what pure functions have returned, since the same routes recur."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    pure = (standby.switched, validate, validate_at, incompleteness, validation_error)
+    for function in pure:
+        remembering = lru_cache(8192)(function)
+        for name, module in list(sys.modules.items()):
+            if name.startswith(("flowsig.", "signald.")):
+                if getattr(module, function.__name__, None) is function:
+                    setattr(module, function.__name__, remembering)
+
+
 def main(run):
     logging.disable()
+    speed_up()
     first, count = map(int, sys.argv[1:])
     failures = 0
     for seed in range(first, first + count):

@@ -1,6 +1,6 @@
 """Platforms with the real protocol and the real GIST, on a simulated network, disk and kernel."""
 
-from functools import partial
+from functools import cache, lru_cache
 from types import SimpleNamespace
 
 from msgspec.structs import replace
@@ -21,6 +21,12 @@ MAX_MESSAGES = 20_000
 """Far more than any sound run sends. A faulty protocol may multiply them without end."""
 
 
+encoded, decoded = lru_cache(512)(messages.encode), lru_cache(512)(messages.decode)
+platform_of = cache(lambda peer: Platform(peer.name, peer.address, peer.port))
+peer_of = cache(lambda to: gist.Peer(to.name, to.address, to.port))
+route_through = lru_cache(4096)(staged)
+
+
 class Crash(BaseException):
     """Ends a daemon in the middle of whatever it does."""
 
@@ -30,6 +36,10 @@ class Timer:
 
     def cancel(self):
         self.cancelled = True
+
+    def fire(self, function):
+        if not self.cancelled:
+            function()
 
 
 class Disk:
@@ -152,7 +162,8 @@ class Host:
                 self.crash(reboot=self.domain.crashes_are_reboots)
 
     def _soon(self, delay, function, *arguments):
-        self.domain.later(delay, self.run, self.life, function, *arguments)
+        network = self.domain.network
+        network._at(network.now + delay, self.run, self.life, function, *arguments)
 
     def _step(self):
         self.steps += 1
@@ -164,9 +175,9 @@ class Host:
 
     def _from_gist(self, event):
         if self.node is not None:
-            sender = Platform(event.peer.name, event.peer.address, event.peer.port)
+            sender = platform_of(event.peer)
             if isinstance(event, gist.RecvMessage):
-                self._soon(0, self._receive, sender, messages.decode(event.data))
+                self._soon(0, self._receive, sender, decoded(event.data))
             elif not event.up:
                 self._soon(0, self.node.dispatcher.lose, sender, event.cause)
 
@@ -181,8 +192,10 @@ class Host:
         self.domain.deliver(self, sender, message)
 
     def _to_gist(self, peer, data):
-        self.gist.node.send(self.now(), peer, data)
-        self.domain.network.act(self.gist)
+        network = self.domain.network
+        if self.domain.is_framed or not network.send_unframed(self.gist, peer, data):
+            self.gist.node.send(network.now, peer, data)
+            network.act(self.gist)
 
     # Environment
 
@@ -197,7 +210,7 @@ class Host:
 
     def call_later(self, delay, function):
         timer = Timer()
-        self._soon(delay, lambda: timer.cancelled or function())
+        self._soon(delay, timer.fire, function)
         return timer
 
     def compute(self, tenant, work, done):
@@ -213,13 +226,17 @@ class Host:
         assert len(self.domain.sent) < MAX_MESSAGES, "it never settles: its messages multiply"
         if (self.name, to.name) in self.domain.blocked:
             return
-        peer, data = gist.Peer(to.name, to.address, to.port), messages.encode(message)
+        peer, data = peer_of(to), encoded(message)
         # Beyond what GIST's streams allow: the protocol must not lean on their order.
         chance, roll = self.domain.mischief, self.random.random
         if roll() < chance:
             self.domain.later(roll() * self.random.choice((0.02, 2)), self._to_gist, peer, data)
-        if roll() >= chance:
+        if roll() < chance:
+            return
+        if self.domain.is_framed:
             self.domain.later(0, self._to_gist, peer, data)
+        else:
+            self._to_gist(peer, data)
 
     def ask_platform(self, request, done):
         if not isinstance(request, api.Health):
@@ -296,6 +313,9 @@ class Host:
 
 
 class Domain:
+    is_framed = True
+    """Whether GIST also makes bytes of what it sends on a standing association."""
+
     def __init__(self, seed=0, names="abcd", options=dict, replicating=""):
         self.replicating = set(replicating)
         """The platforms whose controllers can run replicas."""
@@ -325,8 +345,8 @@ class Domain:
 
     def fpr(self, stages, rule="udp port 9"):
         """The route for a text such as "ae bD c": a word a stage, and a capital for `beside`."""
-        platforms = [self.route(each) for each in stages.lower().split()]
-        return staged(platforms, rule, [each.lower() for each in stages if each.isupper()])
+        platforms = tuple(tuple(self.route(each)) for each in stages.lower().split())
+        return route_through(platforms, rule, "".join(filter(str.isupper, stages)).lower())
 
     def carrying(self, share):
         """The path that probes would find. A stage with no live replica keeps its first."""
@@ -337,8 +357,11 @@ class Domain:
         return tuple(each.platform for each in path)
 
     def _answers_probes(self, name, share):
-        held = self[name].kernel.shares.get(share.key, {}).values()
-        return name not in self.cut and any(each.topology == share.topology for each in held)
+        if name not in self.cut:
+            for each in self.hosts[name].kernel.shares.get(share.key, {}).values():
+                if each.topology == share.topology:
+                    return True
+        return False
 
     def has_channel(self, one, other):
         """Whether flow state can pass between two platforms."""
@@ -357,7 +380,7 @@ class Domain:
         self.blocked |= pairs | {each[::-1] for each in pairs}
 
     def later(self, delay, function, *arguments):
-        self.network._at(self.network.now + delay, partial(function, *arguments))
+        self.network._at(self.network.now + delay, function, *arguments)
 
     def run(self, seconds):
         self.network.run(seconds)

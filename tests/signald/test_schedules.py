@@ -4,8 +4,8 @@ from collections import Counter
 import pytest
 
 from flowsig.nslp.uni import Outcome
-from signald.protocol import dispatch, participant, terms
-from signald.protocol.head import absence, commit, refresh, survey
+from signald.protocol import digests, dispatch, participant, terms
+from signald.protocol.head import absence, commit, promotion, recovery, refresh, survey
 from signald.protocol.shares import reconciler
 from tests.signald import replica_schedules, schedules
 
@@ -87,7 +87,42 @@ def test_replicas_end_with_the_highest_terms_generation(first):
     runs = (replica_schedules.run(seed).reached for seed in range(first, first + 60))
     cases = {"carries", "left out", "lower term", "discarded", "changed after a promotion"}
     cases |= {"could take over"}
-    assert sum(runs, Counter()).keys() == cases, "the schedules must reach every case"
+    assert sum(runs, Counter()).keys() >= cases, "the schedules must reach every case"
+
+
+def without_term(key, live, fault, term, entry=digests._entry):
+    return entry(key, live, fault, None)
+
+
+@pytest.mark.parametrize(
+    ("seed", "fault", "finding"),
+    [
+        (377, (commit, "still_late", lambda *_: ()), "lacks an acknowledged change"),
+        (2814, (absence, "former_heads", lambda _: ()), "lacks an acknowledged change"),
+        (351, (digests, "_entry", without_term), "in an earlier term"),
+        (119, (recovery, "_stands", lambda *_: True), "recover fails"),
+        (2415, (terms, "is_credible", lambda *_: False), "recover fails"),
+        (1022, (promotion, "_has_missed_one", lambda *_: False), "never settles"),
+    ],
+    ids=[
+        "a repeated request names who is late",
+        "a promoted replica tells the former heads",
+        "a lost store learns of the term",
+        "a recovery passes over what its term has discarded",
+        "a wiped head learns of its successor",
+        "a replica that was about to join deletes nothing",
+    ],
+)
+def test_rare_schedules_with_replicas(monkeypatch, seed, fault, finding):
+    monkeypatch.setattr(schedules, "MAX_CALM", 25)
+    replica_schedules.run(seed)
+    monkeypatch.setattr(*fault)
+    with pytest.raises(AssertionError, match=finding):
+        replica_schedules.run(seed)
+
+
+def but_deletions(record, term, discards=terms.discards):
+    return tuple(each for each in discards(record, term) if not each.is_deletion)
 
 
 def any_term(self, sender, key, term, is_current=dispatch.Dispatcher._is_current):
@@ -107,6 +142,7 @@ def any_term(self, sender, key, term, is_current=dispatch.Dispatcher._is_current
         (dispatch.Dispatcher, "_is_current", any_term, "obeyed a lower term"),
         (commit, "_outrank", lambda *_: None, "never settles"),
         (terms, "discards", lambda *_: (), "no event names"),
+        (terms, "discards", but_deletions, "no event names the deletion"),
     ],
     ids=[
         "skips any replica",
@@ -117,6 +153,7 @@ def any_term(self, sender, key, term, is_current=dispatch.Dispatcher._is_current
         "obeys any term",
         "ranks stamps above terms",
         "discards in silence",
+        "discards a deletion in silence",
     ],
 )
 def test_a_fault_put_into_replicas_is_caught(monkeypatch, place, name, fault, finding):

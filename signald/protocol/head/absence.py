@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from flowsig.fpr.standby import heads_of, stages_of
 from flowsig.nslp.model import Fpr, Platform
+from flowsig.nslp.nni import Record
 from signald.protocol.core.events import Repair
 from signald.protocol.core.state import Phase, Service, participants
 from signald.protocol.head.context import HeadContext
@@ -31,6 +32,14 @@ def routes(service: Service, fpr: Fpr) -> Iterator[Route]:
 
 def _names(platforms: Iterable[Platform]) -> set[str]:
     return {each.name for each in platforms}
+
+
+def former_heads(record: Record) -> tuple[Platform, ...]:
+    """Returns the replicas of the head that are left out, and have yet to confirm that."""
+    if not record.heirs:
+        return ()
+    staying = _names(record.current.members[0] if record.current else ())
+    return tuple(e for e in record.pending if record.may_lead(e.name) and e.name not in staying)
 
 
 def rival(service: Service, fpr: Fpr, silent: Collection[str]) -> str:

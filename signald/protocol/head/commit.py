@@ -35,6 +35,7 @@ def tell(
         record.current if with_generation else None,
         awaited=bool(service.at_head.jobs) and platform.name in service.job.awaited,
         term=record.term,
+        former_heads=absence.former_heads(record),
     )
     env.send(platform, decision)
 
@@ -72,6 +73,15 @@ def late(head: HeadContext, service: Service) -> tuple[str, ...]:
         heads = {each.name for each in other_heads(record.current, me)} - service.at_head.switched
         names = sorted(service.job.awaited | heads | absence.exposed(head, service))
     return tuple(names) if head.reconciler.in_step(service) else (me, *names)
+
+
+def still_late(head: HeadContext, service: Service) -> tuple[str, ...]:
+    """The same for a repeated request: the replicas of the head that may have earlier rules."""
+    record = service.record
+    if not (record.live and record.heirs):
+        return ()
+    names = {e.name for e in record.pending if record.may_lead(e.name)} - service.at_head.switched
+    return (head.me.name,) * (service.share.active != record.live) + tuple(sorted(names))
 
 
 def take_report(head: HeadContext, service: Service, event: Heard) -> None:

@@ -55,6 +55,9 @@ def begin(head: HeadContext, service: Service, event: events.Asked) -> Phase | N
     request = job.request
     earlier = head.jobs.outcomes.get((request.tenant, request.id))
     if earlier is not None:
+        if earlier.ok and not earlier.pending:
+            # The store has the reply from before it was known who is late.
+            earlier = replace(earlier, pending=commit.still_late(head, service))
         service.at_head.jobs.pop(0).respond(earlier)
         return None
     if service.successor:
@@ -265,7 +268,7 @@ def _unchanged(head: HeadContext, service: Service) -> Phase:
     cause = head.status.degraded_cause(service)
     remarks = (Remark(head.me.name, f"the service is degraded: {cause}"),) if cause else ()
     reply = Reply(request.id, Outcome.UNCHANGED, generation=service.record.number, remarks=remarks)
-    return _respond(head, service, reply)
+    return _respond(head, service, replace(reply, pending=commit.still_late(head, service)))
 
 
 def _attempt(head: HeadContext, service: Service, fpr: Fpr) -> Phase:

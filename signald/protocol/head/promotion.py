@@ -6,8 +6,8 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from flowsig.nslp import uni
-from flowsig.nslp.model import Term, rank
-from flowsig.nslp.nni import Record
+from flowsig.nslp.model import Generation, Term, rank
+from flowsig.nslp.nni import MAX_HEIRS, Record
 from flowsig.nslp.uni import Outcome, Remark, Reply
 from signald.protocol import terms
 from signald.protocol.core.events import Promoted
@@ -19,6 +19,11 @@ from signald.protocol.rpc import RpcClient
 
 MAX_WAIT = 5.0
 LEFT_OUT = "this platform was left out of the latest generation; promote another replica"
+
+
+def _has_missed_one(latest: Record, held: list[Generation]) -> bool:
+    """Whether a prepared generation shows that another was committed after this decision."""
+    return any(each.number > latest.number + 1 for each in held)
 
 
 class Promotion:
@@ -78,6 +83,9 @@ class Promotion:
         current = next((each for each in held if each.stamp == latest.live), None)
         if latest.live and (current is None or current.position(me) != 0):
             return LEFT_OUT
+        if not latest.live and _has_missed_one(latest, held):
+            # It was only about to join. To lead with nothing would delete the running service.
+            return LEFT_OUT
         if current and (cause := validation_error(current, me)):
             return cause
         if any((rank(each.term), each.stamp) > latest.order[:2] for each in held):
@@ -86,6 +94,9 @@ class Promotion:
         head.local.pass_stamp(max((each.stamp for each in held), default=0))
         decided, term = head.local.new_stamp(), Term(number + 1, head.me, terms.lineage(latest))
         others = (*(each.head for each in records.values()), *participants(held, me))
+        # The old head may have been told that these are dead, so they must not hold updates up.
+        former = [each for each in latest.former_heads if each.name not in (me, leader)]
+        heirs = dict.fromkeys((*(each.name for each in former), *own.heirs_with(current)))
         return replace(
             own,
             head=head.me,
@@ -94,11 +105,12 @@ class Promotion:
             live=latest.live,
             keep_from=decided,
             number=latest.number,
-            pending=tuple({each.name: each for each in others if each.name != me}.values()),
+            pending=tuple({e.name: e for e in (*former, *others) if e.name != me}.values()),
             term=term,
             decided_term=term,
-            heirs=own.heirs_with(current),
-            presumed_dead=(leader,) * (leader != me),
+            heirs=tuple(heirs)[-MAX_HEIRS:],
+            presumed_dead=(leader,) * (leader != me) + tuple(each.name for each in former),
+            former_heads=(),
         )
 
     def _latest(self, service: Service, records: dict[str, Record]) -> Record:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from flowsig.nslp import uni
-from flowsig.nslp.model import Generation, Platform, ServiceKey, rank
+from flowsig.nslp.model import Generation, Platform, ServiceKey, Term, rank
 from flowsig.nslp.nni import Decision, Recall, Record
 from flowsig.nslp.uni import Outcome, Remark, Reply
 from signald.protocol import terms
@@ -25,6 +25,12 @@ def _may_lead(generation: Generation, me: str) -> bool:
     if generation.coordinator == me:
         return True
     return generation.position(me) == 0 and not validation_error(generation, me)
+
+
+def _stands(record: Record, term: Term | None) -> bool:
+    """Whether it has a decision that the promotion to this term has not discarded."""
+    is_earlier = rank(record.decided_term) < rank(term)
+    return bool(record.decided) and not (term and is_earlier and terms.discards(record, term))
 
 
 class Recovery:
@@ -153,7 +159,8 @@ class _RecoveryRun:
         """Takes the highest term in these records, and returns whether it is this platform's."""
         table = self._head.table
         for name, term in ((name, each.term) for name, each in theirs.items()):
-            if term and terms.is_credible(table.services.get(key), self._asked[name], term):
+            # A store that was lost no longer knows who has been a replica of the head.
+            if term and terms.is_credible(None, self._asked[name], term):
                 table.post(table.service(key, term.coordinator), TermHeard(term))
         return table.coordinator(key) == self._head.me.name
 
@@ -199,7 +206,7 @@ class _RecoveryRun:
             return False
         own = service.record
         records = [own, *theirs.values()]
-        latest = max(records, key=lambda each: each.order)
+        latest = max(records, key=lambda each: (_stands(each, own.term), each.order))
         known = {each.stamp: each for record in records for each in record.generations}
         involved = participants(known.values(), head.me.name)
         all_heard = not any(each.name in self._failures for each in involved)
