@@ -260,9 +260,9 @@ def speed_up():
     for function in pure:
         remembering = lru_cache(8192)(function)
         for name, module in list(sys.modules.items()):
-            if name.startswith(("flowsig.", "signald.")):
-                if getattr(module, function.__name__, None) is function:
-                    setattr(module, function.__name__, remembering)
+            is_own = name.startswith(("flowsig.", "signald."))
+            if is_own and getattr(module, function.__name__, None) is function:
+                setattr(module, function.__name__, remembering)
 
 
 def main(run):
