@@ -244,7 +244,7 @@ ACTIONS = {
         "Routers use it as their next hop. The platform's standbys share the action.",
         key=FileKey(
             "floating",
-            "With a standby of this head or tail: an address that the replica which carries the "
+            "With a replica of this head or tail: an address that the replica which carries the "
             "traffic has; one for each family.",
             "address",
         ),
@@ -260,8 +260,8 @@ ACTIONS = {
         "ROUTE is a prefix. The platform's standbys share the action.",
         key=FileKey(
             "announce",
-            "With a standby of this head or tail: a prefix that BGP routers there are to send to "
-            "the replica which carries the traffic.",
+            "With a replica of this head or tail: a prefix that BGP routers there are to send to "
+            "the replicas which carry the traffic.",
             "prefix",
         ),
         check=_check_prefix,

@@ -9,15 +9,15 @@ from flowsig.compiler.ir.types import U64
 from flowsig.compiler.ir.values import Operand, Place, Value
 
 BUCKETS = 256
-
-_ODD_MIXER = 0x9E3779B97F4A7C15
+ODD_MIXER = 0x9E3779B97F4A7C15
+"""A product with it has all bits of the other factor mixed into its high bits."""
 
 
 def add_end(b: Builder, total: Place, address: Place, salt: Operand = 0) -> None:
     """Adds one end of a flow to its hash. A sum does not depend on the order of the ends."""
     with b.block():
-        word = b.variable(U64, ((address.high + salt) * _ODD_MIXER + address.low) * _ODD_MIXER)
-        b.set(total, (word >> 32 ^ word) * _ODD_MIXER + total)
+        word = b.variable(U64, ((address.high + salt) * ODD_MIXER + address.low) * ODD_MIXER)
+        b.set(total, (word >> 32 ^ word) * ODD_MIXER + total)
 
 
 def bucket_of(total: Place) -> Value:

@@ -112,6 +112,7 @@ class FlowstreamSection(_Section, frozen=True):
     key_lifetime: float = 7 * 86_400.0
     bgp_as: Annotated[int, _as_number] = 0
     bgp_neighbours: Annotated[tuple[tuple[str, str, int], ...], _bgp_neighbours] = ()
+    bgp_password_file: Path | None = None
 
 
 class SigmgrSection(_Section, frozen=True):

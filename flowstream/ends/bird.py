@@ -3,16 +3,19 @@
 A replica's priority becomes the MED of its routes, so a router has a standby's at hand.
 """
 
+import codecs
 import contextlib
 import hashlib
 import re
 import socket
+import stat
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import IPv4Address, IPv4Network, IPv6Network, ip_address
 from pathlib import Path
 from typing import NamedTuple
 
+from flowsig.pipeline.errors import Refusal
 from flowsig.runtime.settings import FlowstreamSection
 from flowstream.ends.speaker import GIVEN_UP, Speaker
 from flowstream.host.network import IpAddress
@@ -20,6 +23,8 @@ from flowstream.replicas.sessions import MISSES
 
 _MAX_PRIORITY = 255
 _ANSWER_SECONDS, _RELOAD_SECONDS = 0.5, 10.0
+_PASSWORD = re.compile(rb'[^"\\\x00-\x1f\x7f-\xff]{1,80}')
+"""Linux takes 80 bytes, and BIRD's versions differ in how they read the two signs."""
 _LAST_LINE = re.compile(rb"^(?!0001)[0-9]{4} .*\n", re.MULTILINE)
 """It ends a reply on BIRD's control socket. The greeting has the code 0001."""
 
@@ -125,6 +130,8 @@ class Bird(Speaker):
         yield f"protocol bgp {_name('peer', nic, own, other)} {{"
         yield f"    local {own} as {self._settings.bgp_as};"
         yield f"    neighbor {other} as {number};"
+        if self._settings.bgp_password_file:
+            yield f'    password "{_password(self._settings.bgp_password_file)}";'
         yield "    direct; strict bind yes; bfd yes;"
         # A router that kept the routes of a dead host would undo the failover.
         yield "    graceful restart off; long lived graceful restart off;"
@@ -136,6 +143,24 @@ class Bird(Speaker):
         yield "        reject;"
         yield "    }; };"
         yield "}"
+
+
+def _password(file: Path) -> str:
+    """Reads the key of TCP's MD5 signatures (RFC 2385). No message quotes it."""
+    try:
+        status = file.stat()
+        is_small = stat.S_ISREG(status.st_mode) and status.st_size < 1000
+        text = file.read_bytes().removeprefix(codecs.BOM_UTF8).strip() if is_small else b""
+    except OSError as error:
+        raise Refusal(f"bgp-password-file {file}: {error.strerror}") from None
+    if status.st_mode & stat.S_IROTH:
+        raise Refusal(f"bgp-password-file {file}: all users may read it; run `chmod o= {file}`")
+    if not _PASSWORD.fullmatch(text):
+        raise Refusal(
+            f"bgp-password-file {file}: it must hold one line of up to 80 ASCII characters, "
+            "with no double quote and no backslash"
+        )
+    return text.decode()
 
 
 def _name(kind: str, *parts: object) -> str:

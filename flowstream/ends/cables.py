@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 
 from flowstream.host import netlink as nl
+from flowstream.host.neighbours import FAMILIES, having_answered
 from flowstream.host.network import IpAddress
 from flowstream.replicas.sessions import HOLD_DOWN, MISSES
 
@@ -27,10 +28,7 @@ _DISCOVERY = struct.Struct("!B3xI16s2B6s")
 _SOLICITS, _ADVERTISES, _OVERRIDE = 135, 136, 1 << 29
 _SOURCE_MAC, _TARGET_MAC = 1, 2
 _SOLICITED_NODES, _ALL_NODES = IPv6Network("ff02::1:ff00:0/104"), IPv6Address("ff02::1")
-_GET_NEIGHBOUR, _NEIGHBOUR = 30, struct.Struct("B3xiHBB")
-_NEIGHBOUR_ADDRESS, _NEIGHBOUR_DEVICE, _ROUTE_DEVICE, _GATEWAY = 1, 8, 4, 5
-_HAS_ANSWERED = 0x02 | 0x04 | 0x08 | 0x10
-"""The states reachable, stale, delay and probe."""
+_ROUTE_DEVICE, _GATEWAY = 4, 5
 
 
 class Cable:
@@ -188,15 +186,7 @@ class _Port:
 
 def known_to_host(index: int, version: int) -> tuple[list[IpAddress], list[IpAddress]]:
     """Returns some of a NIC's gateways, and some of its neighbours that have answered."""
-    family = socket.AF_INET if version == 4 else socket.AF_INET6
-    header = nl.ROUTE.pack(family, 0, 0, 0, 0, 0, 0, 0, 0)
+    header = nl.ROUTE.pack(FAMILIES[version], 0, 0, 0, 0, 0, 0, 0, 0)
     routes = nl.sample(nl.GET_ROUTE, header, nl.attribute(_ROUTE_DEVICE, nl.u32(index)))
     gateways = (nl.attributes(each, nl.ROUTE.size).get(_GATEWAY) for each in routes)
-    header = _NEIGHBOUR.pack(family, 0, 0, 0, 0)
-    entries = nl.sample(_GET_NEIGHBOUR, header, nl.attribute(_NEIGHBOUR_DEVICE, nl.u32(index)))
-    neighbours = (
-        nl.attributes(each, _NEIGHBOUR.size)[_NEIGHBOUR_ADDRESS]
-        for each in entries
-        if _NEIGHBOUR.unpack_from(each)[2] & _HAS_ANSWERED
-    )
-    return [ip_address(e) for e in dict.fromkeys(gateways) if e], [*map(ip_address, neighbours)]
+    return [ip_address(e) for e in dict.fromkeys(gateways) if e], having_answered(index, version)

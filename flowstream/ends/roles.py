@@ -1,7 +1,8 @@
 """Gives an end's floating addresses, routes and claims to the replica that is on the path.
 
 The path sets VRRP's priorities. A standby stays in the election with a low one, so it takes over
-from a dead host as fast as keepalived alone would. Routes follow the same priorities.
+from a dead host as fast as keepalived alone would. Routes follow the same priorities, but those of
+active replicas are equal, so that routers spread their flows.
 """
 
 import logging
@@ -29,6 +30,11 @@ CARRYING, WAITING, LAST_RESORT = 200, 100, 50
 """VRRP's priorities. The last is for a replica that seems cut off and has nobody to give way to."""
 _FOR_EACH_SILENT = 10
 """A replica that missed an update hears no sibling, and must not outrank the one that has it."""
+_UNLESS_FIRST = 5
+"""Of the active replicas, the first holds the floating addresses."""
+_JOINING_SECONDS = 0.6
+"""An active replica takes its flows so long before routers send it any. A router's choice then
+changes while that of the owners stands."""
 _HANDOVER_SECONDS = 0.5
 """A replica that leaves the path resigns for so long, which is quicker than being outranked."""
 _ANNOUNCED_AFTER = (0.0, 0.1, 1.0)
@@ -65,6 +71,7 @@ class EndShare(NamedTuple):
 
 class _Role(NamedTuple):
     priority: int
+    route_priority: int
     resigns: bool
     """It has just left the path, and drops its floating addresses whatever its priority."""
     answers: bool
@@ -82,6 +89,7 @@ class _End:
         self.fault = ""
         """Why it is cut off, if it is."""
         self.was_on_path, self.left_at = False, -_HANDOVER_SECONDS
+        self.off_path_at = -_JOINING_SECONDS
 
 
 class Ends:
@@ -295,7 +303,7 @@ class Ends:
                     priorities += (GIVEN_UP if e.resigns else e.priority for e in known)
                 for route in share.announced:
                     priorities = offers.setdefault((self._bird, route.name), [])
-                    priorities += (each.priority for each in known)
+                    priorities += (each.route_priority for each in known)
                 for claim in share.claims:
                     claims.setdefault(claim, []).extend(e.answers for e in known)
         for (speaker, name), priorities in offers.items():
@@ -338,6 +346,8 @@ def _role(end: _End, group: Group) -> _Role | None:
     if end.was_on_path and not is_on_path:
         end.left_at = now
     end.was_on_path = is_on_path
+    end.off_path_at = end.off_path_at if is_on_path else now
+    carriers = topology.path[topology.places[topology.me][0]]
     silent = len(topology.siblings) - len(heard)
     if end.fault and topology.siblings:
         priority = GIVEN_UP if _has_successor(topology, heard) else LAST_RESORT
@@ -345,12 +355,17 @@ def _role(end: _End, group: Group) -> _Role | None:
         priority = CARRYING - _FOR_EACH_SILENT * silent
     else:
         priority = WAITING
-    answers = priority not in (GIVEN_UP, WAITING)
+    answers, route_priority = priority not in (GIVEN_UP, WAITING), priority
+    if priority > WAITING and len(carriers) > 1:
+        route_priority = WAITING if now < end.off_path_at + _JOINING_SECONDS else priority
+        answers = topology.me == carriers[0]
+        priority -= _UNLESS_FIRST * (not answers)
     if answers and silent:
         # A silent sibling may live with another generation, and then VRRP knows better.
         floating = {each for share in end.shares for each in _addresses(share.floating)}
         answers = not floating or any(map(_is_on_host, floating))
-    return _Role(priority, priority == WAITING and now < end.left_at + _HANDOVER_SECONDS, answers)
+    resigns = priority == WAITING and now < end.left_at + _HANDOVER_SECONDS
+    return _Role(priority, route_priority, resigns, answers)
 
 
 def _has_successor(topology: Topology, heard: set[str]) -> bool:

@@ -74,6 +74,7 @@ class Speaker(ABC):
     def _write(self, name: str, text: str) -> None:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft = self._folder / f"{name}.draft"
+        draft.touch(mode=0o600)
         draft.write_text(text)
         draft.replace(self._folder / name)
 

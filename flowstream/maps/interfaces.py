@@ -39,6 +39,8 @@ class InterfaceRow(NamedTuple):
     rank: int = 0
     spreading: Spreading = Spreading.NONE
     """These three are for a tunnel to several replicas; see `layout.INTERFACE`."""
+    siblings: int = 0
+    """With `spreading`, it is for an outer interface of an end that has active replicas."""
 
     @property
     def key(self) -> bytes:
@@ -56,6 +58,7 @@ def _key(wanted: InterfaceRow) -> bytes:
     kind += f" {wanted.choice} {wanted.rank} {wanted.spreading:d}" * bool(
         wanted.choice or wanted.rank
     )
+    kind += f" {wanted.siblings} {wanted.spreading:d}" * bool(wanted.siblings)
     text = " ".join(map(str, (kind, antispoof_set, *ends, *(endpoint.carrier or ()))))
     digest = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest()
     return digest[:7] + bytes([digest[7] | 0x80])
@@ -111,6 +114,7 @@ def _row(wanted: InterfaceRow, path: Path) -> bytes:
         path=number(wanted.key),
         choice=wanted.choice,
         rank=wanted.rank,
+        siblings=wanted.siblings,
         spreading=wanted.spreading,
         antispoof_set=wanted.antispoof_set,
         tunnel=_tunnel_key(ends.address, ends.peer) if ends.peer else b"",

@@ -22,6 +22,7 @@ class Stage(IntEnum):
     FROM_LOWER_NIC = 14
     ECHO = 15
     REPLICATED_REDIRECT = 20
+    HAND_OVER = 21
 
 
 class Exit(IntEnum):
@@ -55,6 +56,8 @@ class DispatchFlag(IntFlag):
     RENUMBERS = 16
     """Datagrams may leave it with other addresses, and so need other identifiers."""
     RUNS_IN_XDP = 32
+    HANDS_OVER = 128
+    """The packet has come from a router to one of an end's active replicas."""
 
 
 class Listening(IntEnum):
@@ -88,6 +91,8 @@ class Spreading(IntEnum):
     """The stage has only one."""
     BY_BOTH_ENDS = 1
     BY_CLIENT = 2
+    BY_EXIT = 3
+    """A reply at a tail does not show its client, and goes to where its flow has left."""
 
 
 class XdpEgress(IntEnum):

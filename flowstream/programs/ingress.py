@@ -16,10 +16,11 @@ from flowsig.compiler.ir.values import (
 from flowsig.pipeline import routing
 from flowsig.pm.packet import parse as packets
 from flowsig.pm.packet.parse import Unknown
-from flowstream.programs import layout, recirculate, replies, steering
+from flowstream.programs import layout, recirculate, replies
 from flowstream.programs.builder import NOT_TAKEN, StageBuilder
 from flowstream.programs.enums import DispatchFlag, Listening, Stage
 from flowstream.programs.fragments import fragment, tracking
+from flowstream.programs.replicas import steering
 from flowstream.programs.tunnels import device, receiving
 
 _SENT_TO_THIS_NIC = 0
@@ -92,6 +93,8 @@ def _offer(b: StageBuilder, listener: Place) -> None:
             # The host does not have the address, and would forward the packet past all services.
             b.goto(passes, _local_kind(b, passes) != layout.CLAIMED_LOCAL)
             b.drop_as("unserved")
+        with b.rarely(b.has(DispatchFlag.HANDS_OVER) & (packet.unknown == Unknown.NOTHING)):
+            b.tail_call(Stage.HAND_OVER)
         enter(b, dispatch.interface, came_by_nic=True)
 
 

@@ -173,6 +173,7 @@ INTERFACE = Layout(
     rank=U16,
     spreading=U16,
     choice=U64,
+    siblings=U64,
     tunnel=TUNNEL_KEY,
     next_hop4=NEXT_HOP,
     next_hop6=NEXT_HOP,
@@ -182,6 +183,7 @@ INTERFACE = Layout(
 `path` is the key of its next hop in HOPS. A tunnel adds `overhead` bytes to an IP packet, and is
 open if its `secret` is 0. One that leads to several replicas has a row for each: the first has the
 key of its `choice` in CHOICES, and the others have their `rank` in their key; see RANK_SHIFT.
+An outer interface of an end with active replicas has its key in SIBLINGS.
 """
 
 NIC = Layout(
@@ -408,11 +410,18 @@ CHOICE = Layout(ranks=Array(U8, 256), members=MEMBERS, carrying=U64)
 CHOICES = Table("fs_choices", TableKind.HASH, U64, CHOICE, 2**16)
 """The rank of the replica for each bucket, the member number of each rank that is of any use, and
 a bit for each rank that carries traffic. A member number outlasts generations, unlike a rank."""
-_STEERED_KEY = Layout(service=U32, is_before=U32, flow=U64)
+_STEERED_KEY = Layout(service=U32, place=U32, flow=U64)
 STEERED = Table(
     "fs_steered", TableKind.LRU_HASH, _STEERED_KEY, Layout(member=U64, until=U64), 2**17
 )
 """The active replica that has each recent flow; see `steering`."""
+_STATIONS = Array(U64, MEMBERS.count)
+SIBLING_ROW = Layout(
+    choice=CHOICE, known=_STATIONS, reached=_STATIONS, first=U64, onward=Array(U64, 2), settled=U64
+)
+SIBLINGS = Table("fs_siblings", TableKind.HASH, U64, SIBLING_ROW, 2**16)
+"""The Ethernet addresses of an end's other replicas by rank, and of those that answer probes. A
+reply that looks for its flow goes to the `first`, and then `onward`; see `handover`."""
 LINK_STATES = Array(U8, 1280)
 ADVERTS = Table("fs_adverts", TableKind.HASH, U64, LINK_STATES, 2**15)
 """What this platform knows of each topology. It answers a probe with that."""

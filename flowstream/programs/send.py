@@ -3,9 +3,10 @@
 from flowsig.bpf.asm import Helper
 from flowsig.compiler.ir.statements import Label, Pointer
 from flowsig.compiler.ir.values import Operand, Place
-from flowstream.programs import layout, replies, steering
+from flowstream.programs import layout, replies
 from flowstream.programs.builder import StageBuilder
 from flowstream.programs.enums import Encapsulation
+from flowstream.programs.replicas import steering
 from flowstream.programs.tunnels import sending
 
 
@@ -39,6 +40,8 @@ def count_passage(b: StageBuilder, interface: Place) -> None:
             b.count_for_service(counter)
             if is_egress:
                 replies.note_flow(b, interface.nic)
+                if not b.in_xdp:
+                    steering.note_exit(b, interface)
 
 
 def send(b: StageBuilder, interface: Place, nic: Place, failed: Label) -> None:

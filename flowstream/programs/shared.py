@@ -17,6 +17,7 @@ from flowstream.programs import (
 from flowstream.programs.answers import icmp_error, neighbour, probes
 from flowstream.programs.enums import Stage
 from flowstream.programs.fragments import fragment
+from flowstream.programs.replicas import handover
 
 STAGES: dict[Stage, Callable[[], Builder]] = {
     Stage.EGRESS: egress.program,
@@ -35,6 +36,7 @@ STAGES: dict[Stage, Callable[[], Builder]] = {
     Stage.FROM_APPLIANCE: appliance.program,
     Stage.FROM_LOWER_NIC: ingress.from_lower_nic,
     Stage.ECHO: probes.echo,
+    Stage.HAND_OVER: lambda: handover.program(ingress.enter),
 }
 AT_START = (*(e for e in STAGES if e < Stage.PARSE and e != Stage.REDIRECT), Stage.ECHO)
 """These are loaded at the start. The others are loaded when a chain first needs them.

@@ -25,11 +25,11 @@ from flowstream.programs import (
     next_hop,
     recirculate,
     redirect,
-    steering,
 )
 from flowstream.programs.builder import NOT_TAKEN, StageBuilder
 from flowstream.programs.enums import DispatchFlag, Encapsulation, Exit, Listening, Parsing, Stage
 from flowstream.programs.fragments import tracking
+from flowstream.programs.replicas import steering
 from flowstream.programs.send import count_passage, find_interface
 from flowstream.programs.tunnels import frames, receiving, sending
 

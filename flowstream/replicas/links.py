@@ -18,6 +18,7 @@ from flowstream.programs import layout
 from flowstream.programs.answers import probes
 from flowstream.replicas.paths import Flag, State, Topology
 from flowstream.replicas.sessions import Link, Session
+from flowstream.replicas.siblings import Siblings
 
 SLOW_HEARTBEAT = 0.3
 """Seconds between the probes of a tunnel without replicas, which only tell the operator."""
@@ -43,6 +44,7 @@ class Watched(Protocol):
     stages: tuple[tuple[Replica, ...], ...]
     heartbeat_ms: int
     topology: int
+    is_active: bool
 
 
 class Group:
@@ -51,9 +53,10 @@ class Group:
     def __init__(self, number: int, heartbeat: float, topology: Topology | None) -> None:
         self.number, self.heartbeat, self.topology = number, heartbeat, topology
         self.sessions: dict[bytes, Session] = {}
-        self.holders: set[int] = set()
+        self.holders: dict[int, Watched] = {}
         self.due = self.began = self.grown_at = time.monotonic()
         self.choices: dict[int, bytes] = {}
+        self.siblings: Siblings | None = None
         self.leaving: dict[int, set[str]] = {}
         """By the number of a later share, the active replicas that it does without."""
 
@@ -97,17 +100,21 @@ class Links:
 
     def take(self, share: Watched, earlier: Watched | None) -> None:
         """Starts to probe a share's links. `earlier` is the generation that it follows."""
-        if not (share.links or share.stages):
+        if not (share.links or share.stages or (earlier and earlier.stages)):
             return
         with self._changed:
+            if earlier:
+                self._see_off(share, earlier)
+            if not (share.links or share.stages):
+                return
             group = self._groups.get(share.topology) or self._add(share, earlier)
-            group.holders.add(share.number)
+            group.holders[share.number] = share
             group.grown_at = time.monotonic()
             for link in share.links:
                 session = group.sessions.get(link.for_probes.key) or self._open(group, link)
                 session.holders.add(share.number)
-            if earlier:
-                self._see_off(share, earlier)
+            if group.topology and group.siblings:
+                group.siblings.write(group.topology, group.sessions.values(), has_changed=False)
 
     def awaits_departure(self, share: Watched) -> bool:
         """Whether a replica that the share does without may still have flows that no other has."""
@@ -123,7 +130,7 @@ class Links:
             group = self._groups.get(share.topology)
             if group is None or share.number not in group.holders:
                 return
-            group.holders.remove(share.number)
+            del group.holders[share.number]
             for key in {each.for_probes.key for each in share.links} & group.sessions.keys():
                 group.sessions[key].holders.discard(share.number)
                 if not group.sessions[key].holders:
@@ -132,6 +139,8 @@ class Links:
                 del self._groups[group.number]
                 for number in group.choices:
                     self._pins[layout.CHOICES].discard(_key(number))
+                if group.siblings:
+                    group.siblings.discard()
                 if group.topology:
                     self._pins[layout.ADVERTS].discard(_key(group.number))
 
@@ -186,6 +195,9 @@ class Links:
         if names := {name for stage in shared for name in stage} & near - staying:
             before.leaving[share.number] = names
             until = time.monotonic() + _LEAVING_SECONDS
+            if names.intersection(before.topology.siblings):
+                # It hears of that by a probe, and then the routers hear from it.
+                until += _LEAVING_SECONDS + 2 * before.heartbeat
             self._departures[share.number] = earlier.number, before, until
             self._avoid_leavers(before)
 
@@ -207,6 +219,8 @@ class Links:
             elif earlier:
                 # It has run alone so far, and so has the flows.
                 topology.states[topology.me] = State(flags=0)
+            if topology.is_active_end:
+                group.siblings = Siblings(self._pins[layout.SIBLINGS], group.number)
             self._publish(group, topology)
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, name="probes", daemon=True)
@@ -219,8 +233,7 @@ class Links:
         session, topology = Session(link), group.topology
         if topology:
             own, rank = topology.states[topology.me], topology.places[link.platform][1]
-            field = 1 + (-1, 1, 0).index(link.step)
-            session = Session(link, *(bool(own[field + at] >> rank & 1) for at in (0, 3)))
+            session = Session(link, *(own.has_link(link.step, rank, e) for e in (False, True)))
         self._pins[layout.ANSWERS][_key(session.token)] = bytes(layout.ANSWER.size)
         group.sessions[session.key] = session
         return session
@@ -279,16 +292,16 @@ class Links:
 
     def _own_state(self, group: Group, topology: Topology) -> State:
         """A link has two sessions while its keys are renewed, and is up if either is."""
-        masks = [0] * 6
-        for session in group.sessions.values():
-            field = (-1, 1, 0).index(session.link.step)
-            rank = topology.places[session.link.platform][1]
-            masks[field] |= session.is_up << rank
-            masks[field + 3] |= session.is_steady << rank
-        return State(0, *masks)._replace(flags=self._flags(group, topology))
+
+        def ranks(step: int, is_steady: bool) -> Iterable[int]:
+            for each in group.sessions.values():
+                if each.link.step == step and (each.is_steady if is_steady else each.is_up):
+                    yield topology.places[each.link.platform][1]
+
+        return State.of(ranks, self._flags(group, topology))
 
     def _flags(self, group: Group, topology: Topology) -> Flag:
-        flags, now = Flag(0), time.monotonic()
+        flags, now = Flag.DRAINED if topology.is_leaving else Flag(0), time.monotonic()
         for doubt in self.doubts:
             flags |= doubt(group)
         was_behind = topology.states[topology.me].flags & Flag.BEHIND
@@ -299,15 +312,20 @@ class Links:
             return flags & ~Flag.BEHIND | Flag.BEHIND * bool(is_behind)
         has_leader = any(not topology.states[e].flags & Flag.BEHIND for e in topology.siblings)
         is_loading = now < group.grown_at + LOADING_SECONDS
+        if group.siblings:
+            # Routers would send it packets that it does not take yet.
+            is_loading |= not any(each.is_active for each in group.holders.values())
         return flags | Flag.BEHIND * bool(was_behind and (is_loading or not has_leader))
 
     def _publish(self, group: Group, topology: Topology) -> None:
         before = topology.carrying
-        if topology.choose():
+        if has_changed := topology.choose():
             for step in (each for each in (-1, 1) if len(topology.near(topology.me, each)) > 1):
                 number, row = choice_of(group.number, step), topology.choice(step)
                 if group.choices.get(number) != row:
                     self._pins[layout.CHOICES][_key(number)] = group.choices[number] = row
+        if group.siblings:
+            group.siblings.write(topology, group.sessions.values(), has_changed)
         advert = topology.packed().ljust(layout.LINK_STATES.size, b"\0")
         self._pins[layout.ADVERTS][_key(group.number)] = advert
         if topology.carrying != before:

@@ -7,14 +7,16 @@ the others. All apply the same rule to the same states, so they agree with no co
 import hashlib
 import struct
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from enum import IntFlag
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 from flowsig.nslp.platform_api import Replica
 from flowsig.pm.spreading import dealt
 from flowstream.programs import layout
+from flowstream.programs.enums import Spreading
 
 STALLED_AFTER = 1.0
 """Seconds without news after which a platform's daemon counts as stopped."""
@@ -23,8 +25,11 @@ Stages = Sequence[Sequence[Replica]]
 Path = tuple[tuple[str, ...], ...]
 """For each stage, the platforms that carry traffic."""
 
+STEPS = (-1, 1, 0)
+"""They lead to the stage before, to the one after, and to a platform's own."""
+
 _ALL = 0xFF
-_STATE = struct.Struct("!Q7Bx")
+_STATE = struct.Struct("!Q8B")
 MAX_MEMBERS = layout.LINK_STATES.size // _STATE.size
 
 
@@ -52,6 +57,17 @@ class State(NamedTuple):
     steady_beside: int = _ALL
     """These three leave out the links that are held down after a failure."""
     flags: int = Flag.BEHIND
+    leaving: int = 0
+    """The replicas of its own stage that an update is about to take out."""
+
+    @classmethod
+    def of(cls, is_up: Callable[[int, bool], Iterable[int]], flags: int) -> "State":
+        """Makes a state from the ranks that are up for each step, without and with `is_steady`."""
+        masks = (_mask(is_up(step, is_steady)) for is_steady in (False, True) for step in STEPS)
+        return cls(0, *masks)._replace(flags=flags)
+
+    def has_link(self, step: int, rank: int, is_steady: bool = False) -> bool:
+        return bool(self[1 + STEPS.index(step) + len(STEPS) * is_steady] >> rank & 1)
 
 
 class Topology:
@@ -88,6 +104,19 @@ class Topology:
         stage = self.stages[self.places[self.me][0]]
         return [each.platform for each in stage if each.platform != self.me]
 
+    @property
+    def is_leaving(self) -> bool:
+        """Whether a sibling says that an update is about to take this replica out."""
+        rank, others = self.places[self.me][1], self._reached_by(self.me, 0)
+        return any(self.states[each].leaving >> rank & 1 for each in others)
+
+    @property
+    def is_active_end(self) -> bool:
+        """Whether routers may send this platform the packets of another active replica."""
+        position = self.places[self.me][0]
+        is_spread = spreading_over(self.stages[position]) is not Spreading.NONE
+        return is_spread and position in (0, len(self.stages) - 1)
+
     def packed(self) -> bytes:
         return b"".join(_STATE.pack(*each) for each in self.states.values())
 
@@ -99,13 +128,17 @@ class Topology:
     def follow(self, earlier: "Topology") -> None:
         """Starts from what is known of an earlier generation, so an update moves no traffic."""
         for name in self.places.keys() & earlier.places.keys():
-            old, masks = earlier.states[name], []
-            for known in (old[1:4], old[4:7]):
-                for step, mask in zip((-1, 1, 0), known, strict=True):
-                    down = {e for at, e in enumerate(earlier.near(name, step)) if ~mask >> at & 1}
-                    ranks = (at for at, each in enumerate(self.near(name, step)) if each in down)
-                    masks.append(_ALL - sum(1 << each for each in ranks))
-            self.states[name] = State(0, *masks)._replace(flags=old.flags)
+            is_up = partial(self._not_down_in, earlier, name)
+            self.states[name] = State.of(is_up, earlier.states[name].flags)
+
+    def _not_down_in(self, earlier: "Topology", name: str, step: int, is_steady: bool) -> set[int]:
+        down = {*earlier.near(name, step)} - {*earlier._reached_by(name, step, is_steady)}
+        ranks = (at for at, each in enumerate(self.near(name, step)) if each in down)
+        return set(range(layout.MEMBERS.count)).difference(ranks)
+
+    def _reached_by(self, name: str, step: int, is_steady: bool = False) -> list[str]:
+        state, near = self.states[name], enumerate(self.near(name, step))
+        return [each for rank, each in near if state.has_link(step, rank, is_steady)]
 
     def near(self, name: str, step: int) -> list[str]:
         """Names the replicas of the stage that lies so many steps on from this platform."""
@@ -126,7 +159,9 @@ class Topology:
 
     def announce(self, own: State) -> None:
         version = max(self.states[self.me].version + 1, time.time_ns() // 1000)
-        self.states[self.me] = own._replace(version=version)
+        stage = enumerate(self.near(self.me, 0))
+        leaving = _mask(rank for rank, each in stage if each in self._avoided)
+        self.states[self.me] = own._replace(version=version, leaving=leaving)
         self._heard_at[self.me] = time.monotonic()
 
     def choose(self) -> bool:
@@ -182,8 +217,7 @@ class Topology:
         """Whether both ends say that the link between them is up."""
         for near, far in ((one, other), (other, one)):
             (here, _), (there, rank) = self.places[near], self.places[far]
-            field = 1 + (-1, 1, 0).index(there - here) + 3 * is_steady
-            if not self.states[near][field] >> rank & 1:
+            if near != far and not self.states[near].has_link(there - here, rank, is_steady):
                 return False
         return True
 
@@ -191,9 +225,8 @@ class Topology:
         """Names those that no link leads to. Two that die together still seem to be linked."""
         silent, reached = set(self.places) - {self.me}, [self.me]
         for name in reached:
-            for step, mask in zip((-1, 1, 0), self.states[name][1:4], strict=True):
-                near = (each for rank, each in enumerate(self.near(name, step)) if mask >> rank & 1)
-                found = silent.intersection(near)
+            for step in STEPS:
+                found = silent.intersection(self._reached_by(name, step))
                 silent -= found
                 reached += found
         return silent
@@ -237,9 +270,24 @@ class Topology:
             for name in active if first[position] in active else ():
                 sides = (*path[:position][-1:], *path[position + 1 :][:1])
                 is_joined = all(self.is_linked(name, e, True) for side in sides for e in side)
+                if position in (0, len(path) - 1):
+                    # They hand each other packets.
+                    is_joined &= all(self.is_linked(name, each) for each in path[position])
                 if name != first[position] and is_joined and not self.states[name].flags:
                     path[position].append(name)
         return tuple(map(tuple, path))
+
+
+def spreading_over(stage: Iterable[Replica]) -> Spreading:
+    """Says how new flows are spread over these replicas."""
+    active = [each for each in stage if each.is_active]
+    if len(active) < 2:
+        return Spreading.NONE
+    return Spreading.BY_CLIENT if active[0].keeps_clients else Spreading.BY_BOTH_ENDS
+
+
+def _mask(ranks: Iterable[int]) -> int:
+    return sum({1 << each for each in ranks})
 
 
 def member_of(name: str) -> int:

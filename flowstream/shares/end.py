@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from ipaddress import ip_address, ip_network
 
-from flowsig.nslp.model import ActionKind
+from flowsig.nslp.model import ActionKind, Direction
 from flowsig.nslp.platform_api import Share
 from flowsig.pipeline.errors import Refusal
 from flowsig.pipeline.ingress import Claim
@@ -13,7 +13,11 @@ from flowstream.ends.bird import Announced
 from flowstream.ends.keepalived import Floating
 from flowstream.ends.roles import EndShare, Outer
 from flowstream.host.network import Endpoint, IpAddress
+from flowstream.maps.interfaces import InterfaceRow
+from flowstream.programs.enums import Spreading
+from flowstream.replicas.paths import spreading_over
 from flowstream.replicas.sessions import Link, probe_row
+from flowstream.replicas.siblings import key_of
 
 _PLAIN_NIC = re.compile(r"\w[\w.-]*", re.ASCII)
 """Other characters may have a meaning in keepalived's or BIRD's configuration."""
@@ -31,6 +35,27 @@ def sibling_links(share: Share, plan: Plan) -> Iterator[Link]:
             if each.interface == interface.name and each.platform in loaded:
                 ends = Endpoint(interface.nic, interface.address, ip_address(each.address))
                 yield Link(position, 0, each.platform, probe_row(ends))
+
+
+def with_siblings(
+    share: Share, plan: Plan, rows: tuple[InterfaceRow, ...]
+) -> tuple[InterfaceRow, ...]:
+    """Has the outer interfaces of an end with active replicas hand packets to their owners."""
+    names = {share.fpro.platform.name, *(each.platform for each in share.siblings)}
+    inward = spreading_over(e for stage in share.stages for e in stage if e.platform in names)
+    if inward is Spreading.NONE:
+        return rows
+    hides_clients = any(e.side is Direction.EGRESS for pm in plan.modules for e in pm.claims)
+    outer = {each.interface for each in share.siblings}
+    return tuple(
+        row._replace(
+            siblings=key_of(share.topology, interface.nic, interface.address),
+            spreading=Spreading.BY_EXIT if row.is_egress and hides_clients else inward,
+        )
+        if interface.name in outer
+        else row
+        for interface, row in zip(plan.interfaces, rows, strict=True)
+    )
 
 
 def end_of(share: Share, plan: Plan, claims: Sequence[Claim]) -> EndShare | None:
@@ -55,7 +80,7 @@ def end_of(share: Share, plan: Plan, claims: Sequence[Claim]) -> EndShare | None
         if (addresses or prefixes) and not peers:
             raise Refusal(
                 f"{interface.title}: `floating` and `announce` are for the outer side of a head "
-                "or a tail that has a standby"
+                "or a tail that has a replica"
             )
         if (addresses or prefixes) and not _PLAIN_NIC.fullmatch(nic):
             raise Refusal(f"{interface.title}: keepalived and BIRD cannot be given the name {nic}")

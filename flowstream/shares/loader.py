@@ -113,6 +113,8 @@ class ChainLoader:
     def load(self, share: InstalledShare) -> None:
         if self._programs.is_alone(share.program_key):
             self._load(share)
+        if share.hands_over:
+            self._pins.need([Stage.HAND_OVER])
         for position, module in enumerate(share.plan.modules):
             if module.persistent_tables:
                 with self.tables_of(share, position) as own:
@@ -154,6 +156,8 @@ class ChainLoader:
         plan = share.plan
         if any(endpoint.carrier for endpoint in share.endpoints):
             return "it has an encrypted tunnel here"
+        if share.hands_over:
+            return "this end has active replicas"
         for module in plan.modules:
             if module.rates or module.appliance:
                 return f"PM {quoted(module.pm.name)} needs tc"

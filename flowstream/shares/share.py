@@ -25,9 +25,9 @@ from flowstream.maps.tuples import Match, match_of
 from flowstream.programs import layout
 from flowstream.programs.enums import DispatchFlag, Spreading
 from flowstream.replicas.links import choice_of
-from flowstream.replicas.paths import MAX_MEMBERS, member_of
+from flowstream.replicas.paths import MAX_MEMBERS, member_of, spreading_over
 from flowstream.replicas.sessions import Link
-from flowstream.shares.end import end_of, floating_addresses, sibling_links
+from flowstream.shares.end import end_of, floating_addresses, sibling_links, with_siblings
 from flowstream.wireguard.carriers import EncryptedTunnel, encrypted
 
 
@@ -82,6 +82,11 @@ class InstalledShare:
     def is_wire(self) -> bool:
         return DispatchFlag.IS_WIRE in self.flags
 
+    @property
+    def hands_over(self) -> bool:
+        """Whether it is of an end with active replicas, which hand each other packets."""
+        return any(each.siblings for each in self.interface_rows)
+
     def pm_keys(self) -> list[Hashable]:
         """Returns what each PM must keep from one generation to the next, to keep its slot."""
         pms = (each.pm for each in self.plan.modules)
@@ -98,10 +103,13 @@ class InstalledShare:
 
     def dispatch(self, interface: int, rank: int = 0) -> bytes:
         """`rank` is that of the replica from which the packet comes."""
-        row, member = self.interface_rows[interface], 0
-        if row.spreading and not row.is_egress:
+        row, flags = self.interface_rows[interface], self.flags.value
+        flags |= DispatchFlag.RUNS_IN_XDP * self.runs_in_xdp
+        if row.siblings:
+            flags |= DispatchFlag.HANDS_OVER.value
+        elif row.spreading and not row.is_egress:
             senders = [each.platform for each in self.links if each.step < 0]
-            member = member_of(senders[rank]) << layout.MEMBER_SHIFT
+            flags |= member_of(senders[rank]) << layout.MEMBER_SHIFT
         first, out = self.pm_slots[: layout.INLINE_PMS], self.plan.interfaces[interface].usual_exit
         return layout.DISPATCH.pack(
             share=self.number,
@@ -112,7 +120,7 @@ class InstalledShare:
             exit=out,
             tunnel_id=self.tunnel_ids[out] or 0,
             shared_interface=self.interface_rows[out].key,
-            flags=member | int(self.flags) | DispatchFlag.RUNS_IN_XDP * self.runs_in_xdp,
+            flags=flags,
             tenant=self.tenant_number,
             secret=self.secrets[out],
         )
@@ -164,6 +172,7 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
             plan.interfaces, endpoints, sets, secrets, ends, strict=True
         )
     )
+    interface_rows = with_siblings(share, plan, interface_rows)
     links = []
     for position, (end, row) in enumerate(zip(ends, interface_rows, strict=True)):
         for rank, peer in enumerate(end.peers if end else ()):
@@ -214,10 +223,7 @@ def _choice(share: Share, is_egress: bool, tunnel: Tunnel | None) -> int:
 
 def _spreading(share: Share, tunnel: Tunnel | None) -> Spreading:
     peers = {each.platform for each in tunnel.peers} if tunnel and share.stages else set()
-    active = [e for stage in share.stages for e in stage if e.is_active and e.platform in peers]
-    if len(active) < 2:
-        return Spreading.NONE
-    return Spreading.BY_CLIENT if active[0].keeps_clients else Spreading.BY_BOTH_ENDS
+    return spreading_over(e for stage in share.stages for e in stage if e.platform in peers)
 
 
 def _check_stages(share: Share, links: list[Link]) -> None:

@@ -3,6 +3,7 @@
 import marshal
 
 import pytest
+from msgspec.structs import replace
 
 from flowsig.fpr.share import share_of
 from flowsig.middleboxes import catalogue
@@ -44,7 +45,7 @@ def programs():
                 wanted = share_of(generation, 0, b"", catalogue.rewriter)
                 share = shares.draft(wanted)
                 stages = ((api.Replica(share.platform, "", True), api.Replica("z", "", False)),)
-                share.plan = flow_state.with_notices(share.plan, stages, share.platform)
+                share.plan = flow_state.with_notices(share.plan, replace(wanted, stages=stages))
                 share.stages = stages
                 shares._reserve(share, None)
                 shares.zones.take(share)

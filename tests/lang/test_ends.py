@@ -33,7 +33,6 @@ def test_floating_addresses_move_to_the_replica():
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("standby-for", "beside", "so use standby-for"),
         (INSIDE, "wire = true", "would make a loop"),
         (INSIDE, 'dns = "www.example.org"', "leads to one host's address"),
         (INSIDE, 'border = { peer = "10.9.0.1", id = 5, secret = "open" }', "a border leads to"),

@@ -25,7 +25,7 @@ def _lines(node: LabNode) -> Iterator[str]:
     yield 'protocol bfd { interface "*" { interval 5 ms; multiplier 3; }; }'
     for source in node.bgp_sources:
         export = f"export filter {{ krt_prefsrc = {source}; accept; }};"
-        yield f"protocol kernel {{ {_channel(source)} {{ {export} }}; }}"
+        yield f"protocol kernel {{ merge paths; {_channel(source)} {{ {export} }}; }}"
     for own, other in (each for nic in node.nics.values() for each in nic.peers.items()):
         yield f"protocol bgp {{ local {own} as {ROUTERS_AS}; neighbor {other} as {PLATFORMS_AS};"
         yield "    bfd yes; connect delay time 1; connect retry time 2; error wait time 1, 4;"

@@ -35,6 +35,8 @@ _NIC_SYSCTLS = {
     "ipv6/conf/*/keep_addr_on_down": 1,
 }
 _FORWARDING = ("ipv4/conf/all/forwarding", "ipv6/conf/all/forwarding")
+_BY_PORTS = {f"{each}/fib_multipath_hash_policy": 1 for each in ("ipv4", "ipv6")}
+"""A router spreads flows over equal routes by their ports too."""
 _NODE_SYSCTLS = {
     key.replace("*", which): value
     for key, value in _NIC_SYSCTLS.items()
@@ -61,6 +63,7 @@ def build_nodes(lab: Lab, nodes: Sequence[LabNode]) -> None:
             # Lets a host send from a whole range once `ip route add local` has given it that.
             kernel.set_sysctls(_NODE_SYSCTLS | {"ipv6/ip_nonlocal_bind": int(not node.is_platform)})
             kernel.set_sysctls(dict.fromkeys(_FORWARDING, 1) if node.forwards else {})
+            kernel.set_sysctls(_BY_PORTS if node.bgp_sources else {})
 
 
 def forwarding_of(namespace: str) -> dict[str, int]:

@@ -26,8 +26,6 @@ def check_ends(fpr: Fpr) -> None:
 
 def _objection(fpr: Fpr, position: int, replica: Standby) -> str:
     fpros = fpr.fpros[position], replica.fpro
-    if replica.is_active:
-        return "only one replica of a head or a tail carries traffic, so use standby-for"
     if any(each.is_wire for fpro in (fpr.fpros[0], *fpros) for each in fpro.interfaces):
         return "two ends of one wire would make a loop"
     for kind, cause in _OF_ONE_HOST.items():

@@ -18,6 +18,7 @@ from flowsig.compiler.ir.values import (
 )
 from flowsig.pipeline.antispoof import EARLY_FRAGMENTS
 from flowsig.pm.packet.parse import Unknown
+from flowsig.pm.spreading import ODD_MIXER
 from flowstream.programs import layout
 from flowstream.programs.builder import TO_INGRESS, StageBuilder
 from flowstream.programs.enums import Stage
@@ -28,7 +29,6 @@ VLAN_ID = 0x0FFF
 _LEAVING = 2**31 - 1
 """The `arrival` of the rows that say which identifiers have left the platform."""
 _CANDIDATES = 8
-_ODD_MIXER = 0x9E3779B97F4A7C15
 
 
 def _key(b: StageBuilder, arrival: Operand) -> Place:
@@ -144,8 +144,8 @@ def note_origin(b: StageBuilder) -> None:
     flow = b.packet.flow
     origin: Value = flow.source.low
     for word in (flow.destination.low, flow.source.high, flow.destination.high):
-        origin = origin * _ODD_MIXER + word
-    b.set(b.state.origin, origin * _ODD_MIXER)
+        origin = origin * ODD_MIXER + word
+    b.set(b.state.origin, origin * ODD_MIXER)
 
 
 def renumber(b: StageBuilder, origin: Value, failed: Label) -> None:
@@ -157,7 +157,7 @@ def renumber(b: StageBuilder, origin: Value, failed: Label) -> None:
     packet, key = b.packet, b.state.datagram
     with b.block() as done:
         row = new_row(b)
-        b.set(row.owner, (origin + packet.fragment_id) * _ODD_MIXER)
+        b.set(row.owner, (origin + packet.fragment_id) * ODD_MIXER)
         _key(b, _LEAVING)
         with b.block() as chosen:
             with b.loop(_CANDIDATES) as index, b.block() as other:

@@ -20,6 +20,7 @@ from flowsig.compiler.ir.values import (
     Value,
 )
 from flowsig.pattern.names import TCP, UDP
+from flowsig.pm.spreading import ODD_MIXER
 from flowstream.programs import layout, next_hop
 from flowstream.programs.builder import StageBuilder
 from flowstream.programs.enums import Encapsulation
@@ -29,7 +30,6 @@ _WIREGUARD_OVERHEAD = {4: 60, 6: 80}
 _WIREGUARD_PADDING = 16
 _FIRST_SOURCE_PORT, _SOURCE_PORT_BITS = 49152, 14
 _ID_BITS = 24
-_ODD_MIXER = 0x9E3779B97F4A7C15
 _MAX_IP_LENGTH = 2**16 - 1
 _MIN_UNPACKED_SIZE, _MIN_FRAME_SIZE = h.ETHERNET_SIZE + h.IP4.size, 60
 """The kernel unpacks no shorter frame than the first, so that is padded as on Ethernet."""
@@ -233,8 +233,8 @@ def _source_port(b: StageBuilder) -> Place:
         b.set(port, flow.transport.view(U32))
     mixed: Value = port + flow.source.high + flow.destination.high * 3
     for word in (flow.source.low, flow.destination.low):
-        mixed = mixed * _ODD_MIXER + word
-    b.set(port, (mixed * _ODD_MIXER >> 64 - _SOURCE_PORT_BITS) + _FIRST_SOURCE_PORT)
+        mixed = mixed * ODD_MIXER + word
+    b.set(port, (mixed * ODD_MIXER >> 64 - _SOURCE_PORT_BITS) + _FIRST_SOURCE_PORT)
     return port
 
 

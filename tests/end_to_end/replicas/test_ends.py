@@ -410,3 +410,33 @@ def test_ip6_prefixes_are_announced(tmp_path):
         connection = routed.connect(SERVER6)
         routed.cut("left")
         assert_alive(connection)
+
+
+@pytest.mark.long
+def test_a_bgp_password_is_needed_by_the_routers_and_shown_nowhere(tmp_path):
+    file, password = tmp_path / "password", "s3cret {word}; #1"
+    with Redundant(tmp_path, BGP, f"--set=flowstream.bgp-password-file={file}") as routed:
+        said = [routed.refusal()]
+        file.write_text(f'{password}"')
+        for mode in (0o644, 0o600):
+            file.chmod(mode)
+            said.append(routed.refusal())
+        for each, cause in zip(said, ("No such file", "all users may", "no double"), strict=True):
+            assert cause in each
+        file.write_text(f"\ufeff{password}\r\n")
+        routed.apply()
+        eventually(lambda: "no BGP session stands" in routed.shown(), PATIENCE)
+        lab = record.load(routed.name)
+        for node in map(lab.node, ("client", "server")):
+            conf = lab.folder(node) / "bird.conf"
+            conf.write_text(
+                conf.read_text().replace("bfd yes;", f'password "{password}"; bfd yes;')
+            )
+            routed.exec(node.label, "birdc", "-s", lab.memory(node) / "bird.ctl", "configure")
+        routed.await_routes("left")
+        assert_alive(routed.connect())
+        left = lab.node("left")
+        files = (e for at in (lab.folder(left), lab.memory(left) / "run") for e in at.rglob("*"))
+        having = [each for each in files if each.is_file() and b"s3cret" in each.read_bytes()]
+        assert [(each.name, each.stat().st_mode & 0o77) for each in having] == [("bird.conf", 0)]
+        assert "s3cret" not in "".join((*said, routed.shown()))
