@@ -278,6 +278,7 @@ class Controller:
             replicates=True,
             moves_flows=plane.shares.replicator.is_on,
             paths=plane.shares.links.paths(),
+            links=plane.shares.links.probed(),
             keys=plane.shares.carriers.answer(api.Keys()),
         )
 

@@ -45,10 +45,17 @@ def _unshared(fpr: Fpr) -> str:
     for replica in (each for each in fpr.standbys if each.is_active):
         cause = f"so its flows cannot be shared with {quoted(replica.fpro.platform.name)}"
         for pm in (*replica.fpro.pms, *fpro_of(fpr, replica.replaces).pms):
-            if catalogue.traits(pm).works_on_frames:
-                return f"PM {pm.name} works on whole frames, {cause}; use standby-for"
-            if not catalogue.traits(pm).divides_by_client and catalogue.rewriter(pm):
-                return f"PM {pm.name} may change addresses in any way, {cause}; use standby-for"
+            if why := why_unshared(pm):
+                return f"{why}, {cause}; use standby-for"
+    return ""
+
+
+def why_unshared(pm: Pm) -> str:
+    """Says why a PM's flows have no owner among active replicas, or returns ""."""
+    if catalogue.traits(pm).works_on_frames:
+        return f"PM {pm.name} works on whole frames"
+    if not catalogue.traits(pm).divides_by_client and catalogue.rewriter(pm):
+        return f"PM {pm.name} may change addresses in any way"
     return ""
 
 

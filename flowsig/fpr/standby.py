@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from flowsig.fpr.errors import InvalidFpr
 from flowsig.nslp.model import (
+    HEARTBEATS_MS,
+    MAX_REPLICAS,
     ActionKind,
     Direction,
     Fpr,
@@ -18,11 +20,8 @@ from flowsig.nslp.model import (
 )
 from flowsig.text import quoted
 
-MAX_REPLICAS = 8
-"""The most platforms of one stage that are loaded at a time."""
 MAX_MIXTURES = 64
 """The most routes through replicas that expectations are checked on."""
-HEARTBEATS_MS = range(5, 1001)
 SHARED = (ActionKind.FLOATING, ActionKind.ANNOUNCE)
 """The actions that are stated on an end, and hold for its replicas too."""
 

@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from flowsig.fpr.actions import MAX_TTL, MAX_TUNNEL_ID
 from flowsig.fpr.errors import InvalidFpr
-from flowsig.fpr.standby import HEARTBEATS_MS
 from flowsig.fpr.validate.objects import (
     MAX_NAME_LENGTH,
     MAX_PORT_NUMBER,
@@ -18,7 +17,7 @@ from flowsig.fpr.validate.objects import (
 from flowsig.lang.datamodel import DataModel, Kind
 from flowsig.lang.errors import CommandError
 from flowsig.lang.reading import STANDARD_INPUT
-from flowsig.nslp.model import Direction
+from flowsig.nslp.model import HEARTBEATS_MS, Direction
 from flowsig.nslp.uni import MAX_TIMEOUT_MS
 from flowsig.text import quoted, suggestion
 

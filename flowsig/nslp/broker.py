@@ -10,11 +10,21 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from flowsig.nslp.model import Direction, Expected, Interface, Platform, Pm, ServiceKey
+from flowsig.nslp.model import (
+    DEFAULT_HEARTBEAT_MS,
+    Direction,
+    Expected,
+    Interface,
+    Platform,
+    Pm,
+    ServiceKey,
+)
+from flowsig.nslp.platform_api import ProbedLink
 
 Method = Literal["auto", "midas", "distnse"]
 Trait = Literal["addresses", "ports", "options", "payload"]
 Objective = Literal["balance", "delay"]
+ReplicaMode = Literal["standby", "active"]
 
 
 class WantedPm(Struct, frozen=True, omit_defaults=True):
@@ -65,6 +75,10 @@ class Intent(Struct, frozen=True, omit_defaults=True):
     """The tenant's prefixes, once the tenant itself has sent it. Only the broker sets them."""
     encrypt: bool = False
     """All its tunnels go through WireGuard, in every domain."""
+    replicas: int = 1
+    """How many platforms run each stage between the head and the tail."""
+    replica_mode: ReplicaMode = "standby"
+    heartbeat_ms: int = DEFAULT_HEARTBEAT_MS
 
     def following(self, current: Intent | None) -> Intent:
         """Returns what is asked for, given that `current` is in force."""
@@ -90,6 +104,8 @@ class Attachment(Struct, frozen=True, omit_defaults=True):
     """The end points behind it."""
     neighbours: tuple[Adjacency, ...] = ()
     providers: tuple[Adjacency, ...] = ()
+    floating: tuple[str, ...] = ()
+    """The addresses by which routers reach whichever of the platforms that offer them is active."""
 
 
 class Registration(Struct, frozen=True, omit_defaults=True):
@@ -135,6 +151,8 @@ class News(Struct, frozen=True, omit_defaults=True):
     """
     has_more: bool = False
     """The rest follows at once."""
+    links: tuple[ProbedLink, ...] | None = None
+    """All links that it probes, if those or their states have changed."""
 
 
 class Placed(Struct, frozen=True, omit_defaults=True):
@@ -145,6 +163,15 @@ class Placed(Struct, frozen=True, omit_defaults=True):
     egress: str
     """The NICs by which traffic enters and leaves."""
     pms: tuple[str, ...] = ()
+    replicas: tuple[Placed, ...] = ()
+    """The other platforms of its stage. They run the same PMs, and do not list them."""
+    is_active: bool = False
+    """Of a replica: it carries a part of the flows."""
+
+    @property
+    def stage(self) -> tuple[Placed, ...]:
+        """This platform and its replicas."""
+        return self, *self.replicas
 
 
 class Part(Struct, frozen=True, omit_defaults=True):

@@ -9,14 +9,15 @@ from msgspec import Struct
 from flowsig import pattern
 from flowsig.nslp.broker import Intent, News, Plan, Registration
 from flowsig.nslp.codec import DecodeError
-from flowsig.nslp.model import Fpr
+from flowsig.nslp.model import DEFAULT_HEARTBEAT_MS, HEARTBEATS_MS, MAX_REPLICAS, Fpr
 from flowsig.nslp.netpaas import Answer, Question
 from flowsig.nslp.uni import Outcome
 from flowsig.text import quoted
 
 VERSION = 1
-ENCRYPTING_VERSION = 2
-"""That of a request whose intent has `encrypt`, so that a broker which would ignore it refuses."""
+ENCRYPTING_VERSION, REPLICATING_VERSION = 2, 3
+"""Those of intents with `encrypt` and with replicas, so that a broker refuses what it would ignore.
+"""
 HEARTBEAT = 0.5
 """Seconds between a platform's registrations."""
 MAX_NAME_LENGTH = 128
@@ -148,15 +149,22 @@ class _Versioned(Struct):
 
 def encode(message: Request | Reply) -> bytes:
     """Returns a message as one line of JSON."""
-    if isinstance(message, Send | Propose) and message.intent.encrypt:
-        message = msgspec.structs.replace(message, version=ENCRYPTING_VERSION)
+    if isinstance(message, Send | Propose):
+        version = max(message.version, _version_for(message.intent))
+        message = msgspec.structs.replace(message, version=version)
     return msgspec.json.encode(message) + b"\n"
+
+
+def _version_for(intent: Intent) -> int:
+    if (intent.replicas, intent.heartbeat_ms) != (1, DEFAULT_HEARTBEAT_MS):
+        return REPLICATING_VERSION
+    return ENCRYPTING_VERSION if intent.encrypt else VERSION
 
 
 def _decode(line: bytes, kind: object) -> object:
     try:
         version = msgspec.json.decode(line, type=_Versioned).version
-        if version in (VERSION, ENCRYPTING_VERSION):
+        if VERSION <= version <= REPLICATING_VERSION:
             return msgspec.json.decode(line, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise DecodeError(f"not a message of the broker's API: {error}") from None
@@ -206,6 +214,10 @@ def validation_error(intent: Intent) -> str:
         return "the delay must be 0 or more"
     if not all(0 <= pm.cycles <= MAX_FIGURE for pm in intent.chain):
         return "a PM's cycles must be 0 or more"
+    if not 1 <= intent.replicas <= MAX_REPLICAS:
+        return f"a stage has 1 to {MAX_REPLICAS} replicas"
+    if intent.heartbeat_ms not in HEARTBEATS_MS:
+        return f"the heartbeat must be from {HEARTBEATS_MS[0]} to {HEARTBEATS_MS[-1]} ms"
     if any(each.interface for each in intent.expectations or ()):
         return "an intent's expectation cannot name an interface: the broker chooses those"
     return ""

@@ -11,6 +11,9 @@ from flowsig.nslp.wire import Object, Tag
 DEFAULT_DNS_TTL = 60
 BEST_EFFORT = "best-effort"
 DEFAULT_HEARTBEAT_MS = 20
+HEARTBEATS_MS = range(5, 1001)
+MAX_REPLICAS = 8
+"""The most platforms of one stage that are loaded at a time."""
 
 
 class Direction(StrEnum):

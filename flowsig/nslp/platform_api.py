@@ -174,7 +174,7 @@ class List(Request, frozen=True, tag="list"):
 
 
 class Health(Request, frozen=True, tag="health"):
-    """Answered with `instance`, `faults`, `paths`, the platform's abilities and its `keys`.
+    """Answered with `instance`, `faults`, `paths`, `links`, its abilities and its `keys`.
 
     It is asked twice a second, so it must be cheap.
     """
@@ -299,6 +299,14 @@ class Held(msgspec.Struct, frozen=True):
     record: bytes = b""
 
 
+class ProbedLink(msgspec.Struct, frozen=True):
+    """The way of tunnels from a NIC to a platform, and whether probes are answered on it."""
+
+    nic: str
+    platform: str
+    is_up: bool
+
+
 class Fault(msgspec.Struct, frozen=True):
     """A share that does not work, with the cause."""
 
@@ -337,6 +345,7 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     is_drained: bool = False
     paths: dict[int, tuple[str, ...]] = {}
     """For each `topology` of its shares, the replicas that traffic goes through."""
+    links: tuple[ProbedLink, ...] = ()
     encrypts: bool = False
     """It heeds a tunnel's `encryption`."""
     keys: tuple[KeyInfo, ...] = ()

@@ -10,6 +10,8 @@ from flowsig.nslp.wire import Object, Tag
 
 MAX_TIMEOUT_MS = 3_600_000
 MAX_ID_LENGTH = 128
+MAX_STAYING = 100
+"""The most services that the reply to a drain names."""
 CAPTURE_END = 2**62
 """A position that no capture reaches."""
 RELEASED = "its broker has deleted this service"

@@ -227,6 +227,7 @@ class NicSection(_Section, frozen=True, kw_only=True):
     prefixes: Prefixes = ()
     neighbours: Annotated[tuple[str, ...], _adjacencies] = ()
     providers: Annotated[tuple[str, ...], _adjacencies] = ()
+    floating: Addresses = ()
 
 
 class SvcbrokerdSection(_Section, frozen=True):

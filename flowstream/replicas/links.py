@@ -12,7 +12,7 @@ from typing import Protocol
 
 from flowsig.bpf.programs import Program
 from flowsig.compiler.ebpf import tc
-from flowsig.nslp.platform_api import Replica
+from flowsig.nslp.platform_api import ProbedLink, Replica
 from flowstream.maps.pins import Pins
 from flowstream.programs import layout
 from flowstream.programs.answers import probes
@@ -160,6 +160,17 @@ class Links:
         """Names the replicas that carry traffic, for each topology."""
         with self._changed:
             return {e.number: e.topology.carrying for e in self._groups.values() if e.topology}
+
+    def probed(self) -> tuple[ProbedLink, ...]:
+        """Lists the links of tunnels. One is up if any of its sessions is."""
+        states: dict[tuple[str, str], bool] = {}
+        with self._changed:
+            for each in (e for group in self._groups.values() for e in group.sessions.values()):
+                # A session that has just begun is up, but has no verdict yet.
+                if each.link.step and (each.answered or not each.is_up):
+                    way = each.link.row.endpoint.nic, each.link.platform
+                    states[way] = states.get(way, False) or each.is_up
+        return tuple(ProbedLink(*way, is_up) for way, is_up in sorted(states.items()))
 
     def faults(self) -> dict[int, str]:
         """Names a silent link for each share that has one, by the share's number."""

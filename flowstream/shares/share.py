@@ -9,8 +9,7 @@ from itertools import compress
 
 from msgspec.structs import replace
 
-from flowsig.fpr.standby import HEARTBEATS_MS, MAX_REPLICAS
-from flowsig.nslp.model import ServiceKey
+from flowsig.nslp.model import HEARTBEATS_MS, MAX_REPLICAS, ServiceKey
 from flowsig.nslp.platform_api import SECRET_SIZE, Replica, Share, Transfer, Tunnel
 from flowsig.pipeline import redirect, replies
 from flowsig.pipeline.antispoof import AntispoofSet, antispoof_set_at

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
-from flowsig.nslp.broker import Objective, Part, Registration, Trait, WantedPm
-from flowsig.nslp.model import Expected
+from flowsig.nslp.broker import Objective, Part, Registration, ReplicaMode, Trait, WantedPm
+from flowsig.nslp.model import DEFAULT_HEARTBEAT_MS, Expected
 
 
 class Infeasible(Exception):
@@ -48,6 +48,9 @@ class Segment(Struct, frozen=True, omit_defaults=True):
     """The prefixes that a packet's source must lie in when it leaves. Without any, no limit."""
     encrypt: bool = False
     """The tunnels within the domain go through WireGuard, and so do its borders."""
+    replicas: int = 1
+    replica_mode: ReplicaMode = "standby"
+    heartbeat_ms: int = DEFAULT_HEARTBEAT_MS
 
 
 KeyText = Annotated[str, Meta(pattern=r"\A([A-Za-z0-9+/]{43}=)?\Z")]
@@ -81,6 +84,10 @@ class Usage(Struct, frozen=True):
 NOTHING = Usage()
 
 
+Hop = tuple[str, str, str]
+"""A link as one end names it: that platform, its NIC, and the other platform."""
+
+
 class View(NamedTuple):
     """A domain at one moment."""
 
@@ -92,6 +99,10 @@ class View(NamedTuple):
     """What the service in hand has already. It may keep that, however little is free now."""
     outdated: Collection[str] = ()
     """The platforms whose release cannot confine a broker's service."""
+    dead_links: Collection[Hop] = ()
+    """The links that answer no probe, or did not when they were last used."""
+    tolerated_links: Collection[Hop] = ()
+    """Dead ones that a replica may keep, if no other platform can take its place."""
 
 
 class Solution(Struct, frozen=True):

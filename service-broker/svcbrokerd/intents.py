@@ -93,6 +93,9 @@ class Intents:
         One that is sent again is not refused for its confinement.
         """
         old, wanted = record.intent, wanted_after(record.intent, sent)
+        if wanted.replicas > 1 and await self.proposals.across(wanted):
+            cause = f"{wanted.destination} is in another provider's domain"
+            raise Infeasible("replicas", f"{cause}, and replicas are placed only within one")
         if old and old != wanted and old == replace(wanted, confined_to=old.confined_to):
             try:
                 await self.proposals.propose(key, record, wanted)

@@ -67,6 +67,6 @@ async def verify_across(
     if any(catalogue.needs_address(pm) for pm in intent.chain):
         case = Case(Fpr("", expectations=intent.expectations or ()), None, unaffected)
         return _told(without_answer(case, "another provider chooses the NAT's address"))
-    head = replace(plan.parts[0].route[0], pms=tuple(pm.name for pm in intent.chain))
+    head = replace(plan.parts[0].route[0], pms=tuple(pm.name for pm in intent.chain), replicas=())
     solution = Solution(Part(view.provider, route=(head,)), Usage(), intent.chain, "", "", ())
     return await verify(check_pool, intent, view, segment, solution, unaffected)

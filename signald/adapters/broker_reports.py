@@ -3,6 +3,7 @@
 from itertools import islice
 
 from flowsig.nslp.broker import News, Report
+from flowsig.nslp.platform_api import ProbedLink
 from signald.protocol.node import SignallingNode
 from signald.uni.event_log import MAX_TEXT_LENGTH, EventLog
 
@@ -19,6 +20,10 @@ class Reporter:
         self._node, self._events = node, events
         self._reports: dict[str, Report] = {}
         self._made_at = float("-inf")
+
+    @property
+    def links(self) -> tuple[ProbedLink, ...]:
+        return self._node.reconciler.links
 
     def reports(self) -> dict[str, Report]:
         """Returns the reports by booking, in the same dictionary for as long as none changes."""
@@ -46,12 +51,15 @@ class Feed:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._told: dict[str, Report] | None = None
+        self._links: tuple[ProbedLink, ...] = ()
 
     def news(self) -> News:
         """Returns what has changed since the last call, or the first part of it."""
         reports, told, is_first = self._reporter.reports(), self._told or {}, self._told is None
+        links = None if self._links == self._reporter.links else self._reporter.links
+        self._links = self._reporter.links
         if reports is self._told:
-            return News()
+            return News(links=links)
         differing = (each for booking, each in reports.items() if told.get(booking) != each)
         changed = tuple(islice(differing, MAX_REPORTS))
         gone = tuple(islice(told.keys() - reports.keys(), MAX_REPORTS))
@@ -61,4 +69,4 @@ class Feed:
             self._told = told | {each.booking: each for each in changed}
             for booking in gone:
                 del self._told[booking]
-        return News(changed, gone, is_first, has_more)
+        return News(changed, gone, is_first, has_more, links)

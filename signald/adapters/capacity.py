@@ -60,7 +60,12 @@ def describe(settings: Settings, capacity: float, meter: Meter, local: str) -> R
     capacity = settings.broker.capacity or capacity
     attachments = (
         Attachment(
-            name, nic.address, nic.prefixes, adjacencies(nic.neighbours), adjacencies(nic.providers)
+            name,
+            nic.address,
+            nic.prefixes,
+            adjacencies(nic.neighbours),
+            adjacencies(nic.providers),
+            nic.floating,
         )
         for name, nic in settings.nics.items()
     )

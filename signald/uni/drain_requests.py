@@ -5,14 +5,13 @@ from functools import partial
 
 from flowsig.fpr.share import topology_of
 from flowsig.nslp import platform_api as api
-from flowsig.nslp.uni import Outcome, Remark, Reply
+from flowsig.nslp.uni import MAX_STAYING, Outcome, Remark, Reply
 from flowsig.text import quoted
 from signald.protocol.core.state import Refusal
 from signald.protocol.head.commit import DRAIN_SECONDS
 from signald.uni.call import Call
 
 _POLL_SECONDS = 0.1
-_MAX_NAMED = 100
 _ALONE = "it has no replica of this platform loaded"
 _UNFIT = "its other replicas are cut off, drained, stopped or behind; see service-show"
 
@@ -60,7 +59,7 @@ def _follow(call: Call, outcome: Outcome, deadline: float) -> None:
         if staying:
             named = [Remark(me, f"{service} stays: {why}") for service, why in staying.items()]
             cause = f"it is drained, but still carries {len(named)} of its services"
-            reply = Reply(reply.id, Outcome.REFUSED, me, cause, remarks=tuple(named[:_MAX_NAMED]))
+            reply = Reply(reply.id, Outcome.REFUSED, me, cause, remarks=tuple(named[:MAX_STAYING]))
         # The neighbours choose by themselves, and the slowest heartbeat tells when all have.
         beats = (each.running.heartbeat_ms for each in call.visible() if each.running)
         pause = min(DRAIN_SECONDS + 3 * max(beats, default=0) / 1000, deadline - env.now())

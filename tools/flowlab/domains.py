@@ -19,6 +19,10 @@ _EDGE_NIC, _PUBLIC_NIC = "lan0", "ext0"
 _ETCD_CLIENTS, _ETCD_PEERS = 2379, 2380
 
 
+def _edge_addresses(number: int) -> dict[int, str]:
+    return {4: f"100.127.0.{number}", 6: f"fd00:1ab::{number}"}
+
+
 class Domains:
     """The nodes, links and addresses of all providers in a topology."""
 
@@ -49,7 +53,7 @@ class Domains:
             self.nodes[node].routes.append(Route(far[2], nic, address))
 
     def _add_provider(self, number: int, provider: Provider) -> None:
-        is_first = self._topology.client in provider.platforms
+        is_first = self._topology.client[0] in provider.platforms
         brokers = [f"{provider.name}-broker{each or ''}" for each in (0, *range(2, 8))]
         operator = "operator" if is_first else f"{provider.name}-operator"
         members = self._members[provider.name] = [
@@ -71,7 +75,19 @@ class Domains:
                 self._offer(link.one, one, "neighbours", link.other, link),
                 self._offer(link.other, other, "neighbours", link.one, link),
             )
+        for index, lan in enumerate(provider.lans):
+            self._add_lan(f"10.{number}.{100 + index}", lan)
         self._add_brokers(number, provider)
+
+    def _add_lan(self, net: str, platforms: list[str]) -> None:
+        segment = next(self._segments)
+        for host, name in enumerate(platforms, 1):
+            node, address = self.nodes[name], f"{net}.{host}"
+            nic, others = f"net{len(node.nics)}", " ".join(e for e in platforms if e != name)
+            self._nic(name, nic, segment, address)
+            node.routes.append(Route(f"{net}.0/24", nic, address))
+            offer: dict[str, object] = {"address": address, "neighbours": others}
+            self._offers.setdefault(name, {})[f"nic {nic}"] = offer
 
     def _offer(
         self, platform: str, address: str, key: str, name: str, link: Link
@@ -126,23 +142,33 @@ class Domains:
             self.nodes[platform].routes.append(Route(peer, nic, address, gateway))
 
     def _add_edge(
-        self, host: str, platform: str, addresses: dict[int, HostAddress], number: int
+        self, host: str, platforms: list[str], addresses: dict[int, HostAddress], number: int
     ) -> None:
-        gateways = {4: f"100.127.0.{number}", 6: f"fd00:1ab::{number}"}
-        nic = _EDGE_NIC if _EDGE_NIC not in self.nodes[platform].nics else "lan1"
+        """Puts a host behind its platforms. If there are several, its gateways float."""
+        gateways = _edge_addresses(number)
         segment, node = next(self._segments), self.nodes.setdefault(host, LabNode(host))
         self._nic(host, "eth0", segment, *(str(each.ip) for each in addresses.values()))
-        self._nic(platform, nic, segment, *gateways.values())
         for version, address in addresses.items():
             own, gateway = str(address.ip), gateways[version]
             everywhere = "0.0.0.0/0" if version == 4 else "::/0"
             node.routes += [Route(gateway, "eth0", own), Route(everywhere, "eth0", own, gateway)]
-            self.nodes[platform].routes.append(Route(own, nic, gateway))
-            if address.network.num_addresses > 1:
-                self.nodes[platform].routes.append(Route(str(address.network), nic, gateway, own))
-        prefixes = " ".join(str(each.network) for each in addresses.values())
-        offer: dict[str, object] = {"address": gateways[4], "prefixes": prefixes}
-        self._offers.setdefault(platform, {})[f"nic {nic}"] = offer
+        floats = len(platforms) > 1
+        for rank, platform in enumerate(platforms, 1):
+            mine, routes = _edge_addresses(number + 2 * rank * floats), self.nodes[platform].routes
+            nic = _EDGE_NIC if _EDGE_NIC not in self.nodes[platform].nics else "lan1"
+            self._nic(platform, nic, segment, *mine.values())
+            for version, address in addresses.items():
+                routes.append(Route(str(address.ip), nic, mine[version]))
+                if address.network.num_addresses > 1:
+                    routes.append(Route(str(address.network), nic, mine[version], str(address.ip)))
+            prefixes = " ".join(str(each.network) for each in addresses.values())
+            offer: dict[str, object] = {"address": mine[4], "prefixes": prefixes}
+            if floats:
+                offer["floating"] = " ".join(gateways.values())
+                others = (_edge_addresses(number + 2 * e + 2)[4] for e in range(len(platforms)))
+                routes += [Route(each, nic, mine[4]) for each in others if each != mine[4]]
+                node.routes.append(Route(mine[4], "eth0", str(addresses[4].ip)))
+            self._offers.setdefault(platform, {})[f"nic {nic}"] = offer
 
     def write(self, lab: Lab, extra: Sequence[Setting]) -> None:
         """Writes each node's configuration and certificates."""
@@ -182,7 +208,7 @@ class Domains:
                     folder / "svcbrokerd.conf", sections, name, extra
                 )
                 tenants |= written.tenants.keys()
-        for name in tenants if self._topology.client in provider.platforms else ():
+        for name in tenants if self._topology.client[0] in provider.platforms else ():
             authority.issue(Role.TENANT, name, lab.tenant_folder(name) / "pki/operator.pem")
             configuration.write_operator_file(lab.tenant_folder(name), reaching, asking)
 

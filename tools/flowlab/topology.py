@@ -15,7 +15,7 @@ from flowsig.lang import CommandError
 from flowsig.lang.reading import describes_providers, read_text
 from flowsig.text import decoded, quoted, suggestion
 
-MAX_PROVIDERS, MAX_PLATFORMS, MAX_PEERINGS = 30, 100, 250
+MAX_PROVIDERS, MAX_PLATFORMS, MAX_PEERINGS, MAX_LANS = 30, 100, 250, 100
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,10}")
 _OWN_NAMES = re.compile(r"client|server|operator|exchange|router[0-9]+")
@@ -34,14 +34,15 @@ class Link(NamedTuple):
 class _Provider(Struct, forbid_unknown_fields=True):
     platforms: list[str] = []
     links: list[_Row] | None = None
+    lans: list[list[str]] = []
     topohub: str = ""
     brokers: Annotated[int, Meta(ge=0, le=7)] = 1
 
 
 class _File(Struct, forbid_unknown_fields=True):
     version: Literal[1]
-    client: str
-    server: str
+    client: str | list[str]
+    server: str | list[str]
     provider: dict[str, _Provider]
     peerings: list[_Row] = []
 
@@ -51,13 +52,14 @@ class Provider(NamedTuple):
     platforms: list[str]
     links: list[Link]
     brokers: int
+    lans: list[list[str]]
 
 
 class Topology(NamedTuple):
     providers: list[Provider]
     peerings: list[Link]
-    client: str
-    server: str
+    client: list[str]
+    server: list[str]
     """This and `client` name the platforms that those two hosts are behind."""
 
     def provider_of(self, platform: str) -> Provider:
@@ -99,8 +101,14 @@ def _checked(file: _File) -> Topology:
     for what, count, maximum in counts:
         if count > maximum:
             raise ValueError(f"{count} {what} are too many; the limit is {maximum}")
-    _check_known((file.client, file.server), platforms)
-    topology = Topology(providers, list(_links(file.peerings, platforms)), file.client, file.server)
+    client, server = (
+        [each] if isinstance(each, str) else each for each in (file.client, file.server)
+    )
+    topology = Topology(providers, list(_links(file.peerings, platforms)), client, server)
+    for key, names in (("client", client), ("server", server)):
+        _check_group(key, names, 1, platforms)
+        if len({topology.provider_of(each).name for each in names}) > 1:
+            raise ValueError(f"the platforms of {key} are of several providers")
     for link in topology.peerings:
         if topology.provider_of(link.one) is topology.provider_of(link.other):
             raise ValueError(f"{link.one} and {link.other} are of one provider: that is a link")
@@ -120,10 +128,19 @@ def _provider(name: str, given: _Provider) -> Provider:
             )
     if not platforms:
         raise ValueError(f"provider {name} has no platforms")
-    every = [Link(*pair) for pair in combinations(platforms, 2)]
-    return Provider(
-        name, platforms, every if rows is None else list(_links(rows, platforms)), given.brokers
-    )
+    if len(given.lans) > MAX_LANS:
+        raise ValueError(f"provider {name} has more than {MAX_LANS} lans")
+    for lan in given.lans:
+        _check_group("a lan", lan, 2, platforms)
+    every = [] if given.lans else [Link(*pair) for pair in combinations(platforms, 2)]
+    links = every if rows is None else list(_links(rows, platforms))
+    return Provider(name, platforms, links, given.brokers, given.lans)
+
+
+def _check_group(what: str, names: list[str], least: int, platforms: list[str]) -> None:
+    _check_known(names, platforms)
+    if len(set(names)) < max(len(names), least):
+        raise ValueError(f"{what} needs {least} or more platforms, each named once")
 
 
 def _public(provider: str, key: str) -> tuple[list[str], list[_Row]]:

@@ -43,6 +43,8 @@ _CONSTRAINTS = {
     "method": "method",
     "keeps": "keeps",
     "encrypt": "encrypt",
+    "replicas": "replicas",
+    "replica-mode": "replica_mode",
 }
 
 
@@ -76,7 +78,7 @@ def of_route(fpr: Fpr) -> Values:
     described = {
         "filter": _lift_filter([each for name in heads for each in platforms[name]["in"]]),
         "encrypt": fpr.encrypt,
-        "heartbeat": f"{fpr.heartbeat_ms}ms" * (fpr.heartbeat_ms != DEFAULT_HEARTBEAT_MS),
+        "heartbeat": _heartbeat(fpr.heartbeat_ms),
         "platform": {name: _shortened(table) for name, table in platforms.items()},
         "pm": {name: _pm(pm, homes[name] * (len(fpr.fpros) > 1)) for name, pm in pms.items()},
         "expect": _expectations(fpr.expectations),
@@ -94,6 +96,7 @@ def of_intent(intent: Intent) -> Values:
     is_plain = {pm: pm == WantedPm(pm.type.lower(), pm.type) for pm in intent.chain}
     described["chain"] = [pm.type if is_plain[pm] else pm.name for pm in intent.chain]
     described["filter"] = intent.only
+    described["heartbeat"] = _heartbeat(intent.heartbeat_ms)
     pms = {
         pm.name: _typed(pm) | _present({"near": pm.near, "cycles": pm.cycles})
         for pm in intent.chain
@@ -106,6 +109,10 @@ def of_intent(intent: Intent) -> Values:
     }
     tables = _present({"pm": pms, "expect": _expectations(intent.expectations or ())})
     return _present(described) | constraints | tables
+
+
+def _heartbeat(milliseconds: int) -> str:
+    return f"{milliseconds}ms" * (milliseconds != DEFAULT_HEARTBEAT_MS)
 
 
 def _present(values: Values) -> Values:

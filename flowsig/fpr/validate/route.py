@@ -18,6 +18,7 @@ from flowsig.fpr.validate.objects import (
 )
 from flowsig.fpr.validate.wiring import Wiring
 from flowsig.nslp.model import (
+    HEARTBEATS_MS,
     ActionKind,
     Fpr,
     Fpro,
@@ -51,8 +52,8 @@ def validate(fpr: Fpr) -> None:
         _validate_standbys(fpr)
     if fpr.expectations:
         _validate_expectations(fpr)
-    if fpr.heartbeat_ms not in standby.HEARTBEATS_MS:
-        shortest, longest = standby.HEARTBEATS_MS[0], standby.HEARTBEATS_MS[-1]
+    if fpr.heartbeat_ms not in HEARTBEATS_MS:
+        shortest, longest = HEARTBEATS_MS[0], HEARTBEATS_MS[-1]
         raise InvalidFpr(f"the heartbeat must be from {shortest} to {longest} ms")
     protection.check_encryption(fpr)
     _validate_confinement(fpr)

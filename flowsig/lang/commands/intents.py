@@ -16,7 +16,7 @@ from flowsig.lang.reading import read_configuration
 from flowsig.lang.steps import Ask, Send
 from flowsig.lang.table import Group
 from flowsig.nslp import broker_api as api
-from flowsig.nslp.broker import Intent, Method, Objective, Trait, WantedPm
+from flowsig.nslp.broker import Intent, Method, Objective, ReplicaMode, Trait, WantedPm
 from flowsig.nslp.uni import DrainRequest
 from flowsig.text import quoted, suggestion
 
@@ -59,6 +59,9 @@ KEYS = {
     "method": ("method", one_of(*get_args(Method)).read),
     "keeps": ("keeps", _traits),
     "encrypt": ("encrypt", lambda model, word: one_of("true", "false").read(model, word) == "true"),
+    "replicas": ("replicas", whole_number),
+    "replica-mode": ("replica_mode", one_of(*get_args(ReplicaMode)).read),
+    "heartbeat": ("heartbeat_ms", ARGUMENTS["HEARTBEAT"].read),
 }
 _PM_KEYS = {"near": ("near", _nearness), "cycles": ("cycles", whole_number)}
 
@@ -173,8 +176,9 @@ def expect(model: DataModel, name: str, demand: str, text: str = "") -> None:
     "bandwidth is in Mbit/s (10). delay is the most, one way, in ms (none). packet-size is the "
     "mean, in bytes (1000). objective is balance or delay. method chooses providers: auto, midas "
     "or distnse. keeps lists what no middlebox on the way may change: addresses,ports,options,"
-    "payload, or none. encrypt is true or false (false). PM.near is source, destination or none. "
-    "PM.cycles is that PM's cost for a packet.",
+    "payload, or none. encrypt is true or false (false). replicas is how many platforms run each "
+    "stage (1), replica-mode is standby or active, and heartbeat is as for fpr-heartbeat. PM.near "
+    "is source, destination or none. PM.cycles is that PM's cost for a packet.",
 )
 def constrain(model: DataModel, name: str, *pairs: str) -> None:
     intent = model.intents[name]

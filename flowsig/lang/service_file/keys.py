@@ -123,6 +123,8 @@ BROKER_KEYS = {
     "objective": Key(str, "With a broker: `balance` or `delay`."),
     "method": Key(str, "With a broker: `auto`, `midas` or `distnse`."),
     "keeps": Key(Many(str), "With a broker: what no middlebox on the way may change."),
+    "replicas": Key(int, "With a broker: how many platforms run each stage."),
+    "replica-mode": Key(str, "With a broker: `standby` or `active`."),
 }
 FILE = Table(
     "file",

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
+from flowsig.check.changes import why_unshared
 from flowsig.fpr.validate import InvalidFpr, validate
 from flowsig.middleboxes import catalogue, cost
 from flowsig.middleboxes.bras import passwords
@@ -60,6 +61,10 @@ def _fault(intent: Intent, current: Intent | None, budget: float) -> str:
             return f"PM {quoted(pm.name)}: {error}"
         if (pm.type, pm.config) not in judged and (cause := catalogue.refusal(pm)):
             return f"PM {quoted(pm.name)}: {cause}"
+    if intent.replicas > 1 and intent.replica_mode == "active":
+        at_ends = {each.name for each in intent.chain if each.near}
+        for cause in filter(None, (why_unshared(pm) for pm in pms if pm.name not in at_ends)):
+            return f"{cause}, so active replicas cannot share its flows; use standbys"
     return ""
 
 
@@ -224,7 +229,7 @@ class RequestHandler:
         if others.pop(intent.service, None) is None and len(others) >= limits.max_services:
             raise Refusal(f"tenant {tenant} has its {limits.max_services} services (max-services)")
         intents = (intent, *(each.intent for each in others.values() if each.intent))
-        if (pms := sum(len(each.chain) for each in intents)) > limits.max_pms:
+        if (pms := sum(len(each.chain) * each.replicas for each in intents)) > limits.max_pms:
             raise Refusal(f"tenant {tenant} would have {pms} PMs; max-pms is {limits.max_pms}")
 
     async def _drain(self, platform: str, is_drained: bool) -> api.Reply:
@@ -234,7 +239,10 @@ class RequestHandler:
                 f"no platform {quoted(platform)} has registered{suggestion(platform, known)}"
             )
         has_changed = await self._bookings.accounts.mark(platform, is_drained=is_drained)
-        moved, staying = await draining.vacate(self._bookings, platform) if is_drained else ([], [])
+        if not is_drained:
+            remarks = await draining.take_back(self._bookings, platform)
+            return api.Reply(Outcome.DONE if has_changed else Outcome.UNCHANGED, remarks=remarks)
+        moved, staying = await draining.vacate(self._bookings, platform)
         if staying:
             cause = f"{platform} gets no new service, but has to keep {len(staying)}"
             return api.Reply(Outcome.REFUSED, cause, remarks=(*moved, *staying))

@@ -49,7 +49,7 @@ def either(one: Usage, other: Usage) -> Usage:
 
 class CapacityLedger:
     def __init__(self, provider: str, store: Store, registry: Registry) -> None:
-        self._provider, self._store, self._registry = provider, store, registry
+        self._provider, self._store, self.registry = provider, store, registry
         self._poster: asyncio.Task[None] | None = None
         self._orders: list[_Order] = []
         self._most = MAX_IN_BATCH
@@ -60,14 +60,21 @@ class CapacityLedger:
             return Ledger(), ABSENT
         return msgspec.json.decode(entry.value, type=Ledger), entry.revision
 
-    def view(self, ledger: Ledger, own: Usage = NOTHING, despite: Collection[str] = ()) -> View:
-        """Returns the domain as if `own` were not booked, and the platforms `despite` were not
-        drained.
+    def view(
+        self,
+        ledger: Ledger,
+        own: Usage = NOTHING,
+        despite: Collection[str] = (),
+        awaited: Collection[str] = (),
+    ) -> View:
+        """Returns the domain as if `own` were not booked, the platforms `despite` were not drained,
+        and those `awaited` were not lost.
         """
-        out = self._registry.lost | ledger.drained.difference(despite)
-        platforms = {name: each for name, each in self._registry.known.items() if name not in out}
-        booked = planning.minus(ledger.booked, own)
-        return View(self._provider, platforms, booked, outdated=self._registry.outdated)
+        registry = self.registry
+        out = registry.lost.difference(awaited) | ledger.drained.difference(despite)
+        platforms = {name: each for name, each in registry.known.items() if name not in out}
+        booked, dead = planning.minus(ledger.booked, own), registry.probes.dead_links
+        return View(self._provider, platforms, booked, outdated=registry.outdated, dead_links=dead)
 
     async def book(
         self, turn: RecordLock, held: Usage, decide: Callable[[Ledger], Booking | None]

@@ -178,7 +178,7 @@ class BookingSteps:
         if booking.layout.fpr is not None:
             await self.save(is_released=True)
             layouts = filter(None, (booking.layout, booking.coming, booking.alternate))
-            involved = {name for each in layouts for name in each.platforms}.union(booking.awaited)
+            involved = {name for each in layouts for name in each.members}.union(booking.awaited)
             head = booking.layout.platforms[0]
             if not is_gone(head):
                 reply = await self._ask_head(uni.DeleteRequest, releases=True)
@@ -209,21 +209,17 @@ class BookingSteps:
                 if not reply.ok:
                     raise Undecided(words_of(reply))
 
-    def _replanned(
-        self, ledger: Ledger, segment: Segment, purpose: Purpose, **giving_up: Collection[str]
-    ) -> Layout:
+    def _replanned(self, ledger: Ledger, segment: Segment, purpose: Purpose, **how: Any) -> Layout:
         old = self.standing()
-        solution = replan(self._accounts, ledger, old, segment, **giving_up)
+        solution = replan(self._accounts, ledger, old, segment, **how)
         return self.layout_for(old, segment, solution, purpose)
 
-    async def change(
-        self, segment: Segment, purpose: Purpose, **giving_up: Collection[str]
-    ) -> None:
-        """Plans anew between the same head and tail, and updates the service."""
+    async def change(self, segment: Segment, purpose: Purpose, **how: Any) -> None:
+        """Plans anew by `replan`, which takes `how`, and updates the service."""
         old = self.standing()
 
         def decide(ledger: Ledger) -> Booking:
-            layout = self._replanned(ledger, segment, purpose, **giving_up)
+            layout = self._replanned(ledger, segment, purpose, **how)
             return replace(old, held=either(old.held, layout.solution.usage), coming=layout)
 
         await self.book(decide)
@@ -254,23 +250,33 @@ class BookingSteps:
             is_unverified=False,
         )
 
-    async def move(self, avoided: Collection[str] = (), overbooked: Collection[str] = ()) -> None:
+    async def move(
+        self,
+        avoided: Collection[str] = (),
+        overbooked: Collection[str] = (),
+        *,
+        mends: bool = False,
+    ) -> None:
         """Moves the service to a new route, and tries another if a platform on that refuses."""
         booking, avoided = self.standing(), set(avoided)
-        layout, route = booking.layout, booking.layout.platforms
+        layout = booking.layout
         for tries_left in reversed(range(MAX_TRIES)):
             try:
                 await self.change(
-                    layout.segment, layout.purpose, avoided=avoided, overbooked=overbooked
+                    layout.segment,
+                    layout.purpose,
+                    avoided=avoided,
+                    overbooked=overbooked,
+                    mends=mends,
                 )
                 break
             except Refused as refusal:
-                if not tries_left or refusal.platform in ("", route[0], route[-1]):
+                if not tries_left or refusal.platform in ("", *layout.ends):
                     raise
                 avoided.add(refusal.platform)
-        now = self.standing().layout.platforms
-        if now != route:
-            log.warning("%s has moved to %s", _named(booking), " > ".join(now))
+        now = self.standing().layout.route_text
+        if now != layout.route_text:
+            log.warning("%s has moved to %s", _named(booking), now)
 
     async def prepare(self, segment: Segment, purpose: Purpose) -> Solution:
         """Books room for another revision, beside the one that runs."""

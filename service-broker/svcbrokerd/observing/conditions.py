@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
+from flowsig.nslp.model import ActionKind
 from flowsig.nslp.uni import NO_BORDER_KEY
 from svcbrokerd import ownership
 from svcbrokerd.domain import NOTHING, Infeasible, PartState
+from svcbrokerd.observing import damage
 from svcbrokerd.observing.registry import Registry
 from svcbrokerd.planning import offers
 from svcbrokerd.planning.graph import Graph
+from svcbrokerd.planning.problem import Walk
 from svcbrokerd.store import records
 from svcbrokerd.store.records import INSIDE, Booking, Layout, Service
 
@@ -32,6 +35,8 @@ class Need(Enum):
     """Give the head the service again."""
     MOVE = auto()
     """Plan anew between the same ends, since a platform is lost or offers something else."""
+    REPLICATE = auto()
+    """Give a stage the replicas that it lacks, while the others carry the traffic."""
     DRAIN = auto()
     RELIEVE = auto()
     """Take less of what is overbooked."""
@@ -74,6 +79,7 @@ class Condition(NamedTuple):
 
 _FAILED = {
     **dict.fromkeys((Need.MOVE, Need.DRAIN, Need.RELIEVE), "it cannot be moved"),
+    Need.REPLICATE: "it gets no other replica",
     Need.REPLACE: "it cannot be set up again",
     Need.UNDO: "something is left of an earlier set-up",
     Need.TAKE_BACK: "it cannot be taken back",
@@ -116,21 +122,37 @@ def of_booking(facts: Facts, booking_id: str, booking: Booking, changed_at: floa
     if booking.expires is not None:
         return Condition()
     ends = {route[-1]: "tail", route[0]: "head"}
-    if lost := [name for name in ends if registry.is_gone(name)]:
+    stages = {stage[0]: stage for stage in booking.layout.stages}
+    if lost := [name for name in ends if all(map(registry.is_gone, stages[name]))]:
         causes = (f"its {ends[name]}, {name}, is lost and cannot be moved" for name in lost)
         borders = route[0] * bool(booking.entry), route[-1] * bool(booking.exit)
         return Condition(_joined(*causes), is_cut=any(name in lost for name in borders))
+    if registry.is_gone(route[0]):
+        return Condition(f"its head, {route[0]}, is lost; its replicas serve, but take no changes")
+    for name in booking.layout.ends - registry.known.keys():
+        # Its offer went with the store, which is no reason to give the service other ends.
+        return Condition(f"{name} is lost")
     if booking.coming is not None:
         return Condition(need=Need.SETTLE)
     at_head = _at_head(facts, booking_id, booking, changed_at)
     if at_head.need is Need.TAKE_BACK or booking.is_unverified:
         return at_head
     found = _against_offers(facts, booking, at_head)
-    drained = (name for name in ends if name in facts.drained)
-    remarks = (f"its {ends[name]}, {name}, is drained and cannot be moved" for name in drained)
-    silent = (f"{name} is silent" for name in route if name in registry.silent)
+    members, dead = booking.layout.members, list(filter(registry.is_dead, booking.layout.inner))
+    remarks = (
+        f"its {role}, {name}, is drained and cannot be moved"
+        for first, role in ends.items()
+        for name in stages[first]
+        if name in facts.drained
+    )
+    gone = (
+        f"{name} is lost" + ", but still forwards" * (not registry.is_dead(name))
+        for name in members
+        if registry.is_gone(name) and name not in dead
+    )
+    silent = (f"{name} is silent" for name in members if name in registry.silent)
     return found._replace(
-        cause=found.cause or _joined(*silent),
+        cause=_joined(*gone, found.cause) or _joined(*silent),
         remark=_joined(found.remark, *remarks),
         is_cut=NO_BORDER_KEY in at_head.cause,
         is_provisional=at_head.is_provisional,
@@ -164,9 +186,10 @@ def _at_head(facts: Facts, booking_id: str, booking: Booking, changed_at: float)
 
 
 def _against_offers(facts: Facts, booking: Booking, at_head: Condition) -> Condition:
-    layout, inner = booking.layout, booking.layout.platforms[1:-1]
-    for name in filter(facts.registry.is_gone, inner):
-        return Condition(f"{name} is lost", Need.MOVE)
+    layout = booking.layout
+    harm = damage.assess(facts.registry, layout.segment, layout.solution.part.route)
+    if any(map(facts.registry.is_dead, layout.inner)) and not harm.is_whole:
+        return Condition(_joined(*harm.causes), Need.MOVE)
     try:
         walk = offers.walk_of(facts.graph, layout.segment, layout.solution)
     except Infeasible as error:
@@ -175,25 +198,50 @@ def _against_offers(facts: Facts, booking: Booking, at_head: Condition) -> Condi
         # There may be nowhere to go, and a hand edit is to be undone all the same.
         return Condition(_joined(str(error), at_head.cause), at_head.need or Need.MOVE)
     blocks = layout.solution.usage.blocks
-    if cause := _renumbered(facts.registry, layout):
+    if cause := _renumbered(facts.registry, layout) or _refloated(layout, walk):
         return Condition(cause, Need.MOVE)
     if blocks and not blocks.keys() <= set(offers.blocks(facts.graph, walk.exit)):
         return Condition(f"{layout.platforms[-1]} no longer offers its NAT's ports", Need.MOVE)
     if at_head.need is not None:
         return at_head
+    if harm.causes:
+        return Condition(_joined(*harm.causes), Need.REPLICATE if harm.is_whole else Need.MOVE)
+    lacking = _joined(*_lacking(facts, layout, walk))
     usage = layout.solution.usage
     short = [facts.overbooked.get(name, "") for name in (*usage.cycles, *usage.bandwidth)]
-    cause = _joined(*short, at_head.cause)
-    for name in inner:
+    cause = _joined(*short, lacking, at_head.cause)
+    for name in layout.inner:
         if name in facts.drained:
             return Condition(cause, Need.DRAIN, f"{name} is drained")
-    return Condition(cause, Need.RELIEVE if any(short) else None, at_head.remark)
+    need = Need.RELIEVE if any(short) else Need.REPLICATE if lacking else None
+    return Condition(cause, need, at_head.remark)
+
+
+def _lacking(facts: Facts, layout: Layout, walk: Walk) -> Iterator[str]:
+    """Says which stages have fewer replicas than they should."""
+    segment, graph = layout.segment, facts.graph
+    for stage in layout.stages[1:-1]:
+        if len(stage) < segment.replicas:
+            yield f"the stage of {stage[0]} has {len(stage)} of its {segment.replicas} replicas"
+    for end, own in ((segment.entry, walk.entry), (segment.exit, walk.exit)):
+        offered = (e for e in graph.terminals(end) if e[:2] == own[:2]) if own.floating else ()
+        for name in (graph.names[e.platform] for each in offered for e in each.siblings):
+            if not (name in layout.ends or name in facts.drained or facts.registry.is_gone(name)):
+                yield f"{name} offers {own.floating[0]} too, and does not have the service"
+
+
+def _refloated(layout: Layout, walk: Walk) -> str:
+    assert layout.fpr is not None
+    ends = layout.fpr.fpros[0], layout.fpr.fpros[-1]
+    have = {each.address for fpro in ends for each in fpro.actions_of(ActionKind.FLOATING)}
+    offered = {*walk.entry.floating, *walk.exit.floating}
+    return "" if have == offered else "its ends offer other floating addresses"
 
 
 def _renumbered(registry: Registry, layout: Layout) -> str:
     if layout.fpr is None or not layout.fpr.fpros:
         return "it was changed by hand"
-    for fpro in layout.fpr.fpros:
+    for fpro in layout.fpr.all_fpros:
         offer = registry.known[fpro.platform.name]
         addresses = {each.nic: each.address for each in offer.attachments}
         if offer.platform != fpro.platform:

@@ -283,10 +283,13 @@ class Observer:
             reports.changed_bookings |= reports.bookings()
         if toggled := facts.drained ^ self._drained:
             self._drained = facts.drained
+            offered = (registry.known[name] for name in toggled & registry.known.keys())
+            # One with a floating address must join the services of its siblings.
+            floats = any(nic.floating for each in offered for nic in each.attachments)
             reports.changed_bookings.update(
                 booking_id
                 for booking_id, booking in self.bookings.items()
-                if not toggled.isdisjoint(booking.layout.platforms)
+                if floats or not toggled.isdisjoint(booking.layout.members)
             )
         for booking_id in reports.changed_shares:
             # One that stands is judged by its head's word alone.

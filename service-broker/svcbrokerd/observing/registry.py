@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from flowsig import pattern
 from flowsig.nslp.broker import News, Registration, Report
 from flowsig.nslp.broker_api import HEARTBEAT, MAX_FIGURE
+from svcbrokerd.observing.probes import Probes
 from svcbrokerd.observing.reports import Reports
 from svcbrokerd.store import Store, StoreError
 
@@ -34,7 +35,8 @@ def validation_error(registration: Registration) -> str:
         ipaddress.ip_address(registration.service_address or registration.platform.address)
         prefixes = list(registration.claim_addresses)
         for nic in registration.attachments:
-            ipaddress.ip_address(nic.address)
+            for address in (nic.address, *nic.floating):
+                ipaddress.ip_address(address)
             prefixes += nic.prefixes
             for each in (*nic.neighbours, *nic.providers):
                 figures += each.delay, each.bandwidth
@@ -61,9 +63,9 @@ class Registry:
         self.known: dict[str, Registration] = {}
         self.lost: set[str] = set()
         self.silent: set[str] = set()
-        self.reports = Reports()
+        self.reports, self.probes = Reports(), Probes(lost_after)
         self.changes = 0
-        """Counts the changes to what is offered, and to who is lost."""
+        """Counts the changes to what is offered, and to which platforms and links are lost."""
         self._heard_at: dict[str, float] = {}
         self._unsaved: set[str] = set()
         self._started = self._reviewed = time.monotonic()
@@ -113,6 +115,10 @@ class Registry:
     def is_gone(self, name: str) -> bool:
         return name in self.lost or name not in self.known
 
+    def is_dead(self, name: str) -> bool:
+        """Whether it is gone, and not known to forward all the same."""
+        return self.is_gone(name) and name not in self.probes.forwarding
+
     def holders(self, booking: str) -> dict[str, Report]:
         """The living platforms that say that they have a share of it."""
         found = self.reports.holders(booking)
@@ -135,6 +141,7 @@ class Registry:
                 self.changes += 1
             elif now - self._heard_at[name] > SILENT_AFTER:
                 self.silent.add(name)
+        self.changes += self.probes.review(self.reports.platforms, self.lost, now)
 
     async def save(self) -> None:
         with contextlib.suppress(StoreError):

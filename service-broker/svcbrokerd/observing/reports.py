@@ -4,12 +4,14 @@ import time
 from dataclasses import dataclass, field
 
 from flowsig.nslp.broker import News, Report
+from flowsig.nslp.platform_api import ProbedLink
 from svcbrokerd.domain import PartState
 
 
 @dataclass
 class PlatformReports:
     by_booking: dict[str, Report] = field(default_factory=dict)
+    links: tuple[ProbedLink, ...] = ()
     is_complete: bool = False
     heard_at: float = float("-inf")
     as_of: float = float("-inf")
@@ -46,6 +48,8 @@ class Reports:
         if news.is_first or platform not in self.platforms:
             self.platforms[platform] = PlatformReports()
         known = self.platforms[platform]
+        if news.links is not None:
+            known.links = news.links
         known.by_booking |= {each.booking: each for each in news.reports}
         gone = [known.by_booking.pop(booking, None) for booking in news.gone]
         for each in (*news.reports, *filter(None, gone)):

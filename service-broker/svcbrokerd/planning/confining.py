@@ -42,12 +42,12 @@ def check_claims(segment: Segment) -> None:
                 raise Infeasible("address", f"{cause}, so it cannot cross a border")
 
 
-def check_ends(view: View, segment: Segment, route: Sequence[str]) -> None:
+def check_ends(view: View, segment: Segment, ends: Iterable[str]) -> None:
     """Checks that the head and the tail can confine.
 
     Packets leave only there, so others may be old.
     """
-    for name in (route[0], route[-1]) if segment.confined_to else ():
+    for name in ends if segment.confined_to else ():
         if name in view.outdated:
             cause = "its release cannot confine the service to its owner's prefixes"
             raise Infeasible("version", f"upgrade {name} first: {cause}")

@@ -5,7 +5,8 @@ from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import NamedTuple
 
 from flowsig.nslp.broker import Attachment
-from svcbrokerd.domain import End, Usage, View
+from flowsig.nslp.model import MAX_REPLICAS
+from svcbrokerd.domain import End, Hop, Usage, View
 
 _NOTHING = 1e-6
 
@@ -29,6 +30,13 @@ class Terminal(NamedTuple):
     delay: float = 0.0
     free: float = float("inf")
     link: str = ""
+    floating: tuple[str, ...] = ()
+    siblings: tuple["Terminal", ...] = ()
+    """The others with the same floating addresses. Routers may send the traffic to any of them."""
+
+    @property
+    def stage(self) -> tuple["Terminal", ...]:
+        return self, *self.siblings
 
 
 class Graph:
@@ -66,7 +74,9 @@ class Graph:
                         named.setdefault((there, here), []).append(offer)
                     elif offers := named.get((here, there)):
                         far, delay, width = offers.pop(0)
-                        if (":" in near.address) == (":" in far.address):
+                        hops = hops_of(self.names[here], near.nic, neighbour.name, far.nic)
+                        is_dead = any(each in view.dead_links for each in hops)
+                        if (":" in near.address) == (":" in far.address) and not is_dead:
                             name = f"{neighbour.name}/{far.nic}|{self.names[here]}/{near.nic}"
                             self.widths[name] = min(width, neighbour.bandwidth)
                             free = self._free(name)
@@ -86,7 +96,11 @@ class Graph:
     def _find_gates(self, end: End) -> list[Terminal]:
         view = self.view
         if not end.provider:
-            return [Terminal(self.positions[name], nic) for name, nic in _nearest(view, end.prefix)]
+            nearest = [
+                Terminal(self.positions[name], nic, floating=tuple(sorted(set(nic.floating))))
+                for name, nic in _nearest(view, end.prefix)
+            ]
+            return [each._replace(siblings=_siblings(each, nearest)) for each in nearest]
         found = []
         for position, name in enumerate(self.names):
             for nic in view.platforms[name].attachments:
@@ -95,6 +109,18 @@ class Graph:
                         link = _border(name, nic, each.name)
                         found.append(Terminal(position, nic, each.delay, self._free(link), link))
         return found
+
+
+def hops_of(near: str, egress: str, far: str, ingress: str) -> tuple[Hop, Hop]:
+    """Returns a link as each of its ends names it."""
+    return (near, egress, far), (far, ingress, near)
+
+
+def _siblings(own: Terminal, others: list[Terminal]) -> tuple[Terminal, ...]:
+    if not own.floating:
+        return ()
+    alike = {each.platform: each for each in others if each.floating == own.floating}
+    return tuple(alike[at] for at in sorted(alike) if at != own.platform)[: MAX_REPLICAS - 1]
 
 
 def _border(platform: str, nic: Attachment, provider: str) -> str:

@@ -1,6 +1,6 @@
 """Holds a running service against what the platforms offer now."""
 
-from itertools import pairwise
+from itertools import pairwise, product
 
 from flowsig import pattern
 from flowsig.fpr import traffic
@@ -35,11 +35,15 @@ def barred(view: View, segment: Segment) -> dict[str, str]:
 
 def blocks(graph: Graph, exit: Terminal) -> list[str]:
     """All the configurations that a NAT could get at an exit, booked or not."""
+    own, *others = (graph.view.platforms[graph.names[e.platform]].claim_ports for e in exit.stage)
+    for ranges in others:
+        own = tuple((max(a, c), min(b, d)) for a, b in own for c, d in ranges)
+    addresses = [each for each in exit.floating or (exit.attachment.address,) if ":" not in each]
     return [
-        f"{exit.attachment.address}, PORTS {low}-{low + NAT_PORTS - 1}"
-        for first, last in graph.view.platforms[graph.names[exit.platform]].claim_ports
+        f"{address}, PORTS {low}-{low + NAT_PORTS - 1}"
+        for address in addresses[:1]
+        for first, last in own
         for low in range(first, last - NAT_PORTS + 2, NAT_PORTS)
-        if ":" not in exit.attachment.address
     ]
 
 
@@ -52,8 +56,14 @@ def walk_of(graph: Graph, segment: Segment, solution: Solution) -> Walk:
     first, last = route[0], route[-1]
     entry = _terminal(graph, segment.entry, first.platform, first.ingress, solution.entry_address)
     exit = _terminal(graph, segment.exit, last.platform, last.egress, solution.exit_address)
-    walk = Walk(entry, tuple(_link(graph, *pair) for pair in pairwise(route)), exit, ())
-    own = {each.platform: graph.view.platforms[each.platform] for each in route}
+    entry = _with_siblings(graph, entry, [(e.platform, e.ingress) for e in first.replicas])
+    exit = _with_siblings(graph, exit, [(e.platform, e.egress) for e in last.replicas])
+    meshes = tuple(
+        tuple(_link(graph, *pair) for pair in product(near.stage, far.stage))
+        for near, far in pairwise(route)
+    )
+    walk = Walk(entry, tuple(each[0] for each in meshes), exit, (), meshes)
+    own = {e.platform: graph.view.platforms[e.platform] for each in route for e in each.stage}
     for cause in barred(graph.view._replace(platforms=own), segment).values():
         raise Infeasible("invariant", cause)
     most = segment.most_delay
@@ -70,6 +80,14 @@ def _terminal(graph: Graph, end: End, platform: str, nic: str, address: str) -> 
                 raise Infeasible("end-point", f"the border at {platform} has another address")
             return terminal
     raise Infeasible("end-point", f"{nic} of {platform} no longer has {named(end)}")
+
+
+def _with_siblings(graph: Graph, first: Terminal, places: list[tuple[str, str]]) -> Terminal:
+    offered = {(graph.names[e.platform], e.attachment.nic): e for e in first.siblings}
+    for name, nic in (each for each in places if each not in offered):
+        cause = f"no longer shares its floating address with {graph.names[first.platform]}"
+        raise Infeasible("replicas", f"{nic} of {name} {cause}")
+    return first._replace(siblings=tuple(offered[each] for each in places))
 
 
 def _link(graph: Graph, near: Placed, far: Placed) -> Link:

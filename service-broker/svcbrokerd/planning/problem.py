@@ -18,6 +18,18 @@ class Walk(NamedTuple):
     exit: Terminal
     places: tuple[int, ...]
     """For each PM, how many links lie ahead of its platform."""
+    meshes: tuple[tuple[Link, ...], ...] = ()
+    """With replicas: for each of `links`, those from every replica to every next one."""
+
+    @property
+    def hops(self) -> tuple[tuple[Link, ...], ...]:
+        return self.meshes or tuple((each,) for each in self.links)
+
+    @property
+    def stages(self) -> list[list[int]]:
+        """The platforms of each stage, the preferred one first."""
+        later = ([*dict.fromkeys(each.target for each in mesh)] for mesh in self.hops)
+        return [[each.platform for each in self.entry.stage], *later]
 
     @property
     def platforms(self) -> list[int]:
@@ -25,12 +37,12 @@ class Walk(NamedTuple):
 
     @property
     def edges(self) -> list[Link | Terminal]:
-        return [self.entry, *self.links, self.exit]
+        return [self.entry, *(each for mesh in self.hops for each in mesh), self.exit]
 
     @property
     def delay(self) -> float:
-        """The route's delay. A border's counts for the provider that sends across it."""
-        return sum(each.delay for each in self.links) + self.exit.delay
+        """The slowest path's delay. A border's counts for the provider that sends across it."""
+        return sum(max(each.delay for each in mesh) for mesh in self.hops) + self.exit.delay
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,9 @@ class Problem:
     delay_weight: float
     load_weight: float
     """A load costs the share that it takes of what is still free."""
+    replicas: int = 1
+    are_active: bool = False
+    pms: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, graph: Graph, segment: Segment) -> Problem:
@@ -60,6 +75,9 @@ class Problem:
             bandwidth,
             float("inf") if segment.most_delay is None else segment.most_delay,
             *((1.0, _TIE_BREAK) if segment.objective == "delay" else (_TIE_BREAK, 1.0)),
+            segment.replicas,
+            segment.replica_mode == "active",
+            tuple(each.name for each in segment.chain),
         )
 
     def edge_cost(self, edge: Link | Terminal, delay: float) -> float:
@@ -73,11 +91,21 @@ class Problem:
         return self.load_weight / max(self.graph.free[platform], 1.0)
 
     def cycles(self, walk: Walk) -> dict[int, float]:
-        platforms = walk.platforms
-        used = dict.fromkeys(platforms, self.forwarding)
+        """Returns what each platform needs. Any replica may have to carry all the traffic."""
+        stages = walk.stages
+        used = [self.forwarding] * len(stages)
         for demand, place in zip(self.demands, walk.places, strict=True):
-            used[platforms[place]] += demand
-        return used
+            used[place] += demand
+        return {at: cycles for stage, cycles in zip(stages, used, strict=True) for at in stage}
+
+    def end_may_host(self, members: int) -> bool:
+        """Whether a PM has the replicas that it should on an end with so many. Those only wait."""
+        return self.replicas == 1 or (members >= self.replicas and not self.are_active)
+
+    def hosts(self, walk: Walk) -> list[int]:
+        """Lists the stages that a PM may be on, unless it must be near an end."""
+        stages = enumerate(map(len, walk.stages))
+        return [at for at, size in stages if 0 < at < len(walk.links) or self.end_may_host(size)]
 
     def cost(self, walk: Walk) -> float:
         edges = sum(self.edge_cost(each, each.delay) for each in walk.edges[1:])
@@ -86,11 +114,13 @@ class Problem:
 
     def allows(self, walk: Walk) -> bool:
         ends = {"source": 0, "destination": len(walk.links)}
+        hosts = self.hosts(walk)
         return (
             len(set(walk.platforms)) == len(walk.links) + 1
             and list(walk.places) == sorted(walk.places)
             and all(
-                ends.get(near, at) == at for near, at in zip(self.near, walk.places, strict=True)
+                ends[near] == at if near else at in hosts
+                for near, at in zip(self.near, walk.places, strict=True)
             )
             and all(map(self.has_capacity, walk.edges))
             and all(used <= self.graph.free[at] for at, used in self.cycles(walk).items())

@@ -4,10 +4,20 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from flowsig.nslp.broker import Attachment, Registration
-from flowsig.nslp.model import Action, ActionKind, Connection, Direction, Fpr, Fpro, Interface, Pm
+from flowsig.nslp.broker import Attachment, Placed, Registration
+from flowsig.nslp.model import (
+    Action,
+    ActionKind,
+    Connection,
+    Direction,
+    Fpr,
+    Fpro,
+    Interface,
+    Pm,
+    Standby,
+)
 from flowsig.text import quoted
-from svcbrokerd.domain import Border, Infeasible, Segment, Solution, View
+from svcbrokerd.domain import Border, End, Infeasible, Segment, Solution, View
 
 
 def fpr_of(
@@ -20,28 +30,55 @@ def fpr_of(
 ) -> Fpr:
     """Writes a solution out as an FPR, with a tunnel at each border that is given."""
     pms, fpros = {each.name: each.as_pm() for each in solution.chain}, []
-    for placed in solution.part.route:
-        platform = view.platforms.get(placed.platform)
-        nics = {each.nic: each for each in platform.attachments} if platform else {}
-        if platform is None or not nics.keys() >= {placed.ingress, placed.egress}:
-            raise Infeasible("path", f"{placed.platform} has gone since the plan was made")
-        own = tuple(pms[each] for each in placed.pms)
-        fpros.append(fpro_of(platform, nics[placed.ingress], nics[placed.egress], own))
+    route, standbys = solution.part.route, []
+    for first in route:
+        own = tuple(pms[each] for each in first.pms)
+        fpros.append(fpro_of(*_offered(view, first), own))
+        for each in first.replicas:
+            fpro = fpro_of(*_offered(view, each), own)
+            filters = _filters(segment, fpro) if first is route[0] else ()
+            standbys.append(Standby(first.platform, _with_actions(fpro, *filters), each.is_active))
     fpros = joined(fpros)
     ingress, egress = fpros[0].interfaces[0], fpros[-1].interfaces[1]
-    filters = (
-        Action(f"filter:{number}", ActionKind.FILTER, ingress.name, pattern=text)
-        for number, text in enumerate(segment.traffic, 1)
-    )
-    fpros[0] = _with_actions(fpros[0], *filters, *_border(ingress, entry))
-    fpros[-1] = _with_actions(fpros[-1], *_border(egress, exit))
+    inside = _floating(segment.entry, ingress, _offered(view, route[0])[1])
+    outside = _floating(segment.exit, egress, _offered(view, route[-1])[2])
+    filters = _filters(segment, fpros[0])
+    fpros[0] = _with_actions(fpros[0], *filters, *_border(ingress, entry), *inside)
+    fpros[-1] = _with_actions(fpros[-1], *_border(egress, exit), *outside)
     return Fpr(
         name,
         tuple(fpros),
+        tuple(standbys),
         expectations=segment.expectations,
         confined_to=segment.confined_to,
         encrypt=segment.encrypt,
+        heartbeat_ms=segment.heartbeat_ms,
     )
+
+
+def _offered(view: View, placed: Placed) -> tuple[Registration, Attachment, Attachment]:
+    platform = view.platforms.get(placed.platform)
+    nics = {each.nic: each for each in platform.attachments} if platform else {}
+    if platform is None or not nics.keys() >= {placed.ingress, placed.egress}:
+        raise Infeasible("path", f"{placed.platform} has gone since the plan was made")
+    return platform, nics[placed.ingress], nics[placed.egress]
+
+
+def _filters(segment: Segment, head: Fpro) -> tuple[Action, ...]:
+    return tuple(
+        Action(f"filter:{number}", ActionKind.FILTER, head.interfaces[0].name, pattern=text)
+        for number, text in enumerate(segment.traffic, 1)
+    )
+
+
+def _floating(end: End, interface: Interface, nic: Attachment) -> list[Action]:
+    return [
+        Action(
+            f"floating-{interface.name}-{each}", ActionKind.FLOATING, interface.name, address=each
+        )
+        for each in sorted(set(nic.floating))
+        if not end.provider
+    ]
 
 
 def fpro_of(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from ipaddress import ip_network
+from itertools import pairwise, product
 
 import msgspec
 
@@ -11,7 +12,7 @@ from flowsig.fpr import traffic
 from flowsig.middleboxes import catalogue
 from flowsig.nslp.broker import Intent, Part, Placed, WantedPm
 from svcbrokerd.domain import End, Infeasible, Segment, Solution, Usage, View
-from svcbrokerd.planning import confining, offers, search
+from svcbrokerd.planning import confining, offers, replicas, search, staging
 from svcbrokerd.planning.graph import Graph, Terminal
 from svcbrokerd.planning.problem import Problem, Walk
 
@@ -47,6 +48,9 @@ def segment_of(intent: Intent) -> Segment:
         expectations=intent.expectations or (),
         confined_to=intent.confined_to,
         encrypt=intent.encrypt,
+        replicas=intent.replicas,
+        replica_mode=intent.replica_mode,
+        heartbeat_ms=intent.heartbeat_ms,
     )
 
 
@@ -57,10 +61,13 @@ def traffic_after(filters: tuple[str, ...], chain: Sequence[WantedPm]) -> tuple[
     return filters
 
 
-def solve(view: View, segment: Segment, keep: Solution | None = None) -> Solution:
+def solve(
+    view: View, segment: Segment, keep: Solution | None = None, *, may_be_short: bool = False
+) -> Solution:
     """Plans a segment, or raises Infeasible.
 
-    With `keep`, it keeps that plan's ends and NAT addresses.
+    With `keep`, it keeps that plan's ends and NAT addresses. With `may_be_short`, a stage may
+    lack replicas.
     """
     problem = Problem.of(Graph(view), segment)
     names = problem.graph.names
@@ -68,7 +75,20 @@ def solve(view: View, segment: Segment, keep: Solution | None = None) -> Solutio
         first, last = keep.part.route[0], keep.part.route[-1]
         entries = [g for g in problem.entries if _is(names, g, first.platform, first.ingress)]
         exits = [g for g in problem.exits if _is(names, g, last.platform, last.egress)]
-        problem = replace(problem, entries=entries, exits=exits)
+        entries = [replicas.in_order(names, each, first) for each in entries]
+        exits = [replicas.in_order(names, each, last) for each in exits]
+    else:
+        entries, exits = replicas.leading(problem.entries), replicas.leading(problem.exits)
+    problem = replace(problem, entries=entries, exits=exits)
+    is_staged = segment.replicas > 1 or any(each.siblings for each in (*entries, *exits))
+    earlier = keep.part.route if keep else ()
+    is_staged |= any(each.replicas for each in earlier)
+
+    def best_walk() -> Walk | None:
+        if not is_staged:
+            return search.best_walk(problem)
+        return staging.best_walk(problem, earlier, may_be_short=may_be_short)
+
     for terminals, end in ((problem.entries, segment.entry), (problem.exits, segment.exit)):
         if not terminals:
             raise Infeasible("end-point", f"no platform that is up has {offers.named(end)}")
@@ -85,15 +105,22 @@ def solve(view: View, segment: Segment, keep: Solution | None = None) -> Solutio
         problem = replace(problem, exits=exits)
     free, barred = problem.graph.free, offers.barred(view, segment)
     problem.graph.free = [-1.0 if name in barred else free[at] for at, name in enumerate(names)]
-    walk = search.best_walk(problem)
+    walk = best_walk()
     problem.graph.free = free
     if walk is not None:
         return _solution(problem, segment, walk, keep)
-    if barred and (walk := search.best_walk(problem)):
-        causes = (barred[names[each]] for each in walk.platforms if names[each] in barred)
+    if barred and (walk := best_walk()):
+        members = (names[each] for stage in walk.stages for each in stage)
+        causes = (barred[each] for each in members if each in barred)
         cause = next(causes, next(iter(barred.values())))
         raise Infeasible("invariant", f"{cause}, and no route that fits leads round such boxes")
-    raise _obstacle(problem, segment)
+    obstacle = _obstacle(problem, segment) if not search.best_walk(problem) else None
+    obstacle = obstacle or replicas.obstacle(problem, segment)
+    dead = sorted({" and ".join(sorted(hop[::2])) for hop in view.dead_links})[:3]
+    if dead and obstacle.constraint in ("path", "replicas"):
+        cause = f"{obstacle}; no probe is answered between {', or '.join(dead)}"
+        raise Infeasible(obstacle.constraint, cause)
+    raise obstacle
 
 
 def solve_in_place(view: View, segment: Segment, keep: Solution) -> Solution:
@@ -101,9 +128,10 @@ def solve_in_place(view: View, segment: Segment, keep: Solution) -> Solution:
     problem = Problem.of(Graph(view), segment)
     walk = offers.walk_of(problem.graph, segment, keep)
     earlier = {name: at for at, placed in enumerate(keep.part.route) for name in placed.pms}
-    places = [0]
+    places, hosts = [0], problem.hosts(walk)
     for pm in segment.chain:
-        new = len(walk.links) if pm.near == "destination" else places[-1]
+        usual = next((at for at in hosts if at >= places[-1]), places[-1])
+        new = {"source": 0, "destination": len(walk.links)}.get(pm.near, usual)
         places.append(earlier.get(pm.name, new))
     walk = walk._replace(places=tuple(places[1:]))
     needing = sum(catalogue.needs_address(each) for each in segment.chain)
@@ -113,8 +141,8 @@ def solve_in_place(view: View, segment: Segment, keep: Solution) -> Solution:
         raise Infeasible("capacity", "it does not fit where it runs")
     found = _solution(problem, segment, walk, keep)
     ends, _, *others = found.reasons
-    route = " -> ".join(each.platform for each in found.part.route)
-    stays = f"the route {route} stays, so that PMs keep their state: {walk.delay:g} ms"
+    route = " -> ".join(replicas.stage_names(problem, walk))
+    stays = f"the route {route} stays, since the service fits there: {walk.delay:g} ms"
     return msgspec.structs.replace(found, reasons=(ends, stays, *others))
 
 
@@ -134,29 +162,19 @@ def _solution(problem: Problem, segment: Segment, walk: Walk, keep: Solution | N
     names = problem.graph.names
     confining.check_claims(segment)
     if keep is None:
-        confining.check_ends(problem.graph.view, segment, [names[at] for at in walk.platforms])
+        ends = (*walk.entry.stage, *walk.exit.stage)
+        confining.check_ends(problem.graph.view, segment, [names[each.platform] for each in ends])
+        replicas.check_any(problem, segment, walk)
     offered, blocks, chain = iter(_blocks(problem, walk.exit, keep)), {}, []
     for pm in segment.chain:
         if catalogue.needs_address(pm):
             pm = msgspec.structs.replace(pm, config=next(offered))
             blocks[pm.config] = 1.0
         chain.append(pm)
-    ingresses = (walk.entry.attachment, *(each.ingress for each in walk.links))
-    egresses = (*(each.egress for each in walk.links), walk.exit.attachment)
-    route = tuple(
-        Placed(
-            names[platform],
-            ingress.nic,
-            egress.nic,
-            tuple(pm.name for pm, place in zip(chain, walk.places, strict=True) if place == hop),
-        )
-        for hop, (platform, ingress, egress) in enumerate(
-            zip(walk.platforms, ingresses, egresses, strict=True)
-        )
-    )
+    route = tuple(_route(problem, walk))
     bandwidth: dict[str, float] = {}
     for link in filter(
-        None, (walk.entry.link, *(each.name for each in walk.links), walk.exit.link)
+        None, (walk.entry.link, *(each.name for mesh in walk.hops for each in mesh), walk.exit.link)
     ):
         bandwidth[link] = bandwidth.get(link, 0.0) + segment.bandwidth
     cycles = {names[platform]: used for platform, used in problem.cycles(walk).items()}
@@ -171,11 +189,27 @@ def _solution(problem: Problem, segment: Segment, walk: Walk, keep: Solution | N
     )
 
 
+def _route(problem: Problem, walk: Walk) -> Iterator[Placed]:
+    names, stages = problem.graph.names, walk.stages
+    ingresses = {each.platform: each.attachment for each in walk.entry.stage}
+    egresses = {each.platform: each.attachment for each in walk.exit.stage}
+    for (near, far), mesh in zip(pairwise(stages), walk.hops, strict=True):
+        for (here, there), link in zip(product(near, far), mesh, strict=True):
+            egresses[here], ingresses[there] = link.egress, link.ingress
+    for place, stage in enumerate(stages):
+        first, *others = (Placed(names[at], ingresses[at].nic, egresses[at].nic) for at in stage)
+        is_active = problem.are_active and 0 < place < len(walk.links)
+        yield msgspec.structs.replace(
+            first,
+            pms=tuple(pm for pm, at in zip(problem.pms, walk.places, strict=True) if at == place),
+            replicas=tuple(msgspec.structs.replace(each, is_active=is_active) for each in others),
+        )
+
+
 def _reasons(
     problem: Problem, segment: Segment, walk: Walk, chain: list[WantedPm]
 ) -> Iterator[str]:
-    names, free, platforms = problem.graph.names, problem.graph.free, walk.platforms
-    route = [names[each] for each in platforms]
+    free, stages, route = problem.graph.free, walk.stages, replicas.stage_names(problem, walk)
     entry, exit = offers.named(segment.entry), offers.named(segment.exit)
     yield f"{route[0]} has {entry}, and {route[-1]} has {exit}"
     aim = "the least delay" if segment.objective == "delay" else "the least of what is still free"
@@ -188,11 +222,12 @@ def _reasons(
     for wanted, pm, place, demand in zip(
         segment.chain, chain, walk.places, problem.demands, strict=True
     ):
-        at = platforms[place]
+        room = min(free[at] for at in stages[place])
         why = f"it must be near the {pm.near}" if pm.near else "in the chain's order"
         given = f"; it gets {pm.config}" if pm is not wanted else ""
-        needs = f"it needs {_rate(demand)} of the {_rate(free[at])} that are free"
-        yield f"{pm.name} is on {names[at]}, {why}: {needs}{given}"
+        needs = f"it needs {_rate(demand)} of the {_rate(room)} that are free"
+        yield f"{pm.name} is on {route[place]}, {why}: {needs}{given}"
+    yield from replicas.reasons(problem, segment, walk)
 
 
 def _rate(cycles: float) -> str:

@@ -9,6 +9,7 @@ from flowsig.fpr import traffic
 from flowsig.fpr.actions import MAX_TUNNEL_ID
 from flowsig.nslp import broker_api
 from flowsig.nslp.broker import Intent, WantedPm
+from flowsig.nslp.model import DEFAULT_HEARTBEAT_MS
 from flowsig.runtime.settings import PeerSection
 from svcbrokerd import planning
 from svcbrokerd.domain import Border, Infeasible, Segment, View
@@ -28,6 +29,8 @@ def checked(segment: Segment) -> Segment:
         raise Infeasible("end-point", "a peer's traffic must come in at a border")
     if bool(segment.exit.prefix) == bool(segment.exit.provider):
         raise Infeasible("end-point", "a segment ends at either a prefix or a border")
+    if segment.replicas != 1:
+        raise Infeasible("replicas", "a peer's segment has no replicas")
     prefix = segment.exit.prefix or "::/0"
     figures = segment.bandwidth, segment.packet_size, segment.most_delay
     if validation_error := broker_api.validation_error(
@@ -49,7 +52,11 @@ def checked(segment: Segment) -> Segment:
         return max(pm, measured, key=lambda each: planning.cycles_of(each, 1, segment.packet_size))
 
     return replace(
-        segment, chain=tuple(map(honest, segment.chain)), expectations=(), confined_to=confined_to
+        segment,
+        chain=tuple(map(honest, segment.chain)),
+        expectations=(),
+        confined_to=confined_to,
+        heartbeat_ms=DEFAULT_HEARTBEAT_MS,
     )
 
 

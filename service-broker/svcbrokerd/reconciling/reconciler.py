@@ -28,7 +28,7 @@ FREED_RETRY_SECONDS = 5.0
 """The seconds between two rounds of tries that freed capacity has prompted."""
 
 _REQUESTED = (Need.SETTLE, Need.UNDO, Need.DRAIN)
-_MOVES = (Need.MOVE, Need.DRAIN, Need.RELIEVE)
+_MOVES = (Need.MOVE, Need.REPLICATE, Need.DRAIN, Need.RELIEVE)
 
 log = logging.getLogger(__name__)
 
@@ -188,7 +188,8 @@ class Reconciler:
                 # That there is no plan is found without a write to the store.
                 await asyncio.sleep(0)
                 accounts, segment = self._bookings.accounts, known.layout.segment
-                replan(accounts, observer.ledger, known, segment, *self._given_up(need, known))
+                giving_up, mends = self._given_up(need, known), need is Need.REPLICATE
+                replan(accounts, observer.ledger, known, segment, *giving_up, mends=mends)
 
         async def step(job: BookingSteps) -> None:
             await job.settle()
@@ -198,7 +199,7 @@ class Reconciler:
             if need is Need.RESTORE and job.booking.layout.version:
                 await job.restore()
             elif need is Need.RESTORE or need in _MOVES:
-                await job.move(*self._given_up(need, job.booking))
+                await job.move(*self._given_up(need, job.booking), mends=need is Need.REPLICATE)
 
         await self._bookings.on(booking_id, step)
 
@@ -207,7 +208,7 @@ class Reconciler:
     ) -> tuple[Collection[str], Collection[str]]:
         """Returns the platforms to leave, and the resources to take less of."""
         facts = self._observer.facts
-        avoided = facts.drained.intersection(booking.layout.platforms[1:-1])
+        avoided = facts.drained.intersection(booking.layout.inner)
         return (
             avoided if need is Need.DRAIN else (),
             facts.overbooked if need is Need.RELIEVE else (),

@@ -54,7 +54,30 @@ class Layout(Struct, frozen=True, omit_defaults=True):
 
     @property
     def platforms(self) -> list[str]:
+        """The first platform of each stage."""
         return [each.platform for each in self.solution.part.route]
+
+    @property
+    def stages(self) -> list[list[str]]:
+        return [[each.platform for each in first.stage] for first in self.solution.part.route]
+
+    @property
+    def members(self) -> list[str]:
+        """All its platforms, with the replicas."""
+        return [name for stage in self.stages for name in stage]
+
+    @property
+    def inner(self) -> list[str]:
+        """The platforms that others can take the place of: all but those of the two ends."""
+        return [name for stage in self.stages[1:-1] for name in stage]
+
+    @property
+    def ends(self) -> set[str]:
+        return {*self.stages[0], *self.stages[-1]}
+
+    @property
+    def route_text(self) -> str:
+        return " > ".join(map("|".join, self.stages))
 
 
 class Booking(Struct, frozen=True, omit_defaults=True):

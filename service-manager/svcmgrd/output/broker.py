@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from flowsig.nslp import broker_api as api
-from flowsig.nslp.broker import Plan
+from flowsig.nslp.broker import Placed, Plan
 from flowsig.nslp.uni import Outcome
 from flowsig.runtime.terminal import GREEN, Terminal
 from svcmgrd.output import json, netpaas
@@ -83,18 +83,32 @@ def print_plan(out: Terminal, plan: Plan) -> None:
     rows = []
     for part in plan.parts:
         figures = [f"{part.delay:g} ms", f"{part.price:.4g}" if part.price else ""]
-        places = [(each.platform, each.ingress, each.egress, each.pms) for each in part.route]
+        places = [
+            (_role(each, first), each.ingress, each.egress, first.pms)
+            for first in part.route
+            for each in first.stage
+        ]
         for *where, pms in places or [("", "", "", part.pms)]:
             rows.append((part.provider, *where, " > ".join(pms), *figures))
             figures = ["", ""]
     out.table(("PROVIDER", "PLATFORM", "INGRESS", "EGRESS", "PMS", "DELAY", "PRICE"), rows)
 
 
+def _role(placed: Placed, first: Placed) -> str:
+    role = "beside" if placed.is_active else "standby for"
+    return placed.platform + f" ({role} {first.platform})" * (placed is not first)
+
+
+def _stage(first: Placed) -> str:
+    """Joins a stage's platforms: active ones by a plus, and standbys by a bar."""
+    return first.platform + "".join("|+"[each.is_active] + each.platform for each in first.replicas)
+
+
 def _route(plan: Plan | None) -> str:
     places = (
         name + f" ({', '.join(pms)})" * bool(pms)
         for part in (plan.parts if plan else ())
-        for name, pms in [(e.platform, e.pms) for e in part.route] or [(part.provider, part.pms)]
+        for name, pms in [(_stage(e), e.pms) for e in part.route] or [(part.provider, part.pms)]
     )
     return " > ".join(places)
 

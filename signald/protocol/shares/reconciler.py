@@ -60,6 +60,7 @@ class Reconciler:
         """Why nothing can be asked of the controller, or ""."""
         self.abilities: Abilities | None = None
         """What the controller has last said that it can do."""
+        self.links: tuple[api.ProbedLink, ...] = ()
         self.paths: dict[int, tuple[str, ...]] = {}
         """The replicas that carry traffic, by topology, as the controller has last said."""
 
@@ -201,6 +202,7 @@ class Reconciler:
         self._env.ask_platform(api.Health(), self._take_health)
 
     def _take_health(self, reply: api.Reply) -> None:
+        self.links = reply.links
         if reply.ok:
             keys = (each.key for each in reply.keys if not (each.is_retired or each.is_for_borders))
             self.abilities = Abilities(
