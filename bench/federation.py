@@ -82,6 +82,7 @@ class StandIns:
         self.running = {}
         self.before_setup = None
         """An async function, which may give a cause to refuse with."""
+        self.code = ""
 
     async def send(self, head, request):
         if isinstance(request, uni.KeysRequest):
@@ -90,7 +91,7 @@ class StandIns:
         if isinstance(request, uni.DeleteRequest):
             self.running.pop(request.flow, None)
         elif self.before_setup and (cause := await self.before_setup()):
-            return uni.Reply("", uni.Outcome.REFUSED, head.platform.name, cause)
+            return uni.Reply("", uni.Outcome.REFUSED, head.platform.name, cause, code=self.code)
         else:
             self.running[request.flow] = request.fpr
         return uni.Reply("", uni.Outcome.DONE, generation=1)

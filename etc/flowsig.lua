@@ -102,6 +102,7 @@ local OBJECTS = {
         [13] = { "events", "Event" },
         [14] = { "keys", "KeyInfo" },
         [40] = { "coordinator", "Platform" },
+        [70] = { "code", "text" },
     },
     SetupRequest = {
         [1] = { "id", "text" },
@@ -226,6 +227,7 @@ local OBJECTS = {
         [8] = { "is_current", "flag" },
         [9] = { "outdated", "text" },
         [12] = { "cannot_seal", "text" },
+        [70] = { "code", "text" },
     },
     Abort = {
         [1] = { "key", "ServiceKey" },

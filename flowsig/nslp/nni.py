@@ -51,6 +51,8 @@ class Vote(Object, frozen=True):
     """The sender is later than 2b4f961: it tests premises, and takes a direct Prepare."""
     outdated: Annotated[str, Tag(9, optional=True)] = ""
     """With a yes: the first of the platforms that it speaks for that is not current."""
+    code: Annotated[str, Tag(70, optional=True)] = ""
+    """With a refusal: the `code` for the operator's reply."""
     cannot_seal: Annotated[str, Tag(12, optional=True)] = ""
     """With a yes: the first of those platforms that would ignore the tunnels' secrets."""
 

@@ -322,7 +322,7 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     id: int = 0
     cause: str = ""
     """Why not, for the operator. signald adds the platform's name."""
-    code: Literal["", "tunnel-id-taken", "compiling"] = ""
+    code: Literal["", "tunnel-id-taken", "border-id-taken", "compiling"] = ""
     """A refusal that signald acts on."""
     notes: tuple[str, ...] = ()
     """What the operator should hear of a success, such as a PM that was bypassed."""

@@ -18,6 +18,7 @@ RELEASED = "its broker has deleted this service"
 CANNOT_ENCRYPT = "its platform plugin does not say that it can encrypt"
 NO_BORDER_KEY = "this host does not have the border's key"
 """The causes that brokers act on, so their wording is part of the protocol."""
+BORDER_ID_TAKEN = "border-id-taken"
 
 
 class Request(Object, frozen=True, kw_only=True):
@@ -378,6 +379,8 @@ class Reply(Object, frozen=True):
     keys: Annotated[tuple[KeyInfo, ...], Tag(14)] = ()
     coordinator: Annotated[Platform | None, Tag(40, optional=True)] = None
     """With a refusal: the promoted platform to which the request must go."""
+    code: Annotated[str, Tag(70, optional=True)] = ""
+    """With a refusal, for programs: `border-id-taken` if another service has a border's id."""
 
     @property
     def ok(self) -> bool:

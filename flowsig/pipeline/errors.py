@@ -2,10 +2,12 @@
 
 from typing import Literal
 
+Code = Literal["", "tunnel-id-taken", "border-id-taken"]
+
 
 class Refusal(Exception):
     """A request cannot be met. The text is for the operator."""
 
-    def __init__(self, cause: str, code: Literal["", "tunnel-id-taken"] = "") -> None:
+    def __init__(self, cause: str, code: Code = "") -> None:
         super().__init__(cause)
-        self.code: Literal["", "tunnel-id-taken"] = code
+        self.code: Code = code

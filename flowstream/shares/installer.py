@@ -119,7 +119,7 @@ class Shares:
             if any(rivals) or ids.count(number) > 1:
                 # The head can draw another id for a tunnel of its own.
                 cause = f"the tunnel id {number} is in use"
-                raise Refusal(cause, "" if is_border else "tunnel-id-taken")
+                raise Refusal(cause, "border-id-taken" if is_border else "tunnel-id-taken")
         try:
             earlier = max(self.by_key.get(draft.key, {}).values(), key=_precedence, default=None)
             self.zones.inherit(draft, earlier)

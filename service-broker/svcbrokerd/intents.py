@@ -141,18 +141,22 @@ class Intents:
             await self._replace(job, intent)
             return True
         if not record.attempt.startswith(INSIDE):
-            return await self._converge_across(job, intent)
+            return await self._converge_across(job, intent, booking)
         segment = planning.segment_of(intent)
         purpose = ownership.purpose_of(intent, segment)
         layout, has_changed = await self._bookings.update(record.attempt, segment, purpose)
         await job.save(intent=intent, plan=ownership.plan_of(layout))
         return has_changed
 
-    async def _converge_across(self, job: LockedService, intent: Intent) -> bool:
+    async def _converge_across(self, job: LockedService, intent: Intent, booking: Booking) -> bool:
         record, providers = job.record, self._providers
         if providers is None or record.plan is None:
             raise Infeasible("provider", _NO_PEERS)
-        own, was_mended = await self._bookings.conclude(record.attempt, record.revision)
+        own: Booking | None = booking
+        was_mended = False
+        # Otherwise the update below asks the head, and once is enough.
+        if booking.alternate or booking.coming or not is_same_service(record.intent, intent):
+            own, was_mended = await self._bookings.conclude(record.attempt, record.revision)
         if own is None:
             raise Ended
         states, were_mended = await providers.verify(record)

@@ -6,10 +6,12 @@ also makes its receiver ask the next platform, and answer for both. That is all 
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from flowsig.nslp.model import Generation, Platform
 from flowsig.nslp.nni import Objection, Prepare, Vote
 from flowsig.nslp.premise import Premise
-from flowsig.nslp.uni import Remark
+from flowsig.nslp.uni import BORDER_ID_TAKEN, Remark
 from signald.protocol.context import Context
 from signald.protocol.core.events import Event, Heard, Lost, Tallied
 from signald.protocol.core.state import Attempt, Service
@@ -124,7 +126,8 @@ def _own_objection(ctx: Context, service: Service) -> Vote | None:
     if not cause:
         return None
     objection = Objection.TUNNEL_ID_TAKEN if code == "tunnel-id-taken" else Objection.REFUSED
-    return against(generation, ctx.me.name, cause, objection)
+    vote = against(generation, ctx.me.name, cause, objection)
+    return replace(vote, code=code) if code == BORDER_ID_TAKEN else vote
 
 
 def _consent(ctx: Context, service: Service, attempt: Attempt) -> Vote:

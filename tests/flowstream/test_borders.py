@@ -51,7 +51,7 @@ def test_traffic_crosses_a_border_and_an_update_switches_it_at_once(rig):
     rig.tail.do(api.Remove(first.key, first.stamp))
     assert rig.echoes(8, family=6) and rig.blocks(9)
     rival = rig.tail.ask(api.Prepare(half(rig, 1, only="tcp", service="2")))
-    assert (rival.cause, rival.code) == ("the tunnel id 77 is in use", "")
+    assert (rival.cause, rival.code) == ("the tunnel id 77 is in use", "border-id-taken")
 
 
 def test_errors_show_no_inner_address(rig):

@@ -145,6 +145,15 @@ def test_a_tunnel_id_that_is_taken_is_drawn_again(domain):
     assert [share.tunnels != refused[0] for share in kernel.shares[KEY].values()] == [True]
 
 
+@pytest.mark.parametrize("where", "ac")
+def test_a_border_id_that_is_taken_is_refused_with_its_code(domain, where):
+    kernel = domain[where].kernel
+    apply, refusal = kernel.apply, api.Reply(False, cause="taken", code="border-id-taken")
+    kernel.apply = lambda ask, at: refusal if isinstance(ask, api.Prepare) else apply(ask, at)
+    reply = domain.ask("a", setup(domain))
+    assert (reply.platform, reply.code) == (where, uni.BORDER_ID_TAKEN)
+
+
 @pytest.mark.parametrize("slow", "ab")
 def test_a_share_that_compiles_for_too_long_is_given_up(domain, slow):
     kernel = domain[slow].kernel

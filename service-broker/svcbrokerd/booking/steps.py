@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import re
 import time
 from collections.abc import Callable, Collection
 from typing import Any
@@ -32,7 +31,7 @@ def words_of(reply: uni.Reply) -> str:
 
 class Refused(Infeasible):
     def __init__(self, reply: uni.Reply) -> None:
-        is_clash = re.fullmatch(r"the tunnel id \d+ is in use", reply.cause)
+        is_clash = reply.code == uni.BORDER_ID_TAKEN
         super().__init__("tunnel" if is_clash else "platform", words_of(reply))
         self.platform = reply.platform
 

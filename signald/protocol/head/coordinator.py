@@ -445,7 +445,7 @@ def finish_undoing(head: HeadContext, service: Service, event: events.Settled) -
     if survey.leave_out(service, vote.platform):
         return _attempt(head, service, attempt.generation.fpr)
     job.is_unheard = vote.objection is Objection.SILENT
-    return refuse(head, service, vote.cause, vote.platform)
+    return refuse(head, service, vote.cause, vote.platform, vote.code)
 
 
 def stop_awaiting(head: HeadContext, service: Service, event: events.Lost) -> None:
@@ -463,12 +463,14 @@ def settled(head: HeadContext, service: Service) -> events.Settled | None:
     return None if waits and head.env.now() < service.at_head.job_deadline else events.Settled()
 
 
-def refuse(head: HeadContext, service: Service, cause: str, platform: str = "") -> Phase:
+def refuse(
+    head: HeadContext, service: Service, cause: str, platform: str = "", code: str = ""
+) -> Phase:
     """Refuses the request that is being served. It blames `platform`, or else the head."""
     job, blamed, cause = service.job, platform or head.me.name, cause[:MAX_CAUSE_LENGTH]
     reply = Reply(job.request.id, Outcome.REFUSED, blamed, cause, remarks=job.remarks)
     heir = service.successor.coordinator if service.successor else None
-    return _respond(head, service, replace(reply, coordinator=heir))
+    return _respond(head, service, replace(reply, coordinator=heir, code=code))
 
 
 def _respond(

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from flowsig.nslp import uni
 from flowsig.nslp.model import ActionKind
 from svcbrokerd import providers
 from svcbrokerd.domain import Infeasible
@@ -172,6 +173,23 @@ async def test_a_border_whose_id_is_in_use_gets_another(tmp_path, refuser):
             return causes.pop() if causes else ""
 
         brokers[refuser].heads.before_setup = refuse_once
+        brokers[refuser].heads.code = uni.BORDER_ID_TAKEN
         intents = Intents(alpha.store, RecordLocks(alpha.store), alpha.domain, alpha.providers)
         await intents.send(intent())
         assert not causes and [len(each.heads.running) for each in brokers.values()] == [1, 1, 1]
+
+
+@in_a_loop
+async def test_the_same_intent_asks_each_head_once(tmp_path):
+    async with row(tmp_path) as brokers:
+        alpha, asked = brokers["alpha"], []
+        intents = Intents(alpha.store, RecordLocks(alpha.store), alpha.domain, alpha.providers)
+        await intents.send(intent())
+        for name, broker in brokers.items():
+
+            async def note(name=name):
+                asked.append(name)
+
+            broker.heads.before_setup = note
+        await intents.send(intent())
+        assert sorted(asked) == sorted(brokers)
