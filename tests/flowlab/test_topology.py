@@ -50,6 +50,9 @@ def test_a_public_topology_gives_platforms_and_delays(tmp_path):
     ("old", "new", "cause"),
     [
         ('client = "a1"', 'client = "a11"', "no platform 'a11'; did you mean 'a1'"),
+        ('client = "a1"', 'client = ["a1", "b1"]', "of several providers"),
+        ('client = "a1"', "client = []", "needs 1 or more"),
+        ("[provider.beta]", '[provider.beta]\nlans = [["b1", "b1"]]', "each named once"),
         ("version = 1", "version = 2", "version"),
         ('"b3", "c1", 2', '"b3", "b1"', "are of one provider"),
         ('"b3", "c1", 2', '"b3", "c1", "fast"', "is not two platforms"),

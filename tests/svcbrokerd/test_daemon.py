@@ -55,7 +55,7 @@ def test_life_cycle_and_bad_requests(tmp_path):
             lines = (line for line in link.makefile("rb") if line.strip())
             assert api.decode_reply(next(lines)).ok
             for line, cause in [
-                (b'{"version": 3, "op": "new"}\n', "version 3"),
+                (b'{"version": 9, "op": "new"}\n', "version 9"),
                 (b'{"version": 1, "op": "send"}\n', "intent"),
                 (b"\xff[\n", "not a message"),
                 (api.encode(api.Register(replace(ONE, capacity=-1.0))), "out of range"),

@@ -164,13 +164,13 @@ def test_a_platform_that_still_forwards_keeps_its_services(lab, replicas):
     lab.await_rest()
     stages = lab.stages()
     with lossless(lab):
-        lab.sigmgr("a2", "stop")
+        lab.exec("a2", "sigmgr", "stop")
         try:
             lab.await_state("degraded", "a2 is lost, but still forwards")
             time.sleep(2)
             assert lab.stages() == stages
         finally:
-            lab.sigmgr("a2", "start")
+            lab.exec("a2", "sigmgr", "start")
         lab.await_rest()
 
 
@@ -181,13 +181,15 @@ def test_a_silent_link_moves_a_service_with_its_connections(lab, replicas, after
     lab.await_rest()
     with Connections(lab, SERVER, 20) as connections:
         time.sleep(0.3)
-        flowlab("cut", lab.name, "a2", "net2")
+        flowlab("cut", lab.name, "a2", "net1", "net2")
         lab.await_state("degraded", "answers no probe")
         eventually(lambda: lab.stages()[1] == after, LONG)
         lab.await_rest()
         assert connections.alive() == 20
+    wider = api.Propose(replace(OFFICE, service="x", replicas=3))
+    assert "no probe is answered between a1 and a2" in lab.ask(wider).cause
     flowlab("mend", lab.name)
-    eventually(lambda: lab.ask(api.Propose(replace(OFFICE, service="x", replicas=3))).ok, LONG)
+    eventually(lambda: lab.ask(wider).ok, LONG)
 
 
 @pytest.mark.long
