@@ -173,7 +173,9 @@ class Mappings:
             b.set(slot.state, states.TENTATIVE | states.RESTRICTED)
         b.set(slot.view(U64), work.end)
         if lease is not None:
-            b.set(slot.absence, lease.absence)
+            # A subscriber may take its own port back early, and then a sibling may still have it.
+            with b.when(walk.expires <= lease.released):
+                b.set(slot.absence, lease.absence)
         if self._limit:
             b.add(account.ports, 1)
         ctx.count("mapped")
