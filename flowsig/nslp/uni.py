@@ -171,6 +171,8 @@ class PromoteRequest(Request, frozen=True, kw_only=True):
 
     platform: Annotated[str, Tag(7)] = ""
     """Only the services that this platform coordinates."""
+    alive: Annotated[tuple[str, ...], Tag(52)] = ()
+    """A service is left alone if one of these is a replica of its head, and does not answer."""
 
 
 class KeysRequest(Request, frozen=True, kw_only=True):

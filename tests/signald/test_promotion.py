@@ -8,6 +8,7 @@ from flowsig.nslp.model import Term
 from flowsig.nslp.uni import Outcome, State
 from flowsig.runtime.settings import Settings, SignaldSection
 from signald.protocol.policy import Policy
+from tests.signald.simulation import Domain
 from tests.signald.test_replicas import KEY, die, mend, names, rules, setup, shown, started
 
 ALL = "abcdef"
@@ -171,3 +172,14 @@ def test_a_promoted_replica_needs_its_own_place_among_the_admin_heads():
     settings = Settings(signald=SignaldSection(admin_heads=("a",)))
     domain = promoted(options=lambda: {"policy": Policy(settings)})
     assert "e may not speak for an administrator" in domain.ask("e", setup(domain)).cause
+
+
+def test_a_broker_promotes_no_replica_that_is_cut_off_from_a_living_one():
+    domain = Domain(names="abe", replicating="abe")
+    domain.run(0.6)
+    assert domain.ask("a", setup(domain, stages="abe")).ok
+    domain.run(0.5)
+    die(domain, "a")
+    domain.isolate("b")
+    assert "b is a replica of the head too" in promote(domain, alive=("b", "e")).cause
+    assert promote(domain, alive=("e",)).outcome is Outcome.DONE

@@ -102,7 +102,8 @@ def without_term(key, live, fault, term, entry=digests._entry):
         (351, (digests, "_entry", without_term), "in an earlier term"),
         (119, (recovery, "_stands", lambda *_: True), "recover fails"),
         (2415, (terms, "is_credible", lambda *_: False), "recover fails"),
-        (1022, (promotion, "_has_missed_one", lambda *_: False), "never settles"),
+        (1022, (promotion, "_is_joining", lambda *_: False), "never settles"),
+        (10026, (promotion, "_is_joining", lambda *_: False), "never settles"),
     ],
     ids=[
         "a repeated request names who is late",
@@ -111,6 +112,7 @@ def without_term(key, live, fault, term, entry=digests._entry):
         "a recovery passes over what its term has discarded",
         "a wiped head learns of its successor",
         "a replica that was about to join deletes nothing",
+        "nor does one whose first set-up was refused",
     ],
 )
 def test_rare_schedules_with_replicas(monkeypatch, seed, fault, finding):

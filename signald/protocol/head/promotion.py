@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from flowsig.nslp import uni
-from flowsig.nslp.model import Generation, Term, rank
+from flowsig.nslp.model import Term, rank
 from flowsig.nslp.nni import MAX_HEIRS, Record
 from flowsig.nslp.uni import Outcome, Remark, Reply
 from signald.protocol import terms
@@ -21,9 +21,10 @@ MAX_WAIT = 5.0
 LEFT_OUT = "this platform was left out of the latest generation; promote another replica"
 
 
-def _has_missed_one(latest: Record, held: list[Generation]) -> bool:
-    """Whether a prepared generation shows that another was committed after this decision."""
-    return any(each.number > latest.number + 1 for each in held)
+def _is_joining(me: str, own: Record, latest: Record) -> bool:
+    """Whether it has only prepared the service, which may be running without it."""
+    has_missed_one = any(each.number > latest.number + 1 for each in own.generations)
+    return own.current is None and (me != own.key.head or has_missed_one)
 
 
 class Promotion:
@@ -79,12 +80,16 @@ class Promotion:
         leader = leader or own.key.head
         if leader in census.asked and leader not in census.failures:
             return f"{leader} still answers, and stays the coordinator"
+        # One that is alive and out of reach may have been promoted already, or may be next.
+        heads = {each.name for generation in held for each in generation.members[0]}
+        if rivals := sorted(heads.intersection(self._request.alive, census.failures)):
+            return f"{rivals[0]} is a replica of the head too, and is alive, but does not answer"
         latest = self._latest(service, records)
         current = next((each for each in held if each.stamp == latest.live), None)
         if latest.live and (current is None or current.position(me) != 0):
             return LEFT_OUT
-        if not latest.live and _has_missed_one(latest, held):
-            # It was only about to join. To lead with nothing would delete the running service.
+        if not latest.live and _is_joining(me, own, latest):
+            # To lead with nothing would delete the running service.
             return LEFT_OUT
         if current and (cause := validation_error(current, me)):
             return cause
