@@ -23,8 +23,8 @@ class Holding:
     siblings: tuple[Replica, ...]
     stores: dict[bytes, tuple[Name, Store]]
     """By the origin that their notices have."""
-    leases: tuple[Path, ...] = ()
-    """The pins of its NATs' leases."""
+    leases: dict[Path, str]
+    """The pins of its NATs' leases, each with the name of its PM."""
 
 
 class Service:

@@ -60,8 +60,11 @@ def holding_of(share: InstalledShare, pins: Pins, folder: Path) -> Holding:
     stage = stage_of(share.stages, share.platform) or [share.transfers[0].me]
     me = next(each for each in stage if each.platform == share.platform)
     siblings = tuple(each for each in stage if each is not me)
-    names = (share.own_tables.get(alias(at, LEASE)) for at in share.plan.chain.order)
-    leases = tuple(folder / name for name in names if name)
+    leases = {
+        folder / name: share.plan.modules[at].pm.name
+        for at in share.plan.chain.order
+        if (name := share.own_tables.get(alias(at, LEASE)))
+    }
     return Holding(share.key, share.stamp, share.topology, me, siblings, stores, leases)
 
 

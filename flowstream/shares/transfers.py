@@ -33,8 +33,9 @@ def take(replicator: Replicator, share: InstalledShare, whole: Holding) -> None:
         topology = Topology([stage], me)
         topology.states[me] = State(flags=0)
         topology.path = ((me,) if each.is_source else tuple(e.platform for e in stage),)
+        leases = {pin: pm for pin, pm in whole.leases.items() if pm == each.pm}
         # The topologies of routes have even numbers.
-        part = replace(whole, key=key, topology=2 * each.id + 1, stores=stores)
+        part = replace(whole, key=key, topology=2 * each.id + 1, stores=stores, leases=leases)
         replicator.take(share.number, replace(part, me=each.me, siblings=each.peers), topology)
 
 

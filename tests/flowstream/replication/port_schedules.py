@@ -19,7 +19,7 @@ from flowsig.middleboxes.nat.states import TENTATIVE
 from flowsig.nslp.platform_api import Replica
 from flowsig.pm.arguments import SECOND
 from flowstream.maps.pins import PinFolder
-from flowstream.replicas.links import Links
+from flowstream.replicas.links import Group, Links
 from flowstream.replicas.paths import Flag, State, Topology
 from tests.flowstream.replication import simulation
 from tests.flowstream.replication.simulation import FIRST_PORT, OUTSIDE, STEP, Kernel, Network
@@ -198,8 +198,8 @@ class PortSchedule(Network):
         if name not in self.cut:
             generation.view(name, {name} if name in self.apart else linked, self.flags)
         if topology := generation.views.get(name):
-            began = generation.began - host.booted
-            group = SimpleNamespace(number=number, topology=topology, began=began, grown_at=began)
+            group = Group(number, STEP, topology)
+            group.began = group.grown_at = generation.began - host.booted
             prober = SimpleNamespace(doubts=[host.daemon.doubt])
             self.flags[number, name] = Links._flags(prober, group, topology)
         if host.daemon.standing(simulation.KEY).in_step_for:

@@ -192,7 +192,7 @@ class Host:
         siblings, kernel = tuple(each for each in stage if each is not me), self.kernel
         origin = partial(notices.ORIGIN.pack, share=number)
         named = {origin(table=at): each for at, each in enumerate(kernel.named)}
-        holding = holdings.Holding(KEY, number, number, me, siblings, named, (kernel.lease,))
+        holding = holdings.Holding(KEY, number, number, me, siblings, named, {kernel.lease: "nat"})
         self.held[number] = holding
         self.call(self.daemon.take, number, holding)
 
