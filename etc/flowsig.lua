@@ -203,6 +203,7 @@ local OBJECTS = {
         [1] = { "id", "text" },
         [2] = { "timeout_ms", "number" },
         [7] = { "platform", "text" },
+        [52] = { "alive", "text" },
     },
     DrainRequest = {
         [1] = { "id", "text" },

@@ -138,6 +138,9 @@ class Report(Struct, frozen=True, omit_defaults=True):
     is_edited: bool = False
     health_error: str = ""
     """From the head: why the service is degraded."""
+    term: int = 0
+    coordinator: str = ""
+    """After a promotion, the highest term that it has seen, and the platform that leads it."""
 
 
 class News(Struct, frozen=True, omit_defaults=True):
@@ -153,6 +156,8 @@ class News(Struct, frozen=True, omit_defaults=True):
     """The rest follows at once."""
     links: tuple[ProbedLink, ...] | None = None
     """All links that it probes, if those or their states have changed."""
+    heir_of: tuple[str, ...] | None = None
+    """All heads of which it is a replica, in any service, if those have changed."""
 
 
 class Placed(Struct, frozen=True, omit_defaults=True):

@@ -19,6 +19,7 @@ from svcbrokerd.booking.uni_client import Heads
 from svcbrokerd.intents import Intents
 from svcbrokerd.observing.registry import Registry
 from svcbrokerd.reconciling.loop import ControlLoop
+from svcbrokerd.reconciling.promoting import Promoter
 from svcbrokerd.reconciling.reconciler import Reconciler
 from svcbrokerd.reconciling.recovery import Recovery
 from svcbrokerd.store import PeerStore, Store, StoreError, StoreRefused, check_format
@@ -64,7 +65,8 @@ async def serve(process: daemon.Daemon) -> None:
         providers = Providers(own, bookings, PeerStore(store))
     services = Intents(store, work, bookings, providers)
     reconciler = Reconciler(store, bookings, services, Recovery(bookings, services, providers))
-    control_loop = ControlLoop(store, work, bookings, reconciler)
+    promoter = Promoter(work, registry, heads) if section.etcd else None
+    control_loop = ControlLoop(store, work, bookings, reconciler, promoter)
     handler = RequestHandler(own, store, bookings, services)
     process.on_reload.append(partial(setattr, handler, "settings"))
     process.metrics.append(partial(metrics.samples, section.provider, registry, handler))

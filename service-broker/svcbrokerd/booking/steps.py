@@ -96,15 +96,25 @@ class BookingSteps:
         fpr = planning.fpr_of(view, segment, solution, booking.entry, booking.exit, booking.service)
         return Layout(segment, solution, fpr, purpose, _version_after(booking.layout.version))
 
+    @property
+    def _head(self) -> str:
+        assert self.booking is not None
+        return self._registry.reports.coordinator(self.id, self.booking.layout.members)
+
     async def _ask_head(self, kind: type[uni.ServiceRequest], **fields: Any) -> uni.Reply:
-        booking = self.booking
+        booking, name = self.booking, self._head
         assert booking is not None
-        name = booking.layout.platforms[0]
-        head = self._registry.known.get(name)
-        if head is None:
-            return uni.Reply("", uni.Outcome.REFUSED, cause=f"{name} has not registered")
         fields |= {"service": booking.service, "tenant": booking.tenant, "flow": booking.flow}
-        return await self._heads.send(head, kind(**fields, head=head.platform.address))
+        for _ in range(2):
+            head = self._registry.known.get(name)
+            if head is None:
+                return uni.Reply("", uni.Outcome.REFUSED, cause=f"{name} has not registered")
+            reply = await self._heads.send(head, kind(**fields, head=head.platform.address))
+            if reply.coordinator is None:
+                break
+            # No platform reports on a deleted service, so only its old head tells of a promotion.
+            name = reply.coordinator.name
+        return reply
 
     async def _offer(self, layout: Layout) -> uni.Reply:
         """Sends a layout to the head, which answers `unchanged` if it has that already."""
@@ -127,7 +137,7 @@ class BookingSteps:
     async def check_not_deleted(self) -> None:
         """Raises Ended if the head knows of a deletion that the store does not."""
         booking = self.standing()
-        head = self._registry.known[booking.layout.platforms[0]]
+        head = self._registry.known[self._head]
         request = uni.ShowRequest(service=booking.service, owned_flow=booking.flow)
         reply = await self._heads.send(head, request)
         await self._end_if_released(reply)
@@ -178,7 +188,7 @@ class BookingSteps:
             await self.save(is_released=True)
             layouts = filter(None, (booking.layout, booking.coming, booking.alternate))
             involved = {name for each in layouts for name in each.members}.union(booking.awaited)
-            head = booking.layout.platforms[0]
+            head = self._head
             if not is_gone(head):
                 reply = await self._ask_head(uni.DeleteRequest, releases=True)
                 if not reply.ok:
@@ -198,7 +208,7 @@ class BookingSteps:
         """Removes the shares from these platforms, where their head cannot tell them to."""
         booking, registry = self.booking, self._registry
         assert booking is not None
-        head = booking.layout.platforms[0]
+        head = self._head
         request = uni.ForgetRequest(platform=head, as_head=True, flow=booking.flow)
         for name in sorted(platforms):
             if not registry.is_gone(name):

@@ -127,8 +127,8 @@ def of_booking(facts: Facts, booking_id: str, booking: Booking, changed_at: floa
         causes = (f"its {ends[name]}, {name}, is lost and cannot be moved" for name in lost)
         borders = route[0] * bool(booking.entry), route[-1] * bool(booking.exit)
         return Condition(_joined(*causes), is_cut=any(name in lost for name in borders))
-    if registry.is_gone(route[0]):
-        return Condition(f"its head, {route[0]}, is lost; its replicas serve, but take no changes")
+    if registry.is_gone(head := registry.reports.coordinator(booking_id, booking.layout.members)):
+        return Condition(f"its head, {head}, is lost; its replicas serve, but take no changes")
     for name in booking.layout.ends - registry.known.keys():
         # Its offer went with the store, which is no reason to give the service other ends.
         return Condition(f"{name} is lost")
@@ -160,7 +160,8 @@ def of_booking(facts: Facts, booking_id: str, booking: Booking, changed_at: floa
 
 
 def _at_head(facts: Facts, booking_id: str, booking: Booking, changed_at: float) -> Condition:
-    layout, head = booking.layout, booking.layout.platforms[0]
+    layout = booking.layout
+    head = facts.registry.reports.coordinator(booking_id, layout.members)
     reports = facts.registry.reports.platforms.get(head)
     if reports is None:
         return Condition(remark=f"{head} does not report on it: upgrade {head}")
@@ -318,7 +319,9 @@ def of_service(
     layout, need = booking.layout, tidying
     if booking.is_unverified or own.need is Need.TAKE_BACK:
         pass
-    elif facts.registry.is_gone(layout.platforms[0]):
+    elif facts.registry.is_gone(
+        facts.registry.reports.coordinator(service.attempt, layout.members)
+    ):
         # Another head would not have the end point behind it.
         pass
     elif own.has_wrong_ends or (is_across and own.is_cut):

@@ -1,6 +1,7 @@
 """What platforms and peers say that they run. It is kept in memory: they say it again."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from flowsig.nslp.broker import News, Report
@@ -12,6 +13,7 @@ from svcbrokerd.domain import PartState
 class PlatformReports:
     by_booking: dict[str, Report] = field(default_factory=dict)
     links: tuple[ProbedLink, ...] = ()
+    heir_of: tuple[str, ...] = ()
     is_complete: bool = False
     heard_at: float = float("-inf")
     as_of: float = float("-inf")
@@ -50,10 +52,13 @@ class Reports:
         known = self.platforms[platform]
         if news.links is not None:
             known.links = news.links
+        if news.heir_of is not None:
+            known.heir_of = news.heir_of
         known.by_booking |= {each.booking: each for each in news.reports}
         gone = [known.by_booking.pop(booking, None) for booking in news.gone]
         for each in (*news.reports, *filter(None, gone)):
-            changed = self.changed_bookings if each.key.head == platform else self.changed_shares
+            is_head = each.key.head == platform or each.term
+            changed = self.changed_bookings if is_head else self.changed_shares
             changed.add(each.booking)
         if not news.has_more:
             now = time.monotonic()
@@ -68,6 +73,11 @@ class Reports:
         """Returns each platform's report on a booking."""
         found = ((name, each.by_booking.get(booking)) for name, each in self.platforms.items())
         return {name: report for name, report in found if report}
+
+    def coordinator(self, booking: str, members: Sequence[str]) -> str:
+        """Names the platform that takes a booking's changes. Until a promotion, it is the first."""
+        found = (report for name in members if (report := self.of(name, booking)))
+        return max(((e.term, e.coordinator) for e in found if e.term), default=(0, members[0]))[1]
 
     def bookings(self) -> set[str]:
         return {booking for each in self.platforms.values() for booking in each.by_booking}

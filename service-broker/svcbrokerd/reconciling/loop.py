@@ -4,8 +4,10 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from svcbrokerd.booking.bookings import Bookings
+from svcbrokerd.reconciling.promoting import Promoter
 from svcbrokerd.reconciling.reconciler import Reconciler
 from svcbrokerd.store import Store, StoreError, StoreRefused
 from svcbrokerd.store.locks import RecordLocks
@@ -20,9 +22,14 @@ class ControlLoop:
     """Runs the observer and the reconciler ten times a second, and the store's housekeeping."""
 
     def __init__(
-        self, store: Store, work: RecordLocks, bookings: Bookings, reconciler: Reconciler
+        self,
+        store: Store,
+        work: RecordLocks,
+        bookings: Bookings,
+        reconciler: Reconciler,
+        promoter: Promoter | None = None,
     ) -> None:
-        self._store, self._work = store, work
+        self._store, self._work, self._promoter = store, work, promoter
         self._bookings, self._reconciler = bookings, reconciler
         self._running: dict[str, asyncio.Task[None]] = {}
         self._last_error = ""
@@ -38,6 +45,7 @@ class ControlLoop:
                     stored_at = now
                     self._start("stay alive", self._store.keep_alive)
                     self._start("save the registrations", registry.save)
+                    self._promote()
                     if self._bookings.observer.claims:
                         self._start("look for work", self._take_up_work)
                 await asyncio.sleep(LOOK_SECONDS)
@@ -46,6 +54,11 @@ class ControlLoop:
             self._reconciler.close()
             for task in (following, *self._running.values()):
                 task.cancel()
+
+    def _promote(self) -> None:
+        if promoter := self._promoter:
+            for head in promoter.due():
+                self._start(f"promote a replica of {head}", partial(promoter.promote, head))
 
     def _start(self, name: str, work: Callable[[], Awaitable[object]]) -> None:
         """Starts a background task, unless the one of that name is still running."""

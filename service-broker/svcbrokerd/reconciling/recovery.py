@@ -73,10 +73,11 @@ class Recovery:
         A report may be out of date.
         """
         registry = self._bookings.registry
-        asked = [] if registry.is_gone(key.head) else [key.head]
+        holders = registry.holders(booking_id)
+        head = registry.reports.coordinator(booking_id, [key.head, *holders])
+        asked = [] if registry.is_gone(head) else [head]
         if asks_members:
-            holders = registry.holders(booking_id)
-            asked += sorted(holders.keys() - {key.head}, key=lambda each: -holders[each].version)
+            asked += sorted(holders.keys() - {head}, key=lambda each: -holders[each].version)
         request = uni.ShowRequest(service=key.service, owned_flow=key.flow)
         for name in asked:
             reply = await self._bookings.heads.send(registry.known[name], request)
@@ -86,7 +87,7 @@ class Recovery:
                 raise Undecided(words_of(reply))
             for shown in reply.services:
                 if shown.key == key and shown.owner and shown.owner.booking == booking_id:
-                    return replace(ownership.booking_of(shown), is_unverified=name != key.head)
+                    return replace(ownership.booking_of(shown), is_unverified=name != head)
         return None
 
     async def _adopt_intent(self, job: LockedService, attempt: str, found: Booking) -> None:
