@@ -12,7 +12,7 @@ from flowsig.client.sender import Sender
 from flowsig.fpr.actions import INNER_TUNNELS
 from flowsig.fpr.describe import values
 from flowsig.fpr.describe.diff import Detail, Difference, between
-from flowsig.fpr.standby import heads_of, switched
+from flowsig.fpr.standby import switched
 from flowsig.fpr.validate import InvalidFpr, incompleteness
 from flowsig.nslp import broker_api, uni
 from flowsig.nslp.broker import Intent
@@ -49,7 +49,7 @@ def locate(
     except RequestError as error:
         if error.platform:
             raise
-        for replica in heads_of(wanted.fpr)[1:]:
+        for replica in wanted.fpr.heads[1:]:
             with contextlib.suppress(RequestError):
                 services = _shown(client, wanted, (replica.address, target[1]))
                 if _promoted(wanted, services):
@@ -79,7 +79,7 @@ def _is_named(wanted: uni.SetupRequest, key: ServiceKey) -> bool:
 
 def _promoted(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> Platform | None:
     """Returns the replica of the wanted head that coordinates the service now, if one does."""
-    heads = [each.name for each in heads_of(wanted.fpr)]
+    heads = [each.name for each in wanted.fpr.heads]
     found = (each.coordinator for each in services if _is_named(wanted, each.key))
     return next((each for each in found if each and each.name in heads), None)
 

@@ -80,8 +80,7 @@ class Connection:
             self._connect(deadline)
         assert self._socket is not None
         if self._platform and isinstance(request, SetupRequest) and request.fpr.fpros:
-            head = request.fpr.fpros[0].platform.name
-            replicas = (e.fpro.platform.name for e in request.fpr.standbys if e.replaces == head)
+            head, *replicas = (each.name for each in request.fpr.heads)
             if self._platform not in (head, *replicas):
                 cause = f"the route's head is {head}, but {self.address} is {self._platform}"
                 replies[request.id] = Reply(request.id, Outcome.REFUSED, self._platform, cause)

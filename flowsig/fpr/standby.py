@@ -14,7 +14,6 @@ from flowsig.nslp.model import (
     Fpr,
     Fpro,
     Generation,
-    Platform,
     Stage,
     Standby,
 )
@@ -39,12 +38,6 @@ def stages_of(fpr: Fpr, absent: Collection[str] = ()) -> tuple[Stage, ...]:
         names = (*active, *waiting)[:MAX_REPLICAS]
         stages.append(Stage(names, max(min(len(active), len(names)), 1)))
     return tuple(stages)
-
-
-def heads_of(fpr: Fpr) -> tuple[Platform, ...]:
-    """Returns the route's first platform and its replicas."""
-    first = fpr.fpros[0].platform
-    return first, *(each.fpro.platform for each in fpr.standbys if each.replaces == first.name)
 
 
 def misfit(generation: Generation) -> str:

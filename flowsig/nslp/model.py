@@ -218,6 +218,12 @@ class Fpr(Object, frozen=True):
         """Those of the route, and then its replicas."""
         return tuple([fpro.platform for fpro in self.all_fpros])
 
+    @property
+    def heads(self) -> tuple[Platform, ...]:
+        """The route's first platform, and then its replicas."""
+        first = self.fpros[0].platform
+        return first, *(each.fpro.platform for each in self.standbys if each.replaces == first.name)
+
     def position(self, platform: str) -> int | None:
         for index, fpro in enumerate(self.fpros):
             if fpro.platform.name == platform:

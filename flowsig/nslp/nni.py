@@ -285,9 +285,7 @@ class Record(Object, frozen=True):
         """Returns `heirs` as it is once this generation is held."""
         if generation is None or not generation.stages:
             return self.heirs
-        first = generation.fpr.fpros[0].platform.name
-        replicas = (e.fpro.platform.name for e in generation.fpr.standbys if e.replaces == first)
-        new = [each for each in (first, *replicas) if each != self.key.head]
+        new = [each.name for each in generation.fpr.heads if each.name != self.key.head]
         return (*(each for each in self.heirs if each not in new), *new)[-MAX_HEIRS:]
 
     def generation(self, stamp: int) -> Generation | None:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from flowsig.fpr.standby import heads_of
 from flowsig.middleboxes.bras import passwords
 from flowsig.nslp import uni
 from flowsig.nslp.model import ServiceKey
@@ -74,7 +73,7 @@ def _inherited(call: Call) -> ServiceKey | None:
         key = service.key
         if (key.tenant, key.service, key.flow) != (own.tenant, own.service, own.flow):
             continue
-        heads = heads_of(service.running) if service.running else ()
+        heads = service.running.heads if service.running else ()
         # A service that this platform heads by itself keeps its requests.
         others = [each for each in heads if each.name != own.head or not has_own]
         if isinstance(request, uni.SetupRequest):

@@ -7,7 +7,7 @@ dead cannot be told from one that is cut off, so then it takes an administrator'
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from flowsig.fpr.standby import heads_of, stages_of
+from flowsig.fpr.standby import stages_of
 from flowsig.nslp.model import Fpr, Platform
 from flowsig.nslp.nni import Record
 from signald.protocol.core.events import Repair
@@ -25,7 +25,7 @@ def routes(service: Service, fpr: Fpr) -> Iterator[Route]:
         yield [tuple(each.name for each in stage) for stage in generation.members]
     if running:
         yield [each.platforms for each in stages_of(running)]
-    staying = _names(heads_of(fpr)) & _names(heads_of(running) if running else ())
+    staying = _names(fpr.heads) & _names(running.heads if running else ())
     # Of a head that has missed a deletion, or its own removal, the route is not known.
     yield from ([(e,)] for e in sorted(_names(record.pending) - staying) if record.may_lead(e))
 

@@ -144,7 +144,7 @@ def _validation_error(head: HeadContext, service: Service, fpr: Fpr) -> str:
         validate(fpr)
     except InvalidFpr as error:
         return str(error)
-    heads = standby.heads_of(fpr)[: None if service.record.term else 1]
+    heads = fpr.heads[: None if service.record.term else 1]
     own = next((each for each in heads if each.name == head.me.name), None)
     if own is None:
         return f"the route's head is {heads[0].name}, but this platform's id is {head.me.name}"

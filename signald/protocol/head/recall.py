@@ -6,7 +6,6 @@ from functools import partial
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from flowsig.fpr.standby import heads_of
 from flowsig.nslp import codec
 from flowsig.nslp.model import Platform, ServiceKey
 from flowsig.nslp.nni import Recall, Recollection, Record
@@ -34,7 +33,7 @@ def answer(head: HeadContext, asker: Platform, question: Recall) -> None:
         if size > PAGE_BYTES:
             break
         record = services[key].record
-        heads = {each.name for held in record.generations for each in heads_of(held.fpr)}
+        heads = {each.name for held in record.generations for each in held.fpr.heads}
         # One that has left the route has no business with its rules and secrets.
         is_concerned = asker.name in (record.coordinator, *heads)
         page.append(record if is_concerned else replace(record, generations=()))
