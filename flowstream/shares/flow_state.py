@@ -61,9 +61,9 @@ def holding_of(share: InstalledShare, pins: Pins, folder: Path) -> Holding:
     me = next(each for each in stage if each.platform == share.platform)
     siblings = tuple(each for each in stage if each is not me)
     leases = {
-        folder / name: share.plan.modules[at].pm.name
+        folder / pin: share.plan.modules[at].pm.name
         for at in share.plan.chain.order
-        if (name := share.own_tables.get(alias(at, LEASE)))
+        if (pin := share.own_tables.get(alias(at, LEASE)))
     }
     return Holding(share.key, share.stamp, share.topology, me, siblings, stores, leases)
 
