@@ -6,6 +6,7 @@ active replicas are equal, so that routers spread their flows.
 """
 
 import logging
+import math
 import socket
 import threading
 import time
@@ -32,9 +33,9 @@ _FOR_EACH_SILENT = 10
 """A replica that missed an update hears no sibling, and must not outrank the one that has it."""
 _UNLESS_FIRST = 5
 """Of the active replicas, the first holds the floating addresses."""
-_JOINING_SECONDS = 0.6
-"""An active replica takes its flows so long before routers send it any. A router's choice then
-changes while that of the owners stands."""
+_ROUTES_AFTER = 0.5
+"""An active replica takes its flows so many seconds before routers send it any. A router's choice
+then changes while that of the owners stands."""
 _HANDOVER_SECONDS = 0.5
 """A replica that leaves the path resigns for so long, which is quicker than being outranked."""
 _ANNOUNCED_AFTER = (0.0, 0.1, 1.0)
@@ -89,7 +90,7 @@ class _End:
         self.fault = ""
         """Why it is cut off, if it is."""
         self.was_on_path, self.left_at = False, -_HANDOVER_SECONDS
-        self.off_path_at = -_JOINING_SECONDS
+        self.off_path_at = -math.inf
 
 
 class Ends:
@@ -357,7 +358,8 @@ def _role(end: _End, group: Group) -> _Role | None:
         priority = WAITING
     answers, route_priority = priority not in (GIVEN_UP, WAITING), priority
     if priority > WAITING and len(carriers) > 1:
-        route_priority = WAITING if now < end.off_path_at + _JOINING_SECONDS else priority
+        is_new = now < end.off_path_at + topology.joining_seconds + _ROUTES_AFTER
+        route_priority = WAITING if is_new else priority
         answers = topology.me == carriers[0]
         priority -= _UNLESS_FIRST * (not answers)
     if answers and silent:

@@ -17,7 +17,7 @@ from flowstream.maps.pins import Pins
 from flowstream.programs import layout
 from flowstream.programs.answers import probes
 from flowstream.replicas.paths import Flag, State, Topology
-from flowstream.replicas.sessions import Link, Session
+from flowstream.replicas.sessions import MISSES, Link, Session
 from flowstream.replicas.siblings import Siblings
 
 SLOW_HEARTBEAT = 0.3
@@ -29,6 +29,8 @@ LOADING_SECONDS = 0.5
 _LEAVING_SECONDS = 0.2
 """An active replica gets no new flows for so long before an update takes it out, so that the
 others have heard of all that it has."""
+_JOINING_SECONDS = 0.1
+"""A busy platform may hear of a change so much later than the heartbeats account for."""
 _USUAL_ROUND_TRIP = 0.001
 _NICENESS = -10
 
@@ -55,6 +57,8 @@ class Group:
         self.sessions: dict[bytes, Session] = {}
         self.holders: dict[int, Watched] = {}
         self.due = self.began = self.grown_at = time.monotonic()
+        self.beats_with_all = 0
+        """How many heartbeats have passed since it has heard of all platforms."""
         self.choices: dict[int, bytes] = {}
         self.siblings: Siblings | None = None
         self.leaving: dict[int, set[str]] = {}
@@ -218,8 +222,9 @@ class Links:
             self._publish(group, group.topology)
 
     def _add(self, share: Watched, earlier: Watched | None) -> Group:
-        topology = Topology(share.stages, share.platform) if share.stages else None
         heartbeat = share.heartbeat_ms / 1000 or SLOW_HEARTBEAT
+        joining = MISSES * heartbeat + _JOINING_SECONDS
+        topology = Topology(share.stages, share.platform, joining) if share.stages else None
         group = self._groups[share.topology] = Group(share.topology, heartbeat, topology)
         if topology:
             before = self._groups.get(earlier.topology) if earlier else None
@@ -316,9 +321,11 @@ class Links:
         for doubt in self.doubts:
             flags |= doubt(group)
         was_behind = topology.states[topology.me].flags & Flag.BEHIND
+        group.beats_with_all += all(each.version for each in topology.states.values())
         if topology.me in topology.carrying:
-            # Until it has heard of all, it may only think that it is on the path.
-            is_sure = all(each.version for each in topology.states.values())
+            # Until it has heard of all, it may only think that it is on the path. And the links of
+            # an earlier replica that has only just been loaded take some beats to come up.
+            is_sure = group.beats_with_all > (MISSES if topology.places[topology.me][1] else 0)
             is_behind = was_behind and not is_sure and now < group.began + ALONE_AFTER
             return flags & ~Flag.BEHIND | Flag.BEHIND * bool(is_behind)
         has_leader = any(not topology.states[e].flags & Flag.BEHIND for e in topology.siblings)

@@ -73,8 +73,13 @@ class State(NamedTuple):
 class Topology:
     """The replicas of a route, with what is known of each."""
 
-    def __init__(self, stages: Stages, me: str) -> None:
-        self.stages, self.me = stages, me
+    def __init__(self, stages: Stages, me: str, joining_seconds: float = 0.0) -> None:
+        """An active replica of an end gets no flows for its first `joining_seconds` on the path, so
+        that its siblings all look for them there by then.
+        """
+        self.stages, self.me, self.joining_seconds = stages, me, joining_seconds
+        self._joining: dict[str, float] = {}
+        self._has_chosen = False
         self.places = {
             each.platform: (position, rank)
             for position, stage in enumerate(stages)
@@ -168,16 +173,19 @@ class Topology:
         """Works out the path again. Returns whether it or a link has changed."""
         now = time.monotonic()
         stalled = {name for name, at in self._heard_at.items() if now > at + STALLED_AFTER}
-        judged = [each[1:] for each in self.states.values()], stalled
+        self._joining = {name: until for name, until in self._joining.items() if now < until}
+        judged = [each[1:] for each in self.states.values()], stalled, {*self._joining}
         if judged == self._judged:
             return False
-        self._judged = judged
         if first := self._first_whole_path(self._silent()) or self._first_whole_path():
             best = self._widened(first)
             # A stopped daemon cannot follow, and half a move would break connections.
             concerned = {name for stage in (*best, *self.path) for name in stage}
             if not (stalled & concerned and self._is_whole(self.path)):
+                new = {*best[0], *best[-1]}.difference(self.carrying) if self._has_chosen else ()
+                self._joining |= dict.fromkeys(new, now + self.joining_seconds)
                 self.path = best
+        self._judged, self._has_chosen = (*judged[:2], {*self._joining}), True
         return True
 
     def avoid(self, names: Collection[str]) -> None:
@@ -191,7 +199,8 @@ class Topology:
         linked = [each for each in names if self.is_linked(self.me, each)]
         # Off the path, it gets ready for the traffic that a failure would bring.
         used = [each for each in chosen if each in linked] or linked[:1] or chosen
-        used = [each for each in used if each not in self._avoided] or used
+        for unwanted in (self._avoided, self._joining):
+            used = [each for each in used if each not in unwanted] or used
         return bytes(names.index(each) for each in dealt(tuple(used)))
 
     def choice(self, step: int) -> bytes:

@@ -11,6 +11,7 @@ import pytest
 from flowsig.nslp.platform_api import Replica
 from flowstream.host.network import Endpoint
 from flowstream.replicas import paths, sessions
+from flowstream.replicas.links import Group, Links
 from flowstream.replicas.paths import Flag, State, Topology
 
 
@@ -118,3 +119,30 @@ def test_a_session_counts_misses_and_holds_a_flapping_link_down(clock):
         assert session.is_up and not session.is_steady
         clock.return_value += 0.2
         assert session.is_steady
+
+
+def test_a_new_standby_leaves_a_late_platform_the_time_to_bring_its_links_up(clock):
+    behind = dict.fromkeys(("b0", "b1"), Flag.BEHIND)
+    topology = told(Topology(stages(1, 2, 1), "b1"), down=[("a0", "b0")], flags=behind)
+    assert "b1" in topology.carrying
+    group, links = Group(2, 0.02, topology), mock.Mock(doubts=[])
+    flags = [Links._flags(links, group, topology) for _ in range(sessions.MISSES + 1)]
+    assert flags == [Flag.BEHIND] * sessions.MISSES + [0]
+
+
+def test_active_replicas_of_an_end_carry_only_while_they_reach_each_other(clock):
+    def carrying(**facts):
+        return told(Topology(stages(3, active=3), "a1"), **facts).carrying
+
+    assert carrying() == carrying(shaky=[("a0", "a1")]) == ("a0", "a1", "a2")
+    assert carrying(down=[("a1", "a0"), ("a2", "a0")]) == ("a1", "a2")
+    assert carrying(down=[("a0", "a2"), ("a1", "a2")]) == ("a0", "a1")
+
+
+def test_a_replica_that_joins_an_end_gets_flows_only_once_all_have_heard_of_it(clock):
+    topology = told(Topology(stages(3, active=3), "a0", 0.2), flags={"a2": Flag.BEHIND})
+    assert set(topology.ranks(0)) == {0, 1}
+    assert told(topology).carrying == ("a0", "a1", "a2")
+    assert set(topology.ranks(0)) == {0, 1} and not topology.choose()
+    clock.return_value += 0.3
+    assert topology.choose() and set(topology.ranks(0)) == {0, 1, 2}

@@ -22,6 +22,9 @@ from flowstream.programs.builder import StageBuilder
 from flowstream.programs.enums import Spreading
 from flowstream.programs.replicas import steering
 
+_RECENT_NS = 2 * 10**9
+"""During a change no older record counts, as a NAT's port may have gone to another replica."""
+
 
 def program(enter: Callable[[StageBuilder, Place, bool], None]) -> Builder:
     """`enter` starts the chain for a packet that stays here."""
@@ -56,11 +59,12 @@ def _find_owner(b: StageBuilder, interface: Place, target: Place, stays: Label) 
         b.set(sender.view(layout.MAC), b.read(layout.MAC, h.ETHERTYPE_AT // 2, stays))
         is_handed = any_of(siblings.known[at] == sender for at in range(layout.MEMBERS.count))
         with b.when(interface.is_egress != 0) as by_hash:
-            since = b.variable(U64, b.now(coarse=True))
-            b.goto(
-                by_hash, (interface.spreading != Spreading.BY_EXIT) & (siblings.settled <= since)
-            )
-            b.limit(since, siblings.settled)
+            now = b.now(coarse=True)
+            since = b.variable(U64, now - _RECENT_NS)
+            with b.when(siblings.settled <= now):
+                b.goto(by_hash, interface.spreading != Spreading.BY_EXIT)
+                # An older record may be of a flow that has moved away.
+                b.set(since, siblings.settled)
             steering.find_exit(b, since, stays)
             b.set(target, siblings.first)
             with b.when(is_handed):

@@ -143,6 +143,21 @@ def test_from_two_to_three_and_back_no_flow_breaks(lab, case):
 
 
 @pytest.mark.long
+def test_a_restart_and_a_drain_lose_no_packet(lab):
+    lab.run_on(TWO, PMS["nat"])
+    with Datagrams(lab) as flows:
+        with flows.opening():
+            for name in TWO:
+                lab.exec(name, "sigmgr", "restart")
+            eventually(lambda: "degraded" not in lab.shown(), PATIENCE)
+            lab.exec("right", "svcmgrd", "platform-drain", "right")
+            lab.await_spread(["left"])
+            lab.exec("right", "svcmgrd", "platform-undrain", "right")
+            lab.await_spread(TWO)
+        flows.use_all()
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("case", ["nat", "nat wan0", "firewall lan0"])
 def test_cutting_either_replica_breaks_no_connection(tmp_path, case):
     pms, *nics = case.split()
@@ -169,15 +184,36 @@ def _cut_in_turn(lab, nics):
         assert streams.alive() == 20
 
 
+def _assert_fragments_and_ip6_are_handed_over(pair):
+    server = pair.socket("server", socket.AF_INET6, socket.SOCK_DGRAM, timeout=PATIENCE)
+    server.bind(("::", PORT))
+    clients6 = [f"fd00:18::1:{each}" for each in range(16)]
+    for each in clients6:
+        pair.exec("client", "ip", "address", "add", each, "dev", "eth0", "nodad")
+    ways = (socket.AF_INET, CLIENTS[:16], SERVER), (socket.AF_INET6, clients6, SERVER6)
+    for family, clients, target in ways:
+        before = pair.counted("right")
+        for each in clients:
+            near = pair.socket("client", family, socket.SOCK_DGRAM, timeout=PATIENCE)
+            near.bind((each, 0))
+            near.sendto(bytes(4000), (target, PORT))
+            server.sendto(*server.recvfrom(5000))
+            assert len(near.recv(5000)) == 4000
+        now = pair.counted("right")
+        there, back = (now[way] - before[way] for way in ("forwarded", "returned"))
+        assert 0 < there == back < 3 * len(clients)
+
+
 @pytest.mark.long
-def test_one_of_an_active_pair_holds_the_floating_addresses(tmp_path):
+@pytest.mark.parametrize("xdp_nics", ["", "lan0 wan0"])
+def test_one_of_an_active_pair_holds_the_floating_addresses(tmp_path, xdp_nics):
     text = PAIR.partition("[pm.")[0].replace("standby-for", "beside") + WALL
-    with Active(tmp_path, text) as pair:
+    with Active(tmp_path, text, f"--set=flowstream.xdp-nics={xdp_nics}") as pair:
         pair.apply()
         pair.await_carrying(TWO)
         pair.await_pair("left")
-        pair.exec("server", "ip", "route", "replace", "198.18.0.0/20", "via", "10.10.1.1")
         assert_spread(pair, TWO, len(CLIENTS))
+        _assert_fragments_and_ip6_are_handed_over(pair)
         connections = pair.connect(SERVER), pair.connect(SERVER6)
         pair.cut("left")
         pair.await_holders(right=INSIDE | OUTSIDE)

@@ -131,7 +131,7 @@ class Datagrams(contextlib.ExitStack):
         finally:
             ends.set()
             thread.join()
-        assert not failures
+            assert not failures
 
 
 @pytest.mark.long
