@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 
-from flowsig.fpr.standby import stages_of
+from flowsig.fpr.standby import stages_of, variants
 from flowsig.nslp import codec, nni
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Generation, ServiceKey, rank
@@ -111,7 +111,8 @@ class ReplicaSchedule(schedules.Schedule):
 
     def storm(self):
         random = self.random
-        if self.family is FAMILIES[3] and random.random() < 0.4:
+        self.has_late_replica = self.family is FAMILIES[3] and random.random() < 0.4
+        if self.has_late_replica:
             late = random.choice(NAMES)
             self.replicating.remove(late)
             self.later(random.uniform(0, STORM_SECONDS), self.replicating.add, late)
@@ -338,6 +339,10 @@ class ReplicaSchedule(schedules.Schedule):
                 allowed.append(each.effect)
             elif each.outcome is not Outcome.REFUSED and self.survives(each):
                 allowed = [each.effect]
+        if self.has_late_replica:
+            # Until all can load replicas, the head fails over by an update of its own.
+            for _ in range(2):
+                allowed += [moved for each in allowed if each for moved in variants(each)]
         return allowed
 
     def check_discards(self):

@@ -123,6 +123,10 @@ def test_rare_schedules_with_replicas(monkeypatch, seed, fault, finding):
         replica_schedules.run(seed)
 
 
+def test_a_head_may_fail_over_by_an_update_while_a_replica_cannot_be_loaded():
+    assert replica_schedules.run(21031).has_late_replica
+
+
 def but_deletions(record, term, discards=terms.discards):
     return tuple(each for each in discards(record, term) if not each.is_deletion)
 
