@@ -33,13 +33,16 @@ class Probes:
             for link in reports.links
         }
         down = {hop for hop, is_up in states.items() if not is_up}
-        self._silent |= {hop: (self._silent.get(hop, (now,))[0], now) for hop in down}
+        # One end alone may be left with a share that the other has dropped, or not loaded yet.
+        pairs = {hop[::2] for hop in down}
+        silent = {hop for hop in down if hop[::-2] in pairs}
+        self._silent |= {hop: (self._silent.get(hop, (now,))[0], now) for hop in silent}
         # A lost platform is to blame for its links, and gets them back when it returns.
         self._silent = {
             hop: (first, last)
             for hop, (first, last) in self._silent.items()
             if hop[0] not in lost and hop[2] not in lost and not states.get(hop)
-            if hop in down or (hop in self.dead_links and now < last + AVOIDED_SECONDS)
+            if hop in silent or (hop in self.dead_links and now < last + AVOIDED_SECONDS)
         }
         dead = (
             hop for hop, (first, last) in self._silent.items() if last > first + self._dead_after

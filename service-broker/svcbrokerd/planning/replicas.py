@@ -62,21 +62,16 @@ def _wanted(segment: Segment) -> str:
 def obstacle(problem: Problem, segment: Segment) -> Infeasible:
     """Finds the constraint that fails for replicas, where a route without any would fit."""
     whose = f"with {_wanted(segment)}" if segment.replicas > 1 else "from all replicas of its ends"
-    relaxed = replace(problem, most_delay=_ENDLESS)
-    if problem.most_delay < _ENDLESS and (walk := staging.best_walk(relaxed)):
+    slow = replace(problem, most_delay=_ENDLESS)
+    narrow, roomy = replace(slow, bandwidth=0.0), copy.copy(problem.graph)
+    roomy.free = [_ENDLESS] * len(roomy.free)
+    if not staging.best_walk(replace(narrow, graph=roomy)):
+        rule = "each needs one NIC linked to all of the stage before, and one to all of the next"
+        return Infeasible("replicas", f"there is no route {whose}: {rule}")
+    if problem.most_delay < _ENDLESS and (walk := staging.best_walk(slow)):
         cause = f"a route {whose} takes {walk.delay:g} ms, more than {problem.most_delay:g}"
         return Infeasible("delay", cause)
-    relaxed = replace(relaxed, bandwidth=0.0)
-    if staging.best_walk(relaxed):
+    if staging.best_walk(narrow):
         cause = f"no route {whose} has {problem.bandwidth:g} Mbit/s free on every link"
         return Infeasible("bandwidth", cause)
-    roomy = copy.copy(problem.graph)
-    roomy.free = [_ENDLESS] * len(roomy.free)
-    if staging.best_walk(replace(relaxed, graph=roomy)):
-        return Infeasible(
-            "capacity", f"no route {whose} has room for the whole load on each replica"
-        )
-    rule = (
-        "each needs one NIC that is linked to all of the stage before, and one to all of the next"
-    )
-    return Infeasible("replicas", f"there is no route {whose}: {rule}")
+    return Infeasible("capacity", f"no route {whose} has room for the whole load on each replica")

@@ -19,7 +19,11 @@ from svcbrokerd.planning.problem import Problem, Walk
 _FAR = float("inf")
 _MAX_GROUPS = 36
 """The most stages of one size that are tried after another, by one choice of its egresses."""
-_MAX_STATES, _LABELS = 1500, 4
+_LABELS = 2
+_EFFORT = 20_000
+"""The most links that a search looks at, since the broker hears nobody meanwhile."""
+_GREED = 2
+"""The way ahead counts so many times for each replica, so that a plan comes before a better one."""
 _CHANGE = 1e3
 """What a new platform or a moved PM costs a running service: more than any load or delay."""
 _NEW_RANK = 10 * MAX_REPLICAS
@@ -84,13 +88,14 @@ class _Search:
         )
         rest = accumulate(reversed(problem.demands), initial=0.0)
         self._unplaced = [cheapest * each for each in rest][::-1]
+        self._effort = _EFFORT
         self._meshes: dict[tuple[int, ...], list[list[_Column]]] = {}
 
     def run(self) -> Walk | None:
         problem, order = self._problem, count()
-        heap = [(0.0, next(order), each) for each in self._heads()]
+        heap = [(0.0, (0, next(order)), each) for each in self._heads()]
         reached: dict[tuple[object, ...], int] = {}
-        while heap and len(reached) < _MAX_STATES:
+        while heap and self._effort > 0:
             state = heapq.heappop(heap)[2]
             placed = len(state.walk.places)
             if state.is_tail and placed == len(problem.demands):
@@ -101,9 +106,11 @@ class _Search:
                 continue
             for each in (*self._with_pm(state), *self._onward(state)):
                 way = 0.0 if each.is_tail else min(self._to_exit[at] for at in each.stage)
-                hope = each.cost + way + self._unplaced[len(each.walk.places)]
-                heapq.heappush(heap, (hope, next(order), each))
-        return None
+                ahead = way + self._unplaced[len(each.walk.places)]
+                hope = each.cost + _GREED * problem.replicas * ahead
+                heapq.heappush(heap, (hope, (-len(each.walk.places), next(order)), each))
+        done = (e for e in heap if e[2].is_tail and len(e[2].walk.places) == len(problem.demands))
+        return best[2].walk if (best := min(done, default=None)) else None
 
     def _heads(self) -> Iterator[_State]:
         problem = self._problem
@@ -151,7 +158,7 @@ class _Search:
             return
         # The last way out must not be used up on the way.
         kept_free = {e.platform for e in self._exits[0].stage} if len(self._exits) == 1 else ()
-        for columns in self._columns(state.stage):
+        for columns in takewhile(lambda _: self._effort > 0, self._columns(state.stage)):
             fresh = [each for each in columns if each[0].target not in state.seen]
             for exit in self._exits:
                 ways = ([e for e in fresh if e[0].target == at.platform] for at in exit.stage)
@@ -168,6 +175,7 @@ class _Search:
     def _step(self, state: _State, group: Sequence[_Column], missing: int) -> Iterator[_State]:
         stage = tuple(each[0].target for each in group)
         mesh = tuple(link for row in zip(*group, strict=True) for link in row)
+        self._effort -= len(mesh)
         walk = state.walk
         walk = walk._replace(links=(*walk.links, mesh[0]), meshes=(*walk.meshes, mesh))
         if len(set(stage)) == len(stage) and walk.delay <= self._problem.most_delay + 1e-9:
@@ -198,6 +206,7 @@ class _Search:
         problem, graph = self._problem, self._graph
         ways: dict[tuple[int, str], list[list[Link]]] = {}
         for rank, at in enumerate(stage):
+            self._effort -= len(graph.links[at])
             for link in filter(problem.has_capacity, graph.links[at]):
                 if (
                     graph.free[link.target] >= problem.forwarding

@@ -37,7 +37,7 @@ def domain(*lans, floats=False, slow=(), narrow=(), **capacities):
     for name in sorted(set("".join(lans))):
         nics = []
         for number, lan in ((at, each) for at, each in enumerate(lans) if name in each):
-            address = f"10.0.{number}.{ord(name)}"
+            address = f"10.0.{number}.{ord(name) % 254 + 1}"
             if prefix := {0: SOURCE, len(lans) - 1: DESTINATION}.get(number):
                 floating = (f"10.0.{number}.1",) * floats
                 nics.append(Attachment(f"n{number}", address, (prefix,), floating=floating))
@@ -45,7 +45,7 @@ def domain(*lans, floats=False, slow=(), narrow=(), **capacities):
                 figures = 9 if name in slow else 1, 50 if name in narrow else 10_000
                 near = tuple(Adjacency(each, *figures) for each in lan if each != name)
                 nics.append(Attachment(f"n{number}", address, neighbours=near))
-        platform = Platform(name, f"192.0.2.{ord(name)}", 50002)
+        platform = Platform(name, f"192.0.2.{ord(name) % 254 + 1}", 50002)
         ports = ((10_000 + 100 * (name == "z"), 20_000),)
         capacity = capacities.get(name, 9e9)
         platforms[name] = Registration(platform, tuple(nics), capacity, claim_ports=ports)
@@ -118,6 +118,21 @@ def test_an_intent_that_cannot_get_its_replicas_names_the_constraint(
     with pytest.raises(Infeasible, match=words) as caught:
         solved(view, **changes)
     assert caught.value.constraint == constraint
+
+
+def test_a_large_switch_has_plans_and_true_refusals():
+    lan = "".join(chr(0x100 + each) for each in range(60))
+    chain = tuple(replace(WALL, name=f"w{each}", cycles=300_000) for each in range(6))
+    solution, _ = solved(domain("a", "a" + lan, lan + "y", "y"), chain=chain, replicas=3)
+    assert [len(each.stage) for each in solution.part.route] == [1, 3, 3, 3, 1]
+    full = domain("a", "a" + lan, lan + "y", "y", **dict.fromkeys(lan[1:], 1e9))
+    for view, constraint in (
+        (full, "capacity"),
+        (domain("a", "a" + lan, lan[0] + "y", "y"), "replicas"),
+    ):
+        with pytest.raises(Infeasible) as caught:
+            solved(view)
+        assert caught.value.constraint == constraint
 
 
 def test_a_plan_is_found_where_one_exists_and_is_sound():
@@ -215,11 +230,12 @@ def test_a_drain_and_another_number_keep_the_replicas_that_they_can():
 
 def test_a_dead_link_is_left_and_then_avoided_for_a_while():
     running = Running(domain(*PLAIN))
+    running.probes(9, b=[("n1", "a", False)])
     running.probes(2, a=[("n1", "b", False), ("n1", "c", True)])
     assert not running.registry.probes.dead_links
     running.probes(2)
     assert running.replan(mends=True) == ["a", "cd", "y"]
-    running.probes(4, a=[("n1", "c", False), ("n1", "d", True)])
+    running.probes(4, a=[("n1", "c", False), ("n1", "d", True)], b=[], c=[("n1", "a", False)])
     with pytest.raises(Infeasible, match="no other platform"):
         running.replan(mends=True)
     running.probes(AVOIDED_SECONDS)
@@ -228,7 +244,9 @@ def test_a_dead_link_is_left_and_then_avoided_for_a_while():
 
 def test_an_end_that_is_cut_off_does_not_take_the_next_stage_with_it():
     running = Running(domain(*FLOATING, floats=True))
-    running.probes(4, e=[("n1", "b", False), ("n1", "c", False)])
+    back = [("n1", "e", False)]
+    running.probes(4, e=[("n1", "b", False), ("n1", "c", False)], b=back, c=back)
+    assert len(running.registry.probes.dead_links) == 4
     with pytest.raises(Infeasible, match="no other platform"):
         running.replan(mends=True)
     running.registry.lost |= {"b", "y"}
