@@ -104,6 +104,8 @@ class Share(msgspec.Struct, frozen=True):
     wire: bool = False
     """The head's ingress is a bump in the wire, so whole frames travel, unchanged."""
     by_admin: bool = False
+    may_float: bool = False
+    """It is confined like a tenant's, but a broker has chosen its floating addresses."""
     prefixes: tuple[str, ...] | None = None
     """The tenant's. What leaves the last PM with another source is dropped. None: no limit."""
     claims: tuple[Claim, ...] = ()

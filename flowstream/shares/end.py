@@ -66,7 +66,7 @@ def end_of(share: Share, plan: Plan, claims: Sequence[Claim]) -> EndShare | None
         return None
     if share.wire:
         raise Refusal("the ends of a wire can have no replicas, since two wires would make a loop")
-    if (actions or announcing) and not share.by_admin:
+    if (announcing or (actions and not share.may_float)) and not share.by_admin:
         raise Refusal("only an administrator's service may have `floating` or `announce`")
     outer, routers, routes = [], [], list[Announced]()
     for interface in plan.interfaces:

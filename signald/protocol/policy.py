@@ -164,7 +164,9 @@ class Policy:
         the FPR.
         """
         if share.by_admin:
-            return share if share.prefixes is None else replace(share, by_admin=False)
+            if share.prefixes is None:
+                return share
+            return replace(share, by_admin=False, may_float=True)
         tenant = self.settings.tenants.get(share.key.tenant)
         return replace(share, prefixes=tenant.prefixes if tenant else ())
 

@@ -85,7 +85,7 @@ def shared(tmp_path_factory):
     file.write_text(TOPOLOGY)
     sizes = {"a1": 1e9, "a2": 90e9, "a3": 60e9, "a4": 30e9, "a5": 1e9}
     options = (f"{name}:broker.capacity={size:.0f}" for name, size in sizes.items())
-    with domain(file, *options, "alpha-broker:tenant acme.prefixes=198.18.0.0/24") as lab:
+    with domain(file, *options) as lab:
         yield lab
 
 
@@ -204,6 +204,19 @@ def test_a_drain_without_a_spare_leaves_the_traffic_to_the_replicas(lab):
 
 
 @pytest.mark.long
+def test_a_drain_empties_a_stopped_platform(lab):
+    lab.do(api.Send(OFFICE))
+    lab.await_rest()
+    lab.exec("a2", "sigmgr", "stop")
+    try:
+        lab.await_state("degraded", "still forwards")
+        lab.do(api.Drain("a2"))
+        assert lab.stages()[1] == ["a3"] and connect(lab, SERVER, 8000, wait=LONG)
+    finally:
+        lab.exec("a2", "sigmgr", "start")
+
+
+@pytest.mark.long
 def test_a_broker_without_its_store_takes_the_replicas_back(lab):
     wanted = replace(OFFICE, replicas=2)
     lab.do(api.Send(wanted))
@@ -222,7 +235,15 @@ def test_a_broker_without_its_store_takes_the_replicas_back(lab):
 def test_the_example_outlives_a_host_of_each_stage(tmp_path):
     file = tmp_path / "office.toml"
     file.write_text("heartbeat = '100ms'\n" + (EXAMPLES / "broker-replicas.toml").read_text())
-    with domain(EXAMPLES / "redundant-domain.toml") as lab:
+    tenant = "alpha-broker:tenant acme.prefixes=198.18.0.0/24"
+    with domain(EXAMPLES / "redundant-domain.toml", tenant) as lab:
+        own = Intent("own", "acme", CLIENT, SERVER, (WantedPm("nat", "NAT"),), heartbeat_ms=100)
+        reply = lab.ask(api.Send(own), lab.settings(folder=lab.tenant_folder("acme")))
+        assert reply.ok, reply
+        assert [len(each) for each in lab.stages()] == [2, 1, 2]
+        eventually(lambda: connect(lab, SERVER, 81, wait=1), LONG)
+        lab.do(api.Delete("own", "acme"))
+
         lines = f"apply {file}", f"plan {file}", "export office", f"export {file}"
         _, planned, running, written = svcmgrd(lab, text="\n".join(lines))
         assert not planned["differences"] and running["text"] == written["text"]
