@@ -12,9 +12,11 @@ PROTOCOLS: dict[str, tuple[int, ...]] = {
     "dccp": (DCCP,),
     "gre": (47,),
     "esp": (50,),
+    "ah": (51,),
     "icmp6": (ICMP6,),
     "icmpv6": (ICMP6,),
     "ospf": (89,),
+    "pim": (103,),
     "vrrp": (112,),
     "sctp": (SCTP,),
     "udplite": (UDPLITE,),
@@ -70,6 +72,8 @@ PORTS = {
 
 TCP_FLAGS = {"fin": 1, "syn": 2, "rst": 4, "psh": 8, "ack": 16, "urg": 32}
 
+ETHER_TYPES = {"ip": 0x0800, "arp": 0x0806, "rarp": 0x8035, "ip6": 0x86DD}
+
 ICMP_TYPES = {
     "echo-reply": 0,
     "unreachable": 3,
@@ -101,3 +105,30 @@ ICMP6_TYPES = {
     "neighboradvert": 136,
     "redirect": 137,
 }
+
+IN_RELATIONS = {
+    **dict.fromkeys(("icmptype", "icmp6type"), 0),
+    **dict.fromkeys(("icmpcode", "icmp6code"), 1),
+    "tcpflags": 13,
+    **{f"tcp-{name}": bit for name, bit in TCP_FLAGS.items()},
+    "tcp-push": 8,
+    "tcp-ece": 64,
+    "tcp-cwr": 128,
+    **{f"icmp-{name.replace('-', '')}": number for name, number in ICMP_TYPES.items()},
+    "icmp-unreach": 3,
+    "icmp-timxceed": 11,
+    "icmp-paramprob": 12,
+    "icmp-tstamp": 13,
+    "icmp-tstampreply": 14,
+    "icmp-ireq": 15,
+    "icmp-ireqreply": 16,
+    "icmp-maskreply": 18,
+    **{f"icmp6-{name.replace('-', '')}": number for name, number in ICMP6_TYPES.items()},
+    "icmp6-destinationunreach": 1,
+    "icmp6-packettoobig": 2,
+    "icmp6-multicastlistenerquery": 130,
+    "icmp6-multicastlistenerreportv1": 131,
+    "icmp6-multicastlistenerdone": 132,
+    "icmp6-multicastlistenerreportv2": 143,
+}
+"""tcpdump's names for offsets and values, as in `icmp[icmptype] == icmp-echo`."""

@@ -3,8 +3,10 @@
 pattern     = alternative ["?" pattern ":" pattern]
 alternative = term {("or" | "||") term}
 term        = factor {["and" | "&&"] factor}
-factor      = ("not" | "!") factor | "(" pattern ")" | "true" | "false" | test
+factor      = ("not" | "!") factor | "(" pattern ")" | "true" | "false" | test | tcpdump's
 test        = {qualifier} ["[" offset "]"] ["&" mask] [operator] [value]
+
+The tests that only tcpdump has are in `frames` and `relations`.
 """
 
 import re
@@ -12,9 +14,10 @@ from collections.abc import Callable
 from functools import lru_cache, wraps
 from typing import TypeVar
 
-from flowsig.pattern import literals, names
+from flowsig.pattern import frames, literals, names, relations
 from flowsig.pattern.literals import Address
 from flowsig.pattern.primitive import BOTH, EITHER, KINDS, NUMERIC, Primitive
+from flowsig.pattern.relations import MAX_OFFSET
 from flowsig.pattern.tree import (
     Bytes,
     Const,
@@ -32,19 +35,23 @@ from flowsig.text import quoted, suggestion
 MAX_DEPTH = 32
 MAX_CONDITION_TESTS = 1000
 """The limit for all `?:` conditions together. Each is used twice, so nesting doubles the tree."""
-MAX_OFFSET = 1500
 
-_WORD = re.compile(r"[a-z0-9_./:@-]+|&&|\|\||[<>!=]=|\S")
+_WORD = re.compile(r"\\?([a-z0-9_./:@-]+|&&|\|\||[<>!=]=|\S)")
+"""tcpdump needs a backslash in `proto \\tcp`. Here it means nothing."""
+_SHORT_NET = re.compile(r"\d{1,3}(\.\d{1,3}){0,2}")
+_HOST_NAME = re.compile(r"[a-z][\w.-]*")
 _COMMENT = re.compile(r"(?:#|//)[^\n]*|/\*.*?(?:\*/|(\Z))", re.DOTALL)
 _OCTAL = re.compile(r"(?<![\w.:/-])0[0-7]{1,12}(?![\w.:/-])")
 _SPELLINGS = {"&&": "and", "||": "or", "!": "not", "=": "==", "dest": "dst"}
+_SPELLINGS |= {"portrange": "port", "protochain": "proto"}
 _END = ""
 _ENDS_TERM = frozenset({_END, "or", ")", "?", ":"})
 _CONSTANTS = {"true": True, "all": True, "any": True, "-": True, "false": False, "none": False}
 _FAMILIES = {"ip": 0, "ip4": 4, "ipv4": 4, "ip6": 6, "ipv6": 6}
 _OPERATORS = {operator.value: operator for operator in Operator}
 _QUALIFIERS = frozenset({"src", "dst", "ether", *_FAMILIES, *names.PROTOCOLS, *KINDS})
-_SYNTAX = frozenset({"and", "not", "(", *_ENDS_TERM, *_CONSTANTS, *_QUALIFIERS})
+_SYNTAX = frozenset({"and", "not", "(", *_ENDS_TERM, *_CONSTANTS, *_QUALIFIERS, *frames.WORDS})
+_MAY_BE_TCPDUMPS = frozenset({"[", "ether", *frames.WORDS})
 _VALUE_NAMES = frozenset({*names.PORTS, *names.TCP_FLAGS, *names.ICMP_TYPES, *names.ICMP6_TYPES})
 _QUOTES = "\"'\u2018\u2019\u201c\u201d\u201e"
 
@@ -92,6 +99,7 @@ class Parser:
         words = [_SPELLINGS.get(word, word) for word in found]
         self.words = [*words, _END, _END, _END]  # room to look ahead
         self.at = 0
+        self._is_plain = _MAY_BE_TCPDUMPS.isdisjoint(words)
         self.previous = Primitive()
         self.condition_tests = 0
 
@@ -137,7 +145,9 @@ class Parser:
         while self._accept("not"):
             inverse = not inverse
         word = self.words[self.at]
-        if self._accept("("):
+        if not self._is_plain and (found := self._of_tcpdump()):
+            (factor, self.at), self.previous = found, Primitive()
+        elif self._accept("("):
             factor = self._pattern(depth + 1)
             if not self._accept(")"):
                 raise PatternError("a ')' is missing")
@@ -147,6 +157,9 @@ class Parser:
         else:
             factor = self._test()
         return negated(factor) if inverse else factor
+
+    def _of_tcpdump(self) -> tuple[Pattern, int] | None:
+        return frames.test_at(self.words, self.at) or relations.relation_at(self.words, self.at)
 
     def _test(self) -> Pattern:
         start = self.at
@@ -162,6 +175,8 @@ class Parser:
         self._value(test, self.previous if is_bare else Primitive())
         if self.at == start:
             raise self._unexpected()
+        if self.words[start : self.at] == ["ip"]:
+            test.family = 4
         pattern = test.meaning()
         self.previous = test
         return negated(pattern) if inverse else pattern
@@ -253,6 +268,11 @@ class Parser:
                 test.value = protocols[0]
                 self.at += 1
             return
+        is_net = (test.kind or previous.kind) == "net" and test.mask is None
+        if is_net and _SHORT_NET.fullmatch(word) and self.words[self.at + 1] != "mask":
+            word = f"{word}/{8 * len(word.split('.'))}"
+        if test.kind == "host" and _HOST_NAME.fullmatch(word) and not literals.address(word):
+            raise PatternError(f"{quoted(word)} is no address, and names are not looked up")
         if word in _VALUE_NAMES:
             test.value = self._named(test, previous, word)
         elif (number := literals.number(word)) is not None:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from flowsig.pattern.parser import Parser
+from flowsig.pattern.parser import Parser, parse
 from flowsig.pattern.satisfying import is_satisfiable
 from flowsig.pattern.tree import (
     And,
@@ -27,7 +27,7 @@ from flowsig.pattern.tree import (
 from flowsig.text import quoted
 
 _NUMBER = re.compile(r"\b[0-9a-f]{1,4}(?=:)|(?<=:)[0-9a-f]{1,4}\b|\b\d+", re.I)
-_BY_VALUE = re.compile(r"proto|vers|[<>=&\[]", re.I)
+_BY_VALUE = re.compile(r"proto|vers|less|greater|[<>=&\[]", re.I)
 """Finds the tests whose number alone decides whether they can match."""
 _MAX_READING = 300
 _MAX_FORM, _MAX_FORMS = 512, 1024
@@ -70,6 +70,15 @@ def first_pitfall(rules: Iterable[tuple[str, str]]) -> Iterator[str]:
         if cause := pitfall(text):
             yield f"{place} ({quoted(text)}): {cause}"
             return
+
+
+def is_only_arp(text: str) -> bool:
+    """Whether the pattern can be read, and matches ARP and nothing else."""
+    try:
+        found = parse(text)
+    except PatternError:
+        return False
+    return is_satisfiable(found) and not is_satisfiable(And((found, negated(parse("arp")))))
 
 
 class _Reader(Parser):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from flowsig.pattern.parser import cached, parse_uncached, without_comments
-from flowsig.pattern.pitfalls import first_pitfall
+from flowsig.pattern.pitfalls import first_pitfall, is_only_arp
 from flowsig.pattern.tree import Const, Pattern, PatternError
 from flowsig.text import quoted, suggestion
 
@@ -63,10 +63,14 @@ def parse_rules(text: str) -> RuleList:
 def rule_pitfalls(text: str) -> Iterator[str]:
     """The first rule that does not mean what it seems to, if there is one."""
     has_lines = "\n" in text.strip()
-    return first_pitfall(
-        (f"line {line}" if has_lines else f"rule {number}", _parted(source)[1])
+    rules = [
+        (f"line {line}" if has_lines else f"rule {number}", *_parted(source))
         for number, (line, source) in enumerate(_split(text), 1)
-    )
+    ]
+    for place, first, body in rules:
+        if "arp" in body.lower() and not _VERDICTS.get(first) and is_only_arp(body):
+            return iter([f"{place} ({quoted(body)}): ARP always passes a firewall"])
+    return first_pitfall((place, body) for place, _, body in rules)
 
 
 def _parted(source: str) -> tuple[str, str]:

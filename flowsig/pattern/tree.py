@@ -34,6 +34,10 @@ class Field(Enum):
     FRAGMENT = "1 in any fragment, the first too; else 0", 1
     SRC_ETHER = "Ethernet source", 48
     DST_ETHER = "Ethernet destination", 48
+    ETHER_TYPE = "the two bytes after the Ethernet addresses", 16
+
+
+ETHER_OFFSETS = {Field.DST_ETHER: 0, Field.SRC_ETHER: 6, Field.ETHER_TYPE: 12}
 
 
 class Header(StrEnum):
@@ -151,7 +155,7 @@ _PAIRS = (
     (Field.SRC_PORT, Field.DST_PORT),
     (Field.SRC_ETHER, Field.DST_ETHER),
 )
-_OPPOSITE: dict[Field | Bytes, Field] = {
+OPPOSITE: dict[Field | Bytes, Field] = {
     one: other for pair in _PAIRS for one, other in (pair, pair[::-1])
 }
 
@@ -163,6 +167,6 @@ def swapped(pattern: Pattern) -> Pattern:
             return type(pattern)(tuple(map(swapped, terms)))
         case Not(term):
             return Not(swapped(term))
-        case Compare(field, mask, operator, value) if field in _OPPOSITE:
-            return Compare(_OPPOSITE[field], mask, operator, value)
+        case Compare(field, mask, operator, value) if field in OPPOSITE:
+            return Compare(OPPOSITE[field], mask, operator, value)
     return pattern

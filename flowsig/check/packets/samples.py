@@ -8,6 +8,7 @@ from flowsig.check.packets.fields import fields_in, headers_of
 from flowsig.compiler.interpreter import OPERATORS
 from flowsig.pattern import And, Bytes, Compare, Const, Field, Header, Not, Or, Pattern
 from flowsig.pattern.names import ICMP, ICMP6, TCP, UDP
+from flowsig.pattern.tree import ETHER_OFFSETS
 from flowsig.pm.classify import inline
 from flowsig.pm.module import Arrival, Context, Module
 from flowsig.symbolic.concrete import ConcreteExecutor, ConcretePacket, parsed
@@ -19,7 +20,6 @@ _NAMES = {
     6: {Field.SRC6: "src", Field.DST6: "dst"},
 }
 _IN_BOTH = {Field.SRC_PORT: "sport", Field.DST_PORT: "dport", Field.TTL: "ttl"}
-_ETHER_AT = {Field.DST_ETHER: 0, Field.SRC_ETHER: 6}
 _DESTINATIONS = (Field.DST4, Field.DST6, Field.DST_PORT)
 
 _Tests = tuple[tuple[Compare, bool], ...]
@@ -132,8 +132,8 @@ def _fitted(tests: _Tests, is_return: bool) -> bytes:
         if isinstance(field, Bytes):
             start = at.network_at if field.header is Header.NETWORK else at.transport_at
             start += field.offset
-        elif field in _ETHER_AT:
-            start = _ETHER_AT[field]
+        elif field in ETHER_OFFSETS:
+            start = ETHER_OFFSETS[field]
         else:
             continue
         place = slice(start, start + field.bits // 8)

@@ -16,6 +16,7 @@ from flowsig.compiler.ir.values import (
     any_of,
 )
 from flowsig.pattern import And, Bytes, Compare, Const, Field, Header, Not, Operator, Or, Pattern
+from flowsig.pattern.tree import ETHER_OFFSETS
 from flowsig.pm.packet.parse import ALWAYS_KEPT
 
 _WORD = 2**64 - 1
@@ -35,7 +36,6 @@ _ADDRESSES = {
     Field.DST6: "destination",
 }
 _PORTS = {Field.SRC_PORT: "source", Field.DST_PORT: "destination"}
-_ETHER_OFFSETS = {Field.DST_ETHER: 0, Field.SRC_ETHER: 6}
 
 
 def condition(b: Builder, flow: Place, pattern: Pattern) -> Condition:
@@ -75,8 +75,8 @@ class _Matcher:
                 for half, shift in ((address.low, 0), (address.high, 64))
                 if test.mask >> shift & _WORD
             )
-        if field in _ETHER_OFFSETS:
-            return _compared(self._fetch(field, _ETHER_OFFSETS[field], ALWAYS), test)
+        if field in ETHER_OFFSETS:
+            return _compared(self._fetch(field, ETHER_OFFSETS[field], ALWAYS), test)
         compared = _compared(getattr(flow, _PLAIN[field]), test)
         # In a frame that is not IP, these fields are all zero.
         rules_out_zero = test.operator is Operator.EQ and test.value

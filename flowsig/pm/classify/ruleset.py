@@ -9,7 +9,7 @@ from flowsig.compiler.ir.statements import FirstMatch, Label, Read
 from flowsig.compiler.ir.types import U8, U16, U32, U64, Array, Layout, Table
 from flowsig.compiler.ir.values import ALWAYS, Condition, Operand, Place, Value, all_of
 from flowsig.pattern import Bytes, Field, Header, Pattern, swapped
-from flowsig.pattern.tree import And, Not, Or, size
+from flowsig.pattern.tree import ETHER_OFFSETS, OPPOSITE, And, Not, Or, size
 from flowsig.pm.classify import inline
 from flowsig.pm.classify import terms as t
 from flowsig.pm.classify.tuple_space import MAX_GROUPS, MULTIPLIERS, RuleIndex
@@ -282,7 +282,7 @@ def _read_field(
             b.set(word, getattr(flow, _PLAIN[field]) | t.PRESENT)
         return
     else:
-        at = 6 if (field is Field.SRC_ETHER) != is_swapped else 0
+        at = ETHER_OFFSETS[OPPOSITE.get(field, field) if is_swapped else field]
     b.goto(done, ~is_there)
     b.emit(Read(raw, at, raw.type_.size, done))
     take(raw)
