@@ -67,6 +67,8 @@ class Element(ElementBase):
     ignored: ClassVar[str] = ""
     """Click's keywords that are accepted, but have no effect here."""
     takes_rest: ClassVar[bool] = False
+    remark: ClassVar[str] = ""
+    """What its user should know, where it does less than in Click."""
     rank: ClassVar[int] = 1
     """Elements of a lower rank are configured first, so that others can refer to them."""
 

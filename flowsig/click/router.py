@@ -14,7 +14,8 @@ from flowsig.pm.module import PmError
 _FAMILIES = (
     "devices sources information basic switches counters printing classifiers ethernet.frames "
     "ethernet.arp ethernet.ndp ip.checks ip.ipv4 ip.encapsulation ip.fragments ip.icmp ip.ipv6 "
-    "ip.routes rewriter.elements rewriter.ftp queues rewriter.seq_randomizer"
+    "ip.routes rewriter.elements rewriter.ftp queues rewriter.seq_randomizer "
+    "scripts aggregates ethernet.switch"
 )
 
 

@@ -51,6 +51,7 @@ class Click(Module):
             table for each in elements for table in each.persistent_tables
         )
         self.captures = any(isinstance(each, ToHostSniffers) for each in elements)
+        self.remarks = tuple(f"{each.name} {each.remark}" for each in elements if each.remark)
         self.needs_wire = any(each.needs_wire for each in elements)
         self._readers: dict[int, Device] = {}
         self._exits: dict[str, int] = {}

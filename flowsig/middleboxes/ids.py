@@ -58,6 +58,8 @@ class _Rule(NamedTuple):
 
 def _rule(text: str) -> _Rule:
     words = a.words(text)
+    if "->" in words or "<>" in words:
+        raise PmError("this is a Suricata or Snort rule: run Suricata itself, as an External PM")
     if len(words) != 3:
         raise PmError('a rule is alert|drop NAME "EXPRESSION"')
     verdict = _Verdict[a.choice("alert", "drop")(words[0]).upper()]

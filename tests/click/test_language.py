@@ -76,7 +76,7 @@ GROWING = "elementclass C0 { $a | Idle }" + "".join(
     ("text", "place", "cause"),
     [
         ("Idle\n  -> Countr -> Discard", (2, 6), "'Countr' is neither.*did you mean 'Counter'"),
-        ("Idle -> RED(1, 2, 3) -> Discard", (1, 9), "class 'RED' is not supported"),
+        ("Idle -> Block(1) -> Discard", (1, 9), "class 'Block' is not supported"),
         ("Idle -> Strip(14 -> Discard", (1, 14), "'\\(' is never closed"),
         ('Idle -> Print("x) -> Discard', (1, 15), "quote is never closed"),
         ("Idle -> Discard /* x", (1, 17), "has no '\\*/'"),

@@ -3,10 +3,12 @@
 import json
 import subprocess
 import sys
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
 from scapy.layers.inet import IP
+from scapy.layers.l2 import CookedLinux, CookedLinuxV2
 from scapy.utils import rdpcap, wrpcap
 
 from clickc.main import main
@@ -50,6 +52,23 @@ def test_devices_have_files_of_their_own(clickc):
     assert (read("b.pcap"), read("host.pcap")) == ([(100, bytes(udp()))], [(103, bytes(tcp()))])
 
 
+@pytest.mark.parametrize("form", ["nsecpcap", "pcapng"])
+@pytest.mark.parametrize("link", ["EN10MB", "LINUX_SLL", "LINUX_SLL2"])
+def test_what_tcpdump_and_wireshark_save_is_read(clickc, link, form):
+    source = bytes.fromhex(udp().src.replace(":", ""))
+    header = {"EN10MB": None, "LINUX_SLL": CookedLinux, "LINUX_SLL2": CookedLinuxV2}[link]
+    frame = header(src=source, pkttype=1, proto=0x0800) / udp()[IP] if header else udp()
+    frame.time = Decimal("1700000000.123456789")
+    wrpcap("first.pcap", [frame], nano=True)
+    subprocess.run(["editcap", "-F", form, "first.pcap", "saved"], check=True)
+    assert clickc(SPLIT, "run", "--in", "saved", "--out", "out.pcap")[0] == 0
+    (found,) = rdpcap("out.pcap")
+    assert (found.time, bytes(found)[6:]) == (frame.time, bytes(udp())[6:])
+    assert found.dst == ("ff:ff:ff:ff:ff:ff" if header else udp().dst)
+    Path("saved").write_bytes(Path("saved").read_bytes()[:-9])
+    assert "damaged or cut short at packet 1" in clickc(SPLIT, "run", "--in", "saved")[2]
+
+
 def test_bare_ip_packets_are_read(clickc):
     wrpcap("raw.pcap", [udp()[IP]])
     assert "1 to b" in clickc(SPLIT, "run", "--in", "raw.pcap")[2]
@@ -87,9 +106,9 @@ def test_elements(capsys):
 @pytest.mark.parametrize(
     ("config", "arguments", "message"),
     [
-        ("Idle\n -> RED(1) -> Idle", ["check"], "x.click:2:5: the element class 'RED' is not"),
+        ("Idle\n -> Block(1) -> Idle", ["check"], "x.click:2:5: the element class 'Block' is not"),
         (SPLIT, ["run", "--in=none.pcap"], "clickc: none.pcap: No such file"),
-        (SPLIT, ["run", "--in=x.click"], "clickc: x.click is not a pcap file"),
+        (SPLIT, ["run", "--in=x.click"], "clickc: x.click is not a pcap or pcapng file"),
         (SPLIT, ["run", "--in=cut.pcap"], "clickc: cut.pcap is damaged or cut short at packet 2"),
         (SPLIT, ["run", "--in=b=in.pcap"], "reads no device 'b'; it reads a"),
         (SPLIT, ["run", "--in=in.pcap", "--out=in.pcap"], "would be overwritten"),

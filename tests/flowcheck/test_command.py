@@ -12,10 +12,10 @@ import pexpect
 import pytest
 
 from bench import checking
+from clickc import captures
 from flowcheck.main import main
 from flowsig.check import changes
 from flowsig.lang import survey
-from flowsig.runtime import pcap
 
 ROOT = Path(__file__).resolve().parents[2]
 FLOWCHECK = str(Path(sys.executable).with_name("flowcheck"))
@@ -80,7 +80,7 @@ def test_a_violation_has_its_packet_its_way_and_a_pcap(flowcheck):
     assert (step["name"], step["file"], step["line"]) == ("web", SITE, 8)
     assert [(e["file"], e["line"]) for e in step["decisions"]] == [("examples/web-server.rules", 2)]
     with open(trace["pcap"], "rb") as file:
-        assert [frame.hex() for _, frame in pcap.read(file, "")] == [trace["frame"]]
+        assert [frame.hex() for _, frame in captures.read(file, "")] == [trace["frame"]]
 
 
 def test_from_applies_to_what_follows_it(flowcheck):

@@ -192,6 +192,7 @@ def test_signatures_match_ends_and_protocols_in_order():
         ("IDS", 'alert a "x"\nblock b "y"', "rule 2"),
         ("IDS", 'DIRECTON both, alert a "x"', "DIRECTION"),
         ("IDS", 'ONLY tcp prot 80, alert a "x"', "prot"),
+        ("IDS", 'alert tcp any any -> $HOME [80,81] (msg:"a"; sid:1;)', "as an External PM"),
         ("L7Classifier", "htp", "http"),
         ("L7Classifier", "http 1", "there is no output 1"),
         ("L7Classifier", 'unknown "x"', "may be called unknown"),

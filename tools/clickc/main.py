@@ -12,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from clickc import listing, running
+from clickc import captures, listing, running
 from clickc.running import Frame
 from flowsig.bpf.asm import BudgetError
 from flowsig.click.language import ClickError
@@ -65,6 +65,8 @@ def _check(options: argparse.Namespace) -> None:
     module = _module(options)
     check_size(module)
     graph = module.router.graph
+    for remark in module.remarks:
+        _tell(f"{options.file}: {remark}")
     _say(f"{options.file}: {len(graph.nodes)} elements, {len(graph.edges)} connections")
 
 
@@ -111,7 +113,7 @@ def _inputs(
             raise _BadInput("the configuration reads no device, so it takes no --in")
         device, path = _assigned(each, devices, "reads")
         file = _opened(path, "rb", stack)
-        streams.append(frames(device or devices[0], pcap.read(file, path)))
+        streams.append(frames(device or devices[0], captures.read(file, path)))
     read = heapq.merge(*streams, key=lambda frame: frame.time)
     first = next(read, None)
     made = running.made(module, first.time if first else 0, options.limit)
@@ -240,7 +242,7 @@ def main(arguments: list[str] | None = None) -> int:
         _tell(f"{options.file}:{error.where.line}:{error.where.column}: {error.cause}")
     except (PmError, BudgetError) as error:
         _tell(f"{options.file}: {error}")
-    except (_BadInput, pcap.PcapError) as error:
+    except (_BadInput, captures.CaptureError) as error:
         _tell(f"clickc: {error}")
     except BrokenPipeError:
         raise

@@ -65,7 +65,7 @@ class Tee(Element):
     def push(self, ctx: ElementContext, port: int) -> None:
         # A capture is a copy already.
         others = range(1, len(self.targets))
-        captured = [at for at in others if isinstance(self.targets[at][0], ToHostSniffers)]
+        captured = [at for at in others if type(self.targets[at][0]) is ToHostSniffers]
         captured = [] if ctx.start else captured[:1]
         ctx.send_copies(each for each in others if each not in captured)
         if captured:
@@ -105,6 +105,19 @@ class SetAnnoByte(Paint):
 
     def configure(self, args: a.Arguments) -> None:
         self.at, self.color = args.need("ANNO", annotation(1)), args.need("VALUE", byte)
+
+
+class SetPacketType(Element):
+    """Says whether the packet came for a group, which is what DropBroadcasts asks."""
+
+    positional = "TYPE"
+
+    def configure(self, args: a.Arguments) -> None:
+        kinds = a.choice("HOST", "BROADCAST", "MULTICAST", "OTHERHOST", "OUTGOING", "LOOPBACK")
+        self._is_to_group = args.need("TYPE", kinds).endswith("CAST")
+
+    def act(self, ctx: ElementContext) -> None:
+        ctx.b.set(ctx.annotations.is_to_group, int(self._is_to_group))
 
 
 class PaintTee(Paint):

@@ -152,6 +152,7 @@ class IPFilter(Element):
         patterns, outcomes = [], [same[port] if port >= 0 else dropped for port, _ in rules]
         for number, (_, text) in enumerate(rules, 1):
             try:
+                text = re.sub("['\"]", "", text)
                 named = _NAME.sub(self._resolved, text) if self.router.named else text
                 patterns.append(parse_as_click(named or "all"))
             except PatternError as error:

@@ -1,10 +1,13 @@
 """The elements by which packets come into a configuration and leave it."""
 
+from functools import partial
+
 from flowsig.click.context import BARE_IP, FRAME, ElementContext
 from flowsig.click.element import Element
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.types import BE16, U8
 from flowsig.pm import arguments as a
+from flowsig.pm.module import PmError
 
 
 class Device(Element, abstract=True):
@@ -63,7 +66,13 @@ class FromDevice(Device):
     aliases = "PollDevice"
     ports = "0/1"
     positional = "DEVNAME PROMISC BURST"
+    keywords = "OUTBOUND"
     ignored = "SNAPLEN SNIFFER METHOD CAPTURE HEADROOM ALIGNMENT TIMESTAMP QUIET ALLOW_NONEXISTENT"
+
+    def configure(self, args: a.Arguments) -> None:
+        super().configure(args)
+        if args.get("OUTBOUND", a.boolean, False):
+            raise PmError("OUTBOUND must be false: a service never sees what the host sends")
 
 
 class ToDevice(Device):
@@ -116,6 +125,20 @@ class ToHostSniffers(Element):
         ctx.make_frame()
         program = ctx.program
         ctx.b.go(program.capturing(lambda: program.dropping("discarded"), self))
+
+
+class ToDump(ToHostSniffers):
+    """Copies frames to the PM's capture, in place of a file, and passes them on."""
+
+    aliases = "ToIPSummaryDump"
+    ports = "1/0-1"
+    positional = "FILENAME"
+    takes_rest = True
+    pulls = False
+    remark = "writes no file: pm-capture has its frames"
+
+    def push(self, ctx: ElementContext, port: int) -> None:
+        ctx.b.go(ctx.program.capturing(partial(ctx.output, 0), (self, ctx.view)))
 
 
 class KernelTun(Device):

@@ -72,6 +72,18 @@ def _delay(text: str) -> int:
     return delay
 
 
+class RED(Element):
+    """Passes packets on, since a queue that no shaper follows is empty. With one it is refused."""
+
+    aliases = "AdaptiveRED"
+    ports = "1/1-2"
+    takes_rest = True
+
+    def link(self) -> None:
+        if any(isinstance(each, _Pacer) for each in self.router.elements.values()):
+            raise PmError("early drops are not supported beside a shaper: shorten its Queue")
+
+
 class Queue(Element):
     """Keeps up to CAPACITY packets for the shapers behind it; the rest go to output 1."""
 

@@ -44,6 +44,31 @@ class EtherEncap(Element):
         _encapsulate(ctx, self.header)
 
 
+class EnsureEther(Element):
+    """Puts back the Ethernet header that an IP packet had, or else adds this one."""
+
+    positional = "ETHERTYPE SRC DST"
+
+    def configure(self, args: a.Arguments) -> None:
+        usual = bytes([2] * 6 + [1] * 6) + h.ETHERTYPE_IP4.to_bytes(2)
+        self.header = _read_header(self, args) if "ETHERTYPE" in args else usual
+
+    def act(self, ctx: ElementContext) -> None:
+        network = ctx.view.network
+        if network is None or network < ctx.start:
+            return
+        if network >= h.ETHERNET_SIZE and network - ctx.start in (0, h.ETHERNET_SIZE):
+            view, ctx.view = ctx.view, ctx.view._replace(start=network - h.ETHERNET_SIZE)
+            ethertype = ctx.read(BE16, network - 2)
+            ctx.send(0, ethertype.among(h.ETHERTYPE_IP4, h.ETHERTYPE_IP6))
+            # As in Click, a frame that is not IP has no IP header, and so stays as it is.
+            ctx.view = view
+            if ctx.start < network:
+                return
+        ctx.strip(network - ctx.start)
+        _encapsulate(ctx, self.header)
+
+
 class EtherMirror(Element):
     """Swaps the Ethernet addresses."""
 

@@ -8,10 +8,12 @@ from flowsig.click.element import Element, annotation
 from flowsig.click.elements.rewriter.mappings import FLOW, MAPPING, WORK, Mappings
 from flowsig.click.elements.rewriter.patterns import Pattern, Recipe, read_pattern
 from flowsig.compiler.ir.statements import Label
-from flowsig.compiler.ir.values import Operand, Place
+from flowsig.compiler.ir.types import U64
+from flowsig.compiler.ir.values import Operand, Place, Value
 from flowsig.pm import arguments as a
 from flowsig.pm.module import Handler, PmError, Tables
 from flowsig.pm.pacing import at_least
+from flowsig.pm.spreading import ODD_MIXER
 from flowsig.text import quoted, suggestion
 
 DEFAULT_CAPACITY = 32768
@@ -44,6 +46,34 @@ class RoundRobinIPMapper(Element):
             raise PmError("it takes 1 to 64 patterns")
         self.lines = args.rest
 
+    def turn(self, ctx: ElementContext, flow: Place) -> Value:
+        """Returns the number of the line that a new flow gets."""
+        return ctx.next_number(self.index) % len(self.lines)
+
+
+class SourceIPHashMapper(RoundRobinIPMapper):
+    """Gives all flows of a source the same pattern, by a consistent hash. Each ends in an id."""
+
+    def configure(self, args: a.Arguments) -> None:
+        first, *servers = [a.words(each) for each in args.rest] or [[]]
+        if len(first) != 2 or not 1 <= len(servers) <= 64:
+            raise PmError("it takes 'NODES SEED', and then 1 to 64 patterns")
+        number = a.integer(-(2**31), 2**32)
+        seed = [*map(number, first)][1]
+        self.lines = [" ".join(each[:-1]) for each in servers]
+        self._salts = [zlib.crc32(b"%d %d" % (seed, number(each[-1]))) for each in servers]
+
+    def turn(self, ctx: ElementContext, flow: Place) -> Value:
+        # The highest hash wins, so only a server's own sources move when it comes or goes.
+        b = ctx.b
+        best = b.variable(U64, 0)
+        for line, salt in enumerate(self._salts):
+            with b.block():
+                mixed = b.variable(U64, (flow.source << 32 | salt) * ODD_MIXER)
+                b.set(mixed, (mixed >> 32 ^ mixed) * ODD_MIXER >> 8 << 8 | line)
+                at_least(b, best, mixed)
+        return best & 0xFF
+
 
 class Rewriter(Element, abstract=True):
     """The base of the rewriters. A subclass says how to read a flow, and how to apply a mapping."""
@@ -72,7 +102,7 @@ class Rewriter(Element, abstract=True):
         self.choices: list[range] = []
         """For each input, the recipes that it uses in turn."""
         self._passes: list[int] = []
-        self._mappers: dict[int, Element] = {}
+        self._mappers: dict[int, RoundRobinIPMapper] = {}
         for each in args.rest:
             try:
                 self.specify(a.words(each))
@@ -105,7 +135,7 @@ class Rewriter(Element, abstract=True):
         elif kind not in SPECIFICATIONS and not rest:
             mapper = self.other(RoundRobinIPMapper, "a mapper")(kind)
             self._mappers[len(self.choices)] = mapper
-            self.recipes += (self._recipe(a.words(each)) for each in mapper.lines)
+            self.recipes += (self._recipe(a.words(each), of_mapper=True) for each in mapper.lines)
         elif kind not in _PASS and (rest or kind not in _DROP):
             hint = suggestion(kind, self.keywords.split())
             raise PmError(
@@ -113,10 +143,12 @@ class Rewriter(Element, abstract=True):
             )
         self.choices.append(range(first, len(self.recipes)))
 
-    def _recipe(self, words: list[str]) -> Recipe:
+    def _recipe(self, words: list[str], of_mapper: bool = False) -> Recipe:
         if len(words) < 3:
             raise PmError("a pattern is followed by two outputs: the flow's, and its replies'")
-        outputs = map(self.output_number, words[-2:])
+        # Click lets a mapper name a reply output that is not there. Replies are then dropped.
+        reply = a.integer(0, 255) if of_mapper else self.output_number
+        outputs = self.output_number(words[-2]), reply(words[-1])
         if len(words) > 3:
             return Recipe(read_pattern(self, words[:-2]), *outputs)
         for each in self.router.elements.values():
@@ -175,9 +207,9 @@ class Rewriter(Element, abstract=True):
                 passed = ctx.output(self._passes[port], "unresolved")
                 b.go(passed, work.flow.direction != 0)
                 if len(choices) > 1:
-                    turn = ctx.next_number(self._mappers[port].index)
+                    turn = b.variable(U64, self._mappers[port].turn(ctx, work.flow))
                     for at, each in enumerate(choices[1:], 1):
-                        b.go(ctx.step(self._add, each), turn % len(choices) == at)
+                        b.go(ctx.step(self._add, each), turn == at)
                 b.go(ctx.step(self._add, choices[0]) if choices else passed)
         ctx.send(-1)
 
