@@ -59,6 +59,8 @@ class Group:
         self.due = self.began = self.grown_at = time.monotonic()
         self.beats_with_all = 0
         """How many heartbeats have passed since it has heard of all platforms."""
+        self.in_step_at: float | None = None
+        """When this replica last had all flows of those that carry traffic."""
         self.choices: dict[int, bytes] = {}
         self.siblings: Siblings | None = None
         self.leaving: dict[int, set[str]] = {}
@@ -320,20 +322,20 @@ class Links:
         flags, now = Flag.DRAINED if topology.is_leaving else Flag(0), time.monotonic()
         for doubt in self.doubts:
             flags |= doubt(group)
-        was_behind = topology.states[topology.me].flags & Flag.BEHIND
+        lacked = Flag(topology.states[topology.me].flags & Flag.LACKING)
         group.beats_with_all += all(each.version for each in topology.states.values())
         if topology.me in topology.carrying:
             # Until it has heard of all, it may only think that it is on the path. And the links of
             # an earlier replica that has only just been loaded take some beats to come up.
             is_sure = group.beats_with_all > (MISSES if topology.places[topology.me][1] else 0)
-            is_behind = was_behind and not is_sure and now < group.began + ALONE_AFTER
-            return flags & ~Flag.BEHIND | Flag.BEHIND * bool(is_behind)
+            is_behind = not is_sure and now < group.began + ALONE_AFTER
+            return flags & ~Flag.LACKING | lacked * is_behind
         has_leader = any(not topology.states[e].flags & Flag.BEHIND for e in topology.siblings)
         is_loading = now < group.grown_at + LOADING_SECONDS
         if group.siblings:
             # Routers would send it packets that it does not take yet.
             is_loading |= not any(each.is_active for each in group.holders.values())
-        return flags | Flag.BEHIND * bool(was_behind and (is_loading or not has_leader))
+        return flags | lacked * (is_loading or not has_leader)
 
     def _publish(self, group: Group, topology: Topology) -> None:
         before = topology.carrying

@@ -42,6 +42,12 @@ class Flag(IntFlag):
     """An outer link of it is dead, so it is of no use."""
     DRAINED = 4
     """It gives way to any other that has the flows."""
+    STALE = 8
+    """It is behind, and has not been in step lately. So any other that is behind has more flows."""
+    LACKING = BEHIND | STALE
+
+
+_COSTS = {Flag.STALE: MAX_MEMBERS**2, Flag.BEHIND: MAX_MEMBERS, Flag.DRAINED: 1}
 
 
 class State(NamedTuple):
@@ -56,7 +62,7 @@ class State(NamedTuple):
     steady_after: int = _ALL
     steady_beside: int = _ALL
     """These three leave out the links that are held down after a failure."""
-    flags: int = Flag.BEHIND
+    flags: int = Flag.LACKING
     leaving: int = 0
     """The replicas of its own stage that an update is about to take out."""
 
@@ -248,8 +254,8 @@ class Topology:
         return not is_cut_off and all(self.is_linked(*each) for each in pairs)
 
     def _first_whole_path(self, without: Collection[str] = ()) -> tuple[str, ...]:
-        """Finds the path with the fewest replicas that are behind, then the fewest drained ones,
-        and then the fewest links that are held down. Of equal ones it takes the first as written.
+        """Finds the path with the fewest stale replicas, then the fewest that are behind or else
+        drained, and then the fewest links that are held down. Of equal ones it takes the first.
         """
         best: list[tuple[int, int, tuple[int, ...], tuple[str, ...]]] = [(0, 0, (), ())]
         for stage in self.stages:
@@ -258,7 +264,7 @@ class Topology:
                 flags = self.states[name].flags
                 ways = [
                     (
-                        cost + MAX_MEMBERS * bool(flags & Flag.BEHIND) + bool(flags & Flag.DRAINED),
+                        cost + sum(weight for flag, weight in _COSTS.items() if flags & flag),
                         shaky + bool(names and not self.is_linked(names[-1], name, is_steady=True)),
                         (*ranks, rank),
                         (*names, name),

@@ -34,6 +34,8 @@ _NEWS_SECONDS = 0.01
 _IDLE_SECONDS = 0.05
 _MAX_LAG = 0.3
 """A replica whose news is older than this is not in step."""
+_STALE_AFTER = 5
+"""More seconds than the slowest heartbeat needs to find a death, which leaves all others behind."""
 _MAX_CALLERS = 256
 
 log = logging.getLogger(__name__)
@@ -117,8 +119,12 @@ class Replicator:
         if engine is None or topology is None or group.number not in self._groups:
             return Flag(0)
         self._holdings.topologies[group.number] = topology
-        is_in_step = engine.in_step.get(group.number) == carriers(topology)
-        return Flag(0) if is_in_step else Flag.BEHIND
+        now = time.monotonic()
+        if engine.in_step.get(group.number) == carriers(topology):
+            group.in_step_at = now
+            return Flag(0)
+        is_recent = group.in_step_at is not None and now < group.in_step_at + _STALE_AFTER
+        return Flag.BEHIND if is_recent else Flag.LACKING
 
     def close(self) -> None:
         if self._engine:

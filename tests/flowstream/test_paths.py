@@ -72,6 +72,14 @@ def test_what_speaks_against_a_replica(clock):
     assert middle(flags={"b0": Flag.CUT_OFF, "b1": Flag.BEHIND}) == ("b1",)
 
 
+def test_an_empty_replica_gives_way_to_one_that_was_in_step_until_the_carrier_died(clock):
+    def middle(**flags):
+        return told(Topology(stages(1, 3, 1), "a0"), down=[("a0", "b0")], flags=flags).path[1]
+
+    assert middle(b1=Flag.LACKING, b2=Flag.BEHIND) == ("b2",)
+    assert middle(b1=Flag.LACKING, b2=Flag.LACKING) == ("b1",)
+
+
 def test_two_neighbours_may_die_together(clock):
     down = [("a1", "b0"), ("b1", "a0"), ("a1", "a0"), ("b1", "b0")]
     for me in ("a1", "b1"):

@@ -60,14 +60,14 @@ def counted(lab, name):
     return {each.name: each.value for each in eventually(counters, LONG)}
 
 
-def run_on(lab, names, pms, redirects=False, is_active=True):
+def run_on(lab, names, pms, redirects=False, is_active=True, **changes):
     fpr = redundant(pms, redirects=redirects, is_active=is_active)
     replicas = list(fpr.standbys[: len(names) - 1])
     for name in names[2:]:
         own = route(names=("edge", name, "dc"), pms={name: pms}).fpros[1]
         actions = (replace(e, interface=f"{name}.in") for e in fpr.standbys[0].fpro.actions)
         replicas.append(Standby("core", replace(own, actions=tuple(actions)), is_active))
-    lab.do(setup(fpr=replace(fpr, standbys=tuple(replicas))))
+    lab.do(setup(fpr=replace(fpr, standbys=tuple(replicas), **changes)))
     if len(names) > 1:
         await_carrying(lab, names if is_active else names[:1])
 
@@ -250,3 +250,14 @@ def test_a_mapping_that_is_not_assured_makes_room_once_the_sibling_has_confirmed
     subscribers = Subscribers(lab)
     eventually(lambda: subscribers.next_port() is None, LONG)
     eventually(lambda: subscribers.next_port() and counted(lab, "core")["core.pm0.mapped"] > 16, 60)
+
+
+@pytest.mark.long
+def test_the_standby_that_was_in_step_takes_over_however_slow_the_heartbeat(lab):
+    run_on(lab, THREE, [WALL, NAT], is_active=False, heartbeat_ms=300)
+    flowlab("cut", lab.name, "spare", "ctl0")
+    with Connections(lab, SERVER, 10) as flows:
+        time.sleep(6)
+        flowlab("cut", lab.name, "core")
+        await_carrying(lab, ["third"])
+        assert flows.alive() == 10
