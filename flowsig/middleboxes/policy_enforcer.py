@@ -109,7 +109,7 @@ class PolicyEnforcer(Module):
         with b.when(ctx.packet.finds_neighbour == 0) as passes:
             found = self._set.first_match(ctx, arrival.is_return)
             if arrival.is_return and _Action.DENY in self._outcomes:
-                self._set.judge_syn_as_it_is(ctx, found, denying=_Action.DENY)
+                self._set.judge_syn_as_it_is(ctx, found, denying=[_Action.DENY])
             self._hits.count(b, found.rule)
             b.explain(lambda: self._listing, found.rule)
             b.goto(passes, found.outcome == _Action.ALLOW)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -10,7 +11,9 @@ from flowsig.pattern.pitfalls import first_pitfall, is_only_arp
 from flowsig.pattern.tree import Const, Pattern, PatternError
 from flowsig.text import quoted, suggestion
 
-_VERDICTS = {"allow": True, "deny": False, "drop": False}
+_VERDICTS = {"allow": True, "deny": False, "drop": False, "reject": False}
+_INBOUND, _LOG = "inbound", "log"
+_STARTS = (*_VERDICTS, _INBOUND)
 _OTHER_FIREWALLS = {"accept": "allow", "permit": "allow", "pass": "allow", "block": "deny"}
 _VERDICT = re.compile(r"([a-z]+)(?![\w./:-])", re.IGNORECASE)
 _COMMA = re.compile(r",(?![\w ]{1,12}\])")  # not the one in ip[0,3]
@@ -24,9 +27,18 @@ class Rule(Struct, frozen=True):
     text: str
     """The pattern as typed, on one line."""
     line: int = 1
+    rejects: bool = False
+    """The sender of a denied packet is told."""
+    logs: bool = False
+    is_inbound: bool = False
+    """It judges the connections that are opened from the egress's side."""
+
+    @property
+    def verdict(self) -> str:
+        return "allow" if self.allow else "reject" if self.rejects else "deny"
 
     def __str__(self) -> str:
-        return f"{'allow' if self.allow else 'deny'} {self.text}"
+        return f"{'inbound ' * self.is_inbound}{self.verdict} {'log ' * self.logs}{self.text}"
 
 
 class RuleList(Struct, frozen=True):
@@ -34,6 +46,26 @@ class RuleList(Struct, frozen=True):
 
     rules: tuple[Rule, ...]
     allow_by_default: bool
+    inbound: tuple[Rule, ...] = ()
+    """A list of its own, whose default is to deny."""
+
+    def lines(self) -> list[str]:
+        """The rules in force, each list with its default unless its last rule matches all."""
+        rest = "allow all" if self.allow_by_default else "deny all"
+        inbound = _lines(self.inbound, "inbound deny all") if self.inbound else []
+        return _lines(self.rules, rest) + inbound
+
+
+class _Parts(NamedTuple):
+    first: str
+    """The verdict, or else the first word."""
+    body: str
+    logs: bool = False
+    is_inbound: bool = False
+
+
+def _lines(rules: tuple[Rule, ...], rest: str) -> list[str]:
+    return [*map(str, rules), *[rest] * (not rules or rules[-1].text != "all")]
 
 
 @cached
@@ -45,9 +77,11 @@ def parse_rules(text: str) -> RuleList:
     rules: list[Rule] = []
     has_verdicts = False
     for line, source in _split(text):
-        first, body = _parted(source)
+        first, body, logs, is_inbound = _parted(source)
         has_verdict = first in _VERDICTS
         try:
+            if not has_verdict and (is_inbound or first == _LOG):
+                raise PatternError("a rule is `[inbound] allow|deny|reject [log] PATTERN`")
             pattern = Const(True) if body == "all" else parse_uncached(body)
             if rules and has_verdict != has_verdicts:
                 raise PatternError("start every rule with 'allow' or 'deny', or none of them")
@@ -56,15 +90,17 @@ def parse_rules(text: str) -> RuleList:
             cause = _cause(error, first, text)
             raise PatternError(f"{place} ({quoted(source)}): {cause}") from None
         has_verdicts = has_verdict
-        rules.append(Rule(_VERDICTS.get(first, False), pattern, body, line))
-    return RuleList(tuple(rules), allow_by_default=not has_verdicts)
+        allows = _VERDICTS.get(first, False)
+        rules.append(Rule(allows, pattern, body, line, first == "reject", logs, is_inbound))
+    forward = tuple(each for each in rules if not each.is_inbound)
+    return RuleList(forward, not has_verdicts, tuple(each for each in rules if each.is_inbound))
 
 
 def rule_pitfalls(text: str) -> Iterator[str]:
     """The first rule that does not mean what it seems to, if there is one."""
     has_lines = "\n" in text.strip()
     rules = [
-        (f"line {line}" if has_lines else f"rule {number}", *_parted(source))
+        (f"line {line}" if has_lines else f"rule {number}", *_parted(source)[:2])
         for number, (line, source) in enumerate(_split(text), 1)
     ]
     for place, first, body in rules:
@@ -73,16 +109,25 @@ def rule_pitfalls(text: str) -> Iterator[str]:
     return first_pitfall((place, body) for place, _, body in rules)
 
 
-def _parted(source: str) -> tuple[str, str]:
-    """A rule's first word, and its pattern."""
-    found = _VERDICT.match(source)
-    first = found[1].lower() if found else ""
-    return first, (source[len(first) :].lstrip() or "all") if first in _VERDICTS else source
+def _parted(source: str) -> _Parts:
+    first, rest = _first_word(source)
+    if is_inbound := first == _INBOUND:
+        first, rest = _first_word(rest)
+    if first not in _VERDICTS:
+        return _Parts(first, source, is_inbound=is_inbound)
+    if logs := rest[:3].lower() == _LOG and _first_word(rest)[0] == _LOG:
+        rest = _first_word(rest)[1]
+    return _Parts(first, rest or "all", logs, is_inbound)
+
+
+def _first_word(text: str) -> tuple[str, str]:
+    found = _VERDICT.match(text)
+    return (found[1].lower(), text[found.end() :].lstrip()) if found else ("", text)
 
 
 def _cause(error: PatternError, first_word: str, text: str) -> str:
     if str(error).startswith(f"unknown word {quoted(first_word)}"):
-        hint = suggestion(_OTHER_FIREWALLS.get(first_word, first_word), _VERDICTS)
+        hint = suggestion(_OTHER_FIREWALLS.get(first_word, first_word), _STARTS)
         if hint:
             return f"unknown word {quoted(first_word)}{hint}"
     if typo := _DOTS_AS_COMMAS.search(text):
@@ -116,5 +161,6 @@ def _ends(words: list[str], more: list[str]) -> bool:
         or following in _CONTINUES
         or following.startswith(("&&", "||"))
         # A verdict alone means "all": never assume that of one whose pattern is on the next line.
-        or (len(words) == 1 and last in _VERDICTS and following not in _VERDICTS)
+        or (len(words) <= 3 and (last in _VERDICTS or last == _LOG) and following not in _STARTS)
+        or last == _INBOUND
     )

@@ -8,6 +8,7 @@ from flowsig.compiler.ir.statements import AdjustChecksum, Label
 from flowsig.compiler.ir.types import BE16, BE32, U8, U64, Array, Layout
 from flowsig.compiler.ir.values import Condition, Operand, Place, Value
 from flowsig.pattern.names import ICMP, ICMP6, TCP
+from flowsig.pm.packet.parse import stays_on_link
 
 SEAL_TAGS = 4
 """How many VLAN tags carry a tunnel's secret where the Ethernet addresses cannot."""
@@ -27,18 +28,6 @@ def tunnel_overhead(family: int, has_tags: bool = False) -> int:
 def is_never_forwarded(packet: Place) -> Condition:
     """Tests for frames that pass a routed service by: not IP, or for this link only."""
     return (packet.flow.family == 0) | (packet.finds_neighbour != 0) | stays_on_link(packet.flow)
-
-
-def stays_on_link(flow: Place) -> Condition:
-    """Tests for addresses that Linux never forwards. Any more would be a way round a service."""
-    return _is_of_link(flow, flow.source) | _is_of_link(flow, flow.destination)
-
-
-def _is_of_link(flow: Place, address: Place) -> Condition:
-    low, high = address.low, address.high
-    ip4 = low.among(0, 2**32 - 1) | (low >> 24 == 127) | (low >> 28 == 0xE)
-    ip6 = (high >> 56 == 0xFF) | (high >> 54 == 0xFE80 >> 6) | ((high == 0) & (low <= 1))
-    return ((flow.family == 4) & ip4) | ((flow.family == 6) & ip6)
 
 
 def ports_for_claims(b: Builder, packet: Place, is_claimed: Condition) -> Place:

@@ -193,7 +193,8 @@ def _check_tail_calls(
     most = MAX_TAIL_CALL_PAIRS_WITH_REDIRECT if is_redirected else MAX_TAIL_CALL_PAIRS
     for course in courses:
         passed = [modules[nodes[hop.source].pm] for hop in course.hops if hop.pm]
-        if sum(each.captures + each.changes_frames for each in passed) > most:
+        answering = 2 * any(each.rejects for each in passed)
+        if sum(each.captures + each.changes_frames for each in passed) + answering > most:
             raise Refusal(
                 f"a packet can pass at most {most} Mirrors on one platform, "
                 "and PMs that change whole frames count as such"

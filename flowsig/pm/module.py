@@ -94,6 +94,15 @@ class Context(Protocol):
 
     def drop(self, counter: str) -> None: ...
 
+    def reject(self, counter: str, port: int) -> None:
+        """Drops the packet, and sends a reset or an ICMP error out by the port that it came in by.
+
+        The caller must bound the rate, and leave out what may not be answered.
+        """
+
+    def log(self, detail: Operand, missed: Label) -> None:
+        """Adds the packet to the platform's log. Call it through `allowances.log`."""
+
     def leave(self, port: int) -> None:
         """Sends the packet on by an egress port, or back by an ingress port, and counts it as
         passed.
@@ -184,6 +193,14 @@ class Handler(NamedTuple):
     """Carries out a write that changes only state, such as a reset."""
 
 
+class LogEntry(NamedTuple):
+    """What a PM adds to the record of a logged packet."""
+
+    event_type: str
+    fields: Mapping[str, object]
+    """They stand in an object that has the event type's name, as in Suricata's EVE."""
+
+
 class Keywords(NamedTuple):
     """The keywords of a PM's configuration. Each field is names with spaces between."""
 
@@ -220,6 +237,10 @@ class Module:
     """What the operator should hear at set-up."""
     captures = False
     """Whether it calls `Context.capture`. Its counters must then start with CAPTURE_COUNTERS."""
+    rejects = False
+    """Whether it calls `Context.reject`."""
+    logs = False
+    """Whether it calls `allowances.log`."""
     changes_frames = False
     """Whether a frame must be parsed again when it leaves the PM."""
     forks = False
@@ -312,6 +333,10 @@ class Module:
         A PM that has claims, or that changes addresses or ports, must override this.
         """
         return boxes
+
+    def log_entry(self, detail: int) -> LogEntry:
+        """Says what a packet was logged for, given the detail that the code passed."""
+        raise NotImplementedError
 
     def slow_path(self, tables: Tables, port: int, frame: bytes) -> Iterable[tuple[int, bytes]]:
         """Answers a punted frame with frames, each with the port by which it leaves."""

@@ -125,6 +125,12 @@ class _CheckedContext:
     def drop(self, counter: str) -> None:
         self._end(Ending(Exit.DROPPED, counter=counter))
 
+    def reject(self, counter: str, port: int) -> None:
+        self.drop(counter)
+
+    def log(self, detail: Operand, missed: Label) -> None:
+        pass
+
     def leave(self, port: int) -> None:
         self._end(Ending(Exit.LEFT, port))
 

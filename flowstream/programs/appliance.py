@@ -3,7 +3,6 @@
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.types import BE64, U64
 from flowsig.compiler.ir.values import ARRIVAL_IFINDEX
-from flowsig.pipeline import routing
 from flowsig.pm.packet import parse as packets
 from flowstream.programs import ingress, layout
 from flowstream.programs.builder import StageBuilder
@@ -27,7 +26,7 @@ def program() -> Builder:
     packets.parse(b, b.packet, b.state.scratch_packet)
     # The appliance's own chatter is no traffic of a routed service.
     with b.when(b.lacks(DispatchFlag.IS_WIRE)):
-        b.goto(b.dropped, (flow.family == 0) | routing.stays_on_link(flow))
+        b.goto(b.dropped, (flow.family == 0) | packets.stays_on_link(flow))
     tracking.place(b, nic)
     ingress.enter(b, start, came_by_nic=False)
     return b.end()

@@ -21,7 +21,7 @@ from flowsig.pipeline.branches import Branches
 from flowsig.pipeline.graph import INTERFACE, Chain, ChainPort, start_after
 from flowsig.pm.module import NO_RATE, Arrival, Module
 from flowsig.pm.replication import replicated
-from flowstream.programs import layout, recirculate
+from flowstream.programs import layout, recirculate, records
 from flowstream.programs.builder import StageBuilder
 from flowstream.programs.enums import Exit, Parsing, Rewriting, Stage
 from flowstream.programs.inline_table import inline_table_of, own_tables
@@ -50,6 +50,8 @@ class _Writer:
         self.numbers: dict[Point, int] = {}
         self.entries: defaultdict[ChainPort, Point] = defaultdict(Point)
         self.exits: defaultdict[ChainPort, Point] = defaultdict(Point)
+        self.turns: defaultdict[ChainPort, Point] = defaultdict(Point)
+        """Where the answer to a rejected packet leaves a PM."""
         self._branches = Branches(chain)
 
     def write(self) -> Whole:
@@ -137,6 +139,9 @@ class _Writer:
             self.numbers[self.exits[node]] = start_after(*node)
         word, bit = divmod(node.pm, layout.PMS_A_WORD)
         b.set(b.state.passed[word], b.state.passed[word] | 1 << bit)
+        if module.rejects:
+            self.number(self.turns[node])
+            b.enter(self.turns[node])
         if module.changes_frames:
             self.call_stage(Stage.PARSE, pm=node.pm, parsing=Parsing.CHANGED)
         self._branches.after(b, b.packet.flow, node, self._go)
@@ -193,6 +198,14 @@ class _Context:
     def drop(self, counter: str) -> None:
         index = self._step.module.counters.index(counter)
         self._writer.decide(exit=Exit.NONE, pm=self._position, counter=index)
+
+    def reject(self, counter: str, port: int) -> None:
+        index = self._step.module.counters.index(counter)
+        start = self._writer.number(self._writer.turns[ChainPort(self._position, port)])
+        self._writer.decide(exit=Exit.REJECT, pm=self._position, counter=index, start=start)
+
+    def log(self, detail: Operand, missed: Label) -> None:
+        records.write(self._stage, self.slot(missed), missed, detail=detail)
 
     def leave(self, port: int) -> None:
         self.b.go(self._writer.exits[ChainPort(self._position, port)])

@@ -87,6 +87,10 @@ def _leave_by_no_interface(b: StageBuilder) -> None:
     state = b.state
     with b.when(state.exit == Exit.NONE):
         drop_for_pm(b)
+    with b.when(state.exit == Exit.REJECT):
+        b.count(b.slot_of_pm(state.pm), state.counter)
+        b.tail_call(Stage.REJECT)
+        b.goto(b.dropped)
     with b.when(state.exit != Exit.HOST):
         b.tail_call(Stage.HOLD)
         b.drop_as("unsent")

@@ -23,11 +23,14 @@ class Stage(IntEnum):
     ECHO = 15
     REPLICATED_REDIRECT = 20
     HAND_OVER = 21
+    REJECT = 22
 
 
 class Exit(IntEnum):
     """The ways out of a chain other than by an interface. NONE drops the packet."""
 
+    REJECT = 2**31 - 6
+    """It is counted as dropped, and its answer resumes the chain."""
     TC = 2**31 - 5
     """XDP hands the packet over, and its chain goes on in tc."""
     HOST = 2**31 - 4

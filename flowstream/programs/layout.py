@@ -28,6 +28,7 @@ PMS_A_WORD = 64
 INLINE_PMS = 16
 MAX_MASKS = 256
 CAPTURE_CHUNKS = 4096
+RING_RECORDS = 2048
 MAX_SLOTS = 2**16
 """A slot is the number of a service or a PM on this platform, and of its row of counters."""
 DATAGRAMS_A_TENANT = 8192
@@ -240,13 +241,23 @@ CLAIM_KEY = Layout(nic=U32, family=U32, high=BE64, low=BE64)
 CHUNK_KEY = Layout(pm=U32, index=U32)
 CHUNK = Layout(number=U64, time=U64, length=U32, offset=U32, tag=U32, data=Array(U8, 1920))
 """A piece of a captured frame. `tag` is the VLAN tag that the kernel held apart, plus 2**16."""
+RECORD = Layout(
+    number=U64, time=U64, detail=U64, ruling=U64, share=U32, interface=U32, packet=PACKET
+)
+"""A logged or observed packet; see `records`."""
 
 DOCUMENT_KEY = Layout(share=U32, page=U32)
 DOCUMENT_PAGE = Layout(opened=U64, size=U32, data=Array(U8, 948))
 
 ANNOTATIONS = Array(U64, ANNOTATION_BYTES // 8)
 HANDOVER = Layout(
-    exit=U32, counter=U32, rewritten=U32, came_by_nic=U16, parsing=U16, before=redirect.ENDPOINT
+    exit=U32,
+    counter=U32,
+    rewritten=U32,
+    came_by_nic=U16,
+    parsing=U16,
+    before=redirect.ENDPOINT,
+    ruling=U64,
 )
 """The further fields of STATE_ROW that a packet takes from XDP to tc."""
 RESUME_RECORD = Layout(
@@ -292,6 +303,7 @@ STATE_ROW = Layout(
     budget=U32,
     came_by_nic=U16,
     parsing=U16,
+    ruling=U64,
     until=U64,
     before=redirect.ENDPOINT,
     answers_paid_until=U64,
@@ -303,6 +315,7 @@ STATE_ROW = Layout(
     datagram=DATAGRAM_KEY,
     resume=RESUME_RECORD,
     watch=notices.WATCH,
+    record=RECORD,
 )
 """What the programs know of the packet that a CPU is working on.
 
@@ -313,6 +326,7 @@ one of the PM's `rates`, if the packet waits for that.
 
 `rewritten` is the side that a redirect has changed, or 0, and `before` is what stood there.
 `tunnel_id` and `secret` are of the tunnel by which the packet comes, or is to leave.
+`ruling` names the last rule that the packet has met, for observers, or is 0.
 `scratch` is for what is too large for the stack.
 """
 
@@ -454,6 +468,9 @@ EARLY_COUNT = Table("fs_early_count", TableKind.ARRAY, U32, U32, 1)
 CAPTURES = Table("fs_captures", TableKind.HASH, U32, U64, 2**16)
 """How many chunks each Mirror has ever captured, by its slot."""
 CHUNKS = Table("fs_chunks", TableKind.HASH, CHUNK_KEY, CHUNK, 2**16)
+RECORD_COUNTS = Table("fs_record_count", TableKind.HASH, U32, U64, 2**16)
+"""How many records each slot has ever put into its ring. A slot without a row has no ring."""
+RECORDS = Table("fs_records", TableKind.HASH, CHUNK_KEY, RECORD, 2**16)
 RESUME_RECORDS = Table("fs_resumes", TableKind.HASH, U32, RESUME_RECORD, 2**17)
 """The resume records, by number. Whoever gets the packet removes its record."""
 QUEUED_RECORD = Layout(resume=RESUME_RECORD, size=U32, segments=U32)

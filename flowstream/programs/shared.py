@@ -14,7 +14,7 @@ from flowstream.programs import (
     redirect,
     reordering,
 )
-from flowstream.programs.answers import icmp_error, neighbour, probes
+from flowstream.programs.answers import icmp_error, neighbour, probes, rejection
 from flowstream.programs.enums import Stage
 from flowstream.programs.fragments import fragment
 from flowstream.programs.replicas import handover
@@ -36,6 +36,7 @@ STAGES: dict[Stage, Callable[[], Builder]] = {
     Stage.FROM_APPLIANCE: appliance.program,
     Stage.FROM_LOWER_NIC: ingress.from_lower_nic,
     Stage.ECHO: probes.echo,
+    Stage.REJECT: rejection.program,
     Stage.HAND_OVER: lambda: handover.program(ingress.enter),
 }
 AT_START = (*(e for e in STAGES if e < Stage.PARSE and e != Stage.REDIRECT), Stage.ECHO)
@@ -55,6 +56,8 @@ def needed_by(modules: Iterable[Module], makes_copies: bool, redirects: bool) ->
             needed.add(Stage.PARSE)
         if module.uses_worker or module.holds:
             needed |= {Stage.HOLD, Stage.PARSE}
+        if module.rejects:
+            needed |= {Stage.REJECT, Stage.PARSE}
         if module.appliance:
             needed.add(Stage.FROM_APPLIANCE)
     return needed

@@ -101,9 +101,7 @@ def _rule_edits(old: Values, new: Values) -> list[Detail]:
         except pattern.PatternError:  # it has options, such as STATEFUL
             pieces = (e.strip() for line in pm["rules"].splitlines() for e in line.split(","))
             return list(filter(None, pieces))
-        rules = [str(rule) for rule in parsed.rules]
-        default = "allow all" if parsed.allow_by_default else "deny all"
-        return rules if rules[-1:] in (["allow all"], ["deny all"]) else [*rules, default]
+        return parsed.lines()
 
     return list(_edits(lines(old), lines(new))) or [
         Detail("~", "the same rules in other words; the PM's counters start again")

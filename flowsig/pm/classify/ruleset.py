@@ -88,18 +88,18 @@ class RuleSet:
         return found
 
     def judge_syn_as_it_is(
-        self, ctx: Context, found: Place, denying: int, is_return: Condition | None = None
+        self, ctx: Context, found: Place, denying: Sequence[int], is_return: Condition | None = None
     ) -> None:
         """A SYN is no reply. So one from the return side must also pass the rules unswapped.
 
-        If these give it the outcome `denying`, that takes the place of what `found` holds.
+        If these give it an outcome among `denying`, that takes the place of what `found` holds.
         """
         if self._is_symmetric():
             return
-        b, is_due = ctx.b, tcp.is_syn(ctx.packet) & (found.outcome != denying)
+        b, is_due = ctx.b, tcp.is_syn(ctx.packet) & ~found.outcome.among(*denying)
         with b.rarely(is_due if is_return is None else is_return & is_due):
             own = self.first_match(ctx)
-            with b.when(own.outcome == denying):
+            with b.when(own.outcome.among(*denying)):
                 b.set(found, own)
 
     def _is_symmetric(self) -> bool:

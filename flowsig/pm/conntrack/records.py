@@ -51,6 +51,7 @@ class Connection(msgspec.Struct, frozen=True):
     counts: tuple[int, int, int, int] | None = None
     """Packets and bytes forward, and then back."""
     is_at_egress: bool = False
+    is_inbound: bool = False
 
     def __str__(self) -> str:
         return f"{flow_key.protocol_name(self.protocol)} {self.ends}"
@@ -87,6 +88,7 @@ def standing(
                     ends_of(**ends | other) if is_translated else None,
                     _COUNTS.unpack(entry["data"]) if is_counted else None,
                     ends["kind"] == t.Kind.AT_EGRESS,
+                    ends["kind"] == t.Kind.INBOUND,
                 )
                 yield key, connection
 
@@ -106,6 +108,7 @@ def packed(connection: Connection, zone: int, now: int) -> tuple[bytes, bytes]:
     """
     ends, other = connection.ends, connection.translated
     client = ip_address(ends.client)
+    kind = t.Kind.INBOUND if connection.is_inbound else t.Kind.CONNECTION
     key = t.KEY.pack(
         client=flow_key.packed(client),
         client_port=ends.client_port,
@@ -114,7 +117,7 @@ def packed(connection: Connection, zone: int, now: int) -> tuple[bytes, bytes]:
         zone=zone,
         protocol=connection.protocol,
         family=client.version,
-        kind=t.Kind.AT_EGRESS if connection.is_at_egress else t.Kind.CONNECTION,
+        kind=t.Kind.AT_EGRESS if connection.is_at_egress else kind,
     )
     data = _COUNTS.pack(*connection.counts) if connection.counts else b""
     if other:

@@ -19,6 +19,8 @@ class Kind(IntEnum):
     """A translated connection as its server sees it. Its entry only leads to the connection's."""
     AT_EGRESS = 2
     """A connection at the redirect of an egress, which shares its zone with that of an ingress."""
+    INBOUND = 3
+    """A connection that was opened from a Firewall's egress side, where its client then is."""
 
 
 KEY = Layout(

@@ -65,9 +65,17 @@ def note_full(ctx: TrackingContext, now: Operand) -> None:
 class Tracker:
     """Writes the code for the packets of one direction. It starts with `begin`."""
 
-    def __init__(self, ctx: TrackingContext, timeouts: Timeouts, is_return: bool) -> None:
+    def __init__(
+        self,
+        ctx: TrackingContext,
+        timeouts: Timeouts,
+        is_return: bool,
+        kind: t.Kind = t.Kind.CONNECTION,
+    ) -> None:
+        self._kind = kind
         self._ctx, self._b, self._packet = ctx, ctx.b, ctx.packet
-        self._timeouts, self._is_return = timeouts, is_return
+        self._timeouts, self.is_reply = timeouts, is_return
+        """Whether the packets come from the connection's server."""
         self._work = work = ctx.scratch.view(allocation.WORK, _WORK_AT)
         self.key: Place = work.key
         self.now: Place = work.now
@@ -77,14 +85,16 @@ class Tracker:
     def begin(self, failed: Label) -> None:
         """Sets `key` to that of the packet's connection."""
         b, key, flow = self._b, self.key, self._packet.flow
-        client: Side = "destination" if self._is_return else "source"
-        server: Side = "source" if self._is_return else "destination"
+        client: Side = "destination" if self.is_reply else "source"
+        server: Side = "source" if self.is_reply else "destination"
         with b.block():
             b.set(self.setting, b.lookup(t.SETTINGS, self._ctx.slot(failed), failed))
             b.set(self.now, self._ctx.now(coarse=True) // SECOND)
         b.fill(key, client=getattr(flow, client), server=getattr(flow, server))
         b.set(key.view(U64, t.KEY.offset("protocol")), 0)
         b.fill(key, zone=self.setting.zone, protocol=flow.protocol, family=flow.family)
+        if self._kind:
+            b.set(key.kind, self._kind)
         ports = flow.transport.view(h.PORTS)
         b.fill(key, client_port=getattr(ports, client), server_port=getattr(ports, server))
         with b.rarely(~flow.protocol.among(TCP, UDP) & ~has_ports(flow)):
@@ -123,12 +133,12 @@ class Tracker:
                     with b.when(self.key.protocol != TCP):
                         self._follow_datagrams(entry)
                         b.goto(timed)
-                    sides = (self._is_return, self._timeouts, invalid or done, ignored)
+                    sides = (self.is_reply, self._timeouts, invalid or done, ignored)
                     tcp.follow(b, self._packet, entry, work.tcp, self.now, *sides)
                 # An idle write would move the entry between the CPUs' caches.
                 with b.when(entry.expires != self._deadline()):
                     b.set(entry.expires, self._deadline())
-            if self._is_return:
+            if self.is_reply:
                 with b.when(entry.is_replied == 0):
                     b.set(entry.is_replied, 1)
 
@@ -137,11 +147,11 @@ class Tracker:
         b, work = self._b, self._work
         b.clear(work.entry)
         b.fill(work.entry, edition=self.setting.edition, since=self.now)
-        b.set(work.entry.is_replied, int(self._is_return))
+        b.set(work.entry.is_replied, int(self.is_reply))
         b.set(work.slot.has_reply, 0)
         self._set_datagram_timeout()
         with b.assumed(), b.when(self.key.protocol == TCP):
-            tcp.start(b, self._packet, work.entry, work.tcp, self._is_return, self._timeouts)
+            tcp.start(b, self._packet, work.entry, work.tcp, self.is_reply, self._timeouts)
         b.set(work.entry.expires, self._deadline())
         return work.entry.data
 
@@ -194,7 +204,7 @@ class Tracker:
         """A flow is assured once it goes on after its first answer."""
         self._set_datagram_timeout()
         goes_on = (entry.is_assured == 0) & (entry.is_replied != 0)
-        if self._is_return:
+        if self.is_reply:
             goes_on &= entry.since + STREAM_SECONDS <= self.now
         with self._b.when(goes_on & ~self.key.protocol.among(ICMP, ICMP6)):
             self._b.set(entry.is_assured, 1)

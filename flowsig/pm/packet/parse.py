@@ -6,7 +6,7 @@ from flowsig.compiler import headers as h
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label, Read
 from flowsig.compiler.ir.types import BE16, U8, U16, U32, U64, Array, Layout
-from flowsig.compiler.ir.values import PACKET_LENGTH, SEGMENT_SIZE, Place
+from flowsig.compiler.ir.values import PACKET_LENGTH, SEGMENT_SIZE, Condition, Place
 from flowsig.pattern.names import DCCP, ICMP, ICMP6, SCTP, TCP, UDP, UDPLITE, WITH_PORTS
 
 MAX_VLAN_TAGS = 4
@@ -111,6 +111,18 @@ def parse_quickly(b: Builder, packet: Place, scratch_packet: Place) -> None:
         with b.seldom():
             b.mark(unusual)
             parse(b, packet, scratch_packet)
+
+
+def stays_on_link(flow: Place) -> Condition:
+    """Tests for addresses that Linux never forwards. Any more would be a way round a service."""
+    return _is_of_link(flow, flow.source) | _is_of_link(flow, flow.destination)
+
+
+def _is_of_link(flow: Place, address: Place) -> Condition:
+    low, high = address.low, address.high
+    ip4 = low.among(0, 2**32 - 1) | (low >> 24 == 127) | (low >> 28 == 0xE)
+    ip6 = (high >> 56 == 0xFF) | (high >> 54 == 0xFE80 >> 6) | ((high == 0) & (low <= 1))
+    return ((flow.family == 4) & ip4) | ((flow.family == 6) & ip6)
 
 
 def _plain(b: Builder, packet: Place, unusual: Label) -> None:

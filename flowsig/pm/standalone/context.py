@@ -137,6 +137,14 @@ class StandaloneContext:
         self.count(counter)
         self.b.finish(Fate.DROPPED)
 
+    def reject(self, counter: str, port: int) -> None:
+        """Only a platform sends the answer."""
+        self.drop(counter)
+
+    def log(self, detail: Operand, missed: Label) -> None:
+        """Only a platform has a log."""
+        self.b.goto(missed, self._run.length != 0)
+
     def leave(self, port: int) -> None:
         self.count(self._module.counters[0])
         self._end(Fate.LEFT, port)

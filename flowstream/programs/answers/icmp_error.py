@@ -23,7 +23,8 @@ BURST = 50
 # As much of the packet as keeps the error within 576 (RFC 1812) or 1280 bytes (RFC 4443).
 _ERROR4 = Layout(ip=h.IP4, icmp=h.ICMP_HEADER, quote=Array(U8, 548))
 _ERROR6 = Layout(ip=h.IP6, icmp=h.ICMP_HEADER, quote=Array(U8, 1232))
-_TTL = 64
+ERRORS = {4: _ERROR4, 6: _ERROR6}
+TTL = 64
 _INTERNETWORK_CONTROL = 0xC0
 
 
@@ -40,7 +41,7 @@ def program() -> Builder:
             _error4(b, interface, nic, size)
             b.goto(written)
         _error6(b, interface, nic, size)
-    _replace_packet(b, size, dropped)
+    replace_packet(b, size, dropped)
     state = b.state
     with b.when(b.has(DispatchFlag.REWRITES)):
         b.fill(state, start=state.exit, rewritten=0, came_by_nic=0, parsing=Parsing.CHANGED)
@@ -60,7 +61,8 @@ def _pay(b: StageBuilder) -> None:
     b.set(paid_until, paid_until + cost)
 
 
-def _quote(b: StageBuilder, error: Place, size: Place) -> None:
+def quote(b: StageBuilder, error: Place, size: Place) -> None:
+    """Copies the packet into the error, and sets `size` to that of the whole error."""
     b.set(size, b.packet.length)
     b.limit(size, error.quote.type_.size)
     b.emit(Read(error.quote, h.ETHERNET_SIZE, size, b.dropped))
@@ -83,8 +85,8 @@ def _source(b: StageBuilder, target: Place, family: int, interface: Place, fallb
 def _error4(b: StageBuilder, interface: Place, nic: Place, size: Place) -> None:
     error = b.state.scratch.view(_ERROR4)
     ip, icmp = error.ip, error.icmp
-    _quote(b, error, size)
-    b.fill(ip, version_and_words=0x45, tos=_INTERNETWORK_CONTROL, length=size, ttl=_TTL)
+    quote(b, error, size)
+    b.fill(ip, version_and_words=0x45, tos=_INTERNETWORK_CONTROL, length=size, ttl=TTL)
     b.fill(ip, fragment=h.DONT_FRAGMENT, protocol=ICMP, destination=b.packet.flow.source.low)
     _source(b, ip.source, 4, interface, nic.address4)
     b.set(icmp.type, 11)
@@ -97,9 +99,9 @@ def _error4(b: StageBuilder, interface: Place, nic: Place, size: Place) -> None:
 def _error6(b: StageBuilder, interface: Place, nic: Place, size: Place) -> None:
     error = b.state.scratch.view(_ERROR6)
     ip, icmp, sender = error.ip, error.icmp, b.packet.flow.source
-    _quote(b, error, size)
+    quote(b, error, size)
     b.fill(ip, version_class_label=6 << 28, payload_length=size - h.IP6.size)
-    b.fill(ip, next_header=ICMP6, hop_limit=_TTL)
+    b.fill(ip, next_header=ICMP6, hop_limit=TTL)
     b.fill(ip.destination, high=sender.high, low=sender.low)
     _source(b, ip.source, 6, interface, nic.address6)
     b.set(icmp.type, 3)
@@ -110,7 +112,8 @@ def _error6(b: StageBuilder, interface: Place, nic: Place, size: Place) -> None:
     b.checksum(icmp.checksum.view(U16), error, h.IP6.offset("source"))
 
 
-def _replace_packet(b: StageBuilder, size: Place, failed: Label) -> None:
+def replace_packet(b: StageBuilder, size: Place, failed: Label) -> None:
+    """Puts so many bytes of the scratch area behind the Ethernet header."""
     # A sender on this host may have left its checksum to the NIC, which would then write into
     # the error. The kernel forgets that once the old transport header has been cut off.
     cut = b.variable(U64, (b.packet.payload_at + h.TCP_HEADER.size) & ~1)
