@@ -299,6 +299,7 @@ class Controller:
                 cause = cause or plane.nics.tunnel_fault
             if cause:
                 raise Refusal(f"{interface.title}: {cause}")
+        plane.shares.health.admit(share)
         for claim in share.claims:
             self._pool.check(claim)
         for module in share.plan.modules:
@@ -341,6 +342,8 @@ class Controller:
                 for module, slot in zip(share.plan.modules, share.pm_slots, strict=True):
                     if slot in failed:
                         causes.setdefault(share, f"PM {quoted(module.pm.name)} {_CANNOT_CAPTURE}")
+        for share, cause in plane.shares.health.faults().items():
+            causes[share] = f"{causes[share]}; {cause}" if share in causes else cause
         return tuple(api.Fault(each.key, each.stamp, cause) for each, cause in causes.items())
 
     def _fault(self, plane: DataPlane, endpoint: Endpoint) -> str:

@@ -64,6 +64,7 @@ class DataPlane:
             # The other layout's code goes on forwarding until this one's tables are whole.
             self._adopt(settings, folder, network, _NoHooks(network.netlink, qdiscs, use_tcx))
             self.slow_path.close()
+            self.shares.health.close()
             self.shares.links.close()
             self.shares.replicator.close()
             with contextlib.closing(self.shares.zones) as zones:
@@ -82,6 +83,7 @@ class DataPlane:
     def close(self) -> None:
         """Closes the descriptors. The objects stay pinned, so services go on forwarding."""
         self.slow_path.close()
+        self.shares.health.close()
         self.shares.links.close()
         self.shares.ends.close()
         self.shares.replicator.close()
@@ -130,6 +132,11 @@ class DataPlane:
                 ends,
                 replicator,
                 self._draining,
+                (
+                    settings.tunnel_port,
+                    self._signald.service_api_port,
+                    self._signald.sigmgr_api_port,
+                ),
             )
         except (Refusal, ValueError) as error:
             raise StartError(

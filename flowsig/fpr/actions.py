@@ -268,6 +268,24 @@ ACTIONS = {
         works_at_tunnel=False,
         not_in_wire="a wire has no address",
     ),
+    ActionKind.CHECK: ActionType(
+        {"EGRESS": "interface", "ADDRESS": "address"},
+        "Use an egress only while an address answers pings through it",
+        lambda action: f"while {action.address} answers",
+        "Meanwhile its traffic takes the platform's first live egress that has a check.",
+        Direction.EGRESS,
+        FileKey(
+            "check",
+            "Use it only while this address answers pings through it, and else the first live "
+            "egress with a `check`.",
+            "address",
+            repeats=False,
+        ),
+        has_address=True,
+        works_at_tunnel=False,
+        not_in_wire="a wire has no address",
+        hides_origin=True,
+    ),
 }
 
 TUNNELS = frozenset(kind for kind, each in ACTIONS.items() if each.is_tunnel)

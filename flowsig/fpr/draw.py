@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from flowsig.fpr.actions import INNER_TUNNELS, effect
 from flowsig.fpr.standby import role
+from flowsig.fpr.traffic import uplinks
 from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro
 
 _MAX_LABEL_LENGTH = 36
@@ -61,6 +62,8 @@ def _part(fpro: Fpro, replicates: str = "") -> Part:
     for action in fpro.actions_of(ActionKind.REROUTE):
         ahead = (each.source for each in fpro.connections if each.target == action.interface)
         wires += ((source, action.other_interface) for source in ahead)
+    others = uplinks(fpro)
+    wires += [(source, each) for source, target in wires if target in others for each in others]
     arrows = [
         Arrow(nodes[source], nodes[target], ports.get(source, ""))
         for source, target in dict.fromkeys(wires)

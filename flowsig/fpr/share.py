@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 
-from flowsig.fpr import moves, protection, standby, traffic
+from flowsig.fpr import health, moves, protection, standby, traffic
 from flowsig.fpr.actions import ACTIONS
 from flowsig.nslp.model import Action, ActionKind, Direction, Fpr, Fpro, Generation, Pm
 from flowsig.nslp.platform_api import (
@@ -176,8 +176,11 @@ def topology_of(generation: Generation) -> int:
         starts = fpr.fpros[position].actions_of(ActionKind.TUN_DOWNSTREAM)
         words += (int(protection.is_encrypted(fpr, each)) for each in starts)
         for name in stage.platforms:
-            interfaces = standby.fpro_of(fpr, name).interfaces
-            words += (position, name, *(f"{each.nic} {each.address}" for each in interfaces))
+            fpro = standby.fpro_of(fpr, name)
+            words += (position, name, *(f"{each.nic} {each.address}" for each in fpro.interfaces))
+            if checks := fpro.actions_of(ActionKind.CHECK):
+                ways = (*checks, *fpro.actions_of(ActionKind.FORWARD))
+                words += (f"{e.kind} {fpro.interface(e.interface).nic} {e.address}" for e in ways)
     digest = hashlib.sha256("\n".join(map(str, words)).encode(errors="backslashreplace")).digest()
     return (int.from_bytes(digest[:6]) | 1) << 1
 
@@ -243,4 +246,5 @@ def share_of(
         topology=topology_of(generation) if generation.stages else 0,
         siblings=tuple(_siblings(generation.fpr, position)) if generation.stages else (),
         transfers=tuple(_transfers(generation, fpro)),
+        checks=() if wire else health.checks_at(generation.fpr, position, rewriters),
     )

@@ -5,6 +5,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, summarize_address_ra
 from typing import NamedTuple, Protocol
 
 from flowsig.nslp.model import Action, ActionKind, Connection, Direction, Fpro, Pm
+from flowsig.nslp.platform_api import Check
 from flowsig.pattern import Box, PatternError, Span, names, parse_filter
 
 Filters = tuple[str, ...]
@@ -31,6 +32,7 @@ class Claim(NamedTuple):
 
 class Rewriter(Protocol):
     claims: tuple[Claim, ...]
+    checks: tuple[Check, ...]
 
     def rewritten(self, boxes: Sequence[Box]) -> Sequence[Box]: ...
 
@@ -66,7 +68,19 @@ def courses(fpro: Fpro) -> list[Course]:
         found.append(course)
         for action in actions_at(fpro, ActionKind.REROUTE, at):
             found.append(Course(ingress, hops, action.other_interface, action))
-    return found
+    others = uplinks(fpro)
+    return found + [
+        course._replace(egress=other)
+        for course in found
+        for other in others
+        if course.egress in others and other != course.egress
+    ]
+
+
+def uplinks(fpro: Fpro) -> list[str]:
+    """Names the egresses that have a check, in the order in which they stand in for each other."""
+    checked = {each.interface for each in fpro.actions_of(ActionKind.CHECK)}
+    return [each.name for each in fpro.interfaces if each.name in checked]
 
 
 def actions_at(fpro: Fpro, kind: ActionKind, interface: str) -> list[Action]:

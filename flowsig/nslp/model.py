@@ -75,6 +75,7 @@ class ActionKind(StrEnum):
     ATTRACT_DNS = "attract-dns"
     FLOATING = "floating"
     ANNOUNCE = "announce"
+    CHECK = "check"
 
 
 class Action(Object, frozen=True):
@@ -91,7 +92,7 @@ class Action(Object, frozen=True):
     """Filter and reroute."""
     address: Annotated[str, Tag(7)] = ""
     """Forward: the next hop. Redirect: the new destination. Border: the tunnel's other end.
-    Floating: the address that moves."""
+    Floating: the address that moves. Check: the address that must answer."""
     port: Annotated[int, Tag(8)] = 0
     """Redirect: the new destination port; 0 keeps the packet's."""
     hostname: Annotated[str, Tag(9)] = ""

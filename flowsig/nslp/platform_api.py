@@ -90,6 +90,15 @@ class Claim(msgspec.Struct, frozen=True):
     """The first and the last: all that is claimed if the address is the host's own."""
 
 
+class Check(msgspec.Struct, frozen=True, order=True):
+    """A health check of one address."""
+
+    kind: Literal["tcp", "http", "icmp"]
+    address: str
+    port: int = 0
+    path: str = ""
+
+
 class Share(msgspec.Struct, frozen=True):
     """All that one platform needs to carry one generation of a service."""
 
@@ -129,6 +138,8 @@ class Share(msgspec.Struct, frozen=True):
     """With `stages`, at an end. It also has the replicas that lack this generation."""
     transfers: tuple[Transfer, ...] = ()
     """Only a platform that `moves_flows` is given any."""
+    checks: tuple[Check, ...] = ()
+    """The route's back ends, if a PM here or earlier has any. The tail checks them."""
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, tag_field="op"):

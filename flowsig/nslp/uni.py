@@ -323,6 +323,8 @@ class EventKind(StrEnum):
     PLATFORM_BACK = "platform-back"
     PROMOTED = "promoted"
     DISCARDED = "discarded"
+    DOWN = "down"
+    UP = "up"
     MISSED = "missed"
     """Stands in for events that were not kept, or could not be fetched."""
 

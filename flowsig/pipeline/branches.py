@@ -16,8 +16,9 @@ Go = Callable[[ChainPort, Condition], None]
 class Branches:
     """Writes the code that leads a packet from one port of a chain to the next."""
 
-    def __init__(self, chain: Chain) -> None:
-        self._chain = chain
+    def __init__(self, chain: Chain, down: Callable[[Builder], Place]) -> None:
+        """`down` writes the code that gives a bit for each uplink that is down."""
+        self._chain, self._down = chain, down
         self._wires, self._sources = dict(chain.wires), dict(chain.sources)
 
     def after(self, b: Builder, flow: Place, node: ChainPort, go: Go) -> None:
@@ -39,11 +40,21 @@ class Branches:
         for reroute in self._chain.reroutes:
             if ChainPort(INTERFACE, reroute.egress) == target:
                 with b.block():
-                    go(
-                        ChainPort(INTERFACE, reroute.other),
-                        inline.condition(b, flow, reroute.pattern),
-                    )
-        go(target, ALWAYS)
+                    matches = inline.condition(b, flow, reroute.pattern)
+                    self._out(b, ChainPort(INTERFACE, reroute.other), matches, go)
+        self._out(b, target, ALWAYS, go)
+
+    def _out(self, b: Builder, target: ChainPort, condition: Condition, go: Go) -> None:
+        """An uplink that is down gives way to the first live one. With none, it is tried anyway."""
+        uplinks = self._chain.uplinks
+        if target.pm == INTERFACE and target.port in uplinks and len(uplinks) > 1:
+            with b.when(condition):
+                down = self._down(b)
+                with b.when(down >> uplinks.index(target.port) & 1 != 0):
+                    for rank, other in enumerate(uplinks):
+                        if other != target.port:
+                            go(ChainPort(INTERFACE, other), down >> rank & 1 == 0)
+        go(target, condition)
 
     def _back(self, b: Builder, flow: Place, target: ChainPort, go: Go) -> None:
         *filtered, rest = sorted(self._sources[target], key=lambda each: each.admitted is None)

@@ -75,6 +75,8 @@ class Chain(NamedTuple):
     """Each border, with the forward traffic that may cross it. Another domain is not trusted."""
     is_replicated: bool = False
     """Whether other platforms get its flow state."""
+    uplinks: tuple[int, ...] = ()
+    """The egresses that have a check, in order."""
 
     @property
     def modules(self) -> list[Module]:

@@ -54,6 +54,8 @@ class ShareInterface(NamedTuple):
     match: TrafficMatch | None = None
     """The traffic that it takes, if it is no tunnel."""
     redirects: tuple[Redirect, ...] = ()
+    check: str = ""
+    """The address that must answer through it, if it is an uplink."""
 
     @property
     def title(self) -> str:
@@ -145,6 +147,7 @@ def _interface(fpro: Fpro, interface: Interface, usual_exit: int) -> ShareInterf
         tuple(ip_address(each.address) for each in actions if each.kind is ActionKind.FORWARD),
         any(each.kind is ActionKind.ATTRACT_DNS for each in actions),
         usual_exit,
+        check=next((each.address for each in actions if each.kind is ActionKind.CHECK), ""),
     )
 
 

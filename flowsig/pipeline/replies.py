@@ -45,7 +45,7 @@ def origin_of(share: Share, plan: Plan) -> Origin:
     }
     if share.origin == MIXED_ORIGIN or plan.rewrites or plan.chain.redirecting:
         return None
-    if plan.chain.reroutes or len(nics) > 1:
+    if plan.chain.reroutes or plan.chain.uplinks or len(nics) > 1:
         return None
     return share.key.head, nics.pop() if share.is_head else share.origin
 

@@ -71,6 +71,7 @@ def chain_of(fpro: Fpro, courses: Sequence[Course], is_wire: bool, notes: list[s
         tuple((target, tuple(choices)) for target, choices in sources.items()),
         reroutes,
         frozenset(nodes[each.interface].port for each in redirects),
+        uplinks=tuple(nodes[each].port for each in traffic.uplinks(fpro)),
     )
 
 

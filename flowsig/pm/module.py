@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from flowsig.compiler.ir.statements import Label, Point
     from flowsig.compiler.ir.types import Table
     from flowsig.compiler.ir.values import Operand, Place
+    from flowsig.fpr.health import Verdict
+    from flowsig.nslp.platform_api import Check
 
 MAX_COUNTERS = 8
 CAPTURE_COUNTERS = ("passed", "copied", "missed")
@@ -233,6 +235,8 @@ class Module:
     adoption_seconds: int = 0
     """For how many seconds the module from `adopting` takes up connections that stood before."""
     claims: tuple[Claim, ...] = ()
+    checks: tuple[Check, ...] = ()
+    """The health checks that the route's tail is to make for it. It must override `rewritten`."""
     remarks: tuple[str, ...] = ()
     """What the operator should hear at set-up."""
     captures = False
@@ -308,6 +312,13 @@ class Module:
     def handlers(self) -> Mapping[str, Handler]:
         """Returns its own handlers, beside those that every PM has."""
         return {}
+
+    def verdicts(self, tables: Tables) -> dict[Check, Verdict]:
+        """Reads back what `set_verdicts` has written."""
+        return {}
+
+    def set_verdicts(self, tables: Tables, verdicts: Mapping[Check, Verdict]) -> None:
+        """Writes into its tables what its `checks` have found."""
 
     def adopting(self, earlier: Module) -> Module:
         """Returns the module to run in a share where the PM ran as `earlier`, without state."""

@@ -6,7 +6,7 @@ import os
 import socket
 import struct
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 NEW_LINK, DEL_LINK, GET_LINK = 16, 17, 18
 DEL_ADDRESS, GET_ADDRESS = 21, 22
@@ -77,6 +77,13 @@ def _messages(data: bytes) -> Iterator[tuple[int, bytes]]:
         offset += length + -length % 4
 
 
+def attach_filter(target: socket.socket, steps: Sequence[tuple[int, int, int, int]]) -> None:
+    """Gives a socket a filter in classic BPF."""
+    code = array("B", b"".join(struct.pack("HBBI", *each) for each in steps))
+    program = struct.pack("HP", len(steps), code.buffer_info()[0])
+    target.setsockopt(socket.SOL_SOCKET, _ATTACH_FILTER, program)
+
+
 class Netlink:
     def __init__(self, groups: Iterable[int] = (), protocol: int = socket.NETLINK_ROUTE) -> None:
         self.socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
@@ -97,9 +104,7 @@ class Netlink:
             (_RETURN, 0, 0, 2**32 - 1),
             (_RETURN, 0, 0, 0),
         )
-        code = array("B", b"".join(struct.pack("HBBI", *each) for each in steps))
-        program = struct.pack("HP", len(steps), code.buffer_info()[0])
-        self.socket.setsockopt(socket.SOL_SOCKET, _ATTACH_FILTER, program)
+        attach_filter(self.socket, steps)
 
     def ask(self, kind: int, *parts: bytes, flags: int = 0) -> list[bytes]:
         return self._exchange(kind, flags | _ACKNOWLEDGE, b"".join(parts))

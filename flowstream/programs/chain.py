@@ -13,7 +13,7 @@ from flowsig.bpf.asm import Helper
 from flowsig.compiler.ebpf.partition import Whole
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label, Point, Statement
-from flowsig.compiler.ir.types import Table
+from flowsig.compiler.ir.types import U32, Table
 from flowsig.compiler.ir.values import Condition, Operand, Place
 from flowsig.nslp.model import Direction
 from flowsig.pipeline import antispoof, notices
@@ -52,7 +52,7 @@ class _Writer:
         self.exits: defaultdict[ChainPort, Point] = defaultdict(Point)
         self.turns: defaultdict[ChainPort, Point] = defaultdict(Point)
         """Where the answer to a rejected packet leaves a PM."""
-        self._branches = Branches(chain)
+        self._branches = Branches(chain, self._uplinks_down)
 
     def write(self) -> Whole:
         b, chain = self.b, self.chain
@@ -145,6 +145,12 @@ class _Writer:
         if module.changes_frames:
             self.call_stage(Stage.PARSE, pm=node.pm, parsing=Parsing.CHANGED)
         self._branches.after(b, b.packet.flow, node, self._go)
+
+    def _uplinks_down(self, b: Builder) -> Place:
+        down = b.variable(U32, 0)
+        with b.block() as unknown:
+            b.set(down, b.lookup(layout.UPLINKS, self.b.state.dispatch.share, unknown))
+        return down
 
     def _go(self, node: ChainPort, condition: Condition) -> None:
         self.b.go((self.exits if node.pm == INTERFACE else self.entries)[node], condition)

@@ -490,6 +490,8 @@ APPLIANCES = Table("fs_appliances", TableKind.HASH, U32, APPLIANCE, MAX_NICS)
 """For each NIC of an appliance, where the frames that come out of it resume their chain."""
 PROBES = Table("fs_probes", TableKind.ARRAY, U32, U64, MAX_NICS)
 """For each NIC of an appliance, how many health probes have come out of it."""
+UPLINKS = Table("fs_uplinks", TableKind.HASH, U32, U32, 2**16)
+"""For each share with uplinks, a bit for each that is down."""
 DOCUMENTS = Table("fs_documents", TableKind.HASH, DOCUMENT_KEY, DOCUMENT_PAGE, 2**18)
 """The saved shares; see `shares.saved`. No program reads them, but they must last as the rest."""
 QDISCS = Table("fs_qdiscs", TableKind.HASH, U32, U8, 2**12)

@@ -96,7 +96,7 @@ class Links:
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._is_closed = False
-        self._sender: Program = pins.load("fs_prober", tc.generate(probes.sender().statements))
+        self.sender: Program = pins.load("fs_prober", tc.generate(probes.sender().statements))
         self.doubts: list[Callable[[Group], Flag]] = []
         """Each says what speaks against this replica. The probes' thread calls them."""
         self.followers: list[Callable[[Group], None]] = []
@@ -199,7 +199,7 @@ class Links:
             self._changed.notify()
         if self._thread:
             self._thread.join()
-        self._sender.close()
+        self.sender.close()
 
     def _see_off(self, share: Watched, earlier: Watched) -> None:
         before = self._groups.get(earlier.topology)
@@ -293,7 +293,7 @@ class Links:
         size = group.topology.size if group.topology else 0
         for each in sessions:
             each.sent += 1
-            self._sender.run(probes.frame(each.key, group.number, each.token, each.sent, size))
+            self.sender.run(probes.frame(each.key, group.number, each.token, each.sent, size))
 
     def _answer(self, session: Session) -> tuple[int, bytes]:
         row = self._pins[layout.ANSWERS].get(_key(session.token)) or bytes(layout.ANSWER.size)

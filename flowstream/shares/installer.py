@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -28,6 +28,7 @@ from flowstream.replication.replicator import Replicator
 from flowstream.shares import flow_state, transfers
 from flowstream.shares.appliances import Appliances
 from flowstream.shares.claims import Claims
+from flowstream.shares.health.monitor import Monitor
 from flowstream.shares.id_pool import IdPool
 from flowstream.shares.loader import ChainLoader
 from flowstream.shares.saved import Document, Documents
@@ -56,6 +57,7 @@ class Shares:
         ends: Ends,
         replicator: Replicator,
         draining: Draining,
+        guarded_ports: Collection[int],
     ) -> None:
         self.zones, self.carriers = zones, carriers
         self._network, self._pins, self._nics = network, pins, nics
@@ -78,8 +80,9 @@ class Shares:
         self.links, self.ends = Links(pins), ends
         self.links.doubts.append(self.ends.doubt)
         self.links.followers.append(self.ends.follow)
+        self.health = Monitor(pins, network, chains, self.links, guarded_ports)
         self.replicator = replicator
-        self.links.doubts += replicator.doubt, draining.doubt
+        self.links.doubts += replicator.doubt, draining.doubt, self.health.doubt
         self._echoes, self._echo_rows = RefCounter(), dict[bytes, bytes]()
         found = self.documents.recover()
         self._numbers = itertools.count(max((number for number, _ in found), default=0) + 1)
@@ -164,6 +167,7 @@ class Shares:
             self._classifier.release(entry)
         share.entries.clear()
         self._classifier.commit()
+        self.health.release(share)
         self.appliances.release(share)
         for claim in (*share.claims, *share.hairpins):
             self._claims.release(claim, holder)
@@ -335,6 +339,7 @@ class Shares:
             self.replicator.take_silent(share.key, share.number)
         self._write_interfaces(share)
         self.links.take(share, earlier)
+        self.health.take(share, earlier)
         self.appliances.write(share)
 
     def _write_interfaces(self, share: InstalledShare) -> None:

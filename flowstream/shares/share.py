@@ -10,7 +10,7 @@ from itertools import compress
 from msgspec.structs import replace
 
 from flowsig.nslp.model import HEARTBEATS_MS, MAX_REPLICAS, ServiceKey
-from flowsig.nslp.platform_api import SECRET_SIZE, Replica, Share, Transfer, Tunnel
+from flowsig.nslp.platform_api import SECRET_SIZE, Check, Replica, Share, Transfer, Tunnel
 from flowsig.pipeline import redirect, replies
 from flowsig.pipeline.antispoof import AntispoofSet, antispoof_set_at
 from flowsig.pipeline.errors import Refusal
@@ -62,6 +62,9 @@ class InstalledShare:
     heartbeat_ms: int
     topology: int
     transfers: tuple[Transfer, ...]
+    is_tail: bool
+    checks: tuple[Check, ...]
+    prefixes: tuple[str, ...] | None
     end: EndShare | None
     program: int = 0
     program_key: Hashable = None
@@ -211,6 +214,9 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
         share.heartbeat_ms * bool(share.stages),
         share.topology * bool(share.stages),
         share.transfers,
+        share.is_tail,
+        share.checks,
+        share.prefixes,
         as_end,
     )
 

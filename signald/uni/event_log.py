@@ -2,9 +2,11 @@
 
 import heapq
 from collections import Counter, deque
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
+from flowsig.fpr import health
 from flowsig.fpr.share import topology_of
 from flowsig.nslp import uni
 from flowsig.nslp.model import ServiceKey
@@ -16,8 +18,18 @@ MAX_KEPT = 1000
 """Changes, refusals and failures each have a ring of this size, so none pushes another out."""
 MAX_TEXT_LENGTH = 512
 
-_FAILURES = (EventKind.DEGRADED, EventKind.RECOVERED)
+_FAILURES = (EventKind.DEGRADED, EventKind.RECOVERED, EventKind.DOWN, EventKind.UP)
 _RINGS = {EventKind.REFUSED: 1} | dict.fromkeys(_FAILURES, 2)
+_REVIEWS_TO_REPORT = 4
+
+
+@dataclass(slots=True)
+class _Down:
+    """What fails its health check in one generation of a service, each with its platform."""
+
+    named: set[tuple[str, str]] = field(default_factory=set)
+    stamp: int = 0
+    doubted_for: int = 0
 
 
 class _Kept(NamedTuple):
@@ -41,6 +53,7 @@ class EventLog:
         self._paths: dict[int, tuple[str, ...]] = {}
         self._unhealthy: dict[ServiceKey, object] = {}
         self.degraded: dict[ServiceKey, str] = {}
+        self._down: dict[ServiceKey, _Down] = {}
         self.counts = Counter[EventKind]()
         node.on_event = lambda kind, key, *rest: self._add(kind, key.tenant, key, *rest)
 
@@ -104,6 +117,8 @@ class EventLog:
             self._add(EventKind.PLATFORM_BACK, None, platform=name)
         self._lost = set(lost)
         self._note_failovers()
+        for key in list(self._down):
+            self._note_checks(key)
         failing = {name for name, peer in node.peers.known.items() if peer.platform_error}
         conditions = bool(node.status.platform_error), self._lost, failing
         has_changed, self._conditions = conditions != self._conditions, conditions
@@ -121,7 +136,7 @@ class EventLog:
                 record.live,
                 record.unverified,
                 service.share.fault,
-                tuple(service.at_head.faults),
+                tuple(service.at_head.faults.items()),
             )
             self._unhealthy[key] = state
             if has_changed or unhealthy.get(key) != state:
@@ -143,13 +158,40 @@ class EventLog:
                 text = f"it runs on {' > '.join(map('+'.join, stages))}"
                 self._add(EventKind.FAILOVER, key.tenant, key, text, gone[0], current.number)
 
+    def _note_checks(self, key: ServiceKey) -> None:
+        """Records each back end and uplink that has failed its health check, or no longer does."""
+        node, known = self._node, self._down.pop(key, None) or _Down()
+        service = node.services.get(key)
+        if not (service and service.record.current):
+            return
+        faults = {**service.at_head.faults, node.me.name: service.share.fault}
+        down = {(name, each) for name, fault in faults.items() for each in health.failing(fault)}
+        unheard = {name for name, _ in known.named if node.peers.error(name)}
+        unheard |= {node.me.name} if node.status.platform_error else set()
+        # A platform's fault is forgotten with an update or a restart, until it reports it again.
+        if unheard or known.stamp not in (0, service.record.live):
+            known.doubted_for = _REVIEWS_TO_REPORT
+        elif known.doubted_for:
+            known.doubted_for -= 1
+        down |= known.named if known.doubted_for else set()
+        for name, what in sorted(down - known.named):
+            self._add(EventKind.DOWN, key.tenant, key, f"{what} fails its health check", name)
+        for name, what in sorted(known.named - down):
+            self._add(EventKind.UP, key.tenant, key, f"{what} no longer counts as down", name)
+        if down:
+            self._down[key] = _Down(down, service.record.live, known.doubted_for)
+
     def _judge(self, key: ServiceKey) -> None:
         service = self._node.services.get(key)
         cause = self._node.status.degraded_cause(service) if service else ""
+        if cause and key not in self._down:
+            self._note_checks(key)
         if cause and key not in self.degraded:
             self.degraded[key] = cause
             self._add(EventKind.DEGRADED, key.tenant, key, cause)
-        elif not cause and self.degraded.pop(key, "") and service and service.record.current:
+        elif cause or key in self._down:
+            return
+        elif self.degraded.pop(key, "") and service and service.record.current:
             self._add(EventKind.RECOVERED, key.tenant, key)
 
     def _add(

@@ -191,8 +191,8 @@ def test_the_long_form_gives_every_action():
     [platform.b]
     address = "192.0.2.2"
     in = [{ nic = "e0", address = "10.1.0.1", dns = "www.example.org", filter = "tcp dst port 80" },
-          "e1 10.0.2.2"]
-    out = { nic = "e2", address = "10.1.2.1", next-hop = "10.1.2.9", redirect = "10.9.9.9:81" }
+          { nic = "e1", address = "10.0.2.2", redirect = "10.9.9.9:81" }]
+    out = { nic = "e2", address = "10.1.2.1", next-hop = "10.1.2.9", check = "10.9.9.1" }
     """
     with pytest.raises(CommandError, match="'a-in' is connected twice"):
         read(text)

@@ -244,7 +244,8 @@ class _Planner:
 
     def _route(self, end: _End, neighbour: str) -> None:
         source = self._address_on(end.node, end.nic, _version(neighbour), end.address)
-        end.node.routes.append(Route(neighbour, end.nic, source))
+        if (route := Route(neighbour, end.nic, source)) not in end.node.routes:
+            end.node.routes.append(route)
 
     def _link(self, first: _End, second: _End) -> None:
         self._join(self._assign(first), self._assign(second))
@@ -288,7 +289,9 @@ class _Planner:
         for position, fpro in reversed(list(enumerate(fpr.fpros))):
             if not _has_gap_after(fpr, position):
                 for egress in self._main_egress_first(fpro):
-                    forwards = fpro.actions_of(ActionKind.FORWARD)
+                    forwards = fpro.actions_of(ActionKind.FORWARD) + fpro.actions_of(
+                        ActionKind.CHECK
+                    )
                     hops = [each.address for each in forwards if each.interface == egress.name]
                     for end in self._ends(fpro, [egress]):
                         nic = self._attach(self._server, end, self._client if wire else None)
@@ -333,6 +336,8 @@ class _Planner:
                 if address.network.num_addresses > 1:
                     range_ = str(address.network)
                     end.node.routes.append(Route(range_, end.nic, gateway, own.address))
+                # Health checks come from this address, also where another one floats.
+                self._route(own, gateway)
                 gateway = next((e for e in end.floating if _version(e) == version), gateway)
             if end.announces and _version(end.address) == version:
                 self._add_bgp_session(own, end)

@@ -192,7 +192,7 @@ class _Part:
         for interface, matches in enumerate(self._intake.matches):
             takers = host.takers[self.plan.interfaces[interface].nic]
             takers += (_Taker(self, interface, *each) for each in matches.items())
-        self._branches = Branches(self.plan.chain)
+        self._branches = Branches(self.plan.chain, platform.uplinks_down)
         self.origin = replies.origin_of(share, self.plan)
         self.interfaces: dict[str, Box] = {}
         self.edges: dict[int, Edge] = {}
@@ -318,6 +318,21 @@ class _Part:
     def _actions(self, kind: ActionKind, interface: ShareInterface) -> list[Action]:
         return traffic.actions_at(self.share.fpro, kind, interface.name)
 
+    def _choices(self, egress: ShareInterface) -> Iterator[tuple[Action | None, str]]:
+        """Words each jump that `Branches` writes ahead of an egress, in the same order."""
+        fpro = self.share.fpro
+        checks = {each.interface: each for each in fpro.actions_of(ActionKind.CHECK)}
+        for reroute in (*self._actions(ActionKind.REROUTE, egress), None):
+            name = reroute.other_interface if reroute else egress.name
+            for other in traffic.uplinks(fpro) if name in checks else ():
+                if other != name:
+                    yield checks[other], f"by {other}, as {name} is down"
+            if reroute:
+                yield reroute, f"reroute {reroute.pattern} to {name}"
+            else:
+                check = checks.get(name)
+                yield check, f"by {name} while {check.address} answers" if check else ""
+
     def _after(self, node: ChainPort, is_return: bool, links: Mapping[ChainPort, Link]) -> Link:
         found: list[ChainPort] = []
         self._branches.after(Builder(), WORK.packet.flow, node, lambda to, _: found.append(to))
@@ -326,11 +341,11 @@ class _Part:
             return links[targets[0]]
         kind, name, listing = "junction", links[node].box.name, None
         if not is_return:
-            actions = self._actions(ActionKind.REROUTE, self.plan.interfaces[found[-1].port])
-            origins = (self.service.origin("action", each.name) for each in actions)
-            texts = [f"reroute {each.pattern} to {each.other_interface}" for each in actions]
-            kind, name = "action", actions[0].name
-            listing = Listing("", texts, [each.line if each else 0 for each in origins])
+            choices = list(self._choices(self.plan.interfaces[found[-1].port]))
+            origins = (each and self.service.origin("action", each.name) for each, _ in choices)
+            kind, name = "action", next(each.name for each, _ in choices if each)
+            lines = [each.line if each else 0 for each in origins]
+            listing = Listing("", [text for _, text in choices], lines)
         module = platform.Junction(self._branches, node, targets, listing)
         box = self.box(kind, name, module, (Passage(0, is_return, (1,)),))
         box.configured_at = box.origin and box.origin._replace(line=1)

@@ -1,10 +1,12 @@
 """A platform's interfaces and actions as modules. They call the code of `flowsig.pipeline`."""
 
+import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from flowsig.check.model.network import NOT_TRANSIT, UNTAKEN
 from flowsig.compiler import headers as h
+from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label, Listing, Read
 from flowsig.compiler.ir.types import U8, U32, U64, Layout, Table, TableKind
 from flowsig.compiler.ir.values import ALWAYS, Condition, Place, all_of, any_of
@@ -31,6 +33,7 @@ _FLOW = Layout(
     client=ADDRESS, server=ADDRESS, client_port=U32, server_port=U32, family=U32, protocol=U32
 )
 _HANDED_ON = Table("handed_on", TableKind.LRU_HASH, _FLOW, U32, 2**16)
+_UPLINKS = Table("uplinks", TableKind.PER_CPU_ARRAY, U32, U64, 1)
 _SENT = Table("sent", TableKind.LRU_HASH, replies.FLOW_KEY, U32, 2**16)
 
 
@@ -227,11 +230,21 @@ class Redirect(_Plumbing):
                     ctx.drop("not-redirected")
 
 
+def uplinks_down(b: Builder) -> Place:
+    """In a trace all uplinks are up. In a proof any may be down, since the row is a CPU's."""
+    down = b.variable(U64, 0)
+    with b.block() as unknown:
+        b.set(down, b.lookup(_UPLINKS, 0, unknown))
+    return down
+
+
 class Junction(_Plumbing):
     """A branch in the connections.
 
     Packets come in by port 0, and leave for `targets` from port 1 on.
     """
+
+    tables = (_UPLINKS,)
 
     def __init__(
         self,
@@ -246,11 +259,11 @@ class Junction(_Plumbing):
 
     def write(self, ctx: Context) -> None:
         b, listing = ctx.b, self._listing
-        numbers = iter(range(len(listing.texts)) if listing else ())
+        numbers = itertools.count()
 
         def go(node: ChainPort, condition: Condition) -> None:
             with b.when(condition):
-                if listing and (number := next(numbers, None)) is not None:
+                if listing and listing.texts[number := next(numbers)]:
                     b.explain(lambda: listing, number)
                 ctx.leave(1 + self._targets.index(node))
 

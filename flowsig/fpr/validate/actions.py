@@ -14,6 +14,8 @@ from flowsig.nslp.model import (
 from flowsig.pattern import PatternError
 from flowsig.text import quoted, suggestion
 
+MAX_UPLINKS = 8
+
 _FILTERED_BORDER = (ActionKind.FILTER, ActionKind.TUN_BORDER)
 
 
@@ -44,6 +46,8 @@ def check_actions(fpro: Fpro) -> None:
         elif declared.is_one_per_family:
             place = (action.kind, action.interface, ":" in action.address)
             rival = addressed.setdefault(place, action)
+        elif action.kind is ActionKind.CHECK:
+            rival = addressed.setdefault((action.kind, action.interface, False), action)
         elif action.kind is ActionKind.REROUTE:
             _external(fpro, action, action.other_interface, Direction.EGRESS)
         if rival is not action:
@@ -60,6 +64,8 @@ def check_actions(fpro: Fpro) -> None:
                 f"{quoted(action.interface)} carries the tunnel "
                 f"{quoted(tunnels[action.interface].name)} only"
             )
+    if len(fpro.actions_of(ActionKind.CHECK)) > MAX_UPLINKS:
+        raise InvalidFpr(f"at most {MAX_UPLINKS} egresses of a platform can have a check")
     for action in fpro.actions_of(ActionKind.TUN_BORDER):
         near = fpro.interface(action.interface).address
         if (":" in near) != (":" in action.address) or near == action.address:

@@ -92,6 +92,9 @@ class Wiring:
 
     def _check_ends(self) -> None:
         rerouted = {each.other_interface for each in self.fpro.actions_of(ActionKind.REROUTE)}
+        uplinks = {each.interface for each in self.fpro.actions_of(ActionKind.CHECK)}
+        if any(self.inputs.get(each) or each in rerouted for each in uplinks):
+            rerouted |= uplinks
         for name, interface in self.interfaces.items():
             pm = self.owner.get(name)
             is_ingress = interface.direction is Direction.INGRESS

@@ -1,7 +1,9 @@
 """Maglev's consistent hashing: back ends take turns at the slots, each in an order of its own."""
 
 import hashlib
+from array import array
 from collections.abc import Mapping
+from functools import lru_cache
 
 SLOTS = 8192
 """The size of the table. It is a power of two, so every odd step visits all slots."""
@@ -26,3 +28,19 @@ def slots(weights: Mapping[str, int]) -> list[int]:
                 if not free:
                     return owners
             walker[2], walker[4] = at, credit
+
+
+@lru_cache(64)
+def without(weights: tuple[tuple[str, int], ...], avoided: frozenset[str]) -> bytes:
+    """Packs the slots, with those of the avoided back ends dealt to the others, who keep theirs."""
+    if not avoided:
+        return array("H", slots(dict(weights))).tobytes()
+    left = [at for at, (name, _) in enumerate(weights) if name not in avoided]
+    pairs = zip(
+        array("H", without(weights, frozenset())),
+        slots(dict(weights[at] for at in left)),
+        strict=True,
+    )
+    return array(
+        "H", (left[e] if weights[own][0] in avoided else own for own, e in pairs)
+    ).tobytes()

@@ -1,19 +1,26 @@
 """Stands for a virtual address, and sends each of its flows to one back end."""
 
-import re
-from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from ipaddress import ip_address
-from typing import NamedTuple
 
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.statements import Label
 from flowsig.compiler.ir.types import U16, U32, U64, Array, Layout, Table, TableKind, index_key
 from flowsig.compiler.ir.values import ALWAYS, NEVER, Condition, Place
+from flowsig.fpr.health import Verdict
 from flowsig.middleboxes.load_balancer import maglev
+from flowsig.middleboxes.load_balancer.backends import (
+    TARGET,
+    Backend,
+    Checking,
+    backends_of,
+    checking,
+    unusable,
+)
 from flowsig.nslp.model import Direction, Pm
+from flowsig.nslp.platform_api import Check
 from flowsig.pattern import Box, Span
 from flowsig.pattern.names import DCCP, SCTP, TCP, UDP
 from flowsig.pm import arguments as a
@@ -35,71 +42,28 @@ from flowsig.pm.module import (
     Rows,
     Tables,
 )
-from flowsig.pm.packet.parse import ADDRESS, Unknown
+from flowsig.pm.packet.parse import Unknown
 from flowsig.pm.packet.rewrite import Side, is_echo, rewrite
 from flowsig.pm.rule_config import with_setting
 from flowsig.text import address_and_port, quoted
 
 MAX_BACKENDS = 512
 
-_BACKEND = re.compile(r"(?:\[([^\]]*)\](?::([^*]*))?|([^:*]*):([^:*]*)|([^*]*))(?:\*(.*))?")
-_TARGET = Layout(address=ADDRESS, port=U16)
 _SLOTS = Table("slots", TableKind.ARRAY, U32, Array(U16, maglev.SLOTS), 1)
-_KNOWN = Table("known", TableKind.HASH, _TARGET, U64, 4 * MAX_BACKENDS)
+_LIVE_SLOTS = replace(_SLOTS, name="live")
+"""The slots again, with those of the back ends that are down dealt to the others."""
+_AVOIDED = 1 << 8
+"""A member's row holds its Verdict, and this bit while the flows that are checked avoid it."""
+_KNOWN = Table("known", TableKind.HASH, TARGET, U64, 4 * MAX_BACKENDS)
 """Every back end that it has or had, with when that was last loaded. A packet from one of these
 that belongs to no flow could show the client an address that it never asked for."""
-_WORK = Layout(translation=TRANSLATION, target=_TARGET, is_free=U64)
+_WORK = Layout(translation=TRANSLATION, target=TARGET, is_free=U64)
 _WITH_CONNECTIONS = (TCP, SCTP, DCCP)
 _PORTS_TRIED = 16
 _FIRST_EPHEMERAL_PORT, _FIRST_USER_PORT = 0x8000, 1024
 _LATE_ANSWER_SECONDS = 5
 """For so long after a flow has moved, its former back end may still answer."""
 _HANDSHAKE_SECONDS = 120
-
-
-class _Backend(NamedTuple):
-    address: flow_key.Address
-    port: int
-    weight: int = 1
-
-    @property
-    def name(self) -> str:
-        return address_and_port(self.address, self.port)
-
-    @property
-    def packed(self) -> bytes:
-        return _TARGET.pack(address=flow_key.packed(self.address), port=self.port)
-
-    def __str__(self) -> str:
-        return self.name + f"*{self.weight}" * (self.weight != 1)
-
-
-def _backends(text: str) -> list[_Backend]:
-    backends = []
-    for word in text.split():
-        found = _BACKEND.fullmatch(word)
-        if found is None:
-            raise a.expected("ADDRESS[:PORT][*WEIGHT]", word)
-        address, port = a.address(found[1] or found[3] or found[5] or ""), found[2] or found[4]
-        weight = 1 if found[6] is None else a.integer(1, 100)(found[6])
-        backends.append(_Backend(address, a.integer(1, 0xFFFF)(port) if port else 0, weight))
-    return backends
-
-
-def _unusable(address: flow_key.Address) -> str:
-    """Why no packet can be forwarded to it, if that is so."""
-    first_byte = address.packed[0] if address.version == 4 else None
-    for is_so, kind in (
-        (address.is_unspecified or first_byte == 0, "an unspecified"),
-        (address.is_loopback, "a loopback"),
-        (address.is_multicast, "a multicast"),
-        (address.packed == b"\xff" * 4, "the broadcast"),
-        (address.version == 6 and address.is_link_local, "a link-local"),
-        (getattr(address, "ipv4_mapped", None), "an IPv4-mapped"),
-    ):
-        if is_so:
-            return f"is {kind} address"
-    return ""
 
 
 class LoadBalancer(Module):
@@ -114,7 +78,7 @@ class LoadBalancer(Module):
         "conflict",
     )
     keywords = Keywords(
-        "PORT BACKENDS POOL TIMEOUT CAPACITY", positional="ADDRESS", repeatable="BACKENDS"
+        "PORT BACKENDS POOL TIMEOUT CAPACITY CHECK", positional="ADDRESS", repeatable="BACKENDS"
     )
 
     connection_data = TRANSLATION
@@ -126,7 +90,7 @@ class LoadBalancer(Module):
         self._address = args.need("ADDRESS", a.address)
         self._family = self._address.version
         self._port = args.get("PORT", a.integer(1, 0xFFFF), 0)
-        given = [each for some in args.every("BACKENDS", _backends) for each in some]
+        given = [each for some in args.every("BACKENDS", backends_of) for each in some]
         self._pool = args.get("POOL", a.prefix, None)
         idle = min(-(-args.get("TIMEOUT", a.time, 900 * a.SECOND) // a.SECOND), 2**30)
         self._timeouts = Timeouts(udp=idle, tcp=idle, icmp=idle)
@@ -136,18 +100,25 @@ class LoadBalancer(Module):
         self._check()
         ports = Span(self._port, self._port) if self._port else None
         self.claims = (Claim(Direction.INGRESS, self._address, ports),)
-        self._targets = Table("targets", TableKind.ARRAY, U32, _TARGET, len(self._backends) or 1)
+        self._targets = Table("targets", TableKind.ARRAY, U32, TARGET, len(self._backends) or 1)
         self._members = replace(_KNOWN, name="members", capacity=self._targets.capacity)
         self.connections = args.get("CAPACITY", a.integer(1, MAX_CONNECTIONS), 0)
         self.tables, self.persistent_tables = (_SLOTS, self._targets, self._members), (_KNOWN,)
+        self._checking = args.get("CHECK", checking, Checking("tcp") if self._port else None)
+        self._checks_all = "CHECK" in args
+        if self._checking and self._checking.kind != "icmp" and not self._port:
+            raise PmError(f"CHECK {self._checking.kind} needs PORT")
+        if self._checking and self._backends:
+            self.checks = tuple(map(self._checking.of, self._backends))
+            self.tables += (_LIVE_SLOTS,)
 
     @classmethod
     def refusals(cls, pm: Pm) -> Iterator[str]:
         balancer = cls(pm)
-        if cause := _unusable(balancer._address):
+        if cause := unusable(balancer._address):
             yield f"ADDRESS: {balancer._address} {cause}"
         for each in balancer._backends:
-            if cause := _unusable(each.address):
+            if cause := unusable(each.address):
                 yield f"BACKENDS: {each.name} {cause}"
             if each.address == balancer._address:
                 yield f"BACKENDS: {each.name} is the virtual address"
@@ -171,16 +142,35 @@ class LoadBalancer(Module):
     def describe(self) -> list[str]:
         virtual = address_and_port(self._address, self._port)
         lines = [f"{virtual} to {each.name}, weight {each.weight}" for each in self._backends]
+        if self._checking and self.checks:
+            flows = "all flows" if self._checks_all else "TCP flows"
+            lines.append(f"check by {' '.join(self._checking).strip()}, for {flows}")
         return [*(lines or [f"{virtual} has no back end"]), "pass what is for other addresses"]
 
     def rows(self) -> Mapping[Table, Rows]:
         if not self._backends:
             return {}
-        owners = maglev.slots({each.name: each.weight for each in self._backends})
         targets = Rows.of((index_key(at), each.packed) for at, each in enumerate(self._backends))
         members = Rows.of((each.packed, bytes(U64.size)) for each in self._backends)
-        slots = Rows(flow_key.FIRST, array("H", owners).tobytes())
-        return {_SLOTS: slots, self._targets: targets, self._members: members, _KNOWN: members}
+        slots = Rows(flow_key.FIRST, self._slots(frozenset()))
+        found = {_SLOTS: slots, self._targets: targets, self._members: members, _KNOWN: members}
+        return found | ({_LIVE_SLOTS: slots} if self.checks else {})
+
+    def _slots(self, avoided: frozenset[str]) -> bytes:
+        return maglev.without(tuple((e.name, e.weight) for e in self._backends), avoided)
+
+    def verdicts(self, tables: Tables) -> dict[Check, Verdict]:
+        rows = (tables.get(self._members, each.packed) or b"\0" for each in self._backends)
+        return {check: Verdict(row[0]) for check, row in zip(self.checks, rows, strict=False)}
+
+    def set_verdicts(self, tables: Tables, verdicts: Mapping[Check, Verdict]) -> None:
+        found = [verdicts.get(each, Verdict.UNKNOWN) for each in self.checks]
+        down = [e.name for e, got in zip(self._backends, found, strict=True) if got is Verdict.DOWN]
+        avoided = frozenset(down if len(down) < len(found) else ())
+        tables.put(_LIVE_SLOTS, flow_key.FIRST, self._slots(avoided))
+        for each, verdict in zip(self._backends, found, strict=True):
+            row = verdict + _AVOIDED * (each.name in avoided)
+            tables.put(self._members, each.packed, row.to_bytes(U64.size, "little"))
 
     def carry_over(self, tables: Tables) -> None:
         current = {each.packed for each in self._backends}
@@ -231,14 +221,15 @@ class LoadBalancer(Module):
             ),
             "flows": Handler("each flow, with its back end", self._list),
             "load": Handler("the flows of each back end", self._load),
+            "health": Handler("whether each back end is up, down or drained", self._health),
             "evict": Handler("forgets the flows of the back ends named", act=self._evict),
         }
 
     def _with_backends(self, text: str) -> str:
-        backends = _backends(" ".join(a.split(text, lines=True)))
+        backends = backends_of(" ".join(a.split(text, lines=True)))
         return with_setting(self.pm.config, "BACKENDS", [" ".join(map(str, backends))])
 
-    def _live(self, tables: Tables) -> Iterator[tuple[bytes, Connection, _Backend]]:
+    def _live(self, tables: Tables) -> Iterator[tuple[bytes, Connection, Backend]]:
         """Yields the balanced connections: not the closed ones, nor those made straight to a back
         end.
         """
@@ -246,7 +237,7 @@ class LoadBalancer(Module):
             is_served = each.ends.server == str(self._address)
             if is_served and each.translated and State[each.state] < State.LAST_ACK:
                 port = each.translated.server_port if self._port else 0
-                yield key, each, _Backend(ip_address(each.translated.server), port)
+                yield key, each, Backend(ip_address(each.translated.server), port)
 
     def _list(self, tables: Tables) -> str:
         return flow_key.listing(
@@ -263,8 +254,19 @@ class LoadBalancer(Module):
             for name, count in counts.items()
         )
 
+    def _health(self, tables: Tables) -> str:
+        states = dict.fromkeys((each.name for each in self._backends), Verdict.UNCHECKED.name)
+        if self.checks:
+            verdicts = self.verdicts(tables)
+            states = {e: verdicts[check].name for e, check in zip(states, self.checks, strict=True)}
+        busy = {backend.name for *_, backend in self._live(tables)}
+        for key in sorted(key for key, _ in tables.items(_KNOWN)):
+            name = Backend.unpacked(key, self._family).name
+            states.setdefault(name, "draining" if name in busy else "drained")
+        return "\n".join(f"{name} {state.lower()}" for name, state in states.items())
+
     def _evict(self, tables: Tables, text: str) -> None:
-        named = {(each.address, each.port) for each in _backends(text.replace(",", " "))}
+        named = {(each.address, each.port) for each in backends_of(text.replace(",", " "))}
         if not named:
             raise PmError(f"name the back ends, not {quoted(text)}")
         for key, _, backend in list(self._live(tables)):
@@ -316,7 +318,10 @@ class LoadBalancer(Module):
             entry = tracker.find(unknown)
             b.goto(unknown, tracker.is_reopened(entry))
             b.set(new, entry.data.view(TRANSLATION))
-            with b.rarely(tracker.is_stale(entry) | tcp.is_syn(packet)) as stays:
+            may_move = tracker.is_stale(entry) | tcp.is_syn(packet)
+            if self.checks and self._checks_all:
+                may_move |= ~key.protocol.among(*_WITH_CONNECTIONS)
+            with b.rarely(may_move) as stays:
                 b.goto(stays, ~is_served | is_passive(packet))
                 self._leave_former_back_end(ctx, tracker, unknown)
                 b.set(entry.edition, tracker.setting.edition)
@@ -341,15 +346,14 @@ class LoadBalancer(Module):
             ctx.count("flows")
 
     def _leave_former_back_end(self, ctx: Context, tracker: Tracker, moved: Label) -> None:
-        """Moves a flow off a back end that was removed, unless it is a connection,
-        which must stay."""
+        """Moves a flow off a back end that was removed or is down. A connection must stay."""
         b, key, old = ctx.b, tracker.key, ctx.scratch.view(_WORK).translation
         if not self._backends:
             return
         with b.block() as stays:
             with b.block() as former:
-                self._look_up(ctx, self._members, old, key.protocol, former)
-                b.goto(stays)
+                member = self._look_up(ctx, self._members, old, key.protocol, former)
+                b.goto(stays, ~(self._is_checked(key) & (member >= _AVOIDED)))
             is_connected = key.protocol.among(*_WITH_CONNECTIONS) & ~tcp.is_syn(ctx.packet)
             b.goto(stays, is_connected & self._is_in_pool(old.server))
             b.set(tracker.find_reply(old, moved).expires, tracker.now + _LATE_ANSWER_SECONDS)
@@ -367,18 +371,18 @@ class LoadBalancer(Module):
 
     def _look_up(
         self, ctx: Context, table: Table, end: Place, protocol: Place, missing: Label
-    ) -> None:
-        """Falls through if the table has the server of a KEY or TRANSLATION, and else jumps to
-        `missing`.
-        """
+    ) -> Place:
+        """Finds the row of the server of a KEY or TRANSLATION."""
         b, target = ctx.b, ctx.scratch.view(_WORK).target
         b.clear(target)
         b.set(target.address, end.server)
         if self._port:
             b.goto(missing, ~protocol.among(UDP, TCP))
             b.set(target.port, end.server_port)
-        with b.block():
-            b.lookup(table, target, missing)
+        return b.lookup(table, target, missing)
+
+    def _is_checked(self, key: Place) -> Condition:
+        return NEVER if not self.checks else ALWAYS if self._checks_all else key.protocol == TCP
 
     def _choose(self, ctx: Context, key: Place, new: Place) -> None:
         b = ctx.b
@@ -387,7 +391,12 @@ class LoadBalancer(Module):
                 if self._backends:
                     rest = (key.client_port << 16 | key.server_port) << 8 | key.protocol
                     slot = flow_key.hashed(b, (key.client.high, key.client.low, rest))
-                    target = b.lookup(self._targets, b.lookup(_SLOTS, 0, missing)[slot], missing)
+                    owner = b.variable(U32, b.lookup(_SLOTS, 0, missing)[slot])
+                    # A proof covers every back end, and so also those that are left.
+                    if self.checks and not b.explains:
+                        with b.when(self._is_checked(key)):
+                            b.set(owner, b.lookup(_LIVE_SLOTS, 0, missing)[slot])
+                    target = b.lookup(self._targets, owner, missing)
                     b.set(new.server, target.address)
                     if self._port:
                         b.set(new.server_port, target.port)
@@ -437,7 +446,8 @@ class LoadBalancer(Module):
             b.goto(untouched, is_request(packet))
             tracker.follow(entry)
             b.goto(translated)
-        self._look_up(ctx, _KNOWN, key, key.protocol, untouched)
+        with b.block():
+            self._look_up(ctx, _KNOWN, key, key.protocol, untouched)
         with b.block() as direct:
             with b.when((key.protocol == TCP) & ~is_passive(packet)):
                 b.goto(direct, tcp.is_syn(packet))
