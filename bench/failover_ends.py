@@ -44,6 +44,7 @@ def of_pair(name, nics, cuts):
             # Another heartbeat starts the probes afresh, or each cut would double the hold-down.
             for each in (DEFAULT_HEARTBEAT_MS + 1, DEFAULT_HEARTBEAT_MS):
                 operator.send(*scale.setups(replace(fpr, heartbeat_ms=each), [0]))
+                time.sleep(1)  # until the old generation has gone, and its probes with it
             for _ in range(2):  # a platform tells of its faults twice a second
                 eventually(has_settled, 60)
                 time.sleep(0.3 if found else 2)
