@@ -214,6 +214,7 @@ class ReplicaSchedule(schedules.Schedule):
             return
         assert rank(record.term) >= self.terms.get(host.name, (0, "")), "a stored term fell"
         self.terms[host.name] = rank(record.term)
+        self.heard_of[host.name] = max(record.term, self.heard_of.get(host.name), key=rank)
         if record.coordinator != host.name or record.live in self.committed:
             return
         self.committed.add(record.live)
@@ -355,6 +356,11 @@ class ReplicaSchedule(schedules.Schedule):
                 self.reached["discarded" if each.effect else "discarded deletion"] += 1
                 what = f"generation {each.number}" if each.effect else "the deletion"
                 words = f"{what}, made at {each.term[1] or KEY.head},"
+                later = self.history[KEY][self.history[KEY].index(each) :]
+                if not each.effect and any(
+                    e.effect and e.outcome is Outcome.UNKNOWN for e in later
+                ):
+                    words = words.removeprefix(what)
                 assert any(words in text for text in texts), f"no event names {words} discarded"
 
 

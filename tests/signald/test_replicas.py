@@ -120,6 +120,16 @@ def test_a_silent_standby_that_is_taken_out_of_a_pair_is_named_as_pending():
     assert domain.ask("a", setup(domain, stages="a")).pending == ("e",)
 
 
+def test_a_head_that_was_called_dead_is_named_in_each_reply_until_it_is_heard():
+    domain = started("ae")
+    die(domain, "a")
+    domain.run(3)
+    assert domain.ask("e", uni.PromoteRequest(id="p", timeout_ms=1000)).ok
+    for stages in ("ae b", "ae bc", "ae c"):
+        assert "a" in domain.ask("e", setup(domain, stages=stages)).pending
+        domain.run(1)
+
+
 def test_a_reply_waits_until_a_head_that_was_left_out_has_no_path():
     domain = started()
     die(domain, "e")

@@ -127,6 +127,11 @@ def test_a_head_may_fail_over_by_an_update_while_a_replica_cannot_be_loaded():
     assert replica_schedules.run(21031).has_late_replica
 
 
+@pytest.mark.parametrize("seed", [29609, 40296], ids=["set up again", "dies in a new term"])
+def test_a_head_may_crash_before_it_replies(seed):
+    assert replica_schedules.run(seed).history
+
+
 def but_deletions(record, term, discards=terms.discards):
     return tuple(each for each in discards(record, term) if not each.is_deletion)
 

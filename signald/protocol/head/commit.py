@@ -71,6 +71,7 @@ def late(head: HeadContext, service: Service) -> tuple[str, ...]:
     if record.current:
         # Even one that is out of reach may be letting traffic into the old generation.
         heads = {each.name for each in other_heads(record.current, me)} - service.at_head.switched
+        heads |= {e.name for e in absence.former_heads(record)}.intersection(record.presumed_dead)
         names = sorted(service.job.awaited | heads | absence.exposed(head, service))
     return tuple(names) if head.reconciler.in_step(service) else (me, *names)
 
