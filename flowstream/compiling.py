@@ -54,7 +54,7 @@ class Compiler:
     def _prepare(self, request: api.Prepare) -> api.Reply:
         share = request.share
         # Without the stamp, so that a request that ran out of time can be sent again.
-        key = (share.key.tenant, share.fpro, share.admitted, share.wire)
+        key = (share.key.tenant, share.fpro, share.admitted, share.wire, share.borrowed)
         if (job := self._jobs.get(key)) is None:
             future = self._background.submit(share.key.tenant, lambda: self._compile(share))
             job = self._jobs[key] = _Job(future, 0)

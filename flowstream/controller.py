@@ -30,6 +30,7 @@ from flowstream.maps import antispoof, counters
 from flowstream.maps.nics import OWN_DEVICES
 from flowstream.maps.pins import PinFolder
 from flowstream.programs import layout
+from flowstream.programs.enums import DispatchFlag
 from flowstream.replicas.draining import Draining
 from flowstream.shares import premises, transfers
 from flowstream.shares.claims import ClaimPool
@@ -301,7 +302,7 @@ class Controller:
                 raise Refusal(f"{interface.title}: {cause}")
         plane.shares.health.admit(share)
         for claim in share.claims:
-            self._pool.check(claim)
+            self._pool.check(claim, DispatchFlag.MAY_REACH_HOST in share.flags)
         for module in share.plan.modules:
             address = module.collector[0] if module.collector else None
             if address and not any(address in each for each in self._collectors):

@@ -177,7 +177,9 @@ def premises(fpr: Fpr, current: Fpr | None) -> Iterator[Premise]:
     yield from _intake_premises(fpr, current)
     judged = {(pm.type, pm.config) for pm in all_pms(current)} if current else set()
     for fpro in fpr.fpros[1:]:
-        for pm in fpro.pms:
+        # Each platform works out for itself what a NAT makes of the traffic.
+        nats = (pm for pm in all_pms(fpr) if catalogue.traits(pm).gets_address)
+        for pm in dict.fromkeys((*fpro.pms, *nats)):
             if (pm.type, pm.config) not in judged and (what := catalogue.novelty(pm)):
                 yield Premise(fpro.platform.name, PremiseKind.UPGRADED, f"PM {pm.name} {what}")
 

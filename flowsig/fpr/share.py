@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from flowsig.fpr import health, moves, protection, standby, traffic
 from flowsig.fpr.actions import ACTIONS
 from flowsig.nslp.model import Action, ActionKind, Direction, Fpr, Fpro, Generation, Pm
@@ -80,9 +82,32 @@ def _claims(fpros: tuple[Fpro, ...], rewriters: traffic.Rewriters) -> tuple[Clai
     found = filter(None, (rewriters(pm) for fpro in fpros for pm in fpro.pms))
     claims = dict.fromkeys(claim for each in found for claim in each.claims)
     return tuple(
-        Claim(side, str(address), (ports.low, ports.high) if ports else None)
-        for side, address, ports in claims
+        Claim(side, str(address), (ports.low, ports.high) if ports else None, *rest)
+        for side, address, ports, *rest in claims
     )
+
+
+def _placed(generation: Generation, rewriters: traffic.Rewriters) -> tuple[Generation, str]:
+    """Tells each NAT of the tail's addresses. Also returns the one that a NAT borrows, if any."""
+    fpr = generation.fpr
+    found = {pm: each for fpro in fpr.all_fpros for pm in fpro.pms if (each := rewriters(pm))}
+    if not found:
+        return generation, ""
+    tail = fpr.fpros[-1]
+    outside = list(traffic.outside_addresses(tail).values())
+
+    def placed(fpro: Fpro) -> Fpro:
+        beside = generation.by_admin and fpro is tail
+        pms = tuple(
+            replace(pm, config=found[pm].config_at(outside, beside)) if pm in found else pm
+            for pm in fpro.pms
+        )
+        return fpro if pms == fpro.pms else replace(fpro, pms=pms)
+
+    standbys = tuple(replace(each, fpro=placed(each.fpro)) for each in fpr.standbys)
+    changed = replace(fpr, fpros=tuple(map(placed, fpr.fpros)), standbys=standbys)
+    is_borrowed = outside and any(each.borrows_address for each in found.values())
+    return replace(generation, fpr=changed), str(outside[0]) if is_borrowed else ""
 
 
 def _tunnels(generation: Generation, position: int) -> Iterator[Tunnel]:
@@ -212,6 +237,9 @@ def share_of(
     The FPR must have passed `validate_at` for this position. For a replica, give it the
     generation as `standby.seen_by` that one.
     """
+    borrowed = ""
+    if not is_wire(generation.fpr):
+        generation, borrowed = _placed(generation, rewriters)
     fpros = generation.fpr.fpros
     head, fpro = fpros[0], fpros[position]
     wire, stages = is_wire(generation.fpr), tuple(_replicas(generation, rewriters))
@@ -247,4 +275,5 @@ def share_of(
         siblings=tuple(_siblings(generation.fpr, position)) if generation.stages else (),
         transfers=tuple(_transfers(generation, fpro)),
         checks=() if wire else health.checks_at(generation.fpr, position, rewriters),
+        borrowed=borrowed * (position == len(fpros) - 1),
     )

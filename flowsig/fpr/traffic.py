@@ -12,6 +12,7 @@ Filters = tuple[str, ...]
 """Patterns, of which a packet must match one. An empty tuple stands for all traffic."""
 
 _MAX_PAIRS = 4096
+_LEAVING_TUNNELS = (ActionKind.TUN_DOWNSTREAM, ActionKind.TUN_BORDER)
 _PORT_PROTOCOLS = {
     names.TCP: "tcp",
     names.UDP: "udp",
@@ -28,11 +29,18 @@ class Claim(NamedTuple):
     address: IPv4Address | IPv6Address
     ports: Span | None = None
     """If the address is the host's own, only these TCP and UDP ports and echo ids are claimed."""
+    protocol: int = 0
+    """If it is not 0, the ports are claimed for this protocol alone."""
+    is_implied: bool = False
+    """An administrator's service has it without `claim-addresses`."""
 
 
 class Rewriter(Protocol):
     claims: tuple[Claim, ...]
     checks: tuple[Check, ...]
+    borrows_address: bool
+
+    def config_at(self, outside: Sequence[IPv4Address], is_beside_host: bool) -> str: ...
 
     def rewritten(self, boxes: Sequence[Box]) -> Sequence[Box]: ...
 
@@ -86,6 +94,19 @@ def uplinks(fpro: Fpro) -> list[str]:
 def actions_at(fpro: Fpro, kind: ActionKind, interface: str) -> list[Action]:
     """Returns the actions of one kind at one interface."""
     return [each for each in fpro.actions if each.kind is kind and each.interface == interface]
+
+
+def outside_addresses(fpro: Fpro) -> dict[str, IPv4Address]:
+    """Returns the IPv4 address of each egress that has no tunnel. A floating one comes first."""
+    tunnelled = {e.interface for kind in _LEAVING_TUNNELS for e in fpro.actions_of(kind)}
+    found: dict[str, IPv4Address] = {}
+    for each in fpro.interfaces:
+        if each.direction is Direction.EGRESS and each.name not in tunnelled:
+            floating = (e.address for e in actions_at(fpro, ActionKind.FLOATING, each.name))
+            for address in map(ip_address, (*floating, each.address)):
+                if isinstance(address, IPv4Address) and int(address):
+                    found.setdefault(each.name, address)
+    return found
 
 
 def taken(fpro: Fpro, ingress: str, admitted: Filters) -> Filters:

@@ -88,6 +88,10 @@ class Claim(msgspec.Struct, frozen=True):
     address: str
     ports: tuple[int, int] | None = None
     """The first and the last: all that is claimed if the address is the host's own."""
+    protocol: int = 0
+    """If it is not 0, the ports are claimed for this protocol alone."""
+    is_implied: bool = False
+    """An administrator's service has it without `claim-addresses`."""
 
 
 class Check(msgspec.Struct, frozen=True, order=True):
@@ -140,6 +144,9 @@ class Share(msgspec.Struct, frozen=True):
     """Only a platform that `moves_flows` is given any."""
     checks: tuple[Check, ...] = ()
     """The route's back ends, if a PM here or earlier has any. The tail checks them."""
+    borrowed: str = ""
+    """At the tail: its first egress's address, if a NAT has that for want of an ADDRESS. Each other
+    egress puts its own in the place of it."""
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, tag_field="op"):

@@ -38,6 +38,14 @@ class Reroute(NamedTuple):
     pattern: Pattern
 
 
+class Swap(NamedTuple):
+    """An egress that has its own address in the place of a NAT's; see `outside`."""
+
+    egress: int
+    borrowed: int
+    own: int
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
     """A PM in its place. Steps that are equal have the same code."""
@@ -77,6 +85,7 @@ class Chain(NamedTuple):
     """Whether other platforms get its flow state."""
     uplinks: tuple[int, ...] = ()
     """The egresses that have a check, in order."""
+    swaps: tuple[Swap, ...] = ()
 
     @property
     def modules(self) -> list[Module]:

@@ -27,6 +27,8 @@ class Claim(NamedTuple):
     """The claimed port ranges, each with its protocol. None claims the address whole."""
     is_source: bool = False
     """Whether traffic leaves the route with this address as its source, as a NAT's does."""
+    is_implied: bool = False
+    """Whether an administrator's service has it without the `claim-` keys."""
 
 
 def _ports_of(boxes: Collection[Box], address: IpAddress) -> frozenset[tuple[int, Span]]:
@@ -47,6 +49,7 @@ class IngressMatches:
         self.claims: list[Claim] = []
         self.hairpins: list[Claim] = []
         self.notes: list[str] = []
+        self._swapped = {each.outside for each in plan.interfaces}
         matches = {}
         # Egresses first: an ingress also takes what is addressed to their claims.
         for position, interface in sorted(
@@ -104,22 +107,26 @@ class IngressMatches:
             if each not in made
         )
         others = (each for each in self.claims if each.is_source and each.nic != interface.nic)
-        hairpins = [each._replace(nic=interface.nic) for each in others if is_met(each)]
+        known = (each for each in others if each.address not in self._swapped)
+        hairpins = [each._replace(nic=interface.nic) for each in known if is_met(each)]
         self.hairpins += hairpins
         return made + hairpins
 
     def _claim(self, interface: ShareInterface, wanted: api.Claim) -> Claim:
         address = ip_address(wanted.address)
+        if interface.outside and wanted.address == self._share.borrowed:
+            address = interface.outside
         if self._is_whole(interface.nic, address):
-            return Claim(interface.nic, address, None, interface.is_egress)
+            return Claim(interface.nic, address, None, interface.is_egress, wanted.is_implied)
         if wanted.ports is None:
             raise Refusal(
                 f"{address} is the host's own, so only ports of it can be claimed: "
                 "name them in the PM's configuration"
             )
         protocols = (TCP, UDP, ICMP if address.version == 4 else ICMP6)[: 2 + interface.is_egress]
-        ports = frozenset((protocol, Span(*wanted.ports)) for protocol in protocols)
-        return Claim(interface.nic, address, ports, interface.is_egress)
+        chosen = (wanted.protocol,) if wanted.protocol else protocols
+        ports = frozenset((protocol, Span(*wanted.ports)) for protocol in chosen)
+        return Claim(interface.nic, address, ports, interface.is_egress, interface.is_egress)
 
 
 def addressed_to(claims: Iterable[Claim]) -> Sequence[Box]:

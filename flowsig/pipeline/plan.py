@@ -16,7 +16,7 @@ from flowsig.fpr.validate import validate_fpro
 from flowsig.nslp.model import Action, ActionKind, Direction, Fpro, Interface, Pm
 from flowsig.pipeline import wiring
 from flowsig.pipeline.errors import Refusal
-from flowsig.pipeline.graph import Chain, start_after
+from flowsig.pipeline.graph import Chain, Swap, start_after
 from flowsig.pipeline.traffic_match import TrafficMatch, traffic_match_of
 from flowsig.pm.module import Module
 from flowsig.text import quoted
@@ -56,6 +56,8 @@ class ShareInterface(NamedTuple):
     redirects: tuple[Redirect, ...] = ()
     check: str = ""
     """The address that must answer through it, if it is an uplink."""
+    outside: IPv4Address | None = None
+    """The address that it has in the place of the one that a NAT has borrowed."""
 
     @property
     def title(self) -> str:
@@ -73,10 +75,10 @@ class Plan:
     rewrites: bool
 
 
-def plan_of(fpro: Fpro, admitted: Filters, is_wire: bool) -> Plan:
+def plan_of(fpro: Fpro, admitted: Filters, is_wire: bool, borrowed: str = "") -> Plan:
     """Plans an FPRO for the data plane.
 
-    `admitted` is the traffic that earlier platforms send on.
+    `admitted` is the traffic that earlier platforms send on. `borrowed` is as in a Share.
     """
     blanked = tuple(
         replace(each, pattern="all") if each.kind is ActionKind.FILTER else each
@@ -84,10 +86,29 @@ def plan_of(fpro: Fpro, admitted: Filters, is_wire: bool) -> Plan:
     )
     bare, courses = _unfiltered(replace(fpro, actions=blanked), is_wire)
     try:
-        return _filtered(bare, courses, fpro, admitted, is_wire)
+        plan = _filtered(bare, courses, fpro, admitted, is_wire)
     except pattern.PatternError:
         validate_fpro(fpro)  # names the action
         raise
+    return _with_swaps(plan, fpro, IPv4Address(borrowed)) if borrowed else plan
+
+
+def _with_swaps(plan: Plan, fpro: Fpro, borrowed: IPv4Address) -> Plan:
+    interfaces, swaps = list(plan.interfaces), []
+    addresses, old = traffic.outside_addresses(fpro), pattern.Span(int(borrowed), int(borrowed))
+    for position, interface in enumerate(interfaces[: len(fpro.interfaces)]):
+        own = addresses.get(interface.name, borrowed)
+        if own != borrowed and interface.match:
+            swaps.append(Swap(position, int(borrowed), int(own)))
+            new = pattern.Span(int(own), int(own))
+            boxes = tuple(
+                box._replace(destination=new) if (box.family, box.destination) == (4, old) else box
+                for box in interface.match.boxes
+            )
+            match = TrafficMatch(interface.match.text.replace(f"{borrowed}/", f"{own}/"), boxes)
+            interfaces[position] = interface._replace(match=match, outside=own)
+    chain = plan.chain._replace(swaps=tuple(swaps))
+    return Plan(tuple(interfaces), plan.modules, chain, plan.notes, plan.rewrites or bool(swaps))
 
 
 @lru_cache(256)

@@ -132,6 +132,10 @@ def _configure(fpro: Fpro, pm: Pm, is_wire: bool, notes: list[str]) -> Module:
         sources = [each.source for each in fpro.connections if each.pm == pm.name]
         if len(set(sources)) < len(sources) and not module.forks:
             raise PmError(f"a {pm.type} has one output for each input")
+        if module.borrows_address:
+            raise PmError(
+                "it needs an ADDRESS, as the route ends in no egress with an IPv4 address"
+            )
         if module.needs_wire and not is_wire:
             raise PmError(f"a {pm.type} works on whole frames: the head's ingress must be a WIRE")
     except (PmError, BudgetError) as error:

@@ -237,6 +237,10 @@ class Module:
     claims: tuple[Claim, ...] = ()
     checks: tuple[Check, ...] = ()
     """The health checks that the route's tail is to make for it. It must override `rewritten`."""
+    borrows_address = False
+    """Whether it cannot run until `config_at` has given it the address of the tail's egress."""
+    shares_ports = False
+    """Whether it has the table HOST_PORTS, which the platform then keeps up to date."""
     remarks: tuple[str, ...] = ()
     """What the operator should hear at set-up."""
     captures = False
@@ -319,6 +323,14 @@ class Module:
 
     def set_verdicts(self, tables: Tables, verdicts: Mapping[Check, Verdict]) -> None:
         """Writes into its tables what its `checks` have found."""
+
+    def config_at(self, outside: Sequence[IPv4Address], is_beside_host: bool) -> str:
+        """Returns its configuration in a route whose tail's egresses have these addresses.
+
+        With `is_beside_host` it runs on the tail, and may give packets to the host. Only a PM that
+        `rewrites` is asked.
+        """
+        return self.pm.config
 
     def adopting(self, earlier: Module) -> Module:
         """Returns the module to run in a share where the PM ran as `earlier`, without state."""

@@ -16,7 +16,7 @@ from flowsig.compiler.ir.statements import Label, Point, Statement
 from flowsig.compiler.ir.types import U32, Table
 from flowsig.compiler.ir.values import Condition, Operand, Place
 from flowsig.nslp.model import Direction
-from flowsig.pipeline import antispoof, notices
+from flowsig.pipeline import antispoof, notices, outside
 from flowsig.pipeline.branches import Branches
 from flowsig.pipeline.graph import INTERFACE, Chain, ChainPort, start_after
 from flowsig.pm.module import NO_RATE, Arrival, Module
@@ -64,6 +64,7 @@ class _Writer:
             b.enter(self.entries[interface])
             if (allowed := dict(chain.guards).get(interface.port)) is not None:
                 antispoof.guard_border(b, b.packet.flow, allowed, interface in egresses, b.drop_as)
+            self._swap(interface.port, is_return=True)
             self._redirect(interface.port, is_return=interface in egresses)
             self._branches.after(b, b.packet.flow, interface, self._go)
         for position in chain.order:
@@ -74,6 +75,7 @@ class _Writer:
         for interface in (*egresses, *ingresses):
             b.enter(self.exits[interface])
             self._redirect(interface.port, is_return=interface in ingresses)
+            self._swap(interface.port, is_return=False)
             self.decide(exit=interface.port)
         body = len(b.statements)
         b.count_for_service("unsent")
@@ -155,6 +157,19 @@ class _Writer:
     def _go(self, node: ChainPort, condition: Condition) -> None:
         self.b.go((self.exits if node.pm == INTERFACE else self.entries)[node], condition)
 
+    def _swap(self, interface: int, is_return: bool) -> None:
+        for each in self.chain.swaps:
+            if each.egress == interface:
+                outside.at_egress(self.b, self.b.packet, each, is_return, self.b.drop_as)
+
+    def to_host(self) -> None:
+        """The host must get the packet with the address that it came with."""
+        b = self.b
+        for each in self.chain.swaps:
+            with b.when(b.state.dispatch.interface == each.egress):
+                outside.exchange(b, b.packet, "destination", each.borrowed, each.own, b.drop_as)
+        self.decide(exit=Exit.HOST)
+
     def _redirect(self, interface: int, is_return: bool) -> None:
         if interface in self.chain.redirecting:
             side = Rewriting.SOURCE if is_return else Rewriting.DESTINATION
@@ -217,7 +232,7 @@ class _Context:
         self.b.go(self._writer.exits[ChainPort(self._position, port)])
 
     def to_host(self) -> None:
-        self._writer.decide(exit=Exit.HOST)
+        self._writer.to_host()
 
     def leave_xdp(self, point: Point) -> None:
         start = self._writer.number(point)

@@ -27,8 +27,9 @@ class ClaimPool:
     def has(self, address: IpAddress) -> bool:
         return any(address in each for each in self._prefixes)
 
-    def check(self, claim: Claim) -> None:
-        if claim.ports is None and not self.has(claim.address):
+    def check(self, claim: Claim, by_admin: bool) -> None:
+        is_granted = by_admin and claim.is_implied
+        if claim.ports is None and not (is_granted or self.has(claim.address)):
             raise Refusal(
                 f"{claim.address} is neither on {claim.nic} nor among claim-addresses "
                 "in [flowstream]"
@@ -39,7 +40,7 @@ class ClaimPool:
                     raise Refusal(f"port {port} of {claim.address} is {what}, and is never claimed")
             for first, last in self._ranges:
                 low = last + 1 if first <= low <= last else low
-            if low <= high:
+            if low <= high and not is_granted:
                 raise Refusal(
                     f"port {low} of {claim.address} is not among claim-ports in [flowstream]"
                 )

@@ -29,6 +29,7 @@ from flowstream.shares import flow_state, transfers
 from flowstream.shares.appliances import Appliances
 from flowstream.shares.claims import Claims
 from flowstream.shares.health.monitor import Monitor
+from flowstream.shares.host_ports import HostPorts, reserve_claimed
 from flowstream.shares.id_pool import IdPool
 from flowstream.shares.loader import ChainLoader
 from flowstream.shares.saved import Document, Documents
@@ -72,7 +73,7 @@ class Shares:
         self._slots = IdPool("services and PMs", range(1, layout.MAX_SLOTS), in_array)
         self._tenants = IdPool("tenants", range(1, layout.TENANTS.capacity))
         self._sweeper = Sweeper(pins)
-        self._claims = Claims()
+        self._claims, self._host_ports = Claims(), HostPorts(chains)
         cached = CachedMap(pins[layout.INTERFACES], pins[layout.INTERFACE_CACHE])
         self._interfaces = interfaces.SharedInterfaces(cached)
         self._antispoof = AntispoofSets(pins[layout.ANTISPOOF])
@@ -129,6 +130,7 @@ class Shares:
             self._reserve(draft, None)
             slots = (draft.program, draft.service_slot, draft.pm_slots)
             self.documents.write(draft.number, Document(share, *slots, draft.adopted))
+            reserve_claimed(draft)
             self._write(draft, earlier)
             for name in {claim.nic for claim in (*draft.claims, *draft.hairpins)}:
                 self._nics.follow_claims(name)
@@ -169,6 +171,7 @@ class Shares:
         self._classifier.commit()
         self.health.release(share)
         self.appliances.release(share)
+        self._host_ports.release(share)
         for claim in (*share.claims, *share.hairpins):
             self._claims.release(claim, holder)
             self._nics.unclaim(claim.nic, claim.address, holder)
@@ -229,6 +232,7 @@ class Shares:
         self._slow_path.queues.sweep(self._slots)
         self._classifier.sweep()
         self.zones.sweep()
+        self._host_ports.follow()
 
     def follow_routes(self) -> None:
         """Gives tunnels the MTU and the encapsulation that their routes call for now."""
@@ -316,6 +320,7 @@ class Shares:
             counters.start_counters(pins, slot)
         self.zones.take(share)
         self.chains.load(share)
+        self._host_ports.take(share)
         self._slow_path.take(share)
         for module, slot in zip(plan.modules, share.pm_slots, strict=True):
             if module.captures:

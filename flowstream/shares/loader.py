@@ -125,6 +125,8 @@ class ChainLoader:
         makes_copies = layout.RESUME_RECORDS.name in code[Hook.TC].tables
         redirects = bool(share.plan.chain.redirecting)
         self._pins.need(shared.needed_by(share.plan.modules, makes_copies, redirects))
+        if share.plan.chain.swaps:
+            self._pins.need([Stage.PARSE])
         if redirects and share.plan.chain.is_replicated:
             self._pins.need([Stage.REPLICATED_REDIRECT])
         with contextlib.ExitStack() as stack:

@@ -137,7 +137,7 @@ class InstalledShare:
 
 
 def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
-    plan = plan_of(share.fpro, () if share.is_head else share.admitted, share.wire)
+    plan = plan_of(share.fpro, () if share.is_head else share.admitted, share.wire, share.borrowed)
     tunnels = {each.interface: each for each in share.tunnels}
     wanted = [interface.name for interface in plan.interfaces if interface.is_tunnel]
     if sorted(wanted) != sorted(each.interface for each in share.tunnels):

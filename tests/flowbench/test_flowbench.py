@@ -183,7 +183,7 @@ def test_cycles(capsys):
         (["run", SEND, RECEIVE, "--sources=198.18.0.1", "--flows=1m"], "room for 64512 flows"),
         (["run", SEND, RECEIVE, "--plot=x.doc"], ".png"),
         (["cycles", "Firewal"], "Firewall"),
-        (["cycles", "NAT"], "ADDRESS is missing"),
+        (["cycles", "NAT"], "needs an ADDRESS"),
     ],
 )
 def test_bad_input(cables, capsys, words, cause):

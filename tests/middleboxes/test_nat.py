@@ -249,7 +249,15 @@ def test_only_another_pool_needs_other_tables():
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ("", "ADDRESS is missing"),
+        ("FORWARD tcp 80", "PORTS INSIDE"),
+        ("FORWARD icmp 8 10.0.0.1", "PORTS INSIDE"),
+        ("FORWARD tcp 0-9 10.0.0.1", "port 0"),
+        ("FORWARD tcp 80-89 10.0.0.1:90-91", "one port, or to as many"),
+        ("FORWARD tcp 80-89 10.0.0.1, FORWARD tcp 85 10.0.0.2", "tcp port 85 is forwarded twice"),
+        ("STATIC 192.0.2.1 10.0.0.1, STATIC 192.0.2.2 10.0.0.1", "10.0.0.1 is named twice"),
+        ("192.0.2.1, STATIC 192.0.2.1 10.0.0.1", "own address"),
+        ("STATIC 192.0.2.1 224.0.0.1", "unicast"),
+        ("ONLY sorce 10.0.0.1", "ONLY: unknown word"),
         ("fd00::1", "an IPv4 prefix"),
         ("224.0.0.1", "a unicast address"),
         ("10.0.0.0/8", "at most 256 addresses"),
@@ -261,3 +269,13 @@ def test_only_another_pool_needs_other_tables():
 def test_bad_configurations(config, cause):
     with pytest.raises(PmError, match=cause):
         configure(config)
+
+
+def test_a_forward_keeps_its_ports_from_mappings_and_can_shift_them(nat):
+    box = nat(f"{OUTSIDE}, PORTS 1000-1002, FORWARD udp 1000-1001 10.0.0.9:7000-7001")
+    assert box.mapped(ANN) == (OUTSIDE, 1002)
+    assert box.mapped(BOB) in (None, (OUTSIDE, 1002))
+    inside = ("10.0.0.9", 7001)
+    assert box.reaches((OUTSIDE, 1001), inside)
+    assert box.mapped(inside) == (OUTSIDE, 1001)
+    assert not box.reaches((OUTSIDE, 1001), inside, make=tcp)

@@ -183,7 +183,9 @@ class _Part:
     def __init__(self, service: Service, share: Share, hosts: Mapping[str, _Host]) -> None:
         self.service, self.share, self.platform = service, share, share.fpro.platform.name
         self.host = host = hosts[self.platform]
-        self.plan = plan_of(share.fpro, () if share.is_head else share.admitted, share.wire)
+        self.plan = plan_of(
+            share.fpro, () if share.is_head else share.admitted, share.wire, share.borrowed
+        )
         self._intake = IngressMatches(
             share, self.plan, lambda _, address: address not in host.addresses
         )
@@ -261,6 +263,7 @@ class _Part:
             tunnel_overhead(interface.address.version, share.keeps_addresses) * interface.is_tunnel,
             antispoof.antispoof_set_at(share, self.plan, interface, self._intake.claims),
             frozenset(guarded),
+            next((each for each in self.plan.chain.swaps if each.egress == at), None),
         )
         passages = (
             _both_directions(INSIDE, OUTSIDE)

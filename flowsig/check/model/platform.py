@@ -12,10 +12,10 @@ from flowsig.compiler.ir.types import U8, U32, U64, Layout, Table, TableKind
 from flowsig.compiler.ir.values import ALWAYS, Condition, Place, all_of, any_of
 from flowsig.nslp.model import Pm
 from flowsig.pattern import Box, Pattern, Span
-from flowsig.pipeline import antispoof, redirect, replies, routing
+from flowsig.pipeline import antispoof, outside, redirect, replies, routing
 from flowsig.pipeline.antispoof import ANTISPOOF, GUARDED, AntispoofSet
 from flowsig.pipeline.branches import Branches
-from flowsig.pipeline.graph import ChainPort
+from flowsig.pipeline.graph import ChainPort, Swap
 from flowsig.pipeline.plan import ShareInterface
 from flowsig.pm.conntrack.tracker import is_request
 from flowsig.pm.module import Arrival, Context, Module, Rows
@@ -133,6 +133,7 @@ class Duties(NamedTuple):
     """It is 0 where there is no tunnel."""
     antispoof_set: AntispoofSet | None
     guarded: frozenset[bytes]
+    swap: Swap | None = None
 
 
 class Interface(_Plumbing):
@@ -169,9 +170,13 @@ class Interface(_Plumbing):
                 ctx.drop(UNTAKEN)
         if duties.guard is not None:
             antispoof.guard_border(b, flow, duties.guard, duties.is_egress, ctx.drop)
+        if duties.swap:
+            outside.at_egress(b, ctx.packet, duties.swap, True, ctx.drop)
 
     def _send(self, ctx: Context) -> None:
         b, duties, packet, flow = ctx.b, self._duties, ctx.packet, ctx.packet.flow
+        if duties.swap:
+            outside.at_egress(b, packet, duties.swap, False, ctx.drop)
         if duties.antispoof_set:
             interface = b.record(
                 _CONFINED_INTERFACE,

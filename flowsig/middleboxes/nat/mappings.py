@@ -11,11 +11,12 @@ from typing import NamedTuple
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label
 from flowsig.compiler.ir.types import U8, U16, U32, U64, Layout, Sharing, Table, TableKind
-from flowsig.compiler.ir.values import ALWAYS, Condition, Place, Value, any_of
+from flowsig.compiler.ir.values import ALWAYS, Condition, Place, Value, all_of, any_of
 from flowsig.middleboxes.nat import states
+from flowsig.middleboxes.nat.forwards import Forward
 from flowsig.pattern import Span
 from flowsig.pattern.names import ICMP, TCP, UDP
-from flowsig.pm import leases
+from flowsig.pm import allowances, host_ports, leases
 from flowsig.pm.arguments import SECOND
 from flowsig.pm.conntrack.hash_table import WALK, Slots, is_entry
 from flowsig.pm.conntrack.tracker import note_full
@@ -36,6 +37,7 @@ _SUBSCRIBER = Layout(address=U32, protocol=U32)
 _ACCOUNT = Layout(ports=U32, counted=U32).shared_as(counted=Sharing.LOCAL)
 """A subscriber's count of ports. It may be too high, and is recounted when it meets the limit."""
 _WORK = Layout(walk=WALK, end=U64, at=U64, count=U64)
+_LOGS_PER_SECOND = 1000
 _GOLDEN = 0x9E3779B1
 
 
@@ -48,13 +50,29 @@ class Standing(NamedTuple):
     seconds_left: int
 
 
+class Others(NamedTuple):
+    """Who else has ports of the pool. No mapping may use those."""
+
+    forwards: Sequence[Forward]
+    has_host: bool
+
+
 class Mappings:
     def __init__(
-        self, pool: Sequence[IPv4Network], ports: Span, limit: int, hold_down: int
+        self,
+        pool: Sequence[IPv4Network],
+        ports: Span,
+        limit: int,
+        hold_down: int,
+        others: Others,
+        logs: bool,
     ) -> None:
+        self._others, self._logs = others, logs
         self._pool, self._limit, self._hold_down = pool, limit, hold_down
         self._first_port, self._size = ports.low, ports.high - ports.low + 1
         self._addresses = sum(each.num_addresses for each in pool)
+        self._listed = [address for each in pool for address in each]
+        self._forwarded = [span for each in others.forwards for span in self._slots_of(each)]
         count = self._addresses * len(PROTOCOLS) * self._size
         # Another pool gives the slots another meaning, so it must not inherit them.
         digest = _digest(pool, ports)
@@ -81,6 +99,8 @@ class Mappings:
             b.goto(unmapped)
         b.goto(unmapped, port - self._first_port >= self._size)
         first = (number * len(PROTOCOLS) + kind) * self._size
+        if self._others.has_host:
+            host_ports.if_taken(b, ctx.packet.flow.protocol, port, unmapped)
         slot = self._slots.slot(b, first + port - self._first_port, unmapped)
         b.goto(unmapped, slot.expires <= now)
         return slot
@@ -104,7 +124,7 @@ class Mappings:
         b.fill(walk, now=now, first=(number * len(PROTOCOLS) + kind) * self._size)
 
         def holds(slot: Place) -> Condition:
-            return slot.view(U64) & _INSIDE_END == work.end
+            return (slot.view(U64) & _INSIDE_END == work.end) & self._is_usable(ctx, walk)
 
         # Most mappings are in their first slot, and are spared a second look-up.
         with b.block() as followed:
@@ -128,24 +148,24 @@ class Mappings:
         return address, walk.at + self._first_port
 
     def standing(self, tables: Tables) -> Iterator[Standing]:
-        now, names = tables.now() // SECOND, list(PROTOCOLS)
-        addresses = [address for each in self._pool for address in each]
+        now = tables.now() // SECOND
         for number, entry in self._slots.standing(tables, now):
             slot = _SLOT.unpack(entry)
-            part, at = divmod(number, self._size)
-            address, kind = divmod(part, len(names))
-            ends = (slot["address"], slot["port"], addresses[address], at + self._first_port)
-            yield Standing(names[kind], *ends, slot["expires"] - now - 1)
+            protocol, outside, port = self.end_of(number)
+            left = slot["expires"] - now - 1
+            yield Standing(protocol, slot["address"], slot["port"], outside, port, left)
 
     def _open(self, ctx: Context, work: Place, kind: Place, failed: Label) -> None:
         b, walk, inside = ctx.b, work.walk, work.end.view(U32)
         lease = b.lookup(leases.LEASE, 0, failed) if b.is_replicated else None
 
         def may_take(slot: Place, expires: Place) -> Condition:
+            is_usable = self._is_usable(ctx, walk)
             if lease is None:
-                return ALWAYS
+                return is_usable
             is_released = leases.is_released(lease, expires, slot.absence)
-            return leases.is_own(lease, walk.at) & (is_released | (slot.address == inside))
+            is_own = leases.is_own(lease, walk.at)
+            return is_usable & is_own & (is_released | (slot.address == inside))
 
         def is_free(slot: Place, expires: Place) -> Condition:
             # Late packets for its last user must not reach another (RFC 6888, REQ-8).
@@ -179,6 +199,36 @@ class Mappings:
         if self._limit:
             b.add(account.ports, 1)
         ctx.count("mapped")
+        if self._logs:
+            allowances.log(ctx, walk.first + walk.at, _LOGS_PER_SECOND)
+
+    def _is_usable(self, ctx: Context, walk: Place) -> Condition:
+        """Tests that the port at which the walk stands is no forward's, and not the host's."""
+        b, usable = ctx.b, ALWAYS
+        if self._forwarded:
+            at = walk.first + walk.at
+            usable = all_of((at < low) | (at > high) for low, high in self._forwarded)
+        if self._others.has_host and not b.explains:
+            is_free = b.variable(U64, 0)
+            with b.block() as taken:
+                host_ports.if_taken(b, ctx.packet.flow.protocol, walk.at + self._first_port, taken)
+                b.set(is_free, 1)
+            usable &= is_free != 0
+        return usable
+
+    def _slots_of(self, forward: Forward) -> Iterator[Span]:
+        low = max(forward.ports.low - self._first_port, 0)
+        high = min(forward.ports.high - self._first_port, self._size - 1)
+        if forward.outside in self._listed and low <= high:
+            kind = list(PROTOCOLS.values()).index(forward.protocol)
+            first = (self._listed.index(forward.outside) * len(PROTOCOLS) + kind) * self._size
+            yield Span(first + low, first + high)
+
+    def end_of(self, number: int) -> tuple[str, IPv4Address, int]:
+        """Returns the protocol, the outside address and the port of a slot."""
+        part, at = divmod(number, self._size)
+        address, kind = divmod(part, len(PROTOCOLS))
+        return list(PROTOCOLS)[kind], self._listed[address], at + self._first_port
 
     def _make_room(self, b: Builder, walk: Place, lease: Place, done: Label) -> None:
         """Has a mapping that is not assured end soon. Its port is free once that is confirmed."""

@@ -23,6 +23,10 @@ VALUES = {
     "FULL": "pass",
     "COLLECTOR": "127.0.0.1",
     "DEFAULT": None,
+    "FORWARD": "tcp 80 10.0.0.9",
+    "STATIC": "203.0.113.9 10.0.0.9",
+    "ONLY": None,
+    "LOG": "true",
     "PROTOCOL": 'game "^GAME"',
 }
 """Every other keyword takes a number."""
