@@ -82,8 +82,8 @@ def _claims(fpros: tuple[Fpro, ...], rewriters: traffic.Rewriters) -> tuple[Clai
     found = filter(None, (rewriters(pm) for fpro in fpros for pm in fpro.pms))
     claims = dict.fromkeys(claim for each in found for claim in each.claims)
     return tuple(
-        Claim(side, str(address), (ports.low, ports.high) if ports else None, *rest)
-        for side, address, ports, *rest in claims
+        Claim(side, str(address), (ports.low, ports.high) if ports else None, protocol, implied)
+        for side, address, ports, protocol, implied in claims
     )
 
 

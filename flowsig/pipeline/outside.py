@@ -4,7 +4,7 @@ The NAT uses the address of the first egress. Each other egress puts its own in 
 with the same ports. So the NAT need not know by which egress a flow will leave.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.values import Place
@@ -13,7 +13,8 @@ from flowsig.pipeline.graph import Swap
 from flowsig.pm.packet.rewrite import Side, rewrite
 
 
-class _Where(NamedTuple):
+@dataclass
+class _Where:
     b: Builder
     packet: Place
 

@@ -227,7 +227,7 @@ def test_what_is_not_translated(nat):
 
 def test_claims_and_what_leaves():
     module = configure(f"{OUTSIDE}, PORTS 2000-2999")
-    assert module.claims == (("egress", ip_address(OUTSIDE), (2000, 2999)),)
+    assert module.claims == (("egress", ip_address(OUTSIDE), (2000, 2999), 0, False),)
     ours = Span(*[int(ip_address(OUTSIDE))] * 2)
     (four, six) = module.rewritten(parse_filter("tcp dst port 80"))
     assert (four.source, four.source_ports, four.destination_ports) == (

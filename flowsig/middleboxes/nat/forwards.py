@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.statements import Label
-from flowsig.compiler.ir.values import Condition, Place, Value, any_of
+from flowsig.compiler.ir.values import Condition, Place, Value, all_of, any_of
 from flowsig.nslp.model import Direction
 from flowsig.pattern import Box, Span
 from flowsig.pattern.names import TCP, UDP
@@ -123,7 +123,7 @@ class Forwards:
                 yield box._replace(source=Span(int(each.outside), int(each.outside)))
 
     def has_address(self, address: Place) -> Condition:
-        outside = {int(e.outside) for e in (*self.forwards, *self.statics) if e.outside}
+        outside = {int(each.address) for each in self.claims()}
         return address.among(*sorted(outside))
 
     def is_forwarded(self, flow: Place) -> Condition:
@@ -226,8 +226,8 @@ def _is_end(
     flow: Place, side: Side, protocol: int, address: IPv4Address | None, ports: Span
 ) -> Condition:
     port = getattr(flow.transport.view(h.PORTS), side)
-    is_there: Condition = getattr(flow, side).low == int(address or 0)
-    return is_there & (flow.protocol == protocol) & (port >= ports.low) & (port <= ports.high)
+    is_there = getattr(flow, side).low == int(address or 0)
+    return all_of((is_there, flow.protocol == protocol, port >= ports.low, port <= ports.high))
 
 
 def _inside_port(forward: Forward, port: Place) -> Value | int:
