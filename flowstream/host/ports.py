@@ -37,7 +37,11 @@ def reserve(spans: Iterable[Span]) -> None:
             f"the host would be left with under half of its ip_local_port_range, {first}-{last}; "
             "narrow that, or the ports that the service takes"
         )
-    setting.write_text(",".join(_ranges(sorted(wanted | reserved))))
+    try:
+        setting.write_text(",".join(_ranges(sorted(wanted | reserved))))
+    except OSError as error:
+        missing = ",".join(_ranges(sorted(wanted)))
+        raise Refusal(f"cannot add {missing} to {setting} ({error.strerror}); add it") from None
 
 
 def _ports(text: str) -> range:
