@@ -24,6 +24,8 @@ from flowstream.programs.replicas import steering
 
 _RECENT_NS = 2 * 10**9
 """During a change no older record counts, as a NAT's port may have gone to another replica."""
+_OVERLAP_NS = 10**9
+"""The replicas do not end a change at one instant, and flows that are under way outlast its end."""
 
 
 def program(enter: Callable[[StageBuilder, Place, bool], None]) -> Builder:
@@ -62,9 +64,10 @@ def _find_owner(b: StageBuilder, interface: Place, target: Place, stays: Label) 
             now = b.now(coarse=True)
             since = b.variable(U64, now - _RECENT_NS)
             with b.when(siblings.settled <= now):
-                b.goto(by_hash, interface.spreading != Spreading.BY_EXIT)
+                is_visiting = is_handed & (siblings.settled + _OVERLAP_NS > now)
+                b.goto(by_hash, (interface.spreading != Spreading.BY_EXIT) & ~is_visiting)
                 # An older record may be of a flow that has moved away.
-                b.set(since, siblings.settled)
+                b.set(since, siblings.settled - _OVERLAP_NS)
             steering.find_exit(b, since, stays)
             b.set(target, siblings.first)
             with b.when(is_handed):
