@@ -15,6 +15,7 @@ from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Outlet, ServiceKey
 from flowsig.nslp.platform_api import Reply
 from flowsig.pipeline.errors import Refusal
+from flowsig.pm.classify.sets import most_bytes
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.privileges import DEFAULT_USER
 from flowsig.runtime.settings import FlowstreamSection, SignaldSection
@@ -165,7 +166,9 @@ class Controller:
             # After a flush, only a new share brings anything back into the kernel.
             if isinstance(request, api.List | api.Health | api.Remove | api.Guard):
                 can = Reply(True, instance="flushed", seals=True, encrypts=True, replicates=True)
-                return msgspec.structs.replace(can, moves_flows=self._settings.replication)
+                return msgspec.structs.replace(
+                    can, moves_flows=self._settings.replication, has_sets=True
+                )
             if not isinstance(request, api.Prepare | api.Keys):
                 raise _absent(request.key, request.stamp)
             self._plane = self._start()
@@ -229,6 +232,7 @@ class Controller:
         share = plane.shares.find(wanted.key, wanted.stamp)
         if share is None:
             share = plane.shares.draft(wanted)
+            share.contents = request.contents
             self._check_host(plane, share)
             for each in request.premises:
                 premises.check(each, share, self.network, self._settings.protect)
@@ -277,6 +281,7 @@ class Controller:
             seals=True,
             encrypts=True,
             replicates=True,
+            has_sets=True,
             moves_flows=plane.shares.replicator.is_on,
             paths=plane.shares.links.paths(),
             links=plane.shares.links.probed(),
@@ -311,7 +316,11 @@ class Controller:
 
     def _check_memory(self, share: InstalledShare) -> None:
         owned = (t for each in share.plan.modules for t in (*each.tables, *each.persistent_tables))
-        needed, allowed = sum(map(_fullest, owned)) / 2**20, self._settings.tenant_memory
+        in_sets = sum(most_bytes(each.size) for each in share.sets)
+        needed, allowed = (
+            (sum(map(_fullest, owned)) + in_sets) / 2**20,
+            self._settings.tenant_memory,
+        )
         if needed > allowed:
             raise Refusal(
                 f"its PMs' tables could grow to {needed:.0f} MiB; "

@@ -69,6 +69,7 @@ async def serve(process: daemon.Daemon) -> None:
         node.persistence.error = store.error
         node.recovery.miss(contents.damaged)
         node.reconciler.guard.doubtful = list(contents.doubtful)
+        node.reconciler.sets.start(contents.sets)
         node.start(contents.records, contents.outcomes)
         log.info("epoch %d, with %d records", contents.epoch, len(contents.records))
         del contents

@@ -19,6 +19,7 @@ from flowsig.check.trace import Trace, Tracer
 from flowsig.nslp.model import Direction
 from flowsig.symbolic.bdd import Truth
 from flowsig.symbolic.machine import Machine
+from flowsig.symbolic.sets import Sets
 from flowsig.symbolic.terms import Number
 
 OVERLOADS = ("full", "over-limit", "queue-full", "limited")
@@ -72,7 +73,7 @@ class Analysis:
         it.
         """
         self._matchers: dict[str, Matcher] = {}
-        self._matching: dict[tuple[str, Template], Truth] = {}
+        self._matching: dict[tuple[str, Template, Sets], Truth] = {}
 
     def template(
         self, form: Form, given: Mapping[str, Number] | None = None, name: str = ""
@@ -100,14 +101,14 @@ class Analysis:
         later.logs, later.given, later._explored = logs, given, {}
         return later
 
-    def matching(self, text: str, template: Template) -> Truth:
-        if (text, template) not in self._matching:
+    def matching(self, text: str, template: Template, sets: Sets = None) -> Truth:
+        if (text, template, sets) not in self._matching:
             if text not in self._matchers:
                 self._matchers[text] = Matcher([pattern.parse(text)])
-            self._matching[text, template] = template.guard & self._matchers[text].matches(
-                self.machine, template.packets
+            self._matching[text, template, sets] = template.guard & self._matchers[text].matches(
+                self.machine, template.packets, sets
             )
-        return self._matching[text, template]
+        return self._matching[text, template, sets]
 
     def union(self, arrivals: Iterable[Arrived]) -> Truth:
         return self.bdd.union(each.guard for each in arrivals)

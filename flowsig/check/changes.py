@@ -119,7 +119,13 @@ def is_alike(fpr: Fpr, current: Fpr | None) -> bool:
 
 
 def _kept(fpr: Fpr, current: Fpr) -> tuple[Expected, ...]:
-    return tuple(each for each in fpr.expectations if each in current.expectations)
+    is_same = _members(fpr) == _members(current)
+    kept = (each for each in fpr.expectations if each in current.expectations)
+    return tuple(each for each in kept if is_same or "@" not in each.pattern)
+
+
+def _members(fpr: Fpr) -> Hashable:
+    return frozenset(each.identity for each in fpr.sets)
 
 
 def _treatments(fpr: Fpr) -> set[Hashable]:
@@ -132,7 +138,7 @@ def _treatment(fpr: Fpr) -> Hashable:
     compared.
     """
     steps: list[Hashable] = [any(each.is_wire for each in fpr.fpros[0].interfaces)]
-    steps.append(fpr.confined_to)
+    steps += fpr.confined_to, _members(fpr)
     for fpro in fpr.fpros:
         paths = [tuple(_along(fpro, each)) for each in traffic.courses(fpro)]
         # Where ways part, their names tell which of the next platform's they lead to.

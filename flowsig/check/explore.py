@@ -190,7 +190,8 @@ class Explorer:
                 return outcome._replace(endings=ended)
         key = (contents, start, _key(packets), log)
         if key not in self._outcomes:
-            outcome = self._outcomes[key] = self._machine.run(code, start, packets, contents, log)
+            outcome = self._machine.run(code, start, packets, contents, log, box.sets)
+            self._outcomes[key] = outcome
             if outcome.reads is not None and not flow.point:
                 alike.append((outcome, [memory.load(packets.words, *at) for at in outcome.reads]))
         return self._outcomes[key]

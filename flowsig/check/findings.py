@@ -7,7 +7,7 @@ from typing import NamedTuple
 from flowsig.check.model.network import Edge, Origin
 from flowsig.check.trace import Trace
 from flowsig.nslp.model import Demand as Demand
-from flowsig.nslp.model import Expected
+from flowsig.nslp.model import Expected, NamedSet
 
 
 class Check(StrEnum):
@@ -51,6 +51,8 @@ class Expectation(NamedTuple):
     """A pattern for the SYN of a connection that was made earlier, from an ingress."""
     stated: Expected | None = None
     """The expectation as its route states it."""
+    sets: tuple[NamedSet, ...] | None = None
+    """The sets that it names, if not those of the service at its edge."""
 
 
 class Finding(NamedTuple):

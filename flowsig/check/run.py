@@ -23,7 +23,9 @@ def expectation_of(each: Expected, service: str = "", origin: Origin | None = No
 
 def stated(service: Service) -> list[Expectation]:
     return [
-        expectation_of(each, service.name, service.origin("expectation", str(each)))
+        expectation_of(each, service.name, service.origin("expectation", str(each)))._replace(
+            sets=service.expected_sets
+        )
         for each in service.fpr.expectations
     ]
 
@@ -97,7 +99,7 @@ def traces(network: Network, packets: Iterable[tuple[str, str]]) -> list[Trace]:
     """
     tracer = Tracer()
     return [
-        tracer.send(edge, parse_packet(text, edge.takes, not edge.is_ingress))
+        tracer.send(edge, parse_packet(text, edge.takes, not edge.is_ingress, edge.sets))
         for name, text in packets
         for edge in edges_named(network, name)
     ]

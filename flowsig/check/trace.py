@@ -110,7 +110,8 @@ class Tracer:
             return *steps, step._replace(decisions=decisions, after=packet.frame)
 
         if box not in self._steppers:
-            self._steppers[box] = ConcreteExecutor(box.module, self._seed + len(self._steppers))
+            seed = self._seed + len(self._steppers)
+            self._steppers[box] = ConcreteExecutor(box.module, seed, box.sets)
         start = place.point or box.code.starts[port]
         ending, packet, met, forks = self._steppers[box].step(box.code, start, place.packet)
         following = outcomes.after(box, ending)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from flowsig import pattern
 from flowsig.text import quoted, suggestion
 
 
@@ -18,8 +19,11 @@ def misread(label: str, text: str) -> str | None:
     from flowsig.check.packets.text import PacketError, parse_packet
 
     try:
-        parse_packet(text)
-    except PacketError as error:
+        if "@" in text:  # Only the service can tell what a set holds.
+            pattern.parse(text)
+        else:
+            parse_packet(text)
+    except (PacketError, pattern.PatternError) as error:
         return str(error)
     return None
 

@@ -78,7 +78,7 @@ def explain(
 def _answers(network: Network, fpr: Fpr, packet: str, interface: str) -> list[Answer]:
     own, answers = Network([], [each for each in network.edges if not each.service]), []
     for edge in run.edges_named(own, interface):
-        frame = parse_packet(packet, edge.takes, not edge.is_ingress)
+        frame = parse_packet(packet, edge.takes, not edge.is_ingress, edge.sets)
         answer = _judged(fpr, _played(network, edge, frame))
         answers.append(answer._replace(others=_otherwise(fpr, network, edge, packet, answer)))
     return [each for each in answers if each.outcome is not Outcome.NOT_TAKEN] or answers

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from flowsig.client import sets
 from flowsig.client.connection import Target
 from flowsig.client.errors import RequestError, checked
 from flowsig.client.sender import Sender
 from flowsig.fpr.actions import INNER_TUNNELS
 from flowsig.fpr.describe import values
-from flowsig.fpr.describe.diff import Detail, Difference, between
+from flowsig.fpr.describe.diff import Detail, Difference, between, of_sets
+from flowsig.fpr.sets import filled
 from flowsig.fpr.standby import switched
 from flowsig.fpr.validate import InvalidFpr, incompleteness
 from flowsig.nslp import broker_api, uni
@@ -33,9 +35,18 @@ class Change(NamedTuple):
     """Where the request is to go: the head, or the replica that has been promoted."""
 
 
-def plan(client: Sender, wanted: uni.SetupRequest, target: Target | None = None) -> Change:
-    """Asks the head what runs, and compares it with `wanted`. Raises RequestError."""
+def plan(
+    client: Sender, wanted: uni.SetupRequest, target: Target | None = None, *, whole: bool = False
+) -> Change:
+    """Asks the head what runs, and compares it with `wanted`. Raises RequestError.
+
+    With `whole` it also fetches all that the running sets hold.
+    """
     target, services = locate(client, wanted, target)
+    services = tuple(
+        sets.filled_service(client, each, target) if whole and _is_named(wanted, each.key) else each
+        for each in services
+    )
     return change(wanted, services)._replace(target=target)
 
 
@@ -105,7 +116,8 @@ def change(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> Cha
         fpr = _with_standbys_in_place(fpr, running, notes)
     differences = _differences(running, fpr)
     if running and not differences and not missing:
-        fpr = running  # with its own labels, so that the head too finds nothing to do
+        # With its own labels, so that the head too finds nothing to do.
+        fpr = replace(running, sets=filled(running.sets, {e.digest: e.content for e in fpr.sets}))
     expected = generation if wanted.expected is None else wanted.expected
     return Change(
         replace(wanted, fpr=fpr, expected=expected), running, generation, differences, notes
@@ -150,7 +162,9 @@ def _differences(running: Fpr | None, wanted: Fpr) -> list[Difference]:
     except InvalidFpr as error:
         whole = Detail(" ", f"what runs cannot be compared, and is replaced: {error}")
         return [Difference("~", "service", "", (whole,))]
-    return between(old, values.of_route(wanted))
+    return between(old, values.of_route(wanted)) + of_sets(
+        running.sets if running else (), wanted.sets
+    )
 
 
 def _unjoined(fpr: Fpr) -> Fpr:

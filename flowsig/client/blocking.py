@@ -9,10 +9,12 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
-from flowsig.client import captures, finding, watching
+from flowsig.client import captures, finding, sets, watching
 from flowsig.client.connection import Connection, Target
 from flowsig.client.errors import checked
+from flowsig.client.sets import Entries
 from flowsig.fpr.counters import Tally, of_service
+from flowsig.fpr.sets import entries_of
 from flowsig.nslp import broker_api, uni
 from flowsig.nslp.broker import Intent
 from flowsig.runtime.security import tls
@@ -94,7 +96,11 @@ class Client:
         target = target or self.target
         if target not in self._connections:
             self._connections[target] = Connection(*target, self._credentials)
-        return self._connections[target].send_all(requests, in_flight)
+        connection = self._connections[target]
+        ready = [sets.uploaded(each, lambda e: connection.send_all([e], 1)[0]) for each in requests]
+        unsent = [each for each in ready if isinstance(each, uni.Request)]
+        replies = iter(connection.send_all(unsent, in_flight))
+        return [each if isinstance(each, uni.Reply) else next(replies) for each in ready]
 
     def ask(self, request: broker_api.Request, timeout: float = 30.0) -> broker_api.Reply:
         """Works like `send`, but asks the broker."""
@@ -175,6 +181,34 @@ class Client:
             expected=expected,
         )
         return checked(self.send(request))
+
+    def set_load(
+        self, service: str, name: str, entries: Entries, *, tenant: str = "", flow: str = ""
+    ) -> uni.Reply:
+        """Replaces all that a set holds. `entries` are a list's text, or one value each."""
+        return checked(
+            self.send(sets.change(service, name, uni.SetEdit.LOAD, entries, tenant, flow))
+        )
+
+    def set_add(
+        self, service: str, name: str, entries: Entries, *, tenant: str = "", flow: str = ""
+    ) -> uni.Reply:
+        """Adds addresses, prefixes, ports or ranges to a set."""
+        return checked(
+            self.send(sets.change(service, name, uni.SetEdit.ADD, entries, tenant, flow))
+        )
+
+    def set_remove(
+        self, service: str, name: str, entries: Entries, *, tenant: str = "", flow: str = ""
+    ) -> uni.Reply:
+        """Takes entries out of a set."""
+        request = sets.change(service, name, uni.SetEdit.REMOVE, entries, tenant, flow)
+        return checked(self.send(request))
+
+    def set_show(self, service: str, name: str, *, tenant: str = "", flow: str = "") -> list[str]:
+        """Returns a set's entries, of which those that overlap or adjoin are joined."""
+        request = uni.SetShowRequest(service=service, set=name, tenant=tenant, flow=flow)
+        return list(entries_of(checked(self.send(request)).sets[0]))
 
     def notify(
         self, service: str, text: str = "", *, tenant: str = "", flow: str = ""

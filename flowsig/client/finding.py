@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from flowsig.client import sets
 from flowsig.client.connection import Target
 from flowsig.client.errors import Refused, checked
 from flowsig.client.sender import Sender
@@ -46,7 +47,8 @@ def beside(
         reply = client.send(replace(uni.ListRequest(with_routes=True), **timeout), where)
         running = [each for each in reply.services if each.state in _IN_FORCE]
         others = [each for each in running if each.key != service.key]
-        found = {each.key: each for each in others if each.fpr} | found
+        new = (each for each in others if each.fpr and each.key not in found)
+        found = {each.key: sets.filled_service(client, each, where) for each in new} | found
         if not (reply.ok and all(each.fpr for each in others)):
             unasked.append(name)
     return list(found.values()), unasked

@@ -276,4 +276,5 @@ def share_of(
         transfers=tuple(_transfers(generation, fpro)),
         checks=() if wire else health.checks_at(generation.fpr, position, rewriters),
         borrowed=borrowed * (position == len(fpros) - 1),
+        sets=generation.fpr.sets,
     )

@@ -26,6 +26,7 @@ from flowsig.nslp.model import (
     Fpr,
     Fpro,
     Interface,
+    NamedSet,
     Platform,
     Pm,
     Standby,
@@ -78,6 +79,7 @@ class FprEntry(Struct, frozen=True):
     heartbeat_ms: int = DEFAULT_HEARTBEAT_MS
     expectations: Mapping[Expected, Place | None] = {}
     drops_expectations: bool = False
+    sets: Mapping[str, NamedSet] = {}
     encrypt: bool = False
     encrypted: tuple[str, ...] = ()
     """The egresses whose tunnels are encrypted, even without `encrypt`."""
@@ -228,6 +230,7 @@ class DataModel:
         standbys = (Standby(at, fpro(each), each in entry.active) for at, each in entry.standbys)
         fpros, expectations = tuple(map(fpro, entry.platforms)), tuple(entry.expectations)
         fpr = Fpr(name, fpros, tuple(standbys), expectations, (), entry.encrypt, entry.heartbeat_ms)
+        fpr = replace(fpr, sets=tuple(entry.sets.values()))
         return protection.encrypted_at(fpr, entry.encrypted)
 
     def origins(self, name: str) -> Origins:

@@ -27,6 +27,8 @@ TYPES: dict[int, type[Object]] = {
     75: nni.Recall,
     76: nni.Recollection,
     77: nni.Superseded,
+    90: nni.SetFetch,
+    91: nni.SetPiece,
 }
 _NUMBERS = {kind: number for number, kind in TYPES.items()}
 

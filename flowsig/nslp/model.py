@@ -191,6 +191,39 @@ class Expected(Object, frozen=True):
         return " ".join(filter(None, words))
 
 
+class NamedSet(Object, frozen=True):
+    """Addresses or ports that patterns name as `@NAME`: a large part, and a few changes to it."""
+
+    name: Annotated[str, Tag(1)]
+    size: Annotated[int, Tag(2)] = 0
+    """How many separate ranges it has. The head works this and `has_ports` out."""
+    has_ports: Annotated[bool, Tag(3)] = False
+    digest: Annotated[str, Tag(4)] = ""
+    """The SHA-256 of its large part, in hexadecimal, if it has one."""
+    changes: Annotated[bytes, Tag(5)] = b""
+    """The numbers whose membership differs from the large part's."""
+    version: Annotated[int, Tag(6)] = 0
+    """From 1. A request states a set with 0; with an earlier version it leaves the set alone."""
+    is_kept: Annotated[bool, Tag(7)] = False
+    """A set-up leaves its contents alone."""
+    content: Annotated[bytes, Tag(8)] = b""
+    """The large part. It is in no request or generation."""
+
+    def with_members_of(self, other: Self) -> Self:
+        return msgspec.structs.replace(other, name=self.name, is_kept=self.is_kept)
+
+    def following(self, running: Self | None) -> Self:
+        """The set that a request asks for. One that was read before a change does not undo it."""
+        if running and (self.is_kept or 0 < self.version < running.version):
+            return self.with_members_of(running)
+        return self
+
+    @property
+    def identity(self) -> tuple[str, str, bytes]:
+        """Two sets with the same identity have the same name and members."""
+        return self.name, self.digest, self.changes
+
+
 class Fpr(Object, frozen=True):
     """The platforms in order, head first."""
 
@@ -204,6 +237,7 @@ class Fpr(Object, frozen=True):
     """All its tunnels go through WireGuard."""
     heartbeat_ms: Annotated[int, Tag(7)] = DEFAULT_HEARTBEAT_MS
     """With replicas: how often each link is probed. After three misses it counts as down."""
+    sets: Annotated[tuple[NamedSet, ...], Tag(90)] = ()
 
     @property
     def platforms(self) -> tuple[Platform, ...]:

@@ -141,6 +141,8 @@ class Abilities(Object, frozen=True):
     """It takes a generation that has stages."""
     moves_flows: Annotated[bool, Tag(50, optional=True)] = False
     """It heeds a generation's moves."""
+    has_sets: Annotated[bool, Tag(90, optional=True)] = False
+    """It takes a route that has sets."""
 
 
 class Digest(Object, frozen=True):
@@ -227,6 +229,22 @@ class Inspection(Object, frozen=True):
     """It knows of no whole path, so `carrying` may be out of date."""
     is_drained: Annotated[bool, Tag(50, optional=True)] = False
     """With counters: it leaves the traffic to other replicas."""
+
+
+class SetFetch(Object, frozen=True):
+    """Asks any platform of a route for a piece of a set's large part. Answered by a SetPiece."""
+
+    id: Annotated[int, Tag(1)]
+    digest: Annotated[str, Tag(2)]
+    offset: Annotated[int, Tag(3)] = 0
+
+
+class SetPiece(Object, frozen=True):
+    """The answer to a SetFetch. It is empty if the platform lacks that part."""
+
+    id: Annotated[int, Tag(1)]
+    total: Annotated[int, Tag(2)] = 0
+    data: Annotated[bytes, Tag(3)] = b""
 
 
 class DnsName(Object, frozen=True):

@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from flowsig.nslp.model import Direction, Fpro, Outlet, ServiceKey
+from flowsig.nslp.model import Direction, Fpro, NamedSet, Outlet, ServiceKey
 from flowsig.nslp.premise import Premise
 from flowsig.nslp.uni import KeyInfo
 
@@ -147,6 +147,8 @@ class Share(msgspec.Struct, frozen=True):
     borrowed: str = ""
     """At the tail: its first egress's address, if a NAT has that for want of an ADDRESS. Each other
     egress puts its own in the place of it."""
+    sets: tuple[NamedSet, ...] = ()
+    """Only a platform that `has_sets` is given any."""
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, tag_field="op"):
@@ -173,6 +175,8 @@ class Prepare(Request, frozen=True, tag="prepare"):
     """Answer `compiling` until each encrypted tunnel but a border has had a handshake, and the
     flows of its `transfers` have come. Activate the share only then, and refuse it after this long.
     With 0, do not wait."""
+    contents: dict[str, bytes] = {}
+    """The large parts of the share's sets, by digest. They come after the code `needs-sets`."""
 
 
 class Activate(Request, frozen=True, tag="activate"):
@@ -342,7 +346,7 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     id: int = 0
     cause: str = ""
     """Why not, for the operator. signald adds the platform's name."""
-    code: Literal["", "tunnel-id-taken", "border-id-taken", "compiling"] = ""
+    code: Literal["", "tunnel-id-taken", "border-id-taken", "compiling", "needs-sets"] = ""
     """A refusal that signald acts on."""
     notes: tuple[str, ...] = ()
     """What the operator should hear of a success, such as a PM that was bypassed."""
@@ -357,6 +361,8 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     """It heeds a share's `stages`."""
     moves_flows: bool = False
     """It heeds a share's `transfers`."""
+    has_sets: bool = False
+    """It heeds a share's `sets`."""
     carrying: tuple[str, ...] = ()
     lag_ms: int | None = None
     """How far the share's flow state is behind that of the siblings that carry traffic."""

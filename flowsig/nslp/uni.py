@@ -5,11 +5,12 @@ from typing import Annotated, ClassVar
 
 from msgspec.structs import replace
 
-from flowsig.nslp.model import Fpr, Owner, Platform, ServiceKey
+from flowsig.nslp.model import Fpr, NamedSet, Owner, Platform, ServiceKey
 from flowsig.nslp.wire import Object, Tag
 
 MAX_TIMEOUT_MS = 3_600_000
 MAX_ID_LENGTH = 128
+SET_TIMEOUT_MS = 60_000
 MAX_STAYING = 100
 """The most services that the reply to a drain names."""
 CAPTURE_END = 2**62
@@ -58,10 +59,13 @@ class SetupRequest(ServiceRequest, frozen=True, kw_only=True):
 
     def following(self, current: Fpr | None) -> Fpr:
         """The FPR that is asked for, where `current` is in force."""
-        if self.fpr.expectations or self.drops_expectations or not current:
-            return self.fpr
-        kept = current.expectations
-        return replace(self.fpr, expectations=kept) if kept else self.fpr
+        fpr = self.fpr
+        if current and fpr.sets:
+            earlier = {each.name: each for each in current.sets}
+            fpr = replace(fpr, sets=tuple(e.following(earlier.get(e.name)) for e in fpr.sets))
+        if fpr.expectations or self.drops_expectations or not current:
+            return fpr
+        return replace(fpr, expectations=current.expectations) if current.expectations else fpr
 
 
 class DeleteRequest(ServiceRequest, frozen=True, kw_only=True):
@@ -141,6 +145,48 @@ class WriteRequest(PmRequest, frozen=True, kw_only=True):
     value: Annotated[str, Tag(9)] = ""
     expected: Annotated[int | None, Tag(10)] = None
     """Refuse unless this is the service's generation."""
+
+
+class SetUploadRequest(Request, frozen=True, kw_only=True):
+    """A piece of a set's large part, ahead of a request that names it. Answered with `position`."""
+
+    is_audited = False
+
+    digest: Annotated[str, Tag(90)]
+    total: Annotated[int, Tag(91)]
+    offset: Annotated[int, Tag(92)] = 0
+    data: Annotated[bytes, Tag(93)] = b""
+
+
+class SetRequest(Request, frozen=True, kw_only=True):
+    service: Annotated[str, Tag(3)]
+    tenant: Annotated[str, Tag(4)] = ""
+    flow: Annotated[str, Tag(5)] = ""
+    """Tenant and flow are needed only where several services have the id."""
+
+
+class SetEdit(StrEnum):
+    """What is done with a request's entries."""
+
+    LOAD = "load"
+    ADD = "add"
+    REMOVE = "remove"
+
+
+class SetChangeRequest(SetRequest, frozen=True, kw_only=True):
+    """Changes one set, by an update that keeps the generation's number. Goes to the head."""
+
+    edit: Annotated[SetEdit, Tag(90)]
+    entries: Annotated[NamedSet, Tag(91)]
+    """It has the name of the set that is to change."""
+
+
+class SetShowRequest(SetRequest, frozen=True, kw_only=True):
+    """A service's sets, or one of them with its large part."""
+
+    is_audited = False
+
+    set: Annotated[str, Tag(90)] = ""
 
 
 class RecoverRequest(Request, frozen=True, kw_only=True):
@@ -385,6 +431,7 @@ class Reply(Object, frozen=True):
     """With a refusal: the promoted platform to which the request must go."""
     code: Annotated[str, Tag(70, optional=True)] = ""
     """With a refusal, for programs: `border-id-taken` if another service has a border's id."""
+    sets: Annotated[tuple[NamedSet, ...], Tag(90, optional=True)] = ()
 
     @property
     def ok(self) -> bool:
@@ -407,5 +454,8 @@ TYPES: dict[int, type[Object]] = {
     13: KeysRequest,
     14: PromoteRequest,
     15: DrainRequest,
+    20: SetUploadRequest,
+    21: SetChangeRequest,
+    22: SetShowRequest,
 }
 """The messages by their number in the header. Numbers from 64 on are the Internal-NNI's."""

@@ -12,6 +12,7 @@ from flowsig.pattern.tree import (
     Compare,
     Const,
     Field,
+    Member,
     Not,
     Operator,
     Or,
@@ -184,6 +185,8 @@ def _compared(boxes: list[Box], test: Compare) -> Iterator[Box]:
 
 def _spans(test: Compare) -> list[tuple[int, int]]:
     field, value = test.field, test.value
+    if isinstance(field, Member):
+        raise PatternError(f"{_ONLY}, and no set: {_USE_FIREWALL}")
     if field is not Field.FAMILY and field not in _AXES:
         what = field.name.lower().replace("_", " ") if isinstance(field, Field) else "other"
         raise PatternError(f"{_ONLY}, not {what} fields: {_USE_FIREWALL}")

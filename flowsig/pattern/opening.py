@@ -8,6 +8,7 @@ from flowsig.pattern.tree import (
     Const,
     Field,
     Header,
+    Member,
     Not,
     Operator,
     Or,
@@ -42,6 +43,8 @@ def of_opening(pattern: Pattern, allows: bool, is_return: bool) -> Pattern:
             inner = of_opening(term, not allows, is_return)
             return pattern if inner is term else Not(inner)
         case Compare(field) if field in (_IN_BOTH_DIRECTIONS if is_return else _FROM_THE_CLIENT):
+            return pattern
+        case Compare(Member()):
             return pattern
         case Compare(field, mask, Operator.EQ | Operator.NE as operator, value) if (
             field == _TCP_FLAGS and not mask & ~_SYN_ACK_FIN_RST

@@ -36,8 +36,10 @@ MAX_DEPTH = 32
 MAX_CONDITION_TESTS = 1000
 """The limit for all `?:` conditions together. Each is used twice, so nesting doubles the tree."""
 
-_WORD = re.compile(r"\\?([a-z0-9_./:@-]+|&&|\|\||[<>!=]=|\S)")
+_WORD = re.compile(r"\\?([a-zA-Z0-9_./:@-]+|&&|\|\||[<>!=]=|\S)")
 """tcpdump needs a backslash in `proto \\tcp`. Here it means nothing."""
+SET_NAME = re.compile(r"[A-Za-z0-9_.-]{1,255}")
+_ALL_BUT_NAMES = re.compile(r"(@[A-Za-z0-9_.-]*)|[^@]+")
 _SHORT_NET = re.compile(r"\d{1,3}(\.\d{1,3}){0,2}")
 _HOST_NAME = re.compile(r"[a-z][\w.-]*")
 _COMMENT = re.compile(r"(?:#|//)[^\n]*|/\*.*?(?:\*/|(\Z))", re.DOTALL)
@@ -80,6 +82,13 @@ def _blank(comment: re.Match[str]) -> str:
     return " " + "\n" * comment[0].count("\n")
 
 
+def lowered(text: str) -> str:
+    """Puts a pattern into lower case, but for the names of its sets."""
+    if "@" not in text:
+        return text.lower()
+    return _ALL_BUT_NAMES.sub(lambda found: found[1] or found[0].lower(), text)
+
+
 def parse_uncached(text: str) -> Pattern:
     return Parser(text).whole()
 
@@ -95,7 +104,7 @@ def parse_as_click(text: str) -> Pattern:
 class Parser:
     def __init__(self, text: str, as_click: bool = False) -> None:
         self.as_click = as_click
-        found = _WORD.findall(without_comments(text).lower())
+        found = _WORD.findall(lowered(without_comments(text)))
         words = [_SPELLINGS.get(word, word) for word in found]
         self.words = [*words, _END, _END, _END]  # room to look ahead
         self.at = 0
@@ -273,7 +282,12 @@ class Parser:
             word = f"{word}/{8 * len(word.split('.'))}"
         if test.kind == "host" and _HOST_NAME.fullmatch(word) and not literals.address(word):
             raise PatternError(f"{quoted(word)} is no address, and names are not looked up")
-        if word in _VALUE_NAMES:
+        if word.startswith("@") and not self.as_click:
+            if not SET_NAME.fullmatch(word, 1):
+                raise PatternError(f"{quoted(word)} is not '@' and the name of a set")
+            test.value = word[1:]
+            test.kind = test.kind or ("port" if previous.kind == "port" else "host")
+        elif word in _VALUE_NAMES:
             test.value = self._named(test, previous, word)
         elif (number := literals.number(word)) is not None:
             test.value = number

@@ -11,6 +11,7 @@ from flowsig.pattern.tree import (
     Compare,
     Field,
     Header,
+    Member,
     Operator,
     Pattern,
     PatternError,
@@ -81,11 +82,14 @@ class Primitive(Struct):
     raw: Bytes | None = None
     mask: int | Address | None = None
     operator: Operator | None = None
-    value: int | tuple[int, int] | Address | None = None
+    value: int | tuple[int, int] | Address | str | None = None
+    """A text is the name of a set."""
     as_click: bool = False
 
     def meaning(self) -> Pattern:
-        if self.kind in ("host", "net"):
+        if isinstance(self.value, str):
+            test = self._set_test(self.value)
+        elif self.kind in ("host", "net"):
             test = self._address_test()
         elif self.is_ether:
             raise PatternError(
@@ -117,6 +121,20 @@ class Primitive(Struct):
         if not self.family and not self.protocols:
             raise PatternError("the test is incomplete: write 'ip4', 'ip6', a protocol or 'all'")
         return all_of(self._guards())
+
+    def _set_test(self, name: str) -> Pattern:
+        if self.kind not in ("host", "net", "port") or self.is_ether:
+            raise PatternError(f"'@{name}' can stand only for IP addresses or for ports")
+        if self.mask is not None or self.operator not in (None, Operator.EQ, Operator.NE):
+            raise PatternError(f"'@{name}' takes no mask, and no operator but '!='")
+        is_port = self.kind == "port"
+        if is_port:
+            self._subject()
+        test = self._sided(
+            (Field.SRC_PORT, Field.DST_PORT),
+            lambda field: equals(Member(name, field is Field.SRC_PORT, is_port), 1),
+        )
+        return negated(test) if self.operator is Operator.NE else test
 
     def _address_test(self) -> Pattern:
         address = self.value
@@ -154,7 +172,7 @@ class Primitive(Struct):
         subject = self._subject()
         most = (1 << (subject.bits or subject.field.bits)) - 1
         value, operator = self.value, self.operator or Operator.EQ
-        if value is None or isinstance(value, Address) or isinstance(self.mask, Address):
+        if not isinstance(value, int | tuple) or isinstance(self.mask, Address):
             raise PatternError(f"'{self.kind}' needs a number, not an address")
         low, high = value if isinstance(value, tuple) else (value, value)
         mask = most if self.mask is None else self.mask

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from flowsig.pattern.tree import And, Bytes, Compare, Const, Field, Not, Operator, Or, Pattern
+from flowsig.pattern.tree import And, AnyField, Compare, Const, Not, Operator, Or, Pattern
 
 _MAX_STEPS = 2000
 _OPPOSITE = {
@@ -18,7 +18,7 @@ _OPPOSITE = {
 _Goal = tuple[Pattern, bool]
 """A pattern, and whether it is to match."""
 _Goals = tuple[_Goal, "_Goals"] | None
-_Tests = Mapping[Field | Bytes, tuple[tuple[Compare, bool], ...]]
+_Tests = Mapping[AnyField, tuple[tuple[Compare, bool], ...]]
 
 
 def is_satisfiable(pattern: Pattern) -> bool:

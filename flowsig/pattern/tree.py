@@ -59,6 +59,21 @@ class Bytes(Struct, frozen=True):
         return 8 * self.length
 
 
+class Member(Struct, frozen=True):
+    """A field of one bit: whether an address of either family, or a port, is in a named set."""
+
+    name: str
+    is_source: bool
+    is_port: bool
+
+    @property
+    def bits(self) -> int:
+        return 1
+
+
+AnyField = Field | Bytes | Member
+
+
 class Operator(StrEnum):
     """How a field is compared with a value."""
 
@@ -78,7 +93,7 @@ class Compare(Struct, frozen=True):
     Addresses are only ever compared with `EQ`.
     """
 
-    field: Field | Bytes
+    field: AnyField
     mask: int
     operator: Operator
     value: int
@@ -111,11 +126,11 @@ class Const(Struct, frozen=True):
 Pattern = And | Or | Not | Const | Compare
 
 
-def full_mask(field: Field | Bytes) -> int:
+def full_mask(field: AnyField) -> int:
     return (1 << field.bits) - 1
 
 
-def equals(field: Field | Bytes, value: int) -> Compare:
+def equals(field: AnyField, value: int) -> Compare:
     """Makes the test that a whole field has this value."""
     return Compare(field, full_mask(field), Operator.EQ, value)
 
@@ -155,7 +170,7 @@ _PAIRS = (
     (Field.SRC_PORT, Field.DST_PORT),
     (Field.SRC_ETHER, Field.DST_ETHER),
 )
-OPPOSITE: dict[Field | Bytes, Field] = {
+OPPOSITE: dict[AnyField, Field] = {
     one: other for pair in _PAIRS for one, other in (pair, pair[::-1])
 }
 
@@ -169,4 +184,6 @@ def swapped(pattern: Pattern) -> Pattern:
             return Not(swapped(term))
         case Compare(field, mask, operator, value) if field in OPPOSITE:
             return Compare(OPPOSITE[field], mask, operator, value)
+        case Compare(Member(name, is_source, is_port), mask, operator, value):
+            return Compare(Member(name, not is_source, is_port), mask, operator, value)
     return pattern

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Code = Literal["", "tunnel-id-taken", "border-id-taken"]
+Code = Literal["", "tunnel-id-taken", "border-id-taken", "needs-sets"]
 
 
 class Refusal(Exception):

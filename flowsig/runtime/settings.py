@@ -157,6 +157,7 @@ class TenantSection(_Section, frozen=True):
     heads: tuple[str, ...] = ()
     max_services: int = 1000
     max_pms: int = 10_000
+    max_set_entries: int = 1_000_000
     request_rate: int = 1000
     pm_types: tuple[str, ...] = ("Firewall", "IDS", "Mirror", "NAT")
     max_bandwidth: float = 1000.0

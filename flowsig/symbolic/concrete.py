@@ -11,6 +11,7 @@ from flowsig.compiler.ir.statements import Label, Listing, Point, Statement
 from flowsig.pm.module import Module
 from flowsig.pm.tables import InterpretedTables
 from flowsig.symbolic.context import NOW, WORK, Code, Ending, parser
+from flowsig.symbolic.sets import Sets, contains
 
 Met = tuple[tuple[Listing, int], ...]
 
@@ -42,9 +43,9 @@ class StepResult(NamedTuple):
 class ConcreteExecutor(Interpreter):
     """An interpreter that keeps one PM's tables from packet to packet."""
 
-    def __init__(self, module: Module | None = None, seed: int = 0) -> None:
+    def __init__(self, module: Module | None = None, seed: int = 0, sets: Sets = None) -> None:
         super().__init__()
-        self.clock = NOW
+        self.clock, self._sets = NOW, sets
         self._random = Random(seed)
         self._met: list[tuple[Listing, int]] = []
         self._forks: list[Forked] = []
@@ -71,6 +72,11 @@ class ConcreteExecutor(Interpreter):
             case s.Fork(point, parses):
                 packet = parsed(self._held()) if parses else self._held()
                 self._forks.append(Forked(point, packet, tuple(self._met)))
+            case s.InSet(name, family, numbers, result):
+                found = contains(
+                    self._sets, name, self._value(family), [*map(self._value, numbers)]
+                )
+                self._store(result, int(found))
             case s.FirstMatch() | s.Assume():
                 pass
             case _:

@@ -67,6 +67,7 @@ class Code:
     def __init__(self, b: Builder, starts: dict[int, Point], endings: Sequence[Ending]) -> None:
         statements, self._used = b.statements, b.used_at
         self.statements, self.starts, self.endings = statements, starts, endings
+        self.sets = b.sets
         self.positions = {
             each.label: at for at, each in enumerate(statements) if isinstance(each, s.Mark)
         }

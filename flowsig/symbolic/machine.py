@@ -10,6 +10,7 @@ from flowsig.symbolic.memory import Frame, Words
 from flowsig.symbolic.run import Outcome as Outcome
 from flowsig.symbolic.run import Packets as Packets
 from flowsig.symbolic.run import Run
+from flowsig.symbolic.sets import Sets
 from flowsig.symbolic.state import Evaluator, State
 from flowsig.symbolic.tables import Contents, Log
 from flowsig.symbolic.terms import Number
@@ -30,9 +31,10 @@ class Machine(Workspace):
         packets: Packets,
         contents: Contents | None = None,
         log: Log = (),
+        sets: Sets = None,
     ) -> Outcome:
         """Runs the code from `start`. `log` holds what earlier runs wrote to the PM's tables."""
-        return Run(self, code, contents, log, self.parsed).run(start, packets)
+        return Run(self, code, contents, log, self.parsed, sets).run(start, packets)
 
     def parsed(self, packets: Packets) -> Packets:
         """Returns the packets with their headers parsed into `WORK.packet`. It is cached."""

@@ -18,12 +18,14 @@ from flowsig.symbolic.context import WORK, Code, Ending
 from flowsig.symbolic.first_match import first_match
 from flowsig.symbolic.loops import Loops
 from flowsig.symbolic.memory import Frame, Words
+from flowsig.symbolic.sets import Sets
 from flowsig.symbolic.state import WORK_AT, State
 from flowsig.symbolic.tables import IS_THERE, Contents, Log, RowField, TableRow, Written
 from flowsig.symbolic.terms import Number, ones
 from flowsig.symbolic.workspace import Workspace
 
 _NODES_A_RULE, _STEPS_BETWEEN_COUNTS = 400, 200
+_GROWTH_BY_A_SET = 8
 _PACKET_WORDS = range(WORK_AT // 8, (WORK_AT + WORK.packet.type_.size + 7) // 8)
 _VARIABLES = range(WORK_AT // 8)
 
@@ -63,10 +65,16 @@ class Run(Loops):
     """
 
     def __init__(
-        self, workspace: Workspace, code: Code, contents: Contents | None, log: Log, parse: _Parse
+        self,
+        workspace: Workspace,
+        code: Code,
+        contents: Contents | None,
+        log: Log,
+        parse: _Parse,
+        sets: Sets = None,
     ) -> None:
         super().__init__(workspace, code, contents, log)
-        self._parse = parse
+        self._parse, self._sets = parse, sets
         self._ended: dict[int, list[State]] = {}
         self._forks: list[tuple[Point, Packets]] = []
         self._explained: list[tuple[Truth, Listing, Number]] = []
@@ -217,6 +225,12 @@ class Run(Loops):
         self._max_nodes += index.capacity * _NODES_A_RULE
         return self._jump(state, True, statement.done)
 
+    def _in_set(self, state: State, statement: s.InSet) -> None:
+        family, *numbers = (self.value(state, e) for e in (statement.family, *statement.numbers))
+        found = self._workspace.memberships.of(self._sets, statement.name, family, numbers)
+        self.assign(state, statement.result, self.algebra.cases([(found, 1), (~found, 0)]))
+        self._max_nodes += _GROWTH_BY_A_SET * self._workspace.nodes_in(found)
+
     def _assume(self, state: State, statement: s.Assume) -> bool:
         return self._jump(state, True, statement.done)
 
@@ -257,6 +271,7 @@ _METHODS: dict[type[s.Statement], Callable[[Run, State, Any], bool | None]] = {
     s.Delete: Run._delete,
     s.Explain: Run._explain,
     s.FirstMatch: Run._first_match,
+    s.InSet: Run._in_set,
     s.Assume: Run._assume,
     s.Draw: Run._draw,
     s.Fork: Run._fork,

@@ -6,6 +6,7 @@ from flowsig.symbolic.bdd import Bdd, Truth, Undecided
 from flowsig.symbolic.conditions import Algebra
 from flowsig.symbolic.first_match import Ranking
 from flowsig.symbolic.memory import Memory
+from flowsig.symbolic.sets import Memberships
 from flowsig.symbolic.terms import Number
 
 
@@ -15,6 +16,7 @@ class Workspace:
         self.memory = Memory(self.algebra)
         self.max_steps, self._steps = max_steps, 0
         self.nodes_in = lru_cache(4)(Truth.node_count)
+        self.memberships = Memberships(self.algebra)
         self.rankings: dict[Number, Ranking] = {}
 
     @property

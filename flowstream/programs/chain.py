@@ -83,7 +83,7 @@ class _Writer:
         stranded = len(b.statements)
         closing, made = [*self._closing()], b.statements
         pieces = made[opening:body], made[body:stranded]
-        return Whole(made[:opening], b.state.start, self.numbers, *pieces, closing)
+        return Whole(made[:opening], b.state.start, self.numbers, *pieces, closing, b.sets)
 
     def _closing(self) -> Sequence[Statement]:
         b, first = self.b, len(self.b.statements)

@@ -103,6 +103,7 @@ class Shares:
         is_adopted = number is not None
         number = number or next(self._numbers) % 2**32 or 1
         draft = draft_of(share, number, partial(self._nics.is_whole, is_adopted=is_adopted))
+        draft.sets = share.sets
         if self.replicator.is_on:
             draft.plan = flow_state.with_notices(draft.plan, share)
         elif not is_adopted:

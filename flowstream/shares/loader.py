@@ -25,6 +25,7 @@ from flowstream.maps.pm_tables import PmTables, name_for, owner_of
 from flowstream.programs import chain, layout, shared
 from flowstream.programs.enums import Stage
 from flowstream.programs.inline_table import inline_table_of, own_tables
+from flowstream.shares import sets
 from flowstream.shares.id_pool import IdPool
 from flowstream.shares.share import InstalledShare
 
@@ -35,6 +36,7 @@ _GENERATORS = {Hook.TC: tc.generate, Hook.XDP: xdp.generate}
 class Compiled(NamedTuple):
     parts: tuple[Code, ...]
     tables: frozenset[str]
+    sets: frozenset[tuple[str, bool]]
 
 
 @functools.lru_cache(128)
@@ -44,7 +46,8 @@ def compiled(wanted: Chain, hook: Hook) -> Compiled:
     if hook is Hook.XDP:
         xdp.check_headroom(whole.body)
     codes = tuple(each.code for each in partition.cut(whole, _GENERATORS[hook]))
-    return Compiled(codes, frozenset(name for code in codes for _, name in code.maps))
+    tables = frozenset(name for code in codes for _, name in code.maps)
+    return Compiled(codes, tables, frozenset(whole.sets))
 
 
 @functools.lru_cache(8)
@@ -98,6 +101,7 @@ class ChainLoader:
         for position, module in enumerate(share.plan.modules):
             if own_tables(module):
                 names |= _names(self.tables, share, position, module)
+        names |= sets.choose(share, compiled(share.plan.chain, Hook.TC).sets)
         for hook in _hooks(share):
             made = compiled(share.plan.chain, hook)
             if partition.PARTS.name in made.tables:
@@ -111,6 +115,7 @@ class ChainLoader:
         share.program = self._programs.take(share.program_key, share.number, adopted)
 
     def load(self, share: InstalledShare) -> None:
+        sets.write(self.tables, share)
         if self._programs.is_alone(share.program_key):
             self._load(share)
         if share.hands_over:
@@ -175,6 +180,7 @@ class ChainLoader:
         if (program := self._programs.release(share.program_key, share.number)) is not None:
             for hook in _hooks(share):
                 self._pins[_PROGRAMS[hook]].discard(u32(program))
+        sets.erase(self.tables, share)
         for name in share.own_tables.values():
             self.tables.release(name, share.number)
 
@@ -200,7 +206,7 @@ class ChainLoader:
         return self.tables.opened(share.own_tables[chain.alias(position, table)], table, rows)
 
     def _open_all(self, share: InstalledShare, stack: contextlib.ExitStack) -> dict[str, Map]:
-        maps = {}
+        maps = stack.enter_context(sets.opened(self.tables, share)) if share.sets else {}
         for position, module in enumerate(share.plan.modules):
             for table in own_tables(module):
                 opened = self.opened(share, position, table, _rows(module).get(table))

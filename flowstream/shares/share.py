@@ -1,7 +1,7 @@
 """A share as this platform holds it, and `draft_of`, which works out what it needs."""
 
 import struct
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from ipaddress import ip_address
@@ -9,8 +9,8 @@ from itertools import compress
 
 from msgspec.structs import replace
 
-from flowsig.nslp.model import HEARTBEATS_MS, MAX_REPLICAS, ServiceKey
 from flowsig.nslp.platform_api import SECRET_SIZE, Check, Replica, Share, Transfer, Tunnel
+from flowsig.nslp.model import HEARTBEATS_MS, MAX_REPLICAS, NamedSet, ServiceKey
 from flowsig.pipeline import redirect, replies
 from flowsig.pipeline.antispoof import AntispoofSet, antispoof_set_at
 from flowsig.pipeline.errors import Refusal
@@ -79,6 +79,9 @@ class InstalledShare:
     entries: list[Entry] = field(default_factory=list)
     is_active: bool = False
     runs_in_xdp: bool = False
+    sets: tuple[NamedSet, ...] = ()
+    contents: Mapping[str, bytes] = field(default_factory=dict)
+    """The large parts of its sets by digest, if they came with it, until it is loaded."""
 
     @property
     def is_wire(self) -> bool:

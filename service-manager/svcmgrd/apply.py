@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from flowsig.client import Client, applying, finding
+from flowsig.client import Client, applying, finding, sets
 from flowsig.client.errors import RequestError, checked
 from flowsig.lang import export
 from flowsig.lang.interpreter import Planned
@@ -76,7 +76,8 @@ def _plan(out: Terminal, planned: Planned, wanted: Wanted, client: Client, as_js
             shown = shown._replace(placement=proposed.plan, notes=list(proposed.remarks))
     else:
         assert isinstance(step.request, uni.SetupRequest)
-        shown = plan.of_change(applying.plan(client, _hashed(step.request), step.target), wanted)
+        change = applying.plan(client, _hashed(step.request), step.target, whole=True)
+        shown = plan.of_change(change, wanted)
     if as_json:
         _print_json(out, planned, plan.as_json(shown))
     else:
@@ -99,6 +100,7 @@ def _export(client: Client, step: ExportService) -> str:
             return export.export_intent(intent)
     target = step.target or client.target
     found = finding.one(client, step.service, tenant, flow, target, remedy=_REMEDY)
+    found = sets.filled_service(client, found, target)
     # Only a head shows its own share first.
     is_head = [each.platform for each in found.shares[:1]] == [found.key.head]
     is_head = is_head and not found.coordinator

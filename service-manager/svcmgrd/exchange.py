@@ -31,6 +31,8 @@ class Exchange(Struct, frozen=True):
             return ""
         if isinstance(request, uni.WriteRequest):
             return f"pm-read {as_word(request.service)} {as_word(request.pm)} config {where}"
+        if isinstance(request, uni.SetChangeRequest):
+            return f"set-show {as_word(request.service)} {request.entries.name}"
         if isinstance(request, uni.SetupRequest | uni.DeleteRequest):
             return f"service-show {as_word(request.service)} {where}"
         return ""
@@ -55,6 +57,9 @@ class Exchange(Struct, frozen=True):
             if reply.outcome is uni.Outcome.UNCHANGED:
                 return f"{what} is unchanged at generation {reply.generation}; answered"
             return f"{what} written" + f", as generation {reply.generation}," * bool(reply.replaced)
+        if isinstance(request, uni.SetChangeRequest):
+            how = "is unchanged; answered" if reply.outcome is uni.Outcome.UNCHANGED else "changed"
+            return f"set {request.entries.name} {how}"
         if isinstance(request, uni.CaptureRequest):
             count = self.written.packets
             packets = f"{count} packet{'s' * (count != 1)}"

@@ -10,7 +10,7 @@ from flowsig.check.model.from_fpr import Service
 from flowsig.check.model.network import BuildError
 from flowsig.check.packets.text import PacketError, describe
 from flowsig.check.why import Answer, Outcome, explain
-from flowsig.client import Client, finding, watching
+from flowsig.client import Client, finding, sets, watching
 from flowsig.fpr import counters
 from flowsig.lang.steps import Why
 from flowsig.nslp import uni
@@ -27,6 +27,7 @@ def answer(out: Terminal, client: Client, step: Why, json_as: str) -> str:
     services = finding.every(client, step.service, *step.selected, step.target)
     listed: list[dict[str, Any]] = []
     for service in services:
+        service = sets.filled_service(client, service, step.target)
         others, unasked = finding.beside(client, service, step.target)
         named = _named(others)
         beside = [

@@ -49,6 +49,7 @@ class DaemonEnvironment:
         self.random_bits = random.SystemRandom().getrandbits
         self.send = self.link.send
         self.write, self.remember, self.erase = writer.write, writer.remember, writer.erase
+        self.write_set = writer.write_set
         self.run_notify_plugin = self._plugins.notify
         self.complete_route = self._plugins.complete_route
 

@@ -7,11 +7,13 @@ import shutil
 import sqlite3
 import tempfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from flowsig.fpr.sets import digest_of
 from flowsig.nslp import codec
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.nni import Record
@@ -36,6 +38,8 @@ _CHECKSUMS = (
     "ALTER TABLE outcomes ADD checksum INTEGER",
 )
 """These statements upgrade format 1, which is the schema above, to format 2."""
+_SETS = "CREATE TABLE IF NOT EXISTS sets (digest TEXT PRIMARY KEY, content BLOB NOT NULL)"
+"""It is made for the first large set. Each content starts with the number of its own format."""
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +68,8 @@ class Contents(NamedTuple):
     """The records that were read from their second copies."""
     doubtful: tuple[Record, ...] = ()
     """What can still be read of the damaged records. It serves only to block their traffic."""
+    sets: Mapping[str, bytes] = {}
+    """The large parts of sets, by digest."""
 
 
 class Store:
@@ -172,7 +178,11 @@ class Store:
         return found._replace(epoch=_new_epoch(), records=records)
 
     def commit(
-        self, records: dict[bytes, Row | None], outcomes: list[tuple[str, bytes]], keep: int
+        self,
+        records: dict[bytes, Row | None],
+        outcomes: list[tuple[str, bytes]],
+        keep: int,
+        sets: Mapping[str, bytes | None] = {},
     ) -> str:
         """Writes one transaction through to the disk, and returns the cause if that fails."""
         if (db := self._db) is None:
@@ -180,6 +190,11 @@ class Store:
         try:
             db.execute("BEGIN IMMEDIATE")
             self._put(db, records)
+            for digest, content in sets.items():
+                db.execute(_SETS)
+                db.execute("DELETE FROM sets WHERE digest = ?", (digest,))
+                if content is not None:
+                    db.execute("INSERT INTO sets VALUES (?, ?)", (digest, content))
             if outcomes:
                 rows = ((tenant, reply, zlib.crc32(reply)) for tenant, reply in outcomes)
                 db.executemany("INSERT INTO outcomes VALUES (NULL, ?, ?, ?)", rows)
@@ -277,4 +292,13 @@ def _read_rows(db: sqlite3.Connection, path: Path, epoch: int) -> Contents:
                 doubtful.append(codec.decode(Record, record))
     query = f"SELECT tenant, reply FROM outcomes WHERE {is_sound.format('reply')} ORDER BY serial"
     outcomes = [(tenant, codec.decode(Reply, reply)) for tenant, reply in db.execute(query)]
-    return Contents(epoch, records, outcomes, tuple(damaged), tuple(mended), tuple(doubtful))
+    faulty = tuple(damaged), tuple(mended), tuple(doubtful)
+    return Contents(epoch, records, outcomes, *faulty, _read_sets(db))
+
+
+def _read_sets(db: sqlite3.Connection) -> dict[str, bytes]:
+    """Leaves a damaged content out, so that it is fetched from another platform."""
+    if not db.execute("PRAGMA table_info(sets)").fetchall():
+        return {}
+    rows = db.execute("SELECT digest, CAST(content AS BLOB) FROM sets")
+    return {digest: content for digest, content in rows if digest_of(content) == digest}

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 class _Batch(Struct):
     records: dict[ServiceKey, Record | None] = field(default_factory=dict)
     outcomes: list[tuple[str, Reply]] = field(default_factory=list)
+    sets: dict[str, bytes | None] = field(default_factory=dict)
     callbacks: list[Callable[[str], None]] = field(default_factory=list)
     urgent: bool = False
 
@@ -45,6 +46,11 @@ class StoreWriter:
     def write(self, record: Record, done: Callable[[str], None], *, urgent: bool) -> None:
         batch = self._open_batch(urgent=urgent)
         batch.records[record.key] = record
+        batch.callbacks.append(done)
+
+    def write_set(self, digest: str, content: bytes | None, done: Callable[[str], None]) -> None:
+        batch = self._open_batch(urgent=content is not None)
+        batch.sets[digest] = content
         batch.callbacks.append(done)
 
     def remember(self, tenant: str, reply: Reply) -> None:
@@ -90,7 +96,7 @@ class StoreWriter:
         outcomes = [(tenant, codec.encode(reply)) for tenant, reply in batch.outcomes]
 
         def commit() -> None:
-            cause = self._store.commit(records, outcomes, MAX_KEPT)
+            cause = self._store.commit(records, outcomes, MAX_KEPT, batch.sets)
             self._loop.call_soon_threadsafe(self._written, batch, cause)
 
         self._queue.put(commit)

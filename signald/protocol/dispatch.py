@@ -18,6 +18,7 @@ from signald.protocol.notify import Notifier
 from signald.protocol.peers import Peers
 from signald.protocol.policy import misnamed, validation_error
 from signald.protocol.rpc import RpcClient
+from signald.protocol.shares.sets import SetContents
 from signald.protocol.status import Status
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Dispatcher(Struct):
     notifier: Notifier
     status: Status
     recovery: Recovery
+    sets: SetContents
 
     def receive(self, sender: Platform, message: Object) -> None:
         """Takes a message from a platform whose name has been authenticated."""
@@ -64,7 +66,9 @@ class Dispatcher(Struct):
                 self.status.answer(message, lambda found: self.env.send(sender, found))
             case nni.Recall():
                 self.recovery.answer(sender, message)
-            case nni.Notified() | nni.Inspection() | nni.Recollection():
+            case nni.SetFetch():
+                self.sets.answer(sender, message)
+            case nni.Notified() | nni.Inspection() | nni.Recollection() | nni.SetPiece():
                 self.rpc.take(sender, message)
             case _:
                 log.debug("%s may not send this %s", sender.name, type(message).__name__)

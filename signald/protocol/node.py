@@ -29,6 +29,7 @@ from signald.protocol.peers import Peers
 from signald.protocol.policy import Policy
 from signald.protocol.rpc import RpcClient
 from signald.protocol.shares.reconciler import Reconciler
+from signald.protocol.shares.sets import SetContents
 from signald.protocol.status import Status
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,8 @@ class SignallingNode:
         self.services, rpc = table.services, RpcClient(env)
         self.persistence = Persistence(env, table)
         self.peers = peers = Peers(env, me.name, table)
-        self.reconciler = Reconciler(env, local, table, policy)
+        sets = SetContents(env, me.name, table, rpc)
+        self.reconciler = Reconciler(env, local, table, policy, sets)
         self.status = status = Status(env, me, peers, rpc, self.reconciler, self.persistence)
         self.notifier = Notifier(env, me.name, table, rpc, peers)
         self.jobs = jobs = Jobs(env, local, table)
@@ -72,7 +74,7 @@ class SignallingNode:
         self._context = HeadContext(*common, table, self.persistence, jobs, status)
         self.recovery = Recovery(self._context, rpc)
         self.dispatcher = Dispatcher(
-            env, me, table, peers, rpc, self._digests, self.notifier, status, self.recovery
+            env, me, table, peers, rpc, self._digests, self.notifier, status, self.recovery, sets
         )
         peers.on_down = partial(failover.watch, self._context)
 
@@ -110,13 +112,14 @@ class SignallingNode:
         if service.participant.owes_report and not service.share.asking:
             participant.send_report(self._context, service)
         self._digests.update(service)
-        self.policy.count(service.key, self._pm_count(service))
+        self._count(service)
         is_unsettled = service.is_unsettled
         self._timers.schedule(service, is_unsettled)
         self.table.index(service, is_unsettled)
 
-    def _pm_count(self, service: Service) -> int | None:
-        """Returns how many PMs the newest generation has here, or None if there is none."""
+    def _count(self, service: Service) -> None:
+        """Tells the policy how much the newest generation has here."""
         held = service.record.generations
         newest = service.attempt.generation if service.attempt else held[-1] if held else None
-        return len(fpro_of(newest.fpr, self.me.name).pms) if newest else None
+        pms = len(fpro_of(newest.fpr, self.me.name).pms) if newest else None
+        self.policy.count(service.key, pms, newest.fpr.sets if newest else ())

@@ -14,7 +14,7 @@ from flowsig.fpr.share import share_of, tunnel_count
 from flowsig.fpr.validate import InvalidFpr, validate_at
 from flowsig.fpr.validate.objects import MAX_NAME_LENGTH as MAX_PLATFORM_NAME_LENGTH
 from flowsig.middleboxes import catalogue
-from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Generation, ServiceKey
+from flowsig.nslp.model import ActionKind, Direction, Fpr, Fpro, Generation, NamedSet, ServiceKey
 from flowsig.nslp.platform_api import SECRET_SIZE, Share
 from flowsig.runtime.settings import Settings, TenantSection
 from signald.protocol.core.local import MAX_STAMP
@@ -103,9 +103,13 @@ class Policy:
         """For each tenant, the number of PMs of each service that holds something here."""
         self._pm_totals: dict[str, int] = {}
         self._total = 0
+        self._set_entries: dict[ServiceKey, int] = {}
 
-    def count(self, key: ServiceKey, pms: int | None) -> None:
+    def count(self, key: ServiceKey, pms: int | None, sets: tuple[NamedSet, ...] = ()) -> None:
         """Notes how many PMs a service has here. None means that it holds nothing."""
+        self._set_entries.pop(key, None)
+        if sets:
+            self._set_entries[key] = sum(each.size for each in sets)
         services = self._pms.get(key.tenant, {})
         before = services.get(key)
         if before == pms:
@@ -136,6 +140,14 @@ class Policy:
         pms = self._pm_totals.get(key.tenant, 0) - services.get(key, 0) + len(fpro.pms)
         if pms > tenant.max_pms:
             return f"tenant {key.tenant} would have {pms} PMs here; max-pms is {tenant.max_pms}"
+        if entries := sum(each.size for each in generation.fpr.sets):
+            others = self._set_entries.items()
+            entries += sum(n for other, n in others if other.tenant == key.tenant and other != key)
+            if entries > tenant.max_set_entries:
+                return (
+                    f"tenant {key.tenant} would have {entries} entries in sets here; "
+                    f"max-set-entries is {tenant.max_set_entries}"
+                )
         return ""
 
     def rejected_cause(self, generation: Generation, position: int) -> str:

@@ -6,10 +6,19 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from flowsig.nslp.model import Platform
-from flowsig.nslp.nni import Inspect, Inspection, Notified, Notify, Recall, Recollection
+from flowsig.nslp.nni import (
+    Inspect,
+    Inspection,
+    Notified,
+    Notify,
+    Recall,
+    Recollection,
+    SetFetch,
+    SetPiece,
+)
 from signald.protocol.core.environment import Environment, Timer
 
-Answer = TypeVar("Answer", Inspection, Notified, Recollection)
+Answer = TypeVar("Answer", Inspection, Notified, Recollection, SetPiece)
 
 
 class _Call(NamedTuple):
@@ -29,7 +38,7 @@ class RpcClient:
     def ask(
         self,
         platform: Platform,
-        question: Inspect | Notify | Recall,
+        question: Inspect | Notify | Recall | SetFetch,
         kind: type[Answer],
         wait: float,
         done: Callable[[Answer | str], None],
@@ -40,7 +49,9 @@ class RpcClient:
         self._open[number] = _Call(platform, kind, done, timer)
         self._env.send(platform, replace(question, id=number))
 
-    def take(self, sender: Platform, answer: Inspection | Notified | Recollection) -> None:
+    def take(
+        self, sender: Platform, answer: Inspection | Notified | Recollection | SetPiece
+    ) -> None:
         """Ends a call, if the answer is of the right kind and from the platform that was asked."""
         call = self._open.get(answer.id)
         if call is not None and call.platform.name == sender.name and type(answer) is call.kind:

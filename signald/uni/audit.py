@@ -131,6 +131,8 @@ def _entry(request: Request, caller: Identity, reply: Reply) -> dict[str, object
         "request": type(request).__name__.removesuffix("Request").lower(),
         "id": request.id,
         **{name: getattr(request, name, "") for name in named},
+        "set": request.entries.name if isinstance(request, uni.SetChangeRequest) else "",
+        "edit": getattr(request, "edit", ""),
         "outcome": reply.outcome,
         "generation": reply.generation,
         "cause": reply.cause and f"{reply.platform}: {reply.cause}",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from flowsig.nslp import uni
-from flowsig.nslp.model import ServiceKey
+from flowsig.nslp.model import Generation, ServiceKey
 from flowsig.nslp.uni import Outcome, Reply
 from signald.protocol import terms
 from signald.protocol.core.state import Job, Refusal, Service
@@ -43,6 +43,7 @@ class Call:
         change: uni.SetupRequest | uni.DeleteRequest,
         by_admin: bool,
         respond: Callable[[Reply], None],
+        set_change: uni.SetChangeRequest | None = None,
     ) -> None:
         """Queues a set-up or a deletion at this platform, which is the service's head."""
         node = self.node
@@ -52,7 +53,22 @@ class Call:
             return
         if len(service.at_head.jobs) >= MAX_QUEUED:
             raise Refusal(f"{MAX_QUEUED} requests for this service are waiting already")
-        node.jobs.queue(service, Job(change, by_admin, node.env.now() + self.wait, respond))
+        deadline = node.env.now() + self.wait
+        node.jobs.queue(service, Job(change, by_admin, deadline, respond, set_change=set_change))
+
+    def running(self) -> list[Generation]:
+        """Returns the generations in force that the request may mean, or raises Refusal."""
+        request = self.request
+        found = [
+            current
+            for each in self.visible(request.service)
+            if (current := each.record.current)
+            and request.tenant in ("", each.key.tenant)
+            and request.flow in ("", each.key.flow)
+        ]
+        if not found:
+            raise Refusal(f"there is no service {request.service}")
+        return found
 
     def visible(self, name: str | None = None) -> list[Service]:
         """Returns the services that the caller may see, or only those with this service id."""

@@ -31,6 +31,8 @@ class _Down:
     stamp: int = 0
     doubted_for: int = 0
 
+_Write = uni.WriteRequest | uni.SetChangeRequest
+
 
 class _Kept(NamedTuple):
     time: int
@@ -62,7 +64,7 @@ class EventLog:
 
         Only the calling `tenant` sees a refusal, whichever tenant the request names.
         """
-        if not isinstance(request, uni.SetupRequest | uni.DeleteRequest | uni.WriteRequest):
+        if not isinstance(request, uni.SetupRequest | uni.DeleteRequest | _Write):
             return
         key = ServiceKey(self._node.me.name, request.tenant, request.service, request.flow)
         if reply.outcome is Outcome.REFUSED:
@@ -75,10 +77,13 @@ class EventLog:
             kind = EventKind.UPDATED if reply.replaced else EventKind.SET_UP
             self._add(kind, key.tenant, key, generation=reply.generation, by=by)
         elif reply.replaced and (written := self._written(request, tenant)):
-            text = f"{request.handler} of {request.pm} was written"
+            if isinstance(request, uni.SetChangeRequest):
+                text = f"the set {request.entries.name} was changed"
+            else:
+                text = f"{request.handler} of {request.pm} was written"
             self._add(EventKind.UPDATED, written.tenant, written, text, "", reply.generation, by)
 
-    def _written(self, request: uni.WriteRequest, tenant: str | None) -> ServiceKey | None:
+    def _written(self, request: _Write, tenant: str | None) -> ServiceKey | None:
         """Finds the service that was written to, since a write may leave tenant and flow out."""
         fitting = (
             key
@@ -88,7 +93,10 @@ class EventLog:
             and tenant in (None, key.tenant)
             and request.tenant in ("", key.tenant)
             and request.flow in ("", key.flow)
-            and any(pm.name == request.pm for fpro in current.fpr.fpros for pm in fpro.pms)
+            and (
+                isinstance(request, uni.SetChangeRequest)
+                or any(pm.name == request.pm for fpro in current.fpr.fpros for pm in fpro.pms)
+            )
         )
         return next(fitting, None)
 

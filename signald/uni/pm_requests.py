@@ -124,16 +124,7 @@ def _handler(call: Call) -> str:
 
 def _find(call: Call) -> _Found:
     """Returns the one PM that the request names, or raises Refusal."""
-    request = call.request
-    generations = [
-        current
-        for each in call.visible(request.service)
-        if (current := each.record.current)
-        and request.tenant in ("", each.key.tenant)
-        and request.flow in ("", each.key.flow)
-    ]
-    if not generations:
-        raise Refusal(f"there is no service {request.service}")
+    request, generations = call.request, call.running()
     places = [
         found
         for generation in generations

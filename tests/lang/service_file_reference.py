@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from flowsig.fpr.describe.toml import inline
 from flowsig.lang.service_file import keys, shapes
-from flowsig.lang.service_file.shapes import Either, Key, Many, Named, Shape, Table
+from flowsig.lang.service_file.shapes import Either, Key, Labelled, Many, Named, Shape, Table
 
 
 def json_schema() -> str:
@@ -39,7 +39,7 @@ def _tables(shape: Shape) -> Iterator[Table]:
     match shape:
         case Either(one, other):
             yield from (*_tables(one), *_tables(other))
-        case Many(of) | Named(of):
+        case Many(of) | Named(of) | Labelled(of):
             yield from _tables(of)
         case Table():
             yield shape

@@ -18,11 +18,21 @@ from flowsig.check.model.platform import INSIDE, OUTSIDE, Duties, Entry, Listene
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Listing
 from flowsig.fpr import traffic
+from flowsig.fpr.sets import misuse
 from flowsig.fpr.share import share_of, tunnel_count
 from flowsig.fpr.validate import InvalidFpr, incompleteness, validate
 from flowsig.middleboxes import catalogue
 from flowsig.middleboxes.external import External
-from flowsig.nslp.model import Action, ActionKind, Direction, Fpr, Generation, Pm, ServiceKey
+from flowsig.nslp.model import (
+    Action,
+    ActionKind,
+    Direction,
+    Fpr,
+    Generation,
+    NamedSet,
+    Pm,
+    ServiceKey,
+)
 from flowsig.nslp.platform_api import Share
 from flowsig.pattern import PatternError, overlaps
 from flowsig.pipeline import antispoof, replies
@@ -53,6 +63,8 @@ class Service(NamedTuple):
     """The tenant's prefixes. None for an administrator, whose traffic is not confined."""
     tunnel_port: int = 4789
     control_ports: tuple[int, ...] = (50001, 50002)
+    expected_sets: tuple[NamedSet, ...] | None = None
+    """The sets that its expectations name, if these are another service's."""
 
     def origin(self, kind: str, name: str) -> Origin | None:
         found = self.origins.get((kind, name))
@@ -139,12 +151,17 @@ def network_of(services: Sequence[Service]) -> Network:
     for part in parts:
         for action in part.share.fpro.actions_of(ActionKind.FORWARD):
             _hand_on(part, action, parts)
+    for box in network.boxes:
+        for name, as_ports in sorted(box.code.sets) if "@" in box.module.pm.config else ():
+            if cause := misuse(box.sets, name, as_ports):
+                raise BuildError(f"{box.title}: {cause}", box.origin)
     return network
 
 
 def _note_addresses(service: Service, hosts: Mapping[str, _Host]) -> None:
     try:
-        validate(service.fpr)
+        is_own = service.expected_sets is None
+        validate(service.fpr if is_own else replace(service.fpr, expectations=()))
     except InvalidFpr as error:
         raise BuildError(str(error)) from None
     if missing := incompleteness(service.fpr):
@@ -225,6 +242,7 @@ class _Part:
         service = self.service
         origin = service.origin(kind, name)
         box = Box(name, module, passages, kind, self.platform, service.name, service.tenant, origin)
+        box.sets = service.fpr.sets
         self._network.boxes.append(box)
         return box
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from flowsig.nslp.model import NamedSet
 from flowsig.pipeline.antispoof import drop_unreadable
 from flowsig.pm.module import Context, Module
 from flowsig.symbolic.context import Code, Passage, code_of
@@ -57,6 +58,8 @@ class Box:
     """The ports at which frames come from a PM that may have made them unreadable."""
     repetition: int = 0
     """How many boxes ahead of it in a row have the same configuration."""
+    sets: tuple[NamedSet, ...] = field(default=(), repr=False)
+    """The sets of its service."""
     links: dict[int, Link | Edge] = field(default_factory=dict, repr=False)
     """Where each port leads. A packet that leaves by any other port is dropped."""
 
@@ -77,7 +80,9 @@ class Box:
             return self
         whose = self.tenant, self.service, self.platform, self.repetition
         place = self.passages, self.queue_ahead, self.after_changes
-        return whose, type(self.module), self.module.pm, place
+        used = {name for name, _ in self.code.sets} if self.sets else set()
+        members = tuple(each.identity for each in self.sets if each.name in used)
+        return whose, type(self.module), self.module.pm, place, members
 
     @property
     def title(self) -> str:
@@ -153,6 +158,10 @@ class Edge:
     """A pattern for what is meant to come in here. Empty for all."""
     narrower: list[Edge] = field(default_factory=list, repr=False)
     """The edges of other services that take some of its traffic away."""
+
+    @property
+    def sets(self) -> tuple[NamedSet, ...]:
+        return self.entry.box.sets if self.entry else ()
 
     @property
     def place(self) -> object:

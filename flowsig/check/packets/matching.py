@@ -9,6 +9,7 @@ from flowsig.pm.module import Arrival, Context, Module
 from flowsig.symbolic.bdd import Truth
 from flowsig.symbolic.context import Exit, Passage, code_of
 from flowsig.symbolic.machine import Machine, Packets
+from flowsig.symbolic.sets import Sets
 
 
 class Matcher(Module):
@@ -29,8 +30,8 @@ class Matcher(Module):
         ((guard, _, number),) = machine.run(self._code, self._code.starts[0], packets).explained
         return machine.explained(number, guard, numbers)
 
-    def matches(self, machine: Machine, packets: Packets) -> Truth:
+    def matches(self, machine: Machine, packets: Packets, sets: Sets = None) -> Truth:
         """Returns the condition that a packet matches any of the patterns."""
-        outcome = machine.run(self._code, self._code.starts[0], packets)
+        outcome = machine.run(self._code, self._code.starts[0], packets, sets=sets)
         leaving = (each.guard for ending, each in outcome.endings if ending.exit is Exit.LEFT)
         return machine.algebra.bdd.union(leaving)

@@ -6,15 +6,30 @@ from itertools import islice
 from flowsig.check.packets import build
 from flowsig.check.packets.fields import fields_in, headers_of
 from flowsig.compiler.interpreter import OPERATORS
-from flowsig.pattern import And, Bytes, Compare, Const, Field, Header, Not, Or, Pattern
+from flowsig.pattern import (
+    And,
+    Bytes,
+    Compare,
+    Const,
+    Field,
+    Header,
+    Not,
+    Or,
+    Pattern,
+    lists,
+    parse,
+)
+from flowsig.pattern.members import Members
 from flowsig.pattern.names import ICMP, ICMP6, TCP, UDP
-from flowsig.pattern.tree import ETHER_OFFSETS
+from flowsig.pattern.tree import ETHER_OFFSETS, AnyField, Member
 from flowsig.pm.classify import inline
 from flowsig.pm.module import Arrival, Context, Module
 from flowsig.symbolic.concrete import ConcreteExecutor, ConcretePacket, parsed
 from flowsig.symbolic.context import Exit, Passage, code_of
+from flowsig.symbolic.sets import Sets, named
 
 _MAX_TRIES, _MAX_STEPS = 200, 50_000
+_EXAMPLE_BOUNDS = 8
 _NAMES = {
     4: {Field.SRC4: "src", Field.DST4: "dst"},
     6: {Field.SRC6: "src", Field.DST6: "dst"},
@@ -35,20 +50,38 @@ class _Matcher(Module):
             ctx.drop("dropped")
 
 
-def matches(pattern: Pattern, frame: bytes) -> bool:
+def matches(pattern: Pattern, frame: bytes, sets: Sets = None) -> bool:
     code = code_of(_Matcher(pattern), [Passage(0, False, (1,))])
     return (
-        ConcreteExecutor().step(code, code.starts[0], parsed(ConcretePacket(frame))).ending.exit
+        ConcreteExecutor(sets=sets)
+        .step(code, code.starts[0], parsed(ConcretePacket(frame)))
+        .ending.exit
         is Exit.LEFT
     )
 
 
-def sample(pattern: Pattern, is_return: bool = False) -> bytes | None:
+def sample(pattern: Pattern, is_return: bool = False, sets: Sets = None) -> bytes | None:
     """Finds a frame that matches. Returns None if there is none, or if none was found soon."""
-    for tests in islice(_alternatives(pattern), _MAX_TRIES):
-        if matches(pattern, frame := _fitted(tests, is_return)):
+    for tests in islice(_alternatives(_with_examples(pattern, sets)), _MAX_TRIES):
+        if matches(pattern, frame := _fitted(tests, is_return), sets):
             return frame
     return None
+
+
+def _with_examples(pattern: Pattern, sets: Sets) -> Pattern:
+    """Puts the first few ranges of each set in its place."""
+    match pattern:
+        case And(terms) | Or(terms):
+            return type(pattern)(tuple(_with_examples(each, sets) for each in terms))
+        case Not(term):
+            return Not(_with_examples(term, sets))
+        case Compare(Member(name, is_source, is_port)):
+            members = named(sets or (), name, is_port)
+            few = Members(*(e.packed[: _EXAMPLE_BOUNDS * e.width] for e in members.parts))
+            side = ("src" if is_source else "dst") + " port" * is_port
+            texts = (each if is_port else each.partition("-")[0] for each in lists.entries(few))
+            return Or(tuple(parse(f"{side} {each}") for each in texts))
+    return pattern
 
 
 def usual_values(family: int, protocol: int, is_return: bool) -> dict[str, int]:
@@ -92,7 +125,7 @@ def _is_of_destination(pattern: Pattern) -> bool:
     return isinstance(pattern, Compare) and pattern.field in _DESTINATIONS
 
 
-def _value(tests: _Tests, field: Field | Bytes, usual: Sequence[int]) -> int | None:
+def _value(tests: _Tests, field: AnyField, usual: Sequence[int]) -> int | None:
     own = [(test, wanted) for test, wanted in tests if test.field == field]
 
     def passes(test: Compare, value: int) -> bool:
@@ -111,12 +144,12 @@ def _value(tests: _Tests, field: Field | Bytes, usual: Sequence[int]) -> int | N
 
 
 def _fitted(tests: _Tests, is_return: bool) -> bytes:
-    def chosen(field: Field | Bytes, *usual: int) -> int:
+    def chosen(field: AnyField, *usual: int) -> int:
         found = _value(tests, field, usual)
         return usual[0] if found is None else found
 
-    named = {test.field for test, wanted in tests if wanted}
-    is_icmp6 = _value(tests, Field.PROTOCOL, (TCP,)) == ICMP6 and Field.PROTOCOL in named
+    tested = {test.field for test, wanted in tests if wanted}
+    is_icmp6 = _value(tests, Field.PROTOCOL, (TCP,)) == ICMP6 and Field.PROTOCOL in tested
     family = 4 if chosen(Field.FAMILY, *((6, 4) if is_icmp6 else (4, 6))) == 4 else 6
     protocol = chosen(Field.PROTOCOL, TCP, UDP, ICMP if family == 4 else ICMP6)
     values = usual_values(family, protocol, is_return)
@@ -132,7 +165,7 @@ def _fitted(tests: _Tests, is_return: bool) -> bytes:
         if isinstance(field, Bytes):
             start = at.network_at if field.header is Header.NETWORK else at.transport_at
             start += field.offset
-        elif field in ETHER_OFFSETS:
+        elif isinstance(field, Field) and field in ETHER_OFFSETS:
             start = ETHER_OFFSETS[field]
         else:
             continue

@@ -19,6 +19,9 @@ from flowsig.check.packets.fields import (
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.statements import MAX_FRAME_BYTES
 from flowsig.pattern import literals, names
+from flowsig.pattern.parser import lowered
+from flowsig.symbolic.bdd import Undecided
+from flowsig.symbolic.sets import Sets
 from flowsig.text import quoted, suggestion
 
 _ICMP_TYPES = {names.ICMP: names.ICMP_TYPES, names.ICMP6: names.ICMP6_TYPES}
@@ -106,12 +109,12 @@ def _shown(frame: bytes) -> dict[str, str]:
     return shown
 
 
-def parse_packet(text: str, within: str = "", is_return: bool = False) -> bytes:
+def parse_packet(text: str, within: str = "", is_return: bool = False, sets: Sets = None) -> bytes:
     """Reads a packet: as `describe` writes it, as a pattern, or as `hex` and its bytes.
 
     What a pattern leaves open is chosen to match the pattern `within` too, if that can be.
     """
-    text = " ".join(text.lower().split())
+    text = " ".join(lowered(text).split())
     if found := re.fullmatch(r"hex\b(.*)|([0-9a-f]{28,})", text):
         return _from_hex(found[1] or found[2] or "")
     try:
@@ -122,8 +125,11 @@ def parse_packet(text: str, within: str = "", is_return: bool = False) -> bytes:
         raise PacketError(str(error)) from None
     narrower = [pattern.And((wanted, pattern.parse(within)))] if within else []
     for each in (*narrower, wanted):
-        if frame := samples.sample(each, is_return):
-            return frame
+        try:
+            if frame := samples.sample(each, is_return, sets):
+                return frame
+        except Undecided as error:
+            raise PacketError(str(error)) from None
     raise PacketError(f"no packet was found that matches {quoted(text)}")
 
 

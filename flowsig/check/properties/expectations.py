@@ -48,7 +48,11 @@ class Opening(NamedTuple):
         traces, shows = then(tracer, sent[1:])
         # The likeliest packets to profit by a connection are its own.
         for own in first.traces:
-            if not shows and own.edge is traces[-1].edge and matches(self.later, own.frame):
+            if (
+                not shows
+                and own.edge is traces[-1].edge
+                and matches(self.later, own.frame, self.edge.sets)
+            ):
                 traces, shows = then(tracer, [own.frame] * len(sent[1:]))
         return Played((*first.traces, *traces), shows and not first.shows)
 
@@ -61,7 +65,7 @@ def _opening(analysis: Analysis, expectation: Expectation) -> Opening | None:
     for edge in _edges(analysis, expectation._replace(edge="")):
         for form in handshake.FORMS:
             template = analysis.template(form, name="opening")
-            among = analysis.matching(expectation.after, template) & handshake.syns(
+            among = analysis.matching(expectation.after, template, edge.sets) & handshake.syns(
                 analysis, template
             )
             among &= analysis.all_ordinary(edge, template)
@@ -90,8 +94,9 @@ def judge(analysis: Analysis, expectation: Expectation) -> Iterator[Finding]:
         return Finding(Check.EXPECT, verdict, summary, *whose, traces, expectation.stated, (*own,))
 
     forms = {Demand.ALLOW: PLAIN, Demand.CONNECT: handshake.FORMS}.get(demand, PLAIN + ODD)
+    named = own[0].sets if expectation.sets is None else expectation.sets
     sets = {
-        template: analysis.matching(expectation.pattern, template)
+        template: analysis.matching(expectation.pattern, template, named)
         for template in map(analysis.template, forms)
     }
     if demand is Demand.CONNECT:
@@ -99,6 +104,10 @@ def judge(analysis: Analysis, expectation: Expectation) -> Iterator[Finding]:
             template: where & handshake.syns(analysis, template) for template, where in sets.items()
         }
     if not (sets := {template: where for template, where in sets.items() if where.satisfiable()}):
+        templates = map(analysis.template, forms) if "@" in expectation.pattern else ()
+        if any(analysis.matching(expectation.pattern, e).satisfiable() for e in templates):
+            yield finding(Verdict.HOLDS, "no packet matches, with what its sets hold now")
+            return
         kind = "SYN" if demand is Demand.CONNECT else "packet of the kinds that are checked"
         yield finding(Verdict.UNKNOWN, f"no {kind} matches the pattern")
         return

@@ -162,9 +162,9 @@ def _example(analysis: Analysis, box: Box, listing: Listing, number: int) -> tup
     options: list[tuple[bool, Edge, Template, Truth]] = []
     for edge in analysis.network.ingresses:
         for template in map(analysis.template, PLAIN) if edge.service == box.service else ():
-            meant = matcher.matches(analysis.machine, template.packets) & analysis.all_ordinary(
-                edge, template
-            )
+            meant = matcher.matches(
+                analysis.machine, template.packets, box.sets
+            ) & analysis.all_ordinary(edge, template)
             entered = analysis.explored(edge, template).entered
             there = meant & analysis.bdd.union(where for each, where in entered if each is box)
             if meant.satisfiable():

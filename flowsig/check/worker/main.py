@@ -21,7 +21,7 @@ from flowsig.check.packets.fields import headers_of
 from flowsig.check.packets.text import describe
 from flowsig.check.validate_input import misread
 from flowsig.check.worker.pool import MAX_BYTES, MAX_SECONDS, Case, Ruling, unproved
-from flowsig.nslp.model import Demand, Expected, Fpr
+from flowsig.nslp.model import Demand, Expected, Fpr, NamedSet
 from flowsig.nslp.premise import Premise, PremiseKind
 from flowsig.nslp.uni import Remark
 from flowsig.text import quoted
@@ -45,7 +45,9 @@ def rule(case: Case) -> Ruling:
         doubts = [each for each in findings if each.verdict is Verdict.UNKNOWN]
         for nesting in case.nestings:
             prefixes = None if nesting.inner else case.prefixes
-            found = _examined(case, nesting.inner or case.fpr, nesting.expectations, prefixes)
+            found = _examined(
+                case, nesting.inner or case.fpr, nesting.expectations, prefixes, nesting.sets
+            )
             if refused := _refusal(case, nesting.subject, found):
                 return refused
             doubts += (each for each in found if each.verdict is Verdict.UNKNOWN)
@@ -61,11 +63,16 @@ def rule(case: Case) -> Ruling:
 
 
 def _examined(
-    case: Case, fpr: Fpr, expectations: Sequence[Expected], prefixes: tuple[str, ...] | None
+    case: Case,
+    fpr: Fpr,
+    expectations: Sequence[Expected],
+    prefixes: tuple[str, ...] | None,
+    sets: tuple[NamedSet, ...] | None = None,
 ) -> list[Finding]:
     # They share one budget, so those that need a proof have the first call on it.
     ordered = tuple(sorted(expectations, key=lambda each: not case.needs_proof(each)))
-    service = Service(replace(fpr, expectations=ordered), fpr.name, prefixes=prefixes)
+    route = replace(fpr, expectations=ordered)
+    service = Service(route, fpr.name, prefixes=prefixes, expected_sets=sets)
     return run.examine([service], {Check.EXPECT}, BUDGET) if ordered else []
 
 

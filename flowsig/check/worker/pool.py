@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from flowsig.nslp.model import BEST_EFFORT, Expected, Fpr
+from flowsig.nslp.model import BEST_EFFORT, Expected, Fpr, NamedSet
 from flowsig.nslp.premise import Premise
 from flowsig.nslp.uni import Remark
 
@@ -35,6 +35,8 @@ class Nesting(msgspec.Struct, frozen=True):
     expectations: tuple[Expected, ...]
     inner: Fpr | None = None
     """The narrower service, if that is not the one that is asked for."""
+    sets: tuple[NamedSet, ...] | None = None
+    """The sets of the service whose expectations they are."""
 
 
 class Case(msgspec.Struct, frozen=True):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from flowsig.bpf.asm import MAX_JUMP, BudgetError, Code
@@ -46,6 +46,8 @@ class Whole(NamedTuple):
     """The code for a packet that has used up its tail calls. It runs on into `closing`."""
     closing: Sequence[Statement]
     """The code that every part ends with, so each may jump to its labels."""
+    sets: Collection[tuple[str, bool]] = ()
+    """The named sets that it reads, as `Builder.sets` has them."""
 
 
 class Part(NamedTuple):

@@ -44,6 +44,8 @@ class Builder:
         """For the checker: how many bytes of variables are in use at each label."""
         self.is_seldom = False
         """Whether the code that is being written is for few packets."""
+        self.sets: set[tuple[str, bool]] = set()
+        """The named sets that the code reads, each with whether it looks a port up there."""
         self._stack_used = 0
         self._rows: tuple[Row, ...] = ()
         self._depth = 0
@@ -267,6 +269,10 @@ class Builder:
             is_first = isinstance(key, int) and key == 0
             self.emit(s.Lookup(table, self._key(table, key), row, missing, is_first))
         return Place(row, 0, table.value)
+
+    def lookup_for_share(self, table: Table, key: int, missing: Label) -> Place:
+        """Looks in a table in which each share of a platform has rows of its own."""
+        return self.lookup(table, key, missing)
 
     def insert(self, table: Table, key: Operand, value: Place, refused: Label) -> None:
         """Adds a new row. Jumps to `refused` if the table is full or has the key already."""

@@ -269,6 +269,16 @@ class FirstMatch(Aside):
     done: Label
 
 
+class InSet(Aside):
+    """Stores 1 if a port or an address is in a named set, and else 0."""
+
+    name: str
+    family: Operand
+    numbers: tuple[Place, ...]
+    """The port, or the low and the high half of the address."""
+    result: Place
+
+
 class Assume(Aside):
     """Marks the code from here to `done` as left out of proofs. A traced packet still runs it."""
 

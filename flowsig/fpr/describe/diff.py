@@ -1,15 +1,18 @@
 """What differs between two descriptions, in the words of the service file."""
 
 import difflib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from flowsig import pattern
 from flowsig.fpr.describe.toml import inline
 from flowsig.fpr.describe.values import REPLICA_KEYS, Values
+from flowsig.fpr.sets import entries_of
+from flowsig.nslp.model import NamedSet
 
 Sign = Literal["+", "-", "~", " "]
 _CONTEXT = 2
+_MAX_LISTED, _MAX_COMPARED = 20, 200_000
 
 
 class Detail(NamedTuple):
@@ -25,7 +28,7 @@ class Difference(NamedTuple):
 
     sign: Sign
     kind: str
-    """`service`, `platform`, `pm` or `expect`."""
+    """`service`, `platform`, `pm`, `set` or `expect`."""
     name: str
     details: tuple[Detail, ...]
 
@@ -46,6 +49,40 @@ def between(old: Values, new: Values) -> list[Difference]:
             sign: Sign = "+" if was is None else "-" if now is None else "~"
             found.append(Difference(sign, kind, name, tuple(_details(was or {}, now or {}))))
     return found
+
+
+def of_sets(old: Sequence[NamedSet], new: Sequence[NamedSet]) -> list[Difference]:
+    """Compares sets by their members. Where those are not at hand, it gives only the sizes."""
+    before, after = ({each.name: each for each in sets} for sets in (old, new))
+    found = []
+    for name in after | before:
+        was, now = before.get(name), after.get(name)
+        details = list(_set_edits(was or NamedSet(name), now or NamedSet(name)))
+        if now and now.is_kept != bool(was and was.is_kept):
+            details.append(
+                Detail("~", f"apply {'leaves' if now.is_kept else 'states'} its entries")
+            )
+        if details or not (was and now):
+            sign: Sign = "+" if was is None else "-" if now is None else "~"
+            found.append(Difference(sign, "set", name, tuple(details)))
+    return found
+
+
+def _set_edits(was: NamedSet, now: NamedSet) -> Iterator[Detail]:
+    if was.identity == now.identity:
+        return
+    if max(was.size, now.size) > _MAX_COMPARED or any(
+        e.digest and not e.content for e in (was, now)
+    ):
+        yield Detail("~", f"{was.size:,} entries -> {now.size:,} entries")
+        return
+    old, new = (dict.fromkeys(entries_of(each)) for each in (was, now))
+    sides: tuple[tuple[Sign, Values, Values], ...] = ("-", old, new), ("+", new, old)
+    for sign, these, others in sides:
+        only = [each for each in these if each not in others]
+        yield from (Detail(sign, each) for each in only[:_MAX_LISTED])
+        if only[_MAX_LISTED:]:
+            yield Detail(sign, f"({len(only) - _MAX_LISTED:,} more)")
 
 
 def _things(values: Values) -> dict[tuple[str, str], Values]:

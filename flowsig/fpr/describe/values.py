@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from flowsig.fpr.actions import ACTIONS, as_written
 from flowsig.fpr.describe import defaults
 from flowsig.fpr.describe.defaults import Link, facing
+from flowsig.fpr.sets import entries_of
 from flowsig.fpr.validate import InvalidFpr
 from flowsig.nslp.broker import Intent, WantedPm
 from flowsig.nslp.model import (
@@ -25,6 +26,7 @@ from flowsig.nslp.model import (
     Fpr,
     Fpro,
     Interface,
+    NamedSet,
     Pm,
 )
 from flowsig.text import quoted
@@ -84,6 +86,12 @@ def of_route(fpr: Fpr) -> Values:
         "expect": _expectations(fpr.expectations),
     }
     return {key: value for key, value in described.items() if value}
+
+
+def of_sets(sets: Sequence[NamedSet]) -> Values:
+    """Describes sets, which must have their contents."""
+    listed = {each.name: {} if each.is_kept else list(entries_of(each)) for each in sets}
+    return {"set": listed} if listed else {}
 
 
 def of_intent(intent: Intent) -> Values:

@@ -4,7 +4,7 @@ from ipaddress import ip_network
 
 from msgspec.structs import replace
 
-from flowsig.fpr import protection, standby, traffic
+from flowsig.fpr import protection, sets, standby, traffic
 from flowsig.fpr.errors import InvalidFpr
 from flowsig.fpr.validate.actions import check_actions, check_link
 from flowsig.fpr.validate.ends import check_ends, check_shared
@@ -56,6 +56,8 @@ def validate(fpr: Fpr) -> None:
         shortest, longest = HEARTBEATS_MS[0], HEARTBEATS_MS[-1]
         raise InvalidFpr(f"the heartbeat must be from {shortest} to {longest} ms")
     protection.check_encryption(fpr)
+    sets.check_sets(fpr.sets)
+    sets.check_uses(fpr)
     _validate_confinement(fpr)
 
 

@@ -2,7 +2,7 @@
 
 from flowsig.fpr.actions import ACTIONS, FileKey
 from flowsig.fpr.describe.defaults import PLATFORM_DEFAULTS, PM_DEFAULTS
-from flowsig.lang.service_file.shapes import Either, Key, Many, Named, Table
+from flowsig.lang.service_file.shapes import Either, Key, Labelled, Many, Named, Table
 from flowsig.nslp.model import Action, ActionKind, Direction
 
 VERSION = 1
@@ -106,8 +106,18 @@ EXPECT = Table(
         "keep": Key(Many(str), "`[best-effort] FIELD,... PATTERN`: these fields stay unchanged."),
     },
 )
+SET = Table(
+    "set",
+    {"file": Key(str, "A list of entries, relative to the service file.")},
+    {"path": "file"},
+)
 ROUTE_KEYS = {
     "platform": Key(Named(PLATFORM), "The platforms by their `platform-id`, head first."),
+    "set": Key(
+        Labelled(Either(Many(Either(str, int)), SET)),
+        "The [sets](sets.md) by name. Each is a list of entries, `{ file = … }`, or `{}` for one "
+        "whose entries `apply` leaves alone.",
+    ),
     "flow": Key(str, "The flow id.", default=FLOW),
     "api": Key(
         str, f"The head's Service-UNI, `ADDRESS[:PORT]`. By default its address, port {API_PORT}."
@@ -143,5 +153,12 @@ FILE = Table(
         **ROUTE_KEYS,
         **BROKER_KEYS,
     },
-    {"name": "service", "id": "service", "from": "source", "to": "destination", "pms": "pm"},
+    {
+        "name": "service",
+        "id": "service",
+        "from": "source",
+        "to": "destination",
+        "pms": "pm",
+        "sets": "set",
+    },
 )

@@ -90,6 +90,7 @@ class _RouteReader:
         expected = values.expectations(self._model, self._file)
         self.origins |= {("expectation", str(each)): place for each, place in expected.items()}
         fpr = self._encrypted(Fpr(name, fpros, tuple(standbys), tuple(expected)))
+        fpr = replace(fpr, sets=values.sets(self._model, self._file))
         if given := self._file.value.get("heartbeat"):
             fpr = replace(fpr, heartbeat_ms=values.argument(self._model, "HEARTBEAT", given))
         try:

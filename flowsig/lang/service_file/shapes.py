@@ -44,12 +44,18 @@ class Named(NamedTuple):
     of: Table
 
 
+class Labelled(NamedTuple):
+    """Values of one shape, under names of the user's choice."""
+
+    of: Shape
+
+
 class Either(NamedTuple):
     one: Shape
     other: Shape
 
 
-Shape = type | Table | Many | Named | Either
+Shape = type | Table | Many | Named | Labelled | Either
 
 
 def checked(node: TomlValue, shape: Shape, key: str) -> TomlValue:
@@ -67,6 +73,9 @@ def checked(node: TomlValue, shape: Shape, key: str) -> TomlValue:
             named = _by_name(node, key).items()
             tables = {name: checked(each, of, f"{key} {quoted(name)}") for name, each in named}
             return node._replace(value=tables)
+        case Labelled(of):
+            pairs = node.value.items()
+            return node._replace(value={n: checked(e, of, f"{key} {quoted(n)}") for n, e in pairs})
         case Table():
             return _table(node, shape, key)
     if isinstance(node.value, str) and "\0" in node.value:
@@ -82,7 +91,7 @@ def _fits(value: object, shape: Shape) -> bool:
             return isinstance(value, list) or (or_one and _fits(value, of))
         case Named():
             return isinstance(value, dict | list)
-        case Table():
+        case Table() | Labelled():
             return isinstance(value, dict)
     return type(value) is shape or (shape is float and type(value) is int)
 
@@ -139,7 +148,7 @@ def noun(shape: Shape) -> str:
             return f"{noun(of)}, or a list" if or_one else "a list"
         case Named():
             return "tables by name"
-        case Table():
+        case Table() | Labelled():
             return "a table"
     return _NOUNS[shape]
 
@@ -157,6 +166,8 @@ def schema(shape: Shape, tables: dict[str, Json]) -> Json:
             listed = Table(f"named-{of.title}", {"name": name, **of.keys})
             by_name = {"type": "object", "additionalProperties": schema(of, tables)}
             return {"anyOf": [by_name, schema(Many(listed, or_one=False), tables)]}
+        case Labelled(of):
+            return {"type": "object", "additionalProperties": schema(of, tables)}
         case Table(title, keys):
             tables[title] = {
                 "type": "object",

@@ -5,14 +5,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from flowsig.fpr.sets import check_name, named
 from flowsig.lang.arguments import ARGUMENTS
 from flowsig.lang.commands import checks
+from flowsig.lang.commands.sets import from_file
 from flowsig.lang.datamodel import DataModel
 from flowsig.lang.errors import CommandError, Place
 from flowsig.lang.reading import check_size, read_configuration
 from flowsig.lang.service_file.document import TomlValue
 from flowsig.lang.service_file.shapes import Key
-from flowsig.nslp.model import Expected
+from flowsig.nslp.model import Expected, NamedSet
+from flowsig.pattern import lists
+from flowsig.pattern.members import SetError
 from flowsig.text import quoted, suggestion
 
 _LINE = re.compile(r"(?<=: )line ([1-9]\d*)(?:(?:, column \d+)?: | (?=\())")
@@ -78,6 +82,27 @@ def configurations(model: DataModel, file: TomlValue) -> dict[str, Configuration
     texts = (each.text for each in found.values())
     check_size("the PMs' configurations have", texts, file.place)
     return found
+
+
+def sets(model: DataModel, file: TomlValue) -> tuple[NamedSet, ...]:
+    return tuple(_set(model, name, node) for name, node in file.get("set", {}).items())
+
+
+def _set(model: DataModel, name: str, node: TomlValue) -> NamedSet:
+    with node.locating_errors() as value:
+        check_name(name)
+        if isinstance(value, dict):
+            if "file" not in value:
+                return NamedSet(name, is_kept=True)
+            return from_file(name, argument(model, "FILE", value["file"]))
+    items = value if isinstance(value, list) else [node]
+    try:
+        if isinstance(value, str):
+            return named(name, lists.read_list(value))
+        return named(name, lists.of_entries([str(each.value) for each in items]))
+    except SetError as error:
+        wrong = items[error.line - 1] if 0 < error.line <= len(items) else node
+        raise wrong.error(f"set {quoted(name)}: {error}") from None
 
 
 def expectations(model: DataModel, file: TomlValue) -> dict[Expected, Place]:

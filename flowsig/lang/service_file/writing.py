@@ -11,8 +11,10 @@ WIDTH = 100
 def text_of(values: Values) -> str:
     plain = {key: value for key, value in values.items() if not isinstance(value, dict)}
     blocks = ["\n".join(_pairs(plain))]
-    for key in ("platform", "pm"):
-        blocks += _named(key, values.get(key, {}))
+    blocks += _named("platform", values.get("platform", {}))
+    if "set" in values:
+        blocks.append("\n".join(["[set]", *_pairs(values["set"])]))
+    blocks += _named("pm", values.get("pm", {}))
     if "expect" in values:
         blocks.append("\n".join(["[expect]", *_pairs(values["expect"])]))
     return "\n\n".join(blocks) + "\n"
@@ -27,7 +29,8 @@ def _named(kind: str, tables: Values) -> list[str]:
 
 
 def _pairs(table: Values) -> Iterator[str]:
-    for key, value in table.items():
+    for name, value in table.items():
+        key = as_key(name)
         line = f"{key} = {inline(value)}"
         if isinstance(value, str) and "\n" in value:
             body = "\n".join(map(escaped, value.split("\n")))

@@ -16,7 +16,8 @@ from flowsig.compiler.ir.values import (
     any_of,
 )
 from flowsig.pattern import And, Bytes, Compare, Const, Field, Header, Not, Operator, Or, Pattern
-from flowsig.pattern.tree import ETHER_OFFSETS
+from flowsig.pattern.tree import ETHER_OFFSETS, AnyField, Member
+from flowsig.pm.classify import sets
 from flowsig.pm.packet.parse import ALWAYS_KEPT
 
 _WORD = 2**64 - 1
@@ -47,7 +48,7 @@ class _Matcher:
     def __init__(self, b: Builder, flow: Place) -> None:
         self.b = b
         self.flow = flow
-        self._fetched: dict[Field | Bytes, Place] = {}
+        self._fetched: dict[AnyField, Place] = {}
 
     def condition(self, pattern: Pattern) -> Condition:
         match pattern:
@@ -66,6 +67,11 @@ class _Matcher:
         flow, field = self.flow, test.field
         if isinstance(field, Bytes):
             return self._bytes(field, test)
+        if isinstance(field, Member):
+            if field not in self._fetched:
+                self._fetched[field] = self.b.variable(U64)
+                sets.find(self.b, flow, field, self._fetched[field])
+            return _compared(self._fetched[field], test)
         if field in _PORTS:
             return _compared(getattr(flow.transport.view(headers.PORTS), _PORTS[field]), test)
         if field in _ADDRESSES:

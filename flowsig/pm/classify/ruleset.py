@@ -9,8 +9,8 @@ from flowsig.compiler.ir.statements import FirstMatch, Label, Read
 from flowsig.compiler.ir.types import U8, U16, U32, U64, Array, Layout, Table
 from flowsig.compiler.ir.values import ALWAYS, Condition, Operand, Place, Value, all_of
 from flowsig.pattern import Bytes, Field, Header, Pattern, swapped
-from flowsig.pattern.tree import ETHER_OFFSETS, OPPOSITE, And, Not, Or, size
-from flowsig.pm.classify import inline
+from flowsig.pattern.tree import ETHER_OFFSETS, OPPOSITE, And, AnyField, Member, Not, Or, size
+from flowsig.pm.classify import inline, sets
 from flowsig.pm.classify import terms as t
 from flowsig.pm.classify.tuple_space import MAX_GROUPS, MULTIPLIERS, RuleIndex
 from flowsig.pm.conntrack import tcp
@@ -256,7 +256,7 @@ class _Search:
 
 
 def _read_field(
-    b: Builder, flow: Place, field: Field | Bytes, word: Place, is_swapped: bool, done: Label
+    b: Builder, flow: Place, field: AnyField, word: Place, is_swapped: bool, done: Label
 ) -> None:
     def take(raw: Place) -> None:
         number: Value = raw[0]
@@ -264,6 +264,11 @@ def _read_field(
             number = number << 8 | raw[index]
         b.set(word, number | t.PRESENT)
 
+    if isinstance(field, Member):
+        found = b.variable(U64)
+        sets.find(b, flow, Member(field.name, field.is_source != is_swapped, field.is_port), found)
+        b.set(word, found | t.PRESENT)
+        return
     at: Operand
     raw, is_there = b.variable(Array(U8, max(field.bits // 8, 1))), ALWAYS
     if isinstance(field, Bytes):

@@ -6,8 +6,9 @@ ports. Each other field that some rule reads gets a word after them.
 
 from typing import NamedTuple
 
-from flowsig.pattern import And, Bytes, Compare, Const, Field, Not, Operator, Or, Pattern
+from flowsig.pattern import And, Compare, Const, Field, Not, Operator, Or, Pattern
 from flowsig.pattern.boxes import ranges_of
+from flowsig.pattern.tree import AnyField
 from flowsig.pm.module import PmError
 
 NARROW_KEY, WIDE_KEY, MAX_WORDS = 2, 6, 128
@@ -17,7 +18,7 @@ PRESENT = 1 << 62
 MATCHED, UNMATCHED = 0, 1
 """The two ends of a graph of tests."""
 WORD = 2**64 - 1
-KEY_SHIFTS: dict[Field | Bytes, int] = {
+KEY_SHIFTS: dict[AnyField, int] = {
     Field.DST4: 0,
     Field.SRC4: 32,
     Field.DST_PORT: 64,
@@ -133,7 +134,7 @@ class Graph:
     def __init__(self) -> None:
         self.tests: dict[Test, int] = {}
         """The tests with their numbers, which start after MATCHED and UNMATCHED."""
-        self.fields: dict[Field | Bytes, int] = {}
+        self.fields: dict[AnyField, int] = {}
         """The fields outside the key, each with the number of its word."""
         self.is_wide = False
 
@@ -174,7 +175,7 @@ class Graph:
                 no = self._add(Test(bits, low << shift | PRESENT, span, word, yes, no))
         return no
 
-    def _place(self, field: Field | Bytes) -> tuple[int, int]:
+    def _place(self, field: AnyField) -> tuple[int, int]:
         word = self.fields.setdefault(field, WIDE_KEY + len(self.fields))
         if word >= MAX_WORDS:
             raise PmError(f"the rules read more than {MAX_WORDS - WIDE_KEY} different fields")

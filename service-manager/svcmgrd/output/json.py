@@ -5,10 +5,11 @@ from typing import Any
 import msgspec
 
 from flowsig.fpr import counters, protection
+from flowsig.fpr.sets import entries_of
 from flowsig.lang import steps
 from flowsig.lang.reference import help_text
 from flowsig.nslp import uni
-from flowsig.nslp.model import Action, Interface, Pm
+from flowsig.nslp.model import Action, Interface, NamedSet, Pm
 from flowsig.runtime.terminal import Terminal
 from svcmgrd.exchange import Exchange, RouteRequest
 from svcmgrd.output import catalogue
@@ -69,6 +70,14 @@ def print_exchange(out: Terminal, exchange: Exchange) -> None:
                 "pending": reply.pending,
                 "follow_up": exchange.follow_up,
             }
+    elif isinstance(request, uni.SetRequest):
+        body |= {"service": request.service, "generation": reply.generation}
+        if isinstance(request, uni.SetChangeRequest):
+            body |= {"set": request.entries.name, "remarks": plain(reply.remarks)}
+            body["pending"] = reply.pending
+        elif reply.ok and isinstance(request, uni.SetShowRequest):
+            body["sets"] = plain(reply.sets)
+            body["entries"] = list(entries_of(reply.sets[0])) if request.set else None
     elif isinstance(request, uni.KeysRequest):
         body["keys"] = plain(reply.keys)
     elif not isinstance(request, uni.ListRequest | uni.ShowRequest):
@@ -102,6 +111,10 @@ def plain(value: Any) -> Any:
         return [plain(each) for each in value]
     if isinstance(value, bytes):
         return value.hex()
+    if isinstance(value, NamedSet):
+        return {
+            key: getattr(value, key) for key in ("name", "version", "size", "has_ports", "is_kept")
+        }
     if not isinstance(value, msgspec.Struct):
         return value
     fields = {name: plain(each) for name, each in msgspec.structs.asdict(value).items()}

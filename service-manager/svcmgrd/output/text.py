@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from flowsig.fpr import counters, protection
 from flowsig.fpr.actions import effect
+from flowsig.fpr.sets import entries_of
 from flowsig.fpr.standby import role
 from flowsig.fpr.validate import InvalidFpr, incompleteness, validate
 from flowsig.lang import steps
 from flowsig.lang.reference import help_text
 from flowsig.nslp import uni
-from flowsig.nslp.model import Direction, Expected, Fpr, Fpro, Interface, Pm
+from flowsig.nslp.model import Direction, Expected, Fpr, Fpro, Interface, NamedSet, Pm
 from flowsig.runtime.terminal import BOLD, GREEN, Terminal
 from svcmgrd.exchange import Exchange
 from svcmgrd.output import catalogue
@@ -49,6 +50,12 @@ def print_exchange(out: Terminal, exchange: Exchange) -> None:
             _service(out, service)
     elif reply.ok and isinstance(exchange.request, uni.KeysRequest):
         _keys(out, reply.keys)
+    elif reply.ok and isinstance(exchange.request, uni.SetShowRequest):
+        if exchange.request.set:
+            (one,) = reply.sets
+            out.lines(f"# {one.name}, version {one.version}", *entries_of(one))
+        else:
+            _sets(out, reply.sets)
     elif reply.ok and reply.text and not isinstance(exchange.request, uni.WriteRequest):
         out.lines(*reply.text.removesuffix("\n").split("\n"))
     elif reply.ok and not isinstance(exchange.request, uni.ReadRequest):
@@ -57,6 +64,14 @@ def print_exchange(out: Terminal, exchange: Exchange) -> None:
         out.lines(f"  {remark.platform}: {remark.text or 'received'}")
     if reply.pending:
         out.lines(f"  pending: {', '.join(reply.pending)}; the head goes on trying")
+
+
+def _sets(out: Terminal, sets: Sequence[NamedSet]) -> None:
+    rows = [
+        (e.name, "ports" if e.has_ports else "addresses" * bool(e.size), e.size, e.version)
+        for e in sets
+    ]
+    out.table(("SET", "HOLDS", "ENTRIES", "VERSION"), rows)
 
 
 def _interfaces(out: Terminal, interfaces: Sequence[Interface]) -> None:

@@ -56,6 +56,9 @@ class Environment(Protocol):
     def erase(self, key: ServiceKey) -> None:
         """Removes a service's record from the store."""
 
+    def write_set(self, digest: str, content: bytes | None, done: Callable[[str], None]) -> None:
+        """Stores the large part of a set, or with None removes it. It is ordered like `write`."""
+
     def update_dns(
         self, add: tuple[DnsName, ...], remove: tuple[DnsName, ...], done: Callable[[str], None]
     ) -> None:

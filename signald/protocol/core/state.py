@@ -20,7 +20,7 @@ from flowsig.nslp.model import (
 )
 from flowsig.nslp.nni import Discard, DnsName, Record, Report, Vote
 from flowsig.nslp.premise import Premise
-from flowsig.nslp.uni import DeleteRequest, Remark, Reply, SetupRequest
+from flowsig.nslp.uni import DeleteRequest, Remark, Reply, SetChangeRequest, SetupRequest
 from signald.protocol.core.environment import Timer
 
 NEVER = float("inf")
@@ -69,6 +69,8 @@ class Job(Struct):
     """The head itself asks, as in a failover. Such a route was checked when it was first set up."""
     is_refresh: bool = False
     """It is to change only the tunnels' secrets and keys, and which replicas take part."""
+    set_change: SetChangeRequest | None = None
+    """It is to change only this set, in the route that runs when its turn comes."""
     keys: tuple[PublicKey, ...] | None = None
     """The platforms' current keys, once they have been asked."""
     stages: tuple[Stage, ...] = ()

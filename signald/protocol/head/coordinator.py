@@ -32,6 +32,7 @@ from signald.protocol.head import (
     moving,
     ownership,
     review,
+    sets,
     survey,
     tunnels,
 )
@@ -83,7 +84,7 @@ def begin(head: HeadContext, service: Service, event: events.Asked) -> Phase | N
     if job.is_resumed:
         assert job.fpr is not None
         return _attempt(head, service, job.fpr)
-    return _begin_setup(head, service)
+    return sets.begin(head, service) if job.set_change else _begin_setup(head, service)
 
 
 def _asked_for(service: Service) -> Fpr:
@@ -123,7 +124,11 @@ def take_route(head: HeadContext, service: Service, event: events.Routed) -> Pha
         return refuse(head, service, event.result)
     # The helper has no say in what is expected, and can take no protection away.
     asked = _asked_for(service)
-    fpr = replace(protection.protected_like(event.result, asked), expectations=asked.expectations)
+    fpr = replace(
+        protection.protected_like(event.result, asked),
+        expectations=asked.expectations,
+        sets=asked.sets,
+    )
     if cause := _validation_error(head, service, fpr) or incompleteness(fpr):
         return refuse(head, service, f"the routing helper's FPR will not do: {cause}")
     return _hash_passwords(head, service, fpr)
@@ -167,7 +172,9 @@ def _hash_passwords(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
 
 def take_hashed(head: HeadContext, service: Service, event: events.Hashed) -> Phase:
     """Replies at once if nothing would change, and otherwise has the changed PMs reviewed."""
-    fpr = event.fpr
+    fpr = sets.settled(head, service, event.fpr)
+    if isinstance(fpr, str):
+        return refuse(head, service, fpr)
     current = _trusted_generation(head, service)
     job, running = service.job, service.record.current
     is_alike = current is not None and replace(current.fpr, name=fpr.name) == fpr
@@ -220,7 +227,7 @@ def _check(head: HeadContext, service: Service, fpr: Fpr, nestings: tuple[Nestin
     unaffected, in_place = changes.unaffected(fpr, running), changes.in_place(fpr, running)
     head.env.examine(
         service.key.tenant,
-        Case(fpr, prefixes, unaffected, in_place, nestings),
+        Case(head.reconciler.sets.filled(fpr), prefixes, unaffected, in_place, nestings),
         job.deadline - head.env.now(),
         lambda ruling: head.table.post(service, events.Checked(fpr, ruling)),
     )
@@ -289,7 +296,7 @@ def _attempt(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
     tunnel_ids = tuple(head.env.random_bits(24) or 1 for _ in range(tunnel_count(fpr)))
     generation = Generation(
         service.key,
-        service.record.number + (not job.is_refresh),
+        service.record.number + (not (job.is_refresh or job.set_change)),
         head.local.new_stamp(),
         head.local.epoch,
         fpr,

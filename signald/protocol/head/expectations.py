@@ -17,10 +17,11 @@ def nestings(head: HeadContext, service: Service, fpr: Fpr) -> Iterator[Nesting]
     A narrower service takes traffic from a wider one, and so must meet the wider one's
     expectations.
     """
-    current = service.running
+    current, filled = service.running, head.reconciler.sets.filled
     for other, route in _neighbours(service, list(head.table.with_expectations)):
         if (due := _due(fpr, route, route.expectations)) and not changes.is_alike(fpr, current):
-            yield Nesting(f"it takes traffic of {other.key}, and an expectation of that", due)
+            whose = f"it takes traffic of {other.key}, and an expectation of that"
+            yield Nesting(whose, due, None, filled(route).sets)
     if not any(each.is_guard for each in fpr.expectations):
         return
     placed = changes.in_place(fpr, current)
@@ -28,7 +29,7 @@ def nestings(head: HeadContext, service: Service, fpr: Fpr) -> Iterator[Nesting]
         for other, route in _neighbours(service, list(head.table.services.values())):
             if due := _due(route, fpr, new):
                 whose = f"{other.key} takes some of its traffic, and there an expectation"
-                yield Nesting(whose, due, route)
+                yield Nesting(whose, due, filled(route), filled(fpr).sets)
 
 
 def _neighbours(service: Service, among: list[Service]) -> Iterator[tuple[Service, Fpr]]:

@@ -22,7 +22,9 @@ REPLICA_WAIT = 2.0
 def is_needed(head: HeadContext, fpr: Fpr) -> bool:
     """Whether the route has replicas, asks for protection, or might lose packets by a seal."""
     is_at_risk = seal_size.tunnels_at_risk(fpr) and not head.status.unable_to_seal(fpr)
-    return bool(is_at_risk or fpr.standbys) or _insists(fpr)
+    can = (head.status.abilities_of(each.name) for each in fpr.platforms if fpr.sets)
+    may_lack_sets = not all(each and each.has_sets for each in can)
+    return bool(is_at_risk or fpr.standbys) or may_lack_sets or _insists(fpr)
 
 
 def _insists(fpr: Fpr) -> bool:
@@ -177,6 +179,9 @@ class _Survey:
 
     def _result(self) -> Keyed:
         fpr, answers = self._fpr, self._answers
+        for name, answer in answers.items() if fpr.sets else ():
+            if not (answer.abilities and answer.abilities.has_sets):
+                return Keyed(fpr, (), "upgrade it first: it has no sets", name)
         unable = [n for n, e in answers.items() if not (e.abilities and e.abilities.replicates)]
         if unable and standby.needs_loading(fpr):
             cause = "upgrade it first: it cannot run active replicas, or replicas of an end"

@@ -22,6 +22,7 @@ from signald.protocol.core.table import ServiceTable
 from signald.protocol.policy import Policy, validation_error
 from signald.protocol.shares.dns import DnsPublisher
 from signald.protocol.shares.guard import ForwardingGuard
+from signald.protocol.shares.sets import SetContents
 
 HEALTH_INTERVAL = 0.5
 HEALTH_INTERVAL_WHILE_DOWN = 0.05
@@ -47,8 +48,14 @@ class Reconciler:
     """Asks the platform controller for what the records need, and follows its health."""
 
     def __init__(
-        self, env: Environment, local: LocalPlatform, table: ServiceTable, policy: Policy
+        self,
+        env: Environment,
+        local: LocalPlatform,
+        table: ServiceTable,
+        policy: Policy,
+        sets: SetContents,
     ) -> None:
+        self.sets = sets
         self._env, self._local, self._table, self._policy = env, local, table, policy
         self._me = local.me.name
         self._instance: str | None = None
@@ -136,7 +143,17 @@ class Reconciler:
         return live if live in stamps else 0
 
     def _prepare(self, service: Service, generation: Generation, *, activate: bool) -> None:
-        def ask(share: api.Share) -> None:
+        def fetch(share: api.Share) -> None:
+            def fetched(cause: str) -> None:
+                self._resume(service, partial(ask, cause=cause), share)
+
+            if self.sets.lacks(generation):
+                service.share.asking = True
+                self.sets.ensure(generation, fetched)
+            else:
+                ask(share)
+
+        def ask(share: api.Share, cause: str = "") -> None:
             attempt, me = service.attempt, self._me
             is_first = attempt is not None and attempt.generation.stamp == generation.stamp
             premises = attempt.premises if attempt and is_first else ()
@@ -146,7 +163,7 @@ class Reconciler:
             if attempt and is_first and (generation.keys or share.transfers):
                 seconds = _HANDSHAKE_FRACTION * (attempt.deadline - self._env.now())
                 request = replace(request, handshake_seconds=max(seconds, 0.001))
-            if cause := self._unprotected(share):
+            if cause := cause or self._unprotected(share):
                 refusal = events.ControllerAnswered(request, api.Reply(False, cause=cause))
                 service.share.asking = True
                 self._env.call_later(0, partial(self._table.post, service, refusal))
@@ -158,15 +175,17 @@ class Reconciler:
         work = partial(_share_of, generation, self._me)
         fpros = (*generation.fpr.fpros, *(each.fpro for each in generation.fpr.standbys))
         if cost.is_quick([pm for fpro in fpros for pm in fpro.pms]):
-            ask(work())
+            fetch(work())
         else:
             service.share.asking = True
-            self._env.compute(service.key.tenant, work, partial(self._resume, service, ask))
+            self._env.compute(service.key.tenant, work, partial(self._resume, service, fetch))
 
     def _unprotected(self, share: api.Share) -> str:
         """Says why a share is withheld from a controller that would ignore its protection."""
         if share.stages and not self.can.replicates:
             return "its platform plugin does not say that it can run replicas"
+        if share.sets and not self.can.has_sets:
+            return "its platform plugin does not say that it has sets"
         for tunnel in share.tunnels:
             if tunnel.encryption and not self.can.encrypts:
                 return CANNOT_ENCRYPT
@@ -191,11 +210,20 @@ class Reconciler:
                 service.share.delay = reply.cause
                 pause = min((self._env.now() - began) * _POLL_FRACTION, HEALTH_INTERVAL)
                 self._env.call_later(pause, partial(self._resume, service, ask, request.share))
+            elif reply.code == "needs-sets" and (fuller := self._with_contents(request)):
+                self._ask(service, fuller)
             else:
                 self._table.post(service, events.ControllerAnswered(request, reply))
 
         service.share.asking, began = True, self._env.now()
         ask()
+
+    def _with_contents(self, request: api.AnyRequest) -> api.Prepare | None:
+        if not isinstance(request, api.Prepare) or request.contents:
+            return None
+        digests = {each.digest for each in request.share.sets} & self.sets.held.keys()
+        contents = {each: self.sets.held[each] for each in digests}
+        return replace(request, contents=contents) if contents else None
 
     def watch(self) -> None:
         """Asks for the controller's health, now and from then on periodically."""
@@ -206,7 +234,12 @@ class Reconciler:
         if reply.ok:
             keys = (each.key for each in reply.keys if not (each.is_retired or each.is_for_borders))
             self.abilities = Abilities(
-                reply.seals, reply.encrypts, tuple(keys), reply.replicates, reply.moves_flows
+                reply.seals,
+                reply.encrypts,
+                tuple(keys),
+                reply.replicates,
+                reply.moves_flows,
+                has_sets=reply.has_sets,
             )
         if reply.ok and reply.instance != self._instance:
             self._env.ask_platform(api.List(), self._take_list)
@@ -282,6 +315,8 @@ class Reconciler:
                 return
             service = self._table.service(held.key, generation.fpr.fpros[0].platform)
         service.share.loaded[held.stamp] = True
+        if generation and self.sets.lacks(generation):
+            self.sets.watch()
         if held.active:
             service.share.active = held.stamp
         if generation is None or service.is_discarded(generation):
