@@ -109,7 +109,7 @@ def _number(word: str) -> tuple[int, int]:
 
 def _merged(ranges: list[int], width: int) -> bytes:
     ranges.sort()
-    bounds, shift, end = [], 8 * width + 1, -1
+    bounds, shift, end = list[int](), 8 * width + 1, -1
     mask = (1 << shift) - 1
     for each in ranges:
         if each >> shift > end:

@@ -76,14 +76,17 @@ def _same(what, kernel, interpreter):
 
 
 @contextlib.contextmanager
-def both_of(module):
-    with Standalone(module, "kernel") as kernel, Standalone(module, "interp") as interpreter:
+def both_of(module, sets=()):
+    with (
+        Standalone(module, "kernel", sets) as kernel,
+        Standalone(module, "interp", sets) as interpreter,
+    ):
         yield _Both(kernel, interpreter)
 
 
-def both(kind, config="", ports=PORTS):
+def both(kind, config="", ports=PORTS, sets=()):
     """A Standalone that runs on both engines."""
-    return both_of(catalogue.configure(pm_of(kind, config, ports)))
+    return both_of(catalogue.configure(pm_of(kind, config, ports)), sets)
 
 
 class _GuardedFirewall(Firewall):

@@ -6,6 +6,7 @@ import heapq
 import itertools
 import struct
 from collections import deque
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
 from flowsig.bpf.asm import Code
@@ -16,7 +17,12 @@ from flowsig.compiler.headers import ETHERNET_SIZE, IP6
 from flowsig.compiler.interpreter import Interpreter
 from flowsig.compiler.ir.statements import Statement
 from flowsig.compiler.ir.types import Table, index_key
+from flowsig.fpr.sets import misuse
+from flowsig.nslp.model import NamedSet
+from flowsig.pattern.members import Members
 from flowsig.pm import handlers
+from flowsig.pm.classify import sets as classify_sets
+from flowsig.pm.classify.sets import HEADS
 from flowsig.pm.conntrack import tables as conntrack
 from flowsig.pm.conntrack import zones
 from flowsig.pm.module import Module, PmError
@@ -50,7 +56,7 @@ class _Waiting(NamedTuple):
 class Standalone:
     """One PM with its tables and a clock of its own, to which frames are pushed."""
 
-    def __init__(self, module: Module, engine: Engine) -> None:
+    def __init__(self, module: Module, engine: Engine, sets: Sequence[NamedSet] = ()) -> None:
         self.module = module
         self.clock = 0
         self.captured: list[bytes] = []
@@ -62,6 +68,10 @@ class Standalone:
         self._closer = contextlib.ExitStack()
         self.tables: KernelTables | InterpretedTables
         ctx = StandaloneContext(module)
+        for name, as_ports in ctx.b.sets:
+            if cause := misuse(sets, name, as_ports):
+                raise PmError(cause)
+        self._pages = classify_sets.pages([Members.decode(each.content) for each in sets])
         self._ports = {each.port for each in ctx.arrivals}
         made = partition.cut(ctx.whole)
         with contextlib.ExitStack() as on_failure:
@@ -69,6 +79,8 @@ class Standalone:
             (self._start_kernel if engine == "kernel" else self._start_interpreter)(made)
             for table, rows in module.rows().items():
                 self.tables.fill(table, rows)
+            if ctx.b.sets:
+                self._fill_sets(sets)
             if module.connections is not None:
                 zones.start_alone(self.tables, module.connections)
             on_failure.pop_all()
@@ -132,12 +144,23 @@ class Standalone:
             spent.append(self._program.time(frame, rounds))
         return max(spent[0] - spent[1], 0)
 
+    def _fill_sets(self, sets: Sequence[NamedSet]) -> None:
+        table, rows = self._pages
+        self.tables.fill(table, rows)
+        for at, each in enumerate(sets):
+            head = classify_sets.head(
+                Members.decode(each.changes), rows.values[at * table.value.size :]
+            )
+            self.tables.put(HEADS, struct.pack("Q", classify_sets.head_key(each.name)), head)
+
     def _start_kernel(self, made: list[partition.Part]) -> None:
         module = self.module
         known = (
             *module.tables,
             *module.persistent_tables,
             *conntrack.ALL,
+            HEADS,
+            self._pages[0],
             STATE,
             COPIES,
             partition.PARTS,
