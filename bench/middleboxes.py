@@ -147,13 +147,15 @@ def packets(options):
     return {"flowtable": with_flowtable, "not_on_xdp": not_on_xdp, "rows": verdicts.over(rounds)}
 
 
-def _options():
+def read_options(words=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--click", metavar="PATH", help="user-level Click's program")
     common.add_earlier(parser)
     parser.add_argument("--json", metavar="FILE", type=Path, help="where to write the results")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument(
+        "--cases", nargs="+", choices=CASES, default=[e for e in CASES if e != "set-million"]
+    )
     parser.add_argument("--hooks", nargs="+", choices=GENERATORS, default=["tc", "xdp"])
     parser.add_argument("--no-peers", dest="peers", action="store_false")
     parser.add_argument("--generator", choices=GENERATORS, default="tc")
@@ -165,14 +167,14 @@ def _options():
         action="store_true",
         help="on a machine with other work: leave the kernel's memory out",
     )
-    options = parser.parse_args()
+    options = parser.parse_args(words)
     if options.peers and "tc" not in options.hooks:
         parser.error("the peers are measured with the tc hook's sink: add it, or --no-peers")
     return options
 
 
 def main():
-    options, results = _options(), {}
+    options, results = read_options(), {}
     common.describe_machine()
     if "packets" in options.parts:
         results["packets"] = packets(options)

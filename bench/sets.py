@@ -33,7 +33,9 @@ _PAUSE = 0.03
 
 def changes(options, folder):
     everywhere = ("edge", "core", "dc")
-    pms = (f'{e}-wall = {{ on = "{e}", type = "Firewall", rules = "dst @bad" }}\n' for e in everywhere)
+    pms = (
+        f'{e}-wall = {{ on = "{e}", type = "Firewall", rules = "dst @bad" }}\n' for e in everywhere
+    )
     path, listed, script = (Path(folder, each) for each in ("s.toml", "bad.txt", "bad.nft"))
     with_three = _FILE + "".join(pms)
     with_one = _FILE + 'edge-wall = { on = "edge", type = "Firewall", rules = "dst @bad" }'
@@ -54,7 +56,10 @@ def changes(options, folder):
             svcmgrd(f"apply {path}")
             own = loads[f"Flowsig, a rule on {label} of three"] = []
             for _ in range(options.rounds):
-                prefixes = [*rules.blocklist(options.entries - 1, sum(map(len, loads.values()))), SERVER]
+                prefixes = [
+                    *rules.blocklist(options.entries - 1, sum(map(len, loads.values()))),
+                    SERVER,
+                ]
                 listed.write_text("\n".join(prefixes))
                 script.write_text(f"add element ip t bad {{ {', '.join(prefixes)} }}\n")
                 nft(f"flush ruleset; {_TABLE}")

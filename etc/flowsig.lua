@@ -70,6 +70,9 @@ local MESSAGES = {
     [13] = "KeysRequest",
     [14] = "PromoteRequest",
     [15] = "DrainRequest",
+    [20] = "SetUploadRequest",
+    [21] = "SetChangeRequest",
+    [22] = "SetShowRequest",
     [64] = "Prepare",
     [65] = "Vote",
     [66] = "Abort",
@@ -84,6 +87,8 @@ local MESSAGES = {
     [75] = "Recall",
     [76] = "Recollection",
     [77] = "Superseded",
+    [90] = "SetFetch",
+    [91] = "SetPiece",
 }
 local OBJECTS = {
     Reply = {
@@ -103,6 +108,7 @@ local OBJECTS = {
         [14] = { "keys", "KeyInfo" },
         [40] = { "coordinator", "Platform" },
         [70] = { "code", "text" },
+        [90] = { "sets", "NamedSet" },
     },
     SetupRequest = {
         [1] = { "id", "text" },
@@ -210,6 +216,31 @@ local OBJECTS = {
         [2] = { "timeout_ms", "number" },
         [7] = { "platform", "text" },
         [8] = { "undoes", "flag" },
+    },
+    SetUploadRequest = {
+        [1] = { "id", "text" },
+        [2] = { "timeout_ms", "number" },
+        [90] = { "digest", "text" },
+        [91] = { "total", "number" },
+        [92] = { "offset", "number" },
+        [93] = { "data", "bytes" },
+    },
+    SetChangeRequest = {
+        [1] = { "id", "text" },
+        [2] = { "timeout_ms", "number" },
+        [3] = { "service", "text" },
+        [4] = { "tenant", "text" },
+        [5] = { "flow", "text" },
+        [90] = { "edit", "text" },
+        [91] = { "entries", "NamedSet" },
+    },
+    SetShowRequest = {
+        [1] = { "id", "text" },
+        [2] = { "timeout_ms", "number" },
+        [3] = { "service", "text" },
+        [4] = { "tenant", "text" },
+        [5] = { "flow", "text" },
+        [90] = { "set", "text" },
     },
     Prepare = {
         [1] = { "generation", "Generation" },
@@ -323,6 +354,16 @@ local OBJECTS = {
         [1] = { "key", "ServiceKey" },
         [2] = { "term", "Term" },
     },
+    SetFetch = {
+        [1] = { "id", "number" },
+        [2] = { "digest", "text" },
+        [3] = { "offset", "number" },
+    },
+    SetPiece = {
+        [1] = { "id", "number" },
+        [2] = { "total", "number" },
+        [3] = { "data", "bytes" },
+    },
     Remark = {
         [1] = { "platform", "text" },
         [2] = { "text", "text" },
@@ -365,6 +406,16 @@ local OBJECTS = {
         [2] = { "address", "text" },
         [3] = { "port", "number" },
     },
+    NamedSet = {
+        [1] = { "name", "text" },
+        [2] = { "size", "number" },
+        [3] = { "has_ports", "flag" },
+        [4] = { "digest", "text" },
+        [5] = { "changes", "bytes" },
+        [6] = { "version", "number" },
+        [7] = { "is_kept", "flag" },
+        [8] = { "content", "bytes" },
+    },
     Fpr = {
         [1] = { "name", "text" },
         [2] = { "fpros", "Fpro" },
@@ -373,6 +424,7 @@ local OBJECTS = {
         [5] = { "confined_to", "text" },
         [6] = { "encrypt", "flag" },
         [7] = { "heartbeat_ms", "number" },
+        [90] = { "sets", "NamedSet" },
     },
     Owner = {
         [1] = { "booking", "text" },
@@ -431,6 +483,7 @@ local OBJECTS = {
         [3] = { "keys", "text" },
         [4] = { "replicates", "flag" },
         [50] = { "moves_flows", "flag" },
+        [90] = { "has_sets", "flag" },
     },
     Outlet = {
         [1] = { "nic", "text" },

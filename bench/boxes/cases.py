@@ -8,6 +8,8 @@ from bench.boxes import by_hand, rules
 from bench.boxes.rules import BLOCKED_SOURCE, NO_ROUTE, PORT, Rules
 from bench.boxes.testbed import NEXT_HOP, POOL, VIRTUAL, datagram
 from flowbench.traffic import Traffic
+from flowsig.fpr.sets import named
+from flowsig.pattern import lists
 
 BACKENDS = [f"198.19.0.{host}" for host in range(2, 6)]
 _TRAFFIC = Traffic(64, 1000, IPv4Network("198.18.0.0/22"), IPv4Network("198.19.0.0/22"), PORT)
@@ -34,6 +36,7 @@ class Case:
     """The elements between the check of the IP header and the lowering of the TTL."""
     c: tuple | None = None
     """A program in c/, with its settings."""
+    sets: tuple = ()
 
 
 def _ingress(lines, sets=""):
@@ -73,6 +76,23 @@ def _firewall(count):
         nft_ingress=_ingress(made.nft(_FORWARD)[1], sets),
         click=f"IPFilter({', '.join(made.lines())})",
         c=by_hand.firewall(made.tuples()),
+    )
+
+
+def _million_prefixes():
+    """Each packet is looked up, and is passed whether it is found or not, so that none is lost."""
+    prefixes = [*rules.blocklist(999_999), BLOCKED_SOURCE]
+    listed = (
+        f"set bad {{ type ipv4_addr; flags interval; elements = {{ {', '.join(prefixes)} }}; }}"
+    )
+    denial = f"ip saddr @bad udp dport {PORT + 1} drop"
+    return Case(
+        [("Firewall", f"deny src @bad and udp dst port {PORT + 1}, allow all")],
+        _TRAFFIC._replace(flows=200_000, sources=IPv4Network("50.0.0.0/14")),
+        blocked=[datagram(BLOCKED_SOURCE, port=PORT + 1)],
+        nft=_forwarding([denial, "accept"], listed),
+        nft_ingress=_ingress([denial, _FORWARD], listed),
+        sets=(named("bad", lists.of_entries(prefixes)),),
     )
 
 
@@ -176,4 +196,5 @@ CASES = {
     "router": _router,
     "balancer": _balancer,
     "chain-of-nine": _chain,
+    "set-million": _million_prefixes,
 }

@@ -9,6 +9,8 @@ import tempfile
 import time
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from bench import common
 from bench.boxes import by_hand, testbed
 from bench.boxes.testbed import FOREIGN_MAC
@@ -57,7 +59,7 @@ def _attached(bed, program, hook, to_mac):
 
 @contextlib.contextmanager
 def flowsig(bed, case):
-    fpr = testbed.route(case.pms, case.is_wire)
+    fpr = replace(testbed.route(case.pms, case.is_wire), sets=case.sets)
 
     def ask(request):
         reply = bed.lab.call("operator", bed.operator.client.send, request)

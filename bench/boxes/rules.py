@@ -14,6 +14,13 @@ def _prefix(chance, length):
     return IPv4Network((chance.randrange(11 << 24, 100 << 24), length), strict=False)
 
 
+def blocklist(count, seed=0):
+    """Prefixes of /28 to /32 from 11.0.0.0 on, in no order. No two overlap or adjoin."""
+    chance = random.Random(seed)
+    starts = chance.sample(range(11 << 24, 100 << 24, 32), count)
+    return [f"{socket.inet_ntoa(each.to_bytes(4))}/{chance.randint(28, 32)}" for each in starts]
+
+
 class Rules:
     """All but the last rule deny, and are of four kinds. The traffic matches only the last."""
 

@@ -15,6 +15,7 @@ from flowsig.fpr.share import share_of
 from flowsig.lang import survey
 from flowsig.middleboxes import catalogue
 from flowsig.nslp import platform_api as api
+from flowsig.nslp.model import NamedSet
 from flowsig.pm.conntrack import maintenance
 from flowstream.programs import queueing
 from flowstream.programs.shared import STAGES
@@ -74,6 +75,11 @@ def _generations(rig):
         pms = [(f"pm{at}", *each) for at, each in enumerate(chain)]
         kinds |= {kind for kind, _ in chain}
         yield "+".join(kind for kind, _ in chain), with_devices(rig.design(pms))
+    for title, more in (("sets", ""), ("many-sets", LONG_LIST[1].removesuffix("allow all"))):
+        rules = more + "".join(f"deny src @a{n} or dst port @p, " for n in range(8 if more else 2))
+        made = with_devices(rig.design([("wall", "Firewall", f"{rules}allow dst @a0")]))
+        sets = tuple(NamedSet(each) for each in ("p", *(f"a{n}" for n in range(8))))
+        yield title, msgspec.structs.replace(made, fpr=msgspec.structs.replace(made.fpr, sets=sets))
     yield "gateway", with_devices(rig.design([("gateway", *GATEWAY)], wire=True))
     assert kinds == set(catalogue.TYPES)
 

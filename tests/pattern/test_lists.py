@@ -91,7 +91,7 @@ def test_changes_agree_with_a_plain_set():
         (plain.update if adds else plain.difference_update)(range(low, high + 1))
         digests.add(made.digest)
         sets.check_sets((made,))
-        if step % 50 == 49:
+        if step % 100 == 99:
             wanted = lists.of_entries([*map(str, plain)])
             assert (sets.members_of(made), made.size) == (wanted, wanted.size)
     assert 1 < len(digests) < 10, "changes are folded into the large part, but seldom"

@@ -8,6 +8,8 @@ _ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\t": "\\t"}
 
 def inline(value: Any) -> str:
     """Writes a value as TOML, on one line."""
+    if value == {}:
+        return "{}"
     if isinstance(value, dict):
         return (
             f"{{ {', '.join(f'{as_key(key)} = {inline(each)}' for key, each in value.items())} }}"

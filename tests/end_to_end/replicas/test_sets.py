@@ -23,15 +23,22 @@ service = "office"
 [platform]
 edge = { address = "192.0.2.11", in = "lan0 10.10.0.1", out = "wan0 10.10.1.1" }
 core = { address = "192.0.2.12", in = "wan0 10.10.1.2", out = "wan1 10.10.2.1" }
-spare = { address = "192.0.2.14", in = "wan0 10.10.1.3", out = "wan1 10.10.2.3", standby-for = "core" }
 dc = { address = "192.0.2.13", in = "wan0 10.10.2.2", out = "lan0 10.10.3.1" }
+[platform.spare]
+standby-for = "core"
+address = "192.0.2.14"
+in = "wan0 10.10.1.3"
+out = "wan1 10.10.2.3"
 [set]
 shut = [69]
 open = {}
 bad = { file = "bad.txt" }
 [pm]
 guard = { on = "edge", type = "Firewall", rules = "udp dst port @shut" }
-wall = { on = "core", type = "Firewall", rules = "deny dst @bad, allow tcp dst port @open, allow udp" }
+[pm.wall]
+on = "core"
+type = "Firewall"
+rules = "deny dst @bad, allow tcp dst port @open, allow udp"
 """
 EXPECT = '[expect]\ndeny = "udp dst port 69"\n'
 
@@ -116,6 +123,7 @@ def test_apply_plan_why_and_export(lab):
     assert SERVER not in entries(lab, "bad") and entries(lab, "open")
 
 
+@pytest.mark.long
 def test_a_refused_change_changes_nothing(lab):
     (guarded := lab.path.with_name("guarded.toml")).write_text(FILE + EXPECT)
     run(lab, f"apply {guarded}")
@@ -140,6 +148,7 @@ def wipe(lab, node):
     shutil.rmtree(setting(lab, node, "sigmgr", "state-dir"))
 
 
+@pytest.mark.long
 def test_a_standby_that_lost_its_store_gets_the_set(lab):
     load(lab, many(13) + SERVER6)
     wipe(lab, "spare")
