@@ -16,7 +16,7 @@ from tests.end_to_end.probes import (
     svcmgrd,
 )
 from tests.end_to_end.steady import Steady
-from tests.lab import SERVER, SERVER6, Lab
+from tests.lab import CLIENT, SERVER, SERVER6, Lab
 
 FILE = """
 service = "office"
@@ -85,6 +85,14 @@ def await_reached(lab, wanted):
 
 def test_changes_take_effect_and_lose_no_packet(lab):
     await_reached(lab, [*SERVERS])
+    # The server's datagrams are replies, so their flow must stand before it begins.
+    with (
+        listen(lab, SERVER, 7000, socket.SOCK_DGRAM) as far,
+        lab.socket("client", kind=socket.SOCK_DGRAM) as near,
+    ):
+        near.bind((CLIENT, 7000))
+        near.sendto(b"x", (SERVER, 7000))
+        far.recv(1)
     with Steady(lab, tcp_port=80, rate=2000) as traffic:
         assert load(lab, many(12) + SERVER6)["generation"] == 1
         assert not connects(lab, SERVER6, 80, PATIENCE)
