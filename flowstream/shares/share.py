@@ -9,8 +9,8 @@ from itertools import compress
 
 from msgspec.structs import replace
 
-from flowsig.nslp.platform_api import SECRET_SIZE, Check, Replica, Share, Transfer, Tunnel
 from flowsig.nslp.model import HEARTBEATS_MS, MAX_REPLICAS, NamedSet, ServiceKey
+from flowsig.nslp.platform_api import SECRET_SIZE, Check, Replica, Share, Transfer, Tunnel
 from flowsig.pipeline import redirect, replies
 from flowsig.pipeline.antispoof import AntispoofSet, antispoof_set_at
 from flowsig.pipeline.errors import Refusal
