@@ -31,6 +31,7 @@ class _Down:
     stamp: int = 0
     doubted_for: int = 0
 
+
 _Write = uni.WriteRequest | uni.SetChangeRequest
 
 
