@@ -58,7 +58,7 @@ def assert_goes_on(traffic):
 )
 def test_each_replica_may_fail_in_turn(lab, encrypt):
     before = kernel_entries(lab, "spare")
-    lab.do(setup(fpr=redundant(encrypt=encrypt)))
+    first = lab.do(setup(fpr=redundant(encrypt=encrypt))).generation
     await_carrying(lab, "core")
     with Steady(lab, rate=RATE, tcp_port=80) as traffic:
         # The head cannot see the first of these links itself.
@@ -70,7 +70,7 @@ def test_each_replica_may_fail_in_turn(lab, encrypt):
         await_carrying(lab, "core")
         time.sleep(0.3)
     assert_goes_on(traffic)
-    assert shown(lab).generation == 1
+    assert shown(lab).generation == first
     flowlab("mend", lab.name)
     lab.clear()
     eventually(lambda: kernel_entries(lab, "spare").items() - before.items() == set(), LONG)

@@ -290,6 +290,10 @@ def test_a_keepalived_that_died_is_started_again(pair):
 @pytest.mark.long
 def test_a_replica_that_missed_an_update_does_not_take_over(pair):
     pair.cut("right")
+    eventually(
+        lambda: pair.exec("left", "sigmgr", "forget", "right", check=False).returncode == 0,
+        PATIENCE,
+    )
     pair.apply(text=pair.text.replace("icmp or icmp6", "icmp"))
     pair.cut("right", "lan0", "wan0", is_cut=False)
     time.sleep(3)
