@@ -50,31 +50,34 @@ def changes(options, folder):
             run = lambda: subprocess.run(["nft", *words], check=True)  # noqa: E731
             return common.timed(lab.call, "operator", run)
 
-        loads = {"nftables, one host": []}
-        for label, text in (("one platform", with_one), ("three platforms", with_three)):
+        def write_list(seed):
+            prefixes = [*rules.blocklist(options.entries - 1, seed), SERVER]
+            listed.write_text("\n".join(prefixes))
+            return prefixes
+
+        print(f"Loading {options.entries:,} prefixes from a file, by the command")
+        peer = theirs = 0
+        if options.peers:
+            # Once, as it takes long. Its command reads the whole set before it adds to it.
+            script.write_text(f"{_TABLE}\nadd element ip t bad {{ {', '.join(write_list(0))} }}\n")
+            peer, theirs = nft("-f", script), nft("add element ip t bad { 200.0.0.1 }")
+            nft("flush ruleset")
+            common.show("nftables, one host", f"{peer:8.2f} s")
+        for at, (label, text) in enumerate((("one", with_one), ("each", with_three))):
             path.write_text(text)
             svcmgrd(f"apply {path}")
-            own = loads[f"Flowsig, a rule on {label} of three"] = []
-            for _ in range(options.rounds):
-                prefixes = [
-                    *rules.blocklist(options.entries - 1, sum(map(len, loads.values()))),
-                    SERVER,
-                ]
-                listed.write_text("\n".join(prefixes))
-                script.write_text(f"add element ip t bad {{ {', '.join(prefixes)} }}\n")
-                nft(f"flush ruleset; {_TABLE}")
-                loads["nftables, one host"].append(nft("-f", script))
-                own.append(svcmgrd(f"set-load bench bad {listed}"))
+            seconds = []
+            for number in range(options.rounds):
+                write_list(2 * number + at)
+                seconds.append(svcmgrd(f"set-load bench bad {listed}"))
                 assert not connects(lab, SERVER, 80, 0.3), "the set has no effect"
-        print(f"Loading {options.entries:,} prefixes from a file, by the command")
-        peer = statistics.median(loads["nftables, one host"])
-        for label, seconds in loads.items():
             median = statistics.median(seconds)
-            common.show(label, f"{median:8.2f} s{peer / median:6.1f}x")
+            ratio = f"{peer / median:6.1f}x" * options.peers
+            common.show(f"Flowsig, a rule on {label} of three platforms", f"{median:8.2f} s{ratio}")
 
         print("Adding one entry to that set")
-        theirs = [nft(f"add element ip t bad {{ 200.0.{n}.1 }}") for n in range(3)]
-        common.show_times("nftables, by the command", theirs)
+        if options.peers:
+            common.show("nftables, by the command", f"{1000 * theirs:8.2f} ms")
         client = common.Operator(lab, lang.load(path).fpr).client
 
         def add(number):
@@ -82,7 +85,7 @@ def changes(options, folder):
             return common.timed(client.set_add, "bench", "bad", f"200.0.{number}.1")
 
         ours = lab.call("operator", lambda: [add(each) for each in range(_ADDITIONS)])
-        common.show_times("Flowsig, three platforms, from Python", ours, [theirs])
+        common.show_times("Flowsig, three platforms, from Python", ours)
         lab.call("operator", client.set_remove, "bench", "bad", SERVER)
         eventually(lambda: connects(lab, SERVER, 80, 0.3))
         client.close()
@@ -93,6 +96,7 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=("changes", "packets"))
     parser.add_argument("--entries", type=int, default=1_000_000, help="for the changes")
     parser.add_argument("--rounds", type=int, default=3, help="the median is shown")
+    parser.add_argument("--no-peers", dest="peers", action="store_false", help="for the changes")
     options = parser.parse_args()
     common.describe_machine()
     if "changes" in (options.parts or ["changes"]):
