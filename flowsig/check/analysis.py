@@ -158,6 +158,8 @@ class Analysis:
 
         Returns its traces, or nothing if none behaved so.
         """
+        if (certain := among & self.machine.memberships.certain).satisfiable():
+            among = certain
         for attempt, frames in enumerate(witnesses(templates, among, _ATTEMPTS)):
             tracer, traces = _Remembering(attempt, self._firsts), list[Trace]()
             # What takes turns, or counts, shows its other side only to later packets.

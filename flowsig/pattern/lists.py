@@ -67,6 +67,14 @@ def of_entries(words: list[str]) -> Members:
     return Members(*map(_merged, found, WIDTHS))
 
 
+def of_ranges(ranges: Iterable[tuple[int, int, int]]) -> Members:
+    """Joins ranges, each given by its part, its first number and the one after its last."""
+    found: tuple[list[int], ...] = ([], [], [])
+    for part, low, high in ranges:
+        found[part].append(low << 8 * WIDTHS[part] + 1 | high)
+    return Members(*map(_merged, found, WIDTHS))
+
+
 def _mixed(words: list[str]) -> SetError:
     kinds = (_entry(each.strip().lower())[0] == PORTS for each in words)
     first = next(kinds)

@@ -13,8 +13,8 @@ from flowsig.symbolic.terms import Number
 Sets = tuple[NamedSet, ...] | None
 """A service's sets. With None, a set may hold anything."""
 
-MAX_EXACT_BOUNDS = 200_000
-"""Of a part with more, a proof knows only that one address always gets the same answer."""
+FEW_BOUNDS, MAX_EXACT_BOUNDS = 1000, 200_000
+"""A part with more than the first is large. One with more than the second never gets a diagram."""
 
 
 class Memberships:
@@ -23,6 +23,12 @@ class Memberships:
     def __init__(self, algebra: Algebra) -> None:
         self._algebra = algebra
         self._known: dict[Hashable, Truth] = {}
+        self._divided: dict[tuple[int, bytes], tuple[Bounds, bytes]] = {}
+        self.most_exact, self.focus = MAX_EXACT_BOUNDS, Members()
+        """Of a part with more bounds, only those in the focus are looked at. Of the rest, a proof
+        knows only that one number always gets the same answer."""
+        self.certain = algebra.bdd.true
+        """Rules out that a number is a member in that unknown way, so that examples are real."""
 
     def of(self, sets: Sets, name: str, family: Number, numbers: Sequence[Number]) -> Truth:
         """`numbers` are a port, or the low and the high half of an address."""
@@ -31,15 +37,15 @@ class Memberships:
             return algebra.equal(algebra.atom(("set", name), (family, *numbers), 0, 1), 1)
         members = named(sets, name, len(numbers) == 1)
         if len(numbers) == 1:
-            return self._within(members.parts[PORTS], numbers)
+            return self._within(members, PORTS, numbers)
         found = algebra.bdd.false
         for part, version, own in ((IPV4, 4, numbers[:1]), (IPV6, 6, numbers)):
             if (is_family := algebra.equal(family, version)).satisfiable():
-                found |= is_family & self._within(members.parts[part], own)
+                found |= is_family & self._within(members, part, own)
         return found
 
-    def _within(self, bounds: Bounds, numbers: Sequence[Number]) -> Truth:
-        algebra, key = self._algebra, (bounds.packed, bounds.width, *numbers)
+    def _within(self, members: Members, part: int, numbers: Sequence[Number]) -> Truth:
+        algebra, bounds, key = self._algebra, members.parts[part], (members[part], part, *numbers)
         if key not in self._known:
             is_constant = all(isinstance(each, int) for each in numbers)
             if not len(bounds):
@@ -47,14 +53,28 @@ class Memberships:
             elif is_constant:
                 whole = sum(n << 64 * at for at, n in enumerate(numbers) if isinstance(n, int))
                 self._known[key] = algebra.bdd.of(bounds.has(whole))
-            elif len(bounds) > MAX_EXACT_BOUNDS:
-                unknown = algebra.atom(key[:2], tuple(numbers), 0, 1)
-                self._known[key] = algebra.equal(unknown, 1)
+            elif len(bounds) > self.most_exact:
+                self._known[key] = self._in_focus(members, part, numbers)
             else:
-                width = min(8 * bounds.width, 64)
-                bits = [bit for each in numbers for bit in algebra.bits(each, 0, width)]
-                self._known[key] = _diagram(algebra.bdd, bits, bounds.numbers())
+                self._known[key] = self._exactly(bounds, numbers)
         return self._known[key]
+
+    def _exactly(self, bounds: Bounds, numbers: Sequence[Number]) -> Truth:
+        width = min(8 * bounds.width, 64)
+        bits = [bit for each in numbers for bit in self._algebra.bits(each, 0, width)]
+        return _diagram(self._algebra.bdd, bits, bounds.numbers())
+
+    def _in_focus(self, members: Members, part: int, numbers: Sequence[Number]) -> Truth:
+        """Sets that differ only within the focus share one unknown."""
+        if (part, members[part]) not in self._divided:
+            # The changes that would take the focus out are the members within it.
+            inside = members.edited(Members(), self.focus, False).parts[part]
+            self._divided[part, members[part]] = inside, members.parts[part].toggled(inside).packed
+        inside, outside = self._divided[part, members[part]]
+        known, focus = (self._exactly(each, numbers) for each in (inside, self.focus.parts[part]))
+        unknown = self._algebra.equal(self._algebra.atom((part, outside), (*numbers,), 0, 1), 1)
+        self.certain &= ~unknown
+        return known | (~focus & unknown)
 
 
 def named(sets: tuple[NamedSet, ...], name: str, as_ports: bool) -> Members:

@@ -1,17 +1,20 @@
 """The checker, `why`, `plan` and `export` know what sets hold."""
 
 import pytest
+from msgspec.structs import replace
 
 from flowsig.check import changes, run, why
 from flowsig.check.findings import Check, Verdict
-from flowsig.check.model.from_fpr import Service
+from flowsig.check.model.from_fpr import Service, network_of
 from flowsig.check.model.network import BuildError
 from flowsig.check.worker.main import rule
 from flowsig.check.worker.pool import Case, Nesting
 from flowsig.fpr.describe.diff import of_sets
+from flowsig.fpr.sets import named
 from flowsig.lang.errors import CommandError
 from flowsig.lang.export import export_file
 from flowsig.lang.service_file import reading
+from flowsig.pattern.lists import of_entries
 from flowsig.symbolic import sets as symbolic_sets
 
 FILE = """
@@ -48,10 +51,32 @@ def test_expectations_are_judged_by_the_entries():
     assert verdicts(route(broken)) == [Verdict.VIOLATED] * 3
 
 
-def test_of_a_huge_set_only_that_is_proved_which_holds_for_any(monkeypatch):
-    monkeypatch.setattr(symbolic_sets, "MAX_EXACT_BOUNDS", 1)
-    fpr = route('deny = ["dst @Bad", "dst 198.19.3.7"]')
-    assert verdicts(fpr) == [Verdict.HOLDS, Verdict.UNKNOWN]
+MANY = [f"11.{n >> 8}.{n & 255}.1" for n in range(600)]
+
+
+def with_large(expect, **entries):
+    fpr = route(expect, "a = {}\nb = {}", "deny dst @a, allow all")
+    return replace(fpr, sets=tuple(named(name, of_entries(e)) for name, e in entries.items()))
+
+
+def test_large_sets_are_looked_into_where_it_matters(monkeypatch):
+    expect = """
+    deny = ["dst @a", "dst 11.1.7.1", "dst 11.1.7.2", "src @a", "dst @b"]
+    allow = "udp and dst 11.1.7.128/25"
+    """
+    fpr = with_large(expect, a=MANY, b=MANY[1:])
+    holds, violated = Verdict.HOLDS, Verdict.VIOLATED
+    assert verdicts(fpr) == [holds, holds, violated, violated, holds, holds]
+    # Only all entries tell that one set lies within another. A guess must not pass for a violation.
+    monkeypatch.setattr(symbolic_sets, "MAX_EXACT_BOUNDS", 1001)
+    fpr = with_large(expect, a=MANY, b=MANY[::2] + MANY[1:500:2])
+    assert verdicts(fpr) == [holds, holds, violated, violated, Verdict.UNKNOWN, holds]
+
+
+def test_a_plan_names_what_one_more_entry_changes():
+    old, new = (with_large("", a=each, b=[]) for each in (MANY, [*MANY, "12.0.0.9"]))
+    (found,) = run.examine([Service(new)], {Check.UPDATE}, before=network_of([Service(old)]))
+    assert "these no longer get through" in found.summary and "dst 12.0.0.9" in found.summary
 
 
 def test_a_rule_on_an_empty_set_is_not_dead():

@@ -11,8 +11,10 @@ from flowsig.check.findings import Budget, Check, Expectation, Finding, Verdict
 from flowsig.check.model.network import Network, Origin
 from flowsig.check.properties import expectations as expecting
 from flowsig.check.properties import handshake, isolation, reach, rules, update
+from flowsig.check.properties.focus import focus
 from flowsig.nslp.model import Expected
 from flowsig.symbolic.bdd import Undecided
+from flowsig.symbolic.sets import FEW_BOUNDS
 
 ALL = tuple(Check)
 
@@ -35,7 +37,29 @@ def check(
 
     Raises ValueError for a faulty expectation.
     """
-    analysis, found = Analysis(network, budget), list[Finding]()
+    analysis = Analysis(network, budget)
+    if (near := focus(network, before, expectations)) is None:
+        return _findings(analysis, expectations, checks, budget, before)
+    analysis.machine.memberships.most_exact, analysis.machine.memberships.focus = FEW_BOUNDS, near
+    found = _findings(analysis, expectations, checks, budget, before)
+    # Each expectation has one finding, and these come first.
+    for at, each in enumerate(expectations if Check.EXPECT in checks else ()):
+        if found[at].verdict is Verdict.UNKNOWN:
+            if analysis.machine.memberships.most_exact == FEW_BOUNDS:
+                analysis = Analysis(network, budget)
+                analysis.machine.memberships.focus = near
+            (found[at],) = _findings(analysis, [each], {Check.EXPECT}, budget, None)
+    return found
+
+
+def _findings(
+    analysis: Analysis,
+    expectations: Sequence[Expectation],
+    checks: Collection[Check],
+    budget: Budget,
+    before: Network | None,
+) -> list[Finding]:
+    network, found = analysis.network, list[Finding]()
 
     def ask(
         kind: Check,

@@ -125,6 +125,11 @@ def judge(analysis: Analysis, expectation: Expectation) -> Iterator[Finding]:
         verdict, text, traces = _tried(analysis, expectation, edges[0], suspicions, opening)
     except Undecided as error:
         verdict, text, traces = Verdict.UNKNOWN, str(error), ()
+    if verdict is Verdict.VIOLATED and "@" in expectation.pattern:
+        # What a large set holds may have been guessed.
+        sent = (each.frame for each in traces if each.edge in edges)
+        if not any(matches(parse(expectation.pattern), each, named) for each in sent):
+            verdict, text, traces = Verdict.UNKNOWN, "it depends on all that a large set holds", ()
     if verdict is Verdict.HOLDS:
         text = holding.format(f"that comes in at {_listed(own)}")
     if untaken and verdict is Verdict.HOLDS:
