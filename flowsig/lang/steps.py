@@ -74,6 +74,12 @@ class ExportService(Struct, frozen=True):
     selected: tuple[str, str]
 
 
+class Imported(Struct, frozen=True):
+    """Prints the tables that were made of a rule set."""
+
+    text: str
+
+
 class ShowInterfaces(Struct, frozen=True):
     """Prints defined interfaces."""
 
@@ -171,5 +177,5 @@ class Quit(Struct, frozen=True):
 
 Show = ShowInterfaces | ShowPms | ShowPlatforms | ShowFprs
 Watch = Why | Top | Events | DrawService | DrawFpr
-FileStep = Wanted | ExportFile | ExportService
+FileStep = Wanted | ExportFile | ExportService | Imported
 Step = Send | Ask | FileStep | Watch | CheckFpr | TraceFpr | Show | Help | Quit

@@ -111,4 +111,5 @@ def complain(*lines: str) -> None:
 
 def report(error: Exception) -> None:
     """Prints an error. Only a StartError keeps its line breaks, as others may quote users' text."""
-    complain(*(str(error).split("\n") if isinstance(error, StartError) else [str(error)]))
+    lines = str(error).split("\n") if isinstance(error, StartError) else [str(error)]
+    complain(*lines, *getattr(error, "__notes__", ()))

@@ -1,4 +1,4 @@
-"""`plan`, `apply` and `export`."""
+"""`plan`, `apply`, `export` and `import`."""
 
 from msgspec.structs import replace
 
@@ -6,7 +6,7 @@ from flowsig.client import Client, applying, finding, sets
 from flowsig.client.errors import RequestError, checked
 from flowsig.lang import export
 from flowsig.lang.interpreter import Planned
-from flowsig.lang.steps import Ask, ExportFile, ExportService, Send, Wanted
+from flowsig.lang.steps import Ask, ExportFile, ExportService, Imported, Send, Wanted
 from flowsig.middleboxes.bras import passwords
 from flowsig.nslp import broker_api, uni
 from flowsig.runtime.terminal import Terminal, complain
@@ -26,7 +26,9 @@ def carry_out(out: Terminal, planned: Planned, requester: Requester) -> bool:
             if step.is_plan:
                 return _plan(out, planned, step, requester.client, as_json)
             return _apply(out, planned, step.step, requester)
-        if isinstance(step, ExportFile):
+        if isinstance(step, Imported):
+            text = step.text
+        elif isinstance(step, ExportFile):
             text = export.export_file(step.path, step.service, catalogue.CATALOGUE)
         else:
             assert isinstance(step, ExportService)

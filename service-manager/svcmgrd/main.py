@@ -35,11 +35,17 @@ def parser() -> argparse.ArgumentParser:
     )
     add("--check", action="store_true", help="only check the commands; send nothing")
     add("--json", action="store_true", help="print one JSON object for each reply or show command")
+    add("--in", dest="inside", metavar="NIC", help="for import: the NIC towards the clients")
+    add("--out", dest="outside", metavar="NIC", help="for import: the NIC towards the world")
     return result
 
 
 def _arguments(argv: list[str] | None) -> argparse.Namespace:
     arguments = parser().parse_intermixed_args(argv)
+    for flag, value in (("--in", arguments.inside), ("--out", arguments.outside)):
+        if value is not None and not arguments.command:
+            parser().error(f"{flag} needs the command import")
+        arguments.command += [flag, value] * (value is not None)
     if arguments.command and arguments.file is not None:
         parser().error("give a command or -k FILE, not both")
     if not arguments.command and arguments.file is None:

@@ -9,7 +9,7 @@ from flowsig.lang.arguments import ARGUMENTS, Argument
 from flowsig.lang.datamodel import DataModel
 from flowsig.lang.errors import CommandError
 from flowsig.lang.reading import STANDARD_INPUT, is_service_file, read_text
-from flowsig.lang.steps import Ask, ExportFile, ExportService, Send, Wanted
+from flowsig.lang.steps import Ask, ExportFile, ExportService, Imported, Send, Wanted
 from flowsig.lang.table import Group
 
 ARGUMENTS["SERVICE-OR-FILE"] = Argument(lambda _, word: word, is_path=True)
@@ -19,10 +19,14 @@ service_files = Group("Service files")
 _GUARD = "With GENERATION, which plan shows, it is refused if the service has changed since."
 
 
-def _read(path: Path) -> tuple[str, str]:
-    """Returns a service file's name and text. `-` is standard input."""
+def _named_text(path: Path) -> tuple[str, str]:
+    """Returns a file's name and text. `-` is standard input."""
     is_piped = path.name == "-"
-    name, text = STANDARD_INPUT if is_piped else str(path), read_text(None if is_piped else path)
+    return STANDARD_INPUT if is_piped else str(path), read_text(None if is_piped else path)
+
+
+def _read(path: Path) -> tuple[str, str]:
+    name, text = _named_text(path)
     if not is_service_file(name, text):
         raise CommandError(f"{name} is no service file; 'export FILE' makes one of a command file")
     return name, text
@@ -81,3 +85,19 @@ def export(model: DataModel, word: str, which: str = "") -> ExportFile | ExportS
         return ExportFile(path, which)
     tenant, flow = model.selected
     return ExportService(word, model.last_target, (which or tenant, flow))
+
+
+@service_files(
+    "import FILE --in NIC --out NIC",
+    "Print a router's rule set as the tables of a service file",
+    "It reads what iptables-save or nft list ruleset prints, or a Cisco access list, and takes "
+    "what that does to traffic between the two NICs. It names each line that it cannot carry "
+    "over, and then fails.",
+)
+def import_rules(_: DataModel, path: Path, *words: str) -> Imported:
+    from flowsig.lang.importing.writing import imported  # no other command needs its parsers
+
+    inside, outside = words[1::2]
+    if inside == outside:
+        raise CommandError("--in and --out must be different NICs")
+    return Imported(imported(*_named_text(path), inside, outside))
