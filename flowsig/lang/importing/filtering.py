@@ -62,14 +62,19 @@ def _of_family(
     allowed = c.every(c.negated(hidden), _allowed(first))
     if c.is_possible(c.every(hidden, _allowed(first))):
         yield Line("deny", c.pruned(hidden))
+    known = {each.condition for each in _denials(first)}
+    # Those that come before any allow keep their own verdicts and logs.
+    at = next((at for at, e in enumerate(first) if e.verdict.startswith("allow")), len(first))
+    yield from first[:at]
     for each in (*lists("later"), *lists("reply")):
         for line in _denials(_logged(each)):
-            if c.is_possible(c.every(line.condition, allowed)):
+            if line.condition not in known and c.is_possible(c.every(line.condition, allowed)):
+                known.add(line.condition)
                 ruleset.remark(
                     f"Line {line.number} stops later packets, so their connections are denied."
                 )
                 yield line._replace(verdict="deny")
-    yield from first
+    yield from first[at:]
 
 
 def _logged(rules: list[Rule]) -> list[Line]:
@@ -85,6 +90,8 @@ def _logged(rules: list[Rule]) -> list[Line]:
             if logged is not False and c.is_possible(both := c.every(rule.condition, logged)):
                 found.append(Line(f"{rule.action} log", c.pruned(both), rule.line))
             found.append(Line(rule.action, rule.condition, rule.line))
+        if rule.action is not Action.LOG and logged is not False:
+            logged = c.is_possible(c.every(logged, c.negated(rule.condition))) and logged
     return found
 
 

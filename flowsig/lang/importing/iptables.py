@@ -53,7 +53,10 @@ def read(text: str, ruleset: Ruleset) -> None:
                 table = line.strip()[1:].lower()
                 if table not in _PRIORITIES:
                     raise Unsupported(f"there is no table {quoted(table)}")
-                if _IS_IP6.search("\n".join(lines[number:]).partition("COMMIT")[0]):
+                rules, is_whole, _ = "\n".join(lines[number:]).partition("COMMIT")
+                if not is_whole:
+                    raise Unsupported("the table has no COMMIT, so the file may be cut short")
+                if _IS_IP6.search(re.sub(r"(?m)^\s*#.*", "", rules)):
                     family = 6
             elif words := _words(line):
                 _statement(words, ruleset, table, family, number)

@@ -141,14 +141,17 @@ class _Builder:
             return
         if not (protocols and ports):
             raise Unsupported("a forward needs TCP or UDP and its ports, or an address of its own")
-        self._check_address(outside, rule.line)
         for protocol in protocols:
             for each in ports:
                 inner = target[2] or each
-                if inner != each and "-" in inner + each:
-                    raise Unsupported("a range of ports can be forwarded only to the same ports")
+                if inner != each and "-" in inner:
+                    raise Unsupported(
+                        "a range of ports can be forwarded only to the same, or to one"
+                    )
                 to = target[1] if inner == each else rule.target
-                self._lines[f"FORWARD {protocol} {each} {to}"] = rule.line
+                self._lines[f"FORWARD {protocol} {outside and f'{outside}:'}{each} {to}"] = (
+                    rule.line
+                )
                 host = c.every(Test(target[1], "dst", 4), Test(protocol))
                 self._admit(host, Test(f"port {inner}", "dst"), c.every(*others))
 
@@ -172,13 +175,6 @@ class _Builder:
         ]
         self._lines[f"STATIC {outside} {inside}"] = line
         self._admit(Test(inside, "dst", 4), True, True)
-
-    def _check_address(self, address: str, line: int) -> None:
-        own = next((each.target for each in self._sources if each.target), "")
-        if address and own and address not in (each.target for each in self._sources):
-            raise Unsupported(f"ports can be forwarded only from the NAT's own address, {own}")
-        if address and not own:
-            self._ruleset.remark(f"{address} is taken to be the address of the `out` interface.")
 
     def nat(self) -> Nat:
         if not self._sources and not self._lines:

@@ -60,8 +60,6 @@ def _statements(text: str) -> Iterator[_Statement]:
         elif not token.startswith("#") and not token.endswith("\n"):
             depth += (token == "{") - (token == "}")
             words.append(token)
-    if words:
-        yield _Statement(start, ["{", "is never closed"])
 
 
 class _Reader:
@@ -177,6 +175,8 @@ def read(text: str, ruleset: Ruleset) -> None:
             reader.read(statement)
         except Unsupported as error:
             ruleset.refuse(statement.line, error)
+    if (tokens := _TOKEN.findall(text)).count("{") > tokens.count("}"):
+        ruleset.refuse(text.rstrip().count("\n") + 1, "a '{' is never closed")
     # A set may be declared after the rules that use it.
     for chain, statement in reader.bodies:
         chain.rules += _RuleReader(chain, statement, reader.members, ruleset).rules()

@@ -50,11 +50,26 @@ def forward(*rules, policy="DROP"):
 
 
 def test_an_access_list_is_read_in_the_order_of_its_numbers():
-    assert rules_of(CISCO, ("Gi0/0", "Gi0/1")) == []
+    assert rules_of(CISCO, ("Gi0/0", "Gi0/1"))[:7] == [
+        "deny ip6",
+        "deny log src 10.1.0.66",
+        "deny not tcp and not (udp and dst port 53) and not (icmp and icmp type 8)",
+        "allow tcp and src 10.1.0.0/16 and (dst port 80 or dst port 443)",
+        "allow udp and dst 192.0.2.0/24 and dst port 53-54",
+        "allow icmp and icmp type 8",
+        "deny all",
+    ]
 
 
 def test_a_lone_access_list_judges_what_comes_from_inside():
-    assert rules_of("access-list 1 deny 10.0.1.0 0.255.0.255\naccess-list 1 permit any") == []
+    assert rules_of("access-list 1 deny 10.0.1.0 0.255.0.255\naccess-list 1 permit any") == [
+        "deny ip6",
+        "deny src 10.0.1.0 mask 255.0.255.0",
+        "allow all",
+        "inbound deny ip6",
+        "inbound deny dst 10.0.1.0 mask 255.0.255.0",
+        "inbound allow all",
+    ]
 
 
 def test_a_log_becomes_a_part_of_the_rule_that_decides():
@@ -62,7 +77,7 @@ def test_a_log_becomes_a_part_of_the_rule_that_decides():
         "-A FORWARD -p tcp --dport 22 -m limit --limit 5/min -j LOG --log-prefix '-ssh '",
         "-A FORWARD -i eth0 -p tcp -j ACCEPT",
     )
-    assert rules_of(text) == []
+    assert rules_of(text)[1:4] == ["allow log tcp and dst port 22", "allow tcp", "deny all"]
 
 
 def test_both_families_and_their_sets_come_in_one_file():
@@ -73,7 +88,14 @@ def test_both_families_and_their_sets_come_in_one_file():
     text = sets + block.format("iptables", "-A FORWARD -i eth0 -m set --match-set bad dst -j DROP")
     text += block.format("ip6tables", "")
     assert tables_of(text)["set"] == {"bad": ["198.51.100.0/24", "192.0.2.1"]}
-    assert rules_of(text) == []
+    assert rules_of(text) == [
+        "deny dst @bad",
+        "deny udp",
+        "allow all",
+        "inbound deny udp",
+        "inbound deny src @bad",
+        "inbound allow all",
+    ]
 
 
 def test_an_address_of_its_own_becomes_a_static_mapping():
@@ -96,11 +118,12 @@ COMMIT"""
         (forward("-A FORWARD -s 10.0.0.256 -j DROP"), 3, "no address"),
         (forward("-A FORWARD -m comment --comment 'x -j DROP"), 3, "never closed"),
         (forward("-N a", "-A a -j a", "-A FORWARD -j a"), 4, "in a circle"),
+        ("*filter\n-A FORWARD -j DROP", 1, "no COMMIT"),
         (forward("-a forward -j drop"), 3, "no line of iptables-save"),
         ("-A FORWARD -p tcp --tcp-flags PSH PSH -j DROP", 1, "packets of one connection"),
-        ("*nat\n-A PREROUTING -p tcp --dport 80 -j DNAT --to 10.0.0.1", 2, "from inside"),
-        ("*nat\n-A PREROUTING -i eth1 -j DNAT --to 10.0.0.1", 2, "needs TCP or UDP"),
-        ("*nat\n-A PREROUTING -i eth0 -p udp -j REDIRECT", 2, "target 'REDIRECT'"),
+        ("*nat\n-A PREROUTING -p tcp --dport 80 -j DNAT --to 10.0.0.1\nCOMMIT", 2, "from inside"),
+        ("*nat\n-A PREROUTING -i eth1 -j DNAT --to 10.0.0.1\nCOMMIT", 2, "needs TCP or UDP"),
+        ("*nat\n-A PREROUTING -i eth0 -p udp -j REDIRECT\nCOMMIT", 2, "target 'REDIRECT'"),
         (
             "table ip a {\nchain b {\ntype filter hook forward priority 0\nmeta mark 1 drop\n}}",
             4,

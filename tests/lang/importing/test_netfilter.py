@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from msgspec.structs import replace
 from scapy.layers.inet import ICMP, IP, TCP, UDP
 from scapy.layers.inet6 import ICMPv6EchoReply, ICMPv6EchoRequest, IPv6
 
@@ -167,7 +168,7 @@ def test_the_service_agrees_with_netfilter(path, tmp_path):
             (name, pm["type"], pm.get("config") or "\n".join(pm.get("rules", ())))
             for name, pm in tables["pm"].items()
         ]
-        rig.set_up(pms)
+        rig.activate(rig.prepare(replace(rig.design(pms), by_admin=True)))
         passed, ours = outcomes(rig, connections)
     said = imported(path.name, text, "eth0", "eth1")
 
