@@ -51,12 +51,11 @@ def _of_family(
         found = (walker.walk(each, packets) for each in walker.chains(family, *HOOKS))
         return [each for each in found if any(rule.action is not Action.ACCEPT for rule in each)]
 
-    # From outside, a host behind the NAT is reached only by a forward.
-    behind = c.some(c.swapped(nat.translated), nat.ends)
-    hidden = is_inbound and c.every(behind, c.negated(nat.forwarded))
-    if hidden is True:
+    if is_inbound and nat.translated is True and nat.forwarded is False:
         yield Line("deny", True)
         return
+    # A forward takes any source, so those that it is not for are denied here.
+    hidden = is_inbound and c.every(nat.ends, c.negated(nat.forwarded))
     *earlier, last = lists("first") or [[Rule(0, True, Action.ACCEPT)]]
     first = [line for each in earlier for line in _denials(_logged(each))] + _logged(last)
     allowed = c.every(c.negated(hidden), _allowed(first))

@@ -241,7 +241,13 @@ class _RuleReader:
             self._tests += [Fact("limit")] * (word == "limit")
         elif word in ("masquerade", "snat", "dnat"):
             self._accept("ip", "ip6")
+            if self._accept("addr"):
+                self._accept(".")
+                self._accept("port")
             self._accept("to")
+            if word == "dnat" and self._words[-3:-1] == ["map", "dport"]:
+                self._forward_by_map()
+                return
             is_bare = word == "masquerade" and not "".join(self._words[-1:]).startswith(":")
             target = "" if is_bare else self._take()
             self._add(Action.DNAT if word == "dnat" else Action.SNAT, target)
@@ -251,6 +257,15 @@ class _RuleReader:
             self._take()
         elif word not in ("meta", "continue"):
             self._match(word)
+
+    def _forward_by_map(self) -> None:
+        """Reads `tcp dport map { 80 : 192.0.2.1 . 8080, ... }`."""
+        layer, _, _ = (self._take() for _ in range(3))
+        self._tests += [c.protocol(layer)] if layer != "th" else []
+        for member in self._values():
+            key, _, target = member.partition(" : ")
+            port = c.port("dst", Test(layer), c.ports(key))
+            self._add(Action.DNAT, target.replace(" . ", ":"), port)
 
     def _match(self, word: str) -> None:
         is_one_word = word in ("iif", "oif", "iifname", "oifname", "l4proto", "nfproto")

@@ -36,7 +36,11 @@ def imported(name: str, text: str, inside: str, outside: str) -> str:
         "Replies and ICMP errors of allowed connections pass, and invalid packets do not."
     )
     if nat.arguments:
-        ruleset.remark("Only TCP, UDP and pings pass the NAT, and from outside only its forwards.")
+        ruleset.remark("The NAT translates only TCP, UDP and pings, and drops other protocols.")
+    if nat.translated is True:
+        ruleset.remark("From outside, only the NAT's forwards are reached.")
+    elif nat.forwarded is not False:
+        ruleset.remark("Where a forward leads, its rules also judge who comes there directly.")
     if any("log" in each.verdict for each in (*outbound, *inbound)):
         ruleset.remark(
             "Logs have Flowsig's own form and rate, and show a connection's first packet."

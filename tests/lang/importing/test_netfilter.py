@@ -172,15 +172,19 @@ def test_the_service_agrees_with_netfilter(path, tmp_path):
         passed, ours = outcomes(rig, connections)
     said = imported(path.name, text, "eth0", "eth1")
 
-    def is_said_to_differ(each):
-        is_direct = each.is_inbound and ":" not in each.source and each.destination != OUTSIDE
-        return ("IPv6, so" in said and ":" in each.source) or (is_direct and "nat" in tables["pm"])
+    forwards = tables["pm"].get("nat", {}).get("config", "")
 
-    assert [connections[n] for n in passed - began] == [], said
-    differing = [n for n in range(COUNT) if ours.get(n) != theirs.get(n)]
+    def is_said_to_differ(each, may_pass):
+        is_direct = each.is_inbound and ":" not in each.source and each.destination != OUTSIDE
+        if is_direct and "directly" in said and f" {each.destination}" in forwards:
+            return re.search(rf"FORWARD {each.protocol} .*\b({each.port}\b|-)", forwards)
+        is_hidden = is_direct and "only the NAT's forwards" in said
+        return not may_pass and (is_hidden or ("IPv6, so" in said and ":" in each.source))
+
+    differing = {n for n in range(COUNT) if ours.get(n) != theirs.get(n)} | passed - began
     assert [
         (connections[n], ours.get(n), theirs.get(n))
         for n in differing
-        if n in ours or not is_said_to_differ(connections[n])
+        if not is_said_to_differ(connections[n], n in passed - began)
     ] == [], said
     assert 0 < len(ours) < COUNT
