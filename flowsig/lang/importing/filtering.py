@@ -126,6 +126,7 @@ def _merged(ip4: list[Line], ip6: list[Line]) -> list[Line]:
             is_open = any(each.verdict != "deny" for each in lines)
             return [Line("deny", Test(f"ip{family}"), other[0].number)] * is_open + lines
     found: list[Line] = []
-    for kind, a, b, x, y in SequenceMatcher(None, ip4, ip6, autojunk=False).get_opcodes():
+    rules4, rules6 = ([each[:2] for each in lines] for lines in (ip4, ip6))
+    for kind, a, b, x, y in SequenceMatcher(None, rules4, rules6, autojunk=False).get_opcodes():
         found += ip4[a:b] if kind == "equal" else [*guarded(ip4[a:b], 4), *guarded(ip6[x:y], 6)]
     return found

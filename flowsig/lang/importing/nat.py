@@ -141,6 +141,8 @@ class _Builder:
             return
         if not (protocols and ports):
             raise Unsupported("a forward needs TCP or UDP and its ports, or an address of its own")
+        if not any(map(_names_the_host, _parts(rule.condition))):
+            self._ruleset.remark("A forward that names no address takes only the NAT's own.")
         for protocol in protocols:
             for each in ports:
                 inner = target[2] or each

@@ -16,9 +16,11 @@ from msgspec.structs import replace
 from scapy.layers.inet import ICMP, IP, TCP, UDP
 from scapy.layers.inet6 import ICMPv6EchoReply, ICMPv6EchoRequest, IPv6
 
+from flowsig.fpr import sets
 from flowsig.lang import CommandError
 from flowsig.lang.importing import iptables
 from flowsig.lang.importing.writing import imported
+from flowsig.pattern import lists
 from tests.flowstream.rig import Rig, address, mac
 
 OWN = sorted(Path(__file__).with_name("rulesets").iterdir())
@@ -168,14 +170,24 @@ def test_the_service_agrees_with_netfilter(path, tmp_path):
             (name, pm["type"], pm.get("config") or "\n".join(pm.get("rules", ())))
             for name, pm in tables["pm"].items()
         ]
-        rig.activate(rig.prepare(replace(rig.design(pms), by_admin=True)))
+        given = (sets.named(e, lists.of_entries(own)) for e, own in tables.get("set", {}).items())
+        generation = rig.design(pms)
+        fpr = replace(generation.fpr, sets=tuple(given))
+        rig.activate(rig.prepare(replace(generation, fpr=fpr, by_admin=True)))
         passed, ours = outcomes(rig, connections)
     said = imported(path.name, text, "eth0", "eth1")
 
     forwards = tables["pm"].get("nat", {}).get("config", "")
 
-    def is_said_to_differ(each, may_pass):
+    def is_said_to_differ(n, may_pass):
+        each = connections[n]
         is_direct = each.is_inbound and ":" not in each.source and each.destination != OUTSIDE
+        if (
+            is_direct
+            and n in theirs
+            and theirs[n][1:] != (each.destination, each.protocol == "ping" or each.port)
+        ):
+            return "names no address" in said
         if is_direct and "directly" in said and f" {each.destination}" in forwards:
             return re.search(rf"FORWARD {each.protocol} .*\b({each.port}\b|-)", forwards)
         is_hidden = is_direct and "only the NAT's forwards" in said
@@ -185,6 +197,6 @@ def test_the_service_agrees_with_netfilter(path, tmp_path):
     assert [
         (connections[n], ours.get(n), theirs.get(n))
         for n in differing
-        if not is_said_to_differ(connections[n], n in passed - began)
+        if not is_said_to_differ(n, n in passed - began)
     ] == [], said
     assert 0 < len(ours) < COUNT
