@@ -40,7 +40,7 @@ class Connection(NamedTuple):
 
 
 def generated(text, chance):
-    """Returns connections among the addresses and ports that the text names, and the inside hosts."""
+    """Returns connections among the addresses and ports in the text, and the inside hosts."""
     inside, outside = {"192.168.77.5", "2001:db8:1::5"}, {"192.0.2.200", "2001:db8:9::6"}
     for word in _PREFIX.findall(text):
         net = ip_network(word, strict=False)
