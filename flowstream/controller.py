@@ -15,6 +15,7 @@ from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Outlet, ServiceKey
 from flowsig.nslp.platform_api import Reply
 from flowsig.pipeline.errors import Refusal
+from flowsig.pipeline.plan import ShareInterface
 from flowsig.pm.classify.sets import most_bytes
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.privileges import DEFAULT_USER
@@ -292,9 +293,11 @@ class Controller:
         for interface, endpoint in zip(share.plan.interfaces, share.endpoints, strict=True):
             status = self.network.status(endpoint)
             cause = status.missing and "; ".join(filter(None, (status.missing, status.outage)))
-            nic = interface.nic
-            if nic in OWN_DEVICES or wireguard_device.is_ours(self.network.links.get(nic)):
+            nic, link = interface.nic, self.network.links.get(interface.nic)
+            if nic in OWN_DEVICES or wireguard_device.is_ours(link):
                 cause = f"{nic} is Flowsig's own device"
+            elif link and link.is_bare and (use := _need_of_ethernet(share, interface)):
+                cause = f"{nic} is not an Ethernet device, which {use} needs"
             elif interface.comeback is not None:
                 if nic not in self._settings.appliance_nics:
                     cause = f"{nic} is not among appliance-nics in [flowstream]"
@@ -388,6 +391,16 @@ def remove_all(folder: PinFolder, network: Network, run_dir: Path) -> None:
         multicast.listen_for(network.netlink, link, ())
     protect(network, ())
     guard.remove_tables()
+
+
+def _need_of_ethernet(share: InstalledShare, interface: ShareInterface) -> str:
+    """Names the use of an interface that rests on whole frames or on ARP, or returns ""."""
+    if interface.comeback is not None:
+        return "an appliance"
+    if share.is_wire and not interface.is_tunnel:
+        return "a WIRE"
+    is_replicated = share.end and any(each.nic == interface.nic for each in share.end.outer)
+    return "the outer side of a replicated head or tail" if is_replicated else ""
 
 
 def _fullest(table: Table) -> int:

@@ -28,7 +28,7 @@ SHARING_KINDS = ("macvlan", "ipvlan")
 TAP_KINDS = ("macvtap", "ipvtap")
 """These take frames in the same way for a guest, or for the host while the guest is not there."""
 
-_ETHERNET = 1
+_ETHERNET, _NO_HARDWARE = 1, 0xFFFE
 _IFLA_LINK, _IFLA_LINK_NETNSID = 5, 37
 _VLAN_ID, _XDP_PROGRAM = 1, 4
 _PORT_ATTRIBUTES = {"vxlan": VXLAN_PORT, "geneve": 5}
@@ -66,6 +66,8 @@ class Link:
     lower: int = 0
     """The index of the device that it is stacked on, if that is in this namespace."""
     addresses: list[IpAddress] = field(default_factory=list)
+    is_bare: bool = False
+    """Its packets start with their IP header, as those of WireGuard and of a TUN do."""
     is_without_lro: bool = False
     """LRO was found or switched off. A change of offloads is an event, which makes a new Link."""
 
@@ -233,8 +235,9 @@ class Network:
         link = self.links.get(nic)
         if link is None:
             return EndpointStatus(f"there is no NIC {quoted(nic)}{suggestion(nic, self.links)}")
-        if not link.is_ethernet and peer is None:
-            return EndpointStatus(f"{nic} is not an Ethernet device, so it can carry only a tunnel")
+        if not (link.is_ethernet or link.is_bare) and peer is None:
+            kinds = "an Ethernet device, a TUN or a WireGuard device"
+            return EndpointStatus(f"{nic} is not {kinds}, so it can carry only a tunnel")
         outage = ""
         if not link.flags & LOWER_UP:
             outage = f"{nic} has no carrier" if link.flags & UP else f"{nic} is down"
@@ -321,6 +324,7 @@ def _link(message: bytes) -> Link:
     info = nl.attributes(found.get(IFLA_LINKINFO, b""))
     name, mtu = nl.text(found[IFLA_IFNAME]), nl.number(found[IFLA_MTU])
     link = Link(name, index, flags, mtu, hardware == _ETHERNET, nl.text(info.get(INFO_KIND, b"")))
+    link.is_bare = hardware == _NO_HARDWARE
     link.mac = found.get(IFLA_ADDRESS, b"")
     link.xdp_program = nl.number(nl.attributes(found.get(IFLA_XDP, b"")).get(_XDP_PROGRAM, b""))
     link.forwards = _forwarded_versions(nl.attributes(found.get(_AF_SPEC, b"")))

@@ -99,7 +99,7 @@ class Nics:
         self._claims_lock = threading.Lock()
         for link in network.links.values():
             is_own = link.name in OWN_DEVICES or wireguard.is_ours(link)
-            if not is_own and hooks.replace(link, pins.nic_dispatcher):
+            if not is_own and hooks.replace(link, pins.dispatcher_for(link)):
                 self._warnings[link.index] = ""
                 # At once, since the two dispatchers of one layout hand packets to each other.
                 self.xdp.follow(link)
@@ -304,7 +304,7 @@ class Nics:
             tunnel_port=self._tunnel_port * bool(nic.tunnels),
             lower=number(fallback.listener_key) if fallback else 0,
         )
-        self._attach(link, self._pins.nic_dispatcher)
+        self._attach(link, self._pins.dispatcher_for(link))
 
     def _fallback(self, link: Link) -> Nic | None:
         return next(iter(self._fallbacks(link)), None)

@@ -17,6 +17,7 @@ from flowsig.compiler.ir.types import Table
 from flowsig.runtime.errors import StartError
 from flowstream.host.hooks import DISPATCHER
 from flowstream.host.netlink import u32
+from flowstream.host.network import Link
 from flowstream.host.xdp import DISPATCHER as XDP_DISPATCHER
 from flowstream.maps import upgrade
 from flowstream.maps.conntrack import ConntrackMaps
@@ -122,6 +123,9 @@ class Pins:
         if write not in self._dispatchers:
             self._dispatchers[write] = self.load(DISPATCHER, tc.generate(write().statements))
         return self._dispatchers[write]
+
+    def dispatcher_for(self, link: Link) -> Program:
+        return self.dispatcher(ingress.from_bare_nic) if link.is_bare else self.nic_dispatcher
 
     def need(self, stages: Iterable[Stage]) -> None:
         """Loads those of the shared programs that this process has not loaded yet."""

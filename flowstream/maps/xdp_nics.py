@@ -38,7 +38,8 @@ class XdpNics:
         if link.name not in self.without_xdp:
             self._hooks.put_xdp(link, None)
             return
-        cause = self._hooks.put_xdp(link, self._program)
+        cause = self._hooks.put_xdp(link, self._program if link.is_ethernet else None)
+        cause = cause if link.is_ethernet else f"{link.name} is not an Ethernet device"
         if cause and cause != self.without_xdp[link.name]:
             log.warning("%s; tc does its work", cause)
         self.without_xdp[link.name] = cause

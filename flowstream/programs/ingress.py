@@ -1,11 +1,15 @@
 """The dispatchers: they read a packet's headers and find the share that takes it."""
 
+from flowsig.bpf.asm import Helper
+from flowsig.compiler import headers as h
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label
-from flowsig.compiler.ir.types import BE16, BE32, U8, U32, U64
+from flowsig.compiler.ir.types import BE16, BE32, U8, U16, U32, U64
 from flowsig.compiler.ir.values import (
     ARRIVAL_IFINDEX,
+    CONTEXT,
     HAS_OUTER_TAG,
+    KNOWN_ETHERTYPE,
     LINK_CLASS,
     MARK,
     OUTER_TAG,
@@ -55,6 +59,24 @@ def from_nic() -> Builder:
             b.tail_call(Stage.FROM_LOWER_NIC)
             b.goto(b.dropped)
         _answer_neighbours(b, listener, not_taken)
+    b.finish(NOT_TAKEN)
+    return b.end()
+
+
+def from_bare_nic() -> Builder:
+    """Writes the dispatcher for devices without Ethernet, which gives each packet such a header.
+
+    The host's IP stack steps over it, and the kernel takes it off what leaves by such a device.
+    """
+    b = StageBuilder()
+    with b.block() as not_taken:
+        listener = find_listener(b, not_taken)
+        kind = b.variable(U16, KNOWN_ETHERTYPE)
+        b.goto(not_taken, ~kind.view(BE16).among(h.ETHERTYPE_IP4, h.ETHERTYPE_IP6))
+        with b.failing_as("unreadable") as failed:
+            b.goto(failed, b.call(Helper.SKB_CHANGE_HEAD, CONTEXT, h.ETHERNET_SIZE, 0) != 0)
+            b.write(kind, h.ETHERTYPE_AT, failed, balanced=True)
+        _offer(b, listener)
     b.finish(NOT_TAKEN)
     return b.end()
 

@@ -132,3 +132,12 @@ def test_export_keeps_sets(tmp_path):
     again = reading.wanted(export_file(path), "again").step.request.fpr
     assert again.sets == reading.wanted(path.read_text(), str(path)).step.request.fpr.sets
     assert again.sets[-1].digest and again.sets[2].is_kept
+
+
+def test_a_reroute_takes_a_set():
+    reroute = 'reroute = { match = "dst @Bad", by = "edge-out2" }'
+    out = f'[{{ nic = "wan0", address = "10.10.1.1", {reroute} }}, "wan1 10.10.2.1"]'
+    text = FILE.format(sets=SETS, rules="tcp port 23", expect="").replace('"wan0 10.10.1.1"', out)
+    fpr = reading.wanted(text, "s.toml").step.request.fpr
+    summaries = [why.explain(fpr, f"udp dst 198.19.3.{n}")[0].summary for n in (7, 8)]
+    assert ["edge-out2" in each for each in summaries] == [True, False]

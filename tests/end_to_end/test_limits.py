@@ -7,8 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
+from flowsig.client.sets import change
+from flowsig.fpr.sets import digest_of, named
 from flowsig.nslp import messages, uni
 from flowsig.nslp.model import Platform, Standby
+from flowsig.pattern.lists import of_entries
+from flowsig.pattern.members import Members
 from flowsig.runtime import settings
 from flowsig.runtime.security import tls
 from signald.protocol import policy
@@ -34,6 +38,7 @@ HEAD = PLATFORMS["edge"]
 @pytest.fixture(scope="module")
 def shared():
     options = (*fuzzing.OPTIONS, *tenant_options("hasty", request_rate=20))
+    options += (*tenant_options("listing", prefixes="198.18.0.0/16", max_set_entries=1000),)
     with Domain(*options, platforms=tuple(PLATFORMS)) as lab:
         yield lab
 
@@ -142,3 +147,27 @@ def test_generated_and_mutated_messages(lab):
     assert lab.tracebacks() == ""
     lab.do(setup(1))
     assert lab.carried([0, 1], 5) == {0, 1}
+
+
+def with_set(number, count):
+    entries = of_entries([f"11.0.{n >> 7}.{2 * n & 255}" for n in range(count)])
+    fpr = route(number, pms={"dc": [("Firewall", "dst @bad")]})
+    return setup(number, replace(fpr, sets=(named("bad", entries),)), "listing")
+
+
+def test_a_tenants_sets(lab):
+    assert lab.ask(with_set(1, 600), tenant="listing").ok
+    assert "max-set-entries is 1000" in lab.refusal(with_set(2, 401), tenant="listing")
+    more = change(
+        "s1", "bad", uni.SetEdit.ADD, [f"12.0.{n >> 7}.{2 * n & 255}" for n in range(401)]
+    )
+    for tenant in ("listing", None):
+        assert "max-set-entries is 1000" in lab.refusal(more, tenant=tenant)
+    for request in (more, uni.SetShowRequest(service="s1", set="bad")):
+        assert "there is no service s1" in lab.refusal(request, tenant="hasty")
+    unsorted = Members(ports=b"\0\2\0\1").encode()
+    piece = uni.SetUploadRequest(digest=digest_of(unsorted), total=len(unsorted), data=unsorted)
+    assert "not sorted" in lab.refusal(piece, tenant="listing")
+    assert "at most" in lab.refusal(replace(piece, total=1 << 30), tenant="listing")
+    assert lab.ask(change("s1", "bad", uni.SetEdit.ADD, ["12.0.0.1"]), tenant="listing").ok
+    assert lab.carried([1], 5) == {1}

@@ -174,6 +174,9 @@ def test_nothing_is_lost(checkout, tmp_path, order):
                     done = lab.exec("operator", "svcmgrd", "apply", "-", input=text, check=False)
                     assert f"failed at {'dc' if step else 'core'}" in done.stderr
                     assert "upgrade it first" in done.stderr
+                    text = f"{OFFICE}[set]\nbad = {{}}"
+                    done = lab.exec("operator", "svcmgrd", "apply", "-", input=text, check=False)
+                    assert "upgrade it first: it has no sets" in done.stderr
                     text = f"encrypt = true\n{OFFICE}"
                     done = lab.exec("operator", "svcmgrd", "apply", "-", input=text, check=False)
                     assert "upgrade it first: its release cannot encrypt" in done.stderr

@@ -17,7 +17,7 @@ from flowsig.middleboxes import catalogue
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import NamedSet
 from flowsig.pm.conntrack import maintenance
-from flowstream.programs import queueing
+from flowstream.programs import ingress, queueing
 from flowstream.programs.shared import STAGES
 from flowstream.programs.tunnels import receiving, sending
 from tests.flowstream.rig import Rig, with_devices
@@ -106,7 +106,12 @@ def programs(request):
             claim_ports=((1024, 4000), (5000, 50000), (50003, 65535)),
         )
         head.controller.plane.pins.need(STAGES)
-        for write in (receiving.from_carrier, sending.from_segmenter, queueing.dequeued):
+        for write in (
+            ingress.from_bare_nic,
+            receiving.from_carrier,
+            sending.from_segmenter,
+            queueing.dequeued,
+        ):
             head.controller.plane.pins.dispatcher(write)
         head.controller.plane.shares.zones._run(maintenance.sweeping(0, 0, 1, 0))
         titles |= dict.fromkeys(loaded, "shared")
