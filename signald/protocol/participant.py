@@ -67,7 +67,8 @@ def follow_decision(ctx: Context, service: Service, event: Heard) -> Phase | Non
         service.participant.rejected_cause = _hold_if_allowed(ctx, service, decision.generation)
     keep_from = max(decision.keep_from, record.keep_from)
     if (rank(decision.term), decision.decided, keep_from) != record.order:
-        if decision.term and rank(decision.term) != rank(record.decided_term):
+        # A coordinator with a store from a backup may begin a term of the same rank again.
+        if decision.term and decision.term != record.decided_term:
             service.participant.discards = terms.discards(record, decision.term)
             terms.name_discards(ctx, service, service.participant.discards)
         if decision.live != record.live:
@@ -78,7 +79,8 @@ def follow_decision(ctx: Context, service: Service, event: Heard) -> Phase | Non
             live=decision.live,
             keep_from=keep_from,
             number=decision.number,
-            decided_term=record.term,
+            term=decision.term or record.term,
+            decided_term=decision.term or record.term,
             former_heads=decision.former_heads[:MAX_HEIRS],
         )
         if decision.term:

@@ -130,6 +130,25 @@ def test_a_head_that_was_called_dead_is_named_in_each_reply_until_it_is_heard():
         domain.run(1)
 
 
+def test_a_term_that_is_begun_again_from_a_backup_names_what_it_discards():
+    domain = started("ae b")
+    backup = domain["e"].disk.copy()
+    assert domain.ask("a", setup(domain, stages="ae b")).ok
+    die(domain, "a")
+    domain.run(3)
+    assert domain.ask("e", uni.PromoteRequest(id="p", timeout_ms=1000)).ok
+    domain.run(1)
+    domain.isolate("e")
+    domain["e"].crash(reboot=True)
+    domain["e"].lose_store(backup)
+    domain.run(3)
+    assert domain.ask("e", uni.PromoteRequest(id="q", timeout_ms=1000)).ok
+    mend(domain)
+    domain.run(10)
+    assert len({domain[each].node.services[KEY].record.term for each in "aeb"}) == 1
+    assert any("generation 2, made at a" in each[3] for each in domain.events)
+
+
 def test_a_reply_waits_until_a_head_that_was_left_out_has_no_path():
     domain = started()
     die(domain, "e")
