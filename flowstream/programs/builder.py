@@ -102,9 +102,11 @@ class StageBuilder(Builder):
         slot = self.slot_at(self.inline[1], missing)
         return self._counters(slot, missing).inline.view(table.value)
 
-    def lookup_for_share(self, table: Table, key: int, missing: Label) -> Place:
-        """Only a share that has just been removed lacks its row, and its packet must not pass."""
-        return self.lookup(table, self.state.dispatch.share + key, self.dropped)
+    def lookup_for_share(self, table: Table, key: Operand, missing: Label) -> Place:
+        return self.lookup(table, self.state.dispatch.share + key, missing)
+
+    def drop_shareless(self) -> None:
+        self.goto(self.dropped)
 
     def lookup_cached(self, table: Table, cache: Table, key: Place, missing: Label) -> Place:
         """Looks in the array first, and then in the hash map. `maps.array_cache` fills both."""

@@ -76,9 +76,9 @@ def _generations(rig):
         kinds |= {kind for kind, _ in chain}
         yield "+".join(kind for kind, _ in chain), with_devices(rig.design(pms))
     for title, more in (("sets", ""), ("many-sets", LONG_LIST[1].removesuffix("allow all"))):
-        rules = more + "".join(f"deny src @a{n} or dst port @p, " for n in range(8 if more else 2))
+        rules = more + "".join(f"deny src @a{n} or dst port @p, " for n in range(50 if more else 2))
         made = with_devices(rig.design([("wall", "Firewall", f"{rules}allow dst @a0")]))
-        sets = tuple(NamedSet(each) for each in ("p", *(f"a{n}" for n in range(8))))
+        sets = tuple(NamedSet(each) for each in ("p", *(f"a{n}" for n in range(50))))
         yield title, msgspec.structs.replace(made, fpr=msgspec.structs.replace(made.fpr, sets=sets))
     yield "gateway", with_devices(rig.design([("gateway", *GATEWAY)], wire=True))
     assert kinds == set(catalogue.TYPES)

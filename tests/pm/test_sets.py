@@ -92,3 +92,11 @@ def test_other_pms_take_sets():
 def test_a_missing_set_is_refused():
     with pytest.raises(PmError, match="no set 'bda'; did you mean 'bad'"):
         both("Firewall", "dst @bda", sets=[named("bad", "::1")]).__enter__()
+
+
+def test_a_stateful_list_with_a_hundred_sets():
+    given = [named(f"s{n}", f"192.0.2.{n}") for n in range(100)]
+    rules = "".join(f"deny dst @s{n} and udp dst port {n + 1}, " for n in range(100))
+    with both("Firewall", f"{rules}allow udp", sets=given) as box:
+        sent = ((50, 51), (50, 52), (99, 100), (100, 100))
+        assert [passes(box, frame(f"192.0.2.{n}", port)) for n, port in sent] == [False, True] * 2

@@ -270,9 +270,12 @@ class Builder:
             self.emit(s.Lookup(table, self._key(table, key), row, missing, is_first))
         return Place(row, 0, table.value)
 
-    def lookup_for_share(self, table: Table, key: int, missing: Label) -> Place:
+    def lookup_for_share(self, table: Table, key: Operand, missing: Label) -> Place:
         """Looks in a table in which each share of a platform has rows of its own."""
         return self.lookup(table, key, missing)
+
+    def drop_shareless(self) -> None:
+        """On a platform, drops a packet whose share has just been removed, with its rows."""
 
     def insert(self, table: Table, key: Operand, value: Place, refused: Label) -> None:
         """Adds a new row. Jumps to `refused` if the table is full or has the key already."""

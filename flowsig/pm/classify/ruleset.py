@@ -20,7 +20,7 @@ from flowsig.pm.packet.parse import ALWAYS_KEPT
 FOUND = Layout(outcome=U32, rule=U32)
 
 _MAX_INLINE_RULES, _MAX_INLINE_TESTS = 12, 96
-_FEW_GROUPS = 6
+_FEW_GROUPS, _FEW_SETS = 6, 2
 _MAX_WRITTEN_TWICE = 6
 """Up to this many comparisons are written once for each direction, which is shorter than a key."""
 # In a row, where the verifier does not follow each value that these could have.
@@ -49,6 +49,10 @@ class RuleSet:
         if len(patterns) > _MAX_INLINE_RULES or sum(map(size, patterns)) > _MAX_INLINE_TESTS:
             self._index = RuleIndex(name, self.patterns, self._results)
         self.tables = self._index.tables if self._index else ()
+        fields = self._index.graph.fields if self._index else {}
+        members = {field: word for field, word in fields.items() if isinstance(field, Member)}
+        self._sets = sets.Many(f"{name}_sets", members) if len(members) > _FEW_SETS else None
+        self.tables += (self._sets.table,) if self._sets else ()
 
     @property
     def code_key(self) -> Hashable:
@@ -58,7 +62,8 @@ class RuleSet:
         return self.patterns, tuple(self._results)
 
     def rows(self) -> dict[Table, Rows]:
-        return self._index.rows() if self._index else {}
+        rows = self._index.rows() if self._index else {}
+        return rows | {self._sets.table: self._sets.rows()} if self._sets else rows
 
     def first_match(self, ctx: Context, is_return: bool | Condition = False) -> Place:
         """Writes the search, and returns a FOUND record.
@@ -68,7 +73,7 @@ class RuleSet:
         b, flow = ctx.b, ctx.packet.flow
         found = b.variable(FOUND)
         if self._index:
-            search, state = _Search(self._index), ctx.scratch.view(_SEARCH)
+            search, state = _Search(self._index, self._sets), ctx.scratch.view(_SEARCH)
             for is_swapped in _directions(b, is_return):
                 search.read_words(b, flow, state.words, is_swapped)
             search.run(b, state)
@@ -176,12 +181,17 @@ def _directions(b: Builder, is_return: bool | Condition) -> Iterator[bool]:
 
 
 class _Search:
-    def __init__(self, index: RuleIndex) -> None:
-        self._index = index
+    def __init__(self, index: RuleIndex, many: sets.Many | None) -> None:
+        self._index, self._many = index, many
 
     def read_words(self, b: Builder, flow: Place, words: Place, is_swapped: bool) -> None:
         _read_key(b, flow, words, is_swapped, self._index.width == t.WIDE_KEY)
+        many = None if b.explains else self._many
+        if many:
+            many.find(b, flow, words, is_swapped)
         for field, word in self._index.graph.fields.items():
+            if many and isinstance(field, Member):
+                continue
             b.set(words[word], 0)
             with b.block() as done:
                 _read_field(b, flow, field, words[word], is_swapped, done)

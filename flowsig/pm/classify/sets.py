@@ -9,17 +9,19 @@ import dataclasses
 import hashlib
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import product
 
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import InSet, Label
-from flowsig.compiler.ir.types import U32, U64, Array, Layout, Table, TableKind
-from flowsig.compiler.ir.values import Place
+from flowsig.compiler.ir.types import U16, U32, U64, Array, Layout, Table, TableKind
+from flowsig.compiler.ir.values import Operand, Place
 from flowsig.fpr.sets import MAX_CHANGE_WORDS
 from flowsig.pattern.members import IPV4, IPV6, PORTS, Bounds, Members
 from flowsig.pattern.tree import Member
+from flowsig.pm.classify.terms import MAX_WORDS, PRESENT
 from flowsig.pm.module import Rows
 
 _PAGE_WORDS = 512
@@ -32,6 +34,7 @@ _PART = Layout(floor=U64, shift=U64, index=U32, buckets=U32, first=U32, last=U32
 _PARTS = Array(_PART, 4)
 _HEAD = Layout(parts=_PARTS, words=Array(U64, MAX_CHANGE_WORDS))
 _SEARCH = Layout(high=U64, low=U64, wide=U64, first=U64, last=U64)
+_LISTED = Layout(key=U64, word=U32, is_source=U16, is_port=U16)
 
 HEADS = Table("set_heads", TableKind.HASH, U64, _HEAD, 1 << 16)
 PAGES = Table("set_pages", TableKind.ARRAY, U32, Array(U64, _PAGE_WORDS), 1 << 22)
@@ -44,23 +47,71 @@ def head_key(name: str, share: int = 0) -> int:
 def find(b: Builder, flow: Place, member: Member, found: Place) -> None:
     """Writes the look-up, which sets `found` to 1 for a member and else to 0."""
     side = "source" if member.is_source else "destination"
-    port, address = getattr(flow.transport.view(h.PORTS), side), getattr(flow, side)
     b.sets.add((member.name, member.is_port))
     if b.explains:
+        port, address = getattr(flow.transport.view(h.PORTS), side), getattr(flow, side)
         numbers = (port,) if member.is_port else (address.low, address.high)
         b.emit(InSet(member.name, flow.family, numbers, found))
         return
     b.set(found, 0)
     with b.block() as done:
-        head = b.lookup_for_share(HEADS, head_key(member.name), done)
-        search = b.variable(_SEARCH)
-        b.fill(search, high=port if member.is_port else address.low, low=_ONES, wide=0)
-        if member.is_port:
-            part = head.parts[_PLACES[PORTS]]
-        else:
-            part = head.parts[b.variable(U64, flow.family >> 1)]
-            with b.when(flow.family == 6):
-                b.fill(search, high=address.high, low=address.low, wide=1)
+        with b.block() as missing:
+            search = b.variable(_SEARCH)
+            _take(b, flow, side, member.is_port, search)
+            _look_up(b, head_key(member.name), search, found, missing)
+            b.goto(done)
+        b.drop_shareless()
+
+
+class Many:
+    """Looks a packet up in many sets by one loop, whose code is as short as that for one."""
+
+    def __init__(self, name: str, words: Mapping[Member, int]) -> None:
+        self.words = words
+        self.table = Table(name, TableKind.ARRAY, U32, Array(_LISTED, MAX_WORDS), 1)
+
+    def rows(self) -> Rows:
+        listed = b"".join(
+            _LISTED.pack(key=head_key(e.name), word=word, is_source=e.is_source, is_port=e.is_port)
+            for e, word in self.words.items()
+        )
+        return Rows(bytes(U32.size), listed.ljust(self.table.value.size, b"\0"))
+
+    def find(self, b: Builder, flow: Place, words: Place, is_swapped: bool) -> None:
+        """Writes the look-ups. Each one's word gets 1 or 0, and PRESENT."""
+        b.sets |= {(each.name, each.is_port) for each in self.words}
+        with b.block() as done:
+            with b.block() as missing:
+                listed, count = b.lookup(self.table, 0, missing), b.variable(U64, 0)
+                with b.iterate(len(self.words), MAX_WORDS) as (index, stop):
+                    one, search, found = listed[index], b.record(_SEARCH), b.variable(U64)
+                    for side, is_port in product(("destination", "source"), (False, True)):
+                        is_side = one.is_source == int((side == "source") != is_swapped)
+                        with b.when(is_side & (one.is_port == int(is_port))):
+                            _take(b, flow, side, is_port, search)
+                    _look_up(b, one.key, search, found, stop)
+                    b.set(words[b.variable(U64, one.word)], found | PRESENT)
+                    b.set(count, index + 1)
+                b.goto(done, count == len(self.words))
+            b.drop_shareless()
+
+
+def _take(b: Builder, flow: Place, side: str, is_port: bool, search: Place) -> None:
+    """Sets what is searched for. Until the search starts, `first` holds the part's place."""
+    if is_port:
+        port = getattr(flow.transport.view(h.PORTS), side)
+        b.fill(search, high=port, low=_ONES, wide=0, first=_PLACES[PORTS])
+        return
+    address = getattr(flow, side)
+    b.fill(search, high=address.low, low=_ONES, wide=0, first=flow.family >> 1)
+    with b.when(flow.family == 6):
+        b.fill(search, high=address.high, low=address.low, wide=1)
+
+
+def _look_up(b: Builder, key: Operand, search: Place, found: Place, missing: Label) -> None:
+    with b.block() as done:
+        head = b.lookup_for_share(HEADS, key, missing)
+        part = head.parts[b.variable(U64, search.first)]
         b.fill(search, first=part.first, last=part.last)
         _search(b, search, lambda *_: head.words)
         b.set(found, search.first & 1)
