@@ -36,6 +36,7 @@ from flowstream.programs.enums import DispatchFlag
 from flowstream.replicas.draining import Draining
 from flowstream.shares import premises, transfers
 from flowstream.shares.claims import ClaimPool
+from flowstream.shares.recording.rings import Entry
 from flowstream.shares.share import InstalledShare
 from flowstream.wireguard import device as wireguard_device
 from flowstream.wireguard.keys import Keyring
@@ -135,6 +136,10 @@ class Controller:
         if self._plane is not None:
             self._guard.follow(self._plane)
 
+    def logged(self) -> list[Entry]:
+        """Returns the packet log's entries since the last call."""
+        return self._plane.shares.packet_log.collect() if self._plane else []
+
     def probe(self) -> float | None:
         """Probes the appliances that are due, and returns the seconds until the next is."""
         return self._plane.shares.appliances.probe() if self._plane else None
@@ -215,6 +220,8 @@ class Controller:
                     is_drained=self._draining.is_drained,
                     is_broken=plane.shares.links.is_broken(share),
                 )
+            case api.Observe():
+                return inspection.observe(plane, request)
             case api.Capture():
                 return inspection.capture(plane, share, request)
             case api.ReadHandler() | api.WriteHandler():

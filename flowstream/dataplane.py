@@ -88,6 +88,7 @@ class DataPlane:
         self.shares.ends.close()
         self.shares.replicator.close()
         self.shares.appliances.close()
+        self.shares.observers.close()
         self.shares.zones.close()
         self.pins.close()
 

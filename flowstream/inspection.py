@@ -1,5 +1,7 @@
 """Reads a running share's counters, captures and handlers for the operator, and writes handlers."""
 
+import msgspec
+
 from flowsig.nslp import platform_api as api
 from flowsig.pipeline.errors import Refusal
 from flowsig.pm import handlers
@@ -47,6 +49,12 @@ def capture(plane: DataPlane, share: InstalledShare, request: api.Capture) -> ap
         raise Refusal(f"PM {quoted(request.pm)} is a {module.pm.type}, not a Mirror")
     pcap, end = counters.pcap(plane.pins, share.pm_slots[position], request.since)
     return api.Reply(True, pcap=pcap, position=end)
+
+
+def observe(plane: DataPlane, request: api.Observe) -> api.Reply:
+    shares = plane.shares.by_key[request.key].values()
+    entries = plane.shares.observers.look(shares, request.observer, request.pattern)
+    return api.Reply(True, text=msgspec.json.Encoder().encode_lines(entries).decode())
 
 
 def use_handler(

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import logging
 import subprocess
 import sys
 from functools import partial
@@ -22,8 +23,11 @@ from flowstream.flowstream_exec import ask
 from flowstream.host.network import Network
 from flowstream.host.nftables import NftError
 from flowstream.maps.pins import InUse, PinFolder
+from flowstream.shares.recording import packet_log
 
 _MAX_PAUSE = 0.1
+
+log = logging.getLogger(__name__)
 
 
 async def serve(this: daemon.Daemon) -> None:
@@ -64,6 +68,16 @@ async def serve(this: daemon.Daemon) -> None:
             # With no appliance to probe, only a request can bring one.
             await (asked.wait() if pause is None else asyncio.sleep(min(pause, _MAX_PAUSE)))
 
+    async def write_packet_log() -> None:
+        while True:
+            await asyncio.sleep(packet_log.PAUSE)
+            output.path = this.settings.flowstream.packet_log_file
+            try:
+                output.write(controller.logged())
+            except Exception:
+                log.exception("the packet log failed")
+
+    output = packet_log.Output(None)
     me, max_services = this.settings.platform_id, this.settings.metrics.max_services
     this.metrics.append(partial(metrics.samples, controller, me, max_services))
     asked = asyncio.Event()
@@ -75,6 +89,7 @@ async def serve(this: daemon.Daemon) -> None:
         loop.add_reader(controller.network.fileno(), follow_host)
         cleanup.callback(loop.remove_reader, controller.network.fileno())
         cleanup.callback(asyncio.ensure_future(follow_requests()).cancel)
+        cleanup.callback(asyncio.ensure_future(write_packet_log()).cancel)
         await this.run_until_stopped()
 
 

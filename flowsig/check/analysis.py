@@ -145,8 +145,9 @@ class Analysis:
             self.algebra.equal(fields[end], int(each.address))
             for box in self.network.boxes
             for each in box.module.claims
-            for end in (("src", "dst") if each.side is Direction.EGRESS else ("src",))
-            if edge.is_ingress and each.address.version == template.form.family
+            for end in ("src", "dst")[: 1 + (edge.is_ingress and each.side is Direction.EGRESS)]
+            if (edge.is_ingress or each.side is Direction.EGRESS)
+            and each.address.version == template.form.family
         )
         yield ~self.bdd.union(claimed)
 

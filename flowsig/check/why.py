@@ -19,6 +19,7 @@ from flowsig.check.packets.fields import values_of
 from flowsig.check.packets.text import parse_packet
 from flowsig.check.properties import handshake
 from flowsig.check.trace import Decision, Path, Trace, Tracer
+from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import ActionKind, Fpr
 
 _FIRST_CLIENT_PORT = 32768
@@ -107,7 +108,17 @@ def _played(network: Network, edge: Edge, frame: bytes) -> tuple[Trace, ...]:
 
 
 def _across(trace: Trace) -> Path | None:
-    return next((each for each in trace.paths if crosses(trace.edge, each.end)), None)
+    arrived = (e for e in trace.paths if crosses(trace.edge, e.end) or _is_hairpin(trace, e))
+    return next(arrived, None)
+
+
+def _is_hairpin(trace: Trace, path: Path) -> bool:
+    """Whether a NAT has led the packet to another host on the side that it came from."""
+    if path.end.edge is None or not trace.edge.is_ingress:
+        return False
+    return any(catalogue.traits(step.box.module.pm).gets_address for step in path.steps) and (
+        values_of(path.frame).get("dst") != values_of(trace.frame).get("dst")
+    )
 
 
 def _misfit(sent: Trace, reply: Trace) -> str:

@@ -255,7 +255,7 @@ class ElementContext:
                         f"packets reach it with headers in more than {MAX_VIEWS} places; "
                         "does a loop add or strip a header each time round?"
                     )
-                if write == element.push:
+                if write == element.push and self.b.explains:
                     self.b.explain(lambda: element.itself)
                 write(ElementContext(program, element, view), *args)
 

@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from flowsig.client import captures, watching
+from flowsig.client import captures, observing, watching
 from flowsig.client.blocking import Client, pauses
 from flowsig.nslp.uni import Event
 from flowsig.runtime.settings import Settings
@@ -107,6 +107,19 @@ class AsyncClient:
         async for each in self._following(
             captures.from_now(service, pm, tenant, flow).frames, seconds
         ):
+            yield each
+
+    async def observe(
+        self,
+        service: str,
+        pattern: str = "",
+        *,
+        seconds: float | None = None,
+        tenant: str = "",
+        flow: str = "",
+    ) -> AsyncIterator[dict[str, Any]]:
+        observation = observing.Observation(service, pattern, tenant, flow)
+        async for each in self._following(observation.more, seconds):
             yield each
 
     async def events(self, service: str = "", *, seconds: float | None = 0) -> AsyncIterator[Event]:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
-from flowsig.client import captures, finding, sets, watching
+from flowsig.client import captures, finding, observing, sets, watching
 from flowsig.client.connection import Connection, Target
 from flowsig.client.errors import checked
 from flowsig.client.sets import Entries
@@ -239,6 +239,19 @@ class Client:
         capture = captures.from_now(service, pm, tenant, flow)
         capture.frames(self)
         return self._following(capture.frames, seconds)
+
+    def observe(
+        self,
+        service: str,
+        pattern: str = "",
+        *,
+        seconds: float | None = None,
+        tenant: str = "",
+        flow: str = "",
+    ) -> Iterator[dict[str, Any]]:
+        """Yields the service's packets from now on, as `observe --json` has them."""
+        observation = observing.Observation(service, pattern, tenant, flow)
+        return chain(observation.more(self), self._following(observation.more, seconds))
 
     def events(self, service: str = "", *, seconds: float | None = 0) -> Iterator[uni.Event]:
         """Yields recent events, and then new ones for `seconds`. None is without end."""

@@ -140,6 +140,15 @@ class Top(Struct, frozen=True):
     target: Target | None
 
 
+class Observe(Struct, frozen=True):
+    """Shows a running service's packets."""
+
+    service: str
+    target: Target | None
+    selected: tuple[str, str]
+    pattern: str
+
+
 class Events(Struct, frozen=True):
     """Lists events, for one service or for all."""
 
@@ -176,6 +185,6 @@ class Quit(Struct, frozen=True):
 
 
 Show = ShowInterfaces | ShowPms | ShowPlatforms | ShowFprs
-Watch = Why | Top | Events | DrawService | DrawFpr
 FileStep = Wanted | ExportFile | ExportService | Imported
+Watch = Why | Observe | Top | Events | DrawService | DrawFpr
 Step = Send | Ask | FileStep | Watch | CheckFpr | TraceFpr | Show | Help | Quit

@@ -13,6 +13,7 @@ from flowsig.compiler.ir.types import U8, U16, U32, U64, Layout, Table, TableKin
 from flowsig.compiler.ir.values import Place
 from flowsig.nslp.model import Pm
 from flowsig.pattern.names import TCP
+from flowsig.pm import allowances
 from flowsig.pm import arguments as a
 from flowsig.pm.classify import inline
 from flowsig.pm.conntrack import flow_backup, flow_key
@@ -26,6 +27,7 @@ from flowsig.pm.module import (
     Context,
     Handler,
     Keywords,
+    LogEntry,
     Module,
     PmError,
     Rows,
@@ -68,7 +70,7 @@ def _rule(text: str) -> _Rule:
 
 class IDS(Module):
     counters = (*CAPTURE_COUNTERS, "alerted", "dropped", "blocked", "reordered", "invalid")
-    captures = True
+    captures = logs = True
     connection_data = SAVED
     keywords = Keywords("ONLY DIRECTION REORDERED CAPACITY")
 
@@ -97,7 +99,7 @@ class IDS(Module):
             f"{self._direction} {args.get('ONLY', str, '')}".encode(errors="replace")
         )
         self._search = Search(self._scanner, capacity, bool(self._normaliser), f"streams{scope:x}")
-        self.tables = (self._scanner.table, self._hits, self._counts)
+        self.tables = (self._scanner.table, self._hits, self._counts, allowances.ALLOWANCES)
         if self._normaliser:
             self.persistent_tables = (self._search.table, self._normaliser.table)
             self.connections = 0
@@ -148,6 +150,16 @@ class IDS(Module):
 
     def _verdict(self, rules: tuple[int, ...]) -> int:
         return max(self._rules[each].verdict for each in rules)
+
+    def log_entry(self, detail: int) -> LogEntry:
+        number = self._deciding(self._scanner.dfa.hits[detail].rules)
+        rule = self._rules[number]
+        action = "blocked" if rule.verdict is _Verdict.DROP else "allowed"
+        fields = {"action": action, "signature_id": number + 1, "signature": rule.name}
+        return LogEntry("alert", fields)
+
+    def _deciding(self, rules: tuple[int, ...]) -> int:
+        return max(rules, key=lambda each: self._rules[each].verdict)
 
     def handlers(self) -> Mapping[str, Handler]:
         return self._config.handlers() | {
@@ -242,7 +254,7 @@ class IDS(Module):
         """Lists, for each hit, the rule that gives its verdict."""
         written = self._config.listing()
         hits = self._scanner.dfa.hits
-        rules = [max(hit.rules, key=lambda each: self._rules[each].verdict) for hit in hits]
+        rules = [self._deciding(hit.rules) for hit in hits]
         return Listing("", [written.texts[n] for n in rules], [written.lines[n] for n in rules])
 
     def _on_hit(self, ctx: Context, state: Place, halt: Label) -> None:
@@ -251,6 +263,7 @@ class IDS(Module):
             count = b.lookup(self._counts, number, halt)
             b.set(count, count + 1)
         b.explain(lambda: self._listing, number)
+        allowances.log(ctx, number)
         hit = b.lookup(self._hits, number, halt)
         b.set(ctx.annotations.view(_ANNOTATIONS).verdict, hit.verdict)
         b.goto(halt, hit.verdict == _Verdict.DROP)

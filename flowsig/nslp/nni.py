@@ -204,6 +204,9 @@ class Inspect(Object, frozen=True):
     """With the stamp 0, which no share has: asks for the current public key of each."""
     outlets: Annotated[tuple[Outlet, ...], Tag(9, optional=True)] = ()
     """With the stamp 0: asks for the MTU of each."""
+    observer: Annotated[int, Tag(80, optional=True)] = 0
+    """Asks for the packets that this observer has not seen yet, in `text`."""
+    pattern: Annotated[str, Tag(81, optional=True)] = ""
 
 
 class Inspection(Object, frozen=True):

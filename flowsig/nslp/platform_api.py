@@ -227,6 +227,18 @@ class Capture(Request, frozen=True, tag="capture"):
     """An earlier reply's `position`: only later frames. Past the end, it gives no frame."""
 
 
+class Observe(Request, frozen=True, tag="observe"):
+    """Answered with `text`: a line of JSON for each of the service's packets since the last time.
+
+    The first request of an observer starts the recording, which ends when it stops asking.
+    """
+
+    key: ServiceKey
+    stamp: int
+    observer: int
+    pattern: str = ""
+
+
 class ReadHandler(Request, frozen=True, tag="read"):
     """Answered with `text`."""
 
@@ -304,6 +316,7 @@ AnyRequest = (
     | Health
     | Inspect
     | Capture
+    | Observe
     | ReadHandler
     | WriteHandler
     | Guard

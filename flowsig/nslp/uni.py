@@ -127,6 +127,17 @@ class CaptureRequest(PmRequest, frozen=True, kw_only=True):
     """An earlier reply's `position`: only later frames. Past the end, it gives no frame."""
 
 
+class ObserveRequest(Request, frozen=True, kw_only=True):
+    """A service's packets since the last request, as JSON lines in `text`. Goes to the head."""
+
+    service: Annotated[str, Tag(3)]
+    tenant: Annotated[str, Tag(4)] = ""
+    flow: Annotated[str, Tag(5)] = ""
+    observer: Annotated[int, Tag(80)]
+    """A random number that the client keeps for as long as it looks."""
+    pattern: Annotated[str, Tag(81)] = ""
+
+
 class ReadRequest(PmRequest, frozen=True, kw_only=True):
     """Reads one of a PM's handlers. Goes to the head."""
 
@@ -457,5 +468,6 @@ TYPES: dict[int, type[Object]] = {
     20: SetUploadRequest,
     21: SetChangeRequest,
     22: SetShowRequest,
+    24: ObserveRequest,
 }
 """The messages by their number in the header. Numbers from 64 on are the Internal-NNI's."""

@@ -1,5 +1,6 @@
 """Bounds how often a PM logs or answers a packet, so that a flood costs little more than drops."""
 
+from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label
 from flowsig.compiler.ir.types import U32, U64, Layout, Table, TableKind, index_key
 from flowsig.compiler.ir.values import Operand, Place
@@ -22,7 +23,7 @@ def log(ctx: Context, detail: Operand, per_second: int = LOGS_PER_SECOND) -> Non
     with b.block() as done:
         row = b.lookup(ALLOWANCES, 0, done)
         with b.block() as spent:
-            _spend(ctx, row.logs_until, per_second, spent)
+            spend(b, ctx.now(coarse=True), row.logs_until, per_second, spent)
             with b.seldom():
                 ctx.log(detail, spent)
                 b.goto(done)
@@ -31,8 +32,10 @@ def log(ctx: Context, detail: Operand, per_second: int = LOGS_PER_SECOND) -> Non
 
 def spend_answer(ctx: Context, spent: Label) -> None:
     """Falls through if the PM may send one more answer now."""
-    with ctx.b.block():
-        _spend(ctx, ctx.b.lookup(ALLOWANCES, 0, spent).answers_until, ANSWERS_PER_SECOND, spent)
+    b = ctx.b
+    with b.block():
+        until = b.lookup(ALLOWANCES, 0, spent).answers_until
+        spend(b, ctx.now(coarse=True), until, ANSWERS_PER_SECOND, spent)
 
 
 def left_out(tables: Tables) -> int:
@@ -41,8 +44,8 @@ def left_out(tables: Tables) -> int:
     return count
 
 
-def _spend(ctx: Context, until: Place, per_second: int, spent: Label) -> None:
-    b, now = ctx.b, ctx.now(coarse=True)
+def spend(b: Builder, now: Place, until: Place, per_second: int, spent: Label) -> None:
+    """Takes a token from the bucket that is spent up to `until`, or jumps."""
     b.goto(spent, until >= now + SECOND)
     with b.when(until < now):
         b.set(until, now)

@@ -91,6 +91,8 @@ class FlowstreamSection(_Section, frozen=True):
     """The keys of [flowstream], which configure the data plane."""
 
     log: Path = Path("/var/flowstream.log")
+    packet_log: Path | None = None
+    packet_syslog: bool = False
     start: Literal["auto", "yes", "no"] = "auto"
     socket: Path | None = None
     pin_dir: Path = Path("/sys/fs/bpf/flowsig")
@@ -113,6 +115,11 @@ class FlowstreamSection(_Section, frozen=True):
     bgp_as: Annotated[int, _as_number] = 0
     bgp_neighbours: Annotated[tuple[tuple[str, str, int], ...], _bgp_neighbours] = ()
     bgp_password_file: Path | None = None
+
+    @property
+    def packet_log_file(self) -> Path | None:
+        """Where logged packets go, or None for syslog."""
+        return None if self.packet_syslog else self.packet_log or self.log.with_name("packets.log")
 
 
 class SigmgrSection(_Section, frozen=True):

@@ -130,14 +130,19 @@ class Pins:
     def need(self, stages: Iterable[Stage]) -> None:
         """Loads those of the shared programs that this process has not loaded yet."""
         for stage in set(stages) - self._stages:
-            code = tc.generate(STAGES[stage]().statements)
-            with self.load(f"fs_{stage.name.lower()}", code) as program:
-                self[layout.PROGRAMS][u32(stage)] = u32(program.descriptor)
-            if self._uses_xdp and stage in xdp_programs.STAGES:
-                code = xdp.generate(xdp_programs.STAGES[stage]().statements)
-                with self.load(f"fs_{stage.name.lower()}", code, kind=Hook.XDP) as program:
-                    self[layout.XDP_PROGRAMS][u32(stage)] = u32(program.descriptor)
+            self.put(stage)
             self._stages.add(stage)
+
+    def put(self, stage: Stage, write: Callable[[bool], Builder] | None = None) -> None:
+        """Loads a shared program, or what `write` makes in its place. That is told if for XDP."""
+        name = f"fs_{stage.name.lower()}"
+        code = tc.generate((write(False) if write else STAGES[stage]()).statements)
+        with self.load(name, code) as program:
+            if self._uses_xdp and stage in xdp_programs.STAGES:
+                b = write(True) if write else xdp_programs.STAGES[stage]()
+                with self.load(name, xdp.generate(b.statements), kind=Hook.XDP) as twin:
+                    self[layout.XDP_PROGRAMS][u32(stage)] = u32(twin.descriptor)
+            self[layout.PROGRAMS][u32(stage)] = u32(program.descriptor)
 
     def close(self) -> None:
         for program in (*self._dispatchers.values(), *self._kept.values()):

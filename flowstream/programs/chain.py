@@ -6,13 +6,13 @@ forward traffic and then again in reverse, since a jump back costs a tail call.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from flowsig.bpf.asm import Helper
 from flowsig.compiler.ebpf.partition import Whole
 from flowsig.compiler.ir.builder import Builder
-from flowsig.compiler.ir.statements import Label, Point, Statement
+from flowsig.compiler.ir.statements import Label, Listing, Point, Statement
 from flowsig.compiler.ir.types import U32, Table
 from flowsig.compiler.ir.values import Condition, Operand, Place
 from flowsig.nslp.model import Direction
@@ -21,10 +21,11 @@ from flowsig.pipeline.branches import Branches
 from flowsig.pipeline.graph import INTERFACE, Chain, ChainPort, start_after
 from flowsig.pm.module import NO_RATE, Arrival, Module
 from flowsig.pm.replication import replicated
-from flowstream.programs import layout, recirculate, records
+from flowstream.programs import layout, recirculate
 from flowstream.programs.builder import StageBuilder
 from flowstream.programs.enums import Exit, Parsing, Rewriting, Stage
 from flowstream.programs.inline_table import inline_table_of, own_tables
+from flowstream.programs.recording import records
 
 _FIRST_RESUMPTION = 1 << 12
 
@@ -42,9 +43,29 @@ def program(chain: Chain, in_xdp: bool = False) -> Whole:
     return _Writer(chain, in_xdp).write()
 
 
+def listings(chain: Chain) -> list[Callable[[], Listing]]:
+    """Returns the lists of rules to which the chain's code refers in a `layout.RULING`."""
+    writer = _Writer(chain, in_xdp=False)
+    writer.write()
+    return writer.b.listings
+
+
+class _ChainBuilder(StageBuilder):
+    """Leaves each rule that a packet meets in the state, for observers."""
+
+    def __init__(self, in_xdp: bool) -> None:
+        super().__init__(in_xdp)
+        self.listings: list[Callable[[], Listing]] = []
+        self.position = 0
+
+    def explain(self, listing: Callable[[], Listing], number: Operand = 0) -> None:
+        self.listings.append(listing)
+        self.fill(self.state.ruling, number=number, listing=len(self.listings), pm=self.position)
+
+
 class _Writer:
     def __init__(self, chain: Chain, in_xdp: bool) -> None:
-        self.b = StageBuilder(in_xdp)
+        self.b = _ChainBuilder(in_xdp)
         self.b.is_replicated = chain.is_replicated
         self.chain = chain
         self.numbers: dict[Point, int] = {}
@@ -64,6 +85,7 @@ class _Writer:
             b.enter(self.entries[interface])
             if (allowed := dict(chain.guards).get(interface.port)) is not None:
                 antispoof.guard_border(b, b.packet.flow, allowed, interface in egresses, b.drop_as)
+            self._note_ends()
             self._swap(interface.port, is_return=True)
             self._redirect(interface.port, is_return=interface in egresses)
             self._branches.after(b, b.packet.flow, interface, self._go)
@@ -109,7 +131,7 @@ class _Writer:
 
     def _write_pm(self, position: int, directions: tuple[bool, ...]) -> None:
         b, module = self.b, self.chain.steps[position].module
-        ctx = _Context(self, position, directions)
+        ctx, b.position = _Context(self, position, directions), position
         owned, inline = own_tables(module), inline_table_of(module)
         b.inline = (inline, position) if inline else None
         b.aliases = {each: replace(each, name=alias(position, each)) for each in owned}
@@ -156,6 +178,14 @@ class _Writer:
 
     def _go(self, node: ChainPort, condition: Condition) -> None:
         self.b.go((self.exits if node.pm == INTERFACE else self.entries)[node], condition)
+
+    def _note_ends(self) -> None:
+        """Observers ask for a packet by the addresses that it came with."""
+        b, chain, flow = self.b, self.chain, self.b.packet.flow
+        if chain.redirecting or chain.swaps or any(each.rewrites for each in chain.modules):
+            ports = flow.transport.view(b.state.came_as.ports.type_)
+            b.fill(b.state.came_as, source=flow.source, destination=flow.destination, ports=ports)
+            b.set(b.state.ruling.has_ends, 1)
 
     def _swap(self, interface: int, is_return: bool) -> None:
         for each in self.chain.swaps:

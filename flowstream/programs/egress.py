@@ -23,8 +23,8 @@ from flowstream.programs.tunnels import sending
 _IP_AT = h.ETHERNET_SIZE
 
 
-def program() -> Builder:
-    b = StageBuilder()
+def program(b: StageBuilder | None = None) -> Builder:
+    b = b or StageBuilder()
     count_for_pms(b)
     with b.rarely(b.state.exit >= min(Exit)):
         _leave_by_no_interface(b)

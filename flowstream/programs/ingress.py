@@ -308,5 +308,6 @@ def enter(b: StageBuilder, start: Value, came_by_nic: bool, origin: Place | None
             with b.when(origin != 0):
                 b.set(state.origin, origin)
     b.clear(state.passed)
+    b.clear(state.ruling)
     b.tail_call(state.dispatch.program)
     b.drop_as("unsent")

@@ -28,7 +28,7 @@ PMS_A_WORD = 64
 INLINE_PMS = 16
 MAX_MASKS = 256
 CAPTURE_CHUNKS = 4096
-RING_RECORDS = 2048
+RING_RECORDS = 1024
 MAX_SLOTS = 2**16
 """A slot is the number of a service or a PM on this platform, and of its row of counters."""
 DATAGRAMS_A_TENANT = 8192
@@ -241,10 +241,22 @@ CLAIM_KEY = Layout(nic=U32, family=U32, high=BE64, low=BE64)
 CHUNK_KEY = Layout(pm=U32, index=U32)
 CHUNK = Layout(number=U64, time=U64, length=U32, offset=U32, tag=U32, data=Array(U8, 1920))
 """A piece of a captured frame. `tag` is the VLAN tag that the kernel held apart, plus 2**16."""
+RULING = Layout(number=U32, listing=U16, pm=U8, has_ends=U8)
+"""The last rule that a packet has met. `listing` counts from 1 in `chain.listings`, or is 0.
+`has_ends` says whether the chain has noted the ENDS with which the packet came."""
+ENDS = Layout(source=ADDRESS, destination=ADDRESS, ports=Array(U32, 1))
 RECORD = Layout(
-    number=U64, time=U64, detail=U64, ruling=U64, share=U32, interface=U32, packet=PACKET
+    number=U64,
+    time=U64,
+    detail=U64,
+    ruling=RULING,
+    came_as=ENDS,
+    share=U32,
+    interface=U32,
+    observers=U64,
+    packet=PACKET,
 )
-"""A logged or observed packet; see `records`."""
+"""A logged or observed packet; see `recording`."""
 
 DOCUMENT_KEY = Layout(share=U32, page=U32)
 DOCUMENT_PAGE = Layout(opened=U64, size=U32, data=Array(U8, 948))
@@ -257,7 +269,8 @@ HANDOVER = Layout(
     came_by_nic=U16,
     parsing=U16,
     before=redirect.ENDPOINT,
-    ruling=U64,
+    ruling=RULING,
+    came_as=ENDS,
 )
 """The further fields of STATE_ROW that a packet takes from XDP to tc."""
 RESUME_RECORD = Layout(
@@ -303,8 +316,9 @@ STATE_ROW = Layout(
     budget=U32,
     came_by_nic=U16,
     parsing=U16,
-    ruling=U64,
     until=U64,
+    ruling=RULING,
+    came_as=ENDS,
     before=redirect.ENDPOINT,
     answers_paid_until=U64,
     used_neighbour_at=U64,
@@ -326,7 +340,7 @@ one of the PM's `rates`, if the packet waits for that.
 
 `rewritten` is the side that a redirect has changed, or 0, and `before` is what stood there.
 `tunnel_id` and `secret` are of the tunnel by which the packet comes, or is to leave.
-`ruling` names the last rule that the packet has met, for observers, or is 0.
+`ruling` and `came_as` are for observers.
 `scratch` is for what is too large for the stack.
 """
 
@@ -471,6 +485,11 @@ CHUNKS = Table("fs_chunks", TableKind.HASH, CHUNK_KEY, CHUNK, 2**16)
 RECORD_COUNTS = Table("fs_record_count", TableKind.HASH, U32, U64, 2**16)
 """How many records each slot has ever put into its ring. A slot without a row has no ring."""
 RECORDS = Table("fs_records", TableKind.HASH, CHUNK_KEY, RECORD, 2**16)
+READ_SO_FAR = Layout(position=U64, left_out=U64)
+RECORDS_READ = Table("fs_records_read", TableKind.HASH, U32, READ_SO_FAR, 2**16)
+"""How far user space has got with each ring. No program reads it."""
+OBSERVERS = Table("fs_observers", TableKind.PER_CPU_ARRAY, U32, Layout(until=U64, left_out=U64), 16)
+"""Each observer's token bucket, and how many packets that has held back."""
 RESUME_RECORDS = Table("fs_resumes", TableKind.HASH, U32, RESUME_RECORD, 2**17)
 """The resume records, by number. Whoever gets the packet removes its record."""
 QUEUED_RECORD = Layout(resume=RESUME_RECORD, size=U32, segments=U32)

@@ -175,6 +175,7 @@ def resume_from(b: StageBuilder, resume: Place) -> None:
         b.lookup(layout.INTERFACES, key, failed)
     b.fill(state, origin=resume.origin, rewritten=0, came_by_nic=0, parsing=Parsing.RESUMED)
     b.clear(state.passed)
+    b.clear(state.ruling)
     b.tail_call(Stage.PARSE)
 
 

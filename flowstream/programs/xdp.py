@@ -18,7 +18,6 @@ from flowsig.pipeline.antispoof import confine
 from flowsig.pm.packet import parse as packets
 from flowsig.pm.packet.parse import Unknown
 from flowstream.programs import (
-    capture,
     egress,
     ingress,
     layout,
@@ -29,6 +28,7 @@ from flowstream.programs import (
 from flowstream.programs.builder import NOT_TAKEN, StageBuilder
 from flowstream.programs.enums import DispatchFlag, Encapsulation, Exit, Listening, Parsing, Stage
 from flowstream.programs.fragments import tracking
+from flowstream.programs.recording import capture
 from flowstream.programs.replicas import steering
 from flowstream.programs.send import count_passage, find_interface
 from flowstream.programs.tunnels import frames, receiving, sending
@@ -77,14 +77,16 @@ def dispatcher() -> Builder:
         with b.when(b.has(DispatchFlag.RENUMBERS)):
             tracking.note_origin(b)
         b.clear(b.state.passed)
+        b.clear(b.state.ruling)
         b.tail_call(dispatch.program)
     receiving.repack(b, unpacked)
     b.finish(NOT_TAKEN)
     return b.end()
 
 
-def _egress() -> Builder:
-    b = StageBuilder(in_xdp=True)
+def egress_program(b: StageBuilder | None = None) -> Builder:
+    """Writes XDP's counterpart of `egress.program`."""
+    b = b or StageBuilder(in_xdp=True)
     egress.count_for_pms(b)
     with b.rarely(b.state.exit == Exit.NONE):
         egress.drop_for_pm(b)
@@ -109,7 +111,7 @@ def _parse() -> Builder:
 
 
 STAGES: dict[Stage, Callable[[], Builder]] = {
-    Stage.EGRESS: _egress,
+    Stage.EGRESS: egress_program,
     Stage.CAPTURE: capture.program,
     Stage.REDIRECT: redirect.program,
     Stage.REPLICATED_REDIRECT: lambda: redirect.program(is_replicated=True),

@@ -32,6 +32,8 @@ from flowstream.shares.health.monitor import Monitor
 from flowstream.shares.host_ports import HostPorts, reserve_claimed
 from flowstream.shares.id_pool import IdPool
 from flowstream.shares.loader import ChainLoader
+from flowstream.shares.recording.observers import Observers
+from flowstream.shares.recording.packet_log import PacketLog
 from flowstream.shares.saved import Document, Documents
 from flowstream.shares.share import InstalledShare, draft_of
 from flowstream.shares.slow_path import SlowPath
@@ -69,6 +71,7 @@ class Shares:
         self.by_endpoint: dict[Endpoint, dict[InstalledShare, None]] = {}
         self._by_tunnel: dict[int, dict[InstalledShare, None]] = {}
         self._classifier = Classifier(pins)
+        self.packet_log, self.observers = PacketLog(pins, chains), Observers(pins)
         in_array = layout.COUNTERS.capacity - 1
         self._slots = IdPool("services and PMs", range(1, layout.MAX_SLOTS), in_array)
         self._tenants = IdPool("tenants", range(1, layout.TENANTS.capacity))
@@ -173,6 +176,8 @@ class Shares:
         self.health.release(share)
         self.appliances.release(share)
         self._host_ports.release(share)
+        self.packet_log.release(share)
+        self.observers.release(share)
         for claim in (*share.claims, *share.hairpins):
             self._claims.release(claim, holder)
             self._nics.unclaim(claim.nic, claim.address, holder)
@@ -224,6 +229,7 @@ class Shares:
                 self._sweeper.forget(slot)
             counters.end_counters(pins, slot)
             pins[layout.RARE].discard(u32(slot))
+            self.observers.forget(slot)
             self.zones.forget_slot(slot)
         self.documents.delete(holder)
 
@@ -234,6 +240,7 @@ class Shares:
         self._classifier.sweep()
         self.zones.sweep()
         self._host_ports.follow()
+        self.observers.sweep()
 
     def follow_routes(self) -> None:
         """Gives tunnels the MTU and the encapsulation that their routes call for now."""
@@ -322,6 +329,7 @@ class Shares:
         self.zones.take(share)
         self.chains.load(share)
         self._host_ports.take(share)
+        self.packet_log.take(share)
         self._slow_path.take(share)
         for module, slot in zip(plan.modules, share.pm_slots, strict=True):
             if module.captures:

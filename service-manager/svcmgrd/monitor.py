@@ -1,4 +1,4 @@
-"""`top`, `events` and the graphs; `why` is passed on to its own module."""
+"""`top`, `events` and the graphs; `why` and `observe` are passed on to their own modules."""
 
 import contextlib
 import shutil
@@ -12,7 +12,7 @@ from pathlib import Path
 from flowsig.client import finding, watching
 from flowsig.client.errors import RequestError
 from flowsig.fpr import draw
-from flowsig.lang.steps import DrawFpr, DrawService, Events, Top, Watch, Why
+from flowsig.lang.steps import DrawFpr, DrawService, Events, Observe, Top, Watch, Why
 from flowsig.nslp import uni
 from flowsig.nslp.model import Fpr
 from flowsig.runtime.terminal import BOLD, RED, YELLOW, Terminal
@@ -38,6 +38,10 @@ def carry_out(out: Terminal, command: str, step: Watch, requester: Requester) ->
                 from svcmgrd import why
 
                 return why.answer(out, requester.client, step, json_as)
+            case Observe():
+                from svcmgrd import observe
+
+                observe.follow(out, requester.client, step, json_as)
             case Top():
                 meter = watching.Meter(step.service, step.target)
                 _top(out, partial(meter.more, requester.client), json_as)

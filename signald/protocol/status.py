@@ -233,6 +233,8 @@ def _shown_generation(record: Record) -> Generation | None:
 
 def _platform_request(question: Inspect) -> api.AnyRequest:
     key, stamp, pm = question.key, question.stamp, question.pm
+    if question.observer:
+        return api.Observe(key, stamp, question.observer, question.pattern)
     if not pm:
         return api.Inspect(key, stamp)
     if not question.handler:

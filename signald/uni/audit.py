@@ -116,7 +116,9 @@ class Auditor:
 
 
 def _is_idle_poll(request: Request, reply: Reply) -> bool:
-    """Returns whether this is a poll of a capture that has brought no new frame."""
+    """Returns whether this is a poll for packets that has brought no new one."""
+    if isinstance(request, uni.ObserveRequest):
+        return reply.ok and not reply.text
     if not isinstance(request, uni.CaptureRequest) or not reply.ok:
         return False
     return request.since == reply.position and len(reply.pcap) <= PCAP_HEADER_SIZE

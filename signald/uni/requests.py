@@ -13,7 +13,7 @@ from signald.protocol.core.state import Refusal
 from signald.protocol.node import SignallingNode
 from signald.protocol.policy import misnamed
 from signald.protocol.status import shown_route
-from signald.uni import drain_requests, key_requests, pm_requests, set_requests
+from signald.uni import drain_requests, key_requests, observe_requests, pm_requests, set_requests
 from signald.uni.call import Call
 
 MAX_NOTIFY_LENGTH = 65_536
@@ -188,6 +188,7 @@ _HANDLERS: dict[type[uni.Request], Callable[[Call], None]] = {
     uni.ListRequest: _list,
     uni.ShowRequest: _show,
     uni.CaptureRequest: pm_requests.capture,
+    uni.ObserveRequest: observe_requests.observe,
     uni.ReadRequest: pm_requests.read,
     uni.WriteRequest: pm_requests.write,
     uni.SetUploadRequest: set_requests.upload,

@@ -6,10 +6,12 @@ With `-s` it prints the steps that each takes. FLOWSIG_PROGRAMS=REGEX chooses so
 import marshal
 import os
 import re
+from functools import partial
 
 import msgspec
 import pytest
 
+from flowsig import pattern
 from flowsig.bpf.programs import Hook
 from flowsig.fpr.share import share_of
 from flowsig.lang import survey
@@ -17,7 +19,9 @@ from flowsig.middleboxes import catalogue
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import NamedSet
 from flowsig.pm.conntrack import maintenance
-from flowstream.programs import ingress, queueing
+from flowstream.programs import ingress, layout, queueing
+from flowstream.programs.enums import Stage
+from flowstream.programs.recording import observing
 from flowstream.programs.shared import STAGES
 from flowstream.programs.tunnels import receiving, sending
 from tests.flowstream.rig import Rig, with_devices
@@ -38,6 +42,17 @@ LONG_LIST = (
 IDS = ("IDS", 'drop a "evil", alert b "(?i)union +select"')
 BALANCER = ("LoadBalancer", "203.0.113.10, PORT 80, BACKENDS 198.19.0.2:8080, POOL 198.19.0.0/24")
 NAT = ("NAT", "10.1.0.77")
+EDGE_WALL = (
+    "Firewall",
+    "reject log tcp dst port 25, allow all, "
+    "inbound allow tcp dst port 8080 and syn, inbound reject log",
+)
+EDGE_NAT = (
+    "NAT",
+    "PORTS 61000-65535, ONLY not dst net 10.0.0.0/8, LOG, BESIDE_HOST\n"
+    + "".join(f"FORWARD tcp {62000 + n} 10.0.0.{n}:80\n" for n in range(256))
+    + "".join(f"STATIC 10.7.0.{n} 10.0.1.{n}\n" for n in range(256)),
+)
 APPS = ("L7Classifier", "http, tls, bittorrent drop")
 MATCHER = ("SignatureMatcher", "drop any any ssh")
 MONITOR = ("FlowMonitor", "COLLECTOR 198.19.0.2:4739")
@@ -49,6 +64,9 @@ GATEWAY = ("Click", (EXAMPLES / "pms/gateway.click").read_text())
 CHAINS = (
     (("IDS", 'drop a "evil"'),),
     (LONG_LIST,),
+    (EDGE_WALL,),
+    (EDGE_NAT,),
+    (EDGE_WALL, IDS, EDGE_NAT),
     (("SimpleQueue", "100"), MIRROR),
     (WALL, ("External", "TO ids0, FROM ids1"), NAT),
     (("External", "TO ids0 ids2, FROM ids1 ids3"),),
@@ -114,6 +132,9 @@ def programs(request):
         ):
             head.controller.plane.pins.dispatcher(write)
         head.controller.plane.shares.zones._run(maintenance.sweeping(0, 0, 1, 0))
+        wanted = pattern.parse("port 53 or 80 or host fd00::1")
+        watches = [observing.Watch(row, 1, wanted) for row in range(layout.OBSERVERS.capacity)]
+        head.controller.plane.pins.put(Stage.EGRESS, partial(observing.program, watches))
         titles |= dict.fromkeys(loaded, "shared")
         for rules in (LONG_LIST[1], f"{WALL[1]}, allow tcp and syn and ip ttl > 9"):
             rig.set_up([("wall", "Firewall", rules)], service="adopting")

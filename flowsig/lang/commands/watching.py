@@ -5,7 +5,7 @@ from flowsig.lang.arguments import ARGUMENTS
 from flowsig.lang.commands import checks
 from flowsig.lang.datamodel import DataModel
 from flowsig.lang.errors import CommandError
-from flowsig.lang.steps import DrawFpr, DrawService, Events, Top, Why
+from flowsig.lang.steps import DrawFpr, DrawService, Events, Observe, Top, Why
 from flowsig.lang.syntax import words
 from flowsig.lang.table import Group
 
@@ -32,6 +32,21 @@ def why(model: DataModel, service: str, text: str) -> Why:
     text = given[0].text if len(given) == 1 else text[given[0].start :]
     packet = checks.checked_term(model, "PACKET", pattern.with_port(text))
     return Why(service, model.last_target, model.selected, packet, interface)
+
+
+@watching(
+    "observe SERVICE-ID [PATTERN]",
+    "Show a service's packets live, each with its verdict, platform, PM and rule",
+    f"PATTERN covers the replies too. Ctrl-C ends it. {_WHOM}",
+)
+def observe(model: DataModel, service: str, text: str = "") -> Observe:
+    given = list(words(text))
+    text = given[0].text if len(given) == 1 else text
+    try:
+        pattern.parse(text or "all")
+    except pattern.PatternError as error:
+        raise CommandError(str(error)) from None
+    return Observe(service, model.last_target, model.selected, text)
 
 
 @watching(

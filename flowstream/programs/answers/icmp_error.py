@@ -46,6 +46,7 @@ def program() -> Builder:
     with b.when(b.has(DispatchFlag.REWRITES)):
         b.fill(state, start=state.exit, rewritten=0, came_by_nic=0, parsing=Parsing.CHANGED)
         b.set(state.dispatch.interface, state.exit)
+        b.clear(state.ruling)
         b.tail_call(Stage.PARSE)
         b.goto(dropped)
     send(b, interface, nic, dropped)

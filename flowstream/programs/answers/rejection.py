@@ -39,7 +39,8 @@ def program() -> Builder:
     icmp_error.replace_packet(b, size, dropped)
     b.swap(macs.destination, macs.source)
     b.write(macs, 0, dropped, balanced=True)
-    b.fill(state, rewritten=0, came_by_nic=0, parsing=Parsing.CHANGED, ruling=0)
+    b.fill(state, rewritten=0, came_by_nic=0, parsing=Parsing.CHANGED)
+    b.clear(state.ruling)
     b.tail_call(Stage.PARSE)
     return b.end()
 
