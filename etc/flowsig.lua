@@ -73,6 +73,7 @@ local MESSAGES = {
     [20] = "SetUploadRequest",
     [21] = "SetChangeRequest",
     [22] = "SetShowRequest",
+    [24] = "ObserveRequest",
     [64] = "Prepare",
     [65] = "Vote",
     [66] = "Abort",
@@ -242,6 +243,15 @@ local OBJECTS = {
         [5] = { "flow", "text" },
         [90] = { "set", "text" },
     },
+    ObserveRequest = {
+        [1] = { "id", "text" },
+        [2] = { "timeout_ms", "number" },
+        [3] = { "service", "text" },
+        [4] = { "tenant", "text" },
+        [5] = { "flow", "text" },
+        [80] = { "observer", "number" },
+        [81] = { "pattern", "text" },
+    },
     Prepare = {
         [1] = { "generation", "Generation" },
         [2] = { "timeout_ms", "number" },
@@ -324,6 +334,8 @@ local OBJECTS = {
         [7] = { "value", "text" },
         [8] = { "addresses", "text" },
         [9] = { "outlets", "Outlet" },
+        [80] = { "observer", "number" },
+        [81] = { "pattern", "text" },
     },
     Inspection = {
         [1] = { "id", "number" },

@@ -50,8 +50,8 @@ EDGE_WALL = (
 EDGE_NAT = (
     "NAT",
     "PORTS 61000-65535, ONLY not dst net 10.0.0.0/8, LOG, BESIDE_HOST\n"
-    + "".join(f"FORWARD tcp {62000 + n} 10.0.0.{n}:80\n" for n in range(256))
-    + "".join(f"STATIC 10.7.0.{n} 10.0.1.{n}\n" for n in range(256)),
+    + "".join(f"FORWARD tcp {62000 + 2 * n} 10.0.0.{n}:80\n" for n in range(160))
+    + "".join(f"STATIC 10.7.0.{2 * n} 10.0.1.{n}\n" for n in range(96)),
 )
 APPS = ("L7Classifier", "http, tls, bittorrent drop")
 MATCHER = ("SignatureMatcher", "drop any any ssh")

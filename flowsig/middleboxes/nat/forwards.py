@@ -25,7 +25,7 @@ from flowsig.pm.module import Claim, Context, PmError
 from flowsig.pm.packet.rewrite import Side, rewrite
 
 MAX_ENTRIES = 256
-"""Of forwards, and again of static addresses."""
+"""Of forwards and static addresses together."""
 
 _PROTOCOLS = {"tcp": TCP, "udp": UDP}
 
@@ -95,8 +95,8 @@ class Forwards:
     ) -> None:
         named = (each._replace(outside=each.outside or first) for each in forwards)
         self.forwards, self.statics = tuple(dict.fromkeys(named)), tuple(dict.fromkeys(statics))
-        if max(len(forwards), len(statics)) > MAX_ENTRIES:
-            raise PmError(f"a NAT takes FORWARD and STATIC at most {MAX_ENTRIES} times each")
+        if len(forwards) + len(statics) > MAX_ENTRIES:
+            raise PmError(f"a NAT takes FORWARD and STATIC at most {MAX_ENTRIES} times in all")
         for one, other in combinations(self.forwards, 2):
             port = max(one.ports.low, other.ports.low)
             if one[:2] == other[:2] and port <= min(one.ports.high, other.ports.high):
