@@ -189,7 +189,8 @@ def _deciding(path: Path) -> Decision | None:
 
 def _rule(decision: Decision) -> str:
     number = f"rule {decision.number}" if decision.number and decision.text else ""
-    name = ", ".join(filter(None, (decision.owner and f"element {decision.owner}", number)))
+    element = f"element {decision.owner}" if "::" in decision.owner else ""
+    name = ", ".join(filter(None, (element, number)))
     name = name or ("no rule matches" if decision.text.endswith("(the default)") else "rule")
     return " ".join(": ".join(filter(None, (name, decision.text))).split())
 

@@ -104,7 +104,10 @@ class Firewall(Module):
     @classmethod
     def novelty(cls, pm: Pm) -> str:
         is_stated = "STATEFUL" in a.Arguments.of(cls.arguments(pm), cls.keywords)
-        is_open = is_stated or _ends_open(pattern.parse_rules(_split(pm.config)[1]))
+        listed = pattern.parse_rules(_split(pm.config)[1])
+        if listed.inbound or any(each.rejects or each.logs for each in listed.rules):
+            return "has a rule with `inbound`, `reject` or `log`"
+        is_open = is_stated or _ends_open(listed)
         return "" if is_open else "is an allow list, and so stateful"
 
     @property
@@ -335,7 +338,7 @@ class Firewall(Module):
         rest = "allow all" if self._list.allow_by_default else "deny all"
         texts = [*map(str, rules), f"{'inbound ' * is_inbound}{rest} (the default)"]
         lines, patterns = [*(r.line for r in rules), 0], [r.pattern for r in rules]
-        return Listing("the inbound list" * is_inbound, texts, lines, patterns)
+        return Listing("the inbound list" * is_inbound, texts, lines, patterns, is_inbound)
 
     def _edit(self, text: str) -> str:
         if _split(text)[0]:

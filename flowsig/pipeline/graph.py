@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from flowsig.bpf.asm import MAX_TAIL_CALLS
-from flowsig.pattern import Pattern
+from flowsig.pattern import Pattern, Span
 from flowsig.pm.module import Module
 
 INTERFACE = -1
@@ -44,6 +44,14 @@ class Swap(NamedTuple):
     egress: int
     borrowed: int
     own: int
+
+
+class SharedEgress(NamedTuple):
+    """An egress of whose address a NAT on an earlier platform has these ports."""
+
+    egress: int
+    address: int
+    ports: Span
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +94,7 @@ class Chain(NamedTuple):
     uplinks: tuple[int, ...] = ()
     """The egresses that have a check, in order."""
     swaps: tuple[Swap, ...] = ()
+    shared_egresses: tuple[SharedEgress, ...] = ()
 
     @property
     def modules(self) -> list[Module]:

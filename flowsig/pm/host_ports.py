@@ -8,8 +8,8 @@ from flowsig.compiler.ir.types import U8, U32, U64, Array, Table, TableKind
 from flowsig.compiler.ir.values import Operand, Place
 from flowsig.pattern.names import TCP, UDP
 
-HOST_PORTS = Table("host_ports", TableKind.ARRAY, U32, Array(U8, 2**16), 1)
-"""For each port, a bit for TCP and one for UDP."""
+HOST_PORTS = Table("fs_host_ports", TableKind.ARRAY, U32, Array(U8, 2**16), 1)
+"""For each port, a bit for TCP and one for UDP. It is the platform's, and no PM's own."""
 _BITS = {TCP: 1, UDP: 2}
 
 

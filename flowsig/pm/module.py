@@ -240,7 +240,7 @@ class Module:
     borrows_address = False
     """Whether it cannot run until `config_at` has given it the address of the tail's egress."""
     shares_ports = False
-    """Whether it has the table HOST_PORTS, which the platform then keeps up to date."""
+    """Whether it reads the table HOST_PORTS, which the platform then keeps up to date."""
     remarks: tuple[str, ...] = ()
     """What the operator should hear at set-up."""
     captures = False

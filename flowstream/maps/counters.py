@@ -12,7 +12,7 @@ from flowsig.compiler.ir.types import PAGE_ROWS
 from flowstream.host.netlink import number, u32
 from flowstream.maps.pins import Pins
 from flowstream.programs import layout
-from flowstream.programs.recording.capture import CHUNK_BYTES, MAX_CHUNKS_A_FRAME
+from flowstream.programs.capture import CHUNK_BYTES, MAX_CHUNKS_A_FRAME
 
 _PCAP_HEADER = struct.pack("<IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, 1 << 18, 1)
 _ADDRESSES_SIZE = 12

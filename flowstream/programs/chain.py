@@ -21,7 +21,7 @@ from flowsig.pipeline.branches import Branches
 from flowsig.pipeline.graph import INTERFACE, Chain, ChainPort, start_after
 from flowsig.pm.module import NO_RATE, Arrival, Module
 from flowsig.pm.replication import replicated
-from flowstream.programs import layout, recirculate
+from flowstream.programs import host_traffic, layout, recirculate
 from flowstream.programs.builder import StageBuilder
 from flowstream.programs.enums import Exit, Parsing, Rewriting, Stage
 from flowstream.programs.inline_table import inline_table_of, own_tables
@@ -188,9 +188,15 @@ class _Writer:
             b.set(b.state.ruling.has_ends, 1)
 
     def _swap(self, interface: int, is_return: bool) -> None:
-        for each in self.chain.swaps:
-            if each.egress == interface:
-                outside.at_egress(self.b, self.b.packet, each, is_return, self.b.drop_as)
+        """Writes what a tail's egress does for a NAT that has its address."""
+        b, shared = self.b, [e for e in self.chain.shared_egresses if e.egress == interface]
+        for each in shared if is_return else ():
+            host_traffic.sort(b, each, lambda: self.decide(exit=Exit.HOST))
+        for swap in self.chain.swaps:
+            if swap.egress == interface:
+                outside.at_egress(b, b.packet, swap, is_return, b.drop_as)
+        for each in () if is_return else shared:
+            host_traffic.note_ping(b, each)
 
     def to_host(self) -> None:
         """The host must get the packet with the address that it came with."""

@@ -17,6 +17,7 @@ from flowsig.compiler.ir.types import (
 )
 from flowsig.pipeline import antispoof, notices, redirect, replies
 from flowsig.pipeline.graph import MAX_PMS as MAX_PMS
+from flowsig.pm import host_ports
 from flowsig.pm.module import ANNOTATION_BYTES, MAX_COUNTERS, SCRATCH_BYTES
 from flowsig.pm.packet.parse import ADDRESS, FLOW, PACKET
 
@@ -386,6 +387,10 @@ SEEN_CLAIMS = Table("fs_seen_claims", TableKind.PER_CPU_ARRAY, U32, SEEN_CLAIM, 
 it is valid until either changes."""
 ANTISPOOF, GUARDED = antispoof.ANTISPOOF, antispoof.GUARDED
 NOTICES, LOST_NOTICES = notices.NOTICES, notices.LOST
+HOST_PORTS = host_ports.HOST_PORTS
+_PING = Layout(own=U32, peer=U32, identifier=U32)
+SENT_PINGS = Table("fs_sent_pings", TableKind.LRU_HASH, _PING, U8, 2**13)
+"""The pings that left with the host's address, from a NAT elsewhere; see `host_traffic`."""
 REDIRECTS = Table("fs_redirects", TableKind.HASH, REDIRECT_KEY, redirect.ROW, 2**17)
 RARE = Table("fs_rare", TableKind.HASH, U32, Array(U64, len(RARE_COUNTERS)), 2**16)
 """Each service's RARE_COUNTERS, by its slot."""

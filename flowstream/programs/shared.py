@@ -6,6 +6,7 @@ from flowsig.compiler.ir.builder import Builder
 from flowsig.pm.module import Module
 from flowstream.programs import (
     appliance,
+    capture,
     egress,
     ingress,
     queueing,
@@ -16,7 +17,6 @@ from flowstream.programs import (
 from flowstream.programs.answers import icmp_error, neighbour, probes, rejection
 from flowstream.programs.enums import Stage
 from flowstream.programs.fragments import fragment
-from flowstream.programs.recording import capture
 from flowstream.programs.replicas import handover
 
 STAGES: dict[Stage, Callable[[], Builder]] = {

@@ -18,6 +18,7 @@ from flowsig.pipeline.antispoof import confine
 from flowsig.pm.packet import parse as packets
 from flowsig.pm.packet.parse import Unknown
 from flowstream.programs import (
+    capture,
     egress,
     ingress,
     layout,
@@ -28,7 +29,6 @@ from flowstream.programs import (
 from flowstream.programs.builder import NOT_TAKEN, StageBuilder
 from flowstream.programs.enums import DispatchFlag, Encapsulation, Exit, Listening, Parsing, Stage
 from flowstream.programs.fragments import tracking
-from flowstream.programs.recording import capture
 from flowstream.programs.replicas import steering
 from flowstream.programs.send import count_passage, find_interface
 from flowstream.programs.tunnels import frames, receiving, sending

@@ -1,56 +1,66 @@
-"""Tells each NAT that shares the host's address which ports the host's own sockets have."""
+"""Lets NATs share the host's address: it tells them which ports the host's own sockets have."""
 
 import time
+from collections.abc import Iterable
+from dataclasses import replace
+from ipaddress import IPv4Address
 
-from flowsig.compiler.ir.types import index_key
-from flowsig.pattern.names import TCP, UDP
+from flowsig.pattern.names import ICMP, TCP, UDP
+from flowsig.pipeline.graph import SharedEgress
+from flowsig.pipeline.ingress import Claim
+from flowsig.pipeline.plan import Plan
 from flowsig.pm import host_ports
 from flowstream.host import ports
-from flowstream.programs.enums import DispatchFlag
-from flowstream.shares.loader import ChainLoader
-from flowstream.shares.share import InstalledShare
+from flowstream.host.netlink import u32
+from flowstream.maps.pins import Pins
 
 _MIN_PAUSE, _PAUSE_A_SECOND_OF_WORK = 0.9, 50
 
 
-def reserve_claimed(share: InstalledShare) -> None:
+def with_shared_egresses(plan: Plan, claims: Iterable[Claim]) -> Plan:
+    """Has an administrator's tail look after the host's traffic, if no PM of its own does."""
+    # Only a NAT's pool has the identifiers of pings.
+    shared = tuple(
+        SharedEgress(position, int(claim.address), span)
+        for claim in claims
+        for protocol, span in claim.ports or ()
+        if protocol == ICMP and isinstance(claim.address, IPv4Address)
+        for position, interface in enumerate(plan.interfaces)
+        if interface.is_egress and (interface.nic, interface.address) == (claim.nic, claim.address)
+    )
+    if not shared or any(each.shares_ports for each in plan.modules):
+        return plan
+    return replace(plan, chain=plan.chain._replace(shared_egresses=shared))
+
+
+def reserve(claims: Iterable[Claim]) -> None:
     """Keeps the host from drawing the ports that an administrator's NAT has of its address."""
-    claimed = (each for claim in share.claims if claim.is_implied for each in claim.ports or ())
-    spans = [span for protocol, span in claimed if protocol in (TCP, UDP)]
-    if spans and DispatchFlag.MAY_REACH_HOST in share.flags:
+    claimed = (each for claim in claims if claim.is_implied for each in claim.ports or ())
+    if spans := [span for protocol, span in claimed if protocol in (TCP, UDP)]:
         ports.reserve(spans)
 
 
 class HostPorts:
-    """Keeps the table HOST_PORTS of each PM that has one."""
+    """Keeps the table HOST_PORTS up to date, while some share reads it."""
 
-    def __init__(self, chains: ChainLoader) -> None:
-        self._chains = chains
-        self._shares: set[InstalledShare] = set()
-        self._row, self._due = b"", 0.0
+    def __init__(self, pins: Pins) -> None:
+        self._table = pins[host_ports.HOST_PORTS]
+        self._holders: set[int] = set()
+        self._due = 0.0
 
-    def take(self, share: InstalledShare) -> None:
-        if any(each.shares_ports for each in share.plan.modules):
-            self._shares.add(share)
+    def take(self, holder: int, plan: Plan) -> None:
+        if plan.chain.shared_egresses or any(each.shares_ports for each in plan.modules):
+            self._due *= bool(self._holders)
+            self._holders.add(holder)
             self.follow()
-            self._write(share)
 
-    def release(self, share: InstalledShare) -> None:
-        self._shares.discard(share)
+    def release(self, holder: int) -> None:
+        self._holders.discard(holder)
 
     def follow(self) -> None:
         """Reads the host's sockets anew, if that is due."""
         started = time.monotonic()
-        if not self._shares or started < self._due:
-            return
-        earlier, self._row = self._row, host_ports.row_of(ports.in_use())
-        now = time.monotonic()
-        self._due = now + max(_MIN_PAUSE, (now - started) * _PAUSE_A_SECOND_OF_WORK)
-        for share in self._shares if self._row != earlier else ():
-            self._write(share)
-
-    def _write(self, share: InstalledShare) -> None:
-        for position, module in enumerate(share.plan.modules):
-            if module.shares_ports:
-                with self._chains.tables_of(share, position) as own:
-                    own.put(host_ports.HOST_PORTS, index_key(0), self._row)
+        if self._holders and started >= self._due:
+            self._table[u32(0)] = host_ports.row_of(ports.in_use())
+            now = time.monotonic()
+            self._due = now + max(_MIN_PAUSE, (now - started) * _PAUSE_A_SECOND_OF_WORK)

@@ -25,11 +25,10 @@ from flowstream.refcount import RefCounter
 from flowstream.replicas.draining import Draining
 from flowstream.replicas.links import Links
 from flowstream.replication.replicator import Replicator
-from flowstream.shares import flow_state, transfers
+from flowstream.shares import flow_state, host_ports, transfers
 from flowstream.shares.appliances import Appliances
 from flowstream.shares.claims import Claims
 from flowstream.shares.health.monitor import Monitor
-from flowstream.shares.host_ports import HostPorts, reserve_claimed
 from flowstream.shares.id_pool import IdPool
 from flowstream.shares.loader import ChainLoader
 from flowstream.shares.recording.observers import Observers
@@ -76,7 +75,7 @@ class Shares:
         self._slots = IdPool("services and PMs", range(1, layout.MAX_SLOTS), in_array)
         self._tenants = IdPool("tenants", range(1, layout.TENANTS.capacity))
         self._sweeper = Sweeper(pins)
-        self._claims, self._host_ports = Claims(), HostPorts(chains)
+        self._claims, self._host_ports = Claims(), host_ports.HostPorts(pins)
         cached = CachedMap(pins[layout.INTERFACES], pins[layout.INTERFACE_CACHE])
         self._interfaces = interfaces.SharedInterfaces(cached)
         self._antispoof = AntispoofSets(pins[layout.ANTISPOOF])
@@ -134,7 +133,8 @@ class Shares:
             self._reserve(draft, None)
             slots = (draft.program, draft.service_slot, draft.pm_slots)
             self.documents.write(draft.number, Document(share, *slots, draft.adopted))
-            reserve_claimed(draft)
+            if share.by_admin:
+                host_ports.reserve(draft.claims)
             self._write(draft, earlier)
             for name in {claim.nic for claim in (*draft.claims, *draft.hairpins)}:
                 self._nics.follow_claims(name)
@@ -175,7 +175,7 @@ class Shares:
         self._classifier.commit()
         self.health.release(share)
         self.appliances.release(share)
-        self._host_ports.release(share)
+        self._host_ports.release(holder)
         self.packet_log.release(share)
         self.observers.release(share)
         for claim in (*share.claims, *share.hairpins):
@@ -328,7 +328,7 @@ class Shares:
             counters.start_counters(pins, slot)
         self.zones.take(share)
         self.chains.load(share)
-        self._host_ports.take(share)
+        self._host_ports.take(share.number, plan)
         self.packet_log.take(share)
         self._slow_path.take(share)
         for module, slot in zip(plan.modules, share.pm_slots, strict=True):

@@ -27,6 +27,7 @@ from flowstream.replicas.links import choice_of
 from flowstream.replicas.paths import MAX_MEMBERS, member_of, spreading_over
 from flowstream.replicas.sessions import Link
 from flowstream.shares.end import end_of, floating_addresses, sibling_links, with_siblings
+from flowstream.shares.host_ports import with_shared_egresses
 from flowstream.wireguard.carriers import EncryptedTunnel, encrypted
 
 
@@ -148,6 +149,8 @@ def draft_of(share: Share, number: int, is_whole: IsWhole) -> InstalledShare:
     ends = [tunnels[each.name] if each.is_tunnel else None for each in plan.interfaces]
     floating = floating_addresses(share)
     ingress = IngressMatches(share, plan, lambda nic, at: at not in floating and is_whole(nic, at))
+    if share.by_admin:
+        plan = with_shared_egresses(plan, ingress.claims)
     whole = [each.address for each in ingress.claims if each.ports is None]
     pairs = zip(plan.interfaces, ends, strict=True)
     carried = [encrypted(end, str(each.address)) if end else None for each, end in pairs]

@@ -17,7 +17,7 @@ NICS = ("eth0", "eth1")
 LONG = 20
 
 
-@pytest.fixture(scope="module", params=["tc", "xdp"])
+@pytest.fixture(scope="module", params=["tc", pytest.param("xdp", marks=pytest.mark.long)])
 def standing(request):
     with Rig(1, start=False) as rig:
         if request.param == "xdp":
@@ -173,7 +173,6 @@ def test_a_rejection_behind_a_nat_is_translated(rig):
 @pytest.mark.parametrize("config", ["PORTS 62000-62001", f"{OWN}, PORTS 62000-62001"])
 def test_the_host_keeps_its_own_traffic(rig, config):
     with listening(rig.head, 62000) as own, listening(rig.head, 8443) as low:
-        rig.head.controller.plane.shares._host_ports._due = 0
         set_up(rig, [nat(config)])
         with listening(rig.server, 80) as far:
             held = dial(rig.client, OUTSIDE, 80)
@@ -200,6 +199,37 @@ def test_a_tenant_needs_the_claim_keys(rig):
     assert "the SSH port" in rig.refusal(ssh)
 
 
+def test_a_tenant_with_the_claim_keys_is_held_to_its_prefixes():
+    with Rig(1, claim_ports=((80, 81), (61000, 65535))) as rig:
+        pms = [OFFICE, nat(f"FORWARD tcp 80 {INSIDE}:8080")]
+        for prefix, is_own in (("10.0.0.0/24", True), ("10.0.0.8/29", False)):
+            generation = rig.design(pms)
+            confined = replace(generation.fpr, confined_to=(prefix,))
+            rig.activate(rig.prepare(replace(generation, fpr=confined)))
+            with listening(rig.client, 8080) as web:
+                if is_own:
+                    assert talks(rig.server, OWN, 80, web) == OUTSIDE
+                    assert is_refused(rig.client, OUTSIDE, 25)
+                else:
+                    with pytest.raises(TimeoutError):
+                        dial(rig.server, OWN, 80, patience=0.1)
+                    wait_until(lambda g=generation: rig.head.counters(g)["foreign-source"], LONG)
+
+
+def test_why_follows_a_forward_to_the_inbound_rules(rig):
+    fpr = rig.design([OFFICE, nat(f"{FORWARDS}\nFORWARD tcp 2222 {INSIDE}:22")]).fpr
+
+    def asked(packet, interface):
+        [answer] = why.explain(fpr, packet, interface)
+        return answer.summary
+
+    assert "the reply comes back" in asked(f"tcp {OUTSIDE}:40000 > {OWN}:80 syn", "a-out")
+    refused = asked(f"tcp {OUTSIDE}:40000 > {OWN}:2222 syn", "a-out")
+    assert "no rule matches: inbound deny all" in refused
+    assert "rule 1: reject tcp dst port 25 [rejected]" in asked("tcp dst port 25", "a-in")
+    assert "the reply comes back" in asked(f"tcp 10.0.0.9:40000 > {OWN}:80 syn", "a-in")
+
+
 def test_a_static_address(rig):
     set_up(rig, [OFFICE, nat(f"STATIC 10.1.0.9 {INSIDE}")])
     with listening(rig.server, 80) as far, listening(rig.client, 8080) as web:
@@ -221,7 +251,11 @@ def test_only_some_traffic_is_translated(rig, only):
 
 
 def test_a_nat_ahead_of_the_tail_has_the_tails_address(three):
-    set_up(three, [OFFICE], [nat(FORWARDS)], only="src net 10.0.0.0/24")
+    with listening(three.tail, 62000) as own:
+        set_up(three, [OFFICE], [nat(f"{FORWARDS}\nPORTS 62000-65535")], only="src net 10.0.0.0/24")
+        assert talks(three.server, "10.3.0.1", 62000, own)
+    for node in (three.tail, three.client):
+        node.run(f"ping -c1 -W{LONG} -e 62001 10.3.0.2")
     with listening(three.server, 80) as far, listening(three.client, 8080) as web:
         assert talks(three.client, "10.3.0.2", 80, far) == "10.3.0.1"
         assert talks(three.server, "10.3.0.1", 80, web) == "10.3.0.2"

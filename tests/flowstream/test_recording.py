@@ -2,6 +2,8 @@
 
 import json
 import socket
+import subprocess
+import sys
 from unittest.mock import ANY
 
 import pytest
@@ -123,6 +125,22 @@ def test_the_file_is_bounded_and_may_be_rotated(tmp_path, monkeypatch):
         (tmp_path / name).read_text().splitlines() for name in ("packets.log.old", "packets.log")
     ]
     assert [[json.loads(each)["a\nb"] for each in part] for part in lines] == [[0, 1, 2, 3], [4]]
+
+
+def test_entries_can_go_to_syslog():
+    # In a mount namespace, so that /dev/log is this test's own.
+    script = """if 1:
+        import socket
+        from flowstream.shares.recording.packet_log import Output
+        own = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        own.bind("/dev/log")
+        Output(None).write([{"rule": "%s%n"}])
+        print(own.recv(999).decode())
+    """
+    shell = 'mount -t tmpfs none /dev && exec "$0" -c "$1"'
+    command = ["unshare", "--mount", "sh", "-c", shell, sys.executable, script]
+    line = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+    assert line.startswith("<30>") and line.endswith('flowsig: {"rule":"%s%n"}\n')
 
 
 def test_an_observer_sees_verdicts_and_only_its_own(rig, monkeypatch):

@@ -48,12 +48,15 @@ def dead_rules(analysis: Analysis) -> Iterator[Finding]:
             if number not in possible:
                 verdict, is_any_dead = Verdict.VIOLATED, True
                 summary = f"{rule} can never match: earlier rules take all that it would"
+            elif listing.is_inbound:
+                continue
             elif number in ordinary and (box, owner) in reached and is_all_known:
                 verdict = Verdict.NOTE
                 summary = f"{rule} matches none of the packets that get there from an ingress"
             else:
                 continue
-            traces = _example(analysis, box, listing, number) if shown < _MAX_SHOWN else ()
+            is_shown = shown < _MAX_SHOWN and not listing.is_inbound
+            traces = _example(analysis, box, listing, number) if is_shown else ()
             if verdict is Verdict.VIOLATED and _is_empty(analysis, listing, number):
                 summary = f"{rule} can never match: it contradicts itself"
             shown += 1

@@ -247,6 +247,8 @@ class Listing(Struct, frozen=True, eq=False):
     """The line of each in the PM's configuration, from 1. A default, which nobody wrote, has 0."""
     patterns: Sequence[Pattern] = ()
     """The patterns of the first so many entries, if the list is one where the first match wins."""
+    is_inbound: bool = False
+    """Its packets come from an egress."""
 
 
 class Explain(Aside):

@@ -95,7 +95,6 @@ class NAT(Module):
         self.logs = given.get("LOG", lambda text: not text or a.boolean(text), False)
         self.shares_ports = _BESIDE_HOST in given
         self.tables = (allowances.ALLOWANCES,) * self.logs
-        self.tables += (host_ports.HOST_PORTS,) * self.shares_ports
         others = Others(fixed.forwards, self.shares_ports)
         self._mappings = Mappings(
             self._pool, self._ports, self._limit, self._hold_down, others, self.logs
@@ -130,7 +129,7 @@ class NAT(Module):
     @property
     def code_key(self) -> Hashable:
         ports = tuple(each.direction for each in self.pm.ports)
-        fixed = self._fixed.forwards, self._fixed.statics, self._only
+        fixed = self._fixed.forwards, self._fixed.statics, self._only, self.shares_ports
         return self._pool, self._ports, self._limit, self._hold_down, self._timeouts, ports, fixed
 
     def describe(self) -> list[str]:

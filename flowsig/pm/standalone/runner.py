@@ -25,6 +25,7 @@ from flowsig.pm.classify import sets as classify_sets
 from flowsig.pm.classify.sets import HEADS
 from flowsig.pm.conntrack import tables as conntrack
 from flowsig.pm.conntrack import zones
+from flowsig.pm.host_ports import HOST_PORTS
 from flowsig.pm.module import Module, PmError
 from flowsig.pm.standalone import context
 from flowsig.pm.standalone.context import CAPTURE, COPIES, COPY, RUN, STATE, Fate, StandaloneContext
@@ -161,6 +162,7 @@ class Standalone:
             *conntrack.ALL,
             HEADS,
             self._pages[0],
+            HOST_PORTS,
             STATE,
             COPIES,
             partition.PARTS,

@@ -1,1 +1,1 @@
-"""Programs that copy packets out: to a capture, to the packet log, and to observers."""
+"""The code that records packets: for the packet log, and for observers."""
