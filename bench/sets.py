@@ -95,7 +95,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--parts", nargs="+", choices=("changes", "packets"))
     parser.add_argument("--entries", type=int, default=1_000_000, help="for the changes")
-    parser.add_argument("--rounds", type=int, default=3, help="the median is shown")
+    parser.add_argument("--rounds", type=int, default=3, help="loads, of which the median is shown")
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="for the changes")
     options = parser.parse_args()
     common.describe_machine()
@@ -103,7 +103,8 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             changes(options, folder)
     if "packets" in (options.parts or ["packets"]):
-        given = middleboxes.read_options(["--cases=set-million", f"--rounds={options.rounds}"])
+        # One round of ten turns, since nftables takes long to load the set for each round.
+        given = middleboxes.read_options(["--cases=set-million", "--rounds=1", "--seconds=30"])
         verdicts.show_packets(middleboxes.packets(given))
 
 
