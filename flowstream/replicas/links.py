@@ -81,6 +81,12 @@ def _next_beat(began: float, heartbeat: float) -> float:
     return earliest + (time.monotonic() - time.time() - earliest) % heartbeat
 
 
+def favour_thread(niceness: int) -> None:
+    """Lets the calling thread run ahead of the host's other work, if it may."""
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), niceness)
+
+
 def _key(number: int) -> bytes:
     return number.to_bytes(8, "little")
 
@@ -257,8 +263,7 @@ class Links:
         return session
 
     def _run(self) -> None:
-        with contextlib.suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _NICENESS)
+        favour_thread(_NICENESS)
         with self._changed:
             while not self._is_closed:
                 now = time.monotonic()

@@ -22,7 +22,7 @@ from flowsig.runtime.security import tls
 from flowsig.runtime.settings import NslpSection, Settings, SignaldSection
 from flowstream.maps.pins import Pins
 from flowstream.programs import layout
-from flowstream.replicas.links import ALONE_AFTER, Group
+from flowstream.replicas.links import ALONE_AFTER, Group, favour_thread
 from flowstream.replicas.paths import Flag, Topology
 from flowstream.replication.holdings import Holding, Holdings, Service, carriers
 from flowstream.replication.leases import Leases
@@ -36,6 +36,8 @@ _MAX_LAG = 0.3
 """A replica whose news is older than this is not in step."""
 _STALE_AFTER = 5
 """More seconds than the slowest heartbeat needs to find a death, which leaves all others behind."""
+_NICENESS = -5
+"""On a busy host a new flow must still reach the siblings at once. The probes come first."""
 _MAX_CALLERS = 256
 
 log = logging.getLogger(__name__)
@@ -177,6 +179,7 @@ class _Engine:
             receiver.forget(key)
 
     def _serve(self) -> None:
+        favour_thread(_NICENESS)
         runner = asyncio.Runner(loop_factory=lambda: self._loop)
         with runner, contextlib.suppress(asyncio.CancelledError):
             runner.get_loop().run_until_complete(self._main)

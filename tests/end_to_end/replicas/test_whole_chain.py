@@ -124,7 +124,7 @@ def await_rest(lab, stages):
         (service,) = reply["services"]
         shares = {each["platform"]: each for each in service["shares"]}
         return service["state"] == "active" and all(
-            each["role"] == "carrying" if name in carrying else each.get("lag_ms", 999) < 100
+            each["role"] == "carrying" if name in carrying else each.get("lag_ms") in range(100)
             for name, each in shares.items()
         )
 
