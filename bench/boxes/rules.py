@@ -36,7 +36,7 @@ class Rules:
         self.servers = [(_prefix(chance, 32)[0], *service()) for _ in range(each[1])]
         # No two overlap, which an nftables interval set would refuse.
         self.ranges = [
-            (_prefix(chance, chance.choice([12, 16, 20])), _prefix(chance, 24), 20 + 10 * n)
+            (_prefix(chance, chance.choice([12, 16, 20])), _prefix(chance, 24), 20 + 10 * n % 65500)
             for n in range(each[0])
         ]
 

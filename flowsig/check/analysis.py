@@ -13,7 +13,7 @@ from flowsig.check.findings import Budget
 from flowsig.check.model.network import NOT_TRANSIT, Edge, Network
 from flowsig.check.model.outcomes import End, Fate
 from flowsig.check.packets.matching import Matcher
-from flowsig.check.packets.templates import Form, Template
+from flowsig.check.packets.templates import FLOW_FIELDS, Form, Template
 from flowsig.check.packets.witnesses import witnesses
 from flowsig.check.trace import Trace, Tracer
 from flowsig.nslp.model import Direction
@@ -72,6 +72,8 @@ class Analysis:
         """The state that an earlier connection has left in the boxes, and which connections leave
         it.
         """
+        self.focus: dict[Template, Truth] = {}
+        """For some templates, the only flows that are followed."""
         self._matchers: dict[str, Matcher] = {}
         self._matching: dict[tuple[str, Template, Sets], Truth] = {}
 
@@ -86,8 +88,10 @@ class Analysis:
     def explored(self, edge: Edge, template: Template) -> Explored:
         """Follows a template's packets from an edge, each as the first packet of its flow."""
         if (edge, template) not in self._explored:
+            focus = self.focus.get(template)
+            guard = template.guard & self.given & (self.bdd.true if focus is None else focus)
             self._explored[edge, template] = self.explorer.explore(
-                edge, template.packets, template.guard & self.given, self.logs
+                edge, template.packets, guard, self.logs, focus=focus
             )
         return self._explored[edge, template]
 
@@ -100,6 +104,21 @@ class Analysis:
         later = copy.copy(self)
         later.logs, later.given, later._explored = logs, given, {}
         return later
+
+    def focused_on(self, sets: Mapping[Template, Truth]) -> Analysis:
+        """Returns an analysis that follows only the flows of these packets, if that saves work.
+
+        Most rules of a long list have no bearing on one expectation.
+        """
+        if not any(box.kind == "PM" and box.code.has_long_list for box in self.network.boxes):
+            return self
+        narrower = self.after(self.logs, self.given)
+        narrower.focus = {}
+        for template, where in sets.items():
+            terms = [each.term for each in template.inputs if each.name in FLOW_FIELDS]
+            bits = (bit for t in terms for bit in self.algebra.bits(t, 0, t.high.bit_length()))
+            narrower.focus[template] = where.exists(self.bdd.all_but(bits))
+        return narrower
 
     def matching(self, text: str, template: Template, sets: Sets = None) -> Truth:
         if (text, template, sets) not in self._matching:

@@ -90,6 +90,7 @@ class Explorer:
         self._machine = machine
         self._codes: dict[Hashable, tuple[Code, Contents]] = {}
         self._of_box: dict[Box, tuple[Code, Contents]] = {}
+        self._focus: Truth | None = None
         self._outcomes: dict[Hashable, Outcome] = {}
         self._pure: dict[Hashable, list[tuple[Outcome, list[Number]]]] = {}
 
@@ -100,8 +101,13 @@ class Explorer:
         guard: Truth,
         logs: Logs = NO_LOGS,
         most_hops: float = math.inf,
+        focus: Truth | None = None,
     ) -> Explored:
-        """Follows the packets for which `guard` holds, from an edge to all their ends."""
+        """Follows the packets for which `guard` holds, from an edge to all their ends.
+
+        `focus` is a plain set that holds them all. A long list of rules is run only on that.
+        """
+        self._focus = focus
         found, any_packet = Explored(), packets.guard
         if edge.entry is None:
             return Explored([Arrived(outcomes.NO_ENTRY, packets, logs, guard)])
@@ -183,6 +189,8 @@ class Explorer:
         code, contents = self._of_box[box]
         start = flow.point or code.starts[port]
         packets, memory = flow.packets, self._machine.memory
+        if self._focus is not None and code.has_long_list:
+            packets = packets._replace(guard=packets.guard & self._focus)
         alike = self._pure.setdefault((contents, start, packets.guard), [])
         for outcome, values in () if log or flow.point else alike:
             if values == [memory.load(packets.words, *each) for each in outcome.reads or ()]:

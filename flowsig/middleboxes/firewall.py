@@ -13,7 +13,7 @@ from flowsig.compiler.ir.values import PACKET_LENGTH, Condition, Place
 from flowsig.nslp.model import Pm
 from flowsig.pattern import Rule, RuleList
 from flowsig.pattern.names import TCP
-from flowsig.pattern.opening import of_opening
+from flowsig.pattern.opening import is_of_flow, of_opening
 from flowsig.pattern.parser import without_comments
 from flowsig.pm import allowances
 from flowsig.pm import arguments as a
@@ -366,7 +366,7 @@ class Firewall(Module):
 def _split(config: str) -> tuple[list[str], str]:
     """Splits the leading options from the rules, which keep their line numbers."""
     # Else a comment would hide all the rules of a text whose lines end in a bare CR.
-    config, options, end = re.sub(r"\r\n?", "\n", config), [], 0
+    config, options, end = config.replace("\r\n", "\n").replace("\r", "\n"), [], 0
     while found := _OPTION.match(config, end):
         options.append(" ".join(found[1].split()))
         end = found.end()
@@ -381,7 +381,8 @@ def _ends_open(rules: RuleList) -> bool:
     """Whether the list allows all that no narrower rule decides, in both directions."""
     if rules.inbound:
         return False
-    ends = (each.allow for each in rules.rules if each.pattern == pattern.Const(True))
+    everything = pattern.Const(True)
+    ends = (each.allow for each in rules.rules if each.pattern == everything)
     return next(ends, rules.allow_by_default) or rules.allow_by_default
 
 
@@ -405,9 +406,14 @@ def _for_standing_connections(
 
     Most lists test only addresses, protocols and ports, and so serve as they are.
     """
+    if all(map(is_of_flow, opening.patterns)):
+        return [opening, opening]
     sets = [opening]
     for is_reply, name in ((False, "onward"), (True, "back")):
-        patterns = tuple(of_opening(each.pattern, each.allow, is_reply) for each in rules)
+        patterns = tuple(
+            e.pattern if is_of_flow(e.pattern) else of_opening(e.pattern, e.allow, is_reply)
+            for e in rules
+        )
         if patterns == sets[-1].patterns:
             sets.append(sets[-1])
         else:

@@ -1,5 +1,7 @@
 """What a rule says of the packet that opened a connection, going by a later packet of it."""
 
+from functools import lru_cache
+
 from flowsig.pattern.names import TCP
 from flowsig.pattern.tree import (
     And,
@@ -27,6 +29,19 @@ _FROM_THE_CLIENT = frozenset(
 )
 _SYN, _SYN_ACK_FIN_RST = 0x02, 0x17
 _IS_TCP = equals(Field.PROTOCOL, TCP)
+
+
+@lru_cache(2**16)
+def is_of_flow(pattern: Pattern) -> bool:
+    """Whether all packets of a connection match it alike, so that `of_opening` leaves it alone."""
+    waiting = [pattern]
+    for each in waiting:
+        if isinstance(each, Compare):
+            if each.field not in _IN_BOTH_DIRECTIONS:
+                return False
+        elif not isinstance(each, Const):
+            waiting += (each.term,) if isinstance(each, Not) else each.terms
+    return True
 
 
 def of_opening(pattern: Pattern, allows: bool, is_return: bool) -> Pattern:

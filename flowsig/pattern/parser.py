@@ -73,7 +73,8 @@ def cached(function: Callable[[str], _Parsed]) -> Callable[[str], _Parsed]:
 
 def without_comments(text: str) -> str:
     """Removes comments, but keeps the line breaks and so the line numbers."""
-    return _COMMENT.sub(_blank, text)
+    has_any = "#" in text or "//" in text or "/*" in text
+    return _COMMENT.sub(_blank, text) if has_any else text
 
 
 def _blank(comment: re.Match[str]) -> str:

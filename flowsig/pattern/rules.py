@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -18,6 +19,7 @@ _OTHER_FIREWALLS = {"accept": "allow", "permit": "allow", "pass": "allow", "bloc
 _VERDICT = re.compile(r"([a-z]+)(?![\w./:-])", re.IGNORECASE)
 _COMMA = re.compile(r",(?![\w ]{1,12}\])")  # not the one in ip[0,3]
 _CONTINUES = frozenset({"and", "or", "&&", "||", "?", ":"})
+_MAX_KNOWN, _MAX_KNOWN_LENGTH = 2**17, 256
 _DOTS_AS_COMMAS = re.compile(r"(?<![\d.])\d{1,3}(?=[\d.]{0,9},\d)(?:[.,]\d{1,3}){3}")
 
 
@@ -64,6 +66,24 @@ class _Parts(NamedTuple):
     is_inbound: bool = False
 
 
+_known: dict[str, tuple[_Parts, Pattern]] = {}
+"""Rules with a pattern that were read lately. A long list that changes keeps most of its own."""
+
+
+def _read(source: str) -> tuple[_Parts, Pattern]:
+    parts = _parted(source)
+    if parts.first not in _VERDICTS and (parts.is_inbound or parts.first == _LOG):
+        raise PatternError("a rule is `[inbound] allow|deny|reject [log] PATTERN`")
+    if parts.body == "all":
+        return parts, Const(True)
+    found = parts, parse_uncached(parts.body)
+    if len(source) <= _MAX_KNOWN_LENGTH:
+        if len(_known) >= _MAX_KNOWN:
+            _known.clear()
+        _known[source] = found
+    return found
+
+
 def _lines(rules: tuple[Rule, ...], rest: str) -> list[str]:
     return [*map(str, rules), *[rest] * (not rules or rules[-1].text != "all")]
 
@@ -77,17 +97,14 @@ def parse_rules(text: str) -> RuleList:
     rules: list[Rule] = []
     has_verdicts = False
     for line, source in _split(text):
-        first, body, logs, is_inbound = _parted(source)
-        has_verdict = first in _VERDICTS
         try:
-            if not has_verdict and (is_inbound or first == _LOG):
-                raise PatternError("a rule is `[inbound] allow|deny|reject [log] PATTERN`")
-            pattern = Const(True) if body == "all" else parse_uncached(body)
+            (first, body, logs, is_inbound), pattern = _known.get(source) or _read(source)
+            has_verdict = first in _VERDICTS
             if rules and has_verdict != has_verdicts:
                 raise PatternError("start every rule with 'allow' or 'deny', or none of them")
         except PatternError as error:
             place = f"line {line}" if "\n" in text.strip() else f"rule {len(rules) + 1}"
-            cause = _cause(error, first, text)
+            cause = _cause(error, _parted(source).first, text)
             raise PatternError(f"{place} ({quoted(source)}): {cause}") from None
         has_verdicts = has_verdict
         allows = _VERDICTS.get(first, False)
@@ -139,7 +156,16 @@ def _split(text: str) -> Iterator[tuple[int, str]]:
     """Each rule with its first line. A line break inside an unfinished pattern ends nothing."""
     words: list[str] = []
     start = open_parentheses = 0
-    for number, line in enumerate(without_comments(text).split("\n"), 1):
+    lines = [*map(str.strip, without_comments(text).split("\n"))]
+    for number, (line, following) in enumerate(pairwise([*lines, ""]), 1):
+        # A whole rule goes on only if the next line starts with a word such as `and`.
+        is_whole = line in _known and following in _known
+        if is_whole and (not words or (open_parentheses <= 0 and _ends(words, line.split()))):
+            if words:
+                yield start, " ".join(words)
+                words, open_parentheses = [], 0
+            yield number, line
+            continue
         for index, piece in enumerate(_COMMA.split(line)):
             more = piece.split()
             if words and (index or (more and open_parentheses <= 0 and _ends(words, more))):

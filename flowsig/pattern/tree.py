@@ -16,6 +16,8 @@ class Field(Enum):
     """A number that a packet has. Addresses are big-endian integers."""
 
     bits: int
+    # Enum's own hash is written in Python, and long lists of rules ask for it often.
+    __hash__ = object.__hash__
 
     def __init__(self, _label: str, bits: int) -> None:
         self.bits = bits
@@ -99,13 +101,13 @@ class Compare(Struct, frozen=True):
     value: int
 
 
-class And(Struct, frozen=True):
+class And(Struct, frozen=True, cache_hash=True):
     """Matches if all of its terms do."""
 
     terms: tuple[Pattern, ...]
 
 
-class Or(Struct, frozen=True):
+class Or(Struct, frozen=True, cache_hash=True):
     """Matches if any of its terms does."""
 
     terms: tuple[Pattern, ...]

@@ -24,6 +24,14 @@ class Bdd:
         os.environ.setdefault("OXIDD_STACK_SIZE", str(32 << 20))
         self._manager = BCDDManager(max_nodes, _CACHE_ENTRIES, 1)
         self.true, self.false = self._manager.true(), self._manager.false()
+        self._crowded, self._max_nodes = max_nodes // 2, max_nodes
+        self._octets: dict[tuple[Truth, int, int], Truth] = {}
+
+    def make_room(self) -> None:
+        """Frees the nodes that are of no more use, before work that makes many at once."""
+        if self._manager.approx_num_inner_nodes() > self._crowded:
+            self._manager.gc()
+            self._crowded = (self._manager.num_inner_nodes() + self._max_nodes) // 2
 
     def fresh(self, count: int) -> list[Truth]:
         """Makes variables from the lowest bit up. That is tested last, so prefixes stay small."""
@@ -59,6 +67,21 @@ class Bdd:
             found = bit & found if number & 1 else bit.imp_strict(found)
             number >>= 1
         return found
+
+    def masked(self, bits: Sequence[Truth], mask: int, number: int, also: Truth) -> Truth:
+        """Narrows `also` to where the variables under the mask have the number's bits.
+
+        It goes by octets, which recur, since a call into the library costs more than a node.
+        """
+        for at in range(0, mask.bit_length(), 8):
+            if own := mask >> at & 255:
+                key = bits[at], own, number >> at & own
+                if (octet := self._octets.get(key)) is None:
+                    places = [each for each in range(8) if own >> each & 1]
+                    value = sum((key[2] >> each & 1) << n for n, each in enumerate(places))
+                    octet = self._octets[key] = self.exactly([bits[at + e] for e in places], value)
+                also = octet & also
+        return also
 
     def at_most(self, bits: Sequence[Truth], number: int) -> Truth:
         found = self.true

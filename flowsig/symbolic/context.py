@@ -12,6 +12,7 @@ from flowsig.compiler.ir.builder import Builder
 from flowsig.compiler.ir.statements import Label, Point
 from flowsig.compiler.ir.types import U64, Array, Layout
 from flowsig.compiler.ir.values import Operand, Place, Row
+from flowsig.pm.classify.tuple_space import RuleIndex
 from flowsig.pm.module import ANNOTATION_BYTES, NO_RATE, SCRATCH_BYTES, Arrival, Module
 from flowsig.pm.packet import parse as packets
 
@@ -28,6 +29,7 @@ WORK = Place(
 """The row in which the code works. Only its `packet` goes on to the next PM."""
 NOW = 10**15
 """The time during an analysis. It stands still, so nothing expires."""
+LONG_LIST = 256
 
 
 class Exit(Enum):
@@ -71,6 +73,12 @@ class Code:
         self.positions = {
             each.label: at for at, each in enumerate(statements) if isinstance(each, s.Mark)
         }
+
+    @functools.cached_property
+    def has_long_list(self) -> bool:
+        """Whether it has so many rules that it pays to run it only on the packets in question."""
+        indexes = (each.index for each in self.statements if isinstance(each, s.FirstMatch))
+        return any(isinstance(e, RuleIndex) and len(e.entries) > LONG_LIST for e in indexes)
 
     def unused_at(self, position: int) -> int:
         """Returns how many bytes at the start of the stack hold no variable at that Mark."""

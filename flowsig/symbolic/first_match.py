@@ -1,15 +1,19 @@
 """Evaluates a long list of rules from its tuple-space index, without following the hashes."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 from flowsig.pm.classify import terms as t
-from flowsig.pm.classify.tuple_space import RuleIndex
-from flowsig.symbolic.bdd import Bdd, Truth
+from flowsig.pm.classify.tuple_space import Entry, RuleIndex
+from flowsig.symbolic.bdd import Truth
 from flowsig.symbolic.conditions import Algebra
-from flowsig.symbolic.terms import Number, Term, ones, pieces_of
+from flowsig.symbolic.rule_search import Search
+from flowsig.symbolic.terms import Number, ones
 
 _MAX_TOLD_APART = 64
+_TERMS_A_BLOCK, _TERMS_A_STEP = 256, 16
+_EVERYTHING = t.Term(0, 0, t.ANY_PORTS, ())
 
 
 class Ranking:
@@ -18,12 +22,17 @@ class Ranking:
     Unions of the first N sets are costly, so they are built on demand from aligned blocks.
     """
 
-    def __init__(
-        self, bdd: Bdd, matches: list[tuple[Truth, int]], anywhere: dict[int, bool]
-    ) -> None:
-        self._anywhere = anywhere
-        self._bdd, self._matches = bdd, matches
+    def __init__(self, search: Search, entries: Sequence[Entry]) -> None:
+        self._search, self._entries = search, entries
         self._unions: dict[tuple[int, int], Truth] = {}
+
+    @cached_property
+    def _matches(self) -> list[tuple[Truth, int]]:
+        return [(self._search.matching(each), each[1]) for each in self._entries]
+
+    @cached_property
+    def _anywhere(self) -> dict[int, bool]:
+        return self._search.bdd.any_point(self._search.bits())
 
     def _union(self, level: int, at: int) -> Truth:
         """Returns the union of block `at`, which has 2**level sets."""
@@ -33,26 +42,6 @@ class Ranking:
             halves = self._union(level - 1, 2 * at), self._union(level - 1, 2 * at + 1)
             self._unions[level, at] = halves[0] | halves[1]
         return self._unions[level, at]
-
-    def first_of(self, wanted: set[int]) -> Truth:
-        """Returns the packets whose first match is at one of these positions."""
-        found = self._bdd.false
-        pieces = self._aligned(wanted)
-        # From the last, so that a long run of other matches is taken away in one step.
-        for level, at, is_wanted in reversed(pieces):
-            union = self._union(level, at)
-            found = union | found if is_wanted else union.imp_strict(found)
-        return found
-
-    def _aligned(self, wanted: set[int]) -> list[tuple[int, int, bool]]:
-        pieces: list[tuple[int, int, bool]] = []
-        for at in range(len(self._matches)):
-            level, is_wanted = 0, at in wanted
-            while at % 2 and pieces and pieces[-1] == (level, at - 1, is_wanted):
-                pieces.pop()
-                level, at = level + 1, at // 2
-            pieces.append((level, at, is_wanted))
-        return pieces
 
     def met(self, among: Truth, numbers: Collection[int]) -> Iterator[int]:
         """Yields those of the rules that are the first match of some of the packets."""
@@ -72,84 +61,106 @@ class Ranking:
                 yield result >> 32
 
 
-def first_match(
-    algebra: Algebra,
-    index: RuleIndex,
-    words: Sequence[Number],
-    guard: Truth,
-    rankings: dict[Number, Ranking],
-) -> Number:
-    """Returns the search's result, with the rule's number in its high half.
+class _Decided(NamedTuple):
+    """The packets that some rules in a row match, and those that get each value from them."""
 
-    For a long list that number is an unknown, for which a Ranking is added to `rankings`.
-    """
-    search = _Search(algebra, index, words)
-    listed = ((search.matching(term, test), result) for term, result, test in index.listed())
-    matches = [(where, result) for where, result in listed if where is not None]
-    matches.append((algebra.bdd.true, index.unmatched))
-    ranking = Ranking(algebra.bdd, matches, algebra.bdd.any_point(search.bits()))
-
-    def by(shift: int) -> Number:
-        positions: defaultdict[int, set[int]] = defaultdict(set)
-        for at, (_, result) in enumerate(matches):
-            positions[result >> shift & ones(32)].add(at)
-        commonest = max(positions, key=lambda each: len(positions[each]))
-        cases = [(ranking.first_of(at) & guard, n) for n, at in positions.items() if n != commonest]
-        rest = algebra.bdd.union(where for where, _ in cases).imp_strict(guard)
-        return algebra.cases([*cases, (rest, commonest)])
-
-    if len(matches) <= _MAX_TOLD_APART:
-        rule = by(32)
-    else:
-        rule = algebra.unknown(index.unmatched >> 32)
-        rankings[rule] = ranking
-    return algebra.join(((0, by(0)), (32, rule)))
+    matched: Truth
+    by_value: dict[int, Truth]
 
 
-class _Search:
-    def __init__(self, algebra: Algebra, index: RuleIndex, words: Sequence[Number]) -> None:
-        self._algebra, self._words = algebra, words
-        self._ports = algebra.slice(words[1], 16, 16), algebra.slice(words[1], 0, 16)
-        self._fixed = self._constant = 0
-        self._fields: list[tuple[int, int, Number]] = []
-        for at, word in enumerate(words[: index.width]):
-            constant, pieces = (word, ()) if isinstance(word, int) else pieces_of(word)
-            self._constant |= constant << 64 * at
-            self._fixed |= t.WORD << 64 * at
-            for position, whole, start, width in pieces:
-                self._fixed ^= ones(width) << 64 * at + position
-                piece = algebra.slice(whole, start, width)
-                self._fields.append((64 * at + position, ones(width), piece))
-        self._tests = {t.MATCHED: algebra.bdd.true, t.UNMATCHED: algebra.bdd.false}
-        self._listed = {number: test for test, number in index.graph.tests.items()}
+class RuleLists:
+    """Evaluates the rule lists of one analysis, and keeps what they have in common."""
 
-    def bits(self) -> Iterator[Truth]:
-        for _, every, field in self._fields:
-            if isinstance(field, Term) and self._algebra.is_tested(field):
-                yield from self._algebra.bits(field, 0, every.bit_length())
+    def __init__(self, algebra: Algebra) -> None:
+        self._algebra, self._bdd = algebra, algebra.bdd
+        self.steps = 0
+        self.rankings: dict[Number, Ranking] = {}
+        """For a long list the rule's number is an unknown, which these explain."""
+        self._searches: dict[Hashable, Search] = {}
+        self._blocks: dict[Hashable, _Decided] = {}
+        self._wholes: dict[Hashable, _Decided] = {}
 
-    def matching(self, term: t.Term, test: int) -> Truth | None:
-        """Returns the packets that match the term, or None if constant fields rule it out."""
-        if (term.value ^ self._constant) & term.mask & self._fixed:
-            return None
-        algebra, found = self._algebra, self._test(test)
-        if term.ports != t.ANY_PORTS:
-            found &= algebra.within(self._ports[0], *term.ports[:2])
-            found &= algebra.within(self._ports[1], *term.ports[2:])
-        for position, every, field in reversed(self._fields):
-            if mask := term.mask >> position & every:
-                masked = field if mask == every else algebra.apply("&", field, mask)
-                found &= algebra.equal(masked, term.value >> position & every)
-        return found
+    def first_match(self, index: RuleIndex, words: Sequence[Number], guard: Truth) -> Number:
+        """Returns the search's result, with the rule's number in its high half."""
+        key = index, tuple(words)
+        search = self._searches.get(key) or Search(self._algebra, index, words)
+        self._searches[key] = search
+        self.steps += len(index.entries) // _TERMS_A_STEP
+        entries = search.within(guard, index.entries)
+        entries = [*entries, (_EVERYTHING, index.unmatched, t.MATCHED)]
+        if len(entries) <= _MAX_TOLD_APART:
+            rule = self._value(search, entries, 32, guard)
+        else:
+            rule = self._algebra.unknown(index.unmatched >> 32)
+            self.rankings[rule] = Ranking(search, entries)
+        return self._algebra.join(((0, self._value(search, entries, 0, guard)), (32, rule)))
 
-    def _test(self, number: int) -> Truth:
-        waiting = [number]
-        while number not in self._tests:
-            test = self._listed[waiting[-1]]
-            if open_ends := [each for each in (test.yes, test.no) if each not in self._tests]:
-                waiting += open_ends
-                continue
-            masked = self._algebra.apply("&", self._words[test.word], test.mask)
-            holds = self._algebra.within(masked, test.low, test.low + test.span)
-            self._tests[waiting.pop()] = holds.ite(self._tests[test.yes], self._tests[test.no])
-        return self._tests[number]
+    def _value(self, search: Search, entries: list[Entry], shift: int, guard: Truth) -> Number:
+        """Returns one half of the result. The last entry matches all."""
+        if len(entries) > _MAX_TOLD_APART:
+            entries = self._deciding(search, entries, guard)
+        *entries, (_, last, _) = entries
+        rest = last >> shift & ones(32)
+        blocks = [self._block(search, each, shift, rest) for each in _blocks_of(entries)]
+        key = tuple(map(id, blocks))
+        if key not in self._wholes:
+            self._wholes[key] = self._in_turn(blocks)
+        cases = [(where & guard, value) for value, where in self._wholes[key].by_value.items()]
+        others = self._bdd.union(where for where, _ in cases)
+        return self._algebra.cases([*cases, (others.imp_strict(guard), rest)])
+
+    def _deciding(self, search: Search, entries: list[Entry], guard: Truth) -> list[Entry]:
+        """Leaves out the rules that change the outcome of no packet of the guard."""
+        entries = entries[: search.first_to_take_all(guard, entries) + 1]
+        rest = entries[-1][1] & ones(32)
+        others = [at for at, each in enumerate(entries) if each[1] & ones(32) != rest]
+        if not others:
+            return entries[-1:]
+        last, entries = entries[-1], entries[: others[-1] + 1]
+        if len(others) <= _MAX_TOLD_APART:
+            # A long row of exceptions matters only where it overlaps these few.
+            contested = self._bdd.union(search.matching(entries[at]) for at in others) & guard
+            if not contested.satisfiable():
+                return [last]
+            entries = search.within(contested, entries, keep=set(others))
+        return [*entries, last]
+
+    def _block(self, search: Search, entries: Sequence[Entry], shift: int, rest: int) -> _Decided:
+        values = [each[1] >> shift & ones(32) for each in entries]
+        terms = (each[0] for each in entries)
+        key = search.variables, rest, *terms, *values, *(search.test(e[2]) for e in entries)
+        if key not in self._blocks:
+            self.steps += len(entries)
+            sets = zip(map(search.matching, entries), values, strict=True)
+            parts = [_Decided(at, {} if value == rest else {value: at}) for at, value in sets]
+            self._blocks[key] = self._in_turn(parts)
+        return self._blocks[key]
+
+    def _in_turn(self, parts: list[_Decided]) -> _Decided:
+        """Joins them pairwise. In a row, an ever larger first operand would be reworked."""
+        parts = parts or [_Decided(self._bdd.false, {})]
+        while len(parts) > 1:
+            self._bdd.make_room()
+            parts = [*map(_followed_by, parts[::2], parts[1::2]), *parts[len(parts) & ~1 :]]
+        return parts[0]
+
+
+def _followed_by(first: _Decided, then: _Decided) -> _Decided:
+    matched, by_value = first.matched | then.matched, dict(first.by_value)
+    for value, where in then.by_value.items():
+        if value not in by_value:
+            by_value[value] = first.matched.imp_strict(where)
+        elif (by_value[value], where) == (first.matched, then.matched):
+            by_value[value] = matched
+        else:
+            by_value[value] = first.matched.ite(by_value[value], where)
+    return _Decided(matched, by_value)
+
+
+def _blocks_of(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
+    """Cuts where the terms themselves say, so that similar lists share most blocks."""
+    start = 0
+    for at, (term, _, _) in enumerate(entries, 1):
+        if not hash(term[:3]) % _TERMS_A_BLOCK or at == len(entries):
+            yield entries[start:at]
+            start = at

@@ -51,7 +51,7 @@ class Machine(Workspace):
 
     def explained(self, number: Number, among: Truth, wanted: Collection[int]) -> set[int]:
         """Returns those `wanted` values that an Explain's number takes for some of the packets."""
-        if number in self.rankings:
-            return set(self.rankings[number].met(among, wanted))
+        if number in self.lists.rankings:
+            return set(self.lists.rankings[number].met(among, wanted))
         values = self.algebra.values(number)
         return {each for where, each in values if each in wanted and (where & among).satisfiable()}

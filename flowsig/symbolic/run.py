@@ -15,7 +15,6 @@ from flowsig.pm.classify.terms import WIDE_KEY
 from flowsig.pm.classify.tuple_space import RuleIndex
 from flowsig.symbolic.bdd import Truth
 from flowsig.symbolic.context import WORK, Code, Ending
-from flowsig.symbolic.first_match import first_match
 from flowsig.symbolic.loops import Loops
 from flowsig.symbolic.memory import Frame, Words
 from flowsig.symbolic.sets import Sets
@@ -218,9 +217,9 @@ class Run(Loops):
         index = statement.index
         assert isinstance(index, RuleIndex)
         used = statement.words.view(Array(U64, WIDE_KEY + len(index.graph.fields)))
-        self._workspace.spend(index.capacity)
         words = self.words(state, used)
-        result = first_match(self.algebra, index, words, state.guard, self._workspace.rankings)
+        result = self._workspace.lists.first_match(index, words, state.guard)
+        self._workspace.spend(0)
         self.assign(state, statement.result, result)
         self._max_nodes += index.capacity * _NODES_A_RULE
         return self._jump(state, True, statement.done)

@@ -4,10 +4,9 @@ from functools import lru_cache
 
 from flowsig.symbolic.bdd import Bdd, Truth, Undecided
 from flowsig.symbolic.conditions import Algebra
-from flowsig.symbolic.first_match import Ranking
+from flowsig.symbolic.first_match import RuleLists
 from flowsig.symbolic.memory import Memory
 from flowsig.symbolic.sets import Memberships
-from flowsig.symbolic.terms import Number
 
 
 class Workspace:
@@ -17,12 +16,12 @@ class Workspace:
         self.max_steps, self._steps = max_steps, 0
         self.nodes_in = lru_cache(4)(Truth.node_count)
         self.memberships = Memberships(self.algebra)
-        self.rankings: dict[Number, Ranking] = {}
+        self.lists = RuleLists(self.algebra)
 
     @property
     def steps(self) -> int:
         """The steps spent so far. Each new term or condition counts as one too."""
-        return self._steps + self.algebra.size()
+        return self._steps + self.lists.steps + self.algebra.size()
 
     def spend(self, steps: int) -> None:
         """Raises Undecided once the budget is used up."""

@@ -119,6 +119,7 @@ def judge(analysis: Analysis, expectation: Expectation) -> Iterator[Finding]:
         analysis = analysis.after(opening.logs, opening.where)
         sets = {template: where & opening.where for template, where in sets.items()}
     untaken = tuple(_untaken(analysis, edges, sets)) if demand is Demand.DENY else ()
+    analysis = analysis.focused_on(sets)
     suspect, holding = _DEMANDS[demand]
     try:
         suspicions = suspect(analysis, expectation, edges, sets)
@@ -244,10 +245,11 @@ def _later(
     analysis: Analysis, edge: Edge, earlier: Template, template: Template, where: Truth
 ) -> Iterator[Explored]:
     """Follows the packets again, after another of their flow has left state behind."""
-    first = analysis.explorer.explore(edge, earlier.packets, where & earlier.guard, analysis.logs)
+    explore = partial(analysis.explorer.explore, focus=analysis.focus.get(template))
+    first = explore(edge, earlier.packets, where & earlier.guard, analysis.logs)
     if first.written:
         logs = first.left_behind(analysis.logs)
-        yield analysis.explorer.explore(edge, template.packets, where & earlier.guard, logs)
+        yield explore(edge, template.packets, where & earlier.guard, logs)
 
 
 def _passes(

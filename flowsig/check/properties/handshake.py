@@ -96,7 +96,10 @@ def handshakes(analysis: Analysis, edge: Edge, template: Template, among: Truth)
                 name: template.fields[name] for name in _CLIENTS_OWN if name in template.fields
             }
         answer = answer_to(analysis, Form(family, TCP), got, flags, more)
-        passes.append(analysis.explorer.explore(at, answer.packets, guard, before.logs))
+        focus = analysis.focus.get(template)
+        passes.append(
+            analysis.explorer.explore(at, answer.packets, guard, before.logs, focus=focus)
+        )
         wanted = answer_to(analysis, Form(family_of(sender), TCP), sender, flags).fields
         names = (*_TURNED, "flags", "ack", *(("seq",) if flags == h.TCP_ACK else ()))
         for each in passes[-1].of(Fate.DELIVERED):

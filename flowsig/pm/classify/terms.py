@@ -102,6 +102,16 @@ def _common(one: Ports, other: Ports) -> Ports:
     return low[0], high[1], low[2], high[3]
 
 
+def overlap(one: Ports, other: Ports) -> bool:
+    """Whether some pair of ports lies in both."""
+    return one[0] <= other[1] and other[0] <= one[1] and one[2] <= other[3] and other[2] <= one[3]
+
+
+def includes(one: Ports, other: Ports) -> bool:
+    """Whether every pair of ports of the other lies in the one."""
+    return one[0] <= other[0] and other[1] <= one[1] and one[2] <= other[2] and other[3] <= one[3]
+
+
 def _has_some(ports: Ports) -> bool:
     return ports[0] <= ports[1] and ports[2] <= ports[3]
 

@@ -9,7 +9,9 @@ import struct
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache, reduce
 from itertools import chain
+from operator import or_
 
 from flowsig.compiler.ir.types import U16, U32, U64, Array, Layout, Table, TableKind
 from flowsig.pattern import Field, Pattern
@@ -33,6 +35,13 @@ _BUCKETS_A_TERM = 16
 """Most buckets are empty, so that the CPU seldom guesses wrong."""
 _TEST = Layout(mask=U64, low=U64, span=U64, word=U32, yes=U32, no=U32)
 _PORTS = Layout(low=U16, high=U16)
+_MAX_REMEMBERED = 64
+
+Entry = tuple[t.Term, int, int]
+"""A term, with its result and its first test."""
+
+_terms = lru_cache(MAX_TERMS + 1)(t.terms)
+"""A long list that changes keeps most of its rules."""
 
 
 def _power_of_two(least: int) -> int:
@@ -48,15 +57,15 @@ class RuleIndex:
     def __init__(self, name: str, patterns: Sequence[Pattern], results: Sequence[int]) -> None:
         self.unmatched = results[-1]
         self.graph = t.Graph()
-        terms = [
-            (term, result, self.graph.start(term.rest))
-            for pattern, result in zip(patterns, results, strict=False)
-            for term in t.terms(pattern)
+        terms: list[Entry] = [
+            (term, result, self.graph.start(term.rest) if term.rest else t.MATCHED)
+            for found, result in zip(map(_terms, patterns), results, strict=False)
+            for term in found
         ]
         if len(terms) > MAX_TERMS:
             raise PmError(f"the rules have more than {MAX_TERMS} alternatives in all")
-        widest = max((term.mask for term, _, _ in terms), default=0)
-        is_wide = self.graph.is_wide or widest >> 64 * t.NARROW_KEY
+        self._widest = reduce(or_, {term.mask for term, _, _ in terms}, 0)
+        is_wide = self.graph.is_wide or self._widest >> 64 * t.NARROW_KEY
         self.width = t.WIDE_KEY if is_wide else t.NARROW_KEY
         self.capacity = _power_of_two(max(len(terms) + 1, 64))
         self.most_tests = _power_of_two(max(len(self.graph.tests) + 2, 64))
@@ -80,46 +89,47 @@ class RuleIndex:
         )
         sizes = tuple((each.name, each.value.size) for each in self.tables)
         self.code_key = sizes, tuple(self.graph.fields)
-        self._keep(terms)
+        self.entries = terms
+        self._agreeing: dict[tuple[int, int], list[Entry]] = {}
 
-    def _keep(self, terms: list[tuple[t.Term, int, int]]) -> None:
-        """Stores the terms as rows, numbered from 1, and collects their values by their masks."""
-        size = 8 * self.width
-        self._entry = struct.Struct(f"<{size}s{size}sQ4H4xI")
-        pack = self._entry.pack
-        entries = [bytes(self._term.size)]
-        self._values: dict[int, list[int]] = defaultdict(list)
-        self._best: dict[int, int] = {}
-        self._masks = [term.mask for term, _, _ in terms]
-        for (mask, value, ports, _), result, test in terms:
-            key = mask.to_bytes(size, "little"), value.to_bytes(size, "little")
-            entries.append(pack(*key, result, *ports, test))
-            self._values[mask].append(value)
-            self._best.setdefault(mask, result)
-        self._entries = b"".join(entries)
-
-    def listed(self) -> Iterator[tuple[t.Term, int, int]]:
-        """The terms as the table has them, in order, each with its result and its first test."""
-        entries = self._entry.iter_unpack(self._entries[self._term.size :])
-        for mask, value, result, *ports, test in entries:
-            key = int.from_bytes(mask, "little"), int.from_bytes(value, "little")
-            yield t.Term(*key, tuple(ports), ()), result, test
+    def agreeing(self, mask: int, key: int) -> list[Entry]:
+        """Returns the entries that a key with these bits under the mask can match, in order."""
+        if (mask, key) not in self._agreeing:
+            if len(self._agreeing) >= _MAX_REMEMBERED:
+                self._agreeing.clear()
+            # The word with the protocol comes last, since keys often differ only in that.
+            wider = mask & ~(t.WORD << 64)
+            entries = self.agreeing(wider, key & wider) if wider != mask else self.entries
+            if tested := mask & self._widest:
+                entries = [e for e in entries if not (e[0].value ^ key) & e[0].mask & tested]
+            self._agreeing[mask, key] = entries
+        return self._agreeing[mask, key]
 
     def rows(self) -> dict[Table, Rows]:
-        groups = _grouped(self._values)
+        size = 8 * self.width
+        pack = struct.Struct(f"<{size}s{size}sQ4H4xI").pack
+        packed = [bytes(self._term.size)]
+        values: dict[int, list[int]] = defaultdict(list)
+        best: dict[int, int] = {}
+        for (mask, value, ports, _), result, test in self.entries:
+            key = mask.to_bytes(size, "little"), value.to_bytes(size, "little")
+            packed.append(pack(*key, result, *ports, test))
+            values[mask].append(value)
+            best.setdefault(mask, result)
+        groups = _grouped(values)
         next_home = {
-            mask: self._homes(shared, self._values[mask]).pop
+            mask: self._homes(shared, values[mask]).pop
             for shared, masks in groups.items()
             for mask in masks
         }
         # Backwards, so that a bucket lists its terms in the order of the rules.
-        buckets, links = array("H", bytes(2 * self._buckets)), [0] * (len(self._masks) + 1)
-        for number in range(len(self._masks), 0, -1):
-            home = next_home[self._masks[number - 1]]()
+        buckets, links = array("H", bytes(2 * self._buckets)), [0] * (len(self.entries) + 1)
+        for number in range(len(self.entries), 0, -1):
+            home = next_home[self.entries[number - 1][0].mask]()
             links[number], buckets[home] = buckets[home], number
-        entries = array("I", self._entries)
+        entries = array("I", b"".join(packed))
         entries[self._term.offset("next") // 4 :: self._term.size // 4] = array("I", links)
-        ranked = sorted((min(self._best[m] for m in masks), each) for each, masks in groups.items())
+        ranked = sorted((min(best[m] for m in masks), each) for each, masks in groups.items())
         listed = b"".join(
             self._group.pack(mask=mask.to_bytes(8 * self.width, "little"), best=first)
             for first, mask in ranked
