@@ -5,6 +5,8 @@ Install it with `.venv/bin/pip install -e .[bench]`.
 """
 
 import argparse
+import asyncio
+import contextlib
 import json
 import os
 import statistics
@@ -15,8 +17,13 @@ import time
 from ipaddress import IPv4Network
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from bench.boxes.rules import BLOCKED_SOURCE, PORT, Rules
 from bench.common import describe_machine
+from flowsig.check.worker.pool import Case, CheckPool
+from flowsig.lang.offline import survey
+from flowsig.nslp.model import Demand, Expected
 
 FLOWCHECK = str(Path(sys.executable).with_name("flowcheck"))
 PEER = str(Path(__file__).with_name("checking_peer.py"))
@@ -196,6 +203,43 @@ def firewall(bench, count):
     bench.case(f"{count} rules: all checks", file, deny, either)
 
 
+def long_list(bench, count):
+    """The same rules as an allow list, and as a blocklist ahead of `allow all`."""
+    denying = Rules(count).lines()
+    lists = {
+        "an allow list": (denying, f"src host {BLOCKED_SOURCE}"),
+        "a blocklist": ([*denying[:-1], "deny tcp dst port 23", "allow all"], "tcp dst port 23"),
+    }
+    for kind, (lines, denied) in lists.items():
+        label, files = f"{count} rules, {kind}", []
+        for turn in range(bench.rounds + 1):
+            lines[count // 2] = f"deny src host 100.0.0.{turn}"
+            listed = bench.file(f"long{turn}.rules", "\n".join(lines))
+            files.append(bench.file(f"long{turn}.svc", command_file([("Firewall", listed)])))
+        bench.case(f"{label}: one expectation", files[0], ["--only=expect", "--deny", denied])
+        bench.case(f"{label}: an update", files[1], ["--only=update", "--against", files[0]])
+        if bench.only in (label := f"{label}: at the head"):
+            first, *later = asyncio.run(at_the_head(bench, files, Expected(Demand.DENY, denied)))
+            again = f"{statistics.median(later):.2f} s ({min(later):.2f} to {max(later):.2f})"
+            print(f"  {label:<50}{first:7.2f} s, and after a change of one rule {again}")
+
+
+async def at_the_head(bench, files, expected):
+    """The seconds that a head waits for its worker's proof of each file in turn."""
+    cases = [Case(replace(survey(each).fprs[0], expectations=(expected,))) for each in files]
+    pool, times = CheckPool(), []
+    with contextlib.closing(pool):
+        for case in cases:
+            started = time.perf_counter()
+            ruling = await pool.rule("bench", case, ENOUGH_SECONDS)
+            times.append(time.perf_counter() - started)
+            if ruling.proved != (0,):
+                bench.surprises.append(f"the head has no proof of {expected}: {ruling}")
+            await asyncio.sleep(1)
+    await asyncio.sleep(0.1)  # for the worker's end
+    return times
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
@@ -210,6 +254,7 @@ def main():
         for length in (100, 1000):
             chains(bench, length)
         firewall(bench, 4000)
+        long_list(bench, 50_000)
     if bench.surprises:
         raise SystemExit("\n".join(bench.surprises))
 

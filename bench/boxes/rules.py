@@ -34,7 +34,7 @@ class Rules:
         self.hosts = [_prefix(chance, 32)[0] for _ in range(each[3] - 1)] + [BLOCKED_SOURCE]
         self.nets = [(_prefix(chance, 24), *service()) for _ in range(each[2])]
         self.servers = [(_prefix(chance, 32)[0], *service()) for _ in range(each[1])]
-        # No two overlap, which an nftables interval set would refuse.
+        # Of up to 26,000 rules no two overlap, which an nftables interval set would refuse.
         self.ranges = [
             (_prefix(chance, chance.choice([12, 16, 20])), _prefix(chance, 24), 20 + 10 * n % 65500)
             for n in range(each[0])

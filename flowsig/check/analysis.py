@@ -110,7 +110,7 @@ class Analysis:
 
         Most rules of a long list have no bearing on one expectation.
         """
-        if not any(box.kind == "PM" and box.code.has_long_list for box in self.network.boxes):
+        if not self.network.has_long_list:
             return self
         narrower = self.after(self.logs, self.given)
         narrower.focus = {}

@@ -30,8 +30,10 @@ _NUMBER = re.compile(r"\b[0-9a-f]{1,4}(?=:)|(?<=:)[0-9a-f]{1,4}\b|\b\d+", re.I)
 _BY_VALUE = re.compile(r"proto|vers|less|greater|[<>=&\[]", re.I)
 """Finds the tests whose number alone decides whether they can match."""
 _MAX_READING = 300
-_MAX_FORM, _MAX_FORMS = 512, 1024
+_MAX_FORM, _MAX_FORMS, _MAX_SEEN = 512, 1024, 2**17
 
+_seen: set[str] = set()
+"""Texts without pitfalls. A long list that changes keeps most of its rules."""
 _harmless: set[str] = set()
 """Caches texts without pitfalls, with their numbers blanked, since most rules differ only in those.
 """
@@ -49,9 +51,17 @@ _Term = list[_Factor]
 
 def pitfall(text: str) -> str:
     """What is wrong with the pattern, or nothing. `parse` reports one that cannot be read."""
-    form = _NUMBER.sub("0", text)
-    if form in _harmless:
+    if text in _seen:
         return ""
+    cause = "" if (form := _NUMBER.sub("0", text)) in _harmless else _pitfall(text, form)
+    if not cause and len(text) <= _MAX_FORM:
+        if len(_seen) >= _MAX_SEEN:
+            _seen.clear()
+        _seen.add(text)
+    return cause
+
+
+def _pitfall(text: str, form: str) -> str:
     reader = _Reader.of(text)
     is_plain = reader.is_plain and len(form) <= _MAX_FORM and not _BY_VALUE.search(text)
     if is_plain and not reader.pitfall:

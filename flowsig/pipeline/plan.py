@@ -84,7 +84,7 @@ def plan_of(fpro: Fpro, admitted: Filters, is_wire: bool, borrowed: str = "") ->
         replace(each, pattern="all") if each.kind is ActionKind.FILTER else each
         for each in fpro.actions
     )
-    bare, courses = _unfiltered(replace(fpro, actions=blanked), is_wire)
+    bare, courses = unfiltered(replace(fpro, actions=blanked), is_wire)
     try:
         plan = _filtered(bare, courses, fpro, admitted, is_wire)
     except pattern.PatternError:
@@ -112,7 +112,7 @@ def _with_swaps(plan: Plan, fpro: Fpro, borrowed: IPv4Address) -> Plan:
 
 
 @lru_cache(256)
-def _unfiltered(fpro: Fpro, is_wire: bool) -> tuple[Plan, list[Course]]:
+def unfiltered(fpro: Fpro, is_wire: bool) -> tuple[Plan, list[Course]]:
     """Plans all but the filters. It is cached, since many services differ only in those."""
     validate_fpro(fpro)
     _check_wire(fpro, is_wire)

@@ -1,6 +1,7 @@
 """Evaluates a long list of rules from its tuple-space index, without following the hashes."""
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from flowsig.pm.classify import terms as t
 from flowsig.pm.classify.tuple_space import Entry, RuleIndex
 from flowsig.symbolic.bdd import Truth
 from flowsig.symbolic.conditions import Algebra
+from flowsig.symbolic.context import LONG_LIST
 from flowsig.symbolic.rule_search import Search
 from flowsig.symbolic.terms import Number, ones
 
@@ -76,15 +78,29 @@ class RuleLists:
         self.steps = 0
         self.rankings: dict[Number, Ranking] = {}
         """For a long list the rule's number is an unknown, which these explain."""
+        self._met: set[Search] | None = None
         self._searches: dict[Hashable, Search] = {}
         self._blocks: dict[Hashable, _Decided] = {}
         self._wholes: dict[Hashable, _Decided] = {}
+
+    @contextmanager
+    def blurred(self) -> Iterator[set[Search]]:
+        """Meanwhile a long list may give any of its outcomes. Yields the searches that are made."""
+        self._met = met = set[Search]()
+        try:
+            yield met
+        finally:
+            self._met = None
 
     def first_match(self, index: RuleIndex, words: Sequence[Number], guard: Truth) -> Number:
         """Returns the search's result, with the rule's number in its high half."""
         key = index, tuple(words)
         search = self._searches.get(key) or Search(self._algebra, index, words)
         self._searches[key] = search
+        if self._met is not None:
+            self._met.add(search)
+            if len(index.entries) > LONG_LIST:
+                return self._any_result(index)
         self.steps += len(index.entries) // _TERMS_A_STEP
         entries = search.within(guard, index.entries)
         entries = [*entries, (_EVERYTHING, index.unmatched, t.MATCHED)]
@@ -95,13 +111,20 @@ class RuleLists:
             self.rankings[rule] = Ranking(search, entries)
         return self._algebra.join(((0, self._value(search, entries, 0, guard)), (32, rule)))
 
+    def _any_result(self, index: RuleIndex) -> Number:
+        algebra, outcomes = self._algebra, index.outcomes
+        choice = algebra.unknown(len(outcomes) - 1)
+        outcome = algebra.cases((where, outcomes[at]) for where, at in algebra.values(choice))
+        return algebra.join(((0, outcome), (32, algebra.unknown(index.unmatched >> 32))))
+
     def _value(self, search: Search, entries: list[Entry], shift: int, guard: Truth) -> Number:
         """Returns one half of the result. The last entry matches all."""
         if len(entries) > _MAX_TOLD_APART:
             entries = self._deciding(search, entries, guard)
         *entries, (_, last, _) = entries
         rest = last >> shift & ones(32)
-        blocks = [self._block(search, each, shift, rest) for each in _blocks_of(entries)]
+        region = search.region(guard) if len(entries) > LONG_LIST else self._bdd.true
+        blocks = [self._block(search, each, shift, rest, region) for each in _blocks_of(entries)]
         key = tuple(map(id, blocks))
         if key not in self._wholes:
             self._wholes[key] = self._in_turn(blocks)
@@ -125,13 +148,15 @@ class RuleLists:
             entries = search.within(contested, entries, keep=set(others))
         return [*entries, last]
 
-    def _block(self, search: Search, entries: Sequence[Entry], shift: int, rest: int) -> _Decided:
+    def _block(
+        self, search: Search, entries: Sequence[Entry], shift: int, rest: int, region: Truth
+    ) -> _Decided:
         values = [each[1] >> shift & ones(32) for each in entries]
         terms = (each[0] for each in entries)
-        key = search.variables, rest, *terms, *values, *(search.test(e[2]) for e in entries)
+        key = search.variables, region, rest, *terms, *values, *(search.test(e[2]) for e in entries)
         if key not in self._blocks:
             self.steps += len(entries)
-            sets = zip(map(search.matching, entries), values, strict=True)
+            sets = zip((search.matching(each) & region for each in entries), values, strict=True)
             parts = [_Decided(at, {} if value == rest else {value: at}) for at, value in sets]
             self._blocks[key] = self._in_turn(parts)
         return self._blocks[key]

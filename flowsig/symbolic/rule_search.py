@@ -56,7 +56,7 @@ class Search:
         self._fields.sort(key=lambda each: -((each.bits and each.bits[0].node_level()) or 0))
         self._tests = {t.MATCHED: algebra.bdd.true, t.UNMATCHED: algebra.bdd.false}
         self._listed = {number: test for test, number in index.graph.tests.items()}
-        self._index, self._hulls = index, dict[Truth, _Hull]()
+        self.index, self._hulls = index, dict[Truth, _Hull]()
 
     def bits(self) -> Iterator[Truth]:
         for _, every, field, _ in self._fields:
@@ -70,8 +70,8 @@ class Search:
         if len(entries) <= _FEW_TERMS:
             among = self.bdd.true
         fixed, constant, ports = self._hull(among)
-        if entries is self._index.entries:
-            entries = self._index.agreeing(fixed, constant)
+        if entries is self.index.entries:
+            entries = self.index.agreeing(fixed, constant)
         else:
             entries = [
                 each
@@ -92,6 +92,12 @@ class Search:
             if not term.mask & free and constant & term.mask == term.value
             if test == t.MATCHED and t.includes(term.ports, ports)
         )
+
+    def region(self, among: Truth) -> Truth:
+        """Widens a small set to all packets with the same keys, and a large one to all packets."""
+        if among.node_count() > _MAX_NODES_ASKED:
+            return self.bdd.true
+        return among.exists(self.bdd.all_but(bit for each in self._fields for bit in each.bits))
 
     def _hull(self, among: Truth) -> _Hull:
         if among not in self._hulls:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from flowsig.compiler.ir import statements as s
 from flowsig.compiler.ir.types import SetOnce, Table, TableKind
 from flowsig.compiler.ir.values import Place
+from flowsig.pm.conntrack import tables as conntrack
 from flowsig.pm.module import Module
 from flowsig.pm.tables import pairs_of
 from flowsig.symbolic.bdd import Truth, Undecided
@@ -97,7 +98,11 @@ class Contents:
 
     def count(self, table: Table) -> int:
         """Returns the number of rows that the configuration puts into the table."""
-        return 0 if table.is_per_cpu else len(self._rows.get(table, ()))
+        return len(self._rows[table]) if not table.is_per_cpu and self._has_rows(table) else 0
+
+    def _has_rows(self, table: Table) -> bool:
+        """The table of connections starts empty, which spares building a long list's rows."""
+        return table not in conntrack.ALL and table in self._rows
 
     def _overlaps(
         self, ours: RowField, theirs: RowField, by_chance: bool
@@ -122,7 +127,7 @@ class Contents:
         if self._is_shared(field):
             name = (self, table, field.offset, field.size)
             return algebra.atom(name, (*key, field.item), 0, _max_value(field))
-        if table not in self._rows:
+        if not self._has_rows(table):
             return 0
         is_long = len(self._rows[table]) > _MAX_ROWS_TOLD_APART
         if table.is_array and is_long and not _is_fixed(key[0]):

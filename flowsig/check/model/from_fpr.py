@@ -137,7 +137,7 @@ def network_of(services: Sequence[Service]) -> Network:
         _note_addresses(service, hosts)
     routes = [list(_parts(service, hosts)) for service in services]
     parts = [part for route in routes for part in route]
-    network = Network([], [])
+    network = Network([], [], tuple((e.fpr, e._replace(fpr=Fpr(""), origins={})) for e in services))
     for part in parts:
         part.build(network)
     for part in parts:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from flowsig.nslp.model import NamedSet
+from flowsig.nslp.model import Fpr, NamedSet
 from flowsig.pipeline.antispoof import drop_unreadable
 from flowsig.pm.module import Context, Module
-from flowsig.symbolic.context import Code, Passage, code_of
+from flowsig.symbolic.context import LONG_LIST, Code, Passage, code_of
 
 UNTAKEN = "untaken"
 """The counter under which an interface drops what is not its service's traffic."""
@@ -68,7 +68,7 @@ class Box:
         module = self.module
         names = tuple(each.name for each in module.pm.ports if module.forks)
         same = type(module), module.code_key, module.pm.config, module.tables, names
-        return _code(_Source(module, same, self.passages, self.queue_ahead, self.after_changes))
+        return code_for(_Source(module, same, self.passages, self.queue_ahead, self.after_changes))
 
     @property
     def identity(self) -> object:
@@ -131,7 +131,8 @@ class _Preceded(Module):
 
 
 @lru_cache(256)
-def _code(source: _Source) -> Code:
+def code_for(source: _Source) -> Code:
+    """Has a box's module write its code. It is cached."""
     module = _Preceded(source) if source.after_changes else source.module
     return code_of(module, source.passages, source.queue_ahead)
 
@@ -179,6 +180,13 @@ class Network:
 
     boxes: list[Box]
     edges: list[Edge]
+    routes: tuple[tuple[Fpr, object], ...] = ()
+    """The routes that it was built from, if any, each with its tenant's limits."""
+
+    @property
+    def has_long_list(self) -> bool:
+        wordy = (box for box in self.boxes if len(box.module.pm.config) > 4 * LONG_LIST)
+        return any(box.code.has_long_list for box in wordy)
 
     @property
     def ingresses(self) -> list[Edge]:

@@ -6,7 +6,7 @@ from itertools import product
 from typing import NamedTuple
 
 from flowsig.check.analysis import UNPROVEN, Analysis, Play, Played, across, crosses, sending
-from flowsig.check.explore import Arrived, Explored, Logs
+from flowsig.check.explore import Arrived, Explored, Explorer, Logs
 from flowsig.check.findings import Check, Demand, Expectation, Finding, Verdict
 from flowsig.check.model.network import Edge
 from flowsig.check.model.outcomes import Fate
@@ -123,6 +123,10 @@ def judge(analysis: Analysis, expectation: Expectation) -> Iterator[Finding]:
     suspect, holding = _DEMANDS[demand]
     try:
         suspicions = suspect(analysis, expectation, edges, sets)
+        if demand is Demand.KEEP and _is_kept_whatever_the_rules(
+            analysis, expectation, edges, sets
+        ):
+            suspicions = iter(())
         verdict, text, traces = _tried(analysis, expectation, edges[0], suspicions, opening)
     except Undecided as error:
         verdict, text, traces = Verdict.UNKNOWN, str(error), ()
@@ -287,6 +291,18 @@ def _keep(
                     changing = analysis.bdd.union(changed(analysis, template, each, names).values())
                     yield Suspicion(templates, where & changing, play)
                 yield from _unknown(edge, templates, where, explored.of(Fate.UNKNOWN))
+
+
+def _is_kept_whatever_the_rules(
+    analysis: Analysis, expectation: Expectation, edges: list[Edge], sets: dict[Template, Truth]
+) -> bool:
+    """Tries a proof in which long lists may decide anything, since they seldom bear on a field."""
+    if not analysis.focus:
+        return False
+    loose = analysis.after(analysis.logs, analysis.given)
+    loose.explorer = Explorer(analysis.machine)
+    with analysis.machine.lists.blurred():
+        return not any(each.where.satisfiable() for each in _keep(loose, expectation, edges, sets))
 
 
 def _meant(

@@ -29,6 +29,9 @@ def described(
         possible = template.guard & among[template] if among else template.guard
         wanted = possible & analysis.all_ordinary(edge, template)
         wanted &= ~analysis.excused(analysis.explored(edge, template))
+        if analysis.focus:
+            taken = analysis.explorer.explore(edge, template.packets, template.guard, most_hops=1)
+            wanted &= ~analysis.for_platforms(taken)
         wanted = wanted if (where & wanted).satisfiable() else possible
         words, is_exact = _limits(analysis, template, where & wanted, wanted)
         text = "; ".join(words)

@@ -10,6 +10,7 @@ from flowsig.check.model.network import Edge, Network
 from flowsig.check.model.outcomes import Fate
 from flowsig.check.packets.fields import values_of
 from flowsig.check.packets.templates import PLAIN, Template, agree
+from flowsig.check.properties.changed_rules import affected, changed_entries
 from flowsig.check.properties.ranges import described
 from flowsig.check.trace import Trace, Tracer
 from flowsig.symbolic.bdd import Truth
@@ -19,8 +20,12 @@ _GAINED = "these now get through"
 
 def differences(analysis: Analysis, before: Network) -> Iterator[Finding]:
     found: list[Finding] = []
+    changed = changed_entries(before, analysis.network) if before.has_long_list else None
     for old, new in _pairs(before.ingresses, analysis.network.ingresses):
-        if old and new:
+        if old and new and changed is not None:
+            narrower = analysis.focused_on(dict(affected(analysis, changed, old, new)))
+            found += _between(narrower, old, new)
+        elif old and new:
             found += _between(analysis, old, new)
         elif edge := old or new:
             summary = f"the ingress {edge.title} is {'removed' if old else 'new'}"
@@ -72,8 +77,11 @@ def _between(analysis: Analysis, old: Edge, new: Edge) -> Iterator[Finding]:
             traces = traces or analysis.shown(
                 [template], plain if plain.satisfiable() else where, play
             )
+        # What was not followed may have passed too, and the description must set it apart.
         passed = {
-            each: analysis.union(analysis.explored(old, each).of(Fate.DELIVERED)) for each in sets
+            each: analysis.union(analysis.explored(old, each).of(Fate.DELIVERED))
+            | ~analysis.focus.get(each, analysis.bdd.true)
+            for each in sets
         }
         which = described(analysis, new, sets, None if kind == _GAINED else passed)
         summary = f"from {new.title}, {kind}: {which}"

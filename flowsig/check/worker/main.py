@@ -15,15 +15,18 @@ from msgspec.structs import replace
 from flowsig import pattern
 from flowsig.check import report, run
 from flowsig.check.findings import Budget, Check, Finding, Verdict
+from flowsig.check.model import network
 from flowsig.check.model.from_fpr import Service
 from flowsig.check.model.network import BuildError
 from flowsig.check.packets.fields import headers_of
 from flowsig.check.packets.text import describe
 from flowsig.check.validate_input import misread
-from flowsig.check.worker.pool import MAX_BYTES, MAX_SECONDS, Case, Ruling, unproved
+from flowsig.check.worker.pool import LONG_CASE, MAX_BYTES, MAX_SECONDS, Case, Ruling, unproved
+from flowsig.middleboxes import catalogue
 from flowsig.nslp.model import Demand, Expected, Fpr, NamedSet
 from flowsig.nslp.premise import Premise, PremiseKind
 from flowsig.nslp.uni import Remark
+from flowsig.pipeline import plan
 from flowsig.text import quoted
 
 BUDGET = Budget(steps=2_000_000, nodes=4_000_000)
@@ -31,7 +34,7 @@ _HUNG_AFTER = 300
 """Seconds on the wall clock, since a check that hangs uses no processor time."""
 _MAX_REMARKS = 100
 _MAX_REMARK_LENGTH = 500
-_MAX_KEPT_BYTES = 256 << 20
+_MAX_KEPT_BYTES = 384 << 20
 
 
 def rule(case: Case) -> Ruling:
@@ -139,15 +142,29 @@ def _lower_priority() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
 
 
+def _forget_pms() -> None:
+    """Frees whole configurations. What is known of single rules stays, for the next change."""
+    for cached in (catalogue.configure, plan.unfiltered, network.code_for):
+        cached.cache_clear()
+
+
+def _resident() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
 def main() -> None:
     _lower_priority()
+    # A check makes many objects and few cycles, and each is followed by a collection.
+    gc.set_threshold(200_000, 50, 100)
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
         signal.alarm(_HUNG_AFTER)
         ruling = rule(msgspec.json.decode(line, type=Case))
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        has_grown = pages * resource.getpagesize() > _MAX_KEPT_BYTES
-        answer = replace(ruling, is_last=has_grown)
+        if len(line) > LONG_CASE:
+            _forget_pms()
+        if _resident() > _MAX_KEPT_BYTES:
+            gc.collect()
+        answer = replace(ruling, is_last=_resident() > _MAX_KEPT_BYTES)
         sys.stdout.buffer.write(msgspec.json.encode(answer) + b"\n")
         sys.stdout.buffer.flush()
         gc.collect()

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from asyncio.subprocess import PIPE, Process
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import msgspec
 
@@ -19,6 +19,8 @@ MAX_WAITING = 1000
 """The most checks of one tenant that may wait."""
 IDLE_SECONDS = 10.0
 """A process waits that long for more work: it takes longer to start than most checks take."""
+IDLE_SECONDS_AFTER_LONG, LONG_CASE = 3600.0, 1 << 18
+"""After a case of so many bytes it waits longer, as it need not read the same rules again."""
 MAX_SECONDS = 60
 MAX_BYTES = 2 << 30
 """A check's budget ends it long before these two limits do, unless the checker has a fault."""
@@ -91,6 +93,7 @@ class CheckPool:
         self._places = asyncio.Semaphore(MAX_AT_ONCE)
         self._turns: WeakValueDictionary[str, _Turn] = WeakValueDictionary()
         self._idle: dict[Process, asyncio.TimerHandle] = {}
+        self._knowing: WeakSet[Process] = WeakSet()
 
     async def rule(self, tenant: str, case: Case, seconds: float) -> Ruling:
         """Checks a case.
@@ -118,10 +121,12 @@ class CheckPool:
     async def _ask(self, case: Case) -> Ruling:
         process = self._take() or await _start()
         assert process.stdin and process.stdout and process.stderr
-        ruling = Ruling(is_last=True)
+        ruling, encoded = Ruling(is_last=True), msgspec.json.encode(case)
+        if len(encoded) > LONG_CASE:
+            self._knowing.add(process)
         try:
             with contextlib.suppress(OSError, RuntimeError):  # It may have failed to start.
-                process.stdin.write(msgspec.json.encode(case) + b"\n")
+                process.stdin.write(encoded + b"\n")
             if line := await process.stdout.readline():
                 ruling = msgspec.json.decode(line, type=Ruling)
                 return ruling
@@ -131,7 +136,11 @@ class CheckPool:
                 self._end(process)
             else:
                 later = asyncio.get_running_loop().call_later
-                self._idle[process] = later(IDLE_SECONDS, self._end, process)
+                self._idle[process] = later(
+                    IDLE_SECONDS_AFTER_LONG if process in self._knowing else IDLE_SECONDS,
+                    self._end,
+                    process,
+                )
 
     def _take(self) -> Process | None:
         while self._idle:

@@ -9,7 +9,7 @@ import struct
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from functools import lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 from itertools import chain
 from operator import or_
 
@@ -91,6 +91,13 @@ class RuleIndex:
         self.code_key = sizes, tuple(self.graph.fields)
         self.entries = terms
         self._agreeing: dict[tuple[int, int], list[Entry]] = {}
+
+    @cached_property
+    def outcomes(self) -> list[int]:
+        """The low halves that its results have."""
+        return sorted(
+            {each[1] & 0xFFFFFFFF for each in self.entries} | {self.unmatched & 0xFFFFFFFF}
+        )
 
     def agreeing(self, mask: int, key: int) -> list[Entry]:
         """Returns the entries that a key with these bits under the mask can match, in order."""
