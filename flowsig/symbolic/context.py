@@ -171,7 +171,7 @@ class _CheckedContext:
         behind: set[Label] = set()
         detours: dict[Point, Label] = {}
         for at, each in enumerate(statements):
-            if isinstance(each, s.Mark):
+            if type(each) is s.Mark:
                 behind.add(each.label)
             elif (field := partition.LABEL_FIELDS.get(type(each))) and getattr(
                 each, field

@@ -25,7 +25,7 @@ from flowsig.symbolic.conditions import Algebra
 from flowsig.symbolic.context import WORK
 from flowsig.symbolic.memory import Frame, Memory, Words
 from flowsig.symbolic.tables import Contents, RowField, TableRow, Written, extent
-from flowsig.symbolic.terms import Number, bounds, ones
+from flowsig.symbolic.terms import Bits, Number, bounds, ones
 
 WORK_AT = STACK_BYTES
 """The address of WORK among the words. It lies after the stack's variables."""
@@ -60,12 +60,18 @@ class Evaluator:
         self.is_pure = True
 
     def value(self, state: State, operand: Operand) -> Number:
+        if type(operand) is int:
+            return operand & WORD
         if type(operand) is Place:
             kind = operand.type_
-            found = self.raw(state, operand, 0, kind.size)
+            # Most are whole variables, and this is the checker's innermost function.
+            if operand.root_ is STACK and kind.size == 8 and not operand.offset_ & 7:
+                found = state.words.get(operand.offset_ >> 3, 0)
+            else:
+                found = self.raw(state, operand, 0, kind.size)
             if kind.big_endian:  # type: ignore[union-attr]
                 found = self.algebra.swapped(found, kind.size)
-            if isinstance(found, int) or not found.has_cases:
+            if type(found) is int or not found.has_cases:  # type: ignore[union-attr]
                 return found
             return self.algebra.narrow(found, state.guard)
         if type(operand) is Arithmetic:
@@ -98,8 +104,8 @@ class Evaluator:
     def assign(self, state: State, target: Place, value: Number) -> None:
         kind: Int = target.type_  # type: ignore[assignment]
         if isinstance(value, int):
-            value &= ones(8 * kind.size)
-        else:
+            value &= (1 << 8 * kind.size) - 1
+        elif value.has_cases or value.low < 0 or value.high >> 8 * kind.size or type(value) is Bits:
             value = self.algebra.fitted(value, 8 * kind.size, state.guard)
         if kind.big_endian:
             value = self.algebra.swapped(value, kind.size)
@@ -135,6 +141,9 @@ class Evaluator:
         return self.contents.load(self._row_field(state, place, at, size), self.log, state.guard)
 
     def put(self, state: State, place: Place, at: int, size: int, value: Number) -> None:
+        if place.root_ is STACK and size == 8 and not (place.offset_ + at) & 7:
+            state.words[place.offset_ + at >> 3] = value
+            return
         base, memory = _BASES.get(place.root_), self.memory
         if base is not None and base + place.offset_ in _PACKET:
             self.is_pure = False

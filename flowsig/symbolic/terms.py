@@ -99,6 +99,7 @@ class Terms:
         self._sums: dict[Hashable, Sum] = {}
         self._cases: dict[Hashable, Cases] = {}
         self._slices: dict[Hashable, Number] = {}
+        self._wrapped: dict[Hashable, Number] = {}
         self._chosen: dict[Hashable, Number] = {}
         self._lifted: dict[Term, Number] = {}
 
@@ -118,7 +119,7 @@ class Terms:
 
     def slice(self, number: Number, start: int, width: int) -> Number:
         if isinstance(number, int):
-            return number >> start & ones(width)
+            return number >> start & (1 << width) - 1
         if not start and number.low >= 0 and not number.high >> width:
             return number
         found = self._slices.get((number, start, width))
@@ -225,6 +226,12 @@ class Terms:
             return self.slice(number, 0, width)
         if isinstance(number, Cases) and number.has_cases:
             return self.each(number, lambda value: self.wrap(value, width))
+        found = self._wrapped.get((number, width))
+        if found is None:
+            found = self._wrapped[number, width] = self._wrap(number, width)
+        return found
+
+    def _wrap(self, number: Term, width: int) -> Number:
         waiting: list[tuple[Term, int]] = [(number, 1)]
         kept: list[tuple[Number, int]] = []
         for term, factor in waiting:

@@ -3,6 +3,7 @@
 import contextlib
 import select
 import socket
+from ipaddress import IPv4Address
 
 from msgspec.structs import replace
 
@@ -75,8 +76,10 @@ class DataPlane:
 
 
 def _is_the_platforms_own(frame):
-    """A check leaves out the answer to a TTL that ran out."""
-    at = headers_of(frame)
+    """A check leaves out the answer to a TTL that ran out, and a balancer's health checks."""
+    at, values = headers_of(frame), values_of(frame)
+    if at.family == 4 and (values.get("flags"), values.get("window")) == (2, 1024):
+        return str(IPv4Address(values["src"])) in (address(link, 1) for link in range(10))
     return at.is_icmp_error and values_of(frame)["icmp-type"] == {4: 11, 6: 3}[at.family]
 
 

@@ -15,7 +15,7 @@ BAD_INPUT = 2
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(arguments)
     # Nearly all that is made lives to the end, so looking for cycles often is wasted time.
-    gc.set_threshold(200_000, 50, 100)
+    gc.set_threshold(2_000_000, 50, 100)
     from flowcheck.run import run
     from flowsig.check.model.network import BuildError
     from flowsig.lang import CommandError
