@@ -216,7 +216,12 @@ def long_list(bench, count):
             lines[count // 2] = f"deny src host 100.0.0.{turn}"
             listed = bench.file(f"long{turn}.rules", "\n".join(lines))
             files.append(bench.file(f"long{turn}.svc", command_file([("Firewall", listed)])))
-        bench.case(f"{label}: one expectation", files[0], ["--only=expect", "--deny", denied])
+        options, peer = ["--only=expect", "--deny", denied], None
+        if lines is denying:
+            ranges = ranges_of(Rules(count))
+            ranges[count // 2] = False, {"src": span("100.0.0.0")}
+            peer = {"firewalls": [ranges], "deny": {"src": span(BLOCKED_SOURCE)}}
+        bench.case(f"{label}: one expectation", files[0], options, peer=peer)
         bench.case(f"{label}: an update", files[1], ["--only=update", "--against", files[0]])
         if bench.only in (label := f"{label}: at the head"):
             first, *later = asyncio.run(at_the_head(bench, files, Expected(Demand.DENY, denied)))

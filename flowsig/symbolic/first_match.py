@@ -145,7 +145,7 @@ class RuleLists:
             contested = self._bdd.union(search.matching(entries[at]) for at in others) & guard
             if not contested.satisfiable():
                 return [last]
-            entries = search.within(contested, entries, keep=set(others))
+            entries = [*search.within(contested, entries, keep=set(others))]
         return [*entries, last]
 
     def _block(
