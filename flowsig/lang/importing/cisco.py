@@ -9,6 +9,10 @@ from flowsig.lang.importing.ruleset import Action, Chain, Rule, Ruleset
 from flowsig.text import quoted
 
 _TABLE = "cisco"
+_FILTERS = re.compile(
+    r"^(ip (nat|inspect)|zone-pair|object-group|permit|deny)\b|access-(list|group)|[\0-\x1f]"
+)
+"""Finds the other lines of a configuration that may decide what passes."""
 _ACK_OR_RST = 0x14
 _PORTS = {"isakmp": "500", "non500-isakmp": "4500", "syslog": "514", "snmptrap": "162"}
 _ICMP = {"packet-too-big": "3/4", "port-unreachable": "3/3", "host-unreachable": "3/1"}
@@ -28,34 +32,42 @@ def read(text: str, ruleset: Ruleset, inside: str) -> None:
     def chain(line: int) -> Chain:
         return lists.setdefault(name, ruleset.chain(_TABLE, name, line, family))
 
+    # A whole configuration has much else, and there a list's lines stand under its name.
+    is_whole = bool(re.search(r"(?im)^\s*(interface|hostname)\s", text))
+    is_in_list = False
     for line, source in enumerate(text.split("\n"), 1):
         words = source.partition("!")[0].lower().split()
-        if words[:1] == ["access-list"] and words[2:]:
+        is_in_list &= source[:1].isspace() or not source or words[:1] in (["permit"], ["deny"])
+        if is_numbered := words[:1] == ["access-list"] and len(words) > 2:
             name, family, words = words[1], 4, words[2:]
         if words and re.fullmatch("[0-9]{1,10}", words[0]):
             numbers[line] = int(words.pop(0))
+        is_of_list = is_numbered or is_in_list or not is_whole
         match words:
             case ["ip", "access-list", "standard" | "extended", name] | [
                 "ipv6",
                 "access-list",
                 name,
             ]:
-                family = 4 if words[0] == "ip" else 6
+                family, is_in_list = 4 if words[0] == "ip" else 6, True
                 chain(line)
-            case ["permit" | "deny", *_]:
+            case ["permit" | "deny", *_] if is_of_list:
                 chain(line).rules += _rules(words, line, family)
             case ["interface", *rest]:
-                nic = "".join(rest)
-            case ["ip", "access-group", used, way] | ["ipv6", "traffic-filter", used, way]:
+                nic, is_in_list = "".join(rest), False
+            case ["ip", "access-group", used, "in" | "out" as way] | [
+                "ipv6",
+                "traffic-filter",
+                used,
+                "in" | "out" as way,
+            ]:
                 bound.append((line, used, Fact("iif" if way == "in" else "oif", (nic,))))
-            case ["ip", "nat" | "inspect", *_] | ["zone-pair" | "object-group" | "evaluate", *_]:
-                ruleset.refuse(line, "of a Cisco configuration, only plain access lists are read")
-            case [first, *_] if (
-                first != "remark"
-                and not re.search(r"(?im)^\s*(interface|hostname)\s", text)
-                and first not in ("end", "exit", "no")
-            ):
-                ruleset.refuse(line, f"an access list has no line that starts with {quoted(first)}")
+            case [] | ["remark" | "end" | "exit", *_]:
+                pass
+            case ["no", *_, removed] if not is_in_list and removed not in lists:
+                pass
+            case _ if is_of_list or _FILTERS.search(" ".join(words)):
+                ruleset.refuse(line, "it is no line of a plain access list")
     for each in lists.values():
         if all(rule.line in numbers for rule in each.rules):
             each.rules.sort(key=lambda rule: numbers[rule.line])
