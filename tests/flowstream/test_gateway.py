@@ -157,6 +157,7 @@ def test_a_nat_without_an_address_and_its_forwards(rig):
     assert is_refused(rig.server, OWN, 80, socket.SOCK_DGRAM), "the inside host's error gets out"
 
 
+@pytest.mark.long
 def test_a_rejection_behind_a_nat_is_translated(rig):
     set_up(
         rig,
@@ -199,6 +200,7 @@ def test_a_tenant_needs_the_claim_keys(rig):
     assert "the SSH port" in rig.refusal(ssh)
 
 
+@pytest.mark.long
 def test_a_tenant_with_the_claim_keys_is_held_to_its_prefixes():
     with Rig(1, claim_ports=((80, 81), (61000, 65535))) as rig:
         pms = [OFFICE, nat(f"FORWARD tcp 80 {INSIDE}:8080")]

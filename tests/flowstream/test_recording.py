@@ -127,6 +127,7 @@ def test_the_file_is_bounded_and_may_be_rotated(tmp_path, monkeypatch):
     assert [[json.loads(each)["a\nb"] for each in part] for part in lines] == [[0, 1, 2, 3], [4]]
 
 
+@pytest.mark.long
 def test_entries_can_go_to_syslog():
     # In a mount namespace, so that /dev/log is this test's own.
     script = """if 1:
