@@ -10,17 +10,30 @@ from flowsig.lang.importing.ruleset import Action, Chain, Rule, Ruleset
 from flowsig.text import quoted
 
 _TOKEN = re.compile(
-    r'"[^"\n]*"|#.*|\\\n|[{};,\n()|&]|[!=<>]=?|(?<=\w):(?=\s)|[^\s{};,#"()|&!=<>]+?(?=:\s|[\s{};,#"()|&!=<>]|$)|\S'
+    r"""
+    "[^"\n]*" | \#.* | \\?\n | [!=<>]=?
+    | [^\s{};,\#"()|&!=<>]+? (?= :\s | [\s{};,\#"()|&!=<>] | $)  # a word; a map's colon ends it
+    | \S
+    """,
+    re.VERBOSE,
 )
 _FAMILIES = {"ip": 4, "ip6": 6, "inet": 0, "netdev": 0, "bridge": -1, "arp": -1}
-_PRIORITIES = {"raw": -300, "mangle": -150, "dstnat": -100, "filter": 0, "security": 50}
+_PRIORITIES = {"raw": -300, "mangle": -150, "dstnat": -100, "filter": 0, "srcnat": 100}
 _VERDICTS = {"accept": Action.ACCEPT, "drop": Action.DROP, "return": Action.RETURN}
 _SIDES = {"saddr": "src", "daddr": "dst", "sport": "src", "dport": "dst"}
-_OPENS_BLOCK = frozenset({"table", "chain", "set", "map", "flowtable", "counter", "quota", "ct"})
+_DECLARATION = re.compile(
+    r"(table|chain|set|map|flowtable|counter|quota|ct helper|ct timeout)( [\w./-]+){1,3}"
+)
+_FILLED = re.compile(r"\b(?:add|update)\s[^@\n]*@([\w./-]+)")
+"""Finds the sets to which packets add."""
 _TAKE_A_VALUE = frozenset(
     {"packets", "bytes", "name", "prefix", "level", "flags", "group", "rate", "burst", "snaplen"}
 )
 _MAX_WORDS = 10**7
+_LIST_IT = "import what `nft list ruleset` prints"
+
+_Block = Chain | tuple[str, str] | str | None
+"""What a `{` has opened: a chain, a set by its table and name, a table, or something else."""
 
 
 class _Statement(NamedTuple):
@@ -33,6 +46,12 @@ def is_it(text: str) -> bool:
     return bool(re.search(r"(?m)^\s*(add )?table\s+\w", text))
 
 
+def _is_declaration(words: list[str]) -> bool:
+    # A rule may start with `counter` too.
+    is_rule = words[:1] == ["counter"] and len(words) > 2
+    return len(words) < 6 and not is_rule and bool(_DECLARATION.fullmatch(" ".join(words)))
+
+
 def _statements(text: str) -> Iterator[_Statement]:
     line = start = 1
     words: list[str] = []
@@ -41,17 +60,7 @@ def _statements(text: str) -> Iterator[_Statement]:
         start = start if words else line
         line += token.endswith("\n")
         head = words[words[:1] == ["add"] :]
-        if (
-            token == "{"
-            and not depth
-            and 1 < len(head) < 6
-            and head[0] in _OPENS_BLOCK
-            and (
-                head[0] not in ("ct", "counter")
-                or head[1] in ("helper", "timeout")
-                or (len(head) == 2 and head[0] == "counter")
-            )
-        ):
+        if token == "{" and not depth and _is_declaration(head):
             yield _Statement(start, [*head, "{"])
             words = []
         elif token in ("\n", ";", "}") and not depth:
@@ -70,13 +79,13 @@ class _Reader:
         self.members: dict[tuple[str, str], list[str] | None] = {}
         """The words of each set's members, by table and name. Those that packets fill have None."""
         self.bodies: list[tuple[Chain, _Statement]] = []
-        self._blocks: list[Chain | tuple[str, str] | str | None] = []
+        self._blocks: list[_Block] = []
 
     def read(self, statement: _Statement) -> None:
         if statement.words == ["}"] and self._blocks:
             self._blocks.pop()
             return
-        opened: Chain | tuple[str, str] | str | None = None
+        opened: _Block = None
         try:
             words = self._expanded(statement.words)
             block = self._blocks[-1] if self._blocks else ""
@@ -101,25 +110,19 @@ class _Reader:
                 raise Unsupported("its variables expand to too much")
         return found
 
-    def _declare(
-        self, table: str, words: list[str], line: int
-    ) -> Chain | tuple[str, str] | str | None:
+    def _declare(self, table: str, words: list[str], line: int) -> _Block:
         kind, *rest = words
         if kind in ("define", "redefine") and rest[1:2] == ["="]:
             self._defined[rest[0]] = rest[2:]
             return None
-        if kind in ("flush", "delete", "destroy", "comment") or (
-            table and kind == "flags" and rest != ["dormant"]
-        ):
-            if (
-                (kind == "flush" and rest == ["ruleset"])
-                or not self.bodies
-                or kind in ("comment", "flags")
-            ):
-                self.bodies = self.bodies if kind != "flush" else []
-                return None
-            if not any(rest[-1:] == chain.table.split()[1:] for chain, _ in self.bodies):
-                return None
+        if kind == "comment" or (table and kind == "flags" and rest != ["dormant"]):
+            return None
+        if kind in ("flush", "delete", "destroy"):
+            # Files start so, to be loaded again and again. It matters only once there are chains.
+            chains = self._ruleset.chains.values()
+            if any("ruleset" in rest or each.table.split()[1] in rest for each in chains):
+                raise Unsupported(f"it undoes earlier lines: {_LIST_IT}")
+            return None
         if not table and rest:
             family = rest.pop(0) if rest[0] in _FAMILIES and rest[1:] else "ip"
             table = f"{family} {rest.pop(0)}"
@@ -135,10 +138,10 @@ class _Reader:
             if kind == "element":
                 self._in_set((table, rest[0]), ["elements", "=", *rest[1:]])
             return table, rest[0]
-        if kind in _OPENS_BLOCK:
+        if kind in ("map", "flowtable", "counter", "quota", "ct"):
             return None
         if kind == "include":
-            raise Unsupported("files are not included: import what `nft list ruleset` prints")
+            raise Unsupported(f"files are not included: {_LIST_IT}")
         raise Unsupported(f"a statement that starts with {quoted(kind)} is not supported")
 
     def _in_set(self, key: tuple[str, str], words: list[str]) -> None:
@@ -154,9 +157,7 @@ class _Reader:
                 found = re.fullmatch(r"([a-z]*)([-+]?\d{1,10})?", "".join(rest[at + 1 :]))
                 if not found:
                     raise Unsupported("its priority cannot be read")
-                chain.priority = _PRIORITIES.get(found[1], 100 * bool(found[1])) + int(
-                    found[2] or 0
-                )
+                chain.priority = _PRIORITIES.get(found[1], 0) + int(found[2] or 0)
                 chain.hook, chain.is_nat = hook, kind == "nat"
                 if chain.family < 0 or hook in ("ingress", "egress"):
                     chain.hook = "prerouting"
@@ -177,6 +178,8 @@ def read(text: str, ruleset: Ruleset) -> None:
             ruleset.refuse(statement.line, error)
     if (tokens := _TOKEN.findall(text)).count("{") > tokens.count("}"):
         ruleset.refuse(text.rstrip().count("\n") + 1, "a '{' is never closed")
+    filled = set(_FILLED.findall(text))
+    reader.members |= {key: None for key in reader.members if key[1] in filled}
     # A set may be declared after the rules that use it.
     for chain, statement in reader.bodies:
         chain.rules += _RuleReader(chain, statement, reader.members, ruleset).rules()

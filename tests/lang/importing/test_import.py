@@ -129,6 +129,13 @@ COMMIT"""
             4,
             "mark",
         ),
+        (
+            "table ip a {\nset s { type ipv4_addr; }\nchain in { add @s { ip saddr }; }\n"
+            "chain b { type filter hook forward priority 0; ip saddr @s drop; }\n}",
+            4,
+            "fixed members",
+        ),
+        ("table ip a {\nchain b {\n}\n}\nflush ruleset", 5, "undoes earlier lines"),
         ('include "other.nft"\ntable ip a {\n}', 1, "not included"),
         ("table ip a {\nchain b {\nip saddr $X drop\n}\n}", 3, "'$X' is not defined"),
         ("table ip a {\nchain b {\nip saddr { 10.0.0.1 drop\n", 3, "never closed"),
