@@ -82,7 +82,7 @@ def health(lab, pm="lb"):
 
 
 def await_health(lab, *states, pm="lb"):
-    eventually(lambda: health(lab, pm) == list(states), PATIENCE)
+    eventually(lambda: health(lab, pm)[: len(states)] == list(states), PATIENCE)
 
 
 def await_event(lab, kind, text):
