@@ -166,7 +166,9 @@ def test_nothing_is_lost(checkout, tmp_path, order):
                 assert [each.name for each in pins.glob("v*")] == ["v1"]
                 lab.exec(name, "sigmgr", "restart")
                 assert not (pins / "v1").exists()
-                await_active(lab)
+                # An upgraded balancer checks its back end, which must be there.
+                with listen(lab, SERVER, 82):
+                    await_active(lab)
                 change_rules(lab, 100 + step)
                 assert all(talks(*each) for each in connections(lab))
                 if name == "edge":
@@ -204,7 +206,8 @@ def test_nothing_is_lost(checkout, tmp_path, order):
         for name in PLATFORMS:
             lab.exec(name, "sigmgr", "stop", "--flush")
             lab.exec(name, "sigmgr", "start")
-        await_active(lab)
+        with listen(lab, SERVER, 82):
+            await_active(lab)
         assert all(talks(*each) for each in connections(lab))
 
         for name in PLATFORMS:
