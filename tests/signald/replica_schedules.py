@@ -262,7 +262,11 @@ class ReplicaSchedule(schedules.Schedule):
     def is_behind(self, name, generation):
         """Whether an acknowledged change follows it, on the same side of any split brain."""
         own, stamp, known = rank(generation.term), generation.stamp, self.heard_of.get(name)
+        texts = [text for _, kind, _, text, *_ in self.events if kind is EventKind.DISCARDED]
         for term, vouched in self.floors[name].items():
+            # A promotion on the far side of a split may undo it, once an event has said so.
+            if any(f"generation {vouched.number}, made at {term[1] or 'a'}," in e for e in texts):
+                continue
             if term == own:
                 is_older = stamp < vouched.live
             else:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from flowsig.client import applying
 from flowsig.nslp import nni, uni
+from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.uni import Outcome, State
 from signald.uni.event_log import EventLog
@@ -128,6 +129,28 @@ def test_a_head_that_was_called_dead_is_named_in_each_reply_until_it_is_heard():
     for stages in ("ae b", "ae bc", "ae c"):
         assert "a" in domain.ask("e", setup(domain, stages=stages)).pending
         domain.run(1)
+
+
+def test_a_head_that_may_keep_a_whole_path_is_named_in_later_replies_too():
+    domain = started("ae bc")
+    domain.cut.add("e")
+    domain.isolate("ec")
+    domain.run(3)
+    for rule in ("udp", "icmp"):
+        assert "e" in domain.ask("a", setup(domain, rule, "ae b")).pending
+        domain.run(1)
+
+
+def test_a_repeated_request_does_not_vouch_for_a_head_that_has_not_switched():
+    domain = started("a bd c")
+    kernel = domain["a"].kernel
+    apply, refusal = kernel.apply, api.Reply(False, cause="flowstream is not running")
+    kernel.apply = lambda ask, at: refusal if isinstance(ask, api.Activate) else apply(ask, at)
+    replies = [domain.ask("a", setup(domain, stages="a bd c")) for _ in range(2)]
+    assert [(each.outcome, each.pending) for each in replies] == [
+        (Outcome.DONE, ("a",)),
+        (Outcome.UNCHANGED, ("a",)),
+    ]
 
 
 def test_a_term_that_is_begun_again_from_a_backup_names_what_it_discards():

@@ -42,6 +42,13 @@ def former_heads(record: Record) -> tuple[Platform, ...]:
     return tuple(e for e in record.pending if record.may_lead(e.name) and e.name not in staying)
 
 
+def unaccounted(record: Record) -> set[str]:
+    """Names the left-out heads that may still have a whole generation which is off the record."""
+    heads = _names(former_heads(record))
+    outside = _names(record.pending) - _names(record.current.platforms if record.current else ())
+    return heads if outside - heads else heads.intersection(record.presumed_dead)
+
+
 def rival(service: Service, fpr: Fpr, silent: Collection[str]) -> str:
     """Names a silent replica of the head that could take over with earlier rules, or returns ""."""
     record = service.record

@@ -71,17 +71,18 @@ def late(head: HeadContext, service: Service) -> tuple[str, ...]:
     if record.current:
         # Even one that is out of reach may be letting traffic into the old generation.
         heads = {each.name for each in other_heads(record.current, me)} - service.at_head.switched
-        heads |= {e.name for e in absence.former_heads(record)}.intersection(record.presumed_dead)
+        heads |= absence.unaccounted(record)
         names = sorted(service.job.awaited | heads | absence.exposed(head, service))
     return tuple(names) if head.reconciler.in_step(service) else (me, *names)
 
 
 def still_late(head: HeadContext, service: Service) -> tuple[str, ...]:
-    """The same for a repeated request: the replicas of the head that may have earlier rules."""
+    """The same for a repeated request: the head and its replicas that may have earlier rules."""
     record = service.record
-    if not (record.live and record.heirs):
+    if not record.live:
         return ()
-    names = {e.name for e in record.pending if record.may_lead(e.name)} - service.at_head.switched
+    names = {e.name for e in record.pending if record.heirs and record.may_lead(e.name)}
+    names -= service.at_head.switched
     return (head.me.name,) * (service.share.active != record.live) + tuple(sorted(names))
 
 
