@@ -70,7 +70,7 @@ def test_denials_alerts_and_mappings_are_logged(rig):
         "timestamp": denial["timestamp"],
         "event_type": "firewall",
         "host": "a",
-        "flowsig": {"tenant": "t", "service": "1", "flow": "f", "pm": "wall"},
+        "flowsig": {"version": 1, "tenant": "t", "service": "1", "flow": "f", "pm": "wall"},
         "in_iface": "eth0",
         "src_ip": INSIDE,
         "src_port": 5000,

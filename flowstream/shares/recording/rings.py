@@ -19,6 +19,8 @@ Entry = dict[str, Any]
 
 _PROTOCOLS = {TCP: "TCP", UDP: "UDP", ICMP: "ICMP", ICMP6: "IPv6-ICMP", SCTP: "SCTP"}
 _FLAGS_AT = h.TCP_HEADER.offset("flags")
+_FORMAT = 1
+"""The version of the entries' fields."""
 
 
 class Ring:
@@ -90,7 +92,12 @@ def heading(share: InstalledShare, event_type: str, monotonic_ns: int | None = N
     key = share.key
     names = {"tenant": key.tenant, "service": key.service, "flow": key.flow}
     stamp = when.strftime("%Y-%m-%dT%H:%M:%S.%f%z")
-    return {"timestamp": stamp, "event_type": event_type, "host": share.platform, "flowsig": names}
+    return {
+        "timestamp": stamp,
+        "event_type": event_type,
+        "host": share.platform,
+        "flowsig": {"version": _FORMAT, **names},
+    }
 
 
 def entry_of(share: InstalledShare, event_type: str, record: Record) -> Entry:
