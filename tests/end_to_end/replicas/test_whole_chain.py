@@ -59,6 +59,7 @@ class Newcomers(contextlib.ExitStack):
         self._listener = self.enter_context(listen(lab, SERVER, NEW_PORT))
         self._forbidden = self.enter_context(listen(lab, SERVER, FORBIDDEN_PORT, socket.SOCK_DGRAM))
         self._opening, self._opened_at, self._accepted = [], {}, []
+        self._began_at = {}
         self._ends = threading.Event()
         self._thread = threading.Thread(target=lab.call, args=("client", self._open))
         self._thread.start()
@@ -75,6 +76,7 @@ class Newcomers(contextlib.ExitStack):
                     sender.sendto(b"?", (SERVER, FORBIDDEN_PORT))
                     near = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
                     self._opening.append(near)
+                    self._began_at[near] = time.monotonic()
                     near.connect_ex((SERVER, NEW_PORT))
                 self._follow()
 
@@ -93,7 +95,7 @@ class Newcomers(contextlib.ExitStack):
         for each in (*self._opened_at, *self._accepted):
             self.enter_context(each)
         old = [near for near, at in self._opened_at.items() if at < began - YOUNG]
-        new = [near for near, at in self._opened_at.items() if at > ended]
+        new = [near for near in self._opened_at if self._began_at[near] > ended]
         assert old and new
 
         def all_hear():
@@ -103,7 +105,10 @@ class Newcomers(contextlib.ExitStack):
                     self.enter_context(self._accepted.pop()).send(b"!")
             return len(_ready(old + new)) == len(old + new)
 
-        eventually(all_hear, PATIENCE)
+        with contextlib.suppress(AssertionError):
+            eventually(all_hear, PATIENCE)
+        deaf = set(old + new).difference(_ready(old + new))
+        assert not [(self._began_at[e] - began, self._opened_at[e] - began) for e in deaf]
         assert {each.recv(1) for each in old + new} == {b"!"}
         assert not _ready([self._forbidden])
 
