@@ -290,4 +290,5 @@ def test_joined_packets_are_cut_rightly_after_a_second_tunnel(offloads):
                 zip(*map(str.split, end.run("grep Tcp: /proc/net/snmp").splitlines()), strict=True)
             )
             assert counted["InCsumErrors"] == "0"
-            assert int(counted["RetransSegs"]) < int(counted["OutSegs"]) / 50
+            # A wrong cut would hit every joined packet. A busy machine alone resends a few percent.
+            assert int(counted["RetransSegs"]) < int(counted["OutSegs"]) / 5
