@@ -1,5 +1,6 @@
 """With the head dead, a promoted replica takes changes. The old head undoes none of them."""
 
+import json
 import time
 
 import pytest
@@ -96,6 +97,10 @@ def test_a_pair_is_changed_without_its_standby_and_then_without_its_head(tmp_pat
         shown = lab.exec("operator", "svcmgrd", "--json", "service-show", "office", check=False)
         return f"port {port}" in shown.stdout and '"degraded"' not in shown.stdout
 
+    def is_in_step():
+        (service,) = json.loads(lab.shown())["services"]
+        return any(each.get("lag_ms") in range(100) for each in service["shares"])
+
     with Redundant(tmp_path, PAIR) as lab:
         apply(23)
         lab.await_pair("left")
@@ -110,7 +115,7 @@ def test_a_pair_is_changed_without_its_standby_and_then_without_its_head(tmp_pat
             assert lab.floating("right") == set(), "a replica with the old rules carries traffic"
         assert_alive(connection)
         lab.mend("right")
-        eventually(lambda: is_active(24), LONG)
+        eventually(lambda: is_active(24) and is_in_step(), LONG)
 
         lab.cut("left")
         eventually(lambda: lab.floating("right"), LONG)
