@@ -379,7 +379,8 @@ def test_a_full_etcd_refuses_until_a_broker_has_made_room(tmp_path):
     ("changes", "cause"),
     [
         ({"a": bytes(1_600_000)}, "request is too large"),
-        ({"a": bytes(3_000_000)}, "larger than max"),
+        # After this one etcd has been seen to answer nobody, which fails the tests that share it.
+        pytest.param({"a": bytes(3_000_000)}, "larger than max", marks=pytest.mark.long),
         ({str(number): b"" for number in range(200)}, "too many operations"),
     ],
 )
