@@ -308,6 +308,7 @@ def test_a_change_that_was_acknowledged_after_the_backup_stays(tmp_path):
         assert lab.at_head(read).text.strip() == "tcp"
 
 
+@pytest.mark.long
 def test_an_intent_of_3_mb_is_refused_and_leaves_nothing(tmp_path, member):
     broker = Broker(tmp_path, member)
     wall = WantedPm("wall", "Firewall", "udp dst port 69" + 3_000_000 * " ", cycles=1)
