@@ -251,6 +251,7 @@ class SvcbrokerdSection(_Section, frozen=True):
     etcd_certificate: Path | None = None
     etcd_key: Path | None = None
     etcd_compaction: bool = True
+    etcd_max_request_bytes: int = 3 << 19
     lost_after: float = 3.0
     log: Path = Path("/var/svcbrokerd.log")
     inter_as_trace: bool = False

@@ -308,7 +308,6 @@ def test_a_change_that_was_acknowledged_after_the_backup_stays(tmp_path):
         assert lab.at_head(read).text.strip() == "tcp"
 
 
-@pytest.mark.long
 def test_an_intent_of_3_mb_is_refused_and_leaves_nothing(tmp_path, member):
     broker = Broker(tmp_path, member)
     wall = WantedPm("wall", "Firewall", "udp dst port 69" + 3_000_000 * " ", cycles=1)
@@ -320,7 +319,7 @@ def test_an_intent_of_3_mb_is_refused_and_leaves_nothing(tmp_path, member):
     with broker.running() as client:
         assert client.send(api.Register(PLATFORM)).ok
         reply = client.send(api.Send(intent), 60)
-        assert reply.outcome == "refused" and "larger than max" in reply.cause, reply
+        assert reply.outcome == "refused" and "too large for etcd" in reply.cause, reply
         eventually(lambda: not left(), 30)
         shown = client.send(api.Show())
         assert not shown.services and not any(each.booked for each in shown.platforms)

@@ -378,9 +378,11 @@ def test_a_full_etcd_refuses_until_a_broker_has_made_room(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"a": bytes(1_600_000)}, "request is too large"),
-        # After this one etcd has been seen to answer nobody, which fails the tests that share it.
-        pytest.param({"a": bytes(3_000_000)}, "larger than max", marks=pytest.mark.long),
+        # With its framing, this one is just above the limit.
+        ({"a": bytes((3 << 19) - 20)}, "etcd refuses it: request is too large"),
+        ({"a": bytes(3_000_000)}, "3000019 bytes is too large for etcd: etcd-max-request-bytes"),
+        (dict.fromkeys("abc", bytes(1_000_000)), "too large for etcd"),
+        ({3_000_000 * "a": None}, "too large for etcd"),
         ({str(number): b"" for number in range(200)}, "too many operations"),
     ],
 )
@@ -392,6 +394,23 @@ def test_what_etcd_refuses(etcd, changes, cause):
             assert await store.items("") == {}
 
     asyncio.run(run())
+
+
+def test_a_write_above_the_limit_is_never_sent_and_the_limit_can_be_raised(tmp_path):
+    changes, limit = {"a": bytes(3_000_000)}, 3_100_000
+
+    async def run(member):
+        async with opened(EtcdStore(section_of(member))) as store:
+            with pytest.raises(StoreRefused):
+                await store.commit({}, changes)
+            assert await store.items("") == {}
+        section = replace(section_of(member), etcd_max_request_bytes=limit)
+        async with opened(EtcdStore(section)) as store:
+            await store.commit({}, changes)
+            assert (await store.get("a")).value == changes["a"]
+
+    with cluster(tmp_path, f"--max-request-bytes={limit}") as (member,):
+        asyncio.run(run(member))
 
 
 def test_a_full_disk_refuses(tmp_path):

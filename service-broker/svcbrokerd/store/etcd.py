@@ -33,6 +33,7 @@ class EtcdStore:
         self._root = f"/flowsig/{quote(section.provider, safe='')}/"
         self._gateway = Gateway(section)
         self._compactor = Compactor(self._gateway) if section.etcd_compaction else None
+        self._max_request_bytes = section.etcd_max_request_bytes
         self._is_announced = False
 
     def _key(self, key: str, suffix: bytes = b"") -> str:
@@ -125,6 +126,7 @@ class EtcdStore:
     async def commit(
         self, expected: Mapping[str, int], changes: Mapping[str, bytes | None]
     ) -> int | None:
+        self._check_size(expected, changes)
         compare = [
             {"key": self._key(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
             for key, revision in expected.items()
@@ -151,6 +153,17 @@ class EtcdStore:
             sizes = (KEY_OVERHEAD + len(key) + len(value or b"") for key, value in changes.items())
             self._compactor.count(sum(sizes))
         return _revision(reply)
+
+    def _check_size(self, expected: Mapping[str, int], changes: Mapping[str, bytes | None]) -> None:
+        """Refuses what etcd would. If etcd is sent far more than its limit, it stops reading, and
+        its gateway may then answer no client until a restart (golang/go#40423)."""
+        size = sum(len((self._root + key).encode()) for key in (*expected, *changes))
+        size += sum(len(value or b"") for value in changes.values())
+        if size > self._max_request_bytes:
+            raise StoreRefused(
+                f"a write of {size} bytes is too large for etcd: "
+                f"etcd-max-request-bytes is {self._max_request_bytes}"
+            )
 
     async def _write(self, method: str, request: Json, *, may_repeat: bool = False) -> Json:
         try:
