@@ -3,8 +3,9 @@ import pytest
 from tests.flowstream.rig import Rig
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def standing_rigs():
+    """They end with the file: their threads must not meet another file's simulated clock."""
     rigs = {}
     yield rigs
     for each in rigs.values():
