@@ -18,6 +18,9 @@ from signald.protocol.core.state import Attempt, Service
 
 MAX_WAIT = 30.0
 RESEND_AFTER = 1.0
+EARLIER_VOTES_WAIT = 1.0
+"""Seconds for which a refusal waits for the platforms ahead of it on the route. So where several
+refuse, the operator hears of the first, and not of the fastest."""
 
 
 def start(
@@ -80,9 +83,11 @@ def tally(ctx: Context, service: Service, event: Event) -> Vote | None:
     if isinstance(event, Heard):
         vote: Vote = event.message
         if attempt.awaits(event.sender.name) and vote.stamp == attempt.generation.stamp:
-            if vote.objection is not Objection.NONE:
+            if vote.objection not in (Objection.NONE, Objection.REFUSED):
                 return _own_objection(ctx, service) or vote
             attempt.votes[event.sender.name] = vote
+            if vote.objection is Objection.REFUSED:
+                attempt.deadline = min(attempt.deadline, ctx.env.now() + EARLIER_VOTES_WAIT)
     elif isinstance(event, Lost):
         lost = event.platform
         if attempt.awaits(lost.name) and attempt.asked[lost.name] == lost:
@@ -107,9 +112,16 @@ def _verdict(ctx: Context, service: Service) -> Vote | None:
     if objection := _own_objection(ctx, service):
         return objection
     generation, all_agree = attempt.generation, len(attempt.votes) == len(attempt.asked)
-    if all_agree and service.share.loaded.get(generation.stamp):
+    is_over = ctx.env.now() >= attempt.deadline
+    is_next = bool(service.share.loaded.get(generation.stamp))
+    for name in attempt.asked:
+        vote = attempt.votes.get(name)
+        if vote and vote.objection is not Objection.NONE:
+            return vote if is_next or is_over else None
+        is_next = is_next and vote is not None
+    if is_next:
         return _consent(ctx, service, attempt)
-    if ctx.env.now() < attempt.deadline:
+    if not is_over:
         return None
     if all_agree:
         cause = "its platform controller did not answer in time"

@@ -118,7 +118,7 @@ class Attempt(Struct):
     is_direct: bool = False
     """Each of those answers for itself alone."""
     votes: dict[str, Vote] = field(default_factory=dict)
-    """Their votes in favour."""
+    """Their votes so far."""
     resend_at: float = NEVER
     sends: int = 0
     objection: Vote | None = None
