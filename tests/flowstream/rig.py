@@ -42,6 +42,8 @@ from flowstream.maps.conntrack import PIN_PREFIX
 from flowstream.programs import layout
 
 FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
+LONG = 20
+"""Seconds for what has to happen, however busy the machine is."""
 SERVICE_TABLES = (
     layout.ENTRIES,
     layout.TUNNELS,
@@ -71,7 +73,7 @@ SERVICE_TABLES = (
 )
 _TRACKED = (conntrack.CONNECTIONS, conntrack.SLOTS, conntrack.ZONES, conntrack.FULL)
 _SOL_PACKET, _AUXDATA, _IGNORE_OUTGOING, _HAS_TAG = 263, 8, 23, 0x10
-_SNDBUFFORCE = 32
+_SNDBUFFORCE, _RCVBUFFORCE = 32, 33
 _numbers = itertools.count(1)
 
 
@@ -103,7 +105,7 @@ class Node:
     def socket(self, family=4, kind=socket.SOCK_DGRAM, protocol=0):
         with self.inside():
             made = socket.socket(FAMILIES.get(family, family), kind, protocol)
-        made.settimeout(2)
+        made.settimeout(LONG)
         return self.rig.sockets.enter_context(made)
 
     def tap(self, nic):
@@ -158,23 +160,27 @@ class Tap:
         self.socket.setsockopt(_SOL_PACKET, _AUXDATA, 1)
         # A frame that waits in a platform's qdisc still counts against its sender's buffer.
         self.socket.setsockopt(socket.SOL_SOCKET, _SNDBUFFORCE, 2**29)
+        self.socket.setsockopt(socket.SOL_SOCKET, _RCVBUFFORCE, 2**26)
         self.socket.bind((nic, 3))
 
     def send(self, *frames):
         for frame in frames:
             self.socket.send(bytes(frame))
 
-    def heard(self, wanted=lambda frame: True, quiet=0.03):
-        self.socket.settimeout(quiet)
-        frames = []
+    def heard(self, wanted=lambda frame: True, quiet=0.03, *, least=0):
+        """All until the link is quiet. It waits far longer for the first `least` of them."""
+        frames, deadline = [], time.monotonic() + LONG
         with contextlib.suppress(TimeoutError):
             for _ in range(10_000):
+                left = deadline - time.monotonic() if len(frames) < least else 0
+                self.socket.settimeout(max(left, quiet))
                 data, ((_, _, extra),), _, _ = self.socket.recvmsg(70_000, 64)
                 status, tag, tag_type = struct.unpack("I12xHH", extra)
                 if status & _HAS_TAG:
                     data = data[:12] + struct.pack(">HH", tag_type, tag) + data[12:]
-                frames.append(Ether(data))
-        return [frame for frame in frames if wanted(frame)]
+                if wanted(frame := Ether(data)):
+                    frames.append(frame)
+        return frames
 
 
 class Rig:
@@ -325,7 +331,7 @@ class Rig:
         client.connect(server.getsockname())
         return client, server
 
-    def echoes(self, port, family=4, size=100, patience=3):
+    def echoes(self, port, family=4, size=100, patience=LONG):
         client, server = self.udp_pair(port, family)
         payload = bytes(each % 251 for each in range(size))
         with client, server, contextlib.suppress(OSError):
@@ -397,11 +403,17 @@ def with_devices(generation):
     return with_fpro(generation, 0, pms=tuple(named))
 
 
+def bytes_sent(connection):
+    """The payload that a TCP socket has sent, with all that it sent again (tcpi_bytes_sent)."""
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 208)
+    return struct.unpack("200xQ", info)[0]
+
+
 def wall(config, name="wall"):
     return (name, "Firewall", config)
 
 
-def wait_until(condition, seconds=5):
+def wait_until(condition, seconds=LONG):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"

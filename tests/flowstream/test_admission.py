@@ -53,7 +53,7 @@ def test_nothing_hides_a_port(three, disguise):
     server = three.server.tap("eth0")
     front = three.forward_frame() / DISGUISES[disguise](three)
     three.client.tap("eth1").send(*(front / UDP(dport=port) / MARK for port in (4600, 4601)))
-    (arrived,) = server.heard(is_marked)
+    (arrived,) = server.heard(is_marked, least=1)
     assert (arrived[UDP].dport, Dot1Q in arrived) == (4601, False)
     assert three.head.counters(generation)["wall.dropped"] == 1
 
@@ -97,7 +97,7 @@ def test_a_header_that_cannot_be_judged_is_dropped(one):
     overwriting = ip_to_server(one, id=9, proto=6, frag=1) / header[8:]
     server = one.server.tap("eth0")
     one.client.tap("eth1").send(*(one.forward_frame() / p for p in (*damaged, first, overwriting)))
-    assert [each.id for each in server.heard(lambda frame: IP in frame)] == [9]
+    assert [each.id for each in server.heard(lambda frame: IP in frame, least=1)] == [9]
     assert one.head.counters(generation)["malformed"] == 5
 
 
@@ -109,7 +109,7 @@ def test_a_quote_opens_the_way_only_to_the_sender_of_the_quoted_packet(one):
         one.server.tap("eth0").send(
             one.return_frame() / error / ip_to_server(one, src=sender) / quoted
         )
-    (arrived,) = client.heard(lambda frame: ICMP in frame)
+    (arrived,) = client.heard(lambda frame: ICMP in frame, least=1)
     assert arrived[ICMP].payload.src == one.client_address()
 
 
@@ -154,7 +154,7 @@ def test_a_tunnel_id_counts_only_from_its_peer():
         # Nor does an interface with a tunnel take anything else.
         bare = Ether(src=mac(1, 1), dst=mac(1, 2)) / ip_to_server(rig) / UDP() / MARK
         rig.head.tap("eth1").send(bare)
-        assert len(server.heard(is_marked)) == 1
+        assert len(server.heard(is_marked, least=1)) == 1
         counters = rig.tail.counters(generation)
         assert (counters["platform-wrong-peer"], counters["platform-unknown-tunnel"]) == (1, 1)
 
@@ -167,7 +167,7 @@ def test_tunnels_are_plain_vxlan_on_the_port_that_was_set():
         generation = rig.set_up()
         link = rig.tail.tap("eth0")
         assert rig.echoes(7)
-        (outer,) = link.heard(lambda frame: UDP in frame and not is_probe(frame))
+        (outer,) = link.heard(lambda frame: UDP in frame and not is_probe(frame), least=1)
         assert (outer[IP].src, outer[IP].dst, outer[UDP].dport) == ("10.1.0.1", "10.1.0.2", 8472)
         assert bytes(outer[UDP].payload)[:8] == bytes(VXLAN(flags=8, vni=generation.tunnel_ids[0]))
 
@@ -218,7 +218,7 @@ def test_one_nic_can_be_both_ingress_and_egress(one):
     one.activate(one.prepare(with_interface(one.design(), 0, 1, nic="eth0", address=address(0, 2))))
     client = one.client.tap("eth1")
     client.send(one.forward_frame() / IP(src="10.0.0.77", dst=one.client_address()) / UDP() / MARK)
-    (back,) = client.heard(is_marked)
+    (back,) = client.heard(is_marked, least=1)
     assert back.ttl == 63
 
 
@@ -239,7 +239,9 @@ def test_a_wire_carries_every_frame_unchanged():
         client, server = rig.client.tap("eth1"), rig.server.tap("eth0")
         for sender, receiver in ((client, server), (server, client)):
             sender.send(blocked, *frames)
-            assert sorted(map(bytes, receiver.heard(is_marked))) == sorted(map(bytes, frames))
+            assert sorted(map(bytes, receiver.heard(is_marked, least=len(frames)))) == sorted(
+                map(bytes, frames)
+            )
         assert "is a WIRE already" in rig.refusal(rig.design(service="2"))
         rig.remove(generation)
         assert "PROMISC" not in rig.head.run("ip link show eth0")
@@ -256,4 +258,4 @@ def test_a_tag_that_a_vlan_device_waits_for_is_left_to_it(one):
         tagged = Dot1Q(vlan=vlan, prio=3) / ip_to_server(one) / UDP(dport=vlan) / MARK
         one.client.tap("eth1").send(one.forward_frame() / tagged)
     vlans.discard(key)
-    assert [each[UDP].dport for each in server.heard(is_marked)] == [6]
+    assert [each[UDP].dport for each in server.heard(is_marked, least=1)] == [6]

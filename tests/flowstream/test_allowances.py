@@ -34,11 +34,15 @@ def test_a_tenant_keeps_to_its_prefixes_and_off_the_platforms_ports(one, family)
     segments = [UDP(dport=4789), TCP(dport=50001), UDP(dport=50002), TCP(dport=4789)]
     near.send(*(one.forward_frame() / ip(src=own, dst=server) / each for each in segments))
     near.send(one.forward_frame() / ip(src=foreign, dst=server) / UDP(dport=7))
-    assert [each.dport for each in far.heard(lambda each: UDP in each or TCP in each)] == [4789]
+    assert [each.dport for each in far.heard(lambda each: UDP in each or TCP in each, least=1)] == [
+        4789
+    ]
     far.send(one.return_frame() / ip(src=server, dst=foreign) / UDP(dport=7))
     back = one.return_frame() / ip(src=server, dst=one.client_address(family))
     far.send(*(back / each for each in (*segments[:2], TCP(dport=50002, flags="SA"))))
-    assert [each.dport for each in near.heard(lambda each: UDP in each or TCP in each)] == [50002]
+    assert [
+        each.dport for each in near.heard(lambda each: UDP in each or TCP in each, least=1)
+    ] == [50002]
     counters = one.head.counters(generation)
     assert (counters["foreign-source"], counters["guarded-port"]) == (2, 5)
 

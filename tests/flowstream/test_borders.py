@@ -62,7 +62,7 @@ def test_errors_show_no_inner_address(rig):
         four = IP(src=rig.client_address(), dst=rig.server_address(), ttl=ttl)
         six = IPv6(src=rig.client_address(6), dst=rig.server_address(6), hlim=ttl)
         near.send(*(rig.forward_frame() / each / UDP(dport=7) for each in (four, six)))
-    errors = near.heard(lambda each: ICMP in each or ICMPv6TimeExceeded in each, quiet=0.5)
+    errors = near.heard(lambda each: ICMP in each or ICMPv6TimeExceeded in each, least=4)
     assert sorted(each.payload.src for each in errors) == ["100:0:0:1::8"] * 2 + ["192.0.0.8"] * 2
 
 

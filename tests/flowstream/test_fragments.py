@@ -96,7 +96,9 @@ def test_a_bump_in_the_wire_sends_early_jumbo_fragments_on_unchanged():
         far = rig.server.tap("eth0")
         sent = forward(rig, bytes(each % 251 for each in range(20_000)), size=8960)
         rig.client.tap("eth1").send(*sent[::-1])
-        assert sorted(map(bytes, far.heard(lambda each: IP in each, 0.3))) == sorted(sent)
+        assert sorted(map(bytes, far.heard(lambda each: IP in each, least=len(sent)))) == sorted(
+            sent
+        )
 
 
 def test_fragments_that_come_early_out_of_a_tunnel_wait_too(three):
@@ -188,7 +190,7 @@ def test_whole_packets_that_the_platform_cuts_up_get_identifiers_of_their_own(ri
         for source in ("10.0.0.11", "10.0.0.12"):
             header = IP(src=source, dst=rig.server_address(), id=7) / UDP(sport=5000, dport=7)
             rig.client.tap("eth1").send(rig.forward_frame() / header / bytes(1000))
-        ids = [each.id for each in far.heard(lambda each: IP in each, 0.3)]
+        ids = [each.id for each in far.heard(lambda each: IP in each, least=4)]
         assert sorted(map(ids.count, ids)) == [2] * 4
     finally:
         rig.head.run("ip link set eth1 mtu 1500")

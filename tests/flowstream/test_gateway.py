@@ -11,10 +11,9 @@ from scapy.layers.l2 import Ether
 from flowsig.check import why
 from flowsig.nslp.model import Action, ActionKind, Direction, Interface
 from tests.end_to_end.probes import arrives_intact
-from tests.flowstream.rig import Rig, mac, wait_until, wall, with_fpro
+from tests.flowstream.rig import LONG, Rig, mac, wait_until, wall, with_fpro
 
 NICS = ("eth0", "eth1")
-LONG = 20
 
 
 @pytest.fixture(scope="module", params=["tc", pytest.param("xdp", marks=pytest.mark.long)])
@@ -104,8 +103,7 @@ def test_what_is_never_answered_and_the_rate(rig):
         ether / ip / TCP(flags="A", seq=5, ack=77),
         ether / ip / TCP(flags="SF", seq=2**32 - 2) / b"abc",
     )
-    heard = []
-    wait_until(lambda: heard.extend(tap.heard(lambda each: IP in each)) or len(heard) > 1, LONG)
+    heard = tap.heard(lambda each: IP in each, least=2)
     assert [(e.src, e.dst, str(e[TCP].flags), e.seq, e.ack) for e in heard] == [
         (mac(7, 7), mac(0, 1), "R", 77, 0),
         (mac(7, 7), mac(0, 1), "RA", 0, 3),

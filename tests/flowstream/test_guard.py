@@ -50,7 +50,9 @@ def test_the_rules_match_what_a_dispatcher_would_take(rig, family):
     passed += [error(client, UDP(sport=5, dport=22)), error(stranger, UDP(sport=22, dport=5))]
     far = rig.server.tap("eth0")
     rig.client.tap("eth1").send(*(rig.forward_frame() / each for each in held + passed))
-    heard = far.heard(lambda each: ip in each and each[ip].src in (client, stranger), 0.2)
+    heard = far.heard(
+        lambda each: ip in each and each[ip].src in (client, stranger), least=len(passed)
+    )
     assert [bytes(each[ip].payload) for each in heard] == [bytes(each.payload) for each in passed]
     rig.head.do(api.Guard())
     assert arriving(rig, (22,), NIC_MAC) == [22] and tables(rig) == []
@@ -102,7 +104,7 @@ def test_a_macvlan_on_another_nic_is_spared_and_lost_tables_come_back(rig):
     far = rig.server.tap("eth0")
     packet = IP(src=rig.client_address(), dst=rig.server_address()) / UDP(dport=23)
     rig.client.tap("far").send(Ether(src=mac(0, 1), dst="00:00:5e:00:01:33") / packet)
-    assert len(far.heard(lambda each: UDP in each, 0.2)) == 1
+    assert len(far.heard(lambda each: UDP in each, least=1)) == 1
     rig.head.do(api.Flush())
     assert tables(rig) == []
 

@@ -38,7 +38,7 @@ def journey(rig, source="10.0.0.1", count=40):
     # XDP leaves a tagged frame to tc, as it does one packet a second.
     frame = bytes(rig.forward_frame() / packet)
     near.send(*[frame] * (count - 1), frame[:12] + b"\x81\0\0\0" + frame[12:])
-    heard = far.heard(lambda each: UDP in each, 0.1)
+    heard = far.heard(lambda each: UDP in each, least=count)
     assert len(heard) == count
     gateways = {int(each.dst[-2:]) for each in heard}
     return gateways, len(in_tc.heard(lambda each: UDP in each)) < count // 2

@@ -360,7 +360,9 @@ def test_other_filters_see_the_rest_and_outlive_a_flush(hook):
         assert head.do(api.Inspect(generation.key, generation.stamp)).hook.startswith("tc")
         assert rig.echoes(7)
         assert rig.blocks(8)
-        assert [each[UDP].dport for each in sink.heard(lambda frame: frame.type == 0x0800)] == [8]
+        assert [
+            each[UDP].dport for each in sink.heard(lambda frame: frame.type == 0x0800, least=1)
+        ] == [8]
         head.do(api.Flush())
         assert head.run("tc filter show dev eth0 ingress") == theirs
         assert [head.run(f"tc {what} show dev eth1") for what in ("qdisc", "filter")] == before

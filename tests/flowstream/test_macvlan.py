@@ -75,4 +75,4 @@ def test_a_macvlan_in_another_namespace_is_left_alone(rig):
     rig.head.do(api.Health())
     guest = rig.server.tap("vrrp.51")
     arriving(rig, (23,))
-    assert len(guest.heard(lambda each: UDP in each)) == 2
+    assert len(guest.heard(lambda each: UDP in each, least=2)) == 2

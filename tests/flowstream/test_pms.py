@@ -101,7 +101,7 @@ def test_the_platforms_errors_go_back_through_a_nat(rig):
     near = rig.client.tap("eth1")
     sent = IP(src=rig.client_address(), dst=rig.server_address(), ttl=1) / UDP(sport=5, dport=7)
     near.send(rig.forward_frame() / sent)
-    (error,) = near.heard(lambda each: ICMP in each, quiet=0.3)
+    (error,) = near.heard(lambda each: ICMP in each, least=1)
     assert (error[IP].dst, error[ICMP].type) == (rig.client_address(), 11)
     assert (error[ICMP].payload.src, error[ICMP].payload.sport) == (rig.client_address(), 5)
 
@@ -181,7 +181,7 @@ def test_copies_go_on_and_a_circle_of_them_ends(rig, made):
     rig.set_up([made(doubling), wall("udp port 8")])
     assert rig.echoes(9)
     near.send(sent, *fragment(sent / bytes(100), 64))
-    assert len(far.heard(lambda each: IP in each and each.dst == "02:00:00:00:01:02", 0.2)) >= 6
+    assert len(far.heard(lambda each: IP in each and each.dst == "02:00:00:00:01:02", least=6)) >= 6
     generation = rig.set_up([made(endless)])
     near.send(sent)
     wait_until(lambda: rig.head.counters(generation)["unsent"])

@@ -53,6 +53,11 @@ def is_paced(server, count, started, gap, early=0.002):
     return all(at >= started + number * gap - early for number, at in found)
 
 
+def turns_since(started):
+    """How many frames of 1500 bytes may have left at 2 kBps. It is 0 unless the test is held up."""
+    return int((time.monotonic() - started) / 0.7)
+
+
 def backlog(node):
     qdiscs = json.loads(node.run("tc -s -j qdisc show dev flowsigq0"))
     return sum(each["qlen"] for each in qdiscs if each["kind"] == "htb")
@@ -95,9 +100,13 @@ def test_a_shaper_paces_and_loses_nothing_while_flowstream_is_down(rig):
 
 def test_the_capacity_holds_and_a_deletion_leaves_nothing(rig):
     generation = rig.set_up([("pm", "Shaper", "2kBps, BURST 0, CAPACITY 5")])
+    started = time.monotonic()
     send(rig, 10, size=1500)
-    assert read(rig, generation, "length") == "forward 5\nreturn 0" and backlog(rig.head) == 5
-    assert rig.head.counters(generation)["pm.queue-full"] == 4
+    forward, back = map(int, read(rig, generation, "length").split()[1::2])
+    waiting, dropped = backlog(rig.head), rig.head.counters(generation)["pm.queue-full"]
+    gone = turns_since(started)
+    assert back == 0 and 5 - gone <= min(forward, waiting) <= max(forward, waiting) <= 5
+    assert 4 - gone <= dropped <= 4
 
 
 def test_packets_within_the_rate_pass_no_qdisc(rig):
@@ -154,12 +163,14 @@ def test_the_device_is_mended_and_its_lost_packets_are_counted(rig, damage, monk
     generation = rig.set_up([("pm", "Shaper", "2kBps, BURST 0")], only="udp dst port 8")
     rig.set_up([("pm", "Shaper", "800kbps, BURST 0")], only="udp dst port 7", service="2")
     server = stamping(rig)
+    started = time.monotonic()
     send(rig, 4, port=8, size=1500)
     rig.head.run(damage)
+    gone = turns_since(started)
     monkeypatch.setattr(queues, "_OVERDUE_NS", -(10**12))
     rig.head.controller.plane.slow_path.queues._sweep_due = 0
     rig.head.do(api.Health())
-    assert rig.head.counters(generation)["unsent"] == 3
+    assert 3 - gone <= rig.head.counters(generation)["unsent"] <= 3
     started = time.time()
     send(rig, 5)
     assert is_paced(server, 5, started, 0.01)

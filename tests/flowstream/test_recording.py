@@ -15,12 +15,11 @@ from flowstream.host.netlink import u32
 from flowstream.programs import layout
 from flowstream.programs.enums import Stage
 from flowstream.shares.recording import observers, packet_log
-from tests.flowstream.rig import Rig, wait_until, wall
+from tests.flowstream.rig import LONG, Rig, wait_until, wall
 
 INSIDE, OWN, OUTSIDE = "10.0.0.1", "10.1.0.1", "10.1.0.2"
 RULES = "deny log udp dst port 9, reject udp dst port 25, allow all, inbound deny log udp"
 CHAIN = [wall(RULES), ("ids", "IDS", 'alert one "good", drop two "evil"'), ("nat", "NAT", "LOG")]
-LONG = 20
 
 
 @pytest.fixture(scope="module", params=["tc", pytest.param("xdp", marks=pytest.mark.long)])

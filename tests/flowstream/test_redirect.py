@@ -116,7 +116,8 @@ def test_icmp_errors_are_rewritten_with_their_flow(one, family, transport):
             lambda each: (
                 type(kind) in each
                 and marks == {name: getattr(each[type(kind)], name) for name in marks}
-            )
+            ),
+            least=1,
         )
         assert has_right_checksums(frame)
         quote = frame[type(kind)].payload
@@ -124,7 +125,7 @@ def test_icmp_errors_are_rewritten_with_their_flow(one, family, transport):
 
     sent = ip(src=client, dst=VIRTUAL[family]) / transport(sport=999, dport=80) / b"hello"
     near.send(one.forward_frame() / sent)
-    (arrived,) = far.heard(lambda each: transport in each)
+    (arrived,) = far.heard(lambda each: transport in each, least=1)
     assert has_right_checksums(arrived)
     quote = (client, 999, VIRTUAL[family], 80)
     for sender, shown in ((server, VIRTUAL[family]), (address(7, 7, family),) * 2):
@@ -147,7 +148,7 @@ def test_udp_without_a_checksum_gets_none(one):
     far = one.server.tap("eth0")
     sent = IP(src=one.client_address(), dst=VIRTUAL[4]) / UDP(sport=9, dport=80, chksum=0)
     one.client.tap("eth1").send(one.forward_frame() / sent)
-    assert [each[UDP].chksum for each in far.heard(lambda each: UDP in each, 0.1)] == [0]
+    assert [each[UDP].chksum for each in far.heard(lambda each: UDP in each, least=1)] == [0]
 
 
 def test_a_flow_is_not_mistaken_for_another(one, family):

@@ -10,7 +10,7 @@ from flowsig.nslp.model import Direction
 from flowsig.nslp.platform_api import Health
 from flowstream.maps import classifier
 from flowstream.programs import layout
-from tests.flowstream.rig import Rig, address, in_a_row, wait_until, wall, with_fpro
+from tests.flowstream.rig import LONG, Rig, address, in_a_row, wait_until, wall, with_fpro
 
 LAN, WAN, OWN = address(0, 1), address(1, 2), address(1, 1)
 BALANCER = ("lb", "LoadBalancer", f"{OWN}, PORT 80, BACKENDS {LAN}:8080, POOL 10.0.0.0/24")
@@ -47,7 +47,7 @@ def connection(rig, target, port, real_port):
     caller.connect((target, port))
     with listener:
         called = rig.sockets.enter_context(listener.accept()[0])
-    called.settimeout(2)
+    called.settimeout(LONG)
     return caller, called
 
 
@@ -123,7 +123,7 @@ def test_only_a_flow_that_left_has_replies(one):
     lan = one.client.tap("eth1")
     for each in (UDP(sport=23, dport=7), TCP(sport=23, dport=7), ICMP(id=9)):
         one.server.tap("eth0").send(one.return_frame() / IP(src=WAN, dst=LAN) / each)
-    assert len(lan.heard(lambda frame: IP in frame and frame[IP].src == WAN, quiet=0.2)) >= 3
+    assert len(lan.heard(lambda frame: IP in frame and frame[IP].src == WAN, least=3)) >= 3
     assert all(leaves_lan(one, each) for each in answers)
     for each in (UDP(sport=8, dport=23), TCP(sport=7, dport=23, flags="S"), ICMP(id=9)):
         assert not leaves_lan(one, each)

@@ -16,7 +16,7 @@ from scapy.packet import Raw
 from flowsig.nslp.model import Action, ActionKind
 from flowstream.programs.answers.icmp_error import ANSWERS_PER_SECOND, BURST
 from flowstream.programs.layout import CAPTURE_CHUNKS
-from tests.flowstream.rig import Rig, address, mac, wall
+from tests.flowstream.rig import LONG, Rig, address, bytes_sent, mac, wait_until, wall
 
 EXAMPLE = (
     [
@@ -45,7 +45,7 @@ def connect(rig, family, port=80):
     client = rig.client.socket(family, socket.SOCK_STREAM)
     client.connect(listener.getsockname())
     server = rig.sockets.enter_context(listener.accept()[0])
-    server.settimeout(5)
+    server.settimeout(LONG)
     return client, server
 
 
@@ -168,7 +168,7 @@ def test_an_oversized_tcp_segment_is_answered_with_the_tunnels_mtu(three, family
     client = three.client.tap("eth1")
     segment = packet_to_server(three, family) / TCP(dport=80, flags="A")
     client.send(segment / Raw(bytes(1514 - len(segment))))
-    (error,) = client.heard(lambda frame: ICMP in frame or ICMPv6PacketTooBig in frame)
+    (error,) = client.heard(lambda frame: ICMP in frame or ICMPv6PacketTooBig in frame, least=1)
     assert has_right_checksums(error)
     if family == 4:
         assert (error[ICMP].type, error[ICMP].code, error[ICMP].nexthopmtu) == (3, 4, 1450)
@@ -184,7 +184,7 @@ def test_the_mss_is_clamped_wherever_it_stands(three, family, padding):
     for offered in (9000, 536):
         options = [("NOP", None)] * padding + [("SAckOK", b""), ("MSS", offered)]
         client.send(packet_to_server(three, family) / TCP(dport=81, options=options))
-    syns = server.heard(lambda frame: TCP in frame and frame[TCP].dport == 81)
+    syns = server.heard(lambda frame: TCP in frame and frame[TCP].dport == 81, least=2)
     assert [dict(each[TCP].options)["MSS"] for each in syns] == [{4: 1410, 6: 1390}[family], 536]
     assert all(map(has_right_checksums, syns))
 
@@ -194,10 +194,12 @@ def test_each_platform_lowers_the_ttl_and_answers_its_expiry(three, family):
     client, server = three.client.tap("eth1"), three.server.tap("eth0")
     for ttl in (1, 2, 3, 4):
         client.send(packet_to_server(three, family, ttl) / UDP(dport=33434) / Raw(b"odd"))
-    (probe,) = server.heard(lambda frame: UDP in frame)
+    (probe,) = server.heard(lambda frame: UDP in frame, least=1)
     assert probe.payload.fields["ttl" if family == 4 else "hlim"] == 1
     assert has_right_checksums(probe)
-    expired = client.heard(lambda f: ICMPv6TimeExceeded in f or (ICMP in f and f[ICMP].type == 11))
+    expired = client.heard(
+        lambda f: ICMPv6TimeExceeded in f or (ICMP in f and f[ICMP].type == 11), least=3
+    )
     assert sorted(each.payload.src for each in expired) == [address(n, 2, family) for n in range(3)]
     assert all(map(has_right_checksums, expired))
 
@@ -211,7 +213,7 @@ def test_an_error_survives_a_checksum_that_the_sender_left_to_its_nic(family):
         if family == 6:
             client.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_UNICAST_HOPS, 1)
         client.send(b"probe")
-        (error,) = tap.heard(lambda frame: ICMP in frame or ICMPv6TimeExceeded in frame)
+        (error,) = tap.heard(lambda frame: ICMP in frame or ICMPv6TimeExceeded in frame, least=1)
         assert has_right_checksums(error)
         assert bytes(error).endswith(b"probe")
 
@@ -267,10 +269,22 @@ def test_a_mirror_keeps_large_packets_whole(one):
     generation = one.set_up([("mirror", "Mirror", "tcp")])
     client, server = connect(one, 4)
     assert arrives_intact(client, server, 300_000)
-    frames = one.head.captured(generation, "mirror")
-    pieces = {each[TCP].seq: each.load for each in frames if Raw in each and each.dport == 80}
-    assert max(map(len, pieces.values())) > 5000
-    assert b"".join(pieces.values()) == random.Random(300_000).randbytes(300_000)
+
+    def segments():
+        frames = one.head.captured(generation, "mirror")
+        return [each[TCP] for each in frames if each.sport == client.getsockname()[1]]
+
+    # TCP may send a part again, cut in another way, and the mirror must have that too.
+    wait_until(lambda: sum(len(each.payload) for each in segments()) == bytes_sent(client))
+    syn, *others = segments()
+    data, joined = random.Random(300_000).randbytes(300_000), bytearray(300_000)
+    for each in (each for each in others if Raw in each):
+        start = (each.seq - syn.seq - 1) % 2**32
+        place = slice(start, start + len(each.load))
+        assert each.load == data[place]
+        joined[place] = each.load
+    assert joined == data
+    assert max(len(each.payload) for each in others) > 5000
 
 
 def test_a_full_mirror_keeps_the_newest(one):
@@ -287,5 +301,5 @@ def test_a_next_hop_is_used_where_the_host_has_no_route(one, family):
     one.set_up(actions=[hop])
     server = one.server.tap("eth0")
     one.client.socket(family).sendto(b"onward", (far, 9))
-    (frame,) = server.heard(lambda frame: UDP in frame)
+    (frame,) = server.heard(lambda frame: UDP in frame, least=1)
     assert (frame.dst, frame.payload.dst) == (mac(1, 2), far)

@@ -12,10 +12,11 @@ from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import ARP, Dot1AD, Dot1Q, Ether
 from scapy.layers.vxlan import VXLAN
 
+from flowsig.fpr import counters
 from flowsig.nslp import platform_api as api
 from flowstream.programs.tunnels import receiving
 from tests.end_to_end.probes import arrives_intact
-from tests.flowstream.rig import Rig, address, mac, wait_until, wall
+from tests.flowstream.rig import LONG, Rig, address, bytes_sent, mac, wait_until, wall
 
 NICS = ("eth0", "eth1")
 MARK = b"a marked payload"
@@ -97,10 +98,9 @@ def carries_bulk(rig, family, size=1_000_000):
     listener, client = (e.socket(family, socket.SOCK_STREAM) for e in (rig.server, rig.client))
     listener.bind((rig.server_address(family), 0))
     listener.listen()
-    client.settimeout(10)
     client.connect(listener.getsockname())
     with listener.accept()[0] as server:
-        server.settimeout(10)
+        server.settimeout(LONG)
         data = os.urandom(size)
         return arrives_intact(client, server, data) and arrives_intact(server, client, data)
 
@@ -126,7 +126,7 @@ def test_a_packet_without_the_secret_is_dropped_and_counted(rig, underlay):
     assert server.heard(is_marked) == []
     assert growth(rig, generation, before) == {"platform-wrong-secret": len(forged)}
     inject(rig, generation, sealed(secret) / packet, tagged(secret, plain), underlay=underlay)
-    assert len(server.heard(lambda each: is_marked(each) and ICMP not in each)) == 2
+    assert len(server.heard(lambda each: is_marked(each) and ICMP not in each, least=2)) == 2
 
 
 def test_a_tunnel_without_a_secret_is_plain_vxlan(rig):
@@ -135,7 +135,7 @@ def test_a_tunnel_without_a_secret_is_plain_vxlan(rig):
     assert rig.echoes(7)
     server = rig.server.tap("eth0")
     inject(rig, generation, rig.forward_frame() / to_server(rig) / TCP(flags="R") / MARK)
-    assert len(server.heard(is_marked)) == 1
+    assert len(server.heard(is_marked, least=1)) == 1
 
 
 @pytest.mark.parametrize("later", ["udp port 8", f"ether src {mac(9, 9)}"])
@@ -143,7 +143,7 @@ def test_no_pm_sees_the_secret_and_one_that_reads_addresses_gets_them(rig, later
     generation = rig.set_up([], [("tap", "Mirror", "udp"), wall(later)])
     assert rig.echoes(7)
     rig.client.tap("eth1").send(Ether(src=mac(9, 9), dst=mac(0, 2)) / to_server(rig) / UDP(dport=8))
-    rig.server.tap("eth0").heard()
+    wait_until(lambda: rig.tail.counters(generation)["wall.dropped"])
     frames, (secret,) = rig.tail.captured(generation, "tap"), generation.secrets
     assert len(frames) == 3 and rig.tail.counters(generation)["wall.dropped"] == 1
     assert not any(secret[at : at + 4] in bytes(each) for each in frames for at in (0, 4))
@@ -184,7 +184,9 @@ def check_wire(rig):
         (far, near, frames),
     ):
         sender.send(*sent)
-        heard = receiver.heard(lambda each: is_marked(each) and each.src == mac(9, 1), quiet=0.1)
+        heard = receiver.heard(
+            lambda each: is_marked(each) and each.src == mac(9, 1), least=len(sent)
+        )
         padded = ([bytes(each).ljust(60, b"\0") for each in both] for both in (heard, sent))
         assert sorted(next(padded)) == sorted(next(padded))
 
@@ -201,7 +203,7 @@ def test_the_outer_headers_have_the_inner_class_and_a_port_for_each_flow(rig, un
     frames = [to_server(rig, *each[:2]) / UDP(sport=each[2], dport=9) / MARK for each in flows]
     rig.client.tap("eth1").send(*(rig.forward_frame() / each for each in frames * 3))
     ports = {}
-    for frame in link.heard(lambda each: is_marked(each) and VXLAN in each):
+    for frame in link.heard(lambda each: is_marked(each) and VXLAN in each, least=36):
         outer, inner = frame.payload, frame[VXLAN].payload.payload
         classes = [each.tos if isinstance(each, IP) else each.tc for each in (outer, inner)]
         assert classes[0] == classes[1] != 0
@@ -219,7 +221,7 @@ def test_a_mark_of_congestion_reaches_the_inner_packet(rig, family):
     server, ether = rig.server.tap("eth0"), sealed(generation.secrets[0])
     packets = (to_server(rig, family, tos) / TCP(flags="R") / MARK for tos in (0xB8 | 2, 0xB8))
     inject(rig, generation, *(ether / each for each in packets), tos=3)
-    (arrived,) = (each.payload for each in server.heard(is_marked))
+    (arrived,) = (each.payload for each in server.heard(is_marked, least=1))
     assert (arrived.tos if family == 4 else arrived.tc) == 0xB8 | 3
     if family == 4:
         assert arrived.chksum == IP(bytes(IP(**arrived.fields | {"chksum": None}))).chksum
@@ -276,6 +278,33 @@ def test_an_ipsec_policy_is_obeyed_as_soon_as_it_is_there(rig):
         assert rig.echoes(7)
 
 
+def assert_no_segment_is_lost(rig, family):
+    """TCP would hide a wrong cut by sending again. A busy machine also makes it send again, but
+    then both copies arrive."""
+    listener, client = (e.socket(family, socket.SOCK_STREAM) for e in (rig.server, rig.client))
+    for each in (listener, client):
+        # The window then fits into every queue on the way. A veth's has 256 frames.
+        each.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+    listener.bind((rig.server_address(family), 0))
+    listener.listen()
+    client.connect(listener.getsockname())
+    server = rig.sockets.enter_context(listener.accept()[0])
+    server.settimeout(LONG)
+
+    def check(sender, receiver, tap):
+        assert arrives_intact(sender, receiver, os.urandom(300_000))
+        port, segments = sender.getsockname()[1], []
+
+        def has_all():
+            segments.extend(tap.heard(lambda each: TCP in each and each.sport == port))
+            return sum(len(each[TCP].payload) for each in segments) == bytes_sent(sender)
+
+        wait_until(has_all)
+
+    check(client, server, rig.server.tap("eth0"))
+    check(server, client, rig.client.tap("eth1"))
+
+
 @pytest.mark.parametrize("offloads", ["gro on", "tso off gso off", "tx off gro on"])
 def test_joined_packets_are_cut_rightly_after_a_second_tunnel(offloads):
     with rig_of("program", 3) as rig:
@@ -283,12 +312,11 @@ def test_joined_packets_are_cut_rightly_after_a_second_tunnel(offloads):
             node.run(f"ethtool -K eth1 {offloads}; ethtool -K eth0 {offloads}")
         for rule in ("udp port 8", f"ether src {mac(9, 9)}"):
             generation = rig.set_up([wall(rule)])
-            assert carries_bulk(rig, 4) and carries_bulk(rig, 6)
+            for family in (4, 6):
+                assert_no_segment_is_lost(rig, family)
+            for node in rig.platforms:
+                tallies = counters.of_share(node.name, {}, node.counters(generation).items())
+                assert not any(each.dropped for each in tallies), tallies
             rig.remove(generation)
         for end in (rig.client, rig.server):
-            counted = dict(
-                zip(*map(str.split, end.run("grep Tcp: /proc/net/snmp").splitlines()), strict=True)
-            )
-            assert counted["InCsumErrors"] == "0"
-            # A wrong cut would hit every joined packet. A busy machine alone resends a few percent.
-            assert int(counted["RetransSegs"]) < int(counted["OutSegs"]) / 5
+            assert end.run("nstat -asz TcpInCsumErrors").split()[2] == "0"

@@ -163,7 +163,7 @@ def passes_tc(rig, frames, arrived):
     """Sends the frames, of which all must arrive. Returns how many tc saw."""
     seen, far = rig.head.tap("eth0"), rig.server.tap("eth0")
     rig.client.tap("eth1").send(*frames)
-    assert len(far.heard(arrived, quiet=0.1)) == len(frames)
+    assert len(far.heard(arrived, least=len(frames))) == len(frames)
     return len(seen.heard(lambda each: UDP in each))
 
 
@@ -188,7 +188,7 @@ def test_a_click_router_asks_by_arp_in_tc_and_forwards_in_xdp(rig):
     frame /= UDP(sport=5, dport=7)
     far = rig.server.tap("eth0")
     rig.client.tap("eth1").send(frame)
-    (query,) = far.heard(lambda each: ARP in each and each.pdst == "203.0.113.1")
+    (query,) = far.heard(lambda each: ARP in each and each.pdst == "203.0.113.1", least=1)
     answer = ARP(op=2, hwsrc=mac(9, 9), psrc=query.pdst, hwdst=query.hwsrc, pdst=query.psrc)
     far.send(Ether(src=mac(9, 9), dst=query.src) / answer)
     far.heard(quiet=0.2)
