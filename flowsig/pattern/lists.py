@@ -55,7 +55,7 @@ def of_entries(words: list[str]) -> Members:
             add(low << 33 | low + size)
         except (OSError, KeyError, ValueError):
             try:
-                part, low, high = _entry(word.strip().lower())
+                part, low, high = read_entry(word.strip().lower())
             except (OSError, ValueError):
                 cause = f"{quoted(word)} is no address, prefix, range or port"
                 raise SetError(cause, words.index(word) + 1) from None
@@ -76,15 +76,15 @@ def of_ranges(ranges: Iterable[tuple[int, int, int]]) -> Members:
 
 
 def _mixed(words: list[str]) -> SetError:
-    kinds = (_entry(each.strip().lower())[0] == PORTS for each in words)
+    kinds = (read_entry(each.strip().lower())[0] == PORTS for each in words)
     first = next(kinds)
     at = next(at for at, each in enumerate(kinds, 1) if each != first)
     cause = "a port among addresses" if not first else "an address among ports"
     return SetError(f"{quoted(words[at])} is {cause}; a set holds only one kind", at + 1)
 
 
-def _entry(word: str) -> tuple[int, int, int]:
-    """Returns an entry's part, and its first and last number."""
+def read_entry(word: str) -> tuple[int, int, int]:
+    """Returns an entry's part, and its first and last number. Raises OSError or ValueError."""
     host, slash, suffix = word.partition("/")
     if word in names.PORTS or not (slash or "-" in word):
         part, low = _number(word)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network, summarize_address_range
+from ipaddress import IPv4Address, IPv6Address, summarize_address_range
 
 from msgspec import Struct
 
 from flowsig import pattern
-from flowsig.pattern import names
+from flowsig.pattern import lists, names
+from flowsig.pattern.members import IPV4, IPV6
 from flowsig.pattern.satisfying import is_satisfiable
 from flowsig.text import quoted
 
 TCP_FLAGS = names.TCP_FLAGS | {"ecn": 64, "ece": 64, "cwr": 128}
+_ADDRESSES: dict[int, type[IPv4Address | IPv6Address]] = {IPV4: IPv4Address, IPV6: IPv6Address}
 
 
 class Unsupported(ValueError):
@@ -82,6 +84,13 @@ def _joined(kind: type[All | Some], terms: Iterable[Condition]) -> Condition:
     if (not neutral) in flat or any(isinstance(e, Not) and e.term in flat for e in flat):
         return not neutral
     return kind(tuple(flat)) if len(flat) > 1 else next(iter(flat), neutral)
+
+
+def parts(condition: Condition) -> tuple[Condition, ...]:
+    """Returns the terms that must all hold."""
+    if isinstance(condition, All):
+        return condition.terms
+    return () if condition is True else (condition,)
 
 
 def negated(term: Condition, is_so: bool = True) -> Condition:
@@ -167,15 +176,12 @@ def pruned(condition: Condition) -> Condition:
 
 def prefixes(word: str) -> list[str]:
     """Reads an address, a prefix or a range."""
-    found: list[IPv4Network | IPv6Network]
     try:
-        first, dash, last = word.partition("-")
-        if dash:
-            found = list(summarize_address_range(ip_address(first), ip_address(last)))
-        else:
-            found = [ip_network(word, strict=False)]
-    except (ValueError, TypeError):
+        part, low, high = lists.read_entry(word)
+        kind = _ADDRESSES[part]
+    except (OSError, ValueError, KeyError):
         raise Unsupported(f"{quoted(word)} is no address, prefix or range") from None
+    found = summarize_address_range(kind(low), kind(high))
     return [str(each[0] if each.num_addresses == 1 else each) for each in found]
 
 

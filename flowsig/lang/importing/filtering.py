@@ -117,8 +117,7 @@ def _merged(ip4: list[Line], ip6: list[Line]) -> list[Line]:
 
     def guarded(lines: list[Line], family: int) -> Iterator[Line]:
         for line in lines:
-            parts = line.condition.terms if isinstance(line.condition, c.All) else [line.condition]
-            is_own = any(isinstance(each, Test) and each.family for each in parts)
+            is_own = any(isinstance(each, Test) and each.family for each in c.parts(line.condition))
             yield line._replace(condition=c.every(is_own or Test(f"ip{family}"), line.condition))
 
     for lines, other, family in ((ip4, ip6, 6), (ip6, ip4, 4)):

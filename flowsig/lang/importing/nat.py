@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from flowsig.lang.importing import conditions as c
-from flowsig.lang.importing.conditions import All, Condition, Fact, Some, Test, Unsupported
+from flowsig.lang.importing.conditions import Condition, Fact, Some, Test, Unsupported
 from flowsig.lang.importing.ruleset import Action, Rule, Ruleset
 from flowsig.lang.importing.walking import Packets, Walker
 from flowsig.text import quoted
@@ -62,20 +62,12 @@ def nat_of(ruleset: Ruleset, walker: Walker, inside: str, outside: str) -> Nat:
                 ruleset.refuse(rule.line, error)
     for rule in translating("prerouting", 4, inside, outside):
         is_hairpin = any(each.target == rule.target for each in forwards)
-        if not is_hairpin or not any(map(_names_the_host, _parts(rule.condition))):
+        if not is_hairpin or not any(map(_names_the_host, c.parts(rule.condition))):
             ruleset.refuse(rule.line, "it also leads away connections from inside to other hosts")
     for rule in translating("postrouting", 4, outside, inside):
         if rule.condition is True and forwards:
             ruleset.remark(f"Line {rule.line}: servers inside see their clients' own addresses.")
     return builder.nat()
-
-
-def _parts(condition: Condition) -> list[Condition]:
-    return (
-        list(condition.terms)
-        if isinstance(condition, All)
-        else [condition] * (condition is not True)
-    )
 
 
 def _host(condition: Condition, side: str) -> str:
@@ -123,7 +115,7 @@ class _Builder:
         protocols: list[str] = []
         ports: list[str] = []
         outside, others = "", []
-        for part in _parts(rule.condition):
+        for part in c.parts(rule.condition):
             if not protocols and (protocols := _choices(part, "", "(tcp|udp)")):
                 continue
             if not ports and (ports := _choices(part, "dst", r"port ([\d-]+)")):
@@ -141,7 +133,7 @@ class _Builder:
             return
         if not (protocols and ports):
             raise Unsupported("a forward needs TCP or UDP and its ports, or an address of its own")
-        if not any(map(_names_the_host, _parts(rule.condition))):
+        if not any(map(_names_the_host, c.parts(rule.condition))):
             self._ruleset.remark("A forward that names no address takes only the NAT's own.")
         for protocol in protocols:
             for each in ports:

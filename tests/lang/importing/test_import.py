@@ -116,6 +116,9 @@ COMMIT"""
         (forward("-A FORWARD -j NFQUEUE --queue-num 1"), 3, "target 'NFQUEUE'"),
         (forward("-A FORWARD -m set --match-set x src -j DROP"), 3, "ipset save"),
         (forward("-A FORWARD -s 10.0.0.256 -j DROP"), 3, "no address"),
+        # This mask picks the last byte. It is no other way to write /24.
+        (forward("-A FORWARD -s 10.0.0.1/0.0.0.255 -j DROP"), 3, "no address"),
+        (forward("-A FORWARD -s 80 -j DROP"), 3, "no address"),
         (forward("-A FORWARD -m comment --comment 'x -j DROP"), 3, "never closed"),
         (forward("-N a", "-A a -j a", "-A FORWARD -j a"), 4, "in a circle"),
         ("*filter\n-A FORWARD -j DROP", 1, "no COMMIT"),
