@@ -5,20 +5,17 @@ from collections.abc import Mapping
 
 from flowsig.compiler import headers as h
 from flowsig.compiler.ir.statements import Label, Point
-from flowsig.compiler.ir.types import BE16, BE32, U32, U64, Layout, Table, TableKind
-from flowsig.compiler.ir.values import HAS_OUTER_TAG, OUTER_TAG, Place, Value
+from flowsig.compiler.ir.types import BE32, U64, Table, TableKind
+from flowsig.compiler.ir.values import HAS_OUTER_TAG, OUTER_TAG, Place
 from flowsig.nslp.model import Pm
+from flowsig.pattern.names import ETHER_GROUP_BIT
 from flowsig.pm import arguments as a
 from flowsig.pm.conntrack import flow_key
 from flowsig.pm.module import Context, Handler, Keywords, Module, PmError, Tables
+from flowsig.pm.packet.stations import ADDRESSES, STATION, destination_of, learn, source_of
 
 MAX_PORTS = 16
 
-_ADDRESSES = Layout(
-    destination_start=BE32, destination_end=BE16, source_start=BE16, source_end=BE32
-)
-_STATION = Layout(seen=U64, port=U32)
-_GROUP_BIT = 1 << 40
 _VLAN_BITS = 0xFFF
 # The first of the block is left out: spanning tree frames pass, so that switches see a loop.
 _LINK_LOCAL = range(0x0180C2000001, 0x0180C2000010)
@@ -38,7 +35,7 @@ class Bridge(Module):
         self._timeout = args.get("TIMEOUT", a.time, 300 * a.SECOND)
         # The key is the VLAN, above the address.
         self._stations = Table(
-            "stations", TableKind.LRU_HASH, U64, _STATION, flow_key.capacity(args, 4096)
+            "stations", TableKind.LRU_HASH, U64, STATION, flow_key.capacity(args, 4096)
         )
         self.tables = (self._stations,)
 
@@ -56,7 +53,7 @@ class Bridge(Module):
         rows, lines = tables.items(self._stations), []
         now = tables.now()
         for key, value in rows:
-            (number,), row = struct.unpack("Q", key), _STATION.unpack(value)
+            (number,), row = struct.unpack("Q", key), STATION.unpack(value)
             if now <= row["seen"] + self._timeout:
                 address, port = number.to_bytes(8)[2:].hex(":"), self.pm.ports[row["port"]].name
                 lines.append(f"{address} {number >> 48} {port} {(now - row['seen']) // a.SECOND}")
@@ -82,15 +79,15 @@ class Bridge(Module):
 
     def _switch(self, ctx: Context, port: int, others: Mapping[int, Point], unknown: Label) -> None:
         b = ctx.b
-        header = b.read(_ADDRESSES, 0, unknown)
+        header = b.read(ADDRESSES, 0, unknown)
         vlan = self._vlan(ctx)
-        source = b.variable(U64, header.source_start << 32 | header.source_end)
-        with b.when((source & _GROUP_BIT != 0) | (source == 0)):
+        source = source_of(b, header)
+        with b.when((source & ETHER_GROUP_BIT != 0) | (source == 0)):
             ctx.drop("bad-source")
         now = ctx.now(coarse=True)
-        self._learn(ctx, vlan << 48 | source, port, now)
-        destination = b.variable(U64, header.destination_start << 16 | header.destination_end)
-        with b.when(destination & _GROUP_BIT != 0):
+        learn(b, self._stations, vlan << 48 | source, port, now)
+        destination = destination_of(b, header)
+        with b.when(destination & ETHER_GROUP_BIT != 0):
             b.goto(unknown, (destination < _LINK_LOCAL.start) | (destination >= _LINK_LOCAL.stop))
             ctx.drop("link-local")
         station = b.lookup(self._stations, vlan << 48 | destination, unknown)
@@ -104,15 +101,7 @@ class Bridge(Module):
         vlan = b.variable(U64, OUTER_TAG & _VLAN_BITS)
         with b.when(HAS_OUTER_TAG == 0) as untagged:
             b.set(vlan, 0)
-            tag = b.read(BE32, _ADDRESSES.size, untagged)
+            tag = b.read(BE32, ADDRESSES.size, untagged)
             with b.when((tag >> 16).among(*h.ETHERTYPES_VLAN)):
                 b.set(vlan, tag & _VLAN_BITS)
         return vlan
-
-    def _learn(self, ctx: Context, key: Value, port: int, now: Place) -> None:
-        b = ctx.b
-        with b.block() as learnt:
-            with b.block() as new:
-                b.fill(b.lookup(self._stations, key, new), seen=now, port=port)
-                b.goto(learnt)
-            b.update(self._stations, key, b.record(_STATION, seen=now, port=port), learnt)

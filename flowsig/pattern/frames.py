@@ -17,11 +17,10 @@ from flowsig.pattern.tree import (
 from flowsig.text import quoted
 
 _HEADER_SIZE, _MAX_SIZE = 14, 0xFFFF
-_GROUP_BIT = 1 << 40
 _FAMILIES = {names.ETHER_TYPES["ip"]: 4, names.ETHER_TYPES["ip6"]: 6}
 _TAGS = (0x8100, 0x88A8)
 _MULTICAST: dict[str, Pattern] = {
-    "ether": Compare(Field.DST_ETHER, _GROUP_BIT, Operator.EQ, _GROUP_BIT),
+    "ether": Compare(Field.DST_ETHER, names.ETHER_GROUP_BIT, Operator.EQ, names.ETHER_GROUP_BIT),
     "ip": all_of([equals(Field.FAMILY, 4), Compare(Field.DST4, 15 << 28, Operator.EQ, 14 << 28)]),
     "ip6": all_of(
         [equals(Field.FAMILY, 6), Compare(Field.DST6, 255 << 120, Operator.EQ, 255 << 120)]

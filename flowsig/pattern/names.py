@@ -72,6 +72,8 @@ PORTS = {
 
 TCP_FLAGS = {"fin": 1, "syn": 2, "rst": 4, "psh": 8, "ack": 16, "urg": 32}
 
+ETHER_GROUP_BIT = 1 << 40
+"""It is set in an Ethernet address that stands for many stations."""
 ETHER_TYPES = {"ip": 0x0800, "arp": 0x0806, "rarp": 0x8035, "ip6": 0x86DD}
 
 ICMP_TYPES = {

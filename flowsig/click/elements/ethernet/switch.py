@@ -2,15 +2,13 @@
 
 from flowsig.click.context import ElementContext
 from flowsig.click.elements.basic import MAX_COPIES, Hub
-from flowsig.compiler.ir.types import BE16, BE32, U32, U64, Layout, Table, TableKind
+from flowsig.compiler.ir.types import U64, Table, TableKind
+from flowsig.pattern.names import ETHER_GROUP_BIT
 from flowsig.pm import arguments as a
 from flowsig.pm.module import Handler, PmError, Tables
+from flowsig.pm.packet.stations import ADDRESSES, STATION, destination_of, learn, source_of
 
 CAPACITY = 65536
-
-_ADDRESSES = Layout(to_start=BE32, to_end=BE16, from_start=BE16, from_end=BE32)
-_STATION = Layout(seen=U64, port=U32)
-_GROUP_BIT = 1 << 40
 
 
 class EtherSwitch(Hub):
@@ -23,17 +21,16 @@ class EtherSwitch(Hub):
         if self.inputs != len(self.targets):
             raise PmError(f"it has {self.inputs} inputs, but {len(self.targets)} outputs")
         self._timeout = args.get("TIMEOUT", a.time, 300 * a.SECOND)
-        self.tables = (Table(f"s{self.index}", TableKind.LRU_HASH, U64, _STATION, CAPACITY),)
+        self.tables = (Table(f"s{self.index}", TableKind.LRU_HASH, U64, STATION, CAPACITY),)
 
     def push(self, ctx: ElementContext, port: int) -> None:
         b, (table,) = ctx.b, self.tables
         if self._timeout:
             with b.block() as unknown:
-                header, now = ctx.read(_ADDRESSES, ctx.start), ctx.pm.now()
-                source = b.variable(U64, header.from_start << 32 | header.from_end)
-                b.update(table, source, b.record(_STATION, seen=now, port=port), unknown)
-                destination = b.variable(U64, header.to_start << 16 | header.to_end)
-                b.goto(unknown, destination & _GROUP_BIT != 0)
+                header, now = ctx.read(ADDRESSES, ctx.start), ctx.pm.now()
+                learn(b, table, source_of(b, header), port, now)
+                destination = destination_of(b, header)
+                b.goto(unknown, destination & ETHER_GROUP_BIT != 0)
                 station = b.lookup(table, destination, unknown)
                 b.goto(unknown, station.seen + self._timeout <= now)
                 others = [each for each in range(len(self.targets)) if each != port]
@@ -42,7 +39,7 @@ class EtherSwitch(Hub):
 
     def handlers(self) -> dict[str, Handler]:
         def table(tables: Tables) -> str:
-            rows = ((key, _STATION.unpack(value)) for key, value in tables.items(self.tables[0]))
+            rows = ((key, STATION.unpack(value)) for key, value in tables.items(self.tables[0]))
             fresh = (each for each in rows if each[1]["seen"] + self._timeout > tables.now())
             return "\n".join(sorted(f"{key[5::-1].hex(':')} {row['port']}" for key, row in fresh))
 
