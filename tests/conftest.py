@@ -10,6 +10,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from flowlab import record
+from tests.lab import last_logged
+
 CLONE_NEWNS = 0x00020000
 CLONE_NEWNET = 0x40000000
 RELEASE = "2b4f961"
@@ -47,6 +50,15 @@ def pytest_collection_modifyitems(items):
         return SLOWEST.index(folder) if folder in SLOWEST else len(SLOWEST)
 
     items.sort(key=rank)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A rare failure can only be explained by what the daemons did just before it."""
+    report = yield
+    if report.failed:
+        report.sections += [(f"lab {name}", last_logged(name)) for name in record.names()]
+    return report
 
 
 def pytest_collection_finish():

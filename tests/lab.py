@@ -43,6 +43,20 @@ def from_checkout(folder):
     return "env", f"PYTHONPATH={':'.join(map(str, paths))}"
 
 
+def last_logged(name, lines=60):
+    """The last lines of all the lab's daemons, by time. Their logs go with the lab."""
+    lab = record.load(name)
+    found = [
+        (line[:300], f"{label} {path.stem}")
+        for label, node in lab.nodes.items()
+        for path in lab.folder(node).glob("log/*.log")
+        for line in path.read_text(errors="replace").splitlines()[-lines:]
+        if line[:4].isdigit()
+    ]
+    last = (f"{whose}: {line}" for line, whose in sorted(found)[-lines:])
+    return "\n".join([f"The logs of lab {name} end with:", *last])
+
+
 class Lab:
     def __init__(self, file, *options, checkout=None):
         """`options` go to `flowlab up`, such as "--no-daemons".
@@ -82,7 +96,9 @@ class Lab:
             for each in starts:
                 each.result()
 
-    def __exit__(self, *_):
+    def __exit__(self, _kind=None, failure=None, _traceback=None):
+        if failure is not None:
+            failure.add_note(last_logged(self.name))
         for each in self._sockets:
             each.close()
         flowlab("down", self.name)
