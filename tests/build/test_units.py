@@ -151,6 +151,7 @@ def test_keepalived_and_bird_outlive_the_unit_until_a_flush(host):
         wait_until(floats, 20)
         before = speakers()
         assert len(before) == 3, host.log()
+        assert "-10" in host.run("ps -eLo ni=").split(), "the probes' thread is not favoured"
         for verb in ("reload", "restart", "stop", "start"):
             host.run(f"systemctl {verb} sigmgr")
             assert speakers() == before and floats()
