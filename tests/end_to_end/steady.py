@@ -53,15 +53,20 @@ class Steady:
         forbidden_port=69,
         tcp_port=0,
         rate=RATE,
+        encrypted_on=(),
     ):
-        """Both ends use the same ports. With `tcp_port`, one connection stands throughout."""
-        self._lab = lab
+        """Both ends use the same ports. With `tcp_port`, one connection stands throughout.
+
+        wireguard-go's socket holds some 250 packets while it waits for a CPU. What the kernel
+        counts as dropped there, on the platforms `encrypted_on`, is no fault of theirs.
+        """
+        self._lab, self._encrypted_on = lab, encrypted_on
         rest = (port, forbidden_port, tcp_port, rate)
         self._arguments = {"server": (server, client, *rest), "client": (client, server, *rest)}
 
     def __enter__(self):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._ends = []
+        self._ends, self.unread = [], -self._unread()
         try:
             for node, arguments in self._arguments.items():
                 command = [sys.executable, "-IS", __file__, node, *map(str, arguments)]
@@ -81,12 +86,20 @@ class Steady:
                 self.seconds = time.monotonic() - self._started
                 by_server, by_client = self._ask("stop", "stop")
                 self.forward, self.back = (Way(*each) for each in self._ask(by_client, by_server))
+                self.unread += self._unread()
         finally:
             self._end()
 
     def assert_flawless(self):
+        assert self.forward.lost + self.back.lost <= self.unread, str(self)
         for way in (self.forward, self.back):
-            assert way.sent and way == Way(way.sent, 0, 0, 0, 0, None, None, ""), str(self)
+            faults = way.duplicated, way.forbidden, way.overflowed, way.tcp_fault
+            assert way.sent and faults == (0, 0, 0, ""), str(self)
+
+    def _unread(self):
+        command = ("nstat", "-asz", "UdpRcvbufErrors", "Udp6RcvbufErrors")
+        shown = (self._lab.exec(node, *command).stdout for node in self._encrypted_on)
+        return sum(int(line.split()[1]) for each in shown for line in each.splitlines()[1:])
 
     def __str__(self):
         return f"in {self.seconds:.1f} s, to the server: {self.forward}; to the client: {self.back}"

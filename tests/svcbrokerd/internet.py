@@ -210,8 +210,12 @@ class Internet(Lab):
             for client, probe in clients.items():
                 client.sendto(b"?", probe[1:])
             found, deadline = set(), time.monotonic() + wait
-            while len(found) < len(clients) and (left := deadline - time.monotonic()) > 0:
-                for each in select.select([*servers, *clients], [], [], left)[0]:
+            while len(found) < len(clients):
+                # What waits in a socket counts, also if this process was held up for too long.
+                left = max(deadline - time.monotonic(), 0)
+                if not (ready := select.select([*servers, *clients], [], [], left)[0]):
+                    break
+                for each in ready:
                     sender = each.recvfrom(16)[1]
                     if each in clients:
                         found.add(clients[each])
@@ -219,8 +223,8 @@ class Internet(Lab):
                         each.sendto(b"!", sender)
             return found
 
-    def passes(self, wanted, port=ALLOWED):
-        return bool(self.answered([(wanted.source, wanted.destination, port)]))
+    def passes(self, wanted, port=ALLOWED, wait=0.3):
+        return bool(self.answered([(wanted.source, wanted.destination, port)], wait))
 
     def await_traffic(self, wanted, blocked=BLOCKED):
         """Until the service passes one port and blocks the other."""

@@ -252,8 +252,8 @@ def test_a_change_across_providers_is_whole_and_loses_no_packet(lab):
     (wall,) = first.chain
     more = replace(wall, config=f"{wall.config} or udp dst port 70")
     watch = WantedPm("watch", "IDS", near="destination")
-    # The border is encrypted, and wireguard-go has room for few packets while it waits for a CPU.
-    with Steady(lab, client=first.source, tcp_port=80, rate=500) as traffic:
+    border = "a3", "c2"
+    with Steady(lab, client=first.source, tcp_port=80, rate=500, encrypted_on=border) as traffic:
         for chain in ((more, watch), (replace(wall, near="destination"),), (wall, watch)):
             assert lab.do(api.Send(replace(first, chain=chain))).outcome == "done"
         swapped = replace(watch, near="source"), replace(wall, near="destination")
@@ -262,7 +262,7 @@ def test_a_change_across_providers_is_whole_and_loses_no_packet(lab):
         astray = WantedPm("nat", "NAT", "192.0.2.9", "destination")
         assert lab.ask(api.Send(replace(first, chain=(more, astray)))).outcome == "refused"
     traffic.assert_flawless()
-    assert lab.passes(first, 70)
+    assert lab.passes(first, 70, LONG)
     assert [(each.state, each.intent.chain) for each in lab.books().services] == [
         ("active", (wall, watch))
     ]
@@ -295,7 +295,7 @@ def test_a_border_is_encrypted_and_is_made_anew_when_its_key_is_lost(lab):
     send(lab, wanted := intent(1, SERVER))
     (protection, key), (*_, tail, _) = border(), lab.route("s1")
     capture = underlay.Capture(lab, *(("router3", nic) for nic in lab.nodes["router3"]["nics"]))
-    assert protection == "encrypted" and lab.passes(wanted)
+    assert protection == "encrypted" and lab.passes(wanted, wait=LONG)
     assert underlay.wireguard_ports(capture.frames())
     lab.replace_disk(tail)
     lab.await_traffic(wanted)

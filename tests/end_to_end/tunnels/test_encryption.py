@@ -99,7 +99,7 @@ def test_each_generation_has_secrets_of_its_own_which_nobody_is_told(lab, tmp_pa
 def test_the_underlay_shows_no_inner_byte_and_a_renewal_loses_no_packet(lab):
     capture = Capture(lab, *LINKS)
     generation = lab.do(setup(fpr=ENCRYPTED)).generation
-    with Steady(lab, tcp_port=80, rate=RATE) as traffic:
+    with Steady(lab, tcp_port=80, rate=RATE, encrypted_on=ROUTE) as traffic:
         renew(lab, *ROUTE)
         assert shown(lab).generation == generation
         update = replace(route(pms={"core": [("Firewall", GUARD)]}), encrypt=True)
@@ -205,7 +205,7 @@ def test_keys_are_renewed_for_their_age_and_replaced_when_they_are_lost():
     with Domain("--set=core:flowstream.key-lifetime=4") as lab:
         lab.do(setup(fpr=ENCRYPTED))
         seen = set()
-        with Steady(lab, tcp_port=80, rate=RATE) as traffic:
+        with Steady(lab, tcp_port=80, rate=RATE, encrypted_on=ROUTE) as traffic:
             eventually(lambda: seen.update(devices(lab, "core")) or len(seen) >= 8, 3 * LONG)
         traffic.assert_flawless()
         (lost,) = keys(lab, "dc")
