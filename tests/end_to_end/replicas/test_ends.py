@@ -22,8 +22,8 @@ PAIR, CHAIN, BGP = ((EXAMPLES / f"redundant-{e}.toml").read_text() for e in ("pa
 INSIDE, OUTSIDE = {"10.10.0.1", "fd00:10::1"}, {"10.10.1.1", "fd00:11::1"}
 CLAIMED = "203.0.113.7"
 PATIENCE, REPLICATED_AFTER = 20, 0.2
-CALM = "heartbeat = '60ms'\n"
-"""Other tests may hold the whole machine up for longer than three usual heartbeats."""
+CALM = "heartbeat = '150ms'\n"
+"""BFD and VRRP take a host for dead if a busy machine holds them up for two heartbeats."""
 
 ONLY_IP6 = """
 service = "office"
