@@ -28,7 +28,7 @@ from flowsig.pm.conntrack import tables as t
 from flowsig.pm.conntrack import zones
 from tests.end_to_end.domain import PLATFORMS, Domain, setup
 from tests.end_to_end.probes import eventually, setting
-from tests.end_to_end.replicas.test_state import await_step, redundant, share, start
+from tests.end_to_end.replicas.test_state import await_step, redundant, start
 from tests.lab import SERVER
 
 ROUTE = redundant([("Firewall", "STATEFUL, CONNECTIONS 1048576, allow udp")])
@@ -180,7 +180,7 @@ def joining():
         await_step(lab)
         print("From the update that adds a replica until that has all flows")
         common.show(
-            f"{flows:,} flows", f"{seconds:.2f} s, then a lag of {share(lab, 'spare').lag_ms} ms"
+            f"{flows:,} flows", f"{seconds:.2f} s, then a lag of {lab.share('spare').lag_ms} ms"
         )
 
 

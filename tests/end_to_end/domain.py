@@ -201,6 +201,19 @@ class Domain(Lab):
         reply = self.ask(uni.ListRequest(), at, tenant)
         return {each.key.service: each for each in reply.services} if reply.ok else None
 
+    def shown(self):
+        """Service 0. Each try waits only briefly, as a platform that is cut off never answers."""
+        request = uni.ShowRequest(service="s0", timeout_ms=500)
+        return eventually(lambda: self.ask(request).services, LONG)[0]
+
+    def share(self, name):
+        return next(each for each in self.shown().shares if each.platform == name)
+
+    def counted(self, name):
+        """The counters of service 0 on a platform, once that has answered in time."""
+        counters = eventually(lambda: self.share(name).counters, LONG)
+        return {each.name: each.value for each in counters}
+
     def await_services(self, numbers, *nodes):
         """Until each platform lists just these, active and with nothing pending."""
         wanted = {f"s{number}": ("active", ()) for number in numbers}

@@ -47,7 +47,9 @@ class Domain(Provider):
             raise AssertionError(f"not {state} ({cause}): {self.service()}") from None
 
     def shown(self):
-        return self.at_head(uni.ShowRequest(service="office", timeout_ms=500)).services[0]
+        """Each try waits only briefly, as a platform that is cut off never answers."""
+        request = uni.ShowRequest(service="office", timeout_ms=500)
+        return eventually(lambda: self.at_head(request).services, LONG)[0]
 
     def await_rest(self):
         """Waits until each replica has the flows, and the earlier generation is gone."""

@@ -10,7 +10,6 @@ from unittest import mock
 import pytest
 from msgspec.structs import replace
 
-from flowsig.nslp import uni
 from flowsig.nslp.model import Platform, Standby
 from flowsig.pm import leases
 from tests.end_to_end.domain import LONG, PLATFORMS, route, setup
@@ -22,12 +21,14 @@ from tests.end_to_end.replicas.test_state import (
     PORT,
     WALL,
     Connections,
-    cleared,
     domain,
+    lab,
     read,
     redundant,
 )
 from tests.lab import SERVER, flowlab
+
+__all__ = ["lab"]
 
 CLIENTS = [f"198.18.{4 + number // 250}.{1 + number % 250}" for number in range(2000)]
 TWO, THREE = ("core", "spare"), ("core", "spare", "third")
@@ -40,24 +41,6 @@ def shared():
     with mock.patch.dict(PLATFORMS, third), domain() as lab:
         lab.own("client", "198.18.0.0/20")
         yield lab
-
-
-@pytest.fixture
-def lab(shared):
-    with cleared(shared):
-        yield shared
-
-
-def shown(lab):
-    request = uni.ShowRequest(service="s0", timeout_ms=500)
-    return eventually(lambda: lab.ask(request).services, LONG)[0]
-
-
-def counted(lab, name):
-    def counters():
-        return next(each.counters for each in shown(lab).shares if each.platform == name)
-
-    return {each.name: each.value for each in eventually(counters, LONG)}
 
 
 def run_on(lab, names, pms, redirects=False, is_active=True, **changes):
@@ -74,7 +57,7 @@ def run_on(lab, names, pms, redirects=False, is_active=True, **changes):
 
 def await_carrying(lab, names):
     def carrying():
-        return {e.platform for e in shown(lab).shares if e.role == "carrying"} - {"edge", "dc"}
+        return {e.platform for e in lab.shown().shares if e.role == "carrying"} - {"edge", "dc"}
 
     eventually(lambda: carrying() == set(names), LONG)
 
@@ -142,7 +125,7 @@ def test_from_two_to_three_and_back_no_flow_breaks(lab, case):
     with Datagrams(lab, address) as flows, Connections(lab, address, 20) as streams:
         with flows.opening(), streams.busy():
             run_on(lab, THREE, pms, redirects)
-            eventually(lambda: counted(lab, "third")["returned"] > 500, LONG)
+            eventually(lambda: lab.counted("third")["returned"] > 500, LONG)
             streams.open(20)
             run_on(lab, TWO, pms, redirects)
             streams.open(20)
@@ -156,7 +139,7 @@ def test_from_one_to_two_and_back_no_flow_breaks(lab):
     with Datagrams(lab) as flows:
         with flows.opening():
             run_on(lab, TWO, [WALL, NAT])
-            eventually(lambda: counted(lab, "spare")["returned"] > 500, LONG)
+            eventually(lambda: lab.counted("spare")["returned"] > 500, LONG)
             run_on(lab, TWO[:1], [WALL, NAT])
         flows.use_all()
 
@@ -165,12 +148,12 @@ def test_from_one_to_two_and_back_no_flow_breaks(lab):
 def test_a_nats_clients_spread_evenly_and_each_replica_sees_both_ways(lab, names):
     run_on(lab, names, [WALL, NAT])
     with Datagrams(lab) as flows:
-        eventually(lambda: flows.open() and counted(lab, names[-1])["returned"], LONG)
-        before = [counted(lab, name) for name in names]
+        eventually(lambda: flows.open() and lab.counted(names[-1])["returned"], LONG)
+        before = [lab.counted(name) for name in names]
         for _ in CLIENTS:
             flows.open().close()
     for name, earlier in zip(names, before, strict=True):
-        there, back = (counted(lab, name)[way] - earlier[way] for way in ("forwarded", "returned"))
+        there, back = (lab.counted(name)[way] - earlier[way] for way in ("forwarded", "returned"))
         print(name, there)
         assert there == back == pytest.approx(len(CLIENTS) / len(names), rel=0.1)
 
@@ -238,7 +221,7 @@ def test_ports_that_a_dead_sibling_never_heard_of_are_reused(lab):
     subscribers = Subscribers(lab)
     known = subscribers.next_port()
     flowlab("cut", lab.name, "spare")
-    eventually(lambda: "not replicated from spare" in shown(lab).cause, LONG)
+    eventually(lambda: "not replicated from spare" in lab.shown().cause, LONG)
     time.sleep(0.5)
     assert {subscribers.next_port() for _ in range(100)} == OWN_PORTS - {known}
 
@@ -249,7 +232,7 @@ def test_a_mapping_that_is_not_assured_makes_room_once_the_sibling_has_confirmed
     time.sleep(0.2)
     subscribers = Subscribers(lab)
     eventually(lambda: subscribers.next_port() is None, LONG)
-    eventually(lambda: subscribers.next_port() and counted(lab, "core")["core.pm0.mapped"] > 16, 60)
+    eventually(lambda: subscribers.next_port() and lab.counted("core")["core.pm0.mapped"] > 16, 60)
 
 
 @pytest.mark.long

@@ -5,7 +5,6 @@ import time
 import pytest
 from msgspec.structs import replace
 
-from flowsig.nslp import uni
 from flowsig.nslp.model import Standby
 from tests.end_to_end.domain import GUARD, LONG, PLATFORMS, Domain, route, setup
 from tests.end_to_end.probes import eventually, kernel_entries
@@ -35,12 +34,8 @@ def lab(shared):
     shared.clear()
 
 
-def shown(lab):
-    return lab.do(uni.ShowRequest(service="s0", timeout_ms=300)).services[0]
-
-
 def having(lab, role):
-    return {each.platform for each in shown(lab).shares if each.role == role} - {"edge", "dc"}
+    return {each.platform for each in lab.shown().shares if each.role == role} - {"edge", "dc"}
 
 
 def await_carrying(lab, *names):
@@ -64,13 +59,13 @@ def test_each_replica_may_fail_in_turn(lab, encrypt):
         # The head cannot see the first of these links itself.
         flowlab("cut", lab.name, "core", "eth1")
         await_carrying(lab, "spare")
-        eventually(lambda: "core: its tunnel to dc" in shown(lab).cause, LONG)
+        eventually(lambda: "core: its tunnel to dc" in lab.shown().cause, LONG)
         flowlab("mend", lab.name)
         flowlab("cut", lab.name, "spare", "eth0", "eth1")
         await_carrying(lab, "core")
         time.sleep(0.3)
     assert_goes_on(traffic)
-    assert shown(lab).generation == first
+    assert lab.shown().generation == first
     flowlab("mend", lab.name)
     lab.clear()
     eventually(lambda: kernel_entries(lab, "spare").items() - before.items() == set(), LONG)
@@ -87,8 +82,7 @@ def test_a_stopped_daemon_or_a_cut_control_network_moves_nothing(lab):
         refused = lab.ask(setup(fpr=redundant("udp port 69 or 70"), timeout_ms=1500))
         assert (refused.outcome, refused.platform) == ("refused", "core")
     traffic.assert_flawless()
-    (spare,) = (each for each in shown(lab).shares if each.platform == "spare")
-    assert {each.name: each.value for each in spare.counters}["forwarded"] == 0
+    assert lab.counted("spare")["forwarded"] == 0
 
 
 def test_an_update_goes_on_without_a_dead_replica_which_gets_it_later(lab):
@@ -103,7 +97,7 @@ def test_an_update_goes_on_without_a_dead_replica_which_gets_it_later(lab):
         await_carrying(lab, "core")
         time.sleep(0.3)
     traffic.assert_flawless()
-    assert shown(lab).generation == reply.generation
+    assert lab.shown().generation == reply.generation
 
 
 def test_active_replicas_share_the_clients_and_each_sees_both_ways(lab):
@@ -119,8 +113,7 @@ def test_active_replicas_share_the_clients_and_each_sees_both_ways(lab):
             client.sendto(b"?", server.getsockname())
             server.sendto(*server.recvfrom(10))
             assert client.recv(10) == b"?"
-    for share in (each for each in shown(lab).shares if each.platform in ("core", "spare")):
-        counts = {each.name: each.value for each in share.counters}
+    for counts in map(lab.counted, ("core", "spare")):
         assert 450 <= counts["forwarded"] == counts["returned"] <= 550
 
 
@@ -128,7 +121,7 @@ def test_without_a_replica_a_silent_tunnel_degrades_the_service(lab):
     lab.do(setup())
     flowlab("cut", lab.name, "dc", "eth0")
     link = "core: its tunnel to dc (10.10.1.2 to 10.10.2.1 on eth1) answers no probe"
-    eventually(lambda: link in shown(lab).cause, LONG)
+    eventually(lambda: link in lab.shown().cause, LONG)
     assert link in lab.exec("operator", "svcmgrd", "why", "s0", "22", check=False).stdout
     flowlab("mend", lab.name)
     lab.await_services([0])

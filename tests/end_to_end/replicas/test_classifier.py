@@ -9,7 +9,6 @@ from tests.end_to_end.domain import LONG
 from tests.end_to_end.probes import eventually
 from tests.end_to_end.replicas.test_state import (
     Connections,
-    counted,
     cut,
     domain,
     read,
@@ -43,7 +42,7 @@ def test_flows_keep_their_protocols_only_by_replication(replication):
             game.sendto(b"harmless", server.getsockname())
             assert web.alive() == 1
             assert ("http" in protocols("spare")) == is_replicated
-        assert counted(lab, "spare")["spare.pm0.dropped"] == is_replicated
+        assert lab.counted("spare")["spare.pm0.dropped"] == is_replicated
         heard = b""
         with contextlib.suppress(TimeoutError):
             heard = server.recv(16)

@@ -88,7 +88,7 @@ def test_a_nat_moves_to_another_platform_and_loses_no_packet(lab):
 
 
 def roles(lab):
-    return [state.share(lab, name).role for name in ("core", "spare")]
+    return [lab.share(name).role for name in ("core", "spare")]
 
 
 def command(lab, *words):
@@ -177,7 +177,7 @@ def test_a_move_whose_flows_cannot_come_is_refused_and_changes_nothing(lab):
         assert (reply.outcome, reply.platform) == (uni.Outcome.REFUSED, "spare")
         assert "have not come from core" in reply.cause
         await_rest(lab)
-        assert state.shown(lab).generation == first
+        assert lab.shown().generation == first
 
 
 @pytest.mark.long

@@ -12,7 +12,6 @@ from scapy.layers.inet import IP, TCP, UDP
 
 from flowlab import kernel
 from flowsig.nslp import platform_api as api
-from flowsig.nslp import uni
 from flowsig.nslp.model import Action, ActionKind, Standby
 from flowsig.pm import leases
 from flowsig.runtime import settings
@@ -104,30 +103,18 @@ def without(unreplicated):
         yield unreplicated
 
 
-def shown(lab):
-    return lab.do(uni.ShowRequest(service="s0", timeout_ms=300)).services[0]
-
-
-def share(lab, name):
-    return next(each for each in shown(lab).shares if each.platform == name)
-
-
-def counted(lab, name):
-    return {each.name: each.value for each in share(lab, name).counters}
-
-
 def await_carrying(lab, name):
     other = "spare" if name == "core" else "core"
 
     def is_so():
-        roles = {each.platform: each.role for each in shown(lab).shares}
+        roles = {each.platform: each.role for each in lab.shown().shares}
         return (roles[name], roles[other]) == ("carrying", "standby")
 
     eventually(is_so, LONG)
 
 
 def await_step(lab, name="spare"):
-    eventually(lambda: (lag := share(lab, name).lag_ms) is not None and lag < 50, LONG)
+    eventually(lambda: (lag := lab.share(name).lag_ms) is not None and lag < 50, LONG)
 
 
 def start(lab, fpr, is_replicated=True):
@@ -283,7 +270,7 @@ def test_a_blocked_stream_stays_blocked(lab):
         eventually(lambda: read(lab, "core.pm0", "hits") != "0 bad")
         cut(lab, "core", "eth1")
         eventually(
-            lambda: counted(lab, "spare")["spare.pm0.blocked"],
+            lambda: lab.counted("spare")["spare.pm0.blocked"],
             LONG,
         )
         assert not select.select([victim], [], [], 0)[0]
@@ -308,7 +295,7 @@ def test_a_stray_syn_does_not_unblock_a_stream_that_was_taken_over(lab):
         for flags, header[TCP].seq, data in (("S", 2**30, b""), ("A", 2**30 + 1, b"more")):
             header[TCP].flags = flags
             raw.sendto(bytes(header / data), (SERVER, 0))
-        eventually(lambda: counted(lab, "spare")["spare.pm0.blocked"] == 1)
+        eventually(lambda: lab.counted("spare")["spare.pm0.blocked"] == 1)
 
 
 @pytest.mark.long
@@ -349,15 +336,15 @@ def test_a_replica_that_is_out_of_step_is_not_failed_back_to_and_drops_what_has_
         flows.open(3)
         flowlab("mend", lab.name)
         flowlab("cut", lab.name, "core", "ctl0")
-        eventually(lambda: "not replicated from core" in share(lab, "spare").cause, LONG)
+        eventually(lambda: "not replicated from core" in lab.share("spare").cause, LONG)
         time.sleep(2)
-        assert share(lab, "spare").role == "carrying"
+        assert lab.share("spare").role == "carrying"
         assert flows.alive() == 3
         flowlab("mend", lab.name)
         await_carrying(lab, "core")
         assert len(read(lab, "core.pm0", "connections").splitlines()) == 3
         assert flows.alive() == 3
-        eventually(lambda: shown(lab).state == "active", LONG)
+        eventually(lambda: lab.shown().state == "active", LONG)
 
 
 @pytest.mark.long
@@ -376,14 +363,14 @@ def test_flows_opened_while_the_daemon_is_stopped_are_caught_up_with(lab):
 @pytest.mark.long
 def test_active_replicas_hold_each_others_flows(lab):
     lab.do(setup(fpr=redundant([WALL, IDS], is_active=True)))
-    eventually(lambda: all(each.role == "carrying" for each in shown(lab).shares), LONG)
+    eventually(lambda: all(each.role == "carrying" for each in lab.shown().shares), LONG)
     with Connections(lab, SERVER, 10) as flows:
         for name in ("core", "spare"):
             await_step(lab, "core"), await_step(lab, "spare")
             cut(lab, name, "eth1")
             assert all(flows.alive() == 10 for _ in range(200))
             flowlab("mend", lab.name)
-            eventually(lambda: all(each.role == "carrying" for each in shown(lab).shares), LONG)
+            eventually(lambda: all(each.role == "carrying" for each in lab.shown().shares), LONG)
             assert all(flows.alive() == 10 for _ in range(200))
 
 
@@ -400,7 +387,7 @@ def test_flows_that_stood_before_the_replica_was_added_are_copied(lab):
 @pytest.mark.long
 def test_tables_of_another_form_degrade_the_service(lab):
     lab.do(setup(fpr=redundant([NAT], [("NAT", f"{POOLED}, PORTS 2000-3000")])))
-    eventually(lambda: "'spare.pm0' cannot take the flows of core" in shown(lab).cause, LONG)
+    eventually(lambda: "'spare.pm0' cannot take the flows of core" in lab.shown().cause, LONG)
 
 
 @pytest.mark.long
@@ -418,7 +405,7 @@ def test_the_doctor_finds_a_firewall_that_shuts_the_sibling_out(lab):
 
 def test_only_a_sibling_is_given_flows(lab):
     start(lab, redundant([WALL]))
-    key = shown(lab).key
+    key = lab.shown().key
 
     def copied(node, claimed):
         own = tls.Credentials(settings.read(lab.folder(node) / "sigmgr.conf"), platform=True)
