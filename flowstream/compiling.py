@@ -47,11 +47,11 @@ class Compiler:
             request = api.decode_request(message)
         except (ValueError, RecursionError, msgspec.DecodeError):
             return self._controller.answer(message)
-        if isinstance(request, api.Prepare) and request.may_defer:
+        if isinstance(request, api.Prepare | api.DryRun) and request.may_defer:
             return api.encode(self._prepare(request))
         return api.encode(self._controller.handle(request))
 
-    def _prepare(self, request: api.Prepare) -> api.Reply:
+    def _prepare(self, request: api.Prepare | api.DryRun) -> api.Reply:
         share = request.share
         # Without the stamp, so that a request that ran out of time can be sent again.
         key = (share.key.tenant, share.fpro, share.admitted, share.wire, share.borrowed)

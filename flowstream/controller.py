@@ -173,9 +173,9 @@ class Controller:
             if isinstance(request, api.List | api.Health | api.Remove | api.Guard):
                 can = Reply(True, instance="flushed", seals=True, encrypts=True, replicates=True)
                 return msgspec.structs.replace(
-                    can, moves_flows=self._settings.replication, has_sets=True
+                    can, moves_flows=self._settings.replication, has_sets=True, has_dry_runs=True
                 )
-            if not isinstance(request, api.Prepare | api.Keys):
+            if not isinstance(request, api.Prepare | api.DryRun | api.Keys):
                 raise _absent(request.key, request.stamp)
             self._plane = self._start()
         plane = self._plane
@@ -184,6 +184,10 @@ class Controller:
         match request:
             case api.Prepare():
                 return self._prepare(plane, request)
+            case api.DryRun():
+                draft = self._admitted(plane, request)
+                plane.dry_runs.check(draft, request, time.monotonic())
+                return Reply(True, notes=draft.notes)
             case api.List():
                 return Reply(True, instance=plane.instance, shares=_held(plane))
             case api.Health():
@@ -239,13 +243,8 @@ class Controller:
         wanted = request.share
         share = plane.shares.find(wanted.key, wanted.stamp)
         if share is None:
-            share = plane.shares.draft(wanted)
+            share = self._admitted(plane, request)
             share.contents = request.contents
-            self._check_host(plane, share)
-            for each in request.premises:
-                premises.check(each, share, self.network, self._settings.protect)
-            if not wanted.by_admin and wanted.prefixes is not None:
-                self._check_memory(share)
             plane.shares.install(share, wanted, request.activate and not request.handshake_seconds)
             if request.handshake_seconds:
                 self._handshake_deadlines[share.number] = (
@@ -265,6 +264,17 @@ class Controller:
         notes = (f"it runs in tc, not in XDP: {each}" for each in causes)
         lost = transfers.faults(plane.shares.replicator, share)
         return Reply(True, notes=(*share.notes, *notes, *lost))
+
+    def _admitted(self, plane: DataPlane, request: api.Prepare | api.DryRun) -> InstalledShare:
+        """Drafts a new share, and checks it against the host and its configuration."""
+        wanted = request.share
+        share = plane.shares.draft(wanted)
+        self._check_host(plane, share)
+        for each in request.premises:
+            premises.check(each, share, self.network, self._settings.protect)
+        if not wanted.by_admin and wanted.prefixes is not None:
+            self._check_memory(share)
+        return share
 
     def _awaited_handshake(self, plane: DataPlane, share: InstalledShare) -> str:
         """Says which handshake or flows a new share waits for. It is refused once time is up."""
@@ -290,6 +300,7 @@ class Controller:
             encrypts=True,
             replicates=True,
             has_sets=True,
+            has_dry_runs=True,
             moves_flows=plane.shares.replicator.is_on,
             paths=plane.shares.links.paths(),
             links=plane.shares.links.probed(),
@@ -342,6 +353,7 @@ class Controller:
             plane.nics.mend_tunnel_device()
         plane.shares.follow_routes()
         plane.shares.sweep()
+        plane.dry_runs.batches.sweep(time.monotonic())
         plane.nics.follow_drivers()
         self._guard.mend()
         causes = plane.slow_path.faults() | plane.shares.appliances.faults()

@@ -26,6 +26,8 @@ from flowstream.programs import layout
 from flowstream.replicas.draining import Draining
 from flowstream.replication.replicator import Replicator
 from flowstream.shares import version1
+from flowstream.shares.appliances import Appliances
+from flowstream.shares.dry_run import DryRuns
 from flowstream.shares.installer import Shares
 from flowstream.shares.loader import ChainLoader
 from flowstream.shares.slow_path import SlowPath
@@ -139,6 +141,7 @@ class DataPlane:
                     self._signald.sigmgr_api_port,
                 ),
             )
+            self.dry_runs = DryRuns(self.shares, partial(Appliances, self.pins, self.nics, chains))
         except (Refusal, ValueError) as error:
             raise StartError(
                 f"cannot adopt the services that are pinned in {folder.path}: {error}; "

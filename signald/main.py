@@ -44,10 +44,10 @@ async def serve(process: daemon.Daemon) -> None:
     folder = settings.path.parent if settings.path else Path()
     machine = extensions.subclass(ServiceMachine, section.service_class, "service-class", folder)
     glue = extensions.subclass(Resourced, section.resourced_class, "resourced-class", folder)
-    resourced = glue(settings)
+    resourced, writer = glue(settings), StoreWriter(store)
     env = DaemonEnvironment(
         settings,
-        StoreWriter(store),
+        writer,
         resourced,
         lambda sender, message: node.dispatcher.receive(sender, message),
         lambda platform, cause: node.dispatcher.lose(platform, cause),
@@ -61,6 +61,7 @@ async def serve(process: daemon.Daemon) -> None:
         section.service_api_addr,
     )
     auditor = Auditor(node, settings)
+    auditor.events.resume(contents.events, writer.write_event)
     node.jobs.on_own_request = auditor.record_own
     process.on_reload += auditor.configure, partial(setattr, node.policy, "settings")
     process.metrics.append(partial(metrics.samples, node, auditor, settings.metrics.max_services))

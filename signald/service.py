@@ -72,7 +72,7 @@ from signald.protocol import participant, prepare, terms
 from signald.protocol.core import events, persistence
 from signald.protocol.core.events import Asked, Event, Heard
 from signald.protocol.core.state import Phase, Refusal, Service
-from signald.protocol.head import commit, coordinator
+from signald.protocol.head import admission, commit, coordinator
 from signald.protocol.head.context import HeadContext
 from signald.protocol.shares import dns, reconciler
 
@@ -127,20 +127,21 @@ _MAY_END_VOTE = (Vote, events.Lost, events.Tallied, events.Tick)
 TRANSITIONS: dict[Phase, dict[type, Transition]] = {
     IDLE: {
         **_AT_HEAD,
-        Asked: Transition(coordinator.begin, (ROUTING, CHECKING, PREPARING, WRITING)),
+        Asked: Transition(admission.begin, (ROUTING, CHECKING, PREPARING, WRITING)),
         events.Succeeded: Transition(terms.succeed, (FOLLOWING,)),
     },
     ROUTING: {
         **_AT_HEAD,
-        events.Routed: Transition(coordinator.take_route, (CHECKING, PREPARING, IDLE)),
-        events.Tick: Transition(coordinator.stop_routing, (IDLE,)),
+        events.Routed: Transition(admission.take_route, (CHECKING, PREPARING, IDLE)),
+        events.Tick: Transition(admission.stop_routing, (IDLE,)),
     },
     CHECKING: {
         **_AT_HEAD,
-        events.Hashed: Transition(coordinator.take_hashed, (PREPARING, IDLE)),
-        events.Reviewed: Transition(coordinator.take_review, (PREPARING, IDLE)),
-        events.Checked: Transition(coordinator.take_ruling, (PREPARING, IDLE)),
-        events.Keyed: Transition(coordinator.take_keys, (PREPARING, IDLE)),
+        events.Hashed: Transition(admission.take_hashed, (PREPARING, IDLE)),
+        events.Reviewed: Transition(admission.take_review, (PREPARING, IDLE)),
+        events.Checked: Transition(admission.take_ruling, (PREPARING, IDLE)),
+        events.Keyed: Transition(admission.take_keys, (PREPARING, IDLE)),
+        events.Judged: Transition(coordinator.take_judgement, (IDLE,)),
     },
     PREPARING: {
         **_AT_HEAD,
@@ -168,7 +169,7 @@ TRANSITIONS: dict[Phase, dict[type, Transition]] = {
 }
 
 TRIGGERS: dict[Phase, tuple[Callable[[HeadContext, Service], Event | None], ...]] = {
-    IDLE: (commit.drained, coordinator.next_request, terms.due),
+    IDLE: (commit.drained, admission.next_request, terms.due),
     ROUTING: (commit.drained,),
     CHECKING: (commit.drained,),
     PREPARING: (commit.drained, prepare.tallied),

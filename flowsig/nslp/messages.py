@@ -29,6 +29,8 @@ TYPES: dict[int, type[Object]] = {
     77: nni.Superseded,
     90: nni.SetFetch,
     91: nni.SetPiece,
+    100: nni.HistoryFetch,
+    101: nni.HistoryPage,
 }
 _NUMBERS = {kind: number for number, kind in TYPES.items()}
 

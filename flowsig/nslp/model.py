@@ -363,6 +363,34 @@ def rank(term: Term | None) -> tuple[int, str]:
     return (term.number, term.coordinator.name) if term else (0, "")
 
 
+class ChangeNote(Object, frozen=True):
+    """Who changed a service, when and how."""
+
+    time: Annotated[int, Tag(1)]
+    """Microseconds since 1970, by the head's clock."""
+    by: Annotated[str, Tag(2)] = ""
+    what: Annotated[str, Tag(3)] = ""
+
+
+class Folder(Object, frozen=True):
+    """The folder of service files that a service was applied from."""
+
+    name: Annotated[str, Tag(1)]
+    tenant: Annotated[str, Tag(2)] = ""
+    """Whose name it is; empty for the administrators. So nobody prunes what another has applied."""
+
+
+class Unconfirmed(Object, frozen=True):
+    """Marks a change that the head takes back unless an operator confirms it."""
+
+    until: Annotated[int, Tag(1)]
+    """Microseconds since 1970, by the head's clock."""
+    seconds: Annotated[int, Tag(2)]
+    """The whole time that was given. It bounds the wait if the clock is set back."""
+    back_to: Annotated[int, Tag(3)] = 0
+    """The number of the generation before it, or 0 if there was no service."""
+
+
 class Generation(Object, frozen=True, dict=True):
     """One version of a service. The head makes it whole; every platform holds the same."""
 
@@ -391,6 +419,12 @@ class Generation(Object, frozen=True, dict=True):
     """The term in which it was made, if that is not 0."""
     moves: Annotated[tuple[Move, ...], Tag(50, optional=True)] = ()
     """Its PMs that are about to leave their platforms, or have just come to them."""
+    note: Annotated[ChangeNote | None, Tag(100, optional=True)] = None
+    """Of the change that gave it its number."""
+    amended: Annotated[ChangeNote | None, Tag(101, optional=True)] = None
+    """Of the last change of a set since then."""
+    folder: Annotated[Folder | None, Tag(102, optional=True)] = None
+    unconfirmed: Annotated[Unconfirmed | None, Tag(103, optional=True)] = None
 
     @property
     def coordinator(self) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from flowsig.nslp.model import Generation, Outlet, Platform, PublicKey, ServiceKey, Term, rank
 from flowsig.nslp.premise import Premise
-from flowsig.nslp.uni import Counter, Remark
+from flowsig.nslp.uni import Counter, Remark, Revision
 from flowsig.nslp.wire import Object, Tag
 
 MAX_HEIRS = 32
@@ -143,6 +143,8 @@ class Abilities(Object, frozen=True):
     """It heeds a generation's moves."""
     has_sets: Annotated[bool, Tag(90, optional=True)] = False
     """It takes a route that has sets."""
+    has_dry_runs: Annotated[bool, Tag(100, optional=True)] = False
+    """Its controller can judge a share without loading it."""
 
 
 class Digest(Object, frozen=True):
@@ -189,6 +191,17 @@ class Notified(Object, frozen=True):
     """Why the Notify failed at `platform`."""
 
 
+class DryRun(Object, frozen=True):
+    """A generation that a platform is to judge as it would a Prepare, without loading it."""
+
+    generation: Annotated[Generation, Tag(1)]
+    timeout_ms: Annotated[int, Tag(2)]
+    premises: Annotated[tuple[Premise, ...], Tag(3)] = ()
+    batch: Annotated[int, Tag(4)] = 0
+    without: Annotated[tuple[ServiceKey, ...], Tag(5)] = ()
+    """This and `batch` are the PlanRequest's."""
+
+
 class Inspect(Object, frozen=True):
     """From the head: asks for a share's counters or, with `pm`, for a capture or a handler."""
 
@@ -207,6 +220,8 @@ class Inspect(Object, frozen=True):
     observer: Annotated[int, Tag(80, optional=True)] = 0
     """Asks for the packets that this observer has not seen yet, in `text`."""
     pattern: Annotated[str, Tag(81, optional=True)] = ""
+    dry_run: Annotated[DryRun | None, Tag(100, optional=True)] = None
+    """With the stamp 0: asks why it would be refused. 2b4f961 answers without `abilities`."""
 
 
 class Inspection(Object, frozen=True):
@@ -232,6 +247,8 @@ class Inspection(Object, frozen=True):
     """It knows of no whole path, so `carrying` may be out of date."""
     is_drained: Annotated[bool, Tag(50, optional=True)] = False
     """With counters: it leaves the traffic to other replicas."""
+    notes: Annotated[tuple[str, ...], Tag(100, optional=True)] = ()
+    """After a dry run: what the operator should hear."""
 
 
 class SetFetch(Object, frozen=True):
@@ -248,6 +265,22 @@ class SetPiece(Object, frozen=True):
     id: Annotated[int, Tag(1)]
     total: Annotated[int, Tag(2)] = 0
     data: Annotated[bytes, Tag(3)] = b""
+
+
+class HistoryFetch(Object, frozen=True):
+    """Asks another replica of the head for revisions. Answered by a HistoryPage."""
+
+    id: Annotated[int, Tag(1)]
+    key: Annotated[ServiceKey, Tag(2)]
+    known: Annotated[tuple[int, ...], Tag(3)] = ()
+    """The times of those that the sender has."""
+
+
+class HistoryPage(Object, frozen=True):
+    """Some of the revisions that were asked for. It is empty if there are no more."""
+
+    id: Annotated[int, Tag(1)]
+    revisions: Annotated[tuple[Revision, ...], Tag(2)] = ()
 
 
 class DnsName(Object, frozen=True):
@@ -289,6 +322,8 @@ class Record(Object, frozen=True):
     """At the head: the replicas that an administrator has given up, until they are heard again."""
     former_heads: Annotated[tuple[Platform, ...], Tag(51, optional=True)] = ()
     """Those of the latest Decision. A replica that is promoted goes on telling them."""
+    earlier_sets: Annotated[tuple[str, ...], Tag(100, optional=True)] = ()
+    """The digests of the large parts of sets that an update last replaced, kept for a rollback."""
 
     @property
     def coordinator(self) -> str:

@@ -179,6 +179,21 @@ class Prepare(Request, frozen=True, tag="prepare"):
     """The large parts of the share's sets, by digest. They come after the code `needs-sets`."""
 
 
+class DryRun(Request, frozen=True, tag="dry-run"):
+    """Answer as to a Prepare, but change nothing. It goes only to one that `has_dry_runs`.
+
+    The share's tunnel ids and secrets, and the WireGuard keys of all but borders, are made up.
+    """
+
+    share: Share
+    premises: tuple[Premise, ...] = ()
+    may_defer: bool = False
+    batch: int = 0
+    """Unless it is 0, the earlier dry runs with this number count as if they were loaded."""
+    without: tuple[ServiceKey, ...] = ()
+    """The services whose loaded shares do not count."""
+
+
 class Activate(Request, frozen=True, tag="activate"):
     """Open a prepared share's entries in place of the service's earlier ones, with no gap."""
 
@@ -310,6 +325,7 @@ class Flush(Request, frozen=True, tag="flush"):
 
 AnyRequest = (
     Prepare
+    | DryRun
     | Activate
     | Remove
     | List
@@ -376,6 +392,7 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     """It heeds a share's `transfers`."""
     has_sets: bool = False
     """It heeds a share's `sets`."""
+    has_dry_runs: bool = False
     carrying: tuple[str, ...] = ()
     lag_ms: int | None = None
     """How far the share's flow state is behind that of the siblings that carry traffic."""

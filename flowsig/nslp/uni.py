@@ -5,12 +5,23 @@ from typing import Annotated, ClassVar
 
 from msgspec.structs import replace
 
-from flowsig.nslp.model import Fpr, NamedSet, Owner, Platform, ServiceKey
+from flowsig.nslp.model import (
+    ChangeNote,
+    Folder,
+    Fpr,
+    NamedSet,
+    Owner,
+    Platform,
+    ServiceKey,
+    Unconfirmed,
+)
 from flowsig.nslp.wire import Object, Tag
 
 MAX_TIMEOUT_MS = 3_600_000
 MAX_ID_LENGTH = 128
 SET_TIMEOUT_MS = 60_000
+MAX_CONFIRM_SECONDS = 86_400
+FOLDER_NAME = "[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 MAX_STAYING = 100
 """The most services that the reply to a drain names."""
 CAPTURE_END = 2**62
@@ -56,6 +67,10 @@ class SetupRequest(ServiceRequest, frozen=True, kw_only=True):
     """Without it, an FPR that has no expectations takes over those in force."""
     owner: Annotated[Owner | None, Tag(10, optional=True)] = None
     """For brokers. Without it, a service keeps the owner that it has."""
+    folder: Annotated[str | None, Tag(100, optional=True)] = None
+    """The name of the folder that it comes from, or "". Without it, a service keeps its own."""
+    confirm_seconds: Annotated[int, Tag(101)] = 0
+    """Go back after so long, unless a ConfirmRequest comes first."""
 
     def following(self, current: Fpr | None) -> Fpr:
         """The FPR that is asked for, where `current` is in force."""
@@ -66,6 +81,17 @@ class SetupRequest(ServiceRequest, frozen=True, kw_only=True):
         if fpr.expectations or self.drops_expectations or not current:
             return fpr
         return replace(fpr, expectations=current.expectations) if current.expectations else fpr
+
+
+class PlanRequest(SetupRequest, frozen=True, kw_only=True):
+    """A dry run of a set-up. It is refused if that would be, and changes nothing."""
+
+    is_audited = False
+
+    batch: Annotated[int, Tag(102)] = 0
+    """A random number. Earlier dry runs with the same one count as if they had been set up."""
+    without: Annotated[tuple[ServiceKey, ...], Tag(103)] = ()
+    """With `batch`: the running services that count as gone, since they are deleted or replaced."""
 
 
 class DeleteRequest(ServiceRequest, frozen=True, kw_only=True):
@@ -89,6 +115,10 @@ class ListRequest(Request, frozen=True, kw_only=True):
 
     with_routes: Annotated[bool, Tag(8, optional=True)] = False
     """Each that is in force comes with its FPR."""
+    service: Annotated[str, Tag(100, optional=True)] = ""
+    """Only those with this id."""
+    with_deleted: Annotated[bool, Tag(101, optional=True)] = False
+    """Also those that are deleted and still remembered, as `deleting`."""
 
 
 class ShowRequest(Request, frozen=True, kw_only=True):
@@ -112,12 +142,17 @@ class EventsRequest(Request, frozen=True, kw_only=True):
     """An earlier reply's `position`: only later events."""
 
 
-class PmRequest(Request, frozen=True, kw_only=True):
+class NamedRequest(Request, frozen=True, kw_only=True):
+    """The base of the requests that find a service by its id."""
+
     service: Annotated[str, Tag(3)]
-    pm: Annotated[str, Tag(7)]
     tenant: Annotated[str, Tag(4)] = ""
     flow: Annotated[str, Tag(5)] = ""
     """Tenant and flow are needed only where several services have the id."""
+
+
+class PmRequest(NamedRequest, frozen=True, kw_only=True):
+    pm: Annotated[str, Tag(7)]
 
 
 class CaptureRequest(PmRequest, frozen=True, kw_only=True):
@@ -127,12 +162,9 @@ class CaptureRequest(PmRequest, frozen=True, kw_only=True):
     """An earlier reply's `position`: only later frames. Past the end, it gives no frame."""
 
 
-class ObserveRequest(Request, frozen=True, kw_only=True):
+class ObserveRequest(NamedRequest, frozen=True, kw_only=True):
     """A service's packets since the last request, as JSON lines in `text`. Goes to the head."""
 
-    service: Annotated[str, Tag(3)]
-    tenant: Annotated[str, Tag(4)] = ""
-    flow: Annotated[str, Tag(5)] = ""
     observer: Annotated[int, Tag(80)]
     """A random number that the client keeps for as long as it looks."""
     pattern: Annotated[str, Tag(81)] = ""
@@ -169,11 +201,25 @@ class SetUploadRequest(Request, frozen=True, kw_only=True):
     data: Annotated[bytes, Tag(93)] = b""
 
 
-class SetRequest(Request, frozen=True, kw_only=True):
-    service: Annotated[str, Tag(3)]
-    tenant: Annotated[str, Tag(4)] = ""
-    flow: Annotated[str, Tag(5)] = ""
-    """Tenant and flow are needed only where several services have the id."""
+class HistoryRequest(NamedRequest, frozen=True, kw_only=True):
+    """A service's `revisions`, oldest first. Goes to the head, or to a replica of it."""
+
+    is_audited = False
+
+
+class RollbackRequest(NamedRequest, frozen=True, kw_only=True):
+    """Makes a new generation with an earlier one's route. Goes to the head."""
+
+    generation: Annotated[int, Tag(100)] = 0
+    """0 for the one before the present one."""
+
+
+class ConfirmRequest(NamedRequest, frozen=True, kw_only=True):
+    """Keeps a change that would otherwise go back. Goes to the head."""
+
+
+class SetRequest(NamedRequest, frozen=True, kw_only=True):
+    """The base of the requests about a service's sets."""
 
 
 class SetEdit(StrEnum):
@@ -357,6 +403,23 @@ class ServiceInfo(Object, frozen=True):
     """With `shares`."""
     coordinator: Annotated[Platform | None, Tag(40, optional=True)] = None
     """After a promotion: the platform that takes its requests."""
+    folder: Annotated[str, Tag(100, optional=True)] = ""
+    """The folder that it was applied from. Another caller's is followed by whose it is."""
+    unconfirmed: Annotated[Unconfirmed | None, Tag(101, optional=True)] = None
+
+
+class Revision(Object, frozen=True):
+    """One entry of a service's history: a generation, or the deletion that ended it."""
+
+    generation: Annotated[int, Tag(1)]
+    note: Annotated[ChangeNote, Tag(2)]
+    is_deletion: Annotated[bool, Tag(3)] = False
+    fpr: Annotated[Fpr | None, Tag(4)] = None
+    """As it last ran. One with passwords in the clear, which 2b4f961 stored, is not kept."""
+    amended: Annotated[ChangeNote | None, Tag(5)] = None
+    """Of the last change of a set while it ran."""
+    by_admin: Annotated[bool, Tag(6)] = False
+    folder: Annotated[Folder | None, Tag(7)] = None
 
 
 class Remark(Object, frozen=True):
@@ -382,6 +445,8 @@ class EventKind(StrEnum):
     DISCARDED = "discarded"
     DOWN = "down"
     UP = "up"
+    CONFIRMED = "confirmed"
+    ROLLED_BACK = "rolled-back"
     MISSED = "missed"
     """Stands in for events that were not kept, or could not be fetched."""
 
@@ -443,6 +508,9 @@ class Reply(Object, frozen=True):
     code: Annotated[str, Tag(70, optional=True)] = ""
     """With a refusal, for programs: `border-id-taken` if another service has a border's id."""
     sets: Annotated[tuple[NamedSet, ...], Tag(90, optional=True)] = ()
+    revisions: Annotated[tuple[Revision, ...], Tag(100, optional=True)] = ()
+    unconfirmed: Annotated[Unconfirmed | None, Tag(101, optional=True)] = None
+    """The service goes back unless it is confirmed."""
 
     @property
     def ok(self) -> bool:
@@ -469,5 +537,9 @@ TYPES: dict[int, type[Object]] = {
     21: SetChangeRequest,
     22: SetShowRequest,
     24: ObserveRequest,
+    25: PlanRequest,
+    26: HistoryRequest,
+    27: RollbackRequest,
+    28: ConfirmRequest,
 }
 """The messages by their number in the header. Numbers from 64 on are the Internal-NNI's."""

@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -120,7 +120,7 @@ class Ends:
         if share is None:
             return
         if not self._is_adopting:
-            self._check(key, share)
+            self.check(key, share)
             new = {e[:2] for e in share.announced} - {e[:2] for e in self._routes()}
             self._first_session_by |= dict.fromkeys(new, time.monotonic() + _FIRST_SESSION_SECONDS)
         self._held[holder] = key, share
@@ -219,7 +219,14 @@ class Ends:
             if any((e.nic, e.own) == (nic, own) for share in end.shares for e in share.announced):
                 yield f"{nic} is cut off: no BGP session stands on it"
 
-    def _check(self, key: ServiceKey, share: EndShare) -> None:
+    def check(
+        self,
+        key: ServiceKey,
+        share: EndShare,
+        without: Container[ServiceKey] = (),
+        beside: Iterable[tuple[ServiceKey, EndShare]] = (),
+    ) -> None:
+        """Raises Refusal if the share could not be taken, were some services gone and some new."""
         for route in share.announced:
             if not self._bird.neighbours(route.nic, route.own):
                 raise Refusal(
@@ -227,8 +234,9 @@ class Ends:
                     f"IPv{route.own.version} router on {route.nic} among bgp-neighbours"
                 )
         on_host = {each for link in self._network.links.values() for each in link.addresses}
-        others = {other for owner, other in self._held.values() if owner != key}
-        known = [each for end in self._ends.values() for e in end.shares for each in e.floating]
+        held = [*(each for each in self._held.values() if each[0] not in without), *beside]
+        others = {other for owner, other in held if owner != key}
+        known = {each for _, other in held for each in other.floating}
         for router in share.floating:
             first = router.addresses[0]
             for each in on_host.intersection(router.addresses) - self._floated:

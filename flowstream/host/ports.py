@@ -22,7 +22,7 @@ def in_use() -> set[tuple[int, int]]:
     return found
 
 
-def reserve(spans: Iterable[Span]) -> None:
+def reserve(spans: Iterable[Span], *, is_dry_run: bool = False) -> None:
     """Keeps the kernel from drawing these ports for a socket, if it otherwise could."""
     first, last = map(int, (_SETTINGS / "ip_local_port_range").read_text().split())
     wanted = {port for low, high in spans for port in range(max(low, first), min(high, last) + 1)}
@@ -37,6 +37,8 @@ def reserve(spans: Iterable[Span]) -> None:
             f"the host would be left with under half of its ip_local_port_range, {first}-{last}; "
             "narrow that, or the ports that the service takes"
         )
+    if is_dry_run:
+        return
     try:
         setting.write_text(",".join(_ranges(sorted(wanted | reserved))))
     except OSError as error:

@@ -10,7 +10,7 @@ import hashlib
 import struct
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 from flowsig.bpf.maps import Map
@@ -147,6 +147,53 @@ class _MaskTable:
         return self._views[common].get(value & common, set())
 
 
+class Overlaps:
+    """An index of entries that finds those of other services whose traffic overlaps a new one's."""
+
+    def __init__(self) -> None:
+        self._tables: defaultdict[int, dict[int, _MaskTable]] = defaultdict(dict)
+
+    def add(self, entry: Entry) -> None:
+        tables = self._tables[entry.nic]
+        for bitmask, value in entry.match.bits:
+            if bitmask not in tables:
+                tables[bitmask] = _MaskTable()
+            tables[bitmask].add(value, entry)
+
+    def remove(self, entry: Entry) -> None:
+        tables = self._tables[entry.nic]
+        for bitmask, value in entry.match.bits:
+            tables[bitmask].remove(value, entry)
+            if not tables[bitmask].owners:
+                del tables[bitmask]
+
+    def check(self, entry: Entry, without: Container[ServiceKey] = ()) -> None:
+        """Refuses an entry that would take the traffic of a service that is not in `without`."""
+        nested: set[Entry] = set()
+        for other, has_same_mask in self.rivals(entry):
+            if other.service in without:
+                continue
+            if other not in nested:
+                _check_nested(entry, other)
+                nested.add(other)
+            if not has_same_mask and entry.match.rank == other.match.rank:
+                raise Refusal(f"{_overlap(entry, other)}, and is too near to it in size to rank")
+
+    def rivals(self, entry: Entry) -> Iterator[tuple[Entry, bool]]:
+        """Yields the overlapping entries, each with whether its mask is the same."""
+        for other_bitmask, table in self._tables[entry.nic].items():
+            for bitmask, value in entry.match.bits:
+                common = bitmask & other_bitmask
+                if common == other_bitmask:
+                    found = {value & common} & table.owners.keys()
+                else:
+                    found = table.agreeing(common, value)
+                for each in found:
+                    for other in table.owners[each]:
+                        if other.service != entry.service:
+                            yield other, bitmask == other_bitmask
+
+
 class _MaskList:
     """One row of MASKS. A mask keeps its place, so that a search under way misses none."""
 
@@ -179,7 +226,7 @@ class Classifier:
         self._table, self._mask_table = pins[layout.ENTRIES], pins[layout.MASKS]
         self._edition = pins[layout.EDITION]
         self._replies = _ReplyEntries(pins)
-        self._tables: defaultdict[int, dict[int, _MaskTable]] = defaultdict(dict)
+        self._overlaps = Overlaps()
         self._masks: dict[int, _MaskList] = {}
         self._open: dict[bytes, dict[Entry, None]] = {}
         self._reserved_keys = 0
@@ -189,7 +236,7 @@ class Classifier:
         self._learning: set[Entry] = set()
         self._learnt_at = 0.0
 
-    def check(self, entry: Entry) -> None:
+    def check(self, entry: Entry, without: Container[ServiceKey] = ()) -> None:
         """Refuses an entry that does not fit, or that would take another service's traffic."""
         if self._reserved_keys + len(entry.match.keys) > layout.ENTRIES.capacity:
             raise Refusal(
@@ -203,24 +250,14 @@ class Classifier:
                     f"the filters on this NIC would combine more than {layout.MAX_MASKS} "
                     "prefix lengths and sizes of port range"
                 )
-        nested: set[Entry] = set()
-        for other, has_same_mask in self._rivals(entry):
-            if other not in nested:
-                _check_nested(entry, other)
-                nested.add(other)
-            if not has_same_mask and entry.match.rank == other.match.rank:
-                raise Refusal(f"{_overlap(entry, other)}, and is too near to it in size to rank")
+        self._overlaps.check(entry, without)
 
     def reserve(self, entry: Entry) -> None:
-        for other, _ in self._rivals(entry):
+        for other, _ in self._overlaps.rivals(entry):
             for inner, outer in ((entry, other), (other, entry)):
                 if inner.yields_to(outer):
                     inner.outers[outer] = outer.inners[inner] = None
-        tables = self._tables[entry.nic]
-        for bitmask, value in entry.match.bits:
-            if bitmask not in tables:
-                tables[bitmask] = _MaskTable()
-            tables[bitmask].add(value, entry)
+        self._overlaps.add(entry)
         self._count(entry, 1)
 
     def release(self, entry: Entry) -> None:
@@ -229,11 +266,7 @@ class Classifier:
             del outer.inners[entry]
         for inner in entry.inners:
             del inner.outers[entry]
-        tables = self._tables[entry.nic]
-        for bitmask, value in entry.match.bits:
-            tables[bitmask].remove(value, entry)
-            if not tables[bitmask].owners:
-                del tables[bitmask]
+        self._overlaps.remove(entry)
         self._count(entry, -1)
 
     def open(self, entry: Entry) -> None:
@@ -322,19 +355,6 @@ class Classifier:
                 del masks.users[mask]
             if masks.users[mask] == (step > 0):
                 self._changed_masks.add(masks)
-
-    def _rivals(self, entry: Entry) -> Iterator[tuple[Entry, bool]]:
-        for other_bitmask, table in self._tables[entry.nic].items():
-            for bitmask, value in entry.match.bits:
-                common = bitmask & other_bitmask
-                if common == other_bitmask:
-                    found = {value & common} & table.owners.keys()
-                else:
-                    found = table.agreeing(common, value)
-                for each in found:
-                    for other in table.owners[each]:
-                        if other.service != entry.service:
-                            yield other, bitmask == other_bitmask
 
 
 def _digest(name: str | bytes) -> bytes:

@@ -114,8 +114,8 @@ class Nics:
             if free is None:
                 raise Refusal(f"the platform is full: it uses {layout.MAX_NICS - 1} NICs")
             nic = self.by_name[name] = Nic(name, free)
-        if nic.users and nic.listening != listening:
-            raise Refusal(f"{name} {_USES[nic.listening]} already, and a NIC cannot do both")
+        if nic.users:
+            check_use(name, nic.listening, listening)
         nic.listening = listening
         nic.users.add(user)
         if listens:
@@ -454,3 +454,9 @@ def _local(address: IpAddress, length: int) -> bytes:
     """Makes a key of LOCALS. The family is the prefix's first 32 bits, and IPv4 stands last."""
     bits = 32 + 128 - address.max_prefixlen + length
     return struct.pack("II", bits, address.version) + int(address).to_bytes(16)
+
+
+def check_use(nic: str, present: Listening, wanted: Listening) -> None:
+    """Raises Refusal if a NIC that is in use is wanted in another way."""
+    if present != wanted:
+        raise Refusal(f"{nic} {_USES[present]} already, and a NIC cannot do both")

@@ -8,11 +8,12 @@ import logging
 import socket
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 from flowsig.checksum import checksum
 from flowsig.middleboxes.external import External, Pair
+from flowsig.nslp.model import ServiceKey
 from flowsig.pipeline.errors import Refusal
 from flowsig.text import quoted
 from flowstream.host.netlink import number, u32
@@ -73,6 +74,14 @@ class Appliances:
                 if common := set(other.nics) & set(pair):
                     _check_shared(other, share, pair, min(common))
             self._by_nics.setdefault(pair, _Appliance(pair)).users[share] = position
+
+    def check(self, share: InstalledShare, without: Container[ServiceKey]) -> None:
+        """Refuses as `reserve` would, if the services in `without` were gone."""
+        for _, pair in _pairs(share):
+            for other in self._by_nics.values():
+                common = set(other.nics) & set(pair)
+                if common and next(iter(other.users)).key not in without:
+                    _check_shared(other, share, pair, min(common))
 
     def write(self, share: InstalledShare) -> None:
         """Sends what comes out of the share's appliances into the service's active generation."""

@@ -3,7 +3,7 @@
 A claim does not say whether an action or a PM made it, so both are treated alike.
 """
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Container, Hashable
 from ipaddress import ip_network
 
 from flowsig.nslp.model import ServiceKey
@@ -52,9 +52,9 @@ class Claims:
     def __init__(self) -> None:
         self._held: dict[IpAddress, dict[tuple[Hashable, Claim], ServiceKey]] = {}
 
-    def check(self, claim: Claim, service: ServiceKey) -> None:
+    def check(self, claim: Claim, service: ServiceKey, without: Container[ServiceKey] = ()) -> None:
         for (_, other), owner in self._held.get(claim.address, {}).items():
-            if owner != service and (what := _contested(claim, other)):
+            if owner != service and owner not in without and (what := _contested(claim, other)):
                 who = owner if owner.tenant == service.tenant else "another tenant's service"
                 raise Refusal(f"{what} is claimed by {who}")
 

@@ -33,11 +33,11 @@ def with_shared_egresses(plan: Plan, claims: Iterable[Claim]) -> Plan:
     return replace(plan, chain=plan.chain._replace(shared_egresses=shared))
 
 
-def reserve(claims: Iterable[Claim]) -> None:
+def reserve(claims: Iterable[Claim], *, is_dry_run: bool = False) -> None:
     """Keeps the host from drawing the ports that an administrator's NAT has of its address."""
     claimed = (each for claim in claims if claim.is_implied for each in claim.ports or ())
     if spans := [span for protocol, span in claimed if protocol in (TCP, UDP)]:
-        ports.reserve(spans)
+        ports.reserve(spans, is_dry_run=is_dry_run)
 
 
 class HostPorts:

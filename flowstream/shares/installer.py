@@ -6,40 +6,39 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
+from flowsig.bpf.programs import Hook
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.platform_api import Share
-from flowsig.pipeline.errors import Refusal
 from flowstream.ends.roles import Ends
 from flowstream.host.netlink import u32
 from flowstream.host.network import Endpoint, Network
 from flowstream.maps import counters, interfaces
 from flowstream.maps.antispoof import AntispoofSets
 from flowstream.maps.array_cache import CachedMap
-from flowstream.maps.classifier import Classifier, Entry
-from flowstream.maps.nics import Nics
+from flowstream.maps.classifier import Classifier
+from flowstream.maps.nics import Nics, check_use
 from flowstream.maps.pins import Pins
 from flowstream.maps.sweeping import Sweeper
 from flowstream.programs import layout
-from flowstream.programs.enums import Exit, Listening, Stage
+from flowstream.programs.enums import Exit, Stage
 from flowstream.refcount import RefCounter
 from flowstream.replicas.draining import Draining
 from flowstream.replicas.links import Links
 from flowstream.replication.replicator import Replicator
-from flowstream.shares import flow_state, host_ports, transfers
+from flowstream.shares import flow_state, host_ports, sets, transfers
 from flowstream.shares.appliances import Appliances
 from flowstream.shares.claims import Claims
 from flowstream.shares.health.monitor import Monitor
 from flowstream.shares.id_pool import IdPool
-from flowstream.shares.loader import ChainLoader
+from flowstream.shares.loader import ChainLoader, compiled
 from flowstream.shares.recording.observers import Observers
 from flowstream.shares.recording.packet_log import PacketLog
 from flowstream.shares.saved import Document, Documents
-from flowstream.shares.share import InstalledShare, draft_of
+from flowstream.shares.share import InstalledShare, blaming, check_tunnel_ids, draft_of
 from flowstream.shares.slow_path import SlowPath
 from flowstream.shares.zones import Zones
 from flowstream.wireguard.carriers import Carriers
 
-_TUNNEL_IDS = range(1 << 24)
 _Outer = TypeVar("_Outer")
 _Inner = TypeVar("_Inner")
 
@@ -114,19 +113,7 @@ class Shares:
 
     def install(self, draft: InstalledShare, share: Share, activate: bool) -> None:
         """Reserves, saves and writes the share. If any step fails, all of it is undone."""
-        ids = [each for each in draft.tunnel_ids if each is not None]
-        for number in ids:
-            if number not in _TUNNEL_IDS:
-                raise Refusal(f"{number} is not a tunnel id")
-            is_border = number in draft.borders
-            rivals = (
-                not (is_border and other.key == draft.key and number in other.borders)
-                for other in self._by_tunnel.get(number, ())
-            )
-            if any(rivals) or ids.count(number) > 1:
-                # The head can draw another id for a tunnel of its own.
-                cause = f"the tunnel id {number} is in use"
-                raise Refusal(cause, "border-id-taken" if is_border else "tunnel-id-taken")
+        check_tunnel_ids(draft, lambda number: self._by_tunnel.get(number, ()))
         try:
             earlier = max(self.by_key.get(draft.key, {}).values(), key=_precedence, default=None)
             self.zones.inherit(draft, earlier)
@@ -148,6 +135,33 @@ class Shares:
         except BaseException:
             self.remove(draft)
             raise
+
+    def check(self, draft: InstalledShare, without: Collection[ServiceKey]) -> None:
+        """Refuses what `install` would, if the services in `without` were gone. It takes nothing.
+
+        Only the kernel itself is not asked, so this cannot tell that it is out of memory.
+        """
+
+        def users(number: int) -> list[InstalledShare]:
+            found = self._by_tunnel.get(number, ()) if number in draft.borders else ()
+            return [each for each in found if each.key not in without]
+
+        check_tunnel_ids(draft, users)
+        sets.choose(draft, compiled(draft.plan.chain, Hook.TC).sets)
+        for tunnel in (each for each in draft.encrypted if each.is_border):
+            self.carriers.check(draft.key, tunnel)
+        for claim in draft.claims:
+            self._claims.check(claim, draft.key, without)
+        gone = {e.number for key in without for e in self.by_key.get(key, {}).values()}
+        for position, interface in enumerate(draft.plan.interfaces):
+            nic = self._nics.by_name.get(interface.nic)
+            with blaming(interface):
+                if nic and not nic.users <= gone:
+                    check_use(nic.name, nic.listening, draft.listening(position)[1])
+                # No NIC has the number 0, so there only the limits count.
+                for entry in draft.entries_at(position, nic.number if nic else 0):
+                    self._classifier.check(entry, without)
+        self.appliances.check(draft, without)
 
     def activate(self, share: InstalledShare) -> None:
         """Switches the service's traffic to this generation, with no gap."""
@@ -292,23 +306,16 @@ class Shares:
             self.by_endpoint.setdefault(share.endpoints[position], {})[share] = None
             if (number := share.tunnel_ids[position]) is not None:
                 self._by_tunnel.setdefault(number, {})[share] = None
-            try:
-                listens = interface.match is not None or interface.comeback is not None
-                listening = Listening.WIRE if listens and share.is_wire else Listening.ROUTED
-                listening = Listening.APPLIANCE if interface.comeback else listening
-                nic = self._nics.take(interface.nic, holder, listens, listening)
+            with blaming(interface):
+                nic = self._nics.take(interface.nic, holder, *share.listening(position))
                 if number is not None:
                     self._nics.take_for_tunnel(share.endpoints[position], holder)
-                for is_claimed, match in share.matches[position].items():
-                    place = nic.number + layout.CLAIMED * is_claimed
-                    dispatch, is_return = share.dispatch(position), interface.is_egress
-                    entry = Entry(share.key, place, match, is_return, dispatch, share.origin)
+                dispatch = share.dispatch(position) if share.matches[position] else b""
+                for entry in share.entries_at(position, nic.number, dispatch):
                     if not adopted:
                         self._classifier.check(entry)
                     self._classifier.reserve(entry)
                     share.entries.append(entry)
-            except Refusal as error:
-                raise Refusal(f"{interface.title} ({interface.nic}): {error}") from None
         for endpoint in (
             each.row.endpoint for each in share.links if each.row.rank or not each.step
         ):

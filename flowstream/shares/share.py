@@ -1,7 +1,8 @@
 """A share as this platform holds it, and `draft_of`, which works out what it needs."""
 
 import struct
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from ipaddress import ip_address
@@ -15,20 +16,22 @@ from flowsig.pipeline import redirect, replies
 from flowsig.pipeline.antispoof import AntispoofSet, antispoof_set_at
 from flowsig.pipeline.errors import Refusal
 from flowsig.pipeline.ingress import Claim, IngressMatches, IsWhole
-from flowsig.pipeline.plan import Plan, plan_of
+from flowsig.pipeline.plan import Plan, ShareInterface, plan_of
 from flowstream.ends.roles import EndShare
 from flowstream.host.network import Carrier, Endpoint, IpAddress
 from flowstream.maps import interfaces
 from flowstream.maps.classifier import Entry
 from flowstream.maps.tuples import Match, match_of
 from flowstream.programs import layout
-from flowstream.programs.enums import DispatchFlag, Spreading
+from flowstream.programs.enums import DispatchFlag, Listening, Spreading
 from flowstream.replicas.links import choice_of
 from flowstream.replicas.paths import MAX_MEMBERS, member_of, spreading_over
 from flowstream.replicas.sessions import Link
 from flowstream.shares.end import end_of, floating_addresses, sibling_links, with_siblings
 from flowstream.shares.host_ports import with_shared_egresses
 from flowstream.wireguard.carriers import EncryptedTunnel, encrypted
+
+_TUNNEL_IDS = range(1 << 24)
 
 
 @dataclass(slots=True, eq=False)
@@ -130,6 +133,21 @@ class InstalledShare:
             tenant=self.tenant_number,
             secret=self.secrets[out],
         )
+
+    def listening(self, position: int) -> tuple[bool, Listening]:
+        """Returns whether an interface takes traffic from its NIC, and what it makes of the NIC."""
+        interface = self.plan.interfaces[position]
+        if interface.comeback is not None:
+            return True, Listening.APPLIANCE
+        listens = interface.match is not None
+        return listens, Listening.WIRE if listens and self.is_wire else Listening.ROUTED
+
+    def entries_at(self, position: int, nic: int, dispatch: bytes = b"") -> Iterator[Entry]:
+        """Yields what an interface takes from the NIC with this number."""
+        is_return = self.plan.interfaces[position].is_egress
+        for is_claimed, match in self.matches[position].items():
+            place = nic + layout.CLAIMED * is_claimed
+            yield Entry(self.key, place, match, is_return, dispatch, self.origin)
 
     def redirect_rows(self) -> Iterator[tuple[bytes, bytes]]:
         for position in self.plan.chain.redirecting:
@@ -281,3 +299,31 @@ def _endpoint(nic: str, address: IpAddress, peer: str | None, carrier: Carrier |
     if far_end is not None and far_end.version != address.version:
         raise Refusal(f"a tunnel cannot lead from {address} to {peer}")
     return Endpoint(nic, address, far_end, carrier)
+
+
+@contextmanager
+def blaming(interface: ShareInterface) -> Iterator[None]:
+    """Names the interface in a refusal."""
+    try:
+        yield
+    except Refusal as error:
+        raise Refusal(f"{interface.title} ({interface.nic}): {error}") from None
+
+
+def check_tunnel_ids(
+    share: InstalledShare, users: Callable[[int], Iterable[InstalledShare]]
+) -> None:
+    """Refuses an id that is in use. Only the generations of one border may share theirs."""
+    ids = [each for each in share.tunnel_ids if each is not None]
+    for number in ids:
+        if number not in _TUNNEL_IDS:
+            raise Refusal(f"{number} is not a tunnel id")
+        is_border = number in share.borders
+        rivals = (
+            not (is_border and other.key == share.key and number in other.borders)
+            for other in users(number)
+        )
+        if any(rivals) or ids.count(number) > 1:
+            # The head can draw another id for a tunnel of its own.
+            cause = f"the tunnel id {number} is in use"
+            raise Refusal(cause, "border-id-taken" if is_border else "tunnel-id-taken")

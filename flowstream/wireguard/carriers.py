@@ -117,7 +117,7 @@ class Carriers:
         self._tunnels[holder] = tunnels
         for tunnel in tunnels:
             if is_new:
-                self._check(service, tunnel)
+                self.check(service, tunnel)
             own = self._devices.setdefault(
                 tunnel.own_key, _Device(tunnel.own_key, tunnel.is_border)
             )
@@ -215,7 +215,8 @@ class Carriers:
             is_retired = self._keyring.is_retired(key)
             yield KeyInfo(key.address, key.public, key.port, key.is_for_borders, is_retired, count)
 
-    def _check(self, service: ServiceKey, tunnel: EncryptedTunnel) -> None:
+    def check(self, service: ServiceKey, tunnel: EncryptedTunnel) -> None:
+        """Raises Refusal if a new tunnel's keys do not fit those that are here."""
         key, own = self._keyring.get(tunnel.own_key), self._devices.get(tunnel.own_key)
         if key is None and own is None:
             raise Refusal(_unknown(tunnel.own_key, tunnel.is_border))

@@ -50,6 +50,7 @@ class DaemonEnvironment:
         self.send = self.link.send
         self.write, self.remember, self.erase = writer.write, writer.remember, writer.erase
         self.write_set = writer.write_set
+        self.archive, self.read_history = writer.archive, writer.read_history
         self.run_notify_plugin = self._plugins.notify
         self.complete_route = self._plugins.complete_route
 

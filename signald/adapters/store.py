@@ -7,7 +7,7 @@ import shutil
 import sqlite3
 import tempfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,9 +17,11 @@ from flowsig.fpr.sets import digest_of
 from flowsig.nslp import codec
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.nni import Record
-from flowsig.nslp.uni import Reply
+from flowsig.nslp.uni import Reply, Revision
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.sqlite_files import keep_private, put_aside
+from signald.adapters import store_logs
+from signald.uni.event_log import Kept
 
 FORMAT = 2
 APPLICATION_ID = 0x466C5367
@@ -70,6 +72,7 @@ class Contents(NamedTuple):
     """What can still be read of the damaged records. It serves only to block their traffic."""
     sets: Mapping[str, bytes] = {}
     """The large parts of sets, by digest."""
+    events: Sequence[Kept] = ()
 
 
 class Store:
@@ -82,6 +85,7 @@ class Store:
         self.path = folder / FILE_NAME
         self._platform = platform
         self._db: sqlite3.Connection | None = None
+        self._logs = store_logs.Logs()
         self.error = ""
         """Why the store could be opened only for reading, or ""."""
 
@@ -141,6 +145,8 @@ class Store:
                 db.execute(statement)
             db.create_function("crc32", 1, zlib.crc32)
             db.execute("UPDATE outcomes SET checksum = crc32(reply)")
+        for statement in store_logs.SCHEMA:
+            db.execute(statement)
         changed = (e for e in contents.records if is_old or e.unverified or e in contents.mended)
         self._put(db, {codec.encode(each.key): row_of(each) for each in changed})
         db.execute("COMMIT")
@@ -183,12 +189,16 @@ class Store:
         outcomes: list[tuple[str, bytes]],
         keep: int,
         sets: Mapping[str, bytes | None] = {},
+        revisions: Sequence[tuple[ServiceKey, Revision]] = (),
+        events: Mapping[int, Kept | None] = {},
     ) -> str:
         """Writes one transaction through to the disk, and returns the cause if that fails."""
         if (db := self._db) is None:
             return self.error
         try:
             db.execute("BEGIN IMMEDIATE")
+            self._logs.archive(db, revisions)
+            store_logs.write_events(db, events)
             self._put(db, records)
             for digest, content in sets.items():
                 db.execute(_SETS)
@@ -206,10 +216,18 @@ class Store:
             return f"cannot write the store {self.path}: {error}"
         return ""
 
+    def history(self, key: ServiceKey) -> list[Revision] | str:
+        """Returns a service's archived revisions, oldest first, or the cause of a failure."""
+        try:
+            return store_logs.read_history(self._db, key) if self._db else self.error
+        except sqlite3.Error as error:
+            return f"cannot read the store {self.path}: {error}"
+
     def _put(self, db: sqlite3.Connection, records: dict[bytes, Row | None]) -> None:
         for key, row in records.items():
             if row is None:
                 db.execute("DELETE FROM services WHERE key = ?", (key,))
+                store_logs.erase_history(db, key)
             else:
                 second_copy = zlib.compress(row.record, 1) if row.is_only_copy else None
                 db.execute(
@@ -293,7 +311,7 @@ def _read_rows(db: sqlite3.Connection, path: Path, epoch: int) -> Contents:
     query = f"SELECT tenant, reply FROM outcomes WHERE {is_sound.format('reply')} ORDER BY serial"
     outcomes = [(tenant, codec.decode(Reply, reply)) for tenant, reply in db.execute(query)]
     faulty = tuple(damaged), tuple(mended), tuple(doubtful)
-    return Contents(epoch, records, outcomes, *faulty, _read_sets(db))
+    return Contents(epoch, records, outcomes, *faulty, _read_sets(db), store_logs.read_events(db))
 
 
 def _read_sets(db: sqlite3.Connection) -> dict[str, bytes]:

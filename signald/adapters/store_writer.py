@@ -11,9 +11,10 @@ from msgspec import Struct, field
 from flowsig.nslp import codec
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.nni import Record
-from flowsig.nslp.uni import Reply
+from flowsig.nslp.uni import Reply, Revision
 from signald.adapters.store import Store, row_of
 from signald.protocol.core.bounded import MAX_KEPT
+from signald.uni.event_log import Kept
 
 # A write that is not urgent waits this long, so that a Prepare and its Decision become one write.
 BATCH_SECONDS = 0.05
@@ -25,6 +26,8 @@ class _Batch(Struct):
     records: dict[ServiceKey, Record | None] = field(default_factory=dict)
     outcomes: list[tuple[str, Reply]] = field(default_factory=list)
     sets: dict[str, bytes | None] = field(default_factory=dict)
+    revisions: list[tuple[ServiceKey, Revision]] = field(default_factory=list)
+    events: dict[int, Kept | None] = field(default_factory=dict)
     callbacks: list[Callable[[str], None]] = field(default_factory=list)
     urgent: bool = False
 
@@ -58,6 +61,21 @@ class StoreWriter:
 
     def erase(self, key: ServiceKey) -> None:
         self._open_batch(urgent=False).records[key] = None
+
+    def archive(self, key: ServiceKey, revision: Revision) -> None:
+        self._open_batch(urgent=False).revisions.append((key, revision))
+
+    def write_event(self, time: int, kept: Kept | None) -> None:
+        self._open_batch(urgent=False).events[time] = kept
+
+    def read_history(self, key: ServiceKey, done: Callable[[list[Revision] | str], None]) -> None:
+        def read() -> None:
+            self._loop.call_soon_threadsafe(done, self._store.history(key))
+
+        if self._batch and any(each == key for each, _ in self._batch.revisions):
+            self._open_batch(urgent=True).callbacks.append(lambda _: self._queue.put(read))
+        else:
+            self._queue.put(read)
 
     def close(self) -> None:
         """Writes what is left, and waits until it is on disk."""
@@ -96,7 +114,9 @@ class StoreWriter:
         outcomes = [(tenant, codec.encode(reply)) for tenant, reply in batch.outcomes]
 
         def commit() -> None:
-            cause = self._store.commit(records, outcomes, MAX_KEPT, batch.sets)
+            cause = self._store.commit(
+                records, outcomes, MAX_KEPT, batch.sets, batch.revisions, batch.events
+            )
             self._loop.call_soon_threadsafe(self._written, batch, cause)
 
         self._queue.put(commit)

@@ -10,6 +10,8 @@ Read the theory of operation in `signald.service` first, and then `node.py`, whi
 - `head/` is the coordinator's side, `participant.py` the side of every other platform, and
   `prepare.py` the first phase, which both have in common.
 - `terms.py` changes a platform's role when a replica of the head is promoted.
+- `dry_run.py` asks the platforms whether they would take a generation, and changes nothing.
+- `history.py` keeps earlier generations, and `rollback.py` goes back to one.
 - `shares/` makes the platform and DNS match the records.
 - `peers.py` and `digests.py` find the platforms that are down or that disagree.
 """

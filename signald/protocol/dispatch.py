@@ -1,6 +1,7 @@
 """Checks each message from another platform, and hands it to the part that deals with it."""
 
 import logging
+from functools import partial
 
 from msgspec import Struct
 
@@ -13,7 +14,9 @@ from signald.protocol.core.events import Heard, TermHeard
 from signald.protocol.core.local import MAX_STAMP
 from signald.protocol.core.table import ServiceTable
 from signald.protocol.digests import Digests
+from signald.protocol.dry_run import DryRuns
 from signald.protocol.head.recovery import Recovery
+from signald.protocol.history import History
 from signald.protocol.notify import Notifier
 from signald.protocol.peers import Peers
 from signald.protocol.policy import misnamed, validation_error
@@ -37,6 +40,8 @@ class Dispatcher(Struct):
     status: Status
     recovery: Recovery
     sets: SetContents
+    dry_runs: DryRuns
+    history: History
 
     def receive(self, sender: Platform, message: Object) -> None:
         """Takes a message from a platform whose name has been authenticated."""
@@ -61,6 +66,8 @@ class Dispatcher(Struct):
                     self.recovery.note_alive(sender)
             case nni.Notify():
                 self.notifier.receive(sender, message)
+            case nni.Inspect() if message.dry_run:
+                self.dry_runs.answer(sender, message, partial(self.env.send, sender))
             # The stamp 0 asks about the platform, which may not have heard of the service yet.
             case nni.Inspect() if not message.stamp or self._leads(sender, message.key):
                 self.status.answer(message, lambda found: self.env.send(sender, found))
@@ -68,7 +75,15 @@ class Dispatcher(Struct):
                 self.recovery.answer(sender, message)
             case nni.SetFetch():
                 self.sets.answer(sender, message)
-            case nni.Notified() | nni.Inspection() | nni.Recollection() | nni.SetPiece():
+            case nni.HistoryFetch():
+                self.history.answer(sender, message)
+            case (
+                nni.Notified()
+                | nni.Inspection()
+                | nni.Recollection()
+                | nni.SetPiece()
+                | nni.HistoryPage()
+            ):
                 self.rpc.take(sender, message)
             case _:
                 log.debug("%s may not send this %s", sender.name, type(message).__name__)

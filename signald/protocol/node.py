@@ -10,6 +10,7 @@ from flowsig.nslp.model import Platform
 from flowsig.nslp.nni import Record
 from flowsig.nslp.uni import Reply
 from signald.protocol import participant
+from signald.protocol.context import Context
 from signald.protocol.core.environment import Environment
 from signald.protocol.core.events import Event
 from signald.protocol.core.local import LocalPlatform
@@ -19,14 +20,17 @@ from signald.protocol.core.table import ServiceTable
 from signald.protocol.core.timers import Timers
 from signald.protocol.digests import Digests
 from signald.protocol.dispatch import Dispatcher
+from signald.protocol.dry_run import DryRuns
 from signald.protocol.head import failover
 from signald.protocol.head.context import HeadContext
 from signald.protocol.head.jobs import Jobs
 from signald.protocol.head.recovery import Recovery
 from signald.protocol.head.refresh import Refresher
+from signald.protocol.history import History
 from signald.protocol.notify import Notifier
 from signald.protocol.peers import Peers
 from signald.protocol.policy import Policy
+from signald.protocol.rollback import Deadlines
 from signald.protocol.rpc import RpcClient
 from signald.protocol.shares.reconciler import Reconciler
 from signald.protocol.shares.sets import SetContents
@@ -71,10 +75,24 @@ class SignallingNode:
         self.on_event: Callable[..., None] = lambda *_: None
         """Is told of promotions and of what they discard."""
         common = env, me, policy, peers, self.reconciler, local, lambda *e: self.on_event(*e)
-        self._context = HeadContext(*common, table, self.persistence, jobs, status)
+        dry_runs = DryRuns(Context(*common), rpc)
+        self._context = HeadContext(*common, table, self.persistence, jobs, status, dry_runs)
+        self.history = History(env, me.name, table, rpc)
+        self._deadlines = Deadlines(self._context, self.history)
         self.recovery = Recovery(self._context, rpc)
         self.dispatcher = Dispatcher(
-            env, me, table, peers, rpc, self._digests, self.notifier, status, self.recovery, sets
+            env,
+            me,
+            table,
+            peers,
+            rpc,
+            self._digests,
+            self.notifier,
+            status,
+            self.recovery,
+            sets,
+            dry_runs,
+            self.history,
         )
         peers.on_down = partial(failover.watch, self._context)
 
@@ -112,6 +130,8 @@ class SignallingNode:
         if service.participant.owes_report and not service.share.asking:
             participant.send_report(self._context, service)
         self._digests.update(service)
+        self.history.follow(service)
+        self._deadlines.follow(service)
         self._count(service)
         is_unsettled = service.is_unsettled
         self._timers.schedule(service, is_unsettled)

@@ -4,7 +4,7 @@ from flowsig.fpr.standby import seen_by
 from flowsig.nslp import codec
 from flowsig.nslp.model import Generation, rank
 from flowsig.nslp.nni import MAX_HEIRS, Decision, Holding, Objection, Prepare, Report, Vote
-from signald.protocol import prepare, terms
+from signald.protocol import history, prepare, terms
 from signald.protocol.context import Context
 from signald.protocol.core.events import Event, Heard
 from signald.protocol.core.state import Phase, Service
@@ -73,6 +73,7 @@ def follow_decision(ctx: Context, service: Service, event: Heard) -> Phase | Non
             terms.name_discards(ctx, service, service.participant.discards)
         if decision.live != record.live:
             service.share.health_error = ""
+            _archive(ctx, service, decision)
         service.change(
             generations=service.kept(keep_from, decision.live),
             decided=decision.decided,
@@ -91,6 +92,16 @@ def follow_decision(ctx: Context, service: Service, event: Heard) -> Phase | Non
     is_head = current is not None and current.position(ctx.me.name) == 0
     service.disk.urgent = decision.awaited and (is_head or not decision.live)
     return _raise_floor(service, decision.decided)
+
+
+def _archive(ctx: Context, service: Service, decision: Decision) -> None:
+    """Has a replica of the head keep the generation that the decision replaces."""
+    record = service.record
+    is_discarded = decision.term != record.decided_term and service.participant.discards
+    new = record.generation(decision.live)
+    # Without the new generation there is no telling, and the others' histories will fill the gap.
+    if not is_discarded and (new or not decision.live):
+        service.change(earlier_sets=history.archive(ctx.env, ctx.me.name, record, new, None))
 
 
 def abort(ctx: Context, service: Service, event: Heard) -> Phase | None:

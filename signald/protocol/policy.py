@@ -124,6 +124,14 @@ class Policy:
         if services:
             self._pms[key.tenant], self._pm_totals[key.tenant] = services, total
 
+    def copy(self) -> "Policy":
+        """Returns one that can go on counting apart from this one."""
+        other = Policy(self.settings)
+        other._pms = {tenant: dict(services) for tenant, services in self._pms.items()}
+        other._pm_totals, other._set_entries = dict(self._pm_totals), dict(self._set_entries)
+        other._total = self._total
+        return other
+
     def objection(self, generation: Generation, position: int) -> str:
         """Returns why a new, valid generation may not be prepared here, or ""."""
         key, fpro = generation.key, generation.fpr.fpros[position]

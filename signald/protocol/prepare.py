@@ -152,8 +152,7 @@ def _consent(ctx: Context, service: Service, attempt: Attempt) -> Vote:
         remarks += vote.remarks
         outdated = outdated or (vote.outdated if vote.is_current else name)
         cannot_seal = cannot_seal or (vote.cannot_seal if vote.is_current else name)
-    if outdated and (untested := _untested(attempt, outdated)):
-        cause = f"upgrade it first: its release cannot do or test this ({untested.matter})"
+    if outdated and (cause := untested(generation, attempt.premises, outdated)):
         return against(generation, outdated, cause)
     # A platform that was asked both directly and by the one before it has spoken twice.
     unique = tuple(dict.fromkeys(remarks))
@@ -167,8 +166,9 @@ def _consent(ctx: Context, service: Service, attempt: Attempt) -> Vote:
     )
 
 
-def _untested(attempt: Attempt, outdated: str) -> Premise | None:
-    """Returns a premise that an outdated platform has ignored, or has failed to pass on."""
-    fpr = attempt.generation.fpr
+def untested(generation: Generation, premises: Iterable[Premise], outdated: str) -> str:
+    """Names a premise that an outdated platform ignores, or fails to pass on, or returns ""."""
+    fpr = generation.fpr
     affected = {each.name for each in fpr.platforms[fpr.position(outdated) :]}
-    return next((each for each in attempt.premises if each.platform in affected), None)
+    matter = next((each.matter for each in premises if each.platform in affected), "")
+    return matter and f"upgrade it first: its release cannot do or test this ({matter})"

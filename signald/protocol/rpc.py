@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from flowsig.nslp.model import Platform
 from flowsig.nslp.nni import (
+    HistoryFetch,
+    HistoryPage,
     Inspect,
     Inspection,
     Notified,
@@ -18,7 +20,7 @@ from flowsig.nslp.nni import (
 )
 from signald.protocol.core.environment import Environment, Timer
 
-Answer = TypeVar("Answer", Inspection, Notified, Recollection, SetPiece)
+Answer = TypeVar("Answer", Inspection, Notified, Recollection, SetPiece, HistoryPage)
 
 
 class _Call(NamedTuple):
@@ -38,7 +40,7 @@ class RpcClient:
     def ask(
         self,
         platform: Platform,
-        question: Inspect | Notify | Recall | SetFetch,
+        question: Inspect | Notify | Recall | SetFetch | HistoryFetch,
         kind: type[Answer],
         wait: float,
         done: Callable[[Answer | str], None],
@@ -50,7 +52,9 @@ class RpcClient:
         self._env.send(platform, replace(question, id=number))
 
     def take(
-        self, sender: Platform, answer: Inspection | Notified | Recollection | SetPiece
+        self,
+        sender: Platform,
+        answer: Inspection | Notified | Recollection | SetPiece | HistoryPage,
     ) -> None:
         """Ends a call, if the answer is of the right kind and from the platform that was asked."""
         call = self._open.get(answer.id)

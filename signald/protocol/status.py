@@ -88,6 +88,8 @@ class Status(Struct):
     def _cause_at(self, service: Service, name: str) -> str:
         if name == self._me.name:
             own = service.share.fault or self.platform_error
+            if not own and (error := service.at_head.rollback_error):
+                own = f"its last change was not confirmed, and cannot go back yet: {error}"
             cause = UNVERIFIED if service.record.unverified else own
         elif error := self._peers.error(name):
             return error
@@ -107,7 +109,16 @@ class Status(Struct):
         state = State.DEGRADED if cause else State.ACTIVE if record.current else State.PREPARED
         route, heir = generation.fpr.platforms, record.head if record.term else None
         number = generation.number
-        return ServiceInfo(record.key, state, number, cause, route, pending, coordinator=heir)
+        return ServiceInfo(
+            record.key,
+            state,
+            number,
+            cause,
+            route,
+            pending,
+            coordinator=heir,
+            unconfirmed=generation.unconfirmed,
+        )
 
     def show(
         self, service: Service, info: ServiceInfo, wait: float, done: Callable[[ServiceInfo], None]

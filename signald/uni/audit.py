@@ -16,6 +16,7 @@ from flowsig.runtime.metrics import Durations
 from flowsig.runtime.rate_limit import TokenBucket
 from flowsig.runtime.security.tls import Identity, Role
 from flowsig.runtime.settings import Settings, TenantSection
+from signald.protocol.head.jobs import UNCONFIRMED
 from signald.protocol.node import SignallingNode
 from signald.uni import requests
 from signald.uni.event_log import EventLog
@@ -68,16 +69,16 @@ class Auditor:
         def respond(reply: Reply) -> None:
             send(reply)
             self.answered[type(request), reply.outcome] += 1
-            if reply.outcome is Outcome.DONE and isinstance(request, uni.SetupRequest):
+            if reply.outcome is Outcome.DONE and type(request) is uni.SetupRequest:
                 self.setup_seconds.add(time.monotonic() - started)
 
         def respond_and_record(reply: Reply) -> None:
             respond(reply)
-            self.events.note_request(request, reply, f"{caller.role} {caller.name}", tenant)
+            self.events.note_request(request, reply, by, tenant)
             if not _is_idle_poll(request, reply):
                 self._record(address, _entry(request, caller, reply))
 
-        tenant = caller.tenant
+        tenant, by = caller.tenant, f"{caller.role} {caller.name}"
         rate = self._settings.signald.request_rate
         if tenant is not None:
             rate = self._settings.tenants.get(tenant, TenantSection()).request_rate
@@ -89,17 +90,23 @@ class Auditor:
             respond(self.events.answer(request, tenant))
         else:
             reply_to = respond_and_record if request.is_audited else respond
-            requests.serve(self._node, request, tenant, reply_to)
+            requests.serve(self._node, request, tenant, reply_to, by)
 
     def complain(self, address: str, cause: str) -> None:
         if self._complaints.take(MAX_COMPLAINTS):
             self._record(address, {"outcome": "turned-away", "cause": cause})
 
-    def record_own(self, what: str, request: uni.SetupRequest, reply: Reply) -> None:
+    def record_own(
+        self, what: str, request: uni.SetupRequest | uni.DeleteRequest, reply: Reply
+    ) -> None:
         """Records a set-up that the head has made by itself, such as a failover."""
         self.events.note_own(what, request, reply)
         me = Identity(Role.PLATFORM, self._node.me.name)
-        self._record("", _entry(request, me, reply) | {"request": what})
+        self._record(
+            "",
+            _entry(request, me, reply)
+            | {"request": "rollback" if what.startswith(UNCONFIRMED) else what},
+        )
 
     def _record(self, address: str, entry: dict[str, object]) -> None:
         when = datetime.now(UTC).isoformat(timespec="milliseconds")
@@ -125,7 +132,7 @@ def _is_idle_poll(request: Request, reply: Reply) -> bool:
 
 
 def _entry(request: Request, caller: Identity, reply: Reply) -> dict[str, object]:
-    named = ("tenant", "service", "flow", "pm", "handler", "platform")
+    named = ("tenant", "service", "flow", "pm", "handler", "platform", "folder")
     return {
         "role": caller.role,
         "name": caller.name,

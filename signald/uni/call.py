@@ -23,6 +23,8 @@ class Call:
     tenant: str | None
     """The caller's tenant, or None for an administrator."""
     respond: Callable[[Reply], None]
+    by: str = ""
+    """The caller's role and name."""
 
     @property
     def wait(self) -> float:
@@ -43,9 +45,13 @@ class Call:
         change: uni.SetupRequest | uni.DeleteRequest,
         by_admin: bool,
         respond: Callable[[Reply], None],
-        set_change: uni.SetChangeRequest | None = None,
+        what: str,
+        **more: Any,
     ) -> None:
-        """Queues a set-up or a deletion at this platform, which is the service's head."""
+        """Queues a set-up or a deletion at this platform, which is the service's head.
+
+        `what` says it in the words of the history, and `more` are other fields of the Job.
+        """
         node = self.node
         service = node.table.service(key, node.me)
         if (term := service.term) and term.coordinator.name != node.me.name:
@@ -54,7 +60,8 @@ class Call:
         if len(service.at_head.jobs) >= MAX_QUEUED:
             raise Refusal(f"{MAX_QUEUED} requests for this service are waiting already")
         deadline = node.env.now() + self.wait
-        node.jobs.queue(service, Job(change, by_admin, deadline, respond, set_change=set_change))
+        job = Job(change, by_admin, deadline, respond, by=self.by, what=what, **more)
+        node.jobs.queue(service, job)
 
     def running(self) -> list[Generation]:
         """Returns the generations in force that the request may mean, or raises Refusal."""

@@ -1,7 +1,8 @@
-"""What has happened lately, for `svcmgrd events`. It is kept in memory, and bounded."""
+"""What has happened lately, for `svcmgrd events`. It is bounded, and outlasts a restart."""
 
 import heapq
 from collections import Counter, deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from flowsig.fpr.share import topology_of
 from flowsig.nslp import uni
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.uni import Event, EventKind, Outcome, Reply
-from signald.protocol.head.jobs import REFRESH
+from signald.protocol.head.jobs import REFRESH, UNCONFIRMED
 from signald.protocol.node import SignallingNode
 
 MAX_KEPT = 1000
@@ -32,10 +33,12 @@ class _Down:
     doubted_for: int = 0
 
 
-_Write = uni.WriteRequest | uni.SetChangeRequest
+_Write = uni.WriteRequest | uni.SetChangeRequest | uni.RollbackRequest | uni.ConfirmRequest
 
 
-class _Kept(NamedTuple):
+class Kept(NamedTuple):
+    """An event as it is kept."""
+
     time: int
     tenant: str | None
     """Who may see it, beside administrators."""
@@ -47,10 +50,11 @@ class EventLog:
 
     def __init__(self, node: SignallingNode) -> None:
         self._node = node
-        self._rings = [deque[_Kept]() for _ in range(3)]
+        self._rings = [deque[Kept]() for _ in range(3)]
         self._last = 0
         self._forgotten: dict[str | None, int] = {}
         """The time of each tenant's last dropped event. Under None is that of anybody's."""
+        self._forgotten_before = 0
         self._lost: set[str] = set()
         self._conditions: object = None
         self._paths: dict[int, tuple[str, ...]] = {}
@@ -59,6 +63,17 @@ class EventLog:
         self._down: dict[ServiceKey, _Down] = {}
         self.counts = Counter[EventKind]()
         node.on_event = lambda kind, key, *rest: self._add(kind, key.tenant, key, *rest)
+        self._store: Callable[[int, Kept | None], None] = lambda *_: None
+
+    def resume(self, stored: Iterable[Kept], store: Callable[[int, Kept | None], None]) -> None:
+        """Takes over the stored events. `store` adds one by its time, or with None removes it."""
+        self._store = store
+        for each in stored:
+            self._keep(each)
+        for ring in self._rings:
+            if len(ring) == MAX_KEPT:
+                # Whose events were dropped before the restart is not known.
+                self._forgotten_before = max(self._forgotten_before, ring[0].time - 1)
 
     def note_request(self, request: uni.Request, reply: Reply, by: str, tenant: str | None) -> None:
         """Records how a request ended.
@@ -69,6 +84,7 @@ class EventLog:
             return
         key = ServiceKey(self._node.me.name, request.tenant, request.service, request.flow)
         if reply.outcome is Outcome.REFUSED:
+            key = (isinstance(request, _Write) and self._written(request, tenant)) or key
             self._add(EventKind.REFUSED, tenant, key, reply.cause, reply.platform, by=by)
         elif reply.outcome is not Outcome.DONE:
             return
@@ -77,12 +93,19 @@ class EventLog:
         elif isinstance(request, uni.SetupRequest):
             kind = EventKind.UPDATED if reply.replaced else EventKind.SET_UP
             self._add(kind, key.tenant, key, generation=reply.generation, by=by)
-        elif reply.replaced and (written := self._written(request, tenant)):
-            if isinstance(request, uni.SetChangeRequest):
+        elif isinstance(request, uni.WriteRequest) and not reply.replaced:
+            return
+        elif written := self._written(request, tenant):
+            kind, text = EventKind.UPDATED, reply.text
+            if isinstance(request, uni.RollbackRequest):
+                kind = EventKind.ROLLED_BACK
+            elif isinstance(request, uni.ConfirmRequest):
+                kind = EventKind.CONFIRMED
+            elif isinstance(request, uni.SetChangeRequest):
                 text = f"the set {request.entries.name} was changed"
             else:
                 text = f"{request.handler} of {request.pm} was written"
-            self._add(EventKind.UPDATED, written.tenant, written, text, "", reply.generation, by)
+            self._add(kind, written.tenant, written, text, "", reply.generation, by)
 
     def _written(self, request: _Write, tenant: str | None) -> ServiceKey | None:
         """Finds the service that was written to, since a write may leave tenant and flow out."""
@@ -95,17 +118,22 @@ class EventLog:
             and request.tenant in ("", key.tenant)
             and request.flow in ("", key.flow)
             and (
-                isinstance(request, uni.SetChangeRequest)
+                not isinstance(request, uni.WriteRequest)
                 or any(pm.name == request.pm for fpro in current.fpr.fpros for pm in fpro.pms)
             )
         )
         return next(fitting, None)
 
-    def note_own(self, what: str, request: uni.SetupRequest, reply: Reply) -> None:
+    def note_own(
+        self, what: str, request: uni.SetupRequest | uni.DeleteRequest, reply: Reply
+    ) -> None:
         """Records how a set-up of the head's own, such as a failover, ended."""
         key = ServiceKey(self._node.me.name, request.tenant, request.service, request.flow)
         if not reply.ok:
             self._add(EventKind.REFUSED, None, key, reply.cause, reply.platform, by=what)
+            return
+        if isinstance(request, uni.DeleteRequest) or what.startswith(UNCONFIRMED):
+            self._add(EventKind.ROLLED_BACK, key.tenant, key, what, generation=reply.generation)
             return
         kind = EventKind.FAILOVER if what == "failover" else EventKind.UPDATED
         if what == REFRESH:
@@ -139,12 +167,13 @@ class EventLog:
                 # A failover is in force before it is noted, and the recovery must not come first.
                 self._unhealthy[key] = None
                 continue
-            if is_calm and not (service.share.fault or service.at_head.faults or record.unverified):
+            fault = service.share.fault or service.at_head.rollback_error
+            if is_calm and not (fault or service.at_head.faults or record.unverified):
                 continue
             state = (
                 record.live,
                 record.unverified,
-                service.share.fault,
+                fault,
                 tuple(service.at_head.faults.items()),
             )
             self._unhealthy[key] = state
@@ -220,11 +249,17 @@ class EventLog:
             e[:MAX_TEXT_LENGTH] for e in (*names, platform, text)
         )
         event = Event(self._last, kind, service, whose, flow, generation, platform, text, by)
-        ring = self._rings[_RINGS.get(kind, 0)]
-        ring.append(_Kept(self._last, tenant, event))
         self.counts[kind] += 1
+        self._store(self._last, kept := Kept(self._last, tenant, event))
+        self._keep(kept)
+
+    def _keep(self, kept: Kept) -> None:
+        self._last = max(self._last, kept.time)
+        ring = self._rings[_RINGS.get(kept.event.kind, 0)]
+        ring.append(kept)
         if len(ring) > MAX_KEPT:
             gone = ring.popleft()
+            self._store(gone.time, None)
             if len(self._forgotten) > MAX_KEPT:
                 self._forgotten.clear()
             for reader in (None, gone.tenant):
@@ -240,7 +275,7 @@ class EventLog:
             if tenant is None or tenant == each.tenant
             if each.event.service in (request.service or each.event.service, "")
         ]
-        if 0 < since < self._forgotten.get(tenant, 0):
+        if 0 < since < max(self._forgotten.get(tenant, 0), self._forgotten_before):
             events.append(Event(since, EventKind.MISSED, text="more came than the platform keeps"))
         self._last = max(self._last, self._node.env.microseconds())
         return Reply(request.id, Outcome.DONE, events=tuple(events[::-1]), position=self._last)

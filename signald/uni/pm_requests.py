@@ -242,7 +242,13 @@ def _update(call: Call, found: _Found, edited: Pm) -> None:
         call.respond(replace(reply, remarks=reply.remarks + remarks) if reply.ok else reply)
 
     # An administrator's write lifts none of a tenant's limits, and a tenant's is bound by them.
-    call.queue(key, request, generation.by_admin and call.tenant is None, answered)
+    call.queue(
+        key,
+        request,
+        generation.by_admin and call.tenant is None,
+        answered,
+        f"pm-write {found.pm.name} {call.request.handler}",
+    )
 
 
 def _with_pm(fpr: Fpr, found: _Found, edited: Pm) -> tuple[Fpr, tuple[Remark, ...]]:

@@ -1,5 +1,6 @@
 """The Service-UNI's requests: who may ask what, and where each goes."""
 
+import re
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -9,11 +10,18 @@ from flowsig.nslp import uni
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.nni import Notified
 from flowsig.nslp.uni import Reply, ServiceInfo
-from signald.protocol.core.state import Refusal
+from signald.protocol.core.state import Refusal, Service
 from signald.protocol.node import SignallingNode
 from signald.protocol.policy import misnamed
 from signald.protocol.status import shown_route
-from signald.uni import drain_requests, key_requests, observe_requests, pm_requests, set_requests
+from signald.uni import (
+    drain_requests,
+    history_requests,
+    key_requests,
+    observe_requests,
+    pm_requests,
+    set_requests,
+)
 from signald.uni.call import Call
 
 MAX_NOTIFY_LENGTH = 65_536
@@ -21,10 +29,14 @@ MAX_SHOWN = 100
 
 
 def serve(
-    node: SignallingNode, request: uni.Request, tenant: str | None, respond: Callable[[Reply], None]
+    node: SignallingNode,
+    request: uni.Request,
+    tenant: str | None,
+    respond: Callable[[Reply], None],
+    by: str = "",
 ) -> None:
     """Checks a request and passes it to its handler. `tenant` is None for an administrator."""
-    call = Call(node, request, tenant, respond)
+    call = Call(node, request, tenant, respond, by)
     try:
         if not 0 < len(request.id) <= uni.MAX_ID_LENGTH:
             raise Refusal(f"a request needs an id of 1 to {uni.MAX_ID_LENGTH} characters")
@@ -51,8 +63,9 @@ def _change(call: Call) -> None:
     is_brokers = request.releases if isinstance(request, uni.DeleteRequest) else request.owner
     if is_brokers and call.tenant is not None:
         raise Refusal("only a broker or an administrator may speak as a service's owner")
+    what = "delete" if isinstance(request, uni.DeleteRequest) else _checked_setup(request)
     if inherited := _inherited(call):
-        call.queue(inherited, request, call.tenant is None, call.respond)
+        call.queue(inherited, request, call.tenant is None, call.respond, what)
         return
     if isinstance(request, uni.SetupRequest) and request.fpr.fpros:
         first = request.fpr.fpros[0].platform
@@ -61,7 +74,17 @@ def _change(call: Call) -> None:
     if not node.local.is_own_address(request.head):
         raise Refusal(f"this platform is {own[0]}; send the request to its head, {request.head}")
     key = ServiceKey(node.me.name, request.tenant, request.service, request.flow)
-    call.queue(key, request, call.tenant is None, call.respond)
+    call.queue(key, request, call.tenant is None, call.respond, what)
+
+
+def _checked_setup(request: uni.SetupRequest) -> str:
+    """Returns what the history is to call a set-up, or raises Refusal."""
+    if request.folder and not re.fullmatch(uni.FOLDER_NAME, request.folder):
+        raise Refusal("a folder's name has up to 64 letters, digits, dots, hyphens and underscores")
+    if request.confirm_seconds > uni.MAX_CONFIRM_SECONDS:
+        raise Refusal(f"a change can wait {uni.MAX_CONFIRM_SECONDS} s at most to be confirmed")
+    confirm = f" --confirm {request.confirm_seconds}" * bool(request.confirm_seconds)
+    return f"apply{confirm}" + f" from folder {request.folder}" * bool(request.folder)
 
 
 def _inherited(call: Call) -> ServiceKey | None:
@@ -116,12 +139,26 @@ def _notify(call: Call) -> None:
 
 
 def _list(call: Call) -> None:
-    listed = []
-    for service in call.visible():
-        if info := call.node.status.summary(service):
-            current = service.record.current if call.request.with_routes else None
+    listed, request = [], call.request
+    for service in call.visible(request.service or None):
+        record = service.record
+        if info := _summary(call, service):
+            current = record.current if request.with_routes else None
             listed.append(replace(info, fpr=shown_route(current.fpr)) if current else info)
-    call.done(services=(*listed, *call.node.recovery.missed(call.tenant)))
+        elif request.with_deleted and record.number:
+            heir = record.head if record.term else None
+            listed.append(ServiceInfo(record.key, uni.State.DELETING, coordinator=heir))
+    missed = call.node.recovery.missed(call.tenant)
+    call.done(services=(*listed, *(e for e in missed if request.service in ("", e.key.service))))
+
+
+def _summary(call: Call, service: Service) -> ServiceInfo | None:
+    """Adds the folder, in words that only the caller's own can have."""
+    info, current = call.node.status.summary(service), service.record.current
+    if not (info and current and (folder := current.folder)):
+        return info
+    whose = f" of tenant {folder.tenant}" if folder.tenant else " of the administrators"
+    return replace(info, folder=folder.name + whose * (folder.tenant != (call.tenant or "")))
 
 
 def _show(call: Call) -> None:
@@ -129,7 +166,7 @@ def _show(call: Call) -> None:
     if call.request.owned_flow:
         _show_owned(call)
         return
-    found = [(each, info) for each in call.visible(name) if (info := status.summary(each))]
+    found = [(each, info) for each in call.visible(name) if (info := _summary(call, each))]
     if not found:
         missed = (
             each for each in call.node.recovery.missed(call.tenant) if each.key.service == name
@@ -183,7 +220,11 @@ def _forget(call: Call) -> None:
 
 _HANDLERS: dict[type[uni.Request], Callable[[Call], None]] = {
     uni.SetupRequest: _change,
+    uni.PlanRequest: _change,
     uni.DeleteRequest: _change,
+    uni.HistoryRequest: history_requests.history,
+    uni.RollbackRequest: history_requests.roll_back,
+    uni.ConfirmRequest: history_requests.confirm,
     uni.NotifyRequest: _notify,
     uni.ListRequest: _list,
     uni.ShowRequest: _show,

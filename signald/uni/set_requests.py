@@ -71,9 +71,8 @@ def change(call: Call) -> None:
     )
 
     def queue() -> None:
-        call.queue(
-            key, update, call.tenant is None, call.respond, replace(request, entries=entries)
-        )
+        what, change = f"set-{request.edit} {entries.name}", replace(request, entries=entries)
+        call.queue(key, update, call.tenant is None, call.respond, what, set_change=change)
 
     _with_contents(call, generation, queue)
 

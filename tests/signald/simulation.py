@@ -45,6 +45,8 @@ class Timer:
 class Disk:
     def __init__(self, epoch, records=(), outcomes=()):
         self.epoch, self.records, self.outcomes = epoch, dict(records), list(outcomes)
+        self.history = {}
+        """By key, generation and whether it is a deletion."""
 
     def copy(self):
         return Disk(self.epoch, self.records, self.outcomes)
@@ -266,10 +268,18 @@ class Host:
     def erase(self, key):
         self._open_batch(False).records[key] = None
 
+    def archive(self, key, revision):
+        self._open_batch(False).history[key, revision.generation, revision.is_deletion] = revision
+
+    def read_history(self, key, done):
+        rows = self.disk.history | (self._batch.history if self._batch else {})
+        found = [each for (owner, *_), each in rows.items() if owner == key]
+        self._soon(0.001, done, sorted(found, key=lambda e: (e.generation, e.is_deletion)))
+
     def _open_batch(self, urgent):
         is_new = self._batch is None
         if is_new:
-            self._batch = SimpleNamespace(records={}, outcomes=[], callbacks=[])
+            self._batch = SimpleNamespace(records={}, outcomes=[], history={}, callbacks=[])
         if is_new or urgent:
             self._soon(self.random.uniform(0, 0.003) if urgent else 0.05, self._commit, self._batch)
         return self._batch
@@ -282,6 +292,7 @@ class Host:
             self.disk.records |= batch.records
             self.disk.records = {key: each for key, each in self.disk.records.items() if each}
             self.disk.outcomes += batch.outcomes
+            self.disk.history |= batch.history
             self.domain.written(self, batch.records)
         self._step()
         for done in batch.callbacks:

@@ -10,7 +10,7 @@ from flowsig.check.worker.pool import Case, Ruling
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Fpr, Generation, Platform, ServiceKey
 from flowsig.nslp.nni import DnsName, Notify, Record
-from flowsig.nslp.uni import Reply
+from flowsig.nslp.uni import Reply, Revision
 from flowsig.nslp.wire import Object
 
 T = TypeVar("T")
@@ -54,7 +54,16 @@ class Environment(Protocol):
         """Stores a request's outcome, in one transaction with a write made just before."""
 
     def erase(self, key: ServiceKey) -> None:
-        """Removes a service's record from the store."""
+        """Removes a service's record and its history from the store."""
+
+    def archive(self, key: ServiceKey, revision: Revision) -> None:
+        """Adds to a service's history, in one transaction with a write in the same step.
+
+        It replaces a revision of the same generation and kind, and may drop the oldest.
+        """
+
+    def read_history(self, key: ServiceKey, done: Callable[[list[Revision] | str], None]) -> None:
+        """Gives `done` all that has been archived, oldest first, or the cause of a failure."""
 
     def write_set(self, digest: str, content: bytes | None, done: Callable[[str], None]) -> None:
         """Stores the large part of a set, or with None removes it. It is ordered like `write`."""

@@ -10,6 +10,7 @@ from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Fpr, Platform, PublicKey, Stage, Term
 from flowsig.nslp.nni import DnsName, Record, Vote
 from flowsig.nslp.premise import Premise
+from flowsig.nslp.uni import Remark
 from signald.protocol.core.state import Job
 
 
@@ -70,6 +71,14 @@ class Keyed(Event):
     stages: tuple[Stage, ...] = ()
     without_moves: tuple[str, ...] = ()
     """The platforms that cannot move flows."""
+
+
+class Judged(Event):
+    """The platforms have answered a dry run. If one would refuse, there is its name and a cause."""
+
+    remarks: tuple[Remark, ...]
+    cause: str = ""
+    platform: str = ""
 
 
 class Tallied(Event):

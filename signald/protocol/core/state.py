@@ -8,6 +8,7 @@ from msgspec import Struct, field, structs
 
 from flowsig.fpr.moves import Moved
 from flowsig.nslp.model import (
+    Folder,
     Fpr,
     Generation,
     Move,
@@ -20,7 +21,14 @@ from flowsig.nslp.model import (
 )
 from flowsig.nslp.nni import Discard, DnsName, Record, Report, Vote
 from flowsig.nslp.premise import Premise
-from flowsig.nslp.uni import DeleteRequest, Remark, Reply, SetChangeRequest, SetupRequest
+from flowsig.nslp.uni import (
+    DeleteRequest,
+    PlanRequest,
+    Remark,
+    Reply,
+    SetChangeRequest,
+    SetupRequest,
+)
 from signald.protocol.core.environment import Timer
 
 NEVER = float("inf")
@@ -48,7 +56,7 @@ class Phase(Enum):
     VOTING = auto()
     """A platform after the head waits for its own share, and for any platform that it asked."""
     CHECKING = auto()
-    """The head hashes passwords, reads long rules, checks expectations, or asks for keys."""
+    """The head hashes passwords, reads long rules, checks expectations, or asks other platforms."""
 
     # Each event looks its phase up twice, and Enum's own hash is written in Python.
     __hash__ = object.__hash__
@@ -69,6 +77,15 @@ class Job(Struct):
     """The head itself asks, as in a failover. Such a route was checked when it was first set up."""
     is_refresh: bool = False
     """It is to change only the tunnels' secrets and keys, and which replicas take part."""
+    by: str = ""
+    what: str = "apply"
+    """Who asks, and for what, as the history will have it."""
+    goes_back: bool = False
+    """It is a rollback, which also ends the wait for a confirmation."""
+    confirms: bool = False
+    """It is a refresh that ends that wait."""
+    folder: Folder | None = None
+    """The folder that the service is to have, if the request names none and none is on record."""
     set_change: SetChangeRequest | None = None
     """It is to change only this set, in the route that runs when its turn comes."""
     keys: tuple[PublicKey, ...] | None = None
@@ -103,6 +120,10 @@ class Job(Struct):
     """It has failed because a platform did not answer."""
     earlier_routes: tuple[Sequence[tuple[str, ...]], ...] = ()
     """The stages on which the service may still run with the rules from before this request."""
+
+    @property
+    def is_dry_run(self) -> bool:
+        return isinstance(self.request, PlanRequest)
 
 
 class Attempt(Struct):
@@ -200,6 +221,8 @@ class HeadState(Struct):
     """When the tunnels' secrets and keys may be refreshed again, and why that has failed."""
     shortfall: str = ""
     """Which MTU keeps the running generation's tunnels open."""
+    rollback_error: str = ""
+    """Why a change that was not confirmed in time has yet to go back."""
     discards: set[Discard] = field(default_factory=set)
     """The changes of earlier terms that an event has named."""
 
@@ -229,6 +252,8 @@ class Service(Struct, eq=False):
     attempt: Attempt | None = None
     successor: Term | None = None
     """A term above the record's, which takes effect once the head has answered its requests."""
+    history_at: object = None
+    """The generation and the replicas for which missing revisions were last fetched."""
     timers: TimerState = field(default_factory=TimerState)
     share: ShareState = field(default_factory=ShareState)
     at_head: HeadState = field(default_factory=HeadState)
@@ -264,7 +289,8 @@ class Service(Struct, eq=False):
     @property
     def routes(self) -> list[Fpr]:
         """The route that is in force, and the one that is about to be."""
-        return [each for each in (self.running, *(e.fpr for e in self.at_head.jobs[:2])) if each]
+        coming = (each.fpr for each in self.at_head.jobs[:2] if not each.is_dry_run)
+        return [each for each in (self.running, *coming) if each]
 
     @property
     def is_unsettled(self) -> bool:

@@ -6,6 +6,7 @@ from signald.protocol.context import Context
 from signald.protocol.core.persistence import Persistence
 from signald.protocol.core.state import Service
 from signald.protocol.core.table import ServiceTable
+from signald.protocol.dry_run import DryRuns
 from signald.protocol.head.jobs import Jobs
 from signald.protocol.status import Status
 
@@ -17,6 +18,7 @@ class HeadContext(Context):
     persistence: Persistence
     jobs: Jobs
     status: Status
+    dry_runs: DryRuns
     moving: dict[Service, None] = field(default_factory=dict)
     """The services that have got a generation with moves since the refresher last looked."""
     surveyed: set[str] = field(default_factory=set)

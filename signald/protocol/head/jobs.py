@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from flowsig.nslp.model import Fpr, Owner
-from flowsig.nslp.uni import Outcome, Reply, SetupRequest
+from flowsig.nslp.uni import DeleteRequest, Outcome, Reply, SetupRequest
 from signald.protocol.core.bounded import BoundedMap
 from signald.protocol.core.environment import Environment
 from signald.protocol.core.events import Queued
@@ -14,6 +14,8 @@ from signald.protocol.core.table import ServiceTable
 OWN_TIMEOUT = 5.0
 REFRESH = "rekeying"
 """Why the head sets a service up that needs new secrets or keys, or has a replica back."""
+UNCONFIRMED = "not confirmed"
+"""How the reason begins for which the head takes a change back."""
 
 
 class Jobs:
@@ -21,9 +23,12 @@ class Jobs:
 
     def __init__(self, env: Environment, local: LocalPlatform, table: ServiceTable) -> None:
         self._env, self._local, self._table = env, local, table
+        self.own_name = f"platform {local.me.name}"
         self.outcomes: BoundedMap[tuple[str, str], Reply] = BoundedMap()
         """The replies, by tenant and request id. A request that comes again gets its first one."""
-        self.on_own_request: Callable[[str, SetupRequest, Reply], None] = lambda *_: None
+        self.on_own_request: Callable[[str, SetupRequest | DeleteRequest, Reply], None] = (
+            lambda *_: None
+        )
         """Is told why the head made a request of its own, and how it ended."""
 
     def keep_outcome(self, tenant: str, reply: Reply) -> None:
@@ -67,7 +72,7 @@ class Jobs:
             done(reply)
 
         deadline = self._env.now() + OWN_TIMEOUT
-        job = Job(request, by_admin, deadline, ended, is_own=True)
+        job = Job(request, by_admin, deadline, ended, is_own=True, by=self.own_name, what=why)
         if why == REFRESH:
             job.is_refresh, job.asked = True, record.asked
         self.queue(service, job)

@@ -1,5 +1,6 @@
 """Finds out what a new generation depends on: abilities, keys, MTUs, and which replicas answer."""
 
+import base64
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -101,6 +102,8 @@ class _Survey:
         for platform in self._platforms:
             name, take = platform.name, partial(self._take, platform.name)
             addresses = tuple(each.address for each in self._ends if each.platform == name)
+            # Asking for a key makes one, which a dry run must not.
+            addresses = () if self._service.job.is_dry_run else addresses
             outlets = tuple(each.outlet for each in self._places if each.platform == name)
             if self._fpr.standbys and head.peers.is_down(platform):
                 head.env.call_later(0, partial(take, head.peers.error(name)))
@@ -199,7 +202,10 @@ class _Survey:
             )
             return Keyed(fpr, (), cause, name)
         names = [n for each in stages for n in each.platforms] or [e.name for e in fpr.platforms]
-        keys = tuple(_key(answers[e.platform], e) for e in self._ends if e.platform in names)
+        ends = [each for each in self._ends if each.platform in names]
+        keys = tuple(_key(answers[each.platform], each) for each in ends)
+        if self._service.job.is_dry_run:
+            keys = tuple(_made_up_key(self._head, each) for each in ends)
         mtus: dict[seal_size.Place, int] = {}
         if all((can := answers[name].abilities) and can.seals for name in names):
             for name in names:
@@ -232,3 +238,8 @@ def _key(answer: Inspection, end: protection.End) -> PublicKey:
     """Returns the key of one end. Without one, the platforms refuse the tunnel."""
     found = (each for each in answer.keys if (each.platform, each.address) == end)
     return next(found, PublicKey(*end, "", 0))
+
+
+def _made_up_key(head: HeadContext, end: protection.End) -> PublicKey:
+    key = base64.b64encode(head.env.random_bits(255).to_bytes(32, "little")).decode()
+    return PublicKey(*end, key, 1)

@@ -34,7 +34,7 @@ _HANDSHAKE_FRACTION = 0.7
 log = logging.getLogger(__name__)
 
 
-def _share_of(generation: Generation, me: str) -> api.Share:
+def own_share(generation: Generation, me: str) -> api.Share:
     """Works a share out. The catalogue caches few PMs and no failure, so this has its own cache."""
     record, rewriters = codec.encode(generation), cache(catalogue.rewriter)
     position = generation.position(me)
@@ -42,6 +42,11 @@ def _share_of(generation: Generation, me: str) -> api.Share:
     return share_of(
         seen_by(generation, me), position, record, rewriters, is_plain=catalogue.is_plain
     )
+
+
+def is_quickly_cut(generation: Generation) -> bool:
+    """Whether `own_share` may run in the event loop. It compiles PMs of the whole route."""
+    return cost.is_quick([pm for fpro in generation.fpr.all_fpros for pm in fpro.pms])
 
 
 class Reconciler:
@@ -163,7 +168,7 @@ class Reconciler:
             if attempt and is_first and (generation.keys or share.transfers):
                 seconds = _HANDSHAKE_FRACTION * (attempt.deadline - self._env.now())
                 request = replace(request, handshake_seconds=max(seconds, 0.001))
-            if cause := cause or self._unprotected(share):
+            if cause := cause or self.unprotected(share):
                 refusal = events.ControllerAnswered(request, api.Reply(False, cause=cause))
                 service.share.asking = True
                 self._env.call_later(0, partial(self._table.post, service, refusal))
@@ -171,16 +176,14 @@ class Reconciler:
                 self._ask(service, request)
 
         service.share.loaded[generation.stamp] = False
-        # It compiles the PMs that may rewrite addresses, on all platforms of the route.
-        work = partial(_share_of, generation, self._me)
-        fpros = (*generation.fpr.fpros, *(each.fpro for each in generation.fpr.standbys))
-        if cost.is_quick([pm for fpro in fpros for pm in fpro.pms]):
+        work = partial(own_share, generation, self._me)
+        if is_quickly_cut(generation):
             fetch(work())
         else:
             service.share.asking = True
             self._env.compute(service.key.tenant, work, partial(self._resume, service, fetch))
 
-    def _unprotected(self, share: api.Share) -> str:
+    def unprotected(self, share: api.Share) -> str:
         """Says why a share is withheld from a controller that would ignore its protection."""
         if share.stages and not self.can.replicates:
             return "its platform plugin does not say that it can run replicas"
@@ -240,6 +243,7 @@ class Reconciler:
                 reply.replicates,
                 reply.moves_flows,
                 has_sets=reply.has_sets,
+                has_dry_runs=reply.has_dry_runs,
             )
         if reply.ok and reply.instance != self._instance:
             self._env.ask_platform(api.List(), self._take_list)

@@ -137,7 +137,8 @@ class SetContents:
             self._env.write_set(digest, None, lambda _: None)
 
     def _named(self) -> set[str]:
-        return {each.digest for each in self._sets_in_use()} | self._waiting.keys()
+        earlier = (e for each in self._table.services.values() for e in each.record.earlier_sets)
+        return {*(each.digest for each in self._sets_in_use()), *earlier, *self._waiting}
 
     def _sets_in_use(self) -> Iterator[NamedSet]:
         for service in self._table.services.values():
