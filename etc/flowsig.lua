@@ -74,6 +74,10 @@ local MESSAGES = {
     [21] = "SetChangeRequest",
     [22] = "SetShowRequest",
     [24] = "ObserveRequest",
+    [25] = "PlanRequest",
+    [26] = "HistoryRequest",
+    [27] = "RollbackRequest",
+    [28] = "ConfirmRequest",
     [64] = "Prepare",
     [65] = "Vote",
     [66] = "Abort",
@@ -90,6 +94,8 @@ local MESSAGES = {
     [77] = "Superseded",
     [90] = "SetFetch",
     [91] = "SetPiece",
+    [100] = "HistoryFetch",
+    [101] = "HistoryPage",
 }
 local OBJECTS = {
     Reply = {
@@ -110,6 +116,8 @@ local OBJECTS = {
         [40] = { "coordinator", "Platform" },
         [70] = { "code", "text" },
         [90] = { "sets", "NamedSet" },
+        [100] = { "revisions", "Revision" },
+        [101] = { "unconfirmed", "Unconfirmed" },
     },
     SetupRequest = {
         [1] = { "id", "text" },
@@ -122,6 +130,8 @@ local OBJECTS = {
         [8] = { "expected", "number" },
         [9] = { "drops_expectations", "flag" },
         [10] = { "owner", "Owner" },
+        [100] = { "folder", "text" },
+        [101] = { "confirm_seconds", "number" },
     },
     DeleteRequest = {
         [1] = { "id", "text" },
@@ -146,6 +156,8 @@ local OBJECTS = {
         [1] = { "id", "text" },
         [2] = { "timeout_ms", "number" },
         [8] = { "with_routes", "flag" },
+        [100] = { "service", "text" },
+        [101] = { "with_deleted", "flag" },
     },
     ShowRequest = {
         [1] = { "id", "text" },
@@ -252,6 +264,44 @@ local OBJECTS = {
         [80] = { "observer", "number" },
         [81] = { "pattern", "text" },
     },
+    PlanRequest = {
+        [1] = { "id", "text" },
+        [2] = { "timeout_ms", "number" },
+        [3] = { "service", "text" },
+        [4] = { "tenant", "text" },
+        [5] = { "flow", "text" },
+        [6] = { "head", "text" },
+        [7] = { "fpr", "Fpr" },
+        [8] = { "expected", "number" },
+        [9] = { "drops_expectations", "flag" },
+        [10] = { "owner", "Owner" },
+        [100] = { "folder", "text" },
+        [101] = { "confirm_seconds", "number" },
+        [102] = { "batch", "number" },
+        [103] = { "without", "ServiceKey" },
+    },
+    HistoryRequest = {
+        [1] = { "id", "text" },
+        [2] = { "timeout_ms", "number" },
+        [3] = { "service", "text" },
+        [4] = { "tenant", "text" },
+        [5] = { "flow", "text" },
+    },
+    RollbackRequest = {
+        [1] = { "id", "text" },
+        [2] = { "timeout_ms", "number" },
+        [3] = { "service", "text" },
+        [4] = { "tenant", "text" },
+        [5] = { "flow", "text" },
+        [100] = { "generation", "number" },
+    },
+    ConfirmRequest = {
+        [1] = { "id", "text" },
+        [2] = { "timeout_ms", "number" },
+        [3] = { "service", "text" },
+        [4] = { "tenant", "text" },
+        [5] = { "flow", "text" },
+    },
     Prepare = {
         [1] = { "generation", "Generation" },
         [2] = { "timeout_ms", "number" },
@@ -336,6 +386,7 @@ local OBJECTS = {
         [9] = { "outlets", "Outlet" },
         [80] = { "observer", "number" },
         [81] = { "pattern", "text" },
+        [100] = { "dry_run", "DryRun" },
     },
     Inspection = {
         [1] = { "id", "number" },
@@ -352,6 +403,7 @@ local OBJECTS = {
         [20] = { "lag_ms", "number" },
         [40] = { "is_broken", "flag" },
         [50] = { "is_drained", "flag" },
+        [100] = { "notes", "text" },
     },
     Recall = {
         [1] = { "id", "number" },
@@ -376,6 +428,15 @@ local OBJECTS = {
         [2] = { "total", "number" },
         [3] = { "data", "bytes" },
     },
+    HistoryFetch = {
+        [1] = { "id", "number" },
+        [2] = { "key", "ServiceKey" },
+        [3] = { "known", "number" },
+    },
+    HistoryPage = {
+        [1] = { "id", "number" },
+        [2] = { "revisions", "Revision" },
+    },
     Remark = {
         [1] = { "platform", "text" },
         [2] = { "text", "text" },
@@ -393,6 +454,8 @@ local OBJECTS = {
         [10] = { "owner", "Owner" },
         [11] = { "tunnels", "TunnelInfo" },
         [40] = { "coordinator", "Platform" },
+        [100] = { "folder", "text" },
+        [101] = { "unconfirmed", "Unconfirmed" },
     },
     Event = {
         [1] = { "time", "number" },
@@ -428,6 +491,20 @@ local OBJECTS = {
         [7] = { "is_kept", "flag" },
         [8] = { "content", "bytes" },
     },
+    Revision = {
+        [1] = { "generation", "number" },
+        [2] = { "note", "ChangeNote" },
+        [3] = { "is_deletion", "flag" },
+        [4] = { "fpr", "Fpr" },
+        [5] = { "amended", "ChangeNote" },
+        [6] = { "by_admin", "flag" },
+        [7] = { "folder", "Folder" },
+    },
+    Unconfirmed = {
+        [1] = { "until", "number" },
+        [2] = { "seconds", "number" },
+        [3] = { "back_to", "number" },
+    },
     Fpr = {
         [1] = { "name", "text" },
         [2] = { "fpros", "Fpro" },
@@ -444,6 +521,12 @@ local OBJECTS = {
         [3] = { "annotation", "bytes" },
         [4] = { "is_edited", "flag" },
     },
+    ServiceKey = {
+        [1] = { "head", "text" },
+        [2] = { "tenant", "text" },
+        [3] = { "service", "text" },
+        [4] = { "flow", "text" },
+    },
     Generation = {
         [1] = { "key", "ServiceKey" },
         [2] = { "number", "number" },
@@ -459,6 +542,10 @@ local OBJECTS = {
         [12] = { "stages", "Stage" },
         [40] = { "term", "Term" },
         [50] = { "moves", "Move" },
+        [100] = { "note", "ChangeNote" },
+        [101] = { "amended", "ChangeNote" },
+        [102] = { "folder", "Folder" },
+        [103] = { "unconfirmed", "Unconfirmed" },
     },
     Premise = {
         [1] = { "platform", "text" },
@@ -466,12 +553,6 @@ local OBJECTS = {
         [3] = { "matter", "text" },
         [4] = { "nic", "text" },
         [5] = { "family", "number" },
-    },
-    ServiceKey = {
-        [1] = { "head", "text" },
-        [2] = { "tenant", "text" },
-        [3] = { "service", "text" },
-        [4] = { "flow", "text" },
     },
     Term = {
         [1] = { "number", "number" },
@@ -496,11 +577,19 @@ local OBJECTS = {
         [4] = { "replicates", "flag" },
         [50] = { "moves_flows", "flag" },
         [90] = { "has_sets", "flag" },
+        [100] = { "has_dry_runs", "flag" },
     },
     Outlet = {
         [1] = { "nic", "text" },
         [2] = { "address", "text" },
         [3] = { "peer", "text" },
+    },
+    DryRun = {
+        [1] = { "generation", "Generation" },
+        [2] = { "timeout_ms", "number" },
+        [3] = { "premises", "Premise" },
+        [4] = { "batch", "number" },
+        [5] = { "without", "ServiceKey" },
     },
     Counter = {
         [1] = { "name", "text" },
@@ -530,6 +619,7 @@ local OBJECTS = {
         [42] = { "heirs", "text" },
         [50] = { "presumed_dead", "text" },
         [51] = { "former_heads", "Platform" },
+        [100] = { "earlier_sets", "text" },
     },
     ShareInfo = {
         [1] = { "platform", "text" },
@@ -546,6 +636,15 @@ local OBJECTS = {
         [3] = { "peer", "text" },
         [4] = { "protection", "text" },
         [5] = { "detail", "text" },
+    },
+    ChangeNote = {
+        [1] = { "time", "number" },
+        [2] = { "by", "text" },
+        [3] = { "what", "text" },
+    },
+    Folder = {
+        [1] = { "name", "text" },
+        [2] = { "tenant", "text" },
     },
     Fpro = {
         [1] = { "platform", "Platform" },

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from flowsig.client import sets
 from flowsig.client.connection import Target
-from flowsig.client.errors import RequestError, checked
+from flowsig.client.errors import Refused, RequestError, checked
 from flowsig.client.sender import Sender
 from flowsig.fpr.actions import INNER_TUNNELS
 from flowsig.fpr.describe import values
@@ -19,6 +19,8 @@ from flowsig.fpr.validate import InvalidFpr, incompleteness
 from flowsig.nslp import broker_api, uni
 from flowsig.nslp.broker import Intent
 from flowsig.nslp.model import Fpr, Platform, ServiceKey
+
+_UNKNOWN_TYPE = "does not know message type"
 
 
 class Change(NamedTuple):
@@ -33,6 +35,8 @@ class Change(NamedTuple):
     notes: list[str]
     target: Target | None = None
     """Where the request is to go: the head, or the replica that has been promoted."""
+    found: uni.ServiceInfo | None = None
+    """The running service."""
 
 
 def plan(
@@ -63,11 +67,11 @@ def locate(
         for replica in wanted.fpr.heads[1:]:
             with contextlib.suppress(RequestError):
                 services = _shown(client, wanted, (replica.address, target[1]))
-                if _promoted(wanted, services):
+                if promoted(wanted, services):
                     break
         else:
             raise
-    if heir := _promoted(wanted, services):
+    if heir := promoted(wanted, services):
         target = heir.address, target[1]
         services = _shown(client, wanted, target)
     return target, services
@@ -88,7 +92,7 @@ def _is_named(wanted: uni.SetupRequest, key: ServiceKey) -> bool:
     return (key.service, key.tenant, key.flow) == (wanted.service, wanted.tenant, wanted.flow)
 
 
-def _promoted(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> Platform | None:
+def promoted(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> Platform | None:
     """Returns the replica of the wanted head that coordinates the service now, if one does."""
     heads = [each.name for each in wanted.fpr.heads]
     found = (each.coordinator for each in services if _is_named(wanted, each.key))
@@ -97,31 +101,75 @@ def _promoted(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> 
 
 def change(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> Change:
     """Compares `wanted` with the services in the head's reply to a ShowRequest."""
-    notes, running, generation, is_staged = [], None, 0, False
+    notes, running, generation, is_staged, found = [], None, 0, False, None
     for each in services:
         key = each.key
         if not _is_named(wanted, key) or each.state is uni.State.DELETING:
             continue
-        if key.head != wanted.fpr.fpros[0].platform.name and not _promoted(wanted, [each]):
+        if key.head != wanted.fpr.fpros[0].platform.name and not promoted(wanted, [each]):
             notes.append(f"{key} is another service, since its head differs; it stays")
         elif each.fpr:
-            running, generation = each.fpr, each.generation
+            running, generation, found = each.fpr, each.generation, each
             is_staged = any(share.role for share in each.shares)
             notes += [f"it is {each.state}: {each.cause}"] if each.cause else []
+            notes += ["it goes back unless it is confirmed"] if each.unconfirmed else []
     fpr = wanted.following(running)
     missing = incompleteness(fpr)
     if missing:
         notes.append(f"{missing}: the head's routing helper adds the rest, which is not compared")
     elif running and not is_staged:
         fpr = _with_standbys_in_place(fpr, running, notes)
-    differences = _differences(running, fpr)
+    differences = differences_between(running, fpr)
     if running and not differences and not missing:
         # With its own labels, so that the head too finds nothing to do.
         fpr = replace(running, sets=filled(running.sets, {e.digest: e.content for e in fpr.sets}))
+    differences += _folder_difference(found.folder if found else "", wanted.folder)
     expected = generation if wanted.expected is None else wanted.expected
-    return Change(
-        replace(wanted, fpr=fpr, expected=expected), running, generation, differences, notes
-    )
+    request = replace(wanted, fpr=fpr, expected=expected)
+    return Change(request, running, generation, differences, notes, found=found)
+
+
+def _folder_difference(old: str, new: str | None) -> list[Difference]:
+    if new is None or new == old:
+        return []
+    if old and new:
+        return [Difference("~", "folder", new, (Detail("~", f"it leaves {old}"),))]
+    return [Difference("+" if new else "-", "folder", new or old, ())]
+
+
+def unchanged(
+    wanted: uni.SetupRequest, listed: Iterable[uni.ServiceInfo], target: Target
+) -> Change | None:
+    """Returns the empty change if the head's listing has just what is wanted, which is quick."""
+    head = wanted.fpr.fpros[0].platform.name
+    for each in listed:
+        running = each.fpr
+        if not (running and _is_named(wanted, each.key) and each.key.head == head):
+            continue
+        fpr = wanted.following(running)
+        is_same = replace(fpr, sets=()) == replace(running, sets=())
+        is_plain = not (each.cause or each.coordinator or each.unconfirmed)
+        is_same = is_same and wanted.folder in (None, each.folder)
+        if is_same and is_plain and not of_sets(running.sets, fpr.sets):
+            return Change(wanted, running, each.generation, [], [], target, each)
+    return None
+
+
+def dry_run(
+    client: Sender, change: Change, batch: int = 0, without: tuple[ServiceKey, ...] = ()
+) -> tuple[str, ...]:
+    """Asks whether the platforms would take a change. Returns their remarks, or raises Refused."""
+    request = uni.PlanRequest(**asdict(change.request), batch=batch, without=without)
+    reply = client.send(request, change.target)
+    if not reply.ok and _UNKNOWN_TYPE in reply.cause:
+        return (f"{reply.platform}: no platform was asked, since its release has no dry runs",)
+    if not reply.ok:
+        raise Refused(reply.cause, reply.platform)
+    return remarks_of(reply)
+
+
+def remarks_of(reply: uni.Reply) -> tuple[str, ...]:
+    return tuple(f"{each.platform}: {each.text}" for each in reply.remarks)
 
 
 def plan_intent(client: Sender, wanted: Intent, timeout: float) -> list[Difference]:
@@ -153,7 +201,8 @@ def _with_standbys_in_place(fpr: Fpr, running: Fpr, notes: list[str]) -> Fpr:
     return fpr
 
 
-def _differences(running: Fpr | None, wanted: Fpr) -> list[Difference]:
+def differences_between(running: Fpr | None, wanted: Fpr) -> list[Difference]:
+    """Compares two routes in the words of the service file."""
     if running and incompleteness(wanted):
         stated = (e for e in running.fpros if e.pms or wanted.position(e.platform.name) is not None)
         running, wanted = _unjoined(replace(running, fpros=tuple(stated))), _unjoined(wanted)

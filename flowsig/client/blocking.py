@@ -9,6 +9,8 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
+from msgspec.structs import replace
+
 from flowsig.client import captures, finding, observing, sets, watching
 from flowsig.client.connection import Connection, Target
 from flowsig.client.errors import checked
@@ -102,6 +104,10 @@ class Client:
         replies = iter(connection.send_all(unsent, in_flight))
         return [each if isinstance(each, uni.Reply) else next(replies) for each in ready]
 
+    def platform_at(self, target: Target) -> str:
+        """Returns the id of the platform that has answered at that address, or ""."""
+        return self._connections[target].platform if target in self._connections else ""
+
     def ask(self, request: broker_api.Request, timeout: float = 30.0) -> broker_api.Reply:
         """Works like `send`, but asks the broker."""
         return self.broker.send(request, timeout)
@@ -114,16 +120,29 @@ class Client:
             return applying.plan_intent(self, wanted, definition.broker_timeout)
         return applying.plan(self, wanted, definition.target).differences
 
-    def apply(self, definition: Definition) -> Applied:
-        """Sets the service up, or updates it with no packet lost, or finds nothing to do."""
+    def dry_run(self, definition: Definition) -> tuple[str, ...]:
+        """Raises Refused if `apply` would, and changes nothing. Returns the platforms' remarks."""
         from flowsig.client import applying
 
         if isinstance(wanted := definition.wanted, Intent):
+            return checked(self.ask(broker_api.Propose(wanted), definition.broker_timeout)).remarks
+        return applying.dry_run(self, applying.plan(self, wanted, definition.target))
+
+    def apply(self, definition: Definition, *, confirm: int = 0) -> Applied:
+        """Sets the service up, or updates it with no packet lost, or finds nothing to do.
+
+        With `confirm`, the change goes back after so many seconds unless it is confirmed.
+        """
+        from flowsig.client import applying
+
+        if isinstance(wanted := definition.wanted, Intent):
+            if confirm:
+                raise ValueError("a broker's service cannot go back by itself")
             answer = checked(self.ask(broker_api.Send(wanted), definition.broker_timeout))
             return Applied(answer.outcome is uni.Outcome.DONE, 0, answer.remarks)
-        change = applying.plan(self, wanted, definition.target)
+        change = applying.plan(self, replace(wanted, confirm_seconds=confirm), definition.target)
         reply = checked(self.send(change.request, change.target))
-        remarks = (*change.notes, *(f"{each.platform}: {each.text}" for each in reply.remarks))
+        remarks = (*change.notes, *applying.remarks_of(reply))
         return Applied(reply.outcome is uni.Outcome.DONE, reply.generation, remarks)
 
     def delete(self, definition: Definition) -> bool:
@@ -146,13 +165,33 @@ class Client:
             target = applying.locate(self, wanted, target)[0]
         return checked(self.send(request, target)).outcome is uni.Outcome.DONE
 
+    def confirm(self, service: str, *, tenant: str = "", flow: str = "") -> uni.Reply:
+        """Keeps a change that was applied with `confirm`. Raises Refused if it has gone back."""
+        return checked(self.send(uni.ConfirmRequest(service=service, tenant=tenant, flow=flow)))
+
+    def history(
+        self, service: str, *, tenant: str = "", flow: str = ""
+    ) -> tuple[uni.Revision, ...]:
+        """Returns a service's generations and deletions, oldest first."""
+        request = uni.HistoryRequest(service=service, tenant=tenant, flow=flow)
+        return checked(self.send(request)).revisions
+
+    def rollback(
+        self, service: str, generation: int = 0, *, tenant: str = "", flow: str = ""
+    ) -> uni.Reply:
+        """Goes back to an earlier generation, by default the one before, with no packet lost."""
+        request = uni.RollbackRequest(
+            service=service, generation=generation, tenant=tenant, flow=flow
+        )
+        return checked(self.send(request))
+
     def services(self) -> tuple[uni.ServiceInfo, ...]:
         """Lists the services that the platform has a part in, without FPRs and counters."""
         return checked(self.send(uni.ListRequest())).services
 
     def service(self, service: str, *, tenant: str = "", flow: str = "") -> uni.ServiceInfo:
         """Returns one service with its FPR, and each platform's state and counters."""
-        return finding.one(self, service, tenant, flow, remedy="name the tenant and flow")
+        return sets.filled_service(self, self._shown(service, tenant, flow))
 
     def read(self, service: str, pm: str, handler: str, *, tenant: str = "", flow: str = "") -> str:
         """Reads one of a PM's handlers. The handler `handlers` lists them."""
@@ -214,7 +253,7 @@ class Client:
         self, service: str, text: str = "", *, tenant: str = "", flow: str = ""
     ) -> tuple[uni.Remark, ...]:
         """Passes the text to each platform's notify plugin, and gives their answers."""
-        found = self.service(service, tenant=tenant, flow=flow)
+        found = self._shown(service, tenant, flow)
         key, head = found.key, found.route[0].address
         request = uni.NotifyRequest(
             service=service, tenant=key.tenant, flow=key.flow, head=head, text=text
@@ -260,7 +299,7 @@ class Client:
 
     def counters(self, service: str, *, tenant: str = "", flow: str = "") -> list[Tally]:
         """Returns what each PM on each platform has passed and dropped."""
-        return of_service(self.service(service, tenant=tenant, flow=flow))
+        return of_service(self._shown(service, tenant, flow))
 
     def rates(self, service: str = "", *, seconds: float = 1) -> tuple[watching.Rate, ...]:
         """Measures packets a second for `seconds`, as `top` does."""
@@ -273,7 +312,7 @@ class Client:
         """Draws the route as text, or as SVG."""
         from flowsig.fpr.draw import as_svg, as_text
 
-        fpr = self.service(service, tenant=tenant, flow=flow).fpr
+        fpr = self._shown(service, tenant, flow).fpr
         assert fpr
         return as_svg(fpr) if svg else "\n".join(as_text(fpr))
 
@@ -290,10 +329,7 @@ class Client:
         return checked(self.ask(broker_api.Show()))
 
     def drain(self, platform: str) -> None:
-        """Has the broker move its services off the platform, and place no more there.
-
-        With no broker configured, the platform leaves its traffic to its replicas instead.
-        """
+        """Has the broker move its services off the platform, or else its replicas take over."""
         if self.settings.broker.addresses:
             checked(self.ask(broker_api.Drain(platform)))
         else:
@@ -305,6 +341,9 @@ class Client:
             checked(self.ask(broker_api.Undrain(platform)))
         else:
             checked(self.send(uni.DrainRequest(platform=platform, undoes=True)))
+
+    def _shown(self, service: str, tenant: str, flow: str) -> uni.ServiceInfo:
+        return finding.one(self, service, tenant, flow, remedy="name the tenant and flow")
 
     def _following(
         self, more: Callable[[Client], Iterable[T]], seconds: float | None

@@ -27,6 +27,12 @@ class Connection:
         self.address, self.port, self._credentials = address, port, credentials
         self._socket: socket.socket | None = None
         self._platform = ""
+        self._replies = protocol.ReplyReader()
+
+    @property
+    def platform(self) -> str:
+        """The id of the platform that has last answered, or ""."""
+        return self._platform or self._replies.platform
 
     def close(self) -> None:
         if self._socket is not None:

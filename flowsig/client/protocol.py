@@ -23,7 +23,7 @@ class ReplyReader:
     """
 
     def __init__(self) -> None:
-        self.is_greeted = False
+        self.is_greeted, self.platform = False, ""
         self._stream = messages.Stream(messages.MAX_REPLY_BYTES)
 
     def feed(self, data: bytes) -> Iterator[Reply]:
@@ -40,7 +40,7 @@ class ReplyReader:
             if reply.id:
                 yield reply
             elif reply.ok and not self.is_greeted:
-                self.is_greeted = True
+                self.is_greeted, self.platform = True, reply.platform
             else:
                 raise ConnectionError(reply.cause)
 

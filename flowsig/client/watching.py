@@ -1,11 +1,12 @@
 """Watches running services: their rates, their events, and how often a rule has matched."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from flowsig.client import heads
 from flowsig.client.connection import Target
-from flowsig.client.errors import checked
+from flowsig.client.errors import Refused, RequestError, checked
 from flowsig.client.sender import Sender
 from flowsig.fpr import counters
 from flowsig.fpr.counters import Tally
@@ -38,6 +39,8 @@ class View(NamedTuple):
     left_out: int
     seconds: float
     """The time since the last call. It is 0 for the first, whose rates are 0 too."""
+    failures: Mapping[Target, str] = {}
+    """Why each of the heads that are missing has not answered."""
 
 
 class Meter:
@@ -93,6 +96,47 @@ def _rate(key: ServiceKey, now: Tally, before: Tally, seconds: float) -> Rate:
     return Rate(key, now, growth(now.passed, before.passed), sum(drops.values()), tuple(causes))
 
 
+class Meters:
+    """Works like a Meter, for all services of several heads."""
+
+    def __init__(self, targets: Sequence[Target]) -> None:
+        self._meters = {each: Meter("", each) for each in targets}
+
+    def more(self, client: Sender) -> View:
+        """A head that does not answer is named in the view. Only if none does, it raises."""
+
+        def look(target: Target) -> View | RequestError:
+            try:
+                return self._meters[target].more(client)
+            except RequestError as error:
+                return error
+
+        found = dict(zip(self._meters, heads.at_once(look, list(self._meters)), strict=True))
+        failures = {at: e.cause for at, e in found.items() if isinstance(e, RequestError)}
+        views = {at: each for at, each in found.items() if isinstance(each, View)}
+        if not views:
+            raise Refused("; ".join(failures.values()))
+        replies = {
+            at: uni.Reply("", uni.Outcome.DONE, services=e.services) for at, e in views.items()
+        }
+        best = heads.merged(
+            heads.Answer(at, client.platform_at(at), e) for at, e in replies.items()
+        )
+        rates = (
+            each
+            for at, view in views.items()
+            for each in view.rates
+            if best[each.key][1].target == at
+        )
+        return View(
+            tuple(each for each, _ in best.values()),
+            tuple(rates),
+            sum(each.left_out for each in views.values()),
+            max(each.seconds for each in views.values()),
+            failures,
+        )
+
+
 class Feed:
     """Polls events. `more` returns the recent ones, oldest first, and after that the new ones.
 
@@ -102,6 +146,10 @@ class Feed:
     def __init__(self, service: str = "", target: Target | None = None) -> None:
         self._service, self._target = service, target
         self._position, self._was_reached = 0, True
+
+    @property
+    def is_started(self) -> bool:
+        return bool(self._position)
 
     def more(self, client: Sender) -> tuple[uni.Event, ...]:
         request = uni.EventsRequest(service=self._service, since=self._position)
@@ -115,14 +163,29 @@ class Feed:
 
 
 def events(
-    client: Sender, service: str = "", *, follow: bool = False, target: Target | None = None
-) -> Iterator[uni.Event]:
-    """Yields the recent events and, with `follow`, each new one without end."""
-    feed = Feed(service, target)
-    yield from feed.more(client)
-    while follow:
+    client: Sender, targets: Sequence[Target], service: str = "", *, follow: bool = False
+) -> Iterator[tuple[Target, uni.Event | RequestError]]:
+    """Yields the heads' recent events by time and, with `follow`, each new one without end.
+
+    A head that does not answer at the start gives one error.
+    """
+    feeds, failed = {each: Feed(service, each) for each in targets}, set[Target]()
+
+    def poll(target: Target) -> Sequence[uni.Event | RequestError]:
+        try:
+            return feeds[target].more(client)
+        except RequestError as error:
+            is_new = target not in failed
+            failed.add(target)
+            return [error] * is_new
+
+    while True:
+        polled = zip(targets, heads.at_once(poll, targets), strict=True)
+        found = [(target, each) for target, some in polled for each in some]
+        yield from sorted(found, key=lambda each: getattr(each[1], "time", 0))
+        if not follow or not any(each.is_started for each in feeds.values()):
+            return
         time.sleep(POLL_EVERY)
-        yield from feed.more(client)
 
 
 def hits(

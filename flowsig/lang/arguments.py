@@ -18,7 +18,7 @@ from flowsig.lang.datamodel import DataModel, Kind
 from flowsig.lang.errors import CommandError
 from flowsig.lang.reading import STANDARD_INPUT
 from flowsig.nslp.model import HEARTBEATS_MS, Direction
-from flowsig.nslp.uni import MAX_TIMEOUT_MS
+from flowsig.nslp.uni import MAX_CONFIRM_SECONDS, MAX_TIMEOUT_MS
 from flowsig.text import quoted, suggestion
 
 
@@ -30,6 +30,8 @@ class Argument(Struct, frozen=True):
     """Lists the words that Tab offers."""
     is_rest_of_line: bool = False
     is_path: bool = False
+    running: str = ""
+    """What Tab also offers the running ones of: `service`, `pm`, `handler` or `set`."""
 
 
 def _name(_: DataModel, word: str) -> str:
@@ -171,7 +173,8 @@ _REST = Argument(_as_typed, is_rest_of_line=True)
 ARGUMENTS = {
     **dict.fromkeys(("NAME", "NIC", "IMAGE", "LABEL", "HOSTNAME"), _NAME),
     **dict.fromkeys(("ADDRESS", "HEAD-ADDRESS"), _ADDRESS),
-    **dict.fromkeys(("SERVICE-ID", "TENANT", "FLOW-ID"), _NAME),
+    **dict.fromkeys(("TENANT", "FLOW-ID"), _NAME),
+    "SERVICE-ID": Argument(_name, running="service"),
     **dict.fromkeys(("TEXT", "PATTERN"), _REST),
     **dict.fromkeys(("FROM", "TO"), _defined(Kind.INTERFACE)),
     **{kind.name: _defined(kind) for kind in Kind},
@@ -185,10 +188,11 @@ ARGUMENTS = {
     "PM-PORT": _interface(False),
     "PART": Argument(_name, _parts),
     "PEER-ACTION": Argument(_name, lambda model: list(model.actions)),
-    "PM-NAME": Argument(_name, lambda model: list(model.pms)),
-    "HANDLER": Argument(_as_typed, lambda _: ["config", "counters", "handlers"]),
+    "PM-NAME": Argument(_name, lambda model: list(model.pms), running="pm"),
+    "HANDLER": Argument(_as_typed, lambda _: ["config", "counters", "handlers"], running="handler"),
     "PACKETS": _number("a number of packets", 0, 2**63 - 1),
     "SECONDS": Argument(_seconds),
+    "WITHIN-SECONDS": _number("a whole number of seconds", 1, MAX_CONFIRM_SECONDS),
     "TYPE": Argument(_type, _types),
     "REQUIRED": one_of("True", "False"),
     "CONSTRAINTS": Argument(_constraints, lambda _: ["none"]),

@@ -129,7 +129,10 @@ class DataModel:
         self.catalogue = catalogue
         self.place: Place | None = None
         """This is where the running command stands."""
-        self.last_target: Target | None = None
+        self.used: tuple[Target, ...] = ()
+        """The platforms that requests have gone to or that were selected, the latest first."""
+        self.chosen: Target | None = None
+        """That of `service-select`, until a request goes elsewhere."""
         self.selected = ("", "")
         """The tenant and the flow id of `service-select`."""
         self.interfaces = Table[Interface](Kind.INTERFACE)
@@ -151,9 +154,19 @@ class DataModel:
         tables += [self.actions, self.fprs, self.intents, *self.requests.values()]
         self.tables = {table.kind: table for table in tables}
 
+    @property
+    def last_target(self) -> Target | None:
+        return self.used[0] if self.used else None
+
+    def use(self, target: Target | None) -> None:
+        """Notes where a request goes."""
+        if target:
+            self.used = tuple(dict.fromkeys((target, *self.used)))
+            self.chosen = target if self.chosen == target else None
+
     def copy(self) -> DataModel:
         other = DataModel(self.catalogue)
-        other.last_target, other.owners = self.last_target, dict(self.owners)
+        other.used, other.chosen, other.owners = self.used, self.chosen, dict(self.owners)
         other.selected, other.configured_at = self.selected, dict(self.configured_at)
         for kind, table in self.tables.items():
             other.tables[kind].update(table)

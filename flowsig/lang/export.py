@@ -85,7 +85,7 @@ def _described(step: Send | Ask) -> values.Values:
     request, named = step.request, {}
     if request.flow != keys.FLOW:
         named["flow"] = request.flow
-    if step.target and step.target != (request.fpr.fpros[0].platform.address, keys.API_PORT):
+    if step.target and step.target != (request.fpr.fpros[0].platform.address, uni.API_PORT):
         named["api"] = address_and_port(*step.target)
     route = values.of_route(request.fpr) | values.of_sets(request.fpr.sets)
     return {"service": request.service, "tenant": request.tenant, **named, **route}

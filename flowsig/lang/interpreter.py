@@ -11,7 +11,7 @@ from flowsig.lang import table
 from flowsig.lang.datamodel import Catalogue, DataModel
 from flowsig.lang.errors import CommandError, Place
 from flowsig.lang.reading import STANDARD_INPUT, is_service_file, read_text
-from flowsig.lang.steps import Quit, Step
+from flowsig.lang.steps import Quit, Step, Target
 from flowsig.lang.syntax import words
 
 # These imports fill the table of commands, in the order of the help.
@@ -23,6 +23,7 @@ MAX_FILES = 10_000
 """One command may run this many files in all. The limit on nesting alone lets them multiply."""
 
 
+_QUESTION = re.compile(r"\s*(?:\?\s*([\w-]+)?|([\w-]+)\s*\?)\s*")
 _NOT_TEXT = re.compile(r"[\0\ud800-\udfff]")
 
 
@@ -32,6 +33,8 @@ class Planned(NamedTuple):
     place: Place | None
     command: str
     step: Step
+    used: tuple[Target, ...] = ()
+    """Where the requests up to here go, the latest first."""
 
     def failure(self, cause: object) -> str:
         """Returns the message for a failure of this step."""
@@ -53,7 +56,7 @@ class Interpreter:
         return self._whole(lambda plan: self._line(line, None, plan))
 
     def run_file(self, path: str | Path) -> list[Planned]:
-        """Runs a command file or a service file. `-` is standard input."""
+        """Runs a command file, a service file or a folder of those. `-` is standard input."""
         return self._whole(lambda plan: self._file(None if path == "-" else Path(path), plan))
 
     def before(self, command: str) -> None:
@@ -81,6 +84,9 @@ class Interpreter:
         self._files_left -= 1
         if len(self._running) >= MAX_NESTING or self._files_left < 0:
             raise CommandError(f"more than {MAX_NESTING} nested files, or {MAX_FILES} in all")
+        if path and path.is_dir():
+            self._add(Planned(None, "apply", service_files.folder_step(self.model, path)), plan)
+            return
         text = read_text(path)
         if is_service_file(name, text):
             self._add(Planned(None, "apply", service_files.wanted(self.model, name, text)), plan)
@@ -93,10 +99,12 @@ class Interpreter:
         self._running.pop()
 
     def _add(self, planned: Planned, plan: list[Planned]) -> None:
-        plan.append(planned)
+        plan.append(planned._replace(used=self.model.used))
         self.after(planned.step)
 
     def _line(self, line: str, place: Place | None, plan: list[Planned]) -> None:
+        if asked := _QUESTION.fullmatch(line):
+            line = f"help {asked[1] or asked[2] or ''}"
         rest = words(line)
         first = next(rest, None)
         if first is None or first.starts_comment:
@@ -107,7 +115,7 @@ class Interpreter:
                 raise CommandError("the line is not UTF-8 text")
             command = table.find(self.model, first, rest)
             self.before(command.name)
-            result = command.handler(self.model, *command.values(self.model, line, rest))
+            result = command.run(self.model, line, rest)
             if isinstance(result, Path):
                 self._file(result, plan)
             elif result is not None:

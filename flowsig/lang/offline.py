@@ -6,7 +6,7 @@ from typing import NamedTuple
 from flowsig.lang.datamodel import Catalogue
 from flowsig.lang.errors import CommandError, Place
 from flowsig.lang.interpreter import Interpreter
-from flowsig.lang.steps import Ask, Origins, Send, Step, Target, Wanted
+from flowsig.lang.steps import Ask, Origins, Send, Step, Target, Wanted, WantedFolder
 from flowsig.nslp import broker_api
 from flowsig.nslp.model import Fpr
 from flowsig.nslp.uni import DeleteRequest, SetupRequest
@@ -58,6 +58,8 @@ class _Collector(Interpreter):
 
     def after(self, step: Step) -> None:
         origins = None
+        for each in step.services.values() if isinstance(step, WantedFolder) else ():
+            self.after(each)
         if isinstance(step, Wanted):
             origins, step = step.origins, step.step
         if not isinstance(step, Send | Ask):

@@ -34,7 +34,7 @@ class Send(Struct, frozen=True):
 
     request: Request
     target: Target | None
-    """It is None for the platform in the configuration file."""
+    """With None the caller finds the service's head, or asks the configured platform."""
     label: str = ""
     output: str = ""
     """The file that a capture goes to; `-` is standard output."""
@@ -57,6 +57,33 @@ class Wanted(Struct, frozen=True):
     origins: Origins = {}
     is_plan: bool = False
     """If true, the difference is shown and nothing is changed."""
+    exit_code: bool = False
+    """A plan with a difference is to end with the exit status 3."""
+
+
+class WantedFolder(Struct, frozen=True):
+    """Applies all service files of a folder."""
+
+    path: str
+    name: str
+    heads: tuple[Target, ...]
+    """This and `name` are its manifest's, and may be empty."""
+    services: Mapping[str, Wanted]
+    """By the paths of their files."""
+    prunes: bool = False
+    is_plan: bool = False
+    exit_code: bool = False
+    is_confirmation: bool = False
+    """If true, its services are confirmed instead."""
+
+
+class DeleteService(Struct, frozen=True):
+    """Deletes a running service that is known only by its id."""
+
+    service: str
+    target: Target | None
+    selected: tuple[str, str]
+    expected: int | None
 
 
 class ExportFile(Struct, frozen=True):
@@ -175,7 +202,7 @@ class DrawFpr(Struct, frozen=True):
 
 
 class Help(Struct, frozen=True):
-    """Prints the help for one command, or the list of all."""
+    """Prints the help for one command or PM type, or the list of all."""
 
     command: str = ""
 
@@ -185,6 +212,6 @@ class Quit(Struct, frozen=True):
 
 
 Show = ShowInterfaces | ShowPms | ShowPlatforms | ShowFprs
-FileStep = Wanted | ExportFile | ExportService | Imported
+FileStep = Wanted | DeleteService | ExportFile | ExportService | Imported
 Watch = Why | Observe | Top | Events | DrawService | DrawFpr
-Step = Send | Ask | FileStep | Watch | CheckFpr | TraceFpr | Show | Help | Quit
+Step = Send | Ask | WantedFolder | FileStep | Watch | CheckFpr | TraceFpr | Show | Help | Quit

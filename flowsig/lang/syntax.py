@@ -10,9 +10,10 @@ from flowsig.lang.arguments import ARGUMENTS, Argument, one_of
 from flowsig.lang.datamodel import DataModel
 from flowsig.lang.errors import CommandError
 from flowsig.lang.steps import Step
-from flowsig.text import CURLY_QUOTES, quoted
+from flowsig.text import CURLY_QUOTES, quoted, suggestion
 
 _WORD = re.compile(r"""(["'])(.*?)\1(?!\S)|\S+""")
+_OPTION = re.compile(r"\[(--[a-z-]+) ?([A-Z-]*)\]")
 
 Handler = Callable[..., Step | Path | None]
 """Takes the data model and the arguments. A path that it returns is a file to run next."""
@@ -58,12 +59,14 @@ class Command:
     """One form of a command.
 
     In its usage, `[` marks where a line may end and `...` a repeat. Lower-case words are keywords,
-    with `|` between alternatives.
+    with `|` between alternatives. An option, `[--name]` or `[--name ARGUMENT]`, may stand anywhere
+    on the line, and reaches the handler by its name.
     """
 
     def __init__(self, usage: str, summary: str, details: str, handler: Handler) -> None:
         self.usage, self.summary, self.details, self.handler = usage, summary, details, handler
-        self.name, *labels = usage.split()
+        self.options = {name: ARGUMENTS.get(label) for name, label in _OPTION.findall(usage)}
+        self.name, *labels = _OPTION.sub("", usage).split()
         self.form = labels.pop(0) if labels and re.fullmatch("[a-z]+", labels[0]) else ""
         """The keyword that tells commands of one name apart."""
         self.parameters = [_parameter(label) for label in labels]
@@ -73,8 +76,35 @@ class Command:
             return self.parameters[index]
         return next((each for each in self.parameters[-1:] if each.repeats), None)
 
-    def values(self, model: DataModel, line: str, given: Iterator[Word]) -> list[object]:
-        """Returns the handler's arguments, from the words that follow the name and the form."""
+    def run(self, model: DataModel, line: str, given: Iterator[Word]) -> Step | Path | None:
+        """Calls the handler with the words that follow the name and the form."""
+        options: dict[str, object] = {}
+        values = self._values(model, line, self.without_options(model, given, options))
+        return self.handler(model, *values, **options)
+
+    def without_options(
+        self, model: DataModel, given: Iterator[Word], options: dict[str, object]
+    ) -> Iterator[Word]:
+        """Yields the other words, and puts the options into `options`."""
+        for word in given:
+            name, has_value, text = word.text.partition("=")
+            if not (self.options and name.startswith("--")) or word.is_quoted:
+                yield word
+                continue
+            if name not in self.options:
+                hint = suggestion(name, self.options) or f"; usage: {self.usage}"
+                raise CommandError(f"{self.name} has no option {quoted(name)}{hint}")
+            argument, value = self.options[name], text if has_value else None
+            if argument and value is None:
+                value = following.checked() if (following := next(given, None)) else None
+            if (value is None) != (argument is None):
+                raise CommandError(
+                    f"{name} takes {'a' if argument else 'no'} value; usage: {self.usage}"
+                )
+            key = name.removeprefix("--").replace("-", "_")
+            options[key] = argument.read(model, value or "") if argument else True
+
+    def _values(self, model: DataModel, line: str, given: Iterator[Word]) -> list[object]:
         typed = self._split(line, given)
         values = []
         for parameter, text in typed:

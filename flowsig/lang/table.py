@@ -62,4 +62,16 @@ def line_of(given: Sequence[str]) -> str:
     return " ".join((*map(as_word, given[:plain_from]), *given[plain_from:]))
 
 
-ARGUMENTS["COMMAND"] = Argument(lambda _, word: command_name(word), lambda _: list(FORMS))
+def _topics(model: DataModel) -> list[str]:
+    return [*FORMS, *(model.catalogue.types if model.catalogue else ())]
+
+
+def _topic(model: DataModel, word: str) -> str:
+    topics = {each.lower(): each for each in _topics(model)}
+    if word.lower() not in topics:
+        hint = suggestion(word, topics.values()) or "; 'help' lists them"
+        raise CommandError(f"unknown command or PM type {quoted(word)}{hint}")
+    return topics[word.lower()]
+
+
+ARGUMENTS["COMMAND"] = Argument(_topic, _topics)

@@ -17,6 +17,7 @@ from flowsig.nslp.model import (
 )
 from flowsig.nslp.wire import Object, Tag
 
+API_PORT = 50001
 MAX_TIMEOUT_MS = 3_600_000
 MAX_ID_LENGTH = 128
 SET_TIMEOUT_MS = 60_000

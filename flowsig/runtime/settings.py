@@ -140,7 +140,23 @@ class MetricsSection(_Section, frozen=True):
     max_services: int = 1000
 
 
+def _heads(text: str) -> tuple[tuple[str, int], ...]:
+    found = []
+    for word in words(text):
+        parts = re.fullmatch(r"\[(.*)\](?::([0-9]{1,5}))?|([^:]*):([0-9]{1,5})", word)
+        address, port = (parts[1] or parts[3], parts[2] or parts[4]) if parts else (word, None)
+        try:
+            found.append((str(ip_address(address)), int(port or 0)))
+            if port and not 0 < int(port) < 65536:
+                raise ValueError
+        except ValueError:
+            raise ValueError("is not a list of ADDRESS, ADDRESS:PORT or [ADDRESS]:PORT") from None
+    return tuple(found)
+
+
 class SvcmgrdSection(_Section, frozen=True):
+    heads: Annotated[tuple[tuple[str, int], ...], _heads] = ()
+    """The port 0 stands for `service-api-port`."""
     history: Path | None = None
 
 

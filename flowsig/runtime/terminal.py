@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TextIO
@@ -32,11 +33,18 @@ class Terminal:
         self.is_unread = False
         """It is true once the pipe's reader has gone."""
         self._held: list[str] | None = None
+        self._has_status = False
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
 
     def lines(self, *lines: str, colour: str = "") -> None:
         self._write("\n".join(self._coloured(_as_text(line), colour) for line in lines))
+
+    def status(self, line: str) -> None:
+        """Replaces the line that the cursor is in. It does nothing in a pipe."""
+        if self.can_redraw and (line or self._has_status):
+            self._has_status, width = bool(line), shutil.get_terminal_size().columns - 1
+            self._write(f"\r{_as_text(line)[:width]}", end="\x1b[K")
 
     def table(self, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         """Prints a table without its empty columns, or nothing if it has no row."""

@@ -1,11 +1,19 @@
 """A request with its reply, and the sentence that sums them up."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 from msgspec import Struct
 
 from flowsig.lang.steps import Target
 from flowsig.lang.syntax import as_word
 from flowsig.nslp import uni
 from svcmgrd.capture import Written
+
+if TYPE_CHECKING:
+    from flowsig.client.heads import Answer
 
 RouteRequest = uni.SetupRequest | uni.DeleteRequest | uni.NotifyRequest
 """The requests that go to every platform of a route, and whose results are printed alike."""
@@ -22,6 +30,8 @@ class Exchange(Struct, frozen=True):
     elapsed_ms: float
     output: str
     written: Written
+    asked: Sequence[Answer] = ()
+    """For a list of services: each platform that was asked."""
 
     @property
     def follow_up(self) -> str:
@@ -33,6 +43,8 @@ class Exchange(Struct, frozen=True):
             return f"pm-read {as_word(request.service)} {as_word(request.pm)} config {where}"
         if isinstance(request, uni.SetChangeRequest):
             return f"set-show {as_word(request.service)} {request.entries.name}"
+        if isinstance(request, uni.RollbackRequest | uni.ConfirmRequest):
+            return f"history {as_word(request.service)}"
         if isinstance(request, uni.SetupRequest | uni.DeleteRequest):
             return f"service-show {as_word(request.service)} {where}"
         return ""
@@ -60,6 +72,13 @@ class Exchange(Struct, frozen=True):
         if isinstance(request, uni.SetChangeRequest):
             how = "is unchanged; answered" if reply.outcome is uni.Outcome.UNCHANGED else "changed"
             return f"set {request.entries.name} {how}"
+        if isinstance(request, uni.RollbackRequest | uni.ConfirmRequest):
+            subject, generation = f"service {request.service}", f"generation {reply.generation}"
+            if reply.outcome is uni.Outcome.UNCHANGED:
+                return f"{subject} is unchanged at {generation}; answered"
+            if isinstance(request, uni.ConfirmRequest):
+                return f"{generation} of {subject} confirmed"
+            return f"{subject} updated to {generation}, by a {reply.text},"
         if isinstance(request, uni.CaptureRequest):
             count = self.written.packets
             packets = f"{count} packet{'s' * (count != 1)}"

@@ -11,10 +11,13 @@ examples:
   svcmgrd                              type commands; 'help' lists them
   svcmgrd plan office.toml             show what applying a service file would change
   svcmgrd apply office.toml            set it up, or update it
+  svcmgrd apply network/ --prune       make the services those of a folder
+  svcmgrd rollback office              take its last change back
   svcmgrd -k service.svc               run a command file
   svcmgrd --json service-list          run one command
 
-exit status: 0 done, 1 a request failed, 2 bad input (nothing was sent)"""
+exit status: 0 done, 1 a request failed, 2 bad input (nothing was sent),
+3 plan --exit-code found a difference"""
 
 
 def parser() -> argparse.ArgumentParser:
@@ -35,6 +38,9 @@ def parser() -> argparse.ArgumentParser:
     )
     add("--check", action="store_true", help="only check the commands; send nothing")
     add("--json", action="store_true", help="print one JSON object for each reply or show command")
+    add("--prune", action="store_true", help="for plan and apply: delete what has no file any more")
+    add("--exit-code", action="store_true", help="for plan: exit with 3 if there is a difference")
+    add("--confirm", metavar="SECONDS", help="for apply: go back unless confirm comes in time")
     add("--in", dest="inside", metavar="NIC", help="for import: the NIC towards the clients")
     add("--out", dest="outside", metavar="NIC", help="for import: the NIC towards the world")
     return result
@@ -42,10 +48,18 @@ def parser() -> argparse.ArgumentParser:
 
 def _arguments(argv: list[str] | None) -> argparse.Namespace:
     arguments = parser().parse_intermixed_args(argv)
-    for flag, value in (("--in", arguments.inside), ("--out", arguments.outside)):
-        if value is not None and not arguments.command:
-            parser().error(f"{flag} needs the command import")
-        arguments.command += [flag, value] * (value is not None)
+    options = (
+        ("--in", arguments.inside, ["import"]),
+        ("--out", arguments.outside, ["import"]),
+        ("--prune", arguments.prune or None, ["plan", "apply"]),
+        ("--exit-code", arguments.exit_code or None, ["plan"]),
+        ("--confirm", arguments.confirm, ["apply"]),
+    )
+    for flag, value, commands in options:
+        if value is not None:
+            if "".join(arguments.command[:1]).lower() not in commands:
+                parser().error(f"{flag} needs the command {' or '.join(commands)}")
+            arguments.command += [flag] if value is True else [flag, value]
     if arguments.command and arguments.file is not None:
         parser().error("give a command or -k FILE, not both")
     if not arguments.command and arguments.file is None:

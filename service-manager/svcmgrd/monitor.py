@@ -4,10 +4,11 @@ import contextlib
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from flowsig.client import finding, watching
 from flowsig.client.errors import RequestError
@@ -15,8 +16,8 @@ from flowsig.fpr import draw
 from flowsig.lang.steps import DrawFpr, DrawService, Events, Observe, Top, Watch, Why
 from flowsig.nslp import uni
 from flowsig.nslp.model import Fpr
-from flowsig.runtime.terminal import BOLD, RED, YELLOW, Terminal
-from svcmgrd.output import json
+from flowsig.runtime.terminal import BOLD, RED, YELLOW, Terminal, complain
+from svcmgrd.output import json, times
 from svcmgrd.requester import Requester
 
 INTERVAL = 1.0
@@ -24,6 +25,7 @@ _HEADINGS = ("SERVICE", "PLATFORM", "PM", "PASSED/S", "DROPPED/S", "PASSED", "DR
 _COLOURS = {
     uni.EventKind.REFUSED: YELLOW,
     uni.EventKind.MISSED: YELLOW,
+    uni.EventKind.ROLLED_BACK: YELLOW,
     uni.EventKind.DEGRADED: RED,
     uni.EventKind.PLATFORM_LOST: RED,
 }
@@ -33,6 +35,9 @@ def carry_out(out: Terminal, command: str, step: Watch, requester: Requester) ->
     """Runs a command that watches services. Returns the cause of a failure, or ""."""
     json_as = command if requester.as_json else ""
     try:
+        if not isinstance(step, DrawFpr | Events) and step.service and not step.target:
+            selected = ("", "") if isinstance(step, Top) else step.selected
+            step = replace(step, target=requester.directory.head_of(step.service, selected))
         match step:
             case Why():
                 from svcmgrd import why
@@ -43,13 +48,9 @@ def carry_out(out: Terminal, command: str, step: Watch, requester: Requester) ->
 
                 observe.follow(out, requester.client, step, json_as)
             case Top():
-                meter = watching.Meter(step.service, step.target)
-                _top(out, partial(meter.more, requester.client), json_as)
+                return _top(out, step, requester, json_as)
             case Events():
-                found = watching.events(
-                    requester.client, step.service, follow=step.follows, target=step.target
-                )
-                _events(out, found, step.follows, json_as)
+                return _events(out, step, requester, json_as)
             case DrawService():
                 shown = finding.one(
                     requester.client,
@@ -82,23 +83,31 @@ def _draw(out: Terminal, fpr: Fpr, output: str, json_as: str) -> str:
     return ""
 
 
-def _events(out: Terminal, events: Iterator[uni.Event], follows: bool, json_as: str) -> None:
-    count = 0
-    with contextlib.suppress(*[KeyboardInterrupt] * follows):
-        for each in events:
+def _events(out: Terminal, step: Events, requester: Requester, json_as: str) -> str:
+    client, directory, count, causes = requester.client, requester.directory, 0, []
+    targets = [step.target] if step.target else directory.all
+    with contextlib.suppress(*[KeyboardInterrupt] * step.follows):
+        for target, each in watching.events(client, targets, step.service, follow=step.follows):
+            if isinstance(each, RequestError):
+                causes += [each.cause] * directory.is_needed(target)
+                if step.follows and len(targets) > 1:
+                    complain(each.cause)
+                continue
             count += 1
-            when = datetime.fromtimestamp(each.time / 1e6, UTC)
+            source = client.platform_at(target)
             if json_as:
-                fields = json.plain(each) | {"time": when.isoformat(timespec="microseconds")}
+                fields = json.plain(each) | {"time": times.iso(each.time), "source": source}
                 json.print_watched(out, json_as, **fields)
             else:
-                clock = f"{when.astimezone():%Y-%m-%d %H:%M:%S}"
-                line = f"{clock}  {each.kind:<13}  {_event_text(each)}"
+                width = max(len(client.platform_at(other)) for other in targets)
+                where = f"{source:<{width}}  " * (len(targets) > 1)
+                line = f"{times.clock(each.time)}  {where}{each.kind:<13}  {_event_text(each)}"
                 out.lines(line, colour=_COLOURS.get(each.kind, ""))
             if out.is_unread:
-                return
-    if not (count or json_as):
+                break
+    if not (count or json_as or causes):
         out.lines("No events.")
+    return "; ".join(causes)
 
 
 def _event_text(event: uni.Event) -> str:
@@ -108,17 +117,26 @@ def _event_text(event: uni.Event) -> str:
     return ": ".join(filter(None, (about, event.platform, event.text)))
 
 
-def _top(out: Terminal, look: Callable[[], watching.View], json_as: str) -> None:
+def _top(out: Terminal, step: Top, requester: Requester, json_as: str) -> str:
+    directory = requester.directory
+    targets = [step.target] if step.target else directory.all
+    meter = watching.Meters(targets) if targets[1:] else watching.Meter(step.service, targets[0])
+    look = partial(meter.more, requester.client)
     view = look()
     if out.can_redraw and not json_as:
         with out.own_screen(), contextlib.suppress(KeyboardInterrupt):
             _live(out, look, view)
-        return
+        return ""
     time.sleep(INTERVAL if view.services else 0)
     view = look()
-    if not json_as:
+    if json_as:
+        _print_view_json(out, json_as, view)
+    else:
         _print_view(out, view)
-        return
+    return "; ".join(cause for at, cause in view.failures.items() if directory.is_needed(at))
+
+
+def _print_view_json(out: Terminal, json_as: str, view: watching.View) -> None:
     services = [
         json.plain(service.key)
         | {"state": service.state, "cause": service.cause}
@@ -139,9 +157,9 @@ def _live(out: Terminal, look: Callable[[], watching.View], view: watching.View)
     while True:
         with out.redrawn():
             out.lines(f"{time.strftime('%H:%M:%S')}  Ctrl-C ends it", colour=BOLD)
-            if failure:
-                out.lines(failure, colour=RED)
-            else:
+            for cause in [failure] if failure else view.failures.values():
+                out.lines(cause, colour=RED)
+            if not failure:
                 _print_view(out, view, shutil.get_terminal_size().lines - 6)
         time.sleep(INTERVAL)
         try:

@@ -2,6 +2,7 @@
 
 import os
 import readline
+from functools import partial
 from pathlib import Path
 
 from flowsig import __version__
@@ -9,6 +10,7 @@ from flowsig.lang import CommandError, Interpreter
 from flowsig.lang.completion import completions
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.terminal import complain, report
+from svcmgrd.completion import running
 from svcmgrd.session import Session
 
 PROMPT = "svcmgrd> "
@@ -49,7 +51,8 @@ class Repl:
     def _complete(self, start: str, index: int) -> str | None:
         if index == 0:
             before = readline.get_line_buffer()[: readline.get_begidx()]
-            found = completions(self._interpreter.model, before, start)
+            model = self._interpreter.model
+            found = completions(model, before, start, partial(running, self._session, model))
             self._matches = [each if each.endswith("/") else each + " " for each in found]
         return self._matches[index] if index < len(self._matches) else None
 

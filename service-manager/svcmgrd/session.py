@@ -5,7 +5,17 @@ from enum import IntEnum
 
 from flowsig.lang import CommandError, Interpreter
 from flowsig.lang.interpreter import Planned
-from flowsig.lang.steps import Ask, CheckFpr, FileStep, Quit, Send, TraceFpr, Wanted, Watch
+from flowsig.lang.steps import (
+    Ask,
+    CheckFpr,
+    FileStep,
+    Quit,
+    Send,
+    TraceFpr,
+    Wanted,
+    WantedFolder,
+    Watch,
+)
 from flowsig.runtime.terminal import Terminal, complain
 from svcmgrd import capture
 from svcmgrd.output import catalogue
@@ -16,6 +26,7 @@ class Status(IntEnum):
     DONE = 0
     FAILED = 1
     BAD_INPUT = 2
+    DIFFERENT = 3
 
 
 def new_interpreter() -> Interpreter:
@@ -38,7 +49,7 @@ class Session(Requester):
         for place, send in sends:
             if cause := capture.unwritable(send.output):
                 raise CommandError(cause, place)
-        if sends:
+        if sends or any(isinstance(step, WantedFolder) for _, step in steps):
             _ = self.client
         if any(isinstance(step, Ask) for _, step in steps):
             _ = self.client.broker
@@ -46,7 +57,9 @@ class Session(Requester):
         is_taken = any(send.output == "-" for _, send in sends)
         out = Terminal(sys.stderr if is_taken else sys.stdout)
         is_done = all(self._carry_out(out, planned) for planned in plan)
-        return Status.DONE if is_done else Status.FAILED
+        if not is_done:
+            return Status.FAILED
+        return Status.DIFFERENT if self.has_differences else Status.DONE
 
     def _without_broker(self, planned: Planned) -> Planned:
         step = planned.step
@@ -56,11 +69,15 @@ class Session(Requester):
 
     def _carry_out(self, out: Terminal, planned: Planned) -> bool:
         """Returns whether the step succeeded. Modules load on demand, for a quick start."""
-        step, cause = planned.step, ""
+        step, cause, self.used = planned.step, "", planned.used
         if isinstance(step, Send):
             return self.send(out, planned, step)
         if isinstance(step, Ask):
             return self.ask(out, planned, step)
+        if isinstance(step, WantedFolder):
+            from svcmgrd.folders import commands
+
+            return commands.carry_out(out, planned, step, self)
         if isinstance(step, FileStep):
             from svcmgrd import apply
 

@@ -65,15 +65,18 @@ def write(
                 }
             )
             write_operator_file(lab.folder(node), reaching[-1])
+    addresses = {each.address for each in lab.nodes.values() if each.is_platform}
+    known = [f"[{address}]:{port}" for address, port in targets if address in addresses]
+    heads = " ".join(known) if known[1:] else ""
     for node in lab.nodes.values():
         if not node.is_platform:
             # It gets a sigmgr.conf too, so that no command run there reads the machine's own.
             write_file(lab.folder(node) / "sigmgr.conf", paths(lab, node))
-            write_operator_file(lab.folder(node), reaching[0])
+            write_operator_file(lab.folder(node), reaching[0], heads=heads)
     for name in tenants:
         folder = lab.tenant_folder(name)
         authority.issue(Role.TENANT, name, folder / "pki/operator.pem")
-        write_operator_file(folder, reaching[0])
+        write_operator_file(folder, reaching[0], heads=heads)
 
 
 def paths(lab: Lab, node: LabNode) -> Sections:
@@ -112,11 +115,11 @@ def platform_sections(lab: Lab, name: str, targets: Sequence[tuple[str, int]]) -
 
 
 def write_operator_file(
-    folder: Path, reaching: dict[str, object], more: Sections | None = None
+    folder: Path, reaching: dict[str, object], more: Sections | None = None, heads: str = ""
 ) -> None:
     sections: Sections = {
         "signald": {"authority": folder / "pki/authority.pem", **reaching},
-        "svcmgrd": {"history": folder / "history"},
+        "svcmgrd": {"history": folder / "history", **({"heads": heads} if heads else {})},
     }
     write_file(folder / "svcmgrd.conf", sections | (more or {}))
 

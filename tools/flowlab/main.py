@@ -123,7 +123,11 @@ def parser() -> argparse.ArgumentParser:
         return command
 
     up = add("up", _up, "build the network and start the daemons; sends no request", of_lab=False)
-    up.add_argument("file", metavar="FILE", help="a service file, a command file or a topology")
+    up.add_argument(
+        "file",
+        metavar="FILE",
+        help="a service file or a folder of them, a command file or a topology",
+    )
     up.add_argument("--name", metavar="LAB", default="lab", help="default: lab")
     for host in ("client", "server"):
         up.add_argument(

@@ -7,4 +7,5 @@ files are in `flowsig.lang.service_file.commands`.
 
 # The order of these imports is the order of the help.
 from flowsig.lang.commands import parts, routes, checks, running_pms, services  # noqa: F401, I001
-from flowsig.lang.commands import sets, watching, keys, intents, netpaas, session  # noqa: F401
+from flowsig.lang.commands import history, sets, watching, keys  # noqa: F401
+from flowsig.lang.commands import intents, netpaas, session  # noqa: F401

@@ -1,15 +1,19 @@
 """Commands for a platform's WireGuard keys."""
 
 from flowsig.lang.arguments import ARGUMENTS
-from flowsig.lang.commands.services import WHOM, target_of
 from flowsig.lang.datamodel import DataModel
-from flowsig.lang.steps import Send
+from flowsig.lang.steps import Send, Target
 from flowsig.lang.table import Group
 from flowsig.nslp.uni import KeysRequest
 
 ARGUMENTS["BORDER-ADDRESS"] = ARGUMENTS["PEER-ADDRESS"]
 
 keys = Group("Keys")
+WHOM = "Without an address it asks where the last request went, else the configured platform."
+
+
+def target_of(model: DataModel, address: str, port: int) -> Target | None:
+    return (address, port) if address else model.last_target
 
 
 @keys("key-list [ADDRESS PORT]", "List a platform's public WireGuard keys", WHOM)

@@ -24,24 +24,25 @@ def _whom(
     if not address:
         tenant, flow = model.selected
     names = {"service": service, "pm": pm, "tenant": tenant, "flow": flow}
-    return names, (address, port) if address else model.last_target
+    return names, (address, port) if address else model.chosen
 
 
 @services(
     "service-select ADDRESS PORT [TENANT FLOW-ID]",
     "Say whom the commands without an address ask; sends nothing",
     "ADDRESS and PORT are the head's; they hold until a request goes elsewhere. TENANT and FLOW-ID "
-    "choose among services with the same id, for the pm- commands.",
+    "choose among services with the same id.",
 )
 def select(model: DataModel, address: str, port: int, tenant: str = "", flow: str = "") -> None:
-    model.last_target, model.selected = (address, port), (tenant, flow)
+    model.use((address, port))
+    model.chosen, model.selected = (address, port), (tenant, flow)
 
 
 @services(
     f"pm-read SERVICE-ID PM-NAME HANDLER {_WHERE}",
     "Print one of a PM's handlers",
-    "Every PM has config, counters and handlers; the last lists all that it has. Ask the service's "
-    "head. Without an address it asks where the last request went, else the configured platform.",
+    "Every PM has config, counters and handlers; the last lists all that it has. Without an "
+    "address it asks the service's head.",
 )
 def read(model: DataModel, service: str, pm: str, handler: str, *where: Any) -> Send:
     names, target = _whom(model, service, pm, *where)

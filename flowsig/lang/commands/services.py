@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from flowsig.lang.commands.common import declare_deletion
 from flowsig.lang.datamodel import DataModel, Kind, RequestEntry
 from flowsig.lang.errors import CommandError
-from flowsig.lang.steps import Send, Target
+from flowsig.lang.steps import Send
 from flowsig.lang.table import Group
 from flowsig.nslp import uni
 from flowsig.text import quoted
@@ -54,8 +54,8 @@ def _declare(kind: Kind, last_argument: str, purpose: str, details: str) -> None
         request = replace(_request(model, kind, built(model, name)), timeout_ms=wait)
         if isinstance(request, uni.SetupRequest):
             _check_head(request, address)
-        model.last_target = address, port
-        return Send(request, model.last_target, label)
+        model.use((address, port))
+        return Send(request, (address, port), label)
 
     declare_deletion(requests, f"{prefix}-delete", kind, f"Forget a {kind}; sends nothing")
 
@@ -94,22 +94,21 @@ _declare(Kind.SDREQ, "", "Delete a service", "Deleting a service that does not e
 _declare(Kind.NOTIFY, "[TEXT]", "Pass a message to each platform of a service", "")
 
 services = Group("Running services")
-WHOM = "Without an address it asks where the last request went, else the configured platform."
 
 
-def target_of(model: DataModel, address: str, port: int) -> Target | None:
-    return (address, port) if address else model.last_target
-
-
-@services("service-list [ADDRESS PORT]", "List the services that a platform has a part in", WHOM)
+@services(
+    "service-list [ADDRESS PORT]",
+    "List the services of all heads, or those that one platform has a part in",
+    "It says whom it has asked, and fails if one has not answered.",
+)
 def list_services(model: DataModel, address: str = "", port: int = 0) -> Send:
-    return Send(uni.ListRequest(), target_of(model, address, port))
+    return Send(uni.ListRequest(), (address, port) if address else model.chosen)
 
 
 @services(
     "service-show SERVICE-ID [ADDRESS PORT]",
     "Show a service's route, state and counters",
-    f"Counters at zero appear in JSON only. {WHOM}",
+    "Counters at zero appear in JSON only. Without an address it asks the service's head.",
 )
 def show_service(model: DataModel, service: str, address: str = "", port: int = 0) -> Send:
-    return Send(uni.ShowRequest(service=service), target_of(model, address, port))
+    return Send(uni.ShowRequest(service=service), (address, port) if address else model.chosen)

@@ -23,7 +23,11 @@ def erase(model: DataModel) -> None:
     model.erase()
 
 
-@session("help [COMMAND]", "List the commands, or explain one")
+@session(
+    "help [COMMAND]",
+    "List the commands, or explain one of them or a PM type",
+    "? does the same, also after the name of a command.",
+)
 def show_help(_: DataModel, command: str = "") -> Help:
     return Help(command)
 

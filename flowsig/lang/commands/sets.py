@@ -28,13 +28,13 @@ def _name(_: DataModel, word: str) -> str:
     return word
 
 
-ARGUMENTS["SET"] = Argument(_name)
+ARGUMENTS["SET"] = Argument(_name, running="set")
 ARGUMENTS["ENTRIES"] = ARGUMENTS["TEXT"]
 
 named_sets = Group("Sets")
 _IN_PLACE = (
     "It changes all platforms or none, loses no packet, and is refused if it violates an "
-    "expectation. It asks whom pm-write would ask."
+    "expectation."
 )
 
 
@@ -93,7 +93,7 @@ def _change(model: DataModel, service: str, edit: uni.SetEdit, entries: NamedSet
         entries=entries,
         timeout_ms=uni.SET_TIMEOUT_MS,
     )
-    return Send(request, model.last_target)
+    return Send(request, model.chosen)
 
 
 @named_sets(
@@ -127,4 +127,4 @@ def remove(model: DataModel, service: str, name: str, text: str) -> Send:
 def show(model: DataModel, service: str, name: str = "") -> Send:
     tenant, flow = model.selected
     request = uni.SetShowRequest(service=service, tenant=tenant, flow=flow, set=name)
-    return Send(request, model.last_target)
+    return Send(request, model.chosen)

@@ -12,7 +12,6 @@ from flowsig.lang.table import Group
 ARGUMENTS["SVG-FILE"] = ARGUMENTS["PCAP-FILE"]
 
 watching = Group("Watching")
-_WHOM = "It asks where the last request went, else the configured platform: best the head."
 _SVG = "As text, or with SVG-FILE as SVG; - is standard output."
 
 
@@ -20,7 +19,7 @@ _SVG = "As text, or with SVG-FILE as SVG; - is standard output."
     "why SERVICE-ID PACKET",
     "Say why a packet does not get through a running service",
     "It names the platform, the PM and the rule, and sends no packet. PACKET is as for fpr-trace, "
-    f"or the number of a TCP port. {_WHOM}",
+    "or the number of a TCP port.",
 )
 def why(model: DataModel, service: str, text: str) -> Why:
     given = list(words(text))
@@ -31,13 +30,13 @@ def why(model: DataModel, service: str, text: str) -> Why:
         interface, given = given[1].checked(), given[2:]
     text = given[0].text if len(given) == 1 else text[given[0].start :]
     packet = checks.checked_term(model, "PACKET", pattern.with_port(text))
-    return Why(service, model.last_target, model.selected, packet, interface)
+    return Why(service, model.chosen, model.selected, packet, interface)
 
 
 @watching(
     "observe SERVICE-ID [PATTERN]",
     "Show a service's packets live, each with its verdict, platform, PM and rule",
-    f"PATTERN covers the replies too. Ctrl-C ends it. {_WHOM}",
+    "PATTERN covers the replies too. Ctrl-C ends it.",
 )
 def observe(model: DataModel, service: str, text: str = "") -> Observe:
     given = list(words(text))
@@ -46,35 +45,35 @@ def observe(model: DataModel, service: str, text: str = "") -> Observe:
         pattern.parse(text or "all")
     except pattern.PatternError as error:
         raise CommandError(str(error)) from None
-    return Observe(service, model.last_target, model.selected, text)
+    return Observe(service, model.chosen, model.selected, text)
 
 
 @watching(
     "top [SERVICE-ID]",
     "Show each PM's packets and drops a second, live",
-    f"Ctrl-C ends it. In a pipe, or with --json, it prints one second's rates and ends. {_WHOM}",
+    "Ctrl-C ends it. In a pipe, or with --json, it prints one second's rates and ends.",
 )
 def top(model: DataModel, service: str = "") -> Top:
-    return Top(service, model.last_target)
+    return Top(service, model.chosen)
 
 
 @watching(
     "events [SERVICE-ID]",
     "List recent set-ups, updates, deletions, refusals and failures",
-    _WHOM,
+    "It covers all heads. They keep their events across a restart.",
 )
 def events(model: DataModel, service: str = "") -> Events:
-    return Events(service, model.last_target, follows=False)
+    return Events(service, model.chosen, follows=False)
 
 
 @watching("events-follow [SERVICE-ID]", "List them, and then each new one until Ctrl-C")
 def follow_events(model: DataModel, service: str = "") -> Events:
-    return Events(service, model.last_target, follows=True)
+    return Events(service, model.chosen, follows=True)
 
 
-@watching("service-graph SERVICE-ID [SVG-FILE]", "Draw a running service", f"{_SVG} {_WHOM}")
+@watching("service-graph SERVICE-ID [SVG-FILE]", "Draw a running service", _SVG)
 def draw_service(model: DataModel, service: str, output: str = "") -> DrawService:
-    return DrawService(service, model.last_target, model.selected, output)
+    return DrawService(service, model.chosen, model.selected, output)
 
 
 @watching("fpr-graph FPR [SVG-FILE]", "Draw a route; sends nothing", _SVG)

@@ -2,11 +2,12 @@
 
 from flowsig.fpr.actions import ACTIONS, FileKey
 from flowsig.fpr.describe.defaults import PLATFORM_DEFAULTS, PM_DEFAULTS
+from flowsig.lang.service_file.document import TomlValue
 from flowsig.lang.service_file.shapes import Either, Key, Labelled, Many, Named, Table
 from flowsig.nslp.model import Action, ActionKind, Direction
+from flowsig.nslp.uni import API_PORT
 
 VERSION = 1
-API_PORT = 50001
 TENANT, FLOW = "default", "main"
 
 
@@ -162,3 +163,20 @@ FILE = Table(
         "sets": "set",
     },
 )
+MANIFEST = Table(
+    "flowsig.toml",
+    {
+        "version": Key(int, "Of this format.", default=VERSION),
+        "name": Key(str, "The folder's name, which its services carry. `--prune` needs it."),
+        "heads": Key(Many(str), "The Service-UNI of each of its heads, `ADDRESS[:PORT]`."),
+        "ignore": Key(Many(str), "Files and subfolders that are no part of it. `*` is any text."),
+    },
+    {"folder": "name", "head": "heads", "exclude": "ignore"},
+)
+
+
+def check_version(file: TomlValue) -> None:
+    """It comes before the other checks, since a later version may have keys that are unknown."""
+    for key, node in file.value.items():
+        if key.lower() == "version" and type(node.value) is int and node.value != VERSION:
+            raise node.error(f"this Flowsig reads version {VERSION}, not {node.value}")

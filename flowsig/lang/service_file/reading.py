@@ -9,12 +9,16 @@ from flowsig.lang.steps import Ask, Send, Wanted
 
 
 def wanted(
-    text: str, name: str, catalogue: Catalogue | None = None, generation: int | None = None
+    text: str,
+    name: str,
+    catalogue: Catalogue | None = None,
+    generation: int | None = None,
+    folder: str | None = None,
 ) -> Wanted:
     """Returns the step that applies a file. `name` is its path, for errors and relative paths."""
     file, model = _checked(text, name, generation), DataModel(catalogue)
     if "platform" in file.value:
-        return routes.wanted(model, file, generation)
+        return routes.wanted(model, file, generation, folder)
     return intents.wanted(model, file)
 
 
@@ -30,10 +34,7 @@ def _checked(text: str, name: str, generation: int | None) -> TomlValue:
     file = document.parse(text, name)
     if describes_providers(text):
         raise file.error("this is a topology for flowlab, not a service file")
-    # The version is checked first, since a later one may have keys that are unknown here.
-    for key, node in file.value.items():
-        if key.lower() == "version" and type(node.value) is int and node.value != keys.VERSION:
-            raise node.error(f"this Flowsig reads version {keys.VERSION}, not {node.value}")
+    keys.check_version(file)
     file = shapes.checked(file, keys.FILE, "a service file")
     if "platform" not in file.value and not {"source", "destination"} <= set(file.value):
         raise file.error("a service needs [platform] tables, or a source and a destination")

@@ -23,13 +23,17 @@ from flowsig.text import quoted, suggestion
 DEFAULT_TIMEOUT_MS = 10_000
 
 
-def wanted(model: DataModel, file: TomlValue, generation: int | None) -> Wanted:
+def wanted(model: DataModel, file: TomlValue, generation: int | None, folder: str | None) -> Wanted:
     values.refuse(file, keys.BROKER_KEYS.items(), "is for a broker, but this file names platforms")
     fields, target = _addressed(model, file)
     reader = _RouteReader(model, file)
     fpr = reader.fpr(fields["service"])
     request = uni.SetupRequest(
-        **fields, fpr=fpr, expected=generation, drops_expectations=not fpr.expectations
+        **fields,
+        fpr=fpr,
+        expected=generation,
+        drops_expectations=not fpr.expectations,
+        folder=folder,
     )
     return Wanted(Send(request, target), reader.origins)
 
@@ -50,7 +54,7 @@ def _addressed(model: DataModel, file: TomlValue) -> tuple[dict[str, Any], Targe
         address, port = values.argument(model, "ADDRESS[:PORT]", file.value["api"])
     fields = {key: values.name(model, file.value[key]) for key in ("service", "tenant", "flow")}
     wait = values.timeout_ms(model, file, DEFAULT_TIMEOUT_MS)
-    return {**fields, "head": head, "timeout_ms": wait}, (address, port or keys.API_PORT)
+    return {**fields, "head": head, "timeout_ms": wait}, (address, port or uni.API_PORT)
 
 
 def _replicated(platform: TomlValue) -> TomlValue | None:

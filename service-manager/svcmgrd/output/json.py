@@ -7,12 +7,11 @@ import msgspec
 from flowsig.fpr import counters, protection
 from flowsig.fpr.sets import entries_of
 from flowsig.lang import steps
-from flowsig.lang.reference import help_text
 from flowsig.nslp import uni
-from flowsig.nslp.model import Action, Interface, NamedSet, Pm
+from flowsig.nslp.model import Action, Interface, NamedSet, Pm, Unconfirmed
 from flowsig.runtime.terminal import Terminal
 from svcmgrd.exchange import Exchange, RouteRequest
-from svcmgrd.output import catalogue
+from svcmgrd.output import catalogue, help, times
 
 VERSION = 1
 """The version of the objects that `print_watched` prints."""
@@ -22,7 +21,7 @@ def print_step(out: Terminal, command: str, step: steps.Show | steps.Help) -> No
     body: dict[str, Any]
     match step:
         case steps.Help(name):
-            body = {"help": help_text(name)}
+            body = {"help": help.text_of(name)}
         case steps.ShowPlatforms(fpros):
             body = {"platforms": plain(fpros)}
         case _:
@@ -51,7 +50,16 @@ def print_exchange(out: Terminal, exchange: Exchange) -> None:
             "remarks": plain(reply.remarks),
             "pending": reply.pending,
             "follow_up": exchange.follow_up,
+            "unconfirmed": plain(reply.unconfirmed),
         }
+    elif isinstance(request, uni.HistoryRequest):
+        from svcmgrd.output import history
+
+        body |= {"service": request.service, "generation": reply.generation}
+        body |= {"unconfirmed": plain(reply.unconfirmed), "revisions": history.as_json(reply)}
+    elif isinstance(request, uni.RollbackRequest | uni.ConfirmRequest):
+        body |= {"service": request.service, "generation": reply.generation}
+        body |= {"remarks": plain(reply.remarks), "pending": reply.pending}
     elif isinstance(request, uni.CaptureRequest):
         body |= {"file": exchange.output, **plain(exchange.written)}
     elif isinstance(request, uni.ReadRequest | uni.WriteRequest):
@@ -85,6 +93,12 @@ def print_exchange(out: Terminal, exchange: Exchange) -> None:
         body |= {"request": plain(request), "reply": plain(reply)}
     elif reply.ok:  # After a failure, an empty list would say that there is no service.
         body["services"] = plain(reply.services)
+    if isinstance(request, uni.ListRequest):
+        body["heads"] = [
+            dict(zip(("address", "port"), each.target, strict=True))
+            | {"platform": each.platform, "ok": each.reply.ok, "cause": each.reply.cause}
+            for each in exchange.asked
+        ]
     print_object(out, body)
 
 
@@ -122,6 +136,8 @@ def plain(value: Any) -> Any:
     match value:
         case Pm():
             fields["rules"] = catalogue.rules(value)
+        case Unconfirmed():
+            fields["until"] = times.iso(value.until)
         case Action():
             fields["secret"] = protection.fingerprint(value.secret)
         case Interface():

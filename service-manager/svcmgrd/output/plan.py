@@ -14,14 +14,13 @@ from flowsig.fpr.describe.diff import Difference
 from flowsig.fpr.validate import incompleteness
 from flowsig.lang.steps import Wanted
 from flowsig.nslp import broker
-from flowsig.nslp.model import BEST_EFFORT
-from flowsig.runtime.terminal import BOLD, GREEN, RED, VERDICT_COLOURS, YELLOW, Terminal
+from flowsig.runtime.terminal import BOLD, GREEN, VERDICT_COLOURS, Terminal
 from svcmgrd.output import json
 from svcmgrd.output.broker import print_plan
+from svcmgrd.output.differences import differences_json, print_differences
 
 _BUDGET = Budget(steps=Budget().steps // 5)
 """A plan must be quick, so it gets a fifth of the steps that flowcheck and the head get."""
-_COLOURS = {"+": GREEN, "-": RED, "~": YELLOW, " ": ""}
 
 
 class Plan(NamedTuple):
@@ -37,7 +36,7 @@ class Plan(NamedTuple):
     findings: Sequence[Finding] = ()
     placement: broker.Plan | None = None
     refusal: str = ""
-    """Why the head would refuse a PM or a pattern."""
+    """Why `apply` would be refused."""
 
     @property
     def is_violated(self) -> bool:
@@ -56,16 +55,6 @@ def of_change(change: Change, wanted: Wanted) -> Plan:
             checks |= {Check.EXPECT} if request.fpr.expectations else set()
             new = Service(request.fpr, request.service, origins=wanted.origins)
             findings = run.examine([new], checks, _BUDGET, before=before) if checks else []
-            settled = changes.unaffected(request.fpr, change.running)
-            doubts = (each.stated for each in findings if each.verdict is Verdict.UNKNOWN)
-            notes = [
-                *notes,
-                *(
-                    f"the head refuses this unless it proves {each}, or it is {BEST_EFFORT}"
-                    for each in dict.fromkeys(doubts)
-                    if each and each.is_guard and not each.best_effort and each not in settled
-                ),
-            ]
         except BuildError as error:
             notes = [*notes, f"what it does to packets is not known: {error}"]
     notes = [*notes, *changes.losses(request.fpr, change.running)] if change.differences else notes
@@ -75,17 +64,14 @@ def of_change(change: Change, wanted: Wanted) -> Plan:
     return plan._replace(refusal=protection.unknown_secret(*routes) or changes.refusal(*routes))
 
 
-def print_text(out: Terminal, plan: Plan) -> None:
+def print_text(out: Terminal, plan: Plan, *, with_total: bool = True) -> None:
     """Prints the differences, the checker's findings and a total."""
     title = f"service {plan.service} (tenant {plan.tenant}"
     title += f", flow {plan.flow})" if plan.flow else ")"
     title += f", at generation {plan.generation}" if plan.generation else ""
     if plan.differences:
         out.lines(title, "", colour=BOLD)
-    for each in plan.differences:
-        out.lines(f"{each.sign} {each.kind} {each.name}".rstrip(), colour=_COLOURS[each.sign])
-        for detail in each.details:
-            out.lines(f"    {detail.sign} {detail.text}", colour=_COLOURS[detail.sign])
+    print_differences(out, plan.differences)
     if plan.placement:
         out.lines("")
         print_plan(out, plan.placement)
@@ -99,7 +85,7 @@ def print_text(out: Terminal, plan: Plan) -> None:
             out.lines(*(f"    {line}" for line in report.evidence(finding)))
     if not plan.differences:
         out.lines(f"No changes: {title}, is as the file says.", colour=GREEN)
-    else:
+    elif with_total:
         count = Counter(each.sign for each in plan.differences)
         total = f"Plan: {count['+']} to add, {count['~']} to change, {count['-']} to remove."
         out.lines("", total, colour=BOLD)
@@ -110,16 +96,13 @@ def print_text(out: Terminal, plan: Plan) -> None:
 def as_json(plan: Plan) -> dict[str, Any]:
     """Returns the plan as the object that `--json` prints."""
     return {
-        "ok": not (plan.is_violated or plan.refusal),
+        "ok": not plan.refusal,
         "refusal": plan.refusal,
         "service": plan.service,
         "tenant": plan.tenant,
         "flow": plan.flow,
         "generation": plan.generation,
-        "differences": [
-            each._asdict() | {"details": [detail._asdict() for detail in each.details]}
-            for each in plan.differences
-        ],
+        "differences": differences_json(plan.differences),
         "findings": [report.finding_json(each) for each in plan.findings],
         "notes": list(plan.notes),
         "plan": json.plain(plan.placement),

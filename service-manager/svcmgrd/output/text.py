@@ -8,20 +8,20 @@ from flowsig.fpr.sets import entries_of
 from flowsig.fpr.standby import role
 from flowsig.fpr.validate import InvalidFpr, incompleteness, validate
 from flowsig.lang import steps
-from flowsig.lang.reference import help_text
 from flowsig.nslp import uni
 from flowsig.nslp.model import Direction, Expected, Fpr, Fpro, Interface, NamedSet, Pm
 from flowsig.runtime.terminal import BOLD, GREEN, Terminal
 from svcmgrd.exchange import Exchange
-from svcmgrd.output import catalogue
+from svcmgrd.output import catalogue, help, times
 
+_SUMMED_UP = uni.WriteRequest, uni.RollbackRequest
 _TOO_OLD = "the platform that was asked cannot seal tunnels; upgrade it"
 
 
 def print_step(out: Terminal, command: str, step: steps.Show | steps.Help) -> None:
     match step:
         case steps.Help(name):
-            out.lines(*help_text(name).split("\n"))
+            out.lines(*help.text_of(name).split("\n"))
         case steps.ShowInterfaces(interfaces) if interfaces:
             _interfaces(out, interfaces)
         case steps.ShowPms(pms) if pms:
@@ -43,8 +43,14 @@ def print_exchange(out: Terminal, exchange: Exchange) -> None:
     A request needs no code here: by default its reply's `text` is printed, or else a summary.
     """
     reply = exchange.reply
-    if reply.ok and isinstance(exchange.request, uni.ListRequest):
-        _services(out, reply.services)
+    if isinstance(exchange.request, uni.ListRequest):
+        if answered := [str(each) for each in exchange.asked if each.reply.ok]:
+            _services(out, reply.services)
+            out.lines(f"Asked {', '.join(answered)}.")
+    elif reply.ok and isinstance(exchange.request, uni.HistoryRequest):
+        from svcmgrd.output import history
+
+        history.print_text(out, reply)
     elif reply.ok and isinstance(exchange.request, uni.ShowRequest):
         for service in reply.services:
             _service(out, service)
@@ -56,7 +62,7 @@ def print_exchange(out: Terminal, exchange: Exchange) -> None:
             out.lines(f"# {one.name}, version {one.version}", *entries_of(one))
         else:
             _sets(out, reply.sets)
-    elif reply.ok and reply.text and not isinstance(exchange.request, uni.WriteRequest):
+    elif reply.ok and reply.text and not isinstance(exchange.request, _SUMMED_UP):
         out.lines(*reply.text.removesuffix("\n").split("\n"))
     elif reply.ok and not isinstance(exchange.request, uni.ReadRequest):
         out.lines(exchange.summary(), colour=GREEN)
@@ -64,6 +70,8 @@ def print_exchange(out: Terminal, exchange: Exchange) -> None:
         out.lines(f"  {remark.platform}: {remark.text or 'received'}")
     if reply.pending:
         out.lines(f"  pending: {', '.join(reply.pending)}; the head goes on trying")
+    if reply.unconfirmed and isinstance(exchange.request, uni.ServiceRequest | uni.NamedRequest):
+        out.lines(f"  {times.deadline(reply.unconfirmed, exchange.request.service)}")
 
 
 def _sets(out: Terminal, sets: Sequence[NamedSet]) -> None:
@@ -187,12 +195,14 @@ def _services(out: Terminal, services: Sequence[uni.ServiceInfo]) -> None:
             each.generation,
             " > ".join(platform.name for platform in each.route),
             ", ".join(each.pending),
+            each.folder,
+            times.clock(each.unconfirmed.until) if each.unconfirmed else "",
             each.cause,
         )
         for each in services
     ]
-    headings = ("SERVICE", "TENANT", "FLOW", "STATE", "GENERATION", "ROUTE", "PENDING", "CAUSE")
-    out.table(headings, rows)
+    headings = ("SERVICE", "TENANT", "FLOW", "STATE", "GENERATION", "ROUTE", "PENDING")
+    out.table((*headings, "FOLDER", "CONFIRM BY", "CAUSE"), rows)
 
 
 def _role(share: uni.ShareInfo) -> str:
