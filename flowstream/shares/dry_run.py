@@ -6,9 +6,9 @@ apart from what real shares have taken, so a plan never stands in the way of a s
 
 from collections.abc import Callable
 
+from flowsig.fpr.batches import Batches
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import ServiceKey
-from flowsig.runtime.batches import Batches
 from flowstream.ends.roles import EndShare
 from flowstream.maps.classifier import Overlaps
 from flowstream.maps.nics import check_use

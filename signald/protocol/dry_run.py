@@ -9,13 +9,13 @@ from functools import partial
 
 from msgspec import Struct, field
 
+from flowsig.fpr.batches import IDLE_SECONDS, Batches
 from flowsig.fpr.standby import fpro_of, seen_by
 from flowsig.middleboxes import cost
 from flowsig.nslp import platform_api as api
 from flowsig.nslp.model import Fpr, Generation, Platform, ServiceKey
 from flowsig.nslp.nni import DryRun, Inspect, Inspection
 from flowsig.nslp.uni import Remark
-from flowsig.runtime.batches import IDLE_SECONDS, Batches
 from signald.protocol import prepare
 from signald.protocol.context import Context
 from signald.protocol.core.events import Judged

@@ -27,6 +27,11 @@ def boot(lab, host, folder):
 
 def test_the_tutorial(tmp_path):
     console, typed = Console(tmp_path), typed_in("docs/tutorial.md")
+    for role in ("AUTHOR", "COMMITTER"):
+        console.environment |= {
+            f"GIT_{role}_NAME": "operator",
+            f"GIT_{role}_EMAIL": "o@example.org",
+        }
     try:
         for each in (each for each in typed if not each.host):
             console.type(each)

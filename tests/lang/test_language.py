@@ -185,12 +185,11 @@ def test_everything_can_be_deleted_from_the_top_down(session):
 
 
 def test_a_request_holds_the_route_as_it_was_when_sent():
-    first, second, show = (
-        each.step for each in Interpreter().run_file(ROOT / "examples/update.svc")
-    )
+    plan = Interpreter().run_file(ROOT / "examples/update.svc")
+    first, second, _ = (each.step for each in plan)
     assert "203.0.113.0/24" in first.request.fpr.fpros[0].pms[0].config
     assert "8443" in second.request.fpr.fpros[0].pms[0].config
-    assert show.target == ("192.0.2.21", 50001)
+    assert plan[-1].used == (("192.0.2.21", 50001),)
 
 
 def test_the_rest_of_the_line_stays_as_typed(session):

@@ -14,12 +14,14 @@ from flowsig.nslp.model import Generation, ServiceKey, rank
 from flowsig.nslp.uni import (
     DeleteRequest,
     EventKind,
+    HistoryRequest,
     Outcome,
     PromoteRequest,
     RecoverRequest,
     SetupRequest,
     State,
 )
+from signald.protocol.history import FETCH_AGAIN_AFTER
 from tests.signald import schedules
 from tests.signald.simulation import REFUSED_RULE
 
@@ -301,6 +303,7 @@ class ReplicaSchedule(schedules.Schedule):
         super().calm()
         if self.stores_are_whole:
             self.check_discards()
+            self.check_history()
 
     def leader(self):
         records = (self.record(each) for each in self.hosts.values())
@@ -349,6 +352,26 @@ class ReplicaSchedule(schedules.Schedule):
             for _ in range(2):
                 allowed += [moved for each in allowed if each for moved in variants(each)]
         return allowed
+
+    def check_history(self):
+        """Each replica of the head has every generation, as the coordinator has it."""
+
+        def histories():
+            request = HistoryRequest(id="h", service="1")
+            replies = (self.ask(each.name, request) for each in own.current.members[0])
+            return {
+                tuple((e.generation, e.is_deletion, e.note) for e in each.revisions)
+                for each in replies
+            }
+
+        own = self.record(self.leader())
+        if own.current:
+            if len(histories()) > 1:
+                self.run(2 * FETCH_AGAIN_AFTER)
+            found, *others = histories()
+            assert not others, "the replicas' histories differ"
+            numbers = [number for number, is_deletion, _ in found if not is_deletion]
+            assert numbers == list(range(1, own.number + 1)), "the history has a gap"
 
     def check_discards(self):
         texts = [text for _, kind, _, text, *_ in self.events if kind is EventKind.DISCARDED]

@@ -3,6 +3,11 @@ from pathlib import Path
 import pexpect
 import pytest
 
+from flowsig.fpr.describe import defaults
+from flowsig.middleboxes import catalogue
+from flowsig.nslp.model import Pm
+from svcmgrd.output import help
+from svcmgrd.session import new_interpreter
 from tests.end_to_end.probes import eventually
 
 PROMPT = "svcmgrd> "
@@ -79,3 +84,11 @@ def test_ctrl_c_cancels_a_line_or_a_wait(start, svcmgrd, example, head):
     head.reply = reply
     assert "set up in" in enter(child, f"ssreq-send up again 127.0.0.1 {head.port} 5")
     assert "a capture is binary" in enter(child, "pm-capture office tap -")
+
+
+@pytest.mark.parametrize("name", catalogue.TYPES)
+def test_help_explains_each_pm_type_with_an_example_that_runs(name):
+    example = help.PM_TYPES[name][1]
+    catalogue.check(Pm("pm", name, defaults.ports("pm", ["in"], ["out"]), example))
+    (planned,) = new_interpreter().run_line(f"help {name.lower()}")
+    assert planned.step.command == name and example in help.text_of(name)

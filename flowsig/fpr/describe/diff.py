@@ -28,7 +28,7 @@ class Difference(NamedTuple):
 
     sign: Sign
     kind: str
-    """`service`, `platform`, `pm`, `set` or `expect`."""
+    """`service`, `platform`, `pm`, `set`, `expect` or `folder`."""
     name: str
     details: tuple[Detail, ...]
 

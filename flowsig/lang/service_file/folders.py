@@ -59,10 +59,7 @@ def _files(folder: Path, found: Manifest | None) -> Iterator[Path]:
         raise CommandError(f"cannot read {error.filename}: {error.strerror}")
 
     def is_part(path: Path) -> bool:
-        if found is None:
-            return not path.name.startswith(".")
-        is_own = found.path.parent == folder
-        return found.covers(path if is_own else folder.resolve() / path.relative_to(folder))
+        return found.covers(path) if found else not path.name.startswith(".")
 
     seen, count, entries = {folder.resolve()}, 0, 0
     for top, folders, names in os.walk(folder, onerror=fail, followlinks=True):

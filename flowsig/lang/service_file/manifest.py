@@ -1,5 +1,6 @@
 """Reads `flowsig.toml`, which names a folder of service files and its heads."""
 
+import os
 import re
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -26,7 +27,7 @@ class Manifest(NamedTuple):
 
     def covers(self, path: Path) -> bool:
         """Whether a file or a subfolder is part of the folder."""
-        parts = path.absolute().relative_to(self.path.parent.absolute()).parts
+        parts = _absolute(path).relative_to(_absolute(self.path.parent)).parts
         paths = ["/".join(parts[: end + 1]) for end in range(len(parts))]
         is_ignored = any(fnmatchcase(each, rule) for each in paths for rule in self.ignored)
         return not (is_ignored or any(each.startswith(".") for each in parts))
@@ -49,7 +50,7 @@ def nearest(folder: Path) -> Manifest | None:
     """Returns the manifest of this folder or of one above it, within the same git checkout."""
     if own := of(folder):
         return own
-    start = folder.resolve()
+    start = _absolute(folder)
     for inner, outer in zip((start, *start.parents), start.parents, strict=False):
         if (inner / ".git").exists():
             break
@@ -60,9 +61,14 @@ def nearest(folder: Path) -> Manifest | None:
 
 def name_for(file: Path) -> str:
     """Returns the name of the folder that a service file is part of, or ""."""
-    folder = file.parent.resolve()
+    folder = _absolute(file.parent)
     found = nearest(folder)
     return found.name if found and found.covers(folder / file.name) else ""
+
+
+def _absolute(path: Path) -> Path:
+    """It follows no link, since a linked subfolder belongs to the folder that has the link."""
+    return Path(os.path.abspath(path))
 
 
 def _checked(path: Path, file: TomlValue) -> Manifest:

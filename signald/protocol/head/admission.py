@@ -33,7 +33,7 @@ from signald.protocol.head import (
     survey,
 )
 from signald.protocol.head.context import HeadContext
-from signald.protocol.head.coordinator import refuse, start, unchanged, write
+from signald.protocol.head.coordinator import own_objection, refuse, start, unchanged, write
 from signald.protocol.policy import oversize
 
 
@@ -218,9 +218,7 @@ def _check(head: HeadContext, service: Service, fpr: Fpr, nestings: tuple[Nestin
     draft = Generation(
         service.key, 0, 0, head.local.epoch, own, ids, job.by_admin, term=service.term
     )
-    # A dry run may count on a quota that its batch frees.
-    objection = head.policy.rejected_cause if job.is_dry_run else head.policy.objection
-    if cause := objection(draft, 0):
+    if cause := own_objection(head, job, draft):
         return refuse(head, service, cause)
     service.at_head.job_deadline = NEVER
     prefixes = head.policy.confine(share_of(draft, 0)).prefixes

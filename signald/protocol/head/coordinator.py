@@ -16,7 +16,7 @@ from flowsig.nslp.nni import Abort, DryRun, Objection, Vote
 from flowsig.nslp.uni import DeleteRequest, Outcome, PlanRequest, Remark, Reply
 from signald.protocol import history, prepare, terms
 from signald.protocol.core import events
-from signald.protocol.core.state import NEVER, Phase, Service, participants
+from signald.protocol.core.state import NEVER, Job, Phase, Service, participants
 from signald.protocol.head import (
     absence,
     commit,
@@ -80,6 +80,8 @@ def start(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
         moves=job.moves,
         **ownership.marks(service, head.env.microseconds()),
     )
+    if cause := own_objection(head, job, standby.seen_by(generation, head.me.name)):
+        return refuse(head, service, cause)
     wait = 0.9 * (job.deadline - head.env.now())
     if isinstance(request := job.request, PlanRequest):
         wait_ms = max(1, int(1000 * min(wait, prepare.MAX_WAIT)))
@@ -87,14 +89,18 @@ def start(head: HeadContext, service: Service, fpr: Fpr) -> Phase:
         service.at_head.job_deadline = NEVER
         head.dry_runs.ask(run, partial(head.table.post, service))
         return Phase.CHECKING
-    if cause := head.policy.objection(standby.seen_by(generation, head.me.name), 0):
-        return refuse(head, service, cause)
     attempt = prepare.start(head, service, generation, wait, job.premises)
     if job.is_relayed and not generation.stages:
         prepare.relay(head, attempt)
     else:
         prepare.ask(head, attempt, participants([generation], head.me.name), direct=True)
     return Phase.PREPARING
+
+
+def own_objection(head: HeadContext, job: Job, generation: Generation) -> str:
+    """Returns what the head's policy has against it. A dry run's quotas are judged by its batch."""
+    judge = head.policy.rejected_cause if job.is_dry_run else head.policy.objection
+    return judge(generation, 0)
 
 
 def take_judgement(head: HeadContext, service: Service, event: events.Judged) -> Phase:
