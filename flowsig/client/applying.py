@@ -18,9 +18,10 @@ from flowsig.fpr.standby import switched
 from flowsig.fpr.validate import InvalidFpr, incompleteness
 from flowsig.nslp import broker_api, uni
 from flowsig.nslp.broker import Intent
+from flowsig.nslp.messages import UNKNOWN_TYPE
 from flowsig.nslp.model import Fpr, Platform, ServiceKey
 
-_UNKNOWN_TYPE = "does not know message type"
+NOT_ASKED = "no platform was asked, since the head's release has no dry runs"
 
 
 class Change(NamedTuple):
@@ -161,8 +162,8 @@ def dry_run(
     """Asks whether the platforms would take a change. Returns their remarks, or raises Refused."""
     request = uni.PlanRequest(**asdict(change.request), batch=batch, without=without)
     reply = client.send(request, change.target)
-    if not reply.ok and _UNKNOWN_TYPE in reply.cause:
-        return (f"{reply.platform}: no platform was asked, since its release has no dry runs",)
+    if not reply.ok and UNKNOWN_TYPE in reply.cause:
+        return (NOT_ASKED,)
     if not reply.ok:
         raise Refused(reply.cause, reply.platform)
     return remarks_of(reply)
@@ -172,14 +173,29 @@ def remarks_of(reply: uni.Reply) -> tuple[str, ...]:
     return tuple(f"{each.platform}: {each.text}" for each in reply.remarks)
 
 
-def plan_intent(client: Sender, wanted: Intent, timeout: float) -> list[Difference]:
+def plan_intent(client: Sender, wanted: broker_api.Send, timeout: float) -> list[Difference]:
     """Asks the broker what it has booked, and compares that with `wanted`. Raises RequestError."""
     services = checked(client.ask(broker_api.Show(), timeout)).services
+    return intent_differences(wanted, booked(wanted.intent, services))
+
+
+def booked(
+    wanted: Intent, services: Iterable[broker_api.ServiceInfo]
+) -> broker_api.ServiceInfo | None:
+    """Finds an intent's service among those that the broker has shown."""
     key = wanted.service, wanted.tenant
-    own = (e.intent for e in services if (e.service, e.tenant) == key and e.state != "deleting")
-    running = next(filter(None, own), None)
+    standing = (each for each in services if each.intent and each.state != "deleting")
+    return next((each for each in standing if (each.service, each.tenant) == key), None)
+
+
+def intent_differences(
+    wanted: broker_api.Send, found: broker_api.ServiceInfo | None
+) -> list[Difference]:
+    """Compares an intent with the service that the broker has for it, if any."""
+    running = found.intent if found else None
     old = values.of_intent(running) if running else {}
-    return between(old, values.of_intent(wanted.following(running)))
+    differences = between(old, values.of_intent(wanted.intent.following(running)))
+    return differences + _folder_difference(found.folder if found else "", wanted.folder)
 
 
 def _with_standbys_in_place(fpr: Fpr, running: Fpr, notes: list[str]) -> Fpr:

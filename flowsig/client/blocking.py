@@ -117,7 +117,9 @@ class Client:
         from flowsig.client import applying
 
         if isinstance(wanted := definition.wanted, Intent):
-            return applying.plan_intent(self, wanted, definition.broker_timeout)
+            return applying.plan_intent(
+                self, broker_api.Send(wanted, definition.folder), definition.broker_timeout
+            )
         return applying.plan(self, wanted, definition.target).differences
 
     def dry_run(self, definition: Definition) -> tuple[str, ...]:
@@ -138,7 +140,9 @@ class Client:
         if isinstance(wanted := definition.wanted, Intent):
             if confirm:
                 raise ValueError("a broker's service cannot go back by itself")
-            answer = checked(self.ask(broker_api.Send(wanted), definition.broker_timeout))
+            answer = checked(
+                self.ask(broker_api.Send(wanted, definition.folder), definition.broker_timeout)
+            )
             return Applied(answer.outcome is uni.Outcome.DONE, 0, answer.remarks)
         change = applying.plan(self, replace(wanted, confirm_seconds=confirm), definition.target)
         reply = checked(self.send(change.request, change.target))

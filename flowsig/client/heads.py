@@ -101,10 +101,10 @@ def ambiguous(found: Sequence[tuple[uni.ServiceInfo, Answer]]) -> Refused:
     return Refused(f"choose with service-select among {len(found)}: {listed}")
 
 
-def deletion(service: uni.ServiceInfo, expected: int | None) -> uni.DeleteRequest:
+def deletion(service: uni.ServiceInfo, target: Target, expected: int | None) -> uni.DeleteRequest:
     """Returns the request that deletes a listed service."""
     key = service.key
-    head = service.route[0].address if service.route else ""
+    head = service.route[0].address if service.route else target[0]
     return uni.DeleteRequest(
         service=key.service, tenant=key.tenant, flow=key.flow, head=head, expected=expected
     )

@@ -3,28 +3,32 @@
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-MAX_BATCHES = 32
+MAX_OF_ADMINS, MAX_OF_TENANT = 32, 4
 IDLE_SECONDS = 300.0
 
 State = TypeVar("State")
 
 
 class Batches(Generic[State]):
-    """The state of each batch, by its number. The one that has been idle longest goes first."""
+    """The state of each batch. Each tenant has a few, so that it cannot push others' out."""
 
     def __init__(self, new: Callable[[], State]) -> None:
         self._new = new
-        self._held: dict[int, tuple[float, State]] = {}
+        self._held: dict[tuple[str, int], tuple[float, State]] = {}
 
-    def get(self, number: int, now: float) -> State:
-        """Returns a batch's state. The number 0 stands for no batch, and always gets a new one."""
-        state = self._held.pop(number)[1] if number in self._held else self._new()
+    def __bool__(self) -> bool:
+        return bool(self._held)
+
+    def get(self, tenant: str, number: int, now: float) -> State:
+        """Returns a batch's state. The administrators' tenant is "", and 0 stands for no batch."""
+        key = tenant, number
+        state = self._held.pop(key)[1] if key in self._held else self._new()
         if number:
-            self._held[number] = now, state
-        self.sweep(now)
+            self._held[key] = now, state
+            own = [each for each in self._held if each[0] == tenant]
+            if len(own) > (MAX_OF_TENANT if tenant else MAX_OF_ADMINS):
+                del self._held[own[0]]
         return state
 
     def sweep(self, now: float) -> None:
-        for number, (used_at, _) in list(self._held.items()):
-            if len(self._held) > MAX_BATCHES or now - used_at > IDLE_SECONDS:
-                del self._held[number]
+        self._held = {key: each for key, each in self._held.items() if now - each[0] < IDLE_SECONDS}

@@ -15,6 +15,8 @@ class Definition(Struct, frozen=True):
     """The address and port of the head's Service-UNI."""
     broker_timeout: float = 30.0
     """The seconds to wait for a broker. A SetupRequest has a timeout of its own."""
+    folder: str | None = None
+    """The name of the folder that an intent comes from. A SetupRequest has that too."""
 
     @property
     def service(self) -> str:

@@ -40,7 +40,7 @@ def _of(step: Step) -> Definition | None:
     if isinstance(step, Send) and isinstance(step.request, uni.SetupRequest):
         return Definition(step.request, step.target)
     if isinstance(step, Ask) and isinstance(step.request, broker_api.Send):
-        return Definition(step.request.intent, broker_timeout=step.timeout_ms / 1000)
+        return Definition(step.request.intent, None, step.timeout_ms / 1000, step.request.folder)
     return None
 
 

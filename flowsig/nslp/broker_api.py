@@ -53,6 +53,8 @@ class Send(_Request, frozen=True):
     """Asks for an intent to be set up or updated."""
 
     intent: Intent
+    folder: str | None = None
+    """The name of the folder that it comes from, or "". Without it, a service keeps its own."""
 
 
 class Delete(_Request, frozen=True):
@@ -119,6 +121,8 @@ class ServiceInfo(Struct, frozen=True):
     plan: Plan | None = None
     intent: Intent | None = None
     """None for a part that is held for another provider, or is left of an earlier attempt."""
+    folder: str = ""
+    """The folder that it was applied from. Another caller's is followed by whose it is."""
 
 
 class Reply(Struct, frozen=True):

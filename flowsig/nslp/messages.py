@@ -10,6 +10,8 @@ VERSION = 1
 HEADER = struct.Struct("!BBxxI")
 MAX_REQUEST_BYTES = 4 << 20
 MAX_REPLY_BYTES = 64 << 20
+UNKNOWN_TYPE = "this version of Flowsig does not know message type"
+"""Clients tell an earlier release by these words."""
 
 TYPES: dict[int, type[Object]] = {
     **uni.TYPES,
@@ -53,7 +55,7 @@ def decode(data: bytes) -> Object:
     if length != len(data) - HEADER.size:
         raise DecodeError(f"the header promises {length} bytes, not {len(data) - HEADER.size}")
     if number not in TYPES:
-        raise DecodeError(f"this version of Flowsig does not know message type {number}")
+        raise DecodeError(f"{UNKNOWN_TYPE} {number}")
     return codec.decode(TYPES[number], data[HEADER.size :])
 
 

@@ -379,6 +379,11 @@ class Folder(Object, frozen=True):
     tenant: Annotated[str, Tag(2)] = ""
     """Whose name it is; empty for the administrators. So nobody prunes what another has applied."""
 
+    def seen_by(self, tenant: str | None) -> str:
+        """Returns its name, followed by whose it is unless it is the caller's own."""
+        whose = f" of tenant {self.tenant}" if self.tenant else " of the administrators"
+        return self.name + whose * (self.tenant != (tenant or ""))
+
 
 class Unconfirmed(Object, frozen=True):
     """Marks a change that the head takes back unless an operator confirms it."""

@@ -1,5 +1,6 @@
 """The Service-UNI: what an operator asks of a platform, and the reply."""
 
+import re
 from enum import StrEnum
 from typing import Annotated, ClassVar
 
@@ -16,13 +17,13 @@ from flowsig.nslp.model import (
     Unconfirmed,
 )
 from flowsig.nslp.wire import Object, Tag
+from flowsig.text import quoted
 
 API_PORT = 50001
 MAX_TIMEOUT_MS = 3_600_000
 MAX_ID_LENGTH = 128
 SET_TIMEOUT_MS = 60_000
 MAX_CONFIRM_SECONDS = 86_400
-FOLDER_NAME = "[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 MAX_STAYING = 100
 """The most services that the reply to a drain names."""
 CAPTURE_END = 2**62
@@ -32,6 +33,13 @@ CANNOT_ENCRYPT = "its platform plugin does not say that it can encrypt"
 NO_BORDER_KEY = "this host does not have the border's key"
 """The causes that brokers act on, so their wording is part of the protocol."""
 BORDER_ID_TAKEN = "border-id-taken"
+
+
+def misnamed_folder(name: str) -> str:
+    """Returns what is wrong with a folder's name, or ""."""
+    if re.fullmatch("[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
+        return ""
+    return f"a folder's name has up to 64 of A-Z, a-z, 0-9, . _ and -, unlike {quoted(name)}"
 
 
 class Request(Object, frozen=True, kw_only=True):

@@ -60,7 +60,8 @@ class DryRuns:
 
     def check(self, share: InstalledShare, request: api.DryRun, now: float) -> None:
         """Raises Refusal if the share could not be installed."""
-        without, batch = frozenset(request.without), self.batches.get(request.batch, now)
+        tenant = "" if request.share.by_admin else share.key.tenant
+        without, batch = frozenset(request.without), self.batches.get(tenant, request.batch, now)
         self._shares.check(share, without)
         if share.end:
             self._shares.ends.check(share.key, share.end, without, batch.ends)

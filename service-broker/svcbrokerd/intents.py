@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from flowsig.nslp.broker import Intent, Plan
+from flowsig.nslp.model import Folder
 from svcbrokerd import ownership, planning, verify
 from svcbrokerd.booking.bookings import Bookings
 from svcbrokerd.booking.steps import BookingSteps, Ended
@@ -103,10 +104,13 @@ class Intents:
                 return old, (f"it is not confined to the tenant's present prefixes: {error}",)
         return wanted, ()
 
-    async def send(self, intent: Intent) -> tuple[Plan, bool, tuple[str, ...]]:
+    async def send(
+        self, intent: Intent, folder: Folder | None = None
+    ) -> tuple[Plan, bool, tuple[str, ...]]:
         """Sets an intent up or updates it, and returns once it runs and is on disk.
 
         Returns its plan, whether anything has changed, and remarks on its expectations and health.
+        Without `folder` the service keeps its own, and with a nameless one it has none.
         """
 
         async def step(job: LockedService) -> tuple[Plan, bool, tuple[str, ...]]:
@@ -121,6 +125,9 @@ class Intents:
             except Ended:
                 await self._replace(job, wanted)
                 has_changed = True
+            if folder is not None:
+                await job.save(folder=folder if folder.name else None)
+                has_changed = has_changed or job.record.folder != old.folder
             assert job.record.plan is not None
             if job.record.attempt == old.attempt:
                 remarks += await self._health(job)
@@ -231,7 +238,7 @@ class Intents:
 
         async def step(job: LockedService) -> tuple[bool, str]:
             existed, attempt = job.record != Service(), job.record.attempt
-            await job.doom(intent=None)
+            await job.doom(intent=None, folder=None)
             if cause := await self._undo(job):
                 return existed, f"{cause}; the broker goes on trying"
             return existed, _left_on_lost(await self._bookings.get(attempt) if attempt else None)
@@ -274,7 +281,7 @@ class Intents:
                     if not job.record.attempt:
                         raise
                     # Its head has said that a broker deleted it after this store was saved.
-                    await job.doom(intent=None)
+                    await job.doom(intent=None, folder=None)
                     left = await self._undo(job)
                 if job.record.attempt not in ("", record.attempt):
                     log.warning("service %s of %s is set up anew", intent.service, intent.tenant)

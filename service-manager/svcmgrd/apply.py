@@ -79,7 +79,9 @@ def _delete(out: Terminal, planned: Planned, step: DeleteService, requester: Req
     service, answer = requester.directory.only(step.service, step.selected, step.target)
     if not (answer.coordinates(service) or service.coordinator):
         raise Refused(f"its head is {service.key.head}, which has not been asked or not answered")
-    return requester.send(out, planned, Send(heads.deletion(service, step.expected), answer.target))
+    return requester.send(
+        out, planned, Send(heads.deletion(service, answer.target, step.expected), answer.target)
+    )
 
 
 def _plan(out: Terminal, planned: Planned, wanted: Wanted, requester: Requester) -> bool:
@@ -89,22 +91,21 @@ def _plan(out: Terminal, planned: Planned, wanted: Wanted, requester: Requester)
     if isinstance(step, Ask):
         assert isinstance(step.request, broker_api.Send)
         intent, timeout = step.request.intent, step.timeout_ms / 1000
-        differences = applying.plan_intent(client, intent, timeout)
+        differences = applying.plan_intent(client, step.request, timeout)
         shown = plan.Plan(intent.service, intent.tenant, differences)
         if shown.differences:
             proposed = checked(client.ask(broker_api.Propose(intent), timeout))
             shown = shown._replace(placement=proposed.plan, notes=list(proposed.remarks))
     else:
         assert isinstance(step.request, uni.SetupRequest)
-        with Progress(planned.command) as progress:
-            progress.begin("comparing")
+        with Progress(planned.command, doing="comparing") as progress:
             change = applying.plan(client, hashed(step.request), step.target, whole=True)
             progress.begin("working out what it does to packets")
             shown = plan.of_change(change, wanted)
             progress.begin("asking the platforms")
             try:
                 if change.differences and not shown.refusal:
-                    shown = shown._replace(notes=[*shown.notes, *applying.dry_run(client, change)])
+                    shown = shown.with_remarks(applying.dry_run(client, change))
             except Refused as error:
                 shown, where = shown._replace(refusal=error.cause), error.platform or where
     requester.has_differences |= wanted.exit_code and bool(shown.differences)
@@ -112,10 +113,7 @@ def _plan(out: Terminal, planned: Planned, wanted: Wanted, requester: Requester)
         _print_json(out, planned, plan.as_json(shown))
     else:
         plan.print_text(out, shown)
-    if shown.is_violated and shown.refusal:
-        cause = "the head would refuse this, since it violates an expectation"
-        complain(planned.failure(cause))
-    elif shown.refusal:
+    if shown.refusal:
         complain(planned.failure(f"{where} would refuse this: {shown.refusal}"))
     return not shown.refusal
 

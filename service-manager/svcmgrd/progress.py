@@ -15,21 +15,29 @@ _ON_TERMINAL_EVERY, _IN_LOG_EVERY = 0.2, 5.0
 
 
 class Progress:
-    """Is silent for a second. Then a terminal gets one line that is kept up, and a log a few."""
+    """Is silent for a second. Then a terminal gets one line that is kept up.
 
-    def __init__(self, command: str) -> None:
-        self._command, self._doing = command, ""
+    With `in_logs`, a pipe or a file gets a line every few seconds too.
+    """
+
+    def __init__(self, command: str, *, doing: str = "", in_logs: bool = False) -> None:
+        self._command, self._doing, self._in_logs = command, doing, in_logs
         self._out = Terminal(sys.stderr)
         self._lock, self._ended = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._show, daemon=True)
 
     def __enter__(self) -> Self:
-        self._thread.start()
+        if self._in_logs or self._out.can_redraw:
+            self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.end()
+
+    def end(self) -> None:
         self._ended.set()
-        self._thread.join()
+        if self._thread.is_alive():
+            self._thread.join()
         self._out.status("")
 
     def begin(self, doing: str) -> None:

@@ -13,12 +13,14 @@ from flowsig.lang import CommandError
 from flowsig.lang.interpreter import Planned
 from flowsig.lang.steps import Ask, Send, Target
 from flowsig.nslp import uni
+from flowsig.nslp.messages import UNKNOWN_TYPE
 from flowsig.runtime import settings
 from flowsig.runtime.terminal import Terminal, complain
 from flowsig.text import quoted
 from svcmgrd import capture
 from svcmgrd.exchange import Exchange
 from svcmgrd.output import json, text
+from svcmgrd.progress import Progress
 
 if TYPE_CHECKING:
     from flowsig.client import Client
@@ -86,7 +88,8 @@ class Requester:
             elif send.output:
                 reply = capture.save(self.client, replace(send, target=target), written)
             else:
-                reply = self.client.send(send.request, target)
+                with Progress(planned.command, doing="waiting for the reply"):
+                    reply = self.client.send(send.request, target)
         except RequestError as error:
             reply = uni.Reply("", uni.Outcome.REFUSED, error.platform, error.cause)
         except KeyboardInterrupt:
@@ -95,6 +98,8 @@ class Requester:
         if reply.ok and isinstance(send.request, uni.ShowRequest) and not reply.services:
             cause = f"there is no service {quoted(send.request.service)}"
             reply = replace(reply, outcome=uni.Outcome.REFUSED, cause=cause)
+        if UNKNOWN_TYPE in reply.cause:
+            reply = replace(reply, cause=f"upgrade it first: {reply.cause}")
         if notes:
             reply = replace(
                 reply, remarks=(*reply.remarks, *(uni.Remark("note", e) for e in notes))

@@ -45,11 +45,13 @@ class Session(Requester):
         """
         plan = [self._without_broker(each) for each in plan]
         steps = [(e.place, e.step.step if isinstance(e.step, Wanted) else e.step) for e in plan]
+        folders = [step for _, step in steps if isinstance(step, WantedFolder)]
+        steps += [(None, each.step) for folder in folders for each in folder.services.values()]
         sends = [(place, step) for place, step in steps if isinstance(step, Send)]
         for place, send in sends:
             if cause := capture.unwritable(send.output):
                 raise CommandError(cause, place)
-        if sends or any(isinstance(step, WantedFolder) for _, step in steps):
+        if sends:
             _ = self.client
         if any(isinstance(step, Ask) for _, step in steps):
             _ = self.client.broker

@@ -42,10 +42,11 @@ class DryRuns:
 
     def __init__(self, ctx: Context, rpc: RpcClient) -> None:
         self._ctx, self._rpc, self._batches = ctx, rpc, Batches(_Batch)
+        self._is_sweeping = False
 
-    def routes(self, batch: int) -> dict[ServiceKey, Fpr]:
+    def routes(self, key: ServiceKey, by_admin: bool, batch: int) -> dict[ServiceKey, Fpr]:
         """Returns the routes that have passed here, at their head, in this batch."""
-        return self._batch(batch).routes
+        return self._batch(key, by_admin, batch).routes
 
     def ask(self, run: DryRun, done: Callable[[Judged], None]) -> None:
         """Asks all platforms at once. `done` hears of the first on the route that would refuse."""
@@ -59,7 +60,8 @@ class DryRuns:
             if not is_over and (result := _judged(run, answers)):
                 is_over = True
                 if not result.cause:
-                    self.routes(run.batch)[generation.key] = ctx.reconciler.sets.filled(fpr)
+                    routes = self.routes(generation.key, generation.by_admin, run.batch)
+                    routes[generation.key] = ctx.reconciler.sets.filled(fpr)
                 done(result)
 
         fpr, question = generation.fpr, Inspect(0, generation.key, 0, dry_run=run)
@@ -119,7 +121,7 @@ class DryRuns:
             return cause
         if sender.name != generation.coordinator:
             return f"{sender.name} is not the head"
-        batch = self._batch(number)
+        batch = self._batch(generation.key, generation.by_admin, number)
         policy = batch.policy = batch.policy or ctx.policy.copy()
         for key in set(without) - batch.passed:
             policy.count(key, None)
@@ -129,11 +131,17 @@ class DryRuns:
             policy.count(generation.key, len(fpro_of(generation.fpr, me).pms), generation.fpr.sets)
         return cause or ctx.reconciler.platform_error
 
-    def _batch(self, number: int) -> _Batch:
-        env = self._ctx.env
-        if number:
-            env.call_later(IDLE_SECONDS + 1, lambda: self._batches.sweep(env.now()))
-        return self._batches.get(number, env.now())
+    def _batch(self, key: ServiceKey, by_admin: bool, number: int) -> _Batch:
+        batch = self._batches.get("" if by_admin else key.tenant, number, self._ctx.env.now())
+        if not self._is_sweeping:
+            self._sweep()
+        return batch
+
+    def _sweep(self) -> None:
+        self._batches.sweep(self._ctx.env.now())
+        self._is_sweeping = bool(self._batches)
+        if self._is_sweeping:
+            self._ctx.env.call_later(IDLE_SECONDS / 4, self._sweep)
 
 
 def _judged(run: DryRun, answers: dict[str, Inspection | str]) -> Judged | None:

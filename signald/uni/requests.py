@@ -1,6 +1,5 @@
 """The Service-UNI's requests: who may ask what, and where each goes."""
 
-import re
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -79,8 +78,8 @@ def _change(call: Call) -> None:
 
 def _checked_setup(request: uni.SetupRequest) -> str:
     """Returns what the history is to call a set-up, or raises Refusal."""
-    if request.folder and not re.fullmatch(uni.FOLDER_NAME, request.folder):
-        raise Refusal("a folder's name has up to 64 letters, digits, dots, hyphens and underscores")
+    if request.folder and (cause := uni.misnamed_folder(request.folder)):
+        raise Refusal(cause)
     if request.confirm_seconds > uni.MAX_CONFIRM_SECONDS:
         raise Refusal(f"a change can wait {uni.MAX_CONFIRM_SECONDS} s at most to be confirmed")
     confirm = f" --confirm {request.confirm_seconds}" * bool(request.confirm_seconds)
@@ -153,12 +152,10 @@ def _list(call: Call) -> None:
 
 
 def _summary(call: Call, service: Service) -> ServiceInfo | None:
-    """Adds the folder, in words that only the caller's own can have."""
     info, current = call.node.status.summary(service), service.record.current
-    if not (info and current and (folder := current.folder)):
-        return info
-    whose = f" of tenant {folder.tenant}" if folder.tenant else " of the administrators"
-    return replace(info, folder=folder.name + whose * (folder.tenant != (call.tenant or "")))
+    if info and current and current.folder:
+        return replace(info, folder=current.folder.seen_by(call.tenant))
+    return info
 
 
 def _show(call: Call) -> None:

@@ -129,9 +129,13 @@ def read(lab, pm, handler):
     return svcmgrd(lab, "pm-read", "office", pm, handler)[0]["text"]
 
 
-def change_rules(lab, port):
+def change_rules(lab, port, is_mixed):
     """Updates the portal, whichever releases its platforms have."""
     wall = f'wall = {{ on = "dc", type = "Firewall", rules = "deny udp port {port}, allow all" }}'
+    (planned,) = lab.exec(
+        "operator", "svcmgrd", "--json", "plan", "-", input=PORTAL + wall
+    ).stdout.splitlines()
+    assert ("has no dry runs" in planned) == is_mixed
     lab.exec("operator", "svcmgrd", "apply", "-", input=PORTAL + wall)
     (portal,) = svcmgrd(lab, "service-show", "portal")[0]["services"]
     assert f"udp port {port}" in str(portal["fpr"])
@@ -169,7 +173,7 @@ def test_nothing_is_lost(checkout, tmp_path, order):
                 # An upgraded balancer checks its back end, which must be there.
                 with listen(lab, SERVER, 82):
                     await_active(lab)
-                change_rules(lab, 100 + step)
+                change_rules(lab, 100 + step, is_mixed=step < 2)
                 assert all(talks(*each) for each in connections(lab))
                 if name == "edge":
                     text = OFFICE + 'late = { on = "dc", type = "Firewall", rules = "allow tcp" }'
@@ -198,6 +202,11 @@ def test_nothing_is_lost(checkout, tmp_path, order):
             )
             counted = int(line.split()[-4 if pm == "cache" else -2])
             assert counted > echoes.sent * (0.5 if pm == "cache" else 0.999)
+
+        # The last release's generation is in the history, though not who made it.
+        made_by_release, *later = svcmgrd(lab, "history", "portal")[0]["revisions"]
+        assert (made_by_release["by"], later[-1]["by"]) == ("", "admin operator")
+        assert svcmgrd(lab, "rollback", "portal", made_by_release["generation"])[0]["ok"]
 
         # A Firewall without rules is refused only where a request brings one.
         reply = svcmgrd(lab, "apply", tmp_path / "office.toml")[0]

@@ -176,6 +176,33 @@ def test_a_service_file_needs_only_end_points_and_a_chain(lab, tmp_path):
     assert svcmgrd(lab, "delete", file)[0]["outcome"] == "done"
 
 
+def test_a_folder_prunes_only_its_own_intents(lab, tmp_path):
+    def write(folder, name, port):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "flowsig.toml").write_text(f'name = "{folder}"')
+        ends = f'source = "{CLIENT}"\ndestination = "{SERVER}"\nfilter = "tcp dst port {port}"'
+        (tmp_path / folder / f"{name}.toml").write_text(
+            f'service = "{name}"\n{ends}\nchain = "Wire"'
+        )
+
+    def run(*lines):
+        return svcmgrd(lab, text="\n".join(lines), check=False)
+
+    def actions(result):
+        return {each["service"]: each["action"] for each in result["services"]}
+
+    for each in (("blue", "one", 1), ("blue", "two", 2), ("green", "three", 3)):
+        write(*each)
+    assert all(each["ok"] for each in run(f"apply {tmp_path}/blue", f"apply {tmp_path}/green"))
+    (tmp_path / "blue/two.toml").unlink()
+    write("green", "one", 1)
+    pruned, stolen = run(f"apply {tmp_path}/blue --prune", f"apply {tmp_path}/green")
+    assert pruned["ok"] and actions(pruned) == {"one": "none", "two": "delete"}
+    assert "belongs to the folder blue" in stolen["cause"]
+    assert [each["outcome"] for each in run("delete one", "delete three")] == ["done", "done"]
+    assert not lab.do(api.Show()).services
+
+
 def test_a_service_file_from_python(lab):
     ends = f'source = "{CLIENT}"\ndestination = "{SERVER}"'
     wanted = lang.loads(f'service = "office"\ntenant = "acme"\n{ends}\nchain = ["Wire"]')

@@ -13,7 +13,7 @@ _FOR_ROUTES = "needs [platform] tables; with end points, the broker chooses"
 _PM_KEYS_FOR_ROUTES = ("on", "required", "image", "constraints", "in", "out")
 
 
-def wanted(model: DataModel, file: TomlValue) -> Wanted:
+def wanted(model: DataModel, file: TomlValue, folder: str | None) -> Wanted:
     """Builds the intent by the intent commands, so that both languages check and mean the same."""
     values.refuse(file, keys.ROUTE_KEYS.items(), _FOR_ROUTES)
     source, destination = (
@@ -32,7 +32,7 @@ def wanted(model: DataModel, file: TomlValue) -> Wanted:
             for node in table.each(demand):
                 with node.locating_errors() as text:
                     intents.expect(model, _NAME, demand, text.strip())
-    return Wanted(Ask(api.Send(model.intents[_NAME]), _wait(model, file)))
+    return Wanted(Ask(api.Send(model.intents[_NAME], folder), _wait(model, file)))
 
 
 def deletion(model: DataModel, file: TomlValue) -> Ask:

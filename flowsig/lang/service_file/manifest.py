@@ -1,7 +1,6 @@
 """Reads `flowsig.toml`, which names a folder of service files and its heads."""
 
 import os
-import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +10,7 @@ from flowsig.lang.reading import read_text
 from flowsig.lang.service_file import document, keys, shapes, values
 from flowsig.lang.service_file.document import TomlValue
 from flowsig.lang.steps import Target
-from flowsig.nslp.uni import API_PORT, FOLDER_NAME
-from flowsig.text import quoted
+from flowsig.nslp.uni import API_PORT, misnamed_folder
 
 FILE_NAME = "flowsig.toml"
 
@@ -75,10 +73,8 @@ def _checked(path: Path, file: TomlValue) -> Manifest:
     keys.check_version(file)
     file, model = shapes.checked(file, keys.MANIFEST, FILE_NAME), DataModel()
     name = file.get("name", "")
-    if "name" in file.value and not re.fullmatch(FOLDER_NAME, name):
-        raise file.value["name"].error(
-            f"a folder's name has up to 64 of A-Z, a-z, 0-9, . _ and -, unlike {quoted(name)}"
-        )
+    if "name" in file.value and (cause := misnamed_folder(name)):
+        raise file.value["name"].error(cause)
     heads = (values.argument(model, "ADDRESS[:PORT]", each) for each in file.each("heads"))
     targets = dict.fromkeys((address, port or API_PORT) for address, port in heads)
     ignored = tuple(

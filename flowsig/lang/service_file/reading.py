@@ -19,7 +19,7 @@ def wanted(
     file, model = _checked(text, name, generation), DataModel(catalogue)
     if "platform" in file.value:
         return routes.wanted(model, file, generation, folder)
-    return intents.wanted(model, file)
+    return intents.wanted(model, file, folder)
 
 
 def deletion(text: str, name: str, generation: int | None = None) -> Send | Ask:

@@ -16,8 +16,8 @@ from flowsig.middleboxes.bras import passwords
 from flowsig.nslp import broker_api as api
 from flowsig.nslp import netpaas
 from flowsig.nslp.broker import Intent
-from flowsig.nslp.model import Fpr, Fpro, Platform
-from flowsig.nslp.uni import Outcome
+from flowsig.nslp.model import Folder, Fpr, Fpro, Platform
+from flowsig.nslp.uni import Outcome, misnamed_folder
 from flowsig.runtime.rate_limit import TokenBucket
 from flowsig.runtime.security.tls import Identity, Role
 from flowsig.runtime.settings import Settings, TenantSection
@@ -167,15 +167,21 @@ class RequestHandler:
                 whole = planning.complete(await self._bookings.view(), fpr)
                 return api.Reply(Outcome.DONE, fpr=whole)
             case api.Propose(intent):
-                plan, remarks = await self._services.plan(await self._checked(intent, tenant))
+                intent = await self._checked(intent, tenant)
+                if tenant is not None:
+                    await self._check_quota(intent)
+                plan, remarks = await self._services.plan(intent)
                 return api.Reply(Outcome.DONE, remarks=remarks, plan=plan)
-            case api.Send(intent):
+            case api.Send(intent, name):
+                if name and (cause := misnamed_folder(name)):
+                    raise Refusal(cause)
+                folder = None if name is None else Folder(name, tenant or "")
                 intent = await self._checked(intent, tenant)
                 if tenant is None:
-                    return await self._send(intent)
+                    return await self._send(intent, folder)
                 async with self._tenants.setdefault(tenant, asyncio.Lock()):
                     await self._check_quota(intent)
-                    return await self._send(intent)
+                    return await self._send(intent, folder)
             case api.Delete(service, whose):
                 if not all(0 < len(each) <= api.MAX_NAME_LENGTH for each in (service, whose)):
                     raise Refusal(f"a name has 1 to {api.MAX_NAME_LENGTH} characters")
@@ -195,8 +201,8 @@ class RequestHandler:
                 return api.Reply(Outcome.DONE, netpaas=answer)
         assert_never(request)
 
-    async def _send(self, intent: Intent) -> api.Reply:
-        plan, has_changed, remarks = await self._services.send(intent)
+    async def _send(self, intent: Intent, folder: Folder | None) -> api.Reply:
+        plan, has_changed, remarks = await self._services.send(intent, folder)
         outcome = Outcome.DONE if has_changed else Outcome.UNCHANGED
         return api.Reply(outcome, remarks=remarks, plan=plan)
 

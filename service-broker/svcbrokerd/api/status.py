@@ -1,5 +1,7 @@
 """Builds the reply to `broker-show`."""
 
+from msgspec.structs import replace
+
 from flowsig.nslp import broker_api as api
 from flowsig.nslp.broker import Plan
 from flowsig.nslp.uni import Outcome
@@ -20,7 +22,10 @@ async def of(bookings: Bookings, tenant: str | None) -> api.Reply:
     shown = []
     for key, service in services.items():
         if service.intent is not None:
-            shown.append(_service(observer, key, service, held.pop(service.attempt, None)))
+            info = _service(observer, key, service, held.pop(service.attempt, None))
+            shown.append(
+                replace(info, folder=service.folder.seen_by(tenant) if service.folder else "")
+            )
         elif not any(each in held and not held[each].awaited for each in service.doomed):
             cause = str(observer.failures.get(key, ""))
             shown.append(api.ServiceInfo(*records.names_of(key), "deleting", cause))

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from flowsig.nslp.broker import Intent, Part, Plan
-from flowsig.nslp.model import Fpr
+from flowsig.nslp.model import Folder, Fpr
 from svcbrokerd.domain import Border, Segment, Solution, Usage
 from svcbrokerd.store import Store
 
@@ -125,6 +125,7 @@ class Service(Struct, frozen=True, omit_defaults=True):
     """Across providers, the revision that every part should have."""
     has_agreed_borders: bool = False
     """Its borders were made on the terms of both sides, so a new path must meet those too."""
+    folder: Folder | None = None
 
     @property
     def peers(self) -> list[str]:

@@ -18,7 +18,7 @@ def carry_out(out: Terminal, planned: Planned, step: WantedFolder, requester: Re
     """Returns whether the command succeeded."""
     run = _Run(out, planned, step, requester)
     try:
-        with Progress(planned.command) as progress:
+        with Progress(planned.command, in_logs=True) as progress:
             entries = syncing.survey(requester.client, step, progress)
             if step.is_confirmation:
                 return run.confirm(entries, progress)
@@ -39,31 +39,32 @@ class _Run:
         plans = [output.plan_of(each) for _, each in progress.counted("analysing", named)]
         if self._step.exit_code and any(each.changes for each in entries):
             self._requester.has_differences = True
-        with progress.aside():
-            if not self._requester.as_json:
-                output.print_plan(self._out, entries, plans)
-            services = [output.plan_json(*each) for each in zip(entries, plans, strict=True)]
-            return self.end(services, _refusals(entries, "would be refused"))
+        progress.end()
+        for entry, shown in zip(entries, plans, strict=True):
+            entry.refusal = shown.refusal
+        if not self._requester.as_json:
+            output.print_plan(self._out, entries, plans)
+        services = [output.plan_json(*each) for each in zip(entries, plans, strict=True)]
+        return self.end(services, _refusals(entries, "would be refused"))
 
     def apply(self, entries: list[Entry], progress: Progress) -> bool:
         if causes := _refusals(entries, "would be refused"):
-            with progress.aside():
-                services = [output.outcome_json(each) for each in entries]
-                return self.end(services, [*causes, "nothing was changed"])
-        return self._follow(
-            entries, syncing.apply(self._requester.client, entries, progress), progress
-        )
+            return self._refuse(entries, [*causes, "nothing was changed"], progress)
+        tried = syncing.apply(self._requester.client, entries, progress)
+        return self._follow(entries, tried, progress)
 
     def confirm(self, entries: list[Entry], progress: Progress) -> bool:
         for each in entries:
             if each.changes and each.flow:
                 each.refusal = "it does not run as its file says; it may have gone back already"
         if causes := _refusals(entries, "cannot be confirmed"):
-            with progress.aside():
-                services = [output.outcome_json(each) for each in entries]
-                return self.end(services, [*causes, "nothing was confirmed"])
+            return self._refuse(entries, [*causes, "nothing was confirmed"], progress)
         tried = syncing.confirm(self._requester.client, entries, progress)
         return self._follow(entries, tried, progress)
+
+    def _refuse(self, entries: list[Entry], causes: list[str], progress: Progress) -> bool:
+        progress.end()
+        return self.end([output.outcome_json(each) for each in entries], causes)
 
     def _follow(self, entries: list[Entry], tried: Iterator[Entry], progress: Progress) -> bool:
         """Prints each outcome as it comes, and then the whole, also after Ctrl-C."""
@@ -78,12 +79,12 @@ class _Run:
         failed = (each for each in entries if each.has_failed and each.cause)
         causes = [f"{output.title(each)} failed: {each.cause}" for each in failed]
         causes += ["interrupted"] * is_interrupted
-        with progress.aside():
-            if is_text:
-                output.print_total(self._out, self._planned.command, self._step.path, entries)
-            is_done = self.end([output.outcome_json(each) for each in entries], causes)
-            if causes:
-                complain(*output.failure(entries))
+        progress.end()
+        if is_text:
+            output.print_total(self._out, self._planned.command, self._step.path, entries)
+        is_done = self.end([output.outcome_json(each) for each in entries], causes)
+        if causes:
+            complain(*output.failure(entries))
         if is_interrupted:
             raise KeyboardInterrupt
         return is_done

@@ -32,8 +32,8 @@ def plan_of(entry: Entry) -> plan.Plan:
         shown = plan.Plan(
             entry.service, entry.tenant, entry.differences, entry.flow, generation, notes
         )
-    notes = [*shown.notes, *entry.remarks]
-    return shown._replace(notes=notes, placement=entry.placement, refusal=entry.refusal)
+    shown = shown.with_remarks(entry.remarks)
+    return shown._replace(placement=entry.placement, refusal=entry.refusal or shown.refusal)
 
 
 def print_plan(out: Terminal, entries: Sequence[Entry], plans: Sequence[plan.Plan]) -> None:

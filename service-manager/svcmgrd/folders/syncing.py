@@ -2,11 +2,12 @@
 
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from flowsig.client import Client, applying, heads
 from flowsig.client.errors import Refused, RequestError, checked
 from flowsig.client.heads import Answer
+from flowsig.lang.commands.intents import DEFAULT_TIMEOUT_MS
 from flowsig.lang.steps import Ask, Send, Target, Wanted, WantedFolder
 from flowsig.nslp import broker_api, uni
 from flowsig.nslp.model import ServiceKey
@@ -25,15 +26,29 @@ def survey(client: Client, folder: WantedFolder, progress: Progress) -> list[Ent
     """
     progress.begin("asking the heads")
     answers = _listings(client, folder)
-    entries = []
+    entries, booked = [], _booked(client, folder)
     for file, wanted in progress.counted("comparing", folder.services.items()):
         try:
-            entries.append(_compared(client, file, wanted, answers))
+            entries.append(
+                _compared(client, file, wanted, answers)
+                if isinstance(wanted.step, Send)
+                else _compared_intent(file, wanted, booked)
+            )
         except RequestError as error:
             entries.append(Entry.of(file, wanted, Action.UNKNOWN, refusal=str(error)))
     # An update may free what a new service needs.
     entries.sort(key=lambda each: each.action is Action.SET_UP)
-    return entries + list(_leftovers(folder, entries, answers) if folder.prunes else ())
+    if folder.prunes:
+        entries += (*_leftovers(folder, answers), *_leftover_intents(folder, entries, booked))
+    return entries
+
+
+def _booked(client: Client, folder: WantedFolder) -> Sequence[broker_api.ServiceInfo]:
+    """Lists the broker's services, if the folder has any or may have had."""
+    has_intents = any(isinstance(each.step, Ask) for each in folder.services.values())
+    if has_intents or (folder.prunes and client.settings.broker.addresses):
+        return checked(client.ask(broker_api.Show())).services
+    return ()
 
 
 def _routed(folder: WantedFolder) -> Iterator[tuple[uni.SetupRequest, Target]]:
@@ -62,13 +77,7 @@ def _listings(client: Client, folder: WantedFolder) -> dict[Target, Answer]:
 
 def _compared(client: Client, file: str, wanted: Wanted, answers: dict[Target, Answer]) -> Entry:
     step = wanted.step
-    if isinstance(step, Ask):
-        assert isinstance(step.request, broker_api.Send)
-        differences = applying.plan_intent(client, step.request.intent, step.timeout_ms / 1000)
-        is_new = any(each.sign == "+" and each.kind == "service" for each in differences)
-        action = Action.SET_UP if is_new else Action.UPDATE if differences else Action.NONE
-        return Entry.of(file, wanted, action, differences=differences)
-    assert isinstance(step.request, uni.SetupRequest) and step.target
+    assert isinstance(step, Send) and isinstance(step.request, uni.SetupRequest) and step.target
     request = hashed(step.request)
     answer = _coordinator(request, step.target, answers)
     listed = [each for each in answer.reply.services if each.key.service == request.service]
@@ -82,9 +91,26 @@ def _compared(client: Client, file: str, wanted: Wanted, answers: dict[Target, A
         else Action.SET_UP
     )
     entry = Entry.of(file, wanted, action, change=change, differences=change.differences)
-    if (theirs := change.found.folder if change.found else "") not in ("", request.folder):
-        entry.refusal = f"it belongs to the folder {theirs}; `apply {file}` moves it from there"
+    entry.refusal = _foreign(file, change.found.folder if change.found else "", request.folder)
     return entry
+
+
+def _compared_intent(file: str, wanted: Wanted, booked: Sequence[broker_api.ServiceInfo]) -> Entry:
+    request = wanted.step.request
+    assert isinstance(request, broker_api.Send)
+    found = applying.booked(request.intent, booked)
+    differences = applying.intent_differences(request, found)
+    action = Action.SET_UP if not found else Action.UPDATE if differences else Action.NONE
+    refusal = _foreign(file, found.folder if found else "", request.folder)
+    return Entry.of(file, wanted, action, differences=differences, refusal=refusal)
+
+
+def _foreign(file: str, theirs: str, own: str | None) -> str:
+    """Refuses another folder's service, since the two folders would take turns to replace it."""
+    is_free = theirs in ("", own)
+    return (
+        "" if is_free else f"it belongs to the folder {theirs}; `apply {file}` moves it from there"
+    )
 
 
 def _coordinator(
@@ -99,9 +125,7 @@ def _coordinator(
     return answers[target]
 
 
-def _leftovers(
-    folder: WantedFolder, entries: list[Entry], answers: dict[Target, Answer]
-) -> Iterator[Entry]:
+def _leftovers(folder: WantedFolder, answers: dict[Target, Answer]) -> Iterator[Entry]:
     """Yields the deletion of each service that has the folder's name and no file."""
     # A file keeps its service even if that could not be compared, or has a promoted head.
     kept = {
@@ -115,10 +139,18 @@ def _leftovers(
         if service.folder != folder.name or has_file:
             continue
         entry = Entry("", key.service, key.tenant, key.flow, Action.DELETE, key=key)
-        entry.deletion = heads.deletion(service, service.generation), answer.target
+        entry.deletion = heads.deletion(service, answer.target, service.generation), answer.target
         # An old head names its promoted replica, to which the deletion then goes.
         if answer.coordinates(service) or answer.platform == key.head:
             yield entry
+
+
+def _leftover_intents(
+    folder: WantedFolder, entries: list[Entry], booked: Sequence[broker_api.ServiceInfo]
+) -> list[Entry]:
+    kept = {(each.service, each.tenant) for each in entries if each.flow is None}
+    own = ((each.service, each.tenant) for each in booked if each.folder == folder.name)
+    return [Entry("", *each, None, Action.DELETE) for each in own if each not in kept]
 
 
 def check(client: Client, entries: list[Entry], progress: Progress) -> list[Entry]:
@@ -190,7 +222,10 @@ def _send(client: Client, entry: Entry) -> None:
         entry.take(client.send(entry.change.request, entry.change.target))
     elif entry.deletion:
         entry.take(client.send(*entry.deletion))
-    elif entry.wanted and isinstance(step := entry.wanted.step, Ask):
+    else:
+        deletion = Ask(broker_api.Delete(entry.service, entry.tenant), DEFAULT_TIMEOUT_MS)
+        step = entry.wanted.step if entry.wanted else deletion
+        assert isinstance(step, Ask)
         answer = client.ask(step.request, step.timeout_ms / 1000)
         entry.outcome, entry.cause, entry.remarks = answer.outcome, answer.cause, answer.remarks
 

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from flowsig.check import changes, report, run
 from flowsig.check.findings import Budget, Check, Finding, Verdict, verdict_of
 from flowsig.check.model.from_fpr import Service, network_of
 from flowsig.check.model.network import BuildError
-from flowsig.client.applying import Change
+from flowsig.client.applying import NOT_ASKED, Change
 from flowsig.fpr import protection
 from flowsig.fpr.describe.diff import Difference
 from flowsig.fpr.validate import incompleteness
@@ -38,9 +38,11 @@ class Plan(NamedTuple):
     refusal: str = ""
     """Why `apply` would be refused."""
 
-    @property
-    def is_violated(self) -> bool:
-        return verdict_of(self.findings) is Verdict.VIOLATED
+    def with_remarks(self, remarks: Sequence[str]) -> Self:
+        """Adds what a dry run has said. Where none was possible, the local checks must do."""
+        is_violated = NOT_ASKED in remarks and verdict_of(self.findings) is Verdict.VIOLATED
+        refusal = self.refusal or "it violates an expectation" * is_violated
+        return self._replace(notes=[*self.notes, *remarks], refusal=refusal)
 
 
 def of_change(change: Change, wanted: Wanted) -> Plan:

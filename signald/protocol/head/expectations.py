@@ -41,7 +41,7 @@ def _neighbours(
     whose, gone = (service.record.coordinator, own.tenant), {own}
     if isinstance(request, PlanRequest):
         gone.update(request.without)
-        planned = head.dry_runs.routes(request.batch).items()
+        planned = head.dry_runs.routes(own, service.job.by_admin, request.batch).items()
         yield from ((key, e) for key, e in planned if key != own and key.tenant == own.tenant)
     for other in list(among):
         if (other.record.coordinator, other.key.tenant) == whose and other.key not in gone:
