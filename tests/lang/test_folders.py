@@ -47,7 +47,7 @@ def test_a_service_file_may_be_called_flowsig_toml(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_manifest_as_windows_saves_it(tmp_path, encoding):
     text = f'NAME = "prod"\r\nHeads = ["{ADDRESSES[0]}", "[fd00::1]:7"]\r\n'
-    (write(tmp_path, [0], name="") / "Flowsig.toml").write_bytes(text.encode(encoding))
+    (write(tmp_path, [0], name="") / "flowsig.toml").write_bytes(text.encode(encoding))
     found = step(f"apply --prune {tmp_path}")
     assert (found.name, found.heads) == ("prod", ((ADDRESSES[0], 50001), ("fd00::1", 7)))
 

@@ -43,7 +43,9 @@ def wanted(folder: Path, catalogue: Catalogue | None, *, prunes: bool) -> Wanted
             step = reading.wanted(text, str(path), catalogue, folder=name)
         except CommandError as error:
             if not re.search(r"(?im)^\s*service\s*=", text):
-                error.add_note(f"If it is no service file, name it under `ignore` in {FILE_NAME}.")
+                is_manifest = path.name.lower() == FILE_NAME
+                remedy = f"call it {FILE_NAME}" if is_manifest else f"`ignore` it in {FILE_NAME}"
+                error.add_note(f"If it is no service file, {remedy}.")
             raise
         if (other := places.setdefault(_identity(step), path)) != path:
             raise CommandError(f"{other} has the same service", Place(str(path), 1))

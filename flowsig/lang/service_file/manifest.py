@@ -33,15 +33,11 @@ class Manifest(NamedTuple):
 
 def of(folder: Path) -> Manifest | None:
     """Returns the folder's own manifest, if it has one. A service file may have that name too."""
-    try:
-        paths = sorted(each for each in folder.iterdir() if each.name.lower() == FILE_NAME)
-    except OSError:
+    path = folder / FILE_NAME
+    if not os.path.lexists(path):
         return None
-    for path in paths:
-        file = document.parse(read_text(path), str(path))
-        if "service" not in map(str.lower, file.value):
-            return _checked(path, file)
-    return None
+    file = document.parse(read_text(path), str(path))
+    return None if "service" in map(str.lower, file.value) else _checked(path, file)
 
 
 def nearest(folder: Path) -> Manifest | None:
