@@ -88,6 +88,15 @@ class Newcomers(contextlib.ExitStack):
             self._accepted.append(self._listener.accept()[0])
             self._accepted[-1].setblocking(False)
 
+    def await_some(self, since, age=0):
+        """Until ten that began after that time have been open for so long."""
+
+        def count():
+            opened, now = self._opened_at.copy().items(), time.monotonic()
+            return sum(self._began_at[near] > since and at < now - age for near, at in opened)
+
+        eventually(lambda: count() >= 10, PATIENCE)
+
     def assert_alive(self, began, ended):
         """All must carry data, but for those that were opened just before or during the cut."""
         self._stop()
@@ -152,11 +161,11 @@ def test_no_connection_breaks(tmp_path, name):
                 for node, *cables in cuts:
                     with flows.busy():
                         with Newcomers(lab) as newcomers:
-                            time.sleep(0.3)
+                            newcomers.await_some(0, YOUNG)
                             began = time.monotonic()
                             lab.cut(node, *cables)
                             ended = time.monotonic()
-                            time.sleep(0.7)
+                            newcomers.await_some(ended)
                             newcomers.assert_alive(began, ended)
                         lab.mend(node)
                         await_rest(lab, stages)
