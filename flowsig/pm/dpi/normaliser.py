@@ -47,11 +47,11 @@ _SIDE = Layout(
     has_offer=U8,
     has_acked=U8,
     restart=U8,
-).shared_as(Sharing.LOCAL, is_heard=Sharing.SIGNAL, has_syn=Sharing.SHARED)
+).shared_as(Sharing.LOCAL, is_heard=Sharing.SIGNAL, has_syn=Sharing.SHARED, origin=Sharing.SHARED)
 """What is known of one side. `acked` and `limit` are what it says of the other side's bytes.
 
 An offer is a SYN that has no answer yet. `probe` is the byte that was sent into a closed window,
-plus _PROBED.
+plus _PROBED. Another replica gets `origin`, to know a repeated SYN-ACK after a takeover.
 """
 _CONNECTION = Layout(sides=Array(_SIDE, 2), is_established=U8).shared_as(Sharing.LOCAL)
 
@@ -191,6 +191,9 @@ class _Segment:
                 b.goto(done)
             with b.block() as fitting:
                 is_first = self._is_new(own) & (peer.has_syn != 0)
+                if b.is_replicated:
+                    # Of a SYN that another replica has heard, the end and the window are not known.
+                    is_first &= peer.is_heard != 0
                 with b.when(is_first & _is_between(tcp.acknowledgement, peer.origin, peer.sent)):
                     b.set(peer.restart, peer.restart | Restart.ANSWERED)
                     b.goto(fitting)

@@ -244,6 +244,24 @@ def test_idle_connections_are_taken_over_and_taken_back(lab, case):
         assert flows.alive() == 40
 
 
+def test_a_handshake_whose_last_segment_was_lost_ends_after_a_takeover(lab):
+    start(lab, redundant([WALL, IDS, NAT]))
+    with listen(lab, SERVER, PORT) as listener, contextlib.ExitStack() as deafness:
+        chain = MUTE.replace("drop", "tcp flags == ack drop")
+        lab.exec("server", "nft", f"table ip mute {{ {chain} }}")
+        deafness.callback(lab.exec, "server", "nft", "delete table ip mute")
+        near = lab.socket("client", timeout=LONG)
+        near.connect((SERVER, PORT))
+        eventually(lambda: " answered " in read(lab, "spare.pm0", "connections"), LONG)
+        cut(lab, "core", "eth1")
+        deafness.close()
+        # Only the server's repeated SYN-ACK can bring the connection about.
+        listener.settimeout(LONG)
+        with listener.accept()[0] as far:
+            far.send(b"!")
+            assert near.recv(1) == b"!"
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("case", CASES)
 def test_they_break_without_replication(without, case):
