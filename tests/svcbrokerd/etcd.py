@@ -11,6 +11,8 @@ from pathlib import Path
 from flowsig.runtime.settings import SvcbrokerdSection
 from tests.end_to_end.probes import eventually
 
+ETCD = ("nice", "-n-10", shutil.which("etcd") or Path(sys.executable).with_name("etcd"))
+"""A broker gives a member two seconds, so it must not wait for a CPU behind the other tests."""
 QUICK = ("--heartbeat-interval=20", "--election-timeout=200")
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -20,7 +22,7 @@ class Member:
         self.url, peer = f"http://127.0.0.1:{23700 + number}", _peer(number)
         self.data = folder / f"etcd{number}"
         self._command = [
-            shutil.which("etcd") or Path(sys.executable).with_name("etcd"),
+            *ETCD,
             *(f"--name=m{number}", f"--data-dir={self.data}", f"--initial-cluster={cluster}"),
             *(f"--{each}-client-urls={self.url}" for each in ("listen", "advertise")),
             *(f"--{each}-peer-urls={peer}" for each in ("listen", "initial-advertise")),

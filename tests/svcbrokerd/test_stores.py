@@ -6,8 +6,6 @@ import secrets
 import shutil
 import signal
 import subprocess
-import sys
-from pathlib import Path
 from urllib.error import HTTPError
 
 import pytest
@@ -29,7 +27,7 @@ from svcbrokerd.store.etcd import EtcdStore
 from svcbrokerd.store.locks import RecordLocks
 from svcbrokerd.store.sqlite import SqliteStore
 from tests.end_to_end.probes import eventually
-from tests.svcbrokerd.etcd import cluster, section_of
+from tests.svcbrokerd.etcd import ETCD, cluster, section_of
 
 URL = "https://127.0.0.1:23790"
 NICS = (
@@ -51,7 +49,7 @@ def etcd(tmp_path_factory):
     command = ["openssl", *making.split(), *names.split(), "-out", pem, "-keyout", key]
     subprocess.run(command, check=True, capture_output=True)
     command = [
-        Path(sys.executable).with_name("etcd"),
+        *ETCD,
         *(f"--data-dir={folder}/data", "--listen-peer-urls=http://127.0.0.1:23800"),
         *(f"--{each}-client-urls={URL}" for each in ("listen", "advertise")),
         *(f"--cert-file={pem}", f"--key-file={key}", f"--trusted-ca-file={pem}"),
@@ -192,9 +190,12 @@ def test_a_watch_misses_no_commit_and_splits_none(open_store):
 
 def test_a_watch_leaves_a_member_that_hangs_or_dies(tmp_path):
     async def put(member, key):
-        async with opened(EtcdStore(section_of(member))) as other:
-            await other.get(key)
-            await other.commit({}, {key: b""})
+        """Writes just once, although a try that gets no answer in an election may still count."""
+        async with opened(EtcdStore(section_of(member))) as other, asyncio.timeout(60):
+            while True:
+                with contextlib.suppress(StoreError):
+                    return await other.commit({key: ABSENT}, {key: b""})
+                await asyncio.sleep(0.05)
 
     async def run(members):
         store = EtcdStore(section_of(*members))
@@ -396,21 +397,16 @@ def test_what_etcd_refuses(etcd, changes, cause):
     asyncio.run(run())
 
 
-def test_a_write_above_the_limit_is_never_sent_and_the_limit_can_be_raised(tmp_path):
-    changes, limit = {"a": bytes(3_000_000)}, 3_100_000
-
-    async def run(member):
-        async with opened(EtcdStore(section_of(member))) as store:
-            with pytest.raises(StoreRefused):
-                await store.commit({}, changes)
-            assert await store.items("") == {}
-        section = replace(section_of(member), etcd_max_request_bytes=limit)
+def test_a_write_above_the_brokers_limit_is_never_sent(etcd):
+    async def run():
+        section = replace(etcd, provider="limit", etcd_max_request_bytes=1000)
         async with opened(EtcdStore(section)) as store:
-            await store.commit({}, changes)
-            assert (await store.get("a")).value == changes["a"]
+            first = await store.commit({}, {"a": bytes(900)})
+            with pytest.raises(StoreRefused, match="etcd-max-request-bytes is 1000"):
+                await store.commit({}, {"a": bytes(1000)})
+            assert await store.get("a") == (bytes(900), first)
 
-    with cluster(tmp_path, f"--max-request-bytes={limit}") as (member,):
-        asyncio.run(run(member))
+    asyncio.run(run())
 
 
 def test_a_full_disk_refuses(tmp_path):

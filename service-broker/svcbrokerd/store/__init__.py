@@ -68,7 +68,8 @@ class Store(Protocol):
     ) -> int | None:
         """Makes all changes, if every key has the expected revision. None deletes a key.
 
-        Returns their revision once they are on disk, or None if a key had another.
+        Returns their revision once they are on disk, or None if a key had another. While etcd
+        elects a leader, a commit that expects nothing may be made twice.
         """
 
     async def brokers(self) -> set[str]:
