@@ -76,40 +76,52 @@ class History:
         current = service.record.current
         if not (current and current.stages and current.number > 1):
             return
-        state = current.number, current.stages[0], service.record.term
+        state = current.note, current.stages[0], service.record.term
         if service.history_at != state and current.position(self._me) == 0:
             service.history_at = state
             for platform in other_heads(current, self._me):
                 self._env.call_later(FETCH_AFTER, partial(self._begin, service, platform, state))
 
-    def _begin(self, service: Service, platform: Platform, state: object) -> None:
-        def fetch(held: set[tuple[int, bool]], seen: set[int]) -> None:
-            question = HistoryFetch(0, service.key, tuple(sorted(seen)))
-            self._rpc.ask(platform, question, HistoryPage, _FETCH_WAIT, partial(take, held, seen))
-
-        def take(held: set[tuple[int, bool]], seen: set[int], page: HistoryPage | str) -> None:
-            if not is_wanted():
-                return
-            if isinstance(page, str):
-                again = partial(self._begin, service, platform, state)
-                self._env.call_later(FETCH_AGAIN_AFTER, again)
-                return
-            new = [each for each in page.revisions if each.note.time not in seen]
-            # After a promotion two may differ on a generation, and then the coordinator is right.
-            is_right = platform.name == service.record.coordinator
-            for each in new:
-                if is_right or (each.generation, each.is_deletion) not in held:
-                    self._env.archive(service.key, each)
-            if new:
-                fetch(held, seen | {each.note.time for each in new})
-
-        def start(found: list[Revision] | str) -> None:
-            if not isinstance(found, str):
-                held = {(each.generation, each.is_deletion) for each in found}
-                fetch(held, {each.note.time for each in found})
+    def _begin(
+        self, service: Service, platform: Platform, state: object, pause: float = FETCH_AGAIN_AFTER
+    ) -> None:
+        held: set[tuple[int, bool]] = set()
+        seen: set[int] = set()
 
         def is_wanted() -> bool:
             return service.history_at == state and self._shares_with(platform, service.key)
+
+        def again(next_pause: float) -> None:
+            self._env.call_later(pause, partial(self._begin, service, platform, state, next_pause))
+
+        def start(found: list[Revision] | str) -> None:
+            if not isinstance(found, str):
+                held.update((each.generation, each.is_deletion) for each in found)
+                seen.update(each.note.time for each in found)
+                fetch(has_fetched=False)
+
+        def fetch(*, has_fetched: bool) -> None:
+            question = HistoryFetch(0, service.key, tuple(sorted(seen)))
+            self._rpc.ask(platform, question, HistoryPage, _FETCH_WAIT, partial(take, has_fetched))
+
+        def take(has_fetched: bool, page: HistoryPage | str) -> None:
+            if not is_wanted():
+                return
+            if isinstance(page, str):
+                again(pause)
+                return
+            new = [each for each in page.revisions if each.note.time not in seen]
+            seen.update(each.note.time for each in new)
+            # After a promotion two may differ on a generation, and then the coordinator is right.
+            is_right = platform.name == service.record.coordinator
+            wanted = [e for e in new if is_right or (e.generation, e.is_deletion) not in held]
+            for each in wanted:
+                self._env.archive(service.key, each)
+            if new:
+                fetch(has_fetched=has_fetched or bool(wanted))
+            elif has_fetched:
+                # The disk may have been full, so it looks again, and ever more seldom.
+                again(2 * pause)
 
         if is_wanted():
             self._env.read_history(service.key, start)

@@ -177,3 +177,12 @@ def test_a_fault_put_into_replicas_is_caught(monkeypatch, place, name, fault, fi
     with pytest.raises(AssertionError, match=finding):
         for seed in range(500):
             replica_schedules.run(seed)
+
+
+@pytest.mark.parametrize("seed", [15947, 17181], ids=["a full disk", "a number that recurs"])
+def test_a_replica_fetches_history_again_after(seed):
+    assert replica_schedules.run(seed).history
+
+
+def test_a_recovery_says_what_to_do_if_the_service_runs_without_its_coordinator():
+    assert replica_schedules.run(17595).reached["advised"]

@@ -228,6 +228,9 @@ class _RecoveryRun:
             # A decision of this epoch ends them all.
             decided = head.local.new_stamp()
         if live in known and not _may_lead(known[live], head.me.name):
+            if known[live].position(head.me.name) != 0:
+                heir = known[live].members[0][0].name
+                self._remarks.append(f"{key} has other heads; stop sigmgr here, and promote {heir}")
             return False
         if live and live not in known:
             if self._failures:
