@@ -155,7 +155,8 @@ def test_the_papers_file_and_the_commands_that_make_certificates(shared_inputs, 
         for line in (*advice, "sigmgr start", "sigmgr pki issue admin me"):
             failed, said = run(line)
             assert not failed, said
-        assert run("svcmgrd service-list 10.0.2.163 50001") == (0, "No services.\n")
+        status, listed = run("svcmgrd service-list 10.0.2.163 50001")
+        assert status == 0 and listed.startswith("No services.\nAsked ")
         assert (
             run("test -s /var/signald.log -a -s /var/transportd.log && sigmgr stop --flush")[0] == 0
         )

@@ -369,8 +369,8 @@ def test_a_plan_keeps_the_expectations_that_a_command_file_keeps():
     booked = broker_api.ServiceInfo(intent.tenant, intent.service, "active", intent=intent)
     reply = broker_api.Reply(uni.Outcome.DONE, services=(booked,))
     client = SimpleNamespace(ask=lambda *_: reply)
-    assert plan_intent(client, replace(intent, expectations=None), 1) == []
-    assert [each.sign for each in plan_intent(client, read(BROKER).intent, 1)] == ["-"]
+    assert plan_intent(client, broker_api.Send(replace(intent, expectations=None)), 1) == []
+    assert [each.sign for each in plan_intent(client, read(BROKER), 1)] == ["-"]
 
 
 ONE_PM = """

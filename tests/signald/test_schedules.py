@@ -121,6 +121,8 @@ def test_rare_schedules_with_replicas(monkeypatch, seed, fault, finding):
     # Messages about history would draw on the seed, and so make another schedule of it.
     monkeypatch.setattr(History, "follow", lambda *_: None)
     monkeypatch.setattr(replica_schedules.ReplicaSchedule, "check_history", lambda _: None)
+    # None of these may need an operator's promotion.
+    monkeypatch.setattr(replica_schedules.ReplicaSchedule, "ask", schedules.Schedule.ask)
     replica_schedules.run(seed)
     monkeypatch.setattr(*fault)
     with pytest.raises(AssertionError, match=finding):
