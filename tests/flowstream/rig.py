@@ -8,6 +8,7 @@ import contextlib
 import io
 import itertools
 import os
+import re
 import socket
 import struct
 import subprocess
@@ -107,6 +108,13 @@ class Node:
             made = socket.socket(FAMILIES.get(family, family), kind, protocol)
         made.settimeout(LONG)
         return self.rig.sockets.enter_context(made)
+
+    def abort_connections(self):
+        """A closed socket repeats a FIN that got no answer, which a later test would count."""
+        with self.inside():
+            counts = "".join(e.read_text() for e in Path("/proc/thread-self/net").glob("sockstat*"))
+        if re.search(r"TCP6?: inuse [1-9]", counts):
+            self.run("ss --tcp --kill", check=False)
 
     def tap(self, nic):
         return Tap(self, nic)
@@ -353,6 +361,8 @@ class Rig:
                 for held in node.do(api.List()).shares:
                     node.do(api.Remove(held.key, held.stamp))
                 assert node.leftovers() == []
+        for node in (self.client, self.server):
+            node.abort_connections()
 
     def __enter__(self):
         return self
