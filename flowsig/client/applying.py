@@ -112,8 +112,7 @@ def change(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> Cha
         elif each.fpr:
             running, generation, found = each.fpr, each.generation, each
             is_staged = any(share.role for share in each.shares)
-            notes += [f"it is {each.state}: {each.cause}"] if each.cause else []
-            notes += ["it goes back unless it is confirmed"] if each.unconfirmed else []
+            notes += _notes(each)
     fpr = wanted.following(running)
     missing = incompleteness(fpr)
     if missing:
@@ -128,6 +127,11 @@ def change(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> Cha
     expected = generation if wanted.expected is None else wanted.expected
     request = replace(wanted, fpr=fpr, expected=expected)
     return Change(request, running, generation, differences, notes, found=found)
+
+
+def _notes(service: uni.ServiceInfo) -> list[str]:
+    notes = [f"it is {service.state}: {service.cause}"] * bool(service.cause)
+    return notes + ["it goes back unless it is confirmed"] * bool(service.unconfirmed)
 
 
 def _folder_difference(old: str, new: str | None) -> list[Difference]:
@@ -149,10 +153,11 @@ def unchanged(
             continue
         fpr = wanted.following(running)
         is_same = replace(fpr, sets=()) == replace(running, sets=())
-        is_plain = not (each.cause or each.coordinator or each.unconfirmed)
         is_same = is_same and wanted.folder in (None, each.folder)
-        if is_same and is_plain and not of_sets(running.sets, fpr.sets):
-            return Change(wanted, running, each.generation, [], [], target, each)
+        # A former head's listing may be out of date.
+        if is_same and not each.coordinator and not of_sets(running.sets, fpr.sets):
+            request = replace(wanted, expected=each.generation)
+            return Change(request, running, each.generation, [], _notes(each), target, each)
     return None
 
 

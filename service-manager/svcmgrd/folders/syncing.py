@@ -83,13 +83,7 @@ def _compared(client: Client, file: str, wanted: Wanted, answers: dict[Target, A
     listed = [each for each in answer.reply.services if each.key.service == request.service]
     change = applying.unchanged(request, listed, answer.target)
     change = change or applying.plan(client, request, answer.target, whole=True)
-    action = (
-        Action.NONE
-        if not change.differences
-        else Action.UPDATE
-        if change.running
-        else Action.SET_UP
-    )
+    action = _action(change.differences, is_running=change.running is not None)
     entry = Entry.of(file, wanted, action, change=change, differences=change.differences)
     entry.refusal = _foreign(file, change.found.folder if change.found else "", request.folder)
     return entry
@@ -100,17 +94,22 @@ def _compared_intent(file: str, wanted: Wanted, booked: Sequence[broker_api.Serv
     assert isinstance(request, broker_api.Send)
     found = applying.booked(request.intent, booked)
     differences = applying.intent_differences(request, found)
-    action = Action.SET_UP if not found else Action.UPDATE if differences else Action.NONE
+    action = _action(differences, is_running=found is not None)
     refusal = _foreign(file, found.folder if found else "", request.folder)
     return Entry.of(file, wanted, action, differences=differences, refusal=refusal)
 
 
+def _action(differences: Sequence[object], *, is_running: bool) -> Action:
+    if not is_running:
+        return Action.SET_UP
+    return Action.UPDATE if differences else Action.NONE
+
+
 def _foreign(file: str, theirs: str, own: str | None) -> str:
     """Refuses another folder's service, since the two folders would take turns to replace it."""
-    is_free = theirs in ("", own)
-    return (
-        "" if is_free else f"it belongs to the folder {theirs}; `apply {file}` moves it from there"
-    )
+    if theirs in ("", own):
+        return ""
+    return f"it belongs to the folder {theirs}; `apply {file}` moves it from there"
 
 
 def _coordinator(
