@@ -17,11 +17,12 @@ import pytest
 from flowsig import check, lang
 from flowsig.client import Client, Refused
 from tests.end_to_end.estate import ADDRESSES, HEADS, Estate, service, write
-from tests.end_to_end.probes import connects, eventually, kernel_entries, setting
+from tests.end_to_end.probes import EXAMPLES, connects, eventually, kernel_entries, setting
 from tests.end_to_end.steady import Steady
 from tests.lab import FLOWLAB, SERVER
 
 PATIENCE = 40
+PAIR = (EXAMPLES / "redundant-pair.toml").read_text()
 LIMITS = {
     "flowstream.claim-addresses": "203.0.113.7",
     "tenant acme.nics": "lan0 wan0 wan1 wan2",
@@ -440,3 +441,33 @@ def test_tab_completes_what_runs(lab, tmp_path):
             prompt.expect_exact("svcmgrd> ")
             prompt.sendline(keys)
             prompt.expect_exact(answer)
+
+
+@pytest.mark.long
+def test_a_folder_goes_on_with_the_promoted_replica_of_a_dead_head(tmp_path):
+    def with_rule(name, rule):
+        text = PAIR.replace('"office"', f'"{name}"\nfilter = "src net 198.18.{len(name)}.0/24"')
+        return f"timeout = 3\n{text}".replace("icmp or icmp6", rule)
+
+    net = write(tmp_path, name="", a=with_rule("a", "icmp"), bb=with_rule("bb", "icmp"))
+    (net / "flowsig.toml").write_text('name = "prod"\nheads = ["192.0.2.11", "192.0.2.12"]')
+    with Estate(net) as lab:
+        lab.run("apply", net)
+        lab.run("apply", write(net, name="", a=with_rule("a", "udp")))
+        lab.exec("left", "sigmgr", "stop", "--flush")
+        assert "192.0.2.11" in lab.run("plan", net, status=1).errors
+        eventually(
+            lambda: not lab.exec("right", "sigmgr", "promote", check=False).returncode, PATIENCE
+        )
+        lab.run("plan", net, "--exit-code")
+
+        (net / "bb.toml").unlink()
+        write(net, name="", a=with_rule("a", "tcp"))
+        assert "every head" in lab.run("apply", net, "--prune", status=1).errors
+        (net / "flowsig.toml").write_text('name = "prod"\nheads = "192.0.2.12"')
+        assert actions(lab.run("--json", "apply", net, "--prune")) == {
+            "a": "update",
+            "bb": "delete",
+        }
+        lab.exec("operator", "svcmgrd", "rollback", "a", 1, cwd=net)
+        assert "allow icmp" in lab.exec("right", "svcmgrd", "pm-read", "a", "wall", "config").stdout

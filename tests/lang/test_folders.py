@@ -80,10 +80,11 @@ def test_a_mistake_is_named(tmp_path, files, rest, cause):
         step(f"apply {write(tmp_path, [0], **files)} {rest}")
 
 
-def test_delete_takes_a_name_unless_it_looks_like_a_file(tmp_path, monkeypatch):
+def test_delete_and_confirm_take_a_name_unless_it_looks_like_a_path(tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path / "shop", [0]).parent)
     assert step("delete shop 3").expected == 3
     assert step("delete shop/s0.toml").request.service == "s0"
+    assert step("confirm shop").is_confirmation and step("confirm s0").request.service == "s0"
     with pytest.raises(CommandError, match=r"cannot read s0\.toml"):
         step("delete s0.toml")
 

@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 import subprocess
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from flowsig import __version__
 from flowsig.nslp.model import ServiceKey
 from flowsig.nslp.uni import Outcome, Remark, Reply, ServiceInfo, State
+from tests.end_to_end.estate import service, write
 
 
 def objects(result):
@@ -153,3 +155,14 @@ def test_a_set_up_loads_no_heavy_library(svcmgrd, example):
     loaded = {line.split("|")[-1].strip() for line in svcmgrd.run_file(example).stderr.splitlines()}
     assert "flowsig.client" in loaded
     assert not loaded & {"asyncio", "cryptography", "pyroute2", "readline", "rich"}
+
+
+def test_a_slow_folder_shows_progress_and_ends_at_ctrl_c(svcmgrd, head):
+    head.reply = None
+    write(svcmgrd.folder / "net", name="", s0=service(0, more=f'api = "127.0.0.1:{head.port}"'))
+    command = [svcmgrd.program, "apply", "net"]
+    options = {"env": svcmgrd.env, "cwd": svcmgrd.folder, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **options) as process:
+        assert process.stderr.readline() == "apply: asking the heads\n"
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 130

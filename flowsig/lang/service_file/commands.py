@@ -133,13 +133,14 @@ def _confirmed_within(step: Wanted, seconds: int) -> Wanted:
 @service_files(
     "confirm SERVICE-OR-FOLDER",
     "Keep a change that was made with apply --confirm",
-    "It fails if the change has gone back already. A folder is written with a slash, or as a dot.",
+    "It fails if the change has gone back already. A folder without a flowsig.toml needs a slash.",
 )
 def confirm(model: DataModel, word: str) -> Send | WantedFolder:
-    if "/" in word or word in (".", ".."):
-        path = Path(str(ARGUMENTS["FILE"].read(model, word)))
-        if path.is_dir():
-            return replace(folder_step(model, path), is_confirmation=True)
+    from flowsig.lang.service_file import manifest
+
+    path = Path(str(ARGUMENTS["FILE"].read(model, word)))
+    if os.path.isdir(path) and ("/" in word or word in (".", "..") or manifest.of(path)):
+        return replace(folder_step(model, path), is_confirmation=True)
     tenant, flow = model.selected
     return Send(uni.ConfirmRequest(service=word, tenant=tenant, flow=flow), model.chosen)
 
