@@ -11,6 +11,7 @@ from tests.end_to_end.probes import eventually
 from tests.end_to_end.replicas.test_beside import CLIENTS, Datagrams
 from tests.end_to_end.replicas.test_ends import (
     BGP,
+    CALM,
     CHAIN,
     CLAIMED,
     INSIDE,
@@ -41,9 +42,14 @@ ROUTED = ROUTED.replace('"198.18.0.0/16"', f'["198.18.0.0/16", "{CLAIMED}/32"]')
 TWO, THREE = ("left", "right"), ("left", "right", "third")
 PMS = {"firewall": WALL, "nat": WALL + nat(CLAIMED)}
 CLAIMS = (f"--set=flowstream.claim-addresses={CLAIMED}", "--set=flowstream.claim-ports=20000-29999")
+BRISK = "heartbeat = '60ms'\n"
+"""The replicas disagree for a heartbeat after each change, and no datagram may be lost."""
 
 
 class Active(Redundant):
+    def __init__(self, *arguments):
+        super().__init__(*arguments, heartbeat=BRISK)
+
     def __enter__(self):
         super().__enter__()
         self.exec("client", "ip", "route", "add", "local", "198.18.0.0/20", "dev", "lo")
@@ -74,8 +80,9 @@ class Active(Redundant):
         ways = ("client", SERVER), ("server", CLIENT), ("server", CLAIMED)
         eventually(lambda: all(next_hops(*each) == last for each in ways), PATIENCE)
 
-    def run_on(self, names, pms):
-        self.apply(pms, self.text if "third" in names else self.text.replace(THIRD, ""))
+    def run_on(self, names, pms, heartbeat=BRISK):
+        text = self.text.replace(BRISK, heartbeat)
+        self.apply(pms, text if "third" in names else text.replace(THIRD, ""))
         self.await_spread(names)
 
 
@@ -100,7 +107,7 @@ def assert_spread(lab, names, count):
 
 @pytest.mark.parametrize("case", [pytest.param("firewall", marks=pytest.mark.long), "nat"])
 def test_flows_spread_and_each_replica_sees_both_ways(lab, case):
-    lab.run_on(THREE, PMS[case])
+    lab.run_on(THREE, PMS[case], CALM)
     assert_spread(lab, THREE, 1000)
     with Connections(lab, SERVER, 30) as streams:
         assert streams.alive() == 30
