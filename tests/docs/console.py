@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
 PROMPT = re.compile(r"([a-z]*)[$#] (.*)")
+PROGRESS = re.compile(r"^\w+: (asking the heads|\w+ing \d+ of \d+: .*|)\n", re.M)
+"""What a slow command adds. A terminal shows it only while the command runs."""
 
 
 class Typed(NamedTuple):
@@ -62,7 +64,8 @@ class Console:
         )
         said = f"{typed.command}\n{done.stdout}"
         assert bool(done.returncode) == any("failed" in each for each in typed.shown), said
-        assert re.match("".join(map(_pattern, typed.shown)), done.stdout), said
+        printed = PROGRESS.sub("", done.stdout)
+        assert re.match("".join(map(_pattern, typed.shown)), printed), said
 
 
 def _pattern(line):
