@@ -72,3 +72,9 @@ def address_and_port(address: object, port: int) -> str:
     """Writes an IP address with its port, as commands and service files do. Port 0 is left out."""
     text = str(address)
     return (f"[{text}]:{port}" if ":" in text else f"{text}:{port}") if port else text
+
+
+def split_port(word: str) -> tuple[str, str | None]:
+    """Parts `ADDRESS:PORT` or `[ADDRESS]:PORT`, and checks neither. The port may be absent."""
+    found = re.fullmatch(r"\[(.*)\](?::(.*))?|([^:]*):([^:]*)", word)
+    return (found[1] or found[3] or "", found[2] or found[4]) if found else (word, None)

@@ -29,15 +29,21 @@ class Change(NamedTuple):
 
     request: uni.SetupRequest
     """It expects the generation that was compared, so it fails if another change comes first."""
-    running: Fpr | None
-    generation: int
-    """This is the running service's generation, or 0 if there is none."""
+    found: uni.ServiceInfo | None
+    """The running service."""
     differences: list[Difference]
     notes: list[str]
     target: Target | None = None
     """Where the request is to go: the head, or the replica that has been promoted."""
-    found: uni.ServiceInfo | None = None
-    """The running service."""
+
+    @property
+    def running(self) -> Fpr | None:
+        return self.found.fpr if self.found else None
+
+    @property
+    def generation(self) -> int:
+        """The running service's generation, or 0 if there is none."""
+        return self.found.generation if self.found else 0
 
 
 def plan(
@@ -126,7 +132,7 @@ def change(wanted: uni.SetupRequest, services: Iterable[uni.ServiceInfo]) -> Cha
     differences += _folder_difference(found.folder if found else "", wanted.folder)
     expected = generation if wanted.expected is None else wanted.expected
     request = replace(wanted, fpr=fpr, expected=expected)
-    return Change(request, running, generation, differences, notes, found=found)
+    return Change(request, found, differences, notes)
 
 
 def _notes(service: uni.ServiceInfo) -> list[str]:
@@ -157,7 +163,7 @@ def unchanged(
         # A former head's listing may be out of date.
         if is_same and not each.coordinator and not of_sets(running.sets, fpr.sets):
             request = replace(wanted, expected=each.generation)
-            return Change(request, running, each.generation, [], _notes(each), target, each)
+            return Change(request, each, [], _notes(each), target)
     return None
 
 

@@ -26,18 +26,13 @@ class Answer(NamedTuple):
     reply: uni.Reply
 
     def __str__(self) -> str:
-        return title(self.target, self.platform)
+        address, port = self.target
+        where = address if port == uni.API_PORT else f"{address} port {port}"
+        return f"{self.platform} ({where})" if self.platform else where
 
     def coordinates(self, service: uni.ServiceInfo) -> bool:
         heir = service.coordinator
         return self.platform == (heir.name if heir else service.key.head)
-
-
-def title(target: Target, platform: str) -> str:
-    """Names a platform as far as it is known."""
-    address, port = target
-    where = address if port == uni.API_PORT else f"{address} port {port}"
-    return f"{platform} ({where})" if platform else where
 
 
 def at_once(work: Callable[[Target], T], targets: Sequence[Target]) -> list[T]:
@@ -73,10 +68,13 @@ def search(
     selected: tuple[str, str],
     *,
     with_deleted: bool = False,
+    with_routes: bool = False,
     timeout_ms: int = SEARCH_TIMEOUT_MS,
 ) -> tuple[list[tuple[uni.ServiceInfo, Answer]], list[Answer]]:
     """Returns the services with this id, and all answers. An empty tenant or flow matches any."""
-    request = uni.ListRequest(service=service, with_deleted=with_deleted, timeout_ms=timeout_ms)
+    request = uni.ListRequest(
+        service=service, with_deleted=with_deleted, with_routes=with_routes, timeout_ms=timeout_ms
+    )
     answers, (tenant, flow) = ask_all(client, request, targets), selected
     found = [
         each

@@ -19,7 +19,7 @@ from flowsig.lang.errors import CommandError
 from flowsig.lang.reading import STANDARD_INPUT
 from flowsig.nslp.model import HEARTBEATS_MS, Direction
 from flowsig.nslp.uni import MAX_CONFIRM_SECONDS, MAX_TIMEOUT_MS
-from flowsig.text import quoted, suggestion
+from flowsig.text import quoted, split_port, suggestion
 
 
 class Argument(Struct, frozen=True):
@@ -105,8 +105,7 @@ def _address(_: DataModel, word: str) -> str:
 
 
 def _destination(model: DataModel, word: str) -> tuple[str, int]:
-    found = re.fullmatch(r"\[(.*)\](?::(.*))?|([^:]*):([^:]*)", word)
-    address, port = (found[1] or found[3] or "", found[2] or found[4]) if found else (word, None)
+    address, port = split_port(word)
     return _address(model, address), 0 if port is None else _whole_number(port, "a port", 1, 65535)
 
 

@@ -415,6 +415,11 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     """Where the capture ends now. It only grows, for as long as the PM keeps its capture."""
     text: str = ""
 
+    @property
+    def refusal(self) -> str:
+        """Why it was refused, even if a plugin has given no cause, or ""."""
+        return "" if self.ok else self.cause or "refused, with no cause"
+
 
 encode = msgspec.json.Encoder().encode
 decode_request = msgspec.json.Decoder(AnyRequest).decode

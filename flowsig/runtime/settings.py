@@ -11,7 +11,7 @@ import msgspec
 from flowsig.runtime import privileges
 from flowsig.runtime.errors import StartError
 from flowsig.runtime.ini import Address, Addresses, IniFile, Port, Prefixes, words
-from flowsig.text import suggestion
+from flowsig.text import split_port, suggestion
 
 PKI_DIR = Path("/etc/flowsig/pki")
 
@@ -143,12 +143,12 @@ class MetricsSection(_Section, frozen=True):
 def _heads(text: str) -> tuple[tuple[str, int], ...]:
     found = []
     for word in words(text):
-        parts = re.fullmatch(r"\[(.*)\](?::([0-9]{1,5}))?|([^:]*):([0-9]{1,5})", word)
-        address, port = (parts[1] or parts[3], parts[2] or parts[4]) if parts else (word, None)
+        address, port = split_port(word)
         try:
-            found.append((str(ip_address(address)), int(port or 0)))
-            if port and not 0 < int(port) < 65536:
+            is_port = port and re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536
+            if (port is not None or word.endswith("]:")) and not is_port:
                 raise ValueError
+            found.append((str(ip_address(address)), int(port or 0)))
         except ValueError:
             raise ValueError("is not a list of ADDRESS, ADDRESS:PORT or [ADDRESS]:PORT") from None
     return tuple(found)

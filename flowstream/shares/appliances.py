@@ -70,18 +70,21 @@ class Appliances:
 
     def reserve(self, share: InstalledShare) -> None:
         for position, pair in _pairs(share):
-            for other in self._by_nics.values():
-                if common := set(other.nics) & set(pair):
-                    _check_shared(other, share, pair, min(common))
+            self._check_pair(share, pair)
             self._by_nics.setdefault(pair, _Appliance(pair)).users[share] = position
 
     def check(self, share: InstalledShare, without: Container[ServiceKey]) -> None:
         """Refuses as `reserve` would, if the services in `without` were gone."""
         for _, pair in _pairs(share):
-            for other in self._by_nics.values():
-                common = set(other.nics) & set(pair)
-                if common and next(iter(other.users)).key not in without:
-                    _check_shared(other, share, pair, min(common))
+            self._check_pair(share, pair, without)
+
+    def _check_pair(
+        self, share: InstalledShare, pair: tuple[str, ...], without: Container[ServiceKey] = ()
+    ) -> None:
+        for other in self._by_nics.values():
+            common = set(other.nics) & set(pair)
+            if common and next(iter(other.users)).key not in without:
+                _check_shared(other, share, pair, min(common))
 
     def write(self, share: InstalledShare) -> None:
         """Sends what comes out of the share's appliances into the service's active generation."""

@@ -3,7 +3,6 @@
 from flowsig.client import heads
 from flowsig.client.errors import RequestError, checked
 from flowsig.lang.datamodel import DataModel
-from flowsig.lang.errors import CommandError
 from flowsig.nslp import uni
 from flowsig.runtime.errors import StartError
 from svcmgrd.directory import Directory
@@ -17,7 +16,7 @@ def running(requester: Requester, model: DataModel, kind: str, before: dict[str,
     """Returns the names of one kind. `before` has the line's earlier words, by their kinds."""
     try:
         return _names(requester, model, kind, before)
-    except (RequestError, StartError, CommandError):
+    except (RequestError, StartError):
         return []
 
 
@@ -25,19 +24,19 @@ def _names(requester: Requester, model: DataModel, kind: str, before: dict[str, 
     client, name = requester.client, before.get("service", "")
     if kind != "service" and not name:
         return []
-    directory = Directory(client, model.used)
-    request = uni.ListRequest(service=name, with_routes=bool(name), timeout_ms=_TIMEOUT_MS)
-    answers = heads.ask_all(client, request, [model.chosen] if model.chosen else directory.all)
-    listed = [each for each in heads.merged(answers).values() if each[0].generation]
+    targets = [model.chosen] if model.chosen else Directory(client, model.used).all
     if kind == "service":
-        return [each.key.service for each, _ in listed]
-    tenant, flow = model.selected
+        answers = heads.ask_all(
+            client, uni.ListRequest(service=name, timeout_ms=_TIMEOUT_MS), targets
+        )
+        return [key.service for key, (each, _) in heads.merged(answers).items() if each.generation]
+    found, _ = heads.search(
+        client, targets, name, model.selected, with_routes=True, timeout_ms=_TIMEOUT_MS
+    )
     names = []
-    for service, answer in listed:
+    for service, answer in found:
         key, fpr = service.key, service.fpr
-        if not (
-            fpr and key.service == name and tenant in ("", key.tenant) and flow in ("", key.flow)
-        ):
+        if fpr is None:
             continue
         if kind == "set":
             names += [each.name for each in fpr.sets]

@@ -102,7 +102,7 @@ class DryRuns:
             if reply.code == "compiling" and ctx.env.now() < deadline:
                 ctx.env.call_later(_COMPILING_PAUSE, partial(ask, share))
             else:
-                end("" if reply.ok else reply.cause or "refused, with no cause", reply.notes)
+                end(reply.refusal, reply.notes)
 
         if cause := self._objection(sender, generation, run.batch, without):
             end(cause)

@@ -185,7 +185,7 @@ class Status(Struct):
 
         def answered(reply: api.Reply) -> None:
             counters = tuple(Counter(name, value % 2**63) for name, value in reply.counters.items())
-            cause = "" if reply.ok else reply.cause or "refused, with no cause"
+            cause = reply.refusal
             output = reply.pcap, reply.position % 2**63, reply.text
             found = Inspection(
                 question.id, cause, reply.hook, counters, *output, is_drained=reply.is_drained
@@ -200,7 +200,7 @@ class Status(Struct):
         can = self._reconciler.can
 
         def answered(reply: api.Reply) -> None:
-            cause = "" if reply.ok else reply.cause or "refused, with no cause"
+            cause = reply.refusal
             keys = (PublicKey(self._me.name, e.address, e.key, e.port % 2**16) for e in reply.keys)
             done(Inspection(question.id, cause, abilities=can, keys=tuple(keys)))
 

@@ -54,14 +54,20 @@ class Call:
         """
         node = self.node
         service = node.table.service(key, node.me)
-        if (term := service.term) and term.coordinator.name != node.me.name:
-            self.refuse(terms.superseded(term), coordinator=term.coordinator)
+        if self.redirect(service):
             return
         if len(service.at_head.jobs) >= MAX_QUEUED:
             raise Refusal(f"{MAX_QUEUED} requests for this service are waiting already")
         deadline = node.env.now() + self.wait
         job = Job(change, by_admin, deadline, respond, by=self.by, what=what, **more)
         node.jobs.queue(service, job)
+
+    def redirect(self, service: Service) -> bool:
+        """Refuses the call if another platform has been promoted, and returns whether it has."""
+        if (term := service.term) and term.coordinator.name != self.node.me.name:
+            self.refuse(terms.superseded(term), coordinator=term.coordinator)
+            return True
+        return False
 
     def running(self) -> list[Generation]:
         """Returns the generations in force that the request may mean, or raises Refusal."""

@@ -28,7 +28,7 @@ def drain(call: Call) -> None:
     def answered(reply: api.Reply) -> None:
         outcome = Outcome.DONE if reply.is_drained == request.undoes else Outcome.UNCHANGED
         if not reply.ok:
-            call.refuse(reply.cause or "refused, with no cause")
+            call.refuse(reply.refusal)
         elif request.undoes:
             call.respond(Reply(request.id, outcome))
         else:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from flowsig.nslp import uni
 from flowsig.nslp.model import Fpr
 from flowsig.nslp.uni import Outcome, Reply, Revision
-from signald.protocol import rollback, terms
+from signald.protocol import rollback
 from signald.protocol.core.state import Refusal, Service
 from signald.protocol.head.jobs import UNCONFIRMED
 from signald.protocol.status import shown_route
@@ -126,15 +126,11 @@ def _find(call: Call) -> Service:
 
 def _is_coordinator(call: Call, service: Service) -> bool:
     """Otherwise it refuses the call, and says where to go."""
-    if (term := service.term) and term.coordinator.name != call.node.me.name:
-        call.refuse(terms.superseded(term), coordinator=term.coordinator)
-    elif service.record.coordinator != call.node.me.name:
-        call.refuse(
-            f"ask its head, {service.record.coordinator}; if that is dead, promote this one"
-        )
-    else:
-        return True
-    return False
+    if call.redirect(service):
+        return False
+    if (head := service.record.coordinator) != call.node.me.name:
+        raise Refusal(f"ask its head, {head}; if that is dead, promote this one")
+    return True
 
 
 def _with_history(call: Call, service: Service, go_on: Callable[[list[Revision]], None]) -> None:

@@ -15,7 +15,7 @@ def keys(call: Call) -> None:
         if reply.ok:
             call.done(keys=reply.keys)
         else:
-            call.refuse(reply.cause or "refused, with no cause")
+            call.refuse(reply.refusal)
 
     addresses = (request.border,) if request.border else ()
     call.node.env.ask_platform(api.Keys(addresses, bool(addresses), request.renews), answered)

@@ -362,7 +362,7 @@ def take_answer(_: object, service: Service, event: events.ControllerAnswered) -
     share.asking = False
     if not reply.ok:
         step = -stamp if isinstance(request, api.Remove) else stamp
-        share.refusals[step] = (reply.cause or "refused, with no cause", reply.code)
+        share.refusals[step] = (reply.refusal, reply.code)
     elif isinstance(request, api.Prepare):
         share.loaded[stamp] = True
         if request.activate:
